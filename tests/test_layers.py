@@ -426,7 +426,7 @@ def test_without_layers_nothing_is_traced():
 
 
 def test_a_fault_in_tracing_costs_figures_and_not_the_work(monkeypatch):
-    monkeypatch.setattr(layers, "measure_output", lambda output: 1 / 0)
+    monkeypatch.setattr(layers.LayerTracer, "_note_largest", lambda *_: 1 / 0)
     with gp.profile() as run:
         assert mlp()(X).shape == (2, 3)
     assert "ZeroDivisionError" in run.notes[0]

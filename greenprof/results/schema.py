@@ -76,7 +76,7 @@ class Table:
 
     def complete(self, rows: Any) -> list[Row]:
         blank = dict.fromkeys(self.columns)
-        return [row if len(row) == len(blank) and row.keys() == blank.keys() else blank | row for row in rows or ()]
+        return [blank | row for row in rows or ()]
 
     def frame(self, rows: list[Row]) -> pd.DataFrame:
         import pandas as pd

@@ -19,6 +19,8 @@ from greenprof.tracing.stopwatch import Stopwatch
 _LONGEST_LOG = 100_000
 _LEAF = 2**63  # gradient accumulators have the highest number, and run straight after the node that feeds them
 
+Key = tuple[Layer, bool] | None  # whose time it is, and whether in the first pass
+
 
 class _Log(threading.local):
     def __init__(self) -> None:
@@ -30,11 +32,11 @@ class BackwardTracer:
     def __init__(self, torch: Any, cuda: Any) -> None:
         self.watch = Stopwatch(cuda)
         self.has_run = False
-        self.traced_s = self.untraced_s = 0.0
+        self._first_s = self._later_s = self._untraced_s = 0.0  # of whole passes; the first two were traced
         self._torch, self._next_number = torch, torch.autograd._get_sequence_nr
         self._log = _Log()
-        self._passes: list[tuple[list[Any], Layer | None, float, bool]] = []
-        self._paused: Layer | None = None
+        self._passes: list[tuple[list[Any], Key, float, bool]] = []
+        self._paused: Key = None
 
     def note_owner(self, layer: Layer | None) -> None:
         """Nodes made from now on are this layer's."""
@@ -53,7 +55,8 @@ class BackwardTracer:
         # The engine runs nodes from the highest number down, so one hook at each change of owner is enough.
         for _, node, owner in self._nodes(roots, 0) if is_traced else ():
             if owner is not previous:
-                handles.append(node.register_prehook(functools.partial(self._reached, owner)))
+                key = owner and (owner, not self._first_s)
+                handles.append(node.register_prehook(functools.partial(self._reached, key)))
             previous = owner  # type: ignore[assignment]
         self._passes.append((handles, self.watch.key, perf_counter(), is_traced))
 
@@ -64,9 +67,20 @@ class BackwardTracer:
         self.watch.switch(outer, now)
         for handle in handles:
             handle.remove()
-        if not self._passes:
-            self.traced_s += now - began_at if is_traced else 0.0
-            self.untraced_s += 0.0 if is_traced else now - began_at
+        if self._passes:
+            return
+        if not is_traced:
+            self._untraced_s += now - began_at
+        elif self._first_s:
+            self._later_s += now - began_at
+        else:
+            self._first_s = now - began_at
+
+    def seconds_of(self, layer: Layer) -> float:
+        """With its share of the untraced passes. The first pass warms up, so it is the pattern only if no other is."""
+        first_s, later_s = self.watch.seconds[layer, True], self.watch.seconds[layer, False]
+        share = later_s / self._later_s if self._later_s else first_s / (self._first_s or 1)
+        return first_s + later_s + share * self._untraced_s
 
     def forward_begins(self, now: float) -> None:
         """A checkpoint's second forward pass is already in the layers' forward times."""
@@ -78,8 +92,8 @@ class BackwardTracer:
         if self._passes:
             self.watch.switch(self._paused, now)
 
-    def _reached(self, owner: Layer | None, gradients: Any) -> None:
-        self.watch.switch(owner, perf_counter())
+    def _reached(self, key: Key, gradients: Any) -> None:
+        self.watch.switch(key, perf_counter())
 
     def count_saved(self, outputs: Iterable[Any], first_number: int) -> None:
         """Each storage counts once, for the first layer that keeps it. Weights are not activations."""

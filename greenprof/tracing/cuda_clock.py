@@ -21,7 +21,7 @@ class CudaClock:
     def __init__(self, torch: Any) -> None:
         self.busy_s: dict[Any, float] = defaultdict(float)  # in outermost calls, per device
         self._torch, self._cuda = torch, torch.cuda
-        self._pending: deque[tuple[Layer, Layer | None, bool, Start, Any]] = deque()
+        self._pending: deque[tuple[Layer, Layer | None, bool, bool, Start, Any]] = deque()
         self._spare: dict[Any, list[Any]] = defaultdict(list)
         self._latest_device: Any = None
         self._reading = threading.Lock()
@@ -50,8 +50,8 @@ class CudaClock:
     def _allocated(self, device: Any) -> int | None:
         return self._cuda.memory_stats_as_nested_dict(device).get("allocated_bytes", {}).get("all", {}).get("current")
 
-    def stop(self, start: Start, layer: Layer, caller: Layer | None, *, is_reentry: bool) -> None:
-        self._pending.append((layer, caller, is_reentry, start, self._mark(start.device, start.stream)))
+    def stop(self, start: Start, layer: Layer, caller: Layer | None, is_reentry: bool, is_first: bool) -> None:
+        self._pending.append((layer, caller, is_reentry, is_first, start, self._mark(start.device, start.stream)))
         if start.allocated is not None:
             growth = (self._allocated(start.device) or 0) - start.allocated
             layer.allocated_growth_bytes = max(growth, layer.allocated_growth_bytes or growth)
@@ -62,7 +62,7 @@ class CudaClock:
         """Move finished calls into their layers' sums, and reuse their events."""
         with self._reading:
             while self._pending:
-                layer, caller, is_reentry, start, end = self._pending[0]
+                layer, caller, is_reentry, is_first, start, end = self._pending[0]
                 if wait:
                     end.synchronize()
                 elif not end.query():
@@ -70,13 +70,10 @@ class CudaClock:
                 self._pending.popleft()
                 elapsed_s = start.event.elapsed_time(end) / 1e3
                 self._spare[start.device] += (start.event, end)
-                layer.device = str(start.device)
-                layer.self_s += elapsed_s
-                layer.total_s += 0.0 if is_reentry else elapsed_s
+                layer.device = start.device
+                layer.add_time(elapsed_s, caller, is_reentry, is_first)
                 if caller is None:
                     self.busy_s[start.device] += elapsed_s
-                else:
-                    caller.self_s -= elapsed_s
 
     def _mark(self, device: Any, stream: Any) -> Any:
         try:

@@ -6,7 +6,6 @@ can go unseen, and each one's calls and total time stay exact; only the split am
 
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -15,6 +14,7 @@ from greenprof.tracing import hooks
 from greenprof.tracing.module_index import Layer
 
 TARGET_SHARE = 0.004  # of a model's time, for the hooks
+FEWEST_TRACED = 3  # a first call, which is not typical, and two that are
 _BURST, _SHORT_CALL_S = 6, 1e-3  # short calls are traced several in a row, since the first finds the hooks' code cold
 
 
@@ -74,8 +74,8 @@ class Gate:
             finally:
                 depth.state.is_inside = False
                 hooks.resume_sampling()
-                if layer is not None and layer.root_calls:
-                    _plan_next_trace(layer, cost_of(layer))
+                if layer is not None:
+                    plan_next_trace(layer, cost_of)
 
         self._call = torch.nn.Module.__call__ = call
 
@@ -100,8 +100,10 @@ def _needs_torch(torch: Any) -> Callable[[Any], Any]:
     return check
 
 
-def _plan_next_trace(root: Layer, cost_s: float) -> None:
-    call_s = root.root_s / root.root_calls
+def plan_next_trace(root: Layer, cost_of: Callable[[Layer], float]) -> None:
+    if root.root_calls < FEWEST_TRACED:
+        return
+    call_s, cost_s = root.root_s / (root.root_calls - 1), cost_of(root)
     burst = _BURST if call_s < _SHORT_CALL_S else 1
     if root.root_calls % burst == 0 and cost_s > TARGET_SHARE * call_s:
         root.trace_at = perf_counter() + min((2 * burst - 1) * cost_s / TARGET_SHARE, 4.0)
@@ -113,16 +115,13 @@ def is_safe(torch: Any) -> bool:
     return not has_compiled and torch.nn.Module.__call__ is getattr(torch.nn.Module, "_wrapped_call_impl", None)
 
 
-def members(root: Layer, layers: list[Layer]) -> set[Layer]:
+def members(root: Layer) -> set[Layer]:
     """The layers that a call of `root` reaches."""
-    callees: dict[Layer, list[Layer]] = defaultdict(list)
-    for layer in layers:
-        for caller in layer.callers:
-            callees[caller].append(layer)
     found, queue = {root}, [root]
     for caller in queue:
-        queue += [layer for layer in callees[caller] if layer not in found]
-        found.update(callees[caller])
+        if caller.callees:
+            queue += caller.callees - found
+            found |= caller.callees
     return found
 
 
@@ -133,26 +132,34 @@ def catch_up_with_gpu(layers: list[Layer]) -> float:
     """
     added_s = 0.0
     for root in layers:
-        if root.untraced_calls and root.calls == root.root_calls and root.total_s > 1.2 * root.root_s:
-            queued_s = root.total_s / root.calls * root.untraced_calls
+        on_gpu_s = root.total_s - root.first_total_s
+        if root.untraced_calls and root.calls == root.root_calls and on_gpu_s > 1.2 * root.root_s:
+            queued_s = on_gpu_s / (root.calls - 1) * root.untraced_calls
             added_s += queued_s - root.untraced_s
-            root.untraced_s, root.root_s = queued_s, root.total_s
+            root.untraced_s, root.root_s = queued_s, on_gpu_s
     return added_s
 
 
 def scale_up(layers: list[Layer]) -> float:
-    """Give the untraced calls to the layers, in the proportions of the traced ones. Returns the share traced."""
-    roots = [layer for layer in layers if layer.root_calls]
+    """Give the untraced calls to the layers, in the proportions of the traced ones after each model's first.
+
+    Returns the share traced.
+    """
+    roots = [layer for layer in layers if layer.root_calls > 1]
     if not any(root.untraced_calls for root in roots):
         return 1.0
     traced_calls = sum(layer.calls for layer in layers)
-    reached_from: dict[Layer, list[Layer]] = defaultdict(list)
+    # For each layer, over the models that reach it: typical calls traced, calls untraced, and their time in such calls.
+    sums: dict[Layer, tuple[int, int, float]] = {}
     for root in roots:
-        for layer in members(root, layers):
-            reached_from[layer].append(root)
-    for layer, own in reached_from.items():
-        more_calls = 1 + sum(root.untraced_calls for root in own) / sum(root.root_calls for root in own)
-        more_time = 1 + sum(root.untraced_s for root in own) / (sum(root.root_s for root in own) or 1)
-        layer.calls, layer.macs = round(layer.calls * more_calls), layer.macs and round(layer.macs * more_calls)
-        layer.self_s, layer.total_s = layer.self_s * more_time, layer.total_s * more_time
+        typical = root.root_calls - 1
+        worth = root.untraced_s / root.root_s * typical if root.root_s else 0.0
+        for layer in members(root):
+            traced, untraced, time = sums.get(layer, (0, 0, 0.0))
+            sums[layer] = (traced + typical, untraced + root.untraced_calls, time + worth)
+    for layer, (traced, untraced, time) in sums.items():
+        layer.calls += round((layer.calls - layer.first_calls) * untraced / traced)
+        layer.macs = layer.macs and layer.macs + (layer.macs - layer.first_macs) * untraced // traced
+        layer.self_s += (layer.self_s - layer.first_self_s) * time / traced
+        layer.total_s += (layer.total_s - layer.first_total_s) * time / traced
     return traced_calls / sum(layer.calls for layer in layers)

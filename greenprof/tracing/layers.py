@@ -20,7 +20,7 @@ from greenprof.tracing.tensors import measure_output, tensors_in
 
 MOST_SPANS = 4000
 # Sampling begins once the hooks have cost this much, both in seconds and as a share of the run.
-_NOTICEABLE_S, _NOTICEABLE_SHARE, _SAMPLING_CHECK_S = 0.02, 0.01, 0.02
+_NOTICEABLE_S, _NOTICEABLE_SHARE, _SAMPLING_CHECK_S = 0.02, 0.005, 0.02
 # Between layers this long, the hooks' code and data have left the caches, and cost about this many times more.
 _LONG_LAYER_S, _COLD_COST = 1e-4, 4
 _EVENTS_COST = 5  # a guess at how much dearer CUDA events make a call
@@ -75,6 +75,7 @@ class LayerTracer(hooks.Listener):
 
     def prepare(self, torch: Any) -> None:
         self._torch, self._tensor_type, self._records_graph = torch, torch.Tensor, torch.is_grad_enabled
+        self._dense = torch.strided
         self._cuda = self._phases.watch.cuda = CudaClock(torch) if torch.backends.cuda.is_built() else None
         self._backward = BackwardTracer(torch, self._cuda)
         if LayerTracer._call_cost_s is None:
@@ -98,7 +99,7 @@ class LayerTracer(hooks.Listener):
     def before(self, module: Any, args: tuple[Any, ...]) -> None:
         stack, key = self._thread.stack, id(module)
         layer = self._by_id.get(key)
-        if layer is None or layer.module() is not module or (stack and stack[-1][0] not in layer.callers):
+        if layer is None or layer.module() is not module or (stack and layer not in stack[-1][0].callees):
             layer = self._introduce(module, stack)
             if layer is None:
                 return
@@ -115,7 +116,8 @@ class LayerTracer(hooks.Listener):
         if (not stack or stack[-1][1] != id(module)) and not self._unwind_to(id(module), stack):
             return
         layer, _, on_gpu, began_at = stack[-1]
-        if on_gpu or len(stack) == 1 or layer.is_recursive:
+        is_first, macs = not stack[0][0].root_calls, layer.macs
+        if on_gpu or is_first or len(stack) == 1 or layer.is_recursive:
             self._close(stack, now)
         else:  # the usual case of `_close`, without its call
             stack.pop()
@@ -127,22 +129,25 @@ class LayerTracer(hooks.Listener):
                 self._span_room -= 1
                 self._spans.append((layer, began_at, now, stack))
         try:
-            is_routine = type(output) is self._tensor_type and output.nbytes <= layer.output_bytes
-        except RuntimeError:  # sparse
-            is_routine = False
-        if is_routine and layer.macs_per_output:
+            is_plain = type(output) is self._tensor_type and layer.is_settled
+            if is_plain and (size := output.nbytes) > layer.output_bytes and (is_plain := output.layout is self._dense):
+                self._note_largest(layer, module, output, size, output.shape)
+        except RuntimeError:  # sparse or ragged
+            is_plain = False
+        if is_plain and layer.macs_per_output:
             layer.macs += layer.macs_per_output * output.numel()
-        elif not is_routine or layer.formula:
+        elif output is not None and (not is_plain or layer.formula):
             self._note_output(layer, module, output)
-            if output is not None:
-                layer.add_macs(args, kwargs, output)
+            layer.add_macs(args, kwargs, output)
+        if is_first and layer.macs:
+            layer.first_macs += layer.macs - (macs or 0)
         if self._records_graph():
             self._backward.note_owner(stack[-1][0] if stack else None)
             if not stack and self._has_new_output:
                 self._has_new_output = False
                 self._backward.count_saved(tensors_in(output), self._thread.first_node)
         if not stack and now > self._consider_sampling_at:
-            self._consider_sampling(now)
+            self._consider_sampling(layer, now)
 
     def report(self, started_at: float, stopped_at: float, *, cut_short: bool) -> Trace:
         """`cut_short` says that this thread's open calls lasted until the block ended."""
@@ -189,17 +194,17 @@ class LayerTracer(hooks.Listener):
     def _cost_s(self, layers: Iterable[Layer]) -> float:
         calls, plain, busy_s = 0, 0, 0.0
         for layer in layers:
-            calls += layer.calls * (_EVENTS_COST if layer.device.startswith("cuda") else 1)
+            calls += layer.calls * (_EVENTS_COST if self._cuda and str(layer.device).startswith("cuda") else 1)
             plain, busy_s = plain + layer.calls, busy_s + layer.self_s
         calls *= _COLD_COST if calls == plain and busy_s > plain * _LONG_LAYER_S else 1
         return calls * (self._call_cost_s or 0.0)
 
-    def _consider_sampling(self, now: float) -> None:
+    def _consider_sampling(self, latest: Layer, now: float) -> None:
         self._consider_sampling_at = now + max(_SAMPLING_CHECK_S, (now - self._made_at) / 4)
-        cost_s = self._cost_s(self._index.layers)
+        cost_s = self._overhead_s()
         if cost_s < max(_NOTICEABLE_S, _NOTICEABLE_SHARE * (now - self._made_at)) or len(self._model_threads) > 1:
             return
-        has_repeated = any(layer.root_calls >= 3 for layer in self._index.layers)  # a first call is not typical
+        has_repeated = any(layer.root_calls >= gate.FEWEST_TRACED for layer in self._index.layers)
         if (
             has_repeated
             and gate.is_safe(self._torch)
@@ -209,9 +214,11 @@ class LayerTracer(hooks.Listener):
 
             @functools.cache
             def cost_of(root: Layer) -> float:
-                return self._cost_s(gate.members(root, self._index.layers)) / max(1, root.calls)
+                return self._cost_s(gate.members(root)) / max(1, root.calls)
 
             self._gate = hooks.begin_sampling(self, lambda: gate.Gate(self._torch, self._by_id, cost_of)) or self._gate
+            if self._gate:
+                gate.plan_next_trace(latest, cost_of)
 
     def _take_untraced_time(self) -> None:
         if self._gate and (seconds := self._gate.untraced_s):
@@ -221,9 +228,8 @@ class LayerTracer(hooks.Listener):
     def _share_out_backward_time(self) -> None:
         if self._torch is not None and (backward := self._backward).has_run:
             backward.watch.read(wait=True)
-            scale = 1 + backward.untraced_s / (backward.traced_s or 1)
             for layer in self._index.layers:
-                layer.backward_s = backward.watch.seconds[layer] * scale
+                layer.backward_s = backward.seconds_of(layer)
 
     def _span_rows(self, rows: list[Row], started_at: float) -> list[Row]:
         numbers, threads = {id(row): number for number, row in enumerate(rows)}, {id(self._thread.stack): 0}
@@ -245,20 +251,17 @@ class LayerTracer(hooks.Listener):
 
     def _close(self, stack: list[Call], now: float) -> Layer:
         layer, _, on_gpu, began_at = stack.pop()
+        caller, is_first = (stack[-1][0], not stack[0][0].root_calls) if stack else (None, not layer.root_calls)
         layer.calls += 1
+        layer.first_calls += is_first
         is_reentry = layer.is_recursive and any(call[0] is layer for call in stack)
         if on_gpu and self._cuda:
-            self._cuda.stop(on_gpu, layer, stack[-1][0] if stack else None, is_reentry=is_reentry)
+            self._cuda.stop(on_gpu, layer, caller, is_reentry, is_first)
         else:
-            elapsed_s = now - began_at
-            layer.self_s += elapsed_s
-            if not is_reentry:
-                layer.total_s += elapsed_s
-            if stack:
-                stack[-1][0].self_s -= elapsed_s
+            layer.add_time(now - began_at, caller, is_reentry, is_first)
         if not stack:
             layer.root_calls += 1
-            layer.root_s += now - began_at
+            layer.root_s += 0.0 if is_first else now - began_at
             self._phases.change("forward", -1, now)
             if self._backward.has_run:
                 self._backward.forward_ends(now)
@@ -278,38 +281,43 @@ class LayerTracer(hooks.Listener):
 
     def _abandon(self, stack: list[Call]) -> None:
         """End a call whose end was not seen, as after an interrupt, when it was last known to be running."""
-        self._close(stack, max(stack[-1][3], self._index.last_end_within(stack[-1][0])))
+        layer, _, _, began_at = stack[-1]
+        self._close(stack, max([began_at, *(callee.ended_at for callee in list(layer.callees))]))
 
     def _introduce(self, module: Any, stack: list[Call]) -> Layer | None:
         """The slow path, for a module or a caller that is new."""
         began_at = perf_counter()
-        known = self._index.find(module)
-        is_expected = stack and known and known.parent and stack[-1][0] in (known.parent, known.parent.parent)
+        layer = self._index.find(module)
+        is_expected = stack and layer and layer.parent and stack[-1][0] in (layer.parent, layer.parent.parent)
         while stack and not (scope.is_nested_call() if is_expected else _is_running(stack[-1][1])):
             self._abandon(stack)
         caller = stack[-1][0] if stack else None
         if caller and caller.is_opaque:
             return None
-        with self._lock:
-            layer = known or self._index.find(module) or self._index.add(module, caller)
+        if layer is None:
+            with self._lock:
+                layer = self._index.find(module) or self._index.add(module, caller)
         if caller:
-            layer.callers.add(caller)
-            for call in stack:
+            caller.callees.add(layer)
+            for call in stack if layer.callees else ():
                 layer.is_recursive |= call[0] is layer
         self._indexing_s += perf_counter() - began_at
         return layer
 
     def _note_output(self, layer: Layer, module: Any, output: Any) -> None:
+        if not layer.is_settled:
+            layer.read_settings(module)
+            layer.is_settled = True
         size, shape = measure_output(output)
-        if layer.output_bytes < 0 and output is not None:  # a lazy module knows its sizes by now
-            layer.choose_formula(module)
-            if not layer.weights and (module._parameters or layer.is_opaque):
-                layer.count_weights(module)
         if size is not None and size > layer.output_bytes:
-            layer.output_bytes, layer.output_shape, self._has_new_output = size, shape, True
-            first = output if type(output) is self._tensor_type else next(tensors_in(output))
-            layer.device, layer.training = str(first.device), module.training
-            layer.requires_grad = first.grad_fn is not None
+            self._note_largest(layer, module, next(tensors_in(output)), size, shape)
+
+    def _note_largest(self, layer: Layer, module: Any, first: Any, size: int, shape: tuple[int, ...] | None) -> None:
+        if module._parameters and not layer.weights:  # it made them as it ran
+            layer.count_weights(module)
+        layer.output_bytes, layer.output_shape, self._has_new_output = size, shape, True
+        layer.device, layer.training = first.device, module.training
+        layer.requires_grad = first.requires_grad and first.grad_fn is not None
 
 
 def _is_running(module_id: int) -> bool:

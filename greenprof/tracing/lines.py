@@ -16,7 +16,7 @@ from greenprof.results.schema import Row
 
 _SHORTEST_S, _LONGEST_S, _MOST_LINES = 0.001, 0.02, 1000
 _BUSY_FACTOR = 7  # each sample takes about 0.1 ms from a busy process, and nothing from one that waits
-_LOAD_S = 0.05
+_LOAD_S, _LONGEST_LOAD_S = 0.05, 0.5  # how often the process is judged busy or not, early and late
 _REPETITION = re.compile(r"""[]"'] *\*|\* *(\[|b?["'])""")  # as in [0] * n
 
 
@@ -86,6 +86,7 @@ class LineSampler:
     def __init__(self, source: Source, read_rss: Callable[[], int]) -> None:
         self._source: Source | None = source
         self._text = dict(enumerate(source.lines, source.first))
+        self._repeating = [n for n, text in self._text.items() if "*" in text and _REPETITION.search(text)][::-1]
         self._read_rss, self._owner = read_rss, threading.get_ident()
         self._times_s: dict[int, float] = defaultdict(float)
         self._growth: dict[int, int] = defaultdict(int)
@@ -101,7 +102,7 @@ class LineSampler:
     def interval_s(self, elapsed_s: float) -> float:
         """It varies, or it could fall into step with a loop."""
         since_s, cpu_s, is_busy = self._load
-        if elapsed_s - since_s > min(_LOAD_S, since_s):
+        if elapsed_s - since_s > min(since_s, max(_LOAD_S, since_s / 5), _LONGEST_LOAD_S):
             now_cpu_s = time.process_time()
             self._load = (elapsed_s, now_cpu_s, is_busy := now_cpu_s - cpu_s >= (elapsed_s - since_s) / 2)
         self._phase = (self._phase + 0.618) % 1
@@ -121,14 +122,13 @@ class LineSampler:
                     earlier_s = max(0.0, min(now - self._at, self._planned_s) / 2)
                     self._times_s[self._line] += earlier_s
                     self._at += earlier_s
-                self._line = self._unseen_repetition(line) or line
+                self._line = (self._repeating and self._unseen_repetition(line)) or line
                 self._credit(now)
                 self._line = line
 
     def _unseen_repetition(self, line: int) -> int | None:
         """Python lets no thread in between `[0] * n` and the next call, whose line would get its time and memory."""
-        passed = (n for n in range(line, self._line - 1, -1) if _REPETITION.search(self._text.get(n, "")))
-        found = next(passed, None)
+        found = next((number for number in self._repeating if self._line <= number <= line), None)
         return found if found and self._read_rss() - self._rss > 1 << 22 else None
 
     def statement_begins(self, line: int) -> None:

@@ -21,9 +21,10 @@ class Layer:
     """The sums for one module."""
 
     # With this many attributes, Python reads them more slowly from a dict.
-    __slots__ = """module type is_opaque model parent step weights callers is_recursive calls total_s self_s ended_at
-    output_bytes output_shape device backward_s saved_bytes allocated_growth_bytes row root_calls
-    untraced_calls root_s untraced_s trace_at training requires_grad macs macs_per_output formula""".split()  # noqa: SIM905
+    __slots__ = """module type is_opaque model parent step weights callees is_recursive calls total_s self_s ended_at
+    first_calls first_total_s first_self_s first_macs output_bytes output_shape device backward_s saved_bytes
+    allocated_growth_bytes row root_calls untraced_calls root_s untraced_s trace_at training requires_grad
+    macs macs_per_output formula is_settled""".split()  # noqa: SIM905
 
     def __init__(self, module: Any) -> None:
         self.module = weakref.ref(module)
@@ -32,18 +33,22 @@ class Layer:
         self.parent: Layer | None = None
         self.step = ""  # its name in its parent
         self.weights: dict[Any, int] = {}
-        self.callers: set[Layer] = set()
+        self.callees: set[Layer] = set()
         self.is_recursive = False
         self.calls = 0
         self.total_s = self.self_s = self.ended_at = 0.0
+        # The part of each sum that fell in a model's first call. That call warms up, so it is never scaled up.
+        self.first_calls = self.first_macs = 0
+        self.first_total_s = self.first_self_s = 0.0
         self.output_bytes = -1
         self.output_shape: tuple[int, ...] | None = None
-        self.device = "cpu"
+        self.device: Any = "cpu"
         self.backward_s: float | None = None
         self.saved_bytes: int | None = None
         self.allocated_growth_bytes: int | None = None
         self.row: Row | None = None
         # As an outermost call: those that were traced, those that were only timed, and when to trace the next.
+        # `root_s` leaves out the first.
         self.root_calls = self.untraced_calls = 0
         self.root_s = self.untraced_s = 0.0
         self.trace_at = 0.0
@@ -53,11 +58,35 @@ class Layer:
         self.macs: int | None = None
         self.macs_per_output = 0
         self.formula: Formula | None = None
+        self.is_settled = False
 
-    def choose_formula(self, module: Any) -> None:
-        formula = None if self.is_opaque else formula_for(module)
+    def read_settings(self, module: Any) -> None:
+        """Its weights and its formula. A lazy module knows neither until it has run."""
+        self.count_weights(module)
+        if isinstance(module, sys.modules["torch"].nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
+            return
+        try:
+            formula = None if self.is_opaque else formula_for(module)
+        except AttributeError:  # a subclass that lacks its parent's settings
+            formula = None
         self.macs = None if formula is None else 0
         self.macs_per_output, self.formula = (formula, None) if isinstance(formula, int) else (0, formula)
+        self.is_settled = not self.is_opaque  # which may hold lazy modules
+
+    def count_weights(self, module: Any) -> None:
+        owners = module.modules() if self.is_opaque else [module]
+        self.weights = {key: t.numel() for owner in owners for key, t in learned_tensors(owner).items()}
+
+    def add_time(self, elapsed_s: float, caller: "Layer | None", is_reentry: bool, is_first: bool) -> None:
+        self.self_s += elapsed_s
+        self.total_s += 0.0 if is_reentry else elapsed_s
+        if caller:
+            caller.self_s -= elapsed_s
+        if is_first:
+            self.first_self_s += elapsed_s
+            self.first_total_s += 0.0 if is_reentry else elapsed_s
+            if caller:
+                caller.first_self_s -= elapsed_s
 
     def add_macs(self, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
         try:
@@ -67,10 +96,6 @@ class Layer:
                 self.macs += self.macs_per_output * output.numel()
         except (AttributeError, LookupError, RuntimeError):  # ragged inputs, or a hook that changed the output
             self.macs, self.macs_per_output, self.formula = None, 0, None
-
-    def count_weights(self, module: Any) -> None:
-        owners = module.modules() if self.is_opaque else [module]
-        self.weights = {key: t.numel() for owner in owners for key, t in learned_tensors(owner).items()}
 
     def root(self) -> "Layer":
         return self if self.parent is None else self.parent.root()
@@ -98,9 +123,6 @@ class ModuleIndex:
     def find(self, module: Any) -> Layer | None:
         layer = self.by_id.get(id(module))
         return layer if layer is not None and layer.module() is module else None
-
-    def last_end_within(self, caller: Layer) -> float:
-        return max((layer.ended_at for layer in self.layers if caller in layer.callers), default=0.0)
 
     def add(self, module: Any, caller: Layer | None) -> Layer:
         """Place a module that is being called for the first time, together with the rest of its model."""
@@ -168,7 +190,7 @@ class ModuleIndex:
     def _new_layer(self, module: Any) -> Layer:
         layer = self.by_id[id(module)] = Layer(module)
         self.layers.append(layer)
-        layer.count_weights(module)
+        layer.read_settings(module)
         return layer
 
     def _walk(self, module: Any, layer: Layer) -> None:
@@ -224,11 +246,11 @@ def _rows_of(root: Layer, children: dict[Layer | None, list[Layer]]) -> list[Row
                 "saved_bytes": layer.saved_bytes,
                 "allocated_growth_bytes": layer.allocated_growth_bytes,
                 "params": 0,
-                "output_shape": layer.output_shape,
+                "output_shape": None if layer.output_shape is None else tuple(layer.output_shape),
                 "output_bytes": None if layer.output_bytes < 0 else layer.output_bytes,
-                "macs": layer.macs,
+                "macs": None if layer.output_bytes < 0 else layer.macs,
                 "flops_per_s": 2 * layer.macs / layer.self_s if layer.macs and layer.self_s > 0 else None,
-                "device": layer.device,
+                "device": str(layer.device),
                 "training": layer.training,
                 "requires_grad": layer.requires_grad,
             }

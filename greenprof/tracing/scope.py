@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 _LOOK_INSIDE = 64  # items of a list, a dict or an object
+_USUAL_CALLER_DEPTH = 9  # frames from `is_nested_call` to the parent's call; the module's own is 5 away
 
 
 def _frames() -> Iterator[FrameType]:
@@ -46,6 +47,11 @@ def modules_being_called() -> Iterator[Any]:
 
 def is_nested_call() -> bool:
     """Whether the module call that is beginning lies inside another. Much cheaper than asking inside which."""
+    try:
+        if sys._getframe(_USUAL_CALLER_DEPTH).f_code.co_name == "_call_impl":
+            return True
+    except ValueError:
+        pass
     frame: FrameType | None = sys._getframe()
     calls = 0
     while frame is not None and calls < 2:

@@ -41,9 +41,6 @@ def bytes_of(tensor: Any) -> int:
 
 def measure_output(output: Any) -> tuple[int | None, tuple[int, ...] | None]:
     """The bytes of all its tensors, and the shape of the first. A ragged tensor has no shape."""
-    torch = sys.modules["torch"]
-    if type(output) is torch.Tensor and output.layout is torch.strided and not output.is_nested:
-        return output.nbytes, tuple(output.shape)
     tensors = list({id(tensor): tensor for tensor in tensors_in(output)}.values())
     if not tensors:
         return None, None
