@@ -1,4 +1,6 @@
-"""Scaling sampled calls up, on a clock that only the test's modules move."""
+"""Sampling: how calls are scaled up, on a clock that only the test's modules move, and what it leaves unchanged."""
+
+import contextlib
 
 import pytest
 import torch
@@ -6,7 +8,7 @@ from torch import nn
 
 import greenprof as gp
 from greenprof.tracing import backward, gate, layers
-from tests.helpers import by_layer
+from tests.helpers import by_layer, run_python
 
 MS = 1e-3
 
@@ -98,3 +100,65 @@ def test_a_models_first_three_calls_are_traced():
         for _ in range(10):
             model(torch.ones(1))
     assert run.traced_share == pytest.approx(3 / 10)
+
+
+def test_sampled_calls_keep_hooks_errors_and_keywords():
+    class Picky(nn.Module):
+        def forward(self, x, *, fail):
+            if fail:
+                raise KeyboardInterrupt
+            return x
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.hooked, self.picky = nn.Sequential(Step(MS)), Picky()
+
+        def forward(self, x, fail):
+            return self.picky(self.hooked(x), fail=fail)
+
+    def slow_hook(module, args, output):
+        Clock.now += 2 * MS
+        return output + 1
+
+    model, outputs = Model(), []
+    model.hooked.register_forward_hook(slow_hook)
+    with gp.profile() as run:
+        for number in range(1000):
+            with contextlib.suppress(KeyboardInterrupt):
+                outputs.append(model(torch.ones(1), fail=number > 100 and number % 2).item())
+    assert run.traced_share < 0.2
+    assert outputs == [2] * 550
+    assert list(run.layers.calls) == [1000] * 4
+    assert list(run.layers.self_s) == pytest.approx([2, 0, 1, 0], abs=1e-6)  # a hook's time is its caller's
+
+
+@pytest.mark.parametrize("calls", [1, 2000], ids=["under the hooks", "under the gate"])
+def test_export_and_compile_make_the_graphs_that_they_make_unprofiled(calls):
+    printed = run_python(f"""
+        import contextlib, sys, torch, greenprof as gp
+        from torch import nn
+        from torch.export import export
+        class Broken(nn.Linear):
+            def forward(self, x):
+                x = super().forward(x)
+                torch._dynamo.graph_break()
+                return x + 1
+        x, original = torch.ones(2, 4), nn.Module.__call__
+        for block in (gp.profile, contextlib.nullcontext):
+            model, graphs = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), []
+            with block() as run:
+                for _ in range({calls}):
+                    model(x)
+                assert not run or (nn.Module.__call__ is original) == ({calls} == 1)
+                program = export(model, (x,), strict=True)
+                model(x)
+                torch._dynamo.reset()
+                record = lambda graph, inputs: graphs.append(len(graph.graph.nodes)) or graph
+                torch.compile(nn.Sequential(Broken(4, 4), Broken(4, 4)), backend=record)(x)
+            assert not run or run.layers.calls[0] == {calls} + 1
+            print(len(program.graph.nodes), graphs)
+        assert not any("greenprof" in type(finder).__module__ for finder in sys.meta_path)
+    """)
+    profiled, bare = printed.splitlines()
+    assert profiled == bare

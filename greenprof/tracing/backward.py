@@ -55,7 +55,7 @@ class BackwardTracer:
         # The engine runs nodes from the highest number down, so one hook at each change of owner is enough.
         for _, node, owner in self._nodes(roots, 0) if is_traced else ():
             if owner is not previous:
-                key = owner and (owner, not self._first_s)
+                key = (owner, not self._first_s) if owner else None
                 handles.append(node.register_prehook(functools.partial(self._reached, key)))
             previous = owner  # type: ignore[assignment]
         self._passes.append((handles, self.watch.key, perf_counter(), is_traced))

@@ -2,8 +2,10 @@
 
 The hooks come off, and `Module.__call__` is swapped for a twin that counts and times each outermost call. So no model
 can go unseen, and each one's calls and total time stay exact; only the split among its layers is sampled.
+The twin also traces the chosen calls itself, at half the cost of torch's hooks, wherever a call is just its `forward`.
 """
 
+import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -14,13 +16,14 @@ from greenprof.tracing import hooks
 from greenprof.tracing.module_index import Layer
 
 TARGET_SHARE = 0.004  # of a model's time, for the hooks
-FEWEST_TRACED = 3  # a first call, which is not typical, and two that are
+_FEWEST_TRACED = 3  # a first call, which is not typical, and two that are
 _BURST, _SHORT_CALL_S = 6, 1e-3  # short calls are traced several in a row, since the first finds the hooks' code cold
 
 
 class _State:
     def __init__(self) -> None:
-        self.is_inside = False
+        self.is_passing = False  # inside a call that is untraced, or that torch's hooks trace
+        self.is_tracing = False  # inside a call that the twin traces
 
 
 class _Depth(threading.local):
@@ -35,6 +38,8 @@ class Gate:
 
     def __init__(self, torch: Any, layers: dict[int, Layer], cost_of: Callable[[Layer], float]) -> None:
         self.untraced_s = 0.0  # since the tracer last took it
+        self.may_skip = False
+        self._cost_of = functools.cache(cost_of)
         self._module_type, self._original = torch.nn.Module, torch.nn.Module.__call__
         depth, original, is_compiling = _Depth(), self._original, torch.compiler.is_dynamo_compiling
         home = depth.state
@@ -44,40 +49,63 @@ class Gate:
             if is_compiling():
                 return original(module, *args, **kwargs)
             if module._compiled_call_impl is not None:
-                return slow_call(module, args, kwargs, None)
+                return call_with_hooks(module, args, kwargs)
             state = depth.state
-            if state.is_inside:
+            if state.is_passing:
                 if kwargs or len(args) != 1 or needs_torch(module):
                     return module._call_impl(*args, **kwargs)
                 return module.forward(args[0])  # all that torch would do, and it saves about what these checks cost
+            if state.is_tracing:
+                return (call_with_hooks if needs_torch(module) else hooks.traced_call)(module, args, kwargs)
             layer, began_at = layers.get(id(module)), perf_counter()
             if layer is None or began_at > layer.trace_at or state is not home or layer.module() is not module:
-                return slow_call(module, args, kwargs, layer)
-            state.is_inside, run = True, module._call_impl  # type: ignore[union-attr]
+                return trace_model(module, args, kwargs, layer)
+            state.is_passing, run = True, module._call_impl  # type: ignore[union-attr]
             try:
                 return run(*args, **kwargs) if kwargs or len(args) != 1 else run(args[0])
             finally:
                 elapsed_s = perf_counter() - began_at
-                state.is_inside = False
+                state.is_passing = False
                 layer.untraced_calls += 1
                 layer.untraced_s += elapsed_s
                 self.untraced_s += elapsed_s
 
-        def slow_call(module: Any, args: Any, kwargs: Any, layer: Layer | None) -> Any:
+        def trace_model(module: Any, args: Any, kwargs: Any, layer: Layer | None) -> Any:
+            if depth.state is not home or needs_torch(module):
+                trace = call_with_hooks
+            else:
+                trace, home.is_tracing = hooks.traced_call, True
+            try:
+                return trace(module, args, kwargs)
+            finally:
+                depth.state.is_tracing = False
+                if layer is not None:
+                    self.plan_next_trace(layer)
+
+        def call_with_hooks(module: Any, args: Any, kwargs: Any) -> Any:
             if depth.state is not home:  # hooks are global, so they cannot be on for one thread alone
                 hooks.end_sampling()
-            if depth.state.is_inside or not hooks.pause_sampling():
+            if depth.state.is_passing or not hooks.pause_sampling():
                 return original(module, *args, **kwargs)
-            depth.state.is_inside = True
+            home.is_passing = True
             try:
                 return original(module, *args, **kwargs)
             finally:
-                depth.state.is_inside = False
+                home.is_passing = False
                 hooks.resume_sampling()
-                if layer is not None:
-                    plan_next_trace(layer, cost_of)
 
+        hooks.hide_from_dynamo(torch, call, trace_model, call_with_hooks, hooks.traced_call, with_callees=False)
+        helpers = (hooks.pause_sampling, hooks.resume_sampling, hooks.end_sampling, Gate.plan_next_trace)
+        hooks.hide_from_dynamo(torch, needs_torch, *helpers, with_callees=True)
         self._call = torch.nn.Module.__call__ = call
+
+    def plan_next_trace(self, root: Layer) -> None:
+        if not self.may_skip or root.root_calls < _FEWEST_TRACED:
+            return
+        call_s, cost_s = root.root_s / (root.root_calls - 1), self._cost_of(root)
+        burst = _BURST if call_s < _SHORT_CALL_S else 1
+        if root.root_calls % burst == 0 and cost_s > TARGET_SHARE * call_s:
+            root.trace_at = perf_counter() + min((2 * burst - 1) * cost_s / TARGET_SHARE, 4.0)
 
     def close(self) -> None:
         if self._module_type.__call__ is self._call:
@@ -98,15 +126,6 @@ def _needs_torch(torch: Any) -> Callable[[Any], Any]:
         return has_global_hook or type(module)._call_impl is not usual or is_tracing()
 
     return check
-
-
-def plan_next_trace(root: Layer, cost_of: Callable[[Layer], float]) -> None:
-    if root.root_calls < FEWEST_TRACED:
-        return
-    call_s, cost_s = root.root_s / (root.root_calls - 1), cost_of(root)
-    burst = _BURST if call_s < _SHORT_CALL_S else 1
-    if root.root_calls % burst == 0 and cost_s > TARGET_SHARE * call_s:
-        root.trace_at = perf_counter() + min((2 * burst - 1) * cost_s / TARGET_SHARE, 4.0)
 
 
 def is_safe(torch: Any) -> bool:

@@ -2,18 +2,19 @@
 
 import contextlib
 import functools
-import importlib.util
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from greenprof.tracing import phase_hooks
+from greenprof.tracing.imports import ImportWatcher
 
 # The same key and functions every time, so that code compiled in one block is reused in the next.
 _KEY = -0x6770
 _RAISED = object()
+_EXPORT = "torch.export._trace"
 
 
 class Listener:
@@ -66,6 +67,18 @@ def _after(module: Any, args: tuple[Any, ...], kwargs: Any, output: Any = _RAISE
             listener.failed(error)
 
 
+def traced_call(module: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    """What torch would do for a module whose only hooks are ours."""
+    _before(module, args)
+    try:
+        output = module.forward(*args, **kwargs)
+    except BaseException:
+        _after(module, args, None)
+        raise
+    _after(module, args, kwargs, output)
+    return output
+
+
 def subscribe(listener: Listener) -> None:
     """Start calling `listener`: now, or as soon as the user's code has imported torch."""
     with _lock:
@@ -73,8 +86,8 @@ def subscribe(listener: Listener) -> None:
         _waiting.append(listener)
         if hasattr(sys.modules.get("torch"), "compiler"):
             _start_waiting_listeners()
-        elif _TorchImportWatcher not in sys.meta_path:
-            sys.meta_path.insert(0, _TorchImportWatcher)
+        else:
+            _torch_watcher.start()
 
 
 def unsubscribe(listener: Listener) -> None:
@@ -103,15 +116,15 @@ def _start_waiting_listeners() -> None:
 def _remove_what_is_unused() -> None:
     if not _listeners:
         _undo.close()
-    if not _waiting and _TorchImportWatcher in sys.meta_path:
-        sys.meta_path.remove(_TorchImportWatcher)
+    if not _waiting:
+        _torch_watcher.stop()
 
 
 def _install(torch: Any) -> None:
     global _is_compiling, _is_dynamo_tracing, _is_jit_tracing
     _is_compiling, _is_jit_tracing = torch.compiler.is_compiling, torch._C._get_tracing_state
     _is_dynamo_tracing = torch.compiler.is_dynamo_compiling
-    _hide_from_dynamo(torch)
+    hide_from_dynamo(torch, _before, _after, with_callees=True)
     home = torch.nn.modules.module
     # torch.compile warns on every call while any global hook exists; ours are written for it.
     if has_any_hook := getattr(home, "_has_any_global_hook", None):
@@ -125,10 +138,12 @@ def _install(torch: Any) -> None:
         (home._global_forward_pre_hooks, _before),
     ]
     _hook()
+    _undo.callback(_entries.clear)
     for table, _ in _entries:
         _undo.callback(table.pop, _KEY, None)
     _undo.callback(end_sampling)
     phase_hooks.install(torch, _announce, _undo)
+    _stand_aside_for_export()
 
 
 @functools.cache
@@ -140,6 +155,11 @@ def _hook_tables(home: Any) -> list[dict[int, Any]]:
 def _hook() -> None:
     for table, value in _entries:
         table[_KEY] = value
+
+
+def _unhook() -> None:
+    for table, _ in _entries[2:]:  # the first two only describe the hooks, and a call under way may still read them
+        table.pop(_KEY, None)
 
 
 def begin_sampling(listener: Listener, make_gate: Callable[[], Any]) -> Any:
@@ -163,8 +183,8 @@ def pause_sampling() -> bool:
 
 def resume_sampling() -> None:
     with _lock:
-        for table, _ in _entries[2:] if _gate is not None else ():
-            table.pop(_KEY, None)
+        if _gate is not None:
+            _unhook()
 
 
 def end_sampling() -> None:
@@ -184,39 +204,36 @@ def _announce(phase: str, step: int, subject: Any) -> None:
             listener.failed(error)
 
 
-@functools.cache
-def _hide_from_dynamo(torch: Any) -> None:
-    """After a graph break the hooks run as plain Python, and dynamo would try to compile what they call."""
+def hide_from_dynamo(torch: Any, *functions: Any, with_callees: bool) -> None:
+    """After a graph break our functions run as plain Python, and dynamo would try to compile them."""
     with contextlib.suppress(AttributeError):
         frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        for hook in (_before, _after):
-            frames.set_code_exec_strategy(hook.__code__, skip)
+        skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if with_callees else usual)
+        for function in functions:
+            frames.set_code_exec_strategy(function.__code__, strategy)
 
 
-class _TorchImportWatcher:
-    """A finder that lets the others find torch, and starts the listeners once it has loaded."""
+def _stand_aside_for_export() -> None:
+    """A strict `torch.export` fails while any global hook exists."""
+    with _lock:
+        if hasattr(home := sys.modules.get(_EXPORT), "_export") and _entries:
+            phase_hooks.wrap(home, "_export", lambda export: _unhooked()(export), _undo)
+        elif _entries:
+            _export_watcher.start()
+            _undo.callback(_export_watcher.stop)
 
-    _is_searching = False
 
-    @classmethod
-    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or cls._is_searching:
-            return None
-        cls._is_searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            cls._is_searching = False
-        if spec is not None and spec.loader is not None:
-
-            def exec_module(module: Any) -> None:
-                del spec.loader.exec_module
-                spec.loader.exec_module(module)
-                _start_waiting_listeners()
-
-            spec.loader.exec_module = exec_module
-        return spec
+@contextlib.contextmanager
+def _unhooked() -> Iterator[None]:
+    with _lock:
+        _unhook()
+    try:
+        yield
+    finally:
+        with _lock:
+            _hook()
+            resume_sampling()
 
 
 def _forget_parent() -> None:
@@ -226,5 +243,7 @@ def _forget_parent() -> None:
     _remove_what_is_unused()
 
 
+_torch_watcher = ImportWatcher("torch", _start_waiting_listeners)
+_export_watcher = ImportWatcher(_EXPORT, _stand_aside_for_export)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_parent)

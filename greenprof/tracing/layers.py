@@ -1,6 +1,5 @@
 """Sums the time and output size of every module call, in every thread."""
 
-import functools
 import math
 import threading
 import timeit
@@ -202,23 +201,18 @@ class LayerTracer(hooks.Listener):
     def _consider_sampling(self, latest: Layer, now: float) -> None:
         self._consider_sampling_at = now + max(_SAMPLING_CHECK_S, (now - self._made_at) / 4)
         cost_s = self._overhead_s()
-        if cost_s < max(_NOTICEABLE_S, _NOTICEABLE_SHARE * (now - self._made_at)) or len(self._model_threads) > 1:
+        # The gate opens a little early, since it also makes the traced calls cheaper.
+        if cost_s < max(_NOTICEABLE_S / 2, _NOTICEABLE_SHARE * (now - self._made_at)) or len(self._model_threads) > 1:
             return
-        has_repeated = any(layer.root_calls >= gate.FEWEST_TRACED for layer in self._index.layers)
-        if (
-            has_repeated
-            and gate.is_safe(self._torch)
-            and not self._phases.watch.key
-            and len(list(scope.modules_being_called())) <= 1
-        ):
+        if gate.is_safe(self._torch) and not self._phases.watch.key and len(list(scope.modules_being_called())) <= 1:
+            opened = hooks.begin_sampling(self, lambda: gate.Gate(self._torch, self._by_id, self._cost_per_call_s))
+            self._gate = opened or self._gate
+        if self._gate and cost_s >= _NOTICEABLE_S:
+            self._gate.may_skip = True
+            self._gate.plan_next_trace(latest)
 
-            @functools.cache
-            def cost_of(root: Layer) -> float:
-                return self._cost_s(gate.members(root)) / max(1, root.calls)
-
-            self._gate = hooks.begin_sampling(self, lambda: gate.Gate(self._torch, self._by_id, cost_of)) or self._gate
-            if self._gate:
-                gate.plan_next_trace(latest, cost_of)
+    def _cost_per_call_s(self, root: Layer) -> float:
+        return self._cost_s(gate.members(root)) / max(1, root.calls)
 
     def _take_untraced_time(self) -> None:
         if self._gate and (seconds := self._gate.untraced_s):

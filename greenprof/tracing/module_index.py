@@ -63,7 +63,10 @@ class Layer:
     def read_settings(self, module: Any) -> None:
         """Its weights and its formula. A lazy module knows neither until it has run."""
         self.count_weights(module)
-        if isinstance(module, sys.modules["torch"].nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
+        if (
+            isinstance(module, sys.modules["torch"].nn.modules.lazy.LazyModuleMixin)
+            and module.has_uninitialized_params()
+        ):
             return
         try:
             formula = None if self.is_opaque else formula_for(module)

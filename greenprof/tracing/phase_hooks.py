@@ -18,14 +18,17 @@ def install(torch: Any, announce: Announce, undo: contextlib.ExitStack) -> None:
         (loading.DataLoader, "_get_iterator", "data"),
     ]
     for owner, name, phase in places:
-        if original := vars(owner).get(name):
-            wrapper = _announcing(original, phase, announce, torch.compiler.is_compiling)
-            setattr(owner, name, wrapper)
-            undo.callback(_put_back, owner, name, wrapper, original)
+        wrap(owner, name, functools.partial(_announcing, phase, announce, torch.compiler.is_compiling), undo)
     _watch_optimizers(torch, announce, undo)
 
 
-def _announcing(function: Any, phase: str, announce: Announce, is_compiling: Callable[[], bool]) -> Any:
+def wrap(owner: Any, name: str, decorate: Callable[[Any], Any], undo: contextlib.ExitStack) -> None:
+    if original := vars(owner).get(name):
+        setattr(owner, name, wrapper := decorate(original))
+        undo.callback(_put_back, owner, name, wrapper, original)
+
+
+def _announcing(phase: str, announce: Announce, is_compiling: Callable[[], bool], function: Any) -> Any:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True

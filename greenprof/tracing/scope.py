@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 _LOOK_INSIDE = 64  # items of a list, a dict or an object
+_CALLS = {"_call_impl": "self", "traced_call": "module"}  # the functions that call a module, and their names for it
 _USUAL_CALLER_DEPTH = 9  # frames from `is_nested_call` to the parent's call; the module's own is 5 away
 
 
@@ -41,8 +42,8 @@ def call_site() -> tuple[Any, int] | None:
 def modules_being_called() -> Iterator[Any]:
     """The modules whose calls this thread is inside, innermost first."""
     for frame in _frames():
-        if frame.f_code.co_name == "_call_impl" and _is_plumbing(frame):
-            yield _locals_of(frame).get("self")
+        if frame.f_code.co_name in _CALLS and _is_plumbing(frame):
+            yield _locals_of(frame).get(_CALLS[frame.f_code.co_name])
 
 
 def is_nested_call() -> bool:
@@ -55,7 +56,7 @@ def is_nested_call() -> bool:
     frame: FrameType | None = sys._getframe()
     calls = 0
     while frame is not None and calls < 2:
-        calls, frame = calls + (frame.f_code.co_name == "_call_impl"), frame.f_back
+        calls, frame = calls + (frame.f_code.co_name in _CALLS), frame.f_back
     return calls == 2
 
 
