@@ -73,7 +73,9 @@ class EnergyMeter:
 
     def poll(self) -> None:
         """Asks for readings, and waits for none."""
-        if all(self._workers[meter].is_free for pair in self._possible_mirrors for meter in pair):
+        if self._possible_mirrors and all(
+            self._workers[meter].is_free for pair in self._possible_mirrors for meter in pair
+        ):
             self._compare_mirrors()
         for meter, worker in self._workers.items():
             if worker.is_free:
@@ -96,6 +98,8 @@ class EnergyMeter:
 
     def powers_w(self) -> tuple[dict[str, float], float | None]:
         """Each domain's power now, and their total."""
+        if not self._workers:
+            return {}, None
         mirrors = self._mirrors()
         known = {m: w for m in self.meters if m not in mirrors and (w := m.power_w()) is not None}
         counted = [meter for meter in known if meter.domain.overlap is None]

@@ -191,23 +191,30 @@ class Monitor:
         self._cuda_figures = self._cuda_peaks.close() if self._cuda_peaks else {}
 
     def _keep_sampling(self) -> None:
+        """This thread wakes with cold caches, and may take a core from the work. Hence `try`, not `_contained`."""
         with self._sampling:  # held until the window has begun
             interval_s, start_cpu_s = FASTEST_INTERVAL_S, time.thread_time()
         while not self._wait(interval_s):
-            with self._sampling, self._contained("Sampling"):
+            with self._sampling:
                 if self._is_stopping:
                     return
-                if self._energy:
-                    self._energy.poll()
-                for watch in self._gpus:
-                    watch.poll()
-                self._children.sample()
-                elapsed_s = time.perf_counter() - self.started_at
-                progress = self._record(elapsed_s, self._cpu_so_far_s())
-                if self._on_progress:
-                    self._on_progress(progress)
-                interval_s = min(max(elapsed_s / 8, FASTEST_INTERVAL_S), SLOWEST_INTERVAL_S)
+                try:
+                    interval_s = min(max(self._sample() / 8, FASTEST_INTERVAL_S), SLOWEST_INTERVAL_S)
+                except Exception as error:
+                    self._note_failure("Sampling", error)
                 self.sampling_cpu_s = time.thread_time() - start_cpu_s
+
+    def _sample(self) -> float:
+        if self._energy:
+            self._energy.poll()
+        for watch in self._gpus:
+            watch.poll()
+        self._children.sample()
+        elapsed_s = time.perf_counter() - self.started_at
+        rss_bytes, power_w = self._record(elapsed_s, self._cpu_so_far_s())
+        if self._on_progress:
+            self._on_progress(Progress(elapsed_s, rss_bytes, power_w))
+        return elapsed_s
 
     def _wait(self, interval_s: float) -> bool:
         """True once the window has ended."""
@@ -226,13 +233,16 @@ class Monitor:
 
     def _levels(self) -> dict[str, float]:
         values: dict[str, float | None] = {"children_rss_bytes": self._children.rss_bytes}
-        with self._contained("Reading memory"):
+        try:
             values["rss_bytes"] = self._memory.sample() if self._memory else None
+        except Exception as error:
+            self._note_failure("Reading memory", error)
         for watch in self._gpus:
             values |= watch.levels()
         return {column: value for column, value in values.items() if value is not None}
 
-    def _record(self, elapsed_s: float, own_cpu_s: float) -> Progress:
+    def _record(self, elapsed_s: float, own_cpu_s: float) -> tuple[float | None, float | None]:
+        """Gives the resident bytes and the total power."""
         values, total_w = self._levels(), None
         cpu_s = own_cpu_s + self._children.cpu_s
         last_elapsed_s, last_cpu_s = self._last_sample
@@ -243,7 +253,7 @@ class Monitor:
             powers_w, total_w = self._energy.powers_w()
             values |= {f"{domain}:power_w": watts for domain, watts in powers_w.items()}
         self._timeline.add(elapsed_s, values)
-        return Progress(elapsed_s, values.get("rss_bytes"), total_w)
+        return values.get("rss_bytes"), total_w
 
     def _gpu_rows(self) -> list[Row]:
         rows = {watch.gpu.label: watch.row() for watch in self._gpus}

@@ -76,7 +76,8 @@ class Table:
 
     def complete(self, rows: Any) -> list[Row]:
         blank = dict.fromkeys(self.columns)
-        return [blank | row for row in rows or ()]
+        size = -1 if self.extra else len(blank)  # with no other columns, a row of full length lacks none
+        return [row if len(row) == size else blank | row for row in rows or ()]
 
     def frame(self, rows: list[Row]) -> pd.DataFrame:
         import pandas as pd

@@ -10,12 +10,16 @@ import psutil
 _SCAN_DUTY = 0.005  # looking for new children reads every process on the machine
 
 
-def _descendants() -> list[psutil.Process]:
+def _may_have_children() -> bool:
     if sys.platform == "linux":
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # asks, and reaps nothing
         except ChildProcessError:
-            return []
+            return False
+    return True
+
+
+def _descendants() -> list[psutil.Process]:
     try:
         return psutil.Process().children(recursive=True)
     except psutil.Error:
@@ -51,7 +55,9 @@ class Children:
             self.peak_rss_bytes = max(self.peak_rss_bytes or 0, self.rss_bytes)
 
     def _total_cpu_s(self, *, scan: bool) -> float:
-        if scan:
+        if scan and not _may_have_children():
+            self._alive = []
+        elif scan:
             began = time.thread_time()
             self._alive = _descendants()
             self._next_scan = time.perf_counter() + (time.thread_time() - began) / _SCAN_DUTY

@@ -38,7 +38,6 @@ class Gate:
 
     def __init__(self, torch: Any, layers: dict[int, Layer], cost_of: Callable[[Layer], float]) -> None:
         self.untraced_s = 0.0  # since the tracer last took it
-        self.may_skip = False
         self._cost_of = functools.cache(cost_of)
         self._module_type, self._original = torch.nn.Module, torch.nn.Module.__call__
         depth, original, is_compiling = _Depth(), self._original, torch.compiler.is_dynamo_compiling
@@ -100,7 +99,7 @@ class Gate:
         self._call = torch.nn.Module.__call__ = call
 
     def plan_next_trace(self, root: Layer) -> None:
-        if not self.may_skip or root.root_calls < _FEWEST_TRACED:
+        if root.root_calls < _FEWEST_TRACED:
             return
         call_s, cost_s = root.root_s / (root.root_calls - 1), self._cost_of(root)
         burst = _BURST if call_s < _SHORT_CALL_S else 1

@@ -40,13 +40,13 @@ _waiting: list[Listener] = []
 _undo = contextlib.ExitStack()
 _entries: list[tuple[dict[int, Any], Any]] = []
 _gate: Any = None
-_is_compiling: Callable[[], bool] = bool
+_compiler: dict[str, Any] = {}  # the variables of `torch.compiler`, whose `is_compiling` takes two calls
 _is_dynamo_tracing: Callable[[], bool] = bool
 _is_jit_tracing: Callable[[], Any] = bool
 
 
 def _before(module: Any, args: tuple[Any, ...]) -> None:
-    if _is_compiling() or _is_jit_tracing():
+    if _is_dynamo_tracing() or _compiler.get("_is_compiling_flag") or _is_jit_tracing():
         return
     for listener in _listeners:
         try:
@@ -121,8 +121,8 @@ def _remove_what_is_unused() -> None:
 
 
 def _install(torch: Any) -> None:
-    global _is_compiling, _is_dynamo_tracing, _is_jit_tracing
-    _is_compiling, _is_jit_tracing = torch.compiler.is_compiling, torch._C._get_tracing_state
+    global _compiler, _is_dynamo_tracing, _is_jit_tracing
+    _compiler, _is_jit_tracing = vars(torch.compiler), torch._C._get_tracing_state
     _is_dynamo_tracing = torch.compiler.is_dynamo_compiling
     hide_from_dynamo(torch, _before, _after, with_callees=True)
     home = torch.nn.modules.module

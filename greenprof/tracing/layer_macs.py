@@ -19,6 +19,8 @@ def formula_for(module: Any) -> Formula | int | None:
     home, name = _forward_of(module.__class__)
     if "forward" in vars(module):
         return None
+    if home in _WITHOUT_PRODUCTS and name != "MultiheadAttention":
+        return 0
     if home == "transformers.pytorch_utils" and name == "Conv1D":
         return int(module.weight.shape[0])
     if home.startswith(("torch.nn.", "torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")):
@@ -35,7 +37,7 @@ def formula_for(module: Any) -> Formula | int | None:
             return _recurrent(module, _GATES[name.removesuffix("Cell")])
         if name == "MultiheadAttention":
             return _attention(module) if home.startswith("torch.nn.") else None
-    return 0 if home in _WITHOUT_PRODUCTS or (home, name) == ("torch.nn.modules.linear", "Identity") else None
+    return 0 if (home, name) == ("torch.nn.modules.linear", "Identity") else None
 
 
 @functools.lru_cache(maxsize=256)

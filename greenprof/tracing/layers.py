@@ -19,13 +19,13 @@ from greenprof.tracing.tensors import measure_output, tensors_in
 
 MOST_SPANS = 4000
 # Sampling begins once the hooks have cost this much, both in seconds and as a share of the run.
-_NOTICEABLE_S, _NOTICEABLE_SHARE, _SAMPLING_CHECK_S = 0.02, 0.005, 0.02
+_NOTICEABLE_S, _NOTICEABLE_SHARE, _SAMPLING_CHECK_S = 0.01, 0.005, 0.02
 # Between layers this long, the hooks' code and data have left the caches, and cost about this many times more.
 _LONG_LAYER_S, _COLD_COST = 1e-4, 4
 _EVENTS_COST = 5  # a guess at how much dearer CUDA events make a call
 
-# An open call: its layer, its module's id, its start on a GPU's clock, and its start on the host's.
-Call = tuple[Layer, int, Start | None, float]
+# An open call: its layer, its module's id, its start on a GPU's clock and on the host's, and whether autograd records.
+Call = tuple[Layer, int, Start | None, float, bool]
 
 
 @dataclass(frozen=True)
@@ -105,22 +105,25 @@ class LayerTracer(hooks.Listener):
         on_gpu = None
         if self._cuda is not None:
             on_gpu = self._cuda.start(module, args, stack[-1][2] if stack else None, is_new=layer.calls < 2)
-        if self._records_graph():
+        if records_graph := self._records_graph():
             self._backward.note_owner(layer)
-        stack.append((layer, key, on_gpu, perf_counter() if stack else self._enter_model()))
+        stack.append((layer, key, on_gpu, perf_counter() if stack else self._enter_model(records_graph), records_graph))
 
     def after(self, module: Any, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
         now = perf_counter()
         stack = self._thread.stack
         if (not stack or stack[-1][1] != id(module)) and not self._unwind_to(id(module), stack):
             return
-        layer, _, on_gpu, began_at = stack[-1]
-        is_first, macs = not stack[0][0].root_calls, layer.macs
+        layer, _, on_gpu, began_at, records_graph = stack[-1]
+        is_first = not stack[0][0].root_calls
+        macs = layer.macs
         if on_gpu or is_first or len(stack) == 1 or layer.is_recursive:
             self._close(stack, now)
         else:  # the usual case of `_close`, without its call
             stack.pop()
-            layer.calls, layer.ended_at, elapsed_s = layer.calls + 1, now, now - began_at
+            layer.calls += 1
+            layer.ended_at = now
+            elapsed_s = now - began_at
             layer.self_s += elapsed_s
             layer.total_s += elapsed_s
             stack[-1][0].self_s -= elapsed_s
@@ -140,7 +143,7 @@ class LayerTracer(hooks.Listener):
             layer.add_macs(args, kwargs, output)
         if is_first and layer.macs:
             layer.first_macs += layer.macs - (macs or 0)
-        if self._records_graph():
+        if records_graph:
             self._backward.note_owner(stack[-1][0] if stack else None)
             if not stack and self._has_new_output:
                 self._has_new_output = False
@@ -177,11 +180,13 @@ class LayerTracer(hooks.Listener):
             rows, self._span_rows(rows, started_at), outside_s, phases, traced_share, overhead_s, self._notes(rows)
         )
 
-    def _enter_model(self) -> float:
+    def _enter_model(self, records_graph: bool) -> float:
         if self._gate:
             self._take_untraced_time()
         self._model_threads.add(threading.get_ident())
-        self._thread.first_node, now = self._torch.autograd._get_sequence_nr(), perf_counter()
+        if records_graph:
+            self._thread.first_node = self._torch.autograd._get_sequence_nr()
+        now = perf_counter()
         self._phases.change("forward", 1, now)
         if self._backward.has_run:
             self._backward.forward_begins(now)
@@ -200,16 +205,14 @@ class LayerTracer(hooks.Listener):
 
     def _consider_sampling(self, latest: Layer, now: float) -> None:
         self._consider_sampling_at = now + max(_SAMPLING_CHECK_S, (now - self._made_at) / 4)
-        cost_s = self._overhead_s()
-        # The gate opens a little early, since it also makes the traced calls cheaper.
-        if cost_s < max(_NOTICEABLE_S / 2, _NOTICEABLE_SHARE * (now - self._made_at)) or len(self._model_threads) > 1:
+        if not gate.is_safe(self._torch) or len(self._model_threads) > 1 or self._phases.watch.key:
             return
-        if gate.is_safe(self._torch) and not self._phases.watch.key and len(list(scope.modules_being_called())) <= 1:
+        is_noticeable = self._overhead_s() >= max(_NOTICEABLE_S, _NOTICEABLE_SHARE * (now - self._made_at))
+        if is_noticeable and len(list(scope.modules_being_called())) <= 1:
             opened = hooks.begin_sampling(self, lambda: gate.Gate(self._torch, self._by_id, self._cost_per_call_s))
             self._gate = opened or self._gate
-        if self._gate and cost_s >= _NOTICEABLE_S:
-            self._gate.may_skip = True
-            self._gate.plan_next_trace(latest)
+            if opened:
+                opened.plan_next_trace(latest)
 
     def _cost_per_call_s(self, root: Layer) -> float:
         return self._cost_s(gate.members(root)) / max(1, root.calls)
@@ -226,13 +229,16 @@ class LayerTracer(hooks.Listener):
                 layer.backward_s = backward.seconds_of(layer)
 
     def _span_rows(self, rows: list[Row], started_at: float) -> list[Row]:
-        numbers, threads = {id(row): number for number, row in enumerate(rows)}, {id(self._thread.stack): 0}
+        places = {id(row): number for number, row in enumerate(rows)}
+        numbers = {layer: places[id(layer.row)] for layer in self._index.layers if layer.row}
+        home = self._thread.stack
+        threads = {id(home): 0}
         return [
             {
-                "row": numbers[id(layer.row)],
-                "thread": threads.setdefault(id(stack), len(threads)),
-                "start_s": (began_at - started_at) * 1e6 // 1 / 1e6 if began_at > started_at else 0.0,
-                "end_s": (ended_at - started_at) * 1e6 // 1 / 1e6,
+                "row": numbers[layer],
+                "thread": 0 if stack is home else threads.setdefault(id(stack), len(threads)),
+                "start_s": int((began_at - started_at) * 1e6) / 1e6 if began_at > started_at else 0.0,
+                "end_s": int((ended_at - started_at) * 1e6) / 1e6,
             }
             for layer, began_at, ended_at, stack in self._spans
         ]
@@ -244,11 +250,11 @@ class LayerTracer(hooks.Listener):
         return notes
 
     def _close(self, stack: list[Call], now: float) -> Layer:
-        layer, _, on_gpu, began_at = stack.pop()
+        layer, _, on_gpu, began_at, _ = stack.pop()
         caller, is_first = (stack[-1][0], not stack[0][0].root_calls) if stack else (None, not layer.root_calls)
         layer.calls += 1
         layer.first_calls += is_first
-        is_reentry = layer.is_recursive and any(call[0] is layer for call in stack)
+        is_reentry = layer.is_recursive and layer in [call[0] for call in stack]
         if on_gpu and self._cuda:
             self._cuda.stop(on_gpu, layer, caller, is_reentry, is_first)
         else:
@@ -275,7 +281,7 @@ class LayerTracer(hooks.Listener):
 
     def _abandon(self, stack: list[Call]) -> None:
         """End a call whose end was not seen, as after an interrupt, when it was last known to be running."""
-        layer, _, _, began_at = stack[-1]
+        layer, _, _, began_at, _ = stack[-1]
         self._close(stack, max([began_at, *(callee.ended_at for callee in list(layer.callees))]))
 
     def _introduce(self, module: Any, stack: list[Call]) -> Layer | None:

@@ -77,8 +77,11 @@ class Layer:
         self.is_settled = not self.is_opaque  # which may hold lazy modules
 
     def count_weights(self, module: Any) -> None:
-        owners = module.modules() if self.is_opaque else [module]
-        self.weights = {key: t.numel() for owner in owners for key, t in learned_tensors(owner).items()}
+        weights = {}
+        for owner in module.modules() if self.is_opaque else (module,):
+            for key, tensor in learned_tensors(owner).items():
+                weights[key] = tensor.numel()
+        self.weights = weights
 
     def add_time(self, elapsed_s: float, caller: "Layer | None", is_reentry: bool, is_first: bool) -> None:
         self.self_s += elapsed_s
@@ -258,11 +261,11 @@ def _rows_of(root: Layer, children: dict[Layer | None, list[Layer]]) -> list[Row
                 "requires_grad": layer.requires_grad,
             }
             rows.append(owner)
-        if owner is not None:  # weights of a module that is never called are used by an ancestor
+        if layer.weights and owner is not None:  # weights of a module that is never called are used by an ancestor
             owner["params"] += sum(size for key, size in layer.weights.items() if key not in counted)
             counted.update(layer.weights)
-        weights = dict(layer.weights)
-        for child in children[layer]:
+        weights = layer.weights.copy()
+        for child in children.get(layer, ()):
             weights |= visit(child, f"{path}.{child.step}" if path else child.step, depth + 1, owner)
         if layer.calls and owner is not None:
             owner["total_params"] = sum(weights.values())

@@ -50,7 +50,10 @@ def measure_output(output: Any) -> tuple[int | None, tuple[int, ...] | None]:
 def learned_tensors(module: Any) -> dict[Any, Any]:
     """A module's own weights, packed ones too, each under a key that tied weights share."""
     torch = sys.modules["torch"]
-    found = {id(p): p for p in module._parameters.values() if p is not None and not torch.nn.parameter.is_lazy(p)}
+    found: dict[Any, Any] = {}
+    for weight in module._parameters.values():
+        if type(weight) is torch.nn.Parameter or (weight is not None and not torch.nn.parameter.is_lazy(weight)):
+            found[id(weight)] = weight
     if type(module).__module__.startswith(("torch.nn.modules.", "transformers.")):
         return found
     unpacked = [tensor for _, tensors in packed_tensors(module) for tensor in tensors]
