@@ -1,4 +1,8 @@
-"""What profiling costs, as ratios to peers measured in the same run. Name parts, and workloads, to run only those."""
+"""What profiling costs, as ratios to peers measured in the same run.
+
+Name parts, and workloads, to run only those. A number is the minutes to spend on each workload's slowdown: the interval
+narrows with its square root.
+"""
 
 import contextlib
 import importlib.util
@@ -18,6 +22,8 @@ import greenprof as gp
 from greenprof.insight.statistics import median_interval
 
 LOOPS = 1000
+MINUTES = next((int(word) for word in sys.argv[1:] if word.isdecimal()), 5)
+SLOWDOWN_TARGETS = {"resnet": 0.02, "resnet8": 0.02, "training": 0.02, "generation": 0.02, "mlp": 0.05, "python": 0.02}
 
 
 @contextlib.contextmanager
@@ -119,9 +125,12 @@ def slowdowns(targets):
     for name, make in chosen_workloads():
         work = make().work
         under(gp.profile, work)()
-        median, words = slowdown(under(gp.profile, work), under(contextlib.nullcontext, work), 21)
-        print(f"{name}, greenprof: {words}")
-        targets.at_most(f"slowdown of {name}", median, 0.05 if name == "mlp" else 0.02)
+        bare_s = seconds(work)
+        rounds = max(11, round(MINUTES * 60 / (2 * bare_s)))
+        median, words = slowdown(under(gp.profile, work), under(contextlib.nullcontext, work), rounds)
+        print(f"{name}, greenprof: {words}, in {rounds} rounds of about {bare_s:.2g} s", flush=True)
+        if name in SLOWDOWN_TARGETS:
+            targets.at_most(f"slowdown of {name}", median, SLOWDOWN_TARGETS[name])
 
 
 def peer_slowdowns(targets):
@@ -155,10 +164,11 @@ def shares(targets):
             work()
         return run.layers.groupby(by).self_s.sum(), run
 
-    work = workloads.mlp().work
-    (sampled, run), (exact, _) = (self_times(work, "layer", layers=mode) for mode in (True, "exact"))
-    print(f"The MLP: {run.traced_share:.2%} of calls traced")
-    targets.at_most("sampled against exact shares, in points", points_apart(sampled, exact), 5)
+    for name in ("mlp", "resnet", "generation"):
+        work = workloads.WORKLOADS[name]().work
+        (sampled, run), (exact, _) = (self_times(work, "layer", layers=mode) for mode in (True, "exact"))
+        print(f"{name}: {run.traced_share:.2%} of calls traced")
+        targets.at_most(f"{name}, sampled against exact shares, in points", points_apart(sampled, exact), 5)
 
     work, model = workloads.resnet(batch=8, calls=5)
     work()
@@ -198,7 +208,8 @@ def leaks(targets):
 
 if __name__ == "__main__":
     targets = Targets()
-    for part in (slowdowns, start_and_stop, importing, shares, per_call, peer_slowdowns, scalene_slowdowns, leaks):
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+    parts = (slowdowns, start_and_stop, importing, shares, per_call, peer_slowdowns, scalene_slowdowns, leaks)
+    for part in parts:
+        if part.__name__ in sys.argv or not any(other.__name__ in sys.argv for other in parts):
             part(targets)
     targets.exit()

@@ -72,6 +72,7 @@ def python_loop():
 WORKLOADS = {
     "resnet": resnet,
     "resnet8": lambda: resnet(batch=8, calls=5),
+    "resnet1": lambda: resnet(calls=1),  # shows the fixed cost, which a longer run spreads out
     "training": training_step,
     "generation": generation,
     "mlp": mlp,
