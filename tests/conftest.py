@@ -9,6 +9,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file starts first, or one worker would finish it alone."""
+    items.sort(key=lambda item: item.path.name != "test_tutorials.py")
+
+
 @pytest.fixture(autouse=True)
 def powercap(request, tmp_path_factory, monkeypatch):
     """An empty powercap folder, and no GPU: a test sees only the sensors that it sets up."""
