@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -207,6 +208,8 @@ def test_the_trace_has_nested_layers_threads_and_counters(powercap):
         thread = threading.Thread(target=model[1], args=[torch.ones(1)])
         thread.start()
         thread.join()
+    sent = pickle.loads(pickle.dumps(run))  # as between ranks, and before its spans have been read
+    assert sent.to_trace() == run.to_trace()
     events = json.loads(run.to_trace())["traceEvents"]
     _, outer, sleep, _, threaded = (event for event in events if event["ph"] == "X")
     assert (

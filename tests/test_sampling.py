@@ -104,8 +104,8 @@ def test_a_models_first_three_calls_are_traced():
 
 def test_sampled_calls_keep_hooks_errors_and_keywords():
     class Picky(nn.Module):
-        def forward(self, x, *, fail):
-            if fail:
+        def forward(self, x, *, module):  # a keyword with the name of one of the gate's own arguments
+            if module:
                 raise KeyboardInterrupt
             return x
 
@@ -115,7 +115,7 @@ def test_sampled_calls_keep_hooks_errors_and_keywords():
             self.hooked, self.picky = nn.Sequential(Step(MS)), Picky()
 
         def forward(self, x, fail):
-            return self.picky(self.hooked(x), fail=fail)
+            return self.picky(self.hooked(x), module=fail)
 
     def slow_hook(module, args, output):
         Clock.now += 2 * MS

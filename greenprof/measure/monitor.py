@@ -199,7 +199,7 @@ class Monitor:
                 if self._is_stopping:
                     return
                 try:
-                    interval_s = min(max(self._sample() / 8, FASTEST_INTERVAL_S), SLOWEST_INTERVAL_S)
+                    interval_s = min(max(self._sample() / 5, FASTEST_INTERVAL_S), SLOWEST_INTERVAL_S)
                 except Exception as error:
                     self._note_failure("Sampling", error)
                 self.sampling_cpu_s = time.thread_time() - start_cpu_s

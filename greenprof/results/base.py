@@ -29,7 +29,7 @@ class Result:
     """A subclass declares its values as annotations and its frames as `Table`s."""
 
     _kind: ClassVar[str]
-    _stored_rows: dict[str, list[Row]]
+    _stored_rows: dict[str, Any]  # each table's rows, or a function that makes them
 
     name: str
     created: str
@@ -61,7 +61,9 @@ class Result:
         vars(self).update(values, _stored_rows=rows)
 
     def _rows(self, table: str) -> list[Row]:
-        return self._stored_rows[table]
+        if callable(rows := self._stored_rows[table]):
+            rows = self._stored_rows[table] = rows()
+        return rows
 
     @property
     def _finished(self) -> bool:
@@ -101,6 +103,9 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything that the result holds, as plain values. `save` writes this."""
+        return copy.deepcopy(self._contents())
+
+    def _contents(self, *, leave_out: str | None = None) -> dict[str, Any]:
         header = {
             "format": "greenprof",
             "format_version": FORMAT_VERSION,
@@ -108,7 +113,7 @@ class Result:
             "kind": self._kind,
         }
         values = {name: getattr(self, name) for name in self._fields()}
-        return copy.deepcopy(header | values | self._stored_rows)
+        return header | values | {name: self._rows(name) for name in self._tables() if name != leave_out}
 
     def save(self, path: PathLike) -> None:
         """Write versioned JSON that `greenprof.load` reads back."""

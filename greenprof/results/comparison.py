@@ -84,8 +84,9 @@ class Comparison(Result):
         super()._fill(data, trusted)
         self._members = later("results.loading").members_of(data.get("results"))
 
-    def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"results": {name: result.to_dict() for name, result in self._members.items()}}
+    def _contents(self, *, leave_out: str | None = None) -> dict[str, Any]:
+        members = {name: result._contents(leave_out=leave_out) for name, result in self._members.items()}
+        return super()._contents(leave_out=leave_out) | {"results": members}
 
     def _summary_rows(self) -> list[Row]:
         """The best candidate's figures."""

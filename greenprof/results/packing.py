@@ -21,7 +21,7 @@ def squeezed(text: str) -> str:
 
 def _text(result: Any) -> str:
     """Without a run's single calls, which only `to_trace` reads and which would double the size."""
-    return json.dumps({key: value for key, value in result.to_dict().items() if key != "spans"}, separators=(",", ":"))
+    return json.dumps(result._contents(leave_out="spans"), separators=(",", ":"))
 
 
 def pack(result: Any) -> str:

@@ -74,7 +74,10 @@ class Table:
             for number, row in enumerate(rows)
         ]
 
-    def complete(self, rows: Any) -> list[Row]:
+    def complete(self, rows: Any) -> Any:
+        """A function that makes whole rows is kept as it is."""
+        if callable(rows):
+            return rows
         blank = dict.fromkeys(self.columns)
         size = -1 if self.extra else len(blank)  # with no other columns, a row of full length lacks none
         return [row if len(row) == size else blank | row for row in rows or ()]

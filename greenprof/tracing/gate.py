@@ -15,7 +15,7 @@ from typing import Any
 from greenprof.tracing import hooks
 from greenprof.tracing.module_index import Layer
 
-TARGET_SHARE = 0.004  # of a model's time, for the hooks
+TARGET_SHARE = 0.003  # of a model's time, for the hooks
 _FEWEST_TRACED = 3  # a first call, which is not typical, and two that are
 _BURST, _SHORT_CALL_S = 6, 1e-3  # short calls are traced several in a row, since the first finds the hooks' code cold
 
@@ -44,16 +44,16 @@ class Gate:
         home = depth.state
         needs_torch = _needs_torch(torch)
 
-        def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return original(module, *args, **kwargs)
             if module._compiled_call_impl is not None:
                 return call_with_hooks(module, args, kwargs)
             state = depth.state
             if state.is_passing:
-                if kwargs or len(args) != 1 or needs_torch(module):
-                    return module._call_impl(*args, **kwargs)
-                return module.forward(args[0])  # all that torch would do, and it saves about what these checks cost
+                # Often `forward` is all that torch would call, and going there saves about what these checks cost.
+                run = module._call_impl if needs_torch(module) else module.forward
+                return run(*args, **kwargs) if kwargs or len(args) != 1 else run(args[0])
             if state.is_tracing:
                 return (call_with_hooks if needs_torch(module) else hooks.traced_call)(module, args, kwargs)
             layer, began_at = layers.get(id(module)), perf_counter()

@@ -1,9 +1,10 @@
 """Sums the time and output size of every module call, in every thread."""
 
+import functools
 import math
 import threading
 import timeit
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, ClassVar
@@ -19,7 +20,7 @@ from greenprof.tracing.tensors import measure_output, tensors_in
 
 MOST_SPANS = 4000
 # Sampling begins once the hooks have cost this much, both in seconds and as a share of the run.
-_NOTICEABLE_S, _NOTICEABLE_SHARE, _SAMPLING_CHECK_S = 0.01, 0.005, 0.02
+_NOTICEABLE_S, _NOTICEABLE_SHARE, _SAMPLING_CHECK_S = 0.005, 0.005, 0.02
 # Between layers this long, the hooks' code and data have left the caches, and cost about this many times more.
 _LONG_LAYER_S, _COLD_COST = 1e-4, 4
 _EVENTS_COST = 5  # a guess at how much dearer CUDA events make a call
@@ -31,7 +32,7 @@ Call = tuple[Layer, int, Start | None, float, bool]
 @dataclass(frozen=True)
 class Trace:
     rows: list[Row]
-    spans: list[Row]
+    spans: Callable[[], list[Row]]  # few runs are exported, so their rows are made on request
     outside_s: float | None
     phases: dict[str, float]
     traced_share: float
@@ -60,7 +61,8 @@ class LayerTracer(hooks.Listener):
         self._failure: str | None = None
         self._indexing_s = 0.0
         self._phases = PhaseClock()
-        self._spans: list[tuple[Layer, float, float, list[Call]]] = []
+        # Each call's layer, start, end and thread's stack in a row: a tuple for each would wake the garbage collector.
+        self._spans: list[Any] = []
         self._span_room = MOST_SPANS
         self._home_thread, self._model_threads = threading.get_ident(), set[int]()
         self._made_at = perf_counter()
@@ -129,7 +131,7 @@ class LayerTracer(hooks.Listener):
             stack[-1][0].self_s -= elapsed_s
             if self._span_room > 0:
                 self._span_room -= 1
-                self._spans.append((layer, began_at, now, stack))
+                self._spans += (layer, began_at, now, stack)
         try:
             is_plain = type(output) is self._tensor_type and layer.is_settled
             if is_plain and (size := output.nbytes) > layer.output_bytes and (is_plain := output.layout is self._dense):
@@ -176,9 +178,8 @@ class LayerTracer(hooks.Listener):
             traced_share = gate.scale_up(self._index.layers)
             rows = self._index.rows()
         outside_s = None if self._failure and not rows else max(0.0, wall_s - inside_s)
-        return Trace(
-            rows, self._span_rows(rows, started_at), outside_s, phases, traced_share, overhead_s, self._notes(rows)
-        )
+        spans = self._deferred_spans(rows, started_at)
+        return Trace(rows, spans, outside_s, phases, traced_share, overhead_s, self._notes(rows))
 
     def _enter_model(self, records_graph: bool) -> float:
         if self._gate:
@@ -228,20 +229,12 @@ class LayerTracer(hooks.Listener):
             for layer in self._index.layers:
                 layer.backward_s = backward.seconds_of(layer)
 
-    def _span_rows(self, rows: list[Row], started_at: float) -> list[Row]:
+    def _deferred_spans(self, rows: list[Row], started_at: float) -> Callable[[], list[Row]]:
         places = {id(row): number for number, row in enumerate(rows)}
         numbers = {layer: places[id(layer.row)] for layer in self._index.layers if layer.row}
-        home = self._thread.stack
-        threads = {id(home): 0}
-        return [
-            {
-                "row": numbers[layer],
-                "thread": 0 if stack is home else threads.setdefault(id(stack), len(threads)),
-                "start_s": int((began_at - started_at) * 1e6) / 1e6 if began_at > started_at else 0.0,
-                "end_s": int((ended_at - started_at) * 1e6) / 1e6,
-            }
-            for layer, began_at, ended_at, stack in self._spans
-        ]
+        spans = self._spans.copy()
+        spans[::4], spans[3::4] = map(numbers.__getitem__, spans[::4]), map(id, spans[3::4])
+        return functools.partial(_span_rows, spans, id(self._thread.stack), started_at)
 
     def _notes(self, rows: list[Row]) -> list[str]:
         notes = [f"Some layer figures are missing: tracing failed ({self._failure})."] if self._failure else []
@@ -267,7 +260,7 @@ class LayerTracer(hooks.Listener):
                 self._backward.forward_ends(now)
         if self._span_room > 0 or (not stack and self._span_room > -MOST_SPANS):  # then outermost calls only
             self._span_room -= 1
-            self._spans.append((layer, began_at, now, stack))
+            self._spans += (layer, began_at, now, stack)
         layer.ended_at = now
         return layer
 
@@ -318,6 +311,19 @@ class LayerTracer(hooks.Listener):
         layer.output_bytes, layer.output_shape, self._has_new_output = size, shape, True
         layer.device, layer.training = first.device, module.training
         layer.requires_grad = first.requires_grad and first.grad_fn is not None
+
+
+def _span_rows(spans: list[Any], home_thread: int, started_at: float) -> list[Row]:
+    threads = {home_thread: 0}
+    return [
+        {
+            "row": row,
+            "thread": threads.setdefault(thread, len(threads)),
+            "start_s": int((began_at - started_at) * 1e6) / 1e6 if began_at > started_at else 0.0,
+            "end_s": int((ended_at - started_at) * 1e6) / 1e6,
+        }
+        for row, began_at, ended_at, thread in zip(*[iter(spans)] * 4, strict=True)
+    ]
 
 
 def _is_running(module_id: int) -> bool:

@@ -14,8 +14,10 @@ from typing import Any
 
 from greenprof.results.schema import Row
 
-_SHORTEST_S, _LONGEST_S, _MOST_LINES = 0.001, 0.02, 1000
-_BUSY_FACTOR = 7  # each sample takes about 0.1 ms from a busy process, and nothing from one that waits
+_MOST_LINES = 1000
+# The shortest and longest intervals. A sample takes about 0.15 ms from a busy process, and nothing from one that waits.
+_WAITING_S, _BUSY_S = (0.001, 0.02), (0.007, 0.1)
+_BUSY_AT_ONE_SECOND_S = 0.07
 _LOAD_S, _LONGEST_LOAD_S = 0.05, 0.5  # how often the process is judged busy or not, early and late
 _REPETITION = re.compile(r"""[]"'] *\*|\* *(\[|b?["'])""")  # as in [0] * n
 
@@ -106,9 +108,10 @@ class LineSampler:
             now_cpu_s = time.process_time()
             self._load = (elapsed_s, now_cpu_s, is_busy := now_cpu_s - cpu_s >= (elapsed_s - since_s) / 2)
         self._phase = (self._phase + 0.618) % 1
-        usual_s = min(
-            max(elapsed_s / 100, _SHORTEST_S) * (_BUSY_FACTOR if is_busy else 1), _LONGEST_S * (1 + 4 * is_busy)
-        )
+        shortest_s, longest_s = _BUSY_S if is_busy else _WAITING_S
+        # A root spreads the samples more evenly than a fixed share of the time would, so fewer tell as much.
+        wanted_s = _BUSY_AT_ONE_SECOND_S * elapsed_s**0.5 if is_busy else elapsed_s / 100
+        usual_s = min(max(wanted_s, shortest_s), longest_s)
         self._planned_s = usual_s * (0.75 + self._phase / 2)
         return self._planned_s
 

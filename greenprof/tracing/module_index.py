@@ -1,9 +1,10 @@
 """Gives each module a record and a place: its model, and its path there. It holds no module alive."""
 
+import functools
 import sys
 import weakref
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from greenprof.results.schema import Row
 from greenprof.tracing import scope
@@ -63,10 +64,7 @@ class Layer:
     def read_settings(self, module: Any) -> None:
         """Its weights and its formula. A lazy module knows neither until it has run."""
         self.count_weights(module)
-        if (
-            isinstance(module, sys.modules["torch"].nn.modules.lazy.LazyModuleMixin)
-            and module.has_uninitialized_params()
-        ):
+        if _traits_of(module.__class__).is_lazy and module.has_uninitialized_params():
             return
         try:
             formula = None if self.is_opaque else formula_for(module)
@@ -107,15 +105,29 @@ class Layer:
         return self if self.parent is None else self.parent.root()
 
 
+class _Traits(NamedTuple):
+    name: str
+    is_scripted: bool
+    is_lazy: bool
+
+
+@functools.lru_cache(maxsize=256)
+def _traits_of(kind: type) -> _Traits:
+    torch = sys.modules["torch"]
+    is_lazy = issubclass(kind, torch.nn.modules.lazy.LazyModuleMixin)
+    return _Traits(kind.__name__, issubclass(kind, torch.jit.ScriptModule), is_lazy)
+
+
 def _type_of(module: Any) -> tuple[str, bool]:
     """A label, and whether what happens inside is hidden from hooks."""
-    if type(module).__name__ == "OptimizedModule":
+    name, is_scripted, _ = _traits_of(module.__class__)
+    if name == "OptimizedModule":
         return f"{type(module._orig_mod).__name__} (compiled)", True
-    if isinstance(module, sys.modules["torch"].jit.ScriptModule):
-        return f"{getattr(module, 'original_name', type(module).__name__)} (scripted)", True
+    if is_scripted:
+        return f"{getattr(module, 'original_name', name)} (scripted)", True
     if getattr(module, "_compiled_call_impl", None) is not None:
-        return f"{type(module).__name__} (compiled)", True
-    return type(module).__name__, False
+        return f"{name} (compiled)", True
+    return name, False
 
 
 class ModuleIndex:
@@ -262,9 +274,10 @@ def _rows_of(root: Layer, children: dict[Layer | None, list[Layer]]) -> list[Row
             }
             rows.append(owner)
         if layer.weights and owner is not None:  # weights of a module that is never called are used by an ancestor
-            owner["params"] += sum(size for key, size in layer.weights.items() if key not in counted)
-            counted.update(layer.weights)
-        weights = layer.weights.copy()
+            for key, size in layer.weights.items():
+                owner["params"] += 0 if key in counted else size
+                counted.add(key)
+        weights = layer.weights.copy() if layer in children else layer.weights
         for child in children.get(layer, ()):
             weights |= visit(child, f"{path}.{child.step}" if path else child.step, depth + 1, owner)
         if layer.calls and owner is not None:
