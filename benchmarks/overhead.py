@@ -141,9 +141,9 @@ def peer_slowdowns(targets):
         tools = {"codecarbon": peers.codecarbon_tracker, "pyinstrument": peers.pyinstrument}
         tools |= {"greenai": lambda model=model: peers.greenai(model)} if model else {}
         for peer in filter(is_installed, tools):
-            print(f"{name}, {peer}:", slowdown(under(tools[peer], work), under(contextlib.nullcontext, work), 3)[1])
+            print(f"{name}, {peer}:", slowdown(under(tools[peer], work), under(contextlib.nullcontext, work), 11)[1])
         part = workloads.mlp(2000).work if name == "mlp" else work
-        _, words = slowdown(under(peers.torch_profiler, part), under(contextlib.nullcontext, part), 1)
+        _, words = slowdown(under(peers.torch_profiler, part), under(contextlib.nullcontext, part), 3)
         print(f"{name}, torch.profiler: {words}")
 
 
@@ -151,7 +151,7 @@ def scalene_slowdowns(targets):
     for name, _ in chosen_workloads() if is_installed("scalene") else ():
         with peers.worker(name, under_scalene=True) as tool, peers.worker(name, under_scalene=False) as bare:
             tool(), bare()
-            print(f"{name}, Scalene:", slowdown(tool, bare, 1)[1], flush=True)
+            print(f"{name}, Scalene:", slowdown(tool, bare, 3)[1], flush=True)
 
 
 def points_apart(ours, theirs):
