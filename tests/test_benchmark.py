@@ -1,6 +1,7 @@
 """`benchmark`. Times are checked against sleeps, which set a floor however busy the machine is."""
 
 import copy
+import gc
 import itertools
 import threading
 import time
@@ -13,6 +14,8 @@ from torch import nn
 
 import greenprof as gp
 from greenprof.insight import timing_figures
+from greenprof.tracing import hooks
+from greenprof.tracing.layers import LayerTracer
 from tests.graphs import onnx_model, saved, weight
 from tests.helpers import MIB, by_domain, by_layer, linux_only, spin
 
@@ -186,3 +189,24 @@ def test_timing_waits_for_spinning_threads_to_rest():
     spinner.start()
     gp.benchmark(lambda: overlaps.append(spinner.is_alive()), iterations=3)
     assert not any(overlaps)
+
+
+def test_no_layer_is_charged_for_a_full_garbage_collection():
+    thresholds, generations = gc.get_threshold(), set()
+    enough = max(len(gc.get_objects()) // 2, 300_000)  # a full collection waits until the heap has grown by a quarter
+
+    def is_tracing():
+        return any(isinstance(listener, LayerTracer) for listener in hooks._listeners)
+
+    class Litters(nn.Module):
+        def forward(self, x):
+            self.litter = [[] for _ in range(enough if is_tracing() else 0)]
+            return x
+
+    gc.callbacks.append(lambda _, info: is_tracing() and generations.add(info["generation"]))
+    try:
+        gp.benchmark(nn.Sequential(Litters()), (1, 2), iterations=3)
+    finally:
+        gc.callbacks.pop()
+    assert generations and 2 not in generations
+    assert gc.get_threshold() == thresholds

@@ -1,7 +1,10 @@
 """A benchmark's layer table, from calls that are not among the timed ones, joined to the static counts."""
 
+import contextlib
+import gc
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +62,19 @@ def _analysis(target: Target, source: Path | bytes | None) -> Analysis | None:
         return None
 
 
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """One can take longer than the model, and would count as the time of whichever layer it fell in."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def _traced(target: Target, calls: int, name: str) -> dict[str, Any]:
-    with target.mode():
+    with target.mode(), _without_full_collections():
         tracer = LayerTracer()
         try:
             began = time.perf_counter()
