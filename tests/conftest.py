@@ -1,9 +1,14 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from tests.fakes.nvml import FakeNvml, build
 from tests.fakes.powercap import Powercap
 from tests.helpers import program
+
+# On busy cores, OpenMP threads that spin make every torch operator last a scheduler's slice, however small it is.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

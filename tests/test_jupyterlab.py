@@ -74,7 +74,7 @@ def test_a_resnet_50_profile_adds_under_150_kb_with_every_tab_opened():
 def test_results_are_picked_loaded_compared_and_exported_by_clicks(tab, tmp_path):
     expect.set_options(timeout=120_000)
     source = """import greenprof as gp, torch
-torch.set_num_threads(1)  # on busy cores, threads wait for each other for longer than any of these layers takes
+torch.set_num_threads(1)  # or waiting for a busy core could hide the difference
 for name, width in [("narrow", 8), ("wide", 2048), ("saved", 512)]:
     result = gp.benchmark(torch.nn.Sequential(torch.nn.Linear(512, width)), (64, 512), name=name, iterations=30)
 result.name = "from disk"
