@@ -1,6 +1,7 @@
 """The panel's widgets and the saved page."""
 
 import re
+import time
 
 import ipywidgets as widgets
 import pytest
@@ -43,6 +44,22 @@ def test_tabs_are_built_when_opened_and_stay_small_with_ten_thousand_layers(huge
     state = repr([widget.get_state() for widget in descendants(tabs)])
     assert "cannot be drawn" not in state
     assert len(state) < 150_000
+
+
+def test_changes_in_layers_sort_as_numbers():
+    runs = []
+    for name, slow_s in [("before", 0.0), ("after", 1.1)]:  # as text, "1.10 s" would come below "90.0 ms"
+        model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.ReLU())
+        for layer, delay_s in zip(model, (0.09, slow_s), strict=True):
+            layer.register_forward_pre_hook(lambda *_, delay_s=delay_s: time.sleep(delay_s))
+        with gp.profile(name) as run:
+            model(torch.ones(1))
+        runs.append(run)
+    tabs = panel.Panel(page_of(gp.compare(runs)).tabs)
+    tabs.selected_index = tabs.titles.index("Layers")
+    tab = tabs.children[tabs.selected_index]
+    one(tab, widgets.Dropdown).value = "after"
+    assert first_cells(tab)[:2] == ["1", "0"]
 
 
 def test_the_layer_table_filters_sorts_pages_and_groups(huge_run):
@@ -92,13 +109,17 @@ def test_a_page_is_written_without_altair_or_ipython():
 def test_the_saved_page_works_offline_and_shows_names_as_text(tab, tmp_path):
     model = torch.nn.Sequential(torch.nn.ReLU())
     model.add_module(HOSTILE, torch.nn.Linear(500, 500))
+    model[1].register_forward_pre_hook(lambda *_: time.sleep(0.3))  # only a wide box is labelled
     with gp.profile(HOSTILE) as run:
         model(torch.ones(500, 500))
     run.to_html(tmp_path / "run.html")
     tab.goto((tmp_path / "run.html").as_uri())
     tab.wait_for_function("document.querySelectorAll('.gp-chart.vega-embed svg .mark-rect path').length >= 5")
     assert tab.title().startswith(HOSTILE)
-    assert tab.locator("svg text", has_text=HOSTILE).count() >= 2
+    tab.locator("svg text", has_text=HOSTILE).nth(1).wait_for()
+    assert tab.locator("td", has_text=re.compile(r"^[\d.]+ (ms|MiB)$")).evaluate_all(
+        "cells => cells.length && cells.every(cell => getComputedStyle(cell).whiteSpace === 'nowrap')"
+    )
     assert tab.locator("b", has_text=re.compile("^x$")).count() == 0
     explorer = tab.locator(".gp-explorer").last
     explorer.get_by_text("Params").click()

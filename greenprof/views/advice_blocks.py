@@ -37,4 +37,5 @@ def score_blocks(benchmark: Any) -> list[Block]:
         "A heuristic, for comparing models that do the same job on one machine. What is not measured earns nothing."
     )
     title = f"Green Score: {score.total(benchmark):.0f} of 100"
-    return [Grid(title, list(rows[0]), rows, {"scale": "From all points to none, on a log scale"}, footer)]
+    labels = {"scale": "From all points to none, on a log scale"}
+    return [Grid(title, list(rows[0]), rows, labels, footer, formats={"value": str, "points": str})]

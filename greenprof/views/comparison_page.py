@@ -185,12 +185,14 @@ def _layer_changes(comparison: Comparison) -> list[Block]:
         ] * bool(bars)
     table = [
         row
-        | {"candidate": row["name"], "name": row["layer"] or "(the model)", "change": signed(row["change"])}
-        | {"before": quantity(row["baseline_value"], unit), "after": quantity(row["value"], unit)}
+        | {"candidate": row["name"], "name": row["layer"] or "(the model)"}
+        | {"before": row["baseline_value"], "after": row["value"]}
         for row in rows
     ]
-    columns = ["name", "type", "candidate", "before", "after", "change"]
-    return [*blocks, Explorer(Grid("All layers", columns, table, {"name": "Layer"}, stacked={"name": "type"}))]
+    formats = dict.fromkeys(["before", "after"], lambda value: quantity(value, unit)) | {"change": signed}
+    columns = ["name", "type", "candidate", *formats]
+    grid = Grid("All layers", columns, table, {"name": "Layer"}, stacked={"name": "type"}, formats=formats)
+    return [*blocks, Explorer(grid)]
 
 
 def trade_offs(rows: list[Row], x: str, y: str) -> list[Block]:

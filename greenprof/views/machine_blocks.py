@@ -64,7 +64,8 @@ def all_figures(result: Any) -> Grid:
         row | {"value": quantity(row["value"], row["unit"]), "note": row["note"] or ""}
         for row in result._summary_rows()
     ]
-    return Grid("Every figure and its source", ["label", "value", "source", "note"], rows, {"label": "Figure"})
+    columns = ["label", "value", "source", "note"]
+    return Grid("Every figure and its source", columns, rows, {"label": "Figure"}, formats={"value": str})
 
 
 def _fact_label(key: str) -> str:

@@ -45,15 +45,16 @@ class Grid:
     footer: str = ""
     stacked: dict[str, str] = field(default_factory=dict)  # in HTML, a column and the one shown under it
     code: str = ""  # a column that holds source code
+    formats: dict[str, Callable[[Any], str]] = field(default_factory=dict)  # for amounts that are not metrics
 
     def headings(self) -> list[str]:
         return [self.labels.get(column) or label_of(column) for column in self.columns]
 
     def cells(self, row: Row) -> list[str]:
-        return [shown(column, row.get(column)) for column in self.columns]
+        return [self.formats[c](row[c]) if c in self.formats else shown(c, row.get(c)) for c in self.columns]
 
     def is_numeric(self) -> list[bool]:
-        return [column in METRICS for column in self.columns]
+        return [column in METRICS or column in self.formats for column in self.columns]
 
 
 @dataclass(frozen=True)
