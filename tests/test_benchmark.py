@@ -14,6 +14,7 @@ from torch import nn
 
 import greenprof as gp
 from greenprof.insight import timing_figures
+from greenprof.measure import layer_pass
 from greenprof.tracing import hooks
 from greenprof.tracing.layers import LayerTracer
 from tests.graphs import onnx_model, saved, weight
@@ -209,4 +210,12 @@ def test_no_layer_is_charged_for_a_full_garbage_collection():
     finally:
         gc.callbacks.pop()
     assert generations and 2 not in generations
+    assert gc.get_threshold() == thresholds
+
+
+def test_layer_passes_that_overlap_give_the_collector_back():
+    thresholds = gc.get_threshold()
+    first, second = layer_pass._without_full_collections(), layer_pass._without_full_collections()
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None), second.__exit__(None, None, None)  # as two threads may
     assert gc.get_threshold() == thresholds

@@ -20,6 +20,7 @@ from greenprof.tracing.layers import LayerTracer
 from greenprof.transforms import onnx_steps
 
 _PASS_S, _MOST_CALLS = 0.3, 20
+_NEVER = 1 << 30
 _COUNTS = ("macs", "flops", "moved_bytes")
 
 
@@ -66,7 +67,10 @@ def _analysis(target: Target, source: Path | bytes | None) -> Analysis | None:
 def _without_full_collections() -> Iterator[None]:
     """One can take longer than the model, and would count as the time of whichever layer it fell in."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], 1 << 30)
+    if thresholds[2] == _NEVER:  # another thread's pass has raised it, and will put it back
+        yield
+        return
+    gc.set_threshold(*thresholds[:2], _NEVER)
     try:
         yield
     finally:
