@@ -120,7 +120,7 @@ def test_lines_get_time_and_memory_without_a_trace_function():
         kept = b"x" * (200 * MIB)
         assert sys.gettrace() is tracer
 
-        for _ in range(4):
+        for _ in range(12):  # samples are far apart just after a busy line, and can miss a whole sleep
             time.sleep(0.05)
             time.sleep(0.15)
     del kept
