@@ -19,7 +19,7 @@ from harness import Targets, interleaved, medians, seconds
 from torch import nn
 
 import greenprof as gp
-from greenprof.insight.statistics import median_interval
+from greenprof.benchmarking.statistics import median_interval
 
 LOOPS = 1000
 MINUTES = next((int(word) for word in sys.argv[1:] if word.isdecimal()), 5)

@@ -10,15 +10,14 @@ from greenprof._version import __version__
 from greenprof.errors import GreenprofError
 
 if TYPE_CHECKING:
-    from greenprof.insight.carbon import configure
-    from greenprof.insight.merging import merge
-    from greenprof.measure.analyzing import analyze
-    from greenprof.measure.benchmarking import benchmark
-    from greenprof.measure.comparing import compare
-    from greenprof.measure.optimizing import optimize, transform
-    from greenprof.measure.profiling import profile
-    from greenprof.measure.search.sweeping import sweep
-    from greenprof.notebook.reporting import report
+    from greenprof.benchmarking.benchmark import benchmark
+    from greenprof.benchmarking.optimize import optimize, transform
+    from greenprof.comparing import compare
+    from greenprof.energy.carbon import configure
+    from greenprof.energy.sensors.custom import register_sensor
+    from greenprof.notebook.report import report
+    from greenprof.profiling.merge import merge
+    from greenprof.profiling.profile import profile
     from greenprof.results.analysis import Analysis
     from greenprof.results.benchmark import Benchmark
     from greenprof.results.comparison import Comparison
@@ -27,8 +26,9 @@ if TYPE_CHECKING:
     from greenprof.results.run import Run
     from greenprof.results.suite import Suite
     from greenprof.results.sweep import Sweep
-    from greenprof.sensors.registered import register_sensor
-    from greenprof.suites.entry import suite
+    from greenprof.static.analyze import analyze
+    from greenprof.suites.suite import suite
+    from greenprof.sweeps.sweep import sweep
 
 __all__ = [
     "Analysis",
@@ -57,26 +57,26 @@ __all__ = [
 
 # Resolved on first use, so that `import greenprof` costs next to nothing.
 _HOMES = {
-    "suite": "suites.entry",
+    "suite": "suites.suite",
     "Suite": "results.suite",
     "Sweep": "results.sweep",
-    "sweep": "measure.search.sweeping",
-    "register_sensor": "sensors.registered",
-    "configure": "insight.carbon",
+    "sweep": "sweeps.sweep",
+    "register_sensor": "energy.sensors.custom",
+    "configure": "energy.carbon",
     "Analysis": "results.analysis",
     "Benchmark": "results.benchmark",
     "Comparison": "results.comparison",
     "Run": "results.run",
-    "analyze": "measure.analyzing",
-    "benchmark": "measure.benchmarking",
-    "compare": "measure.comparing",
+    "analyze": "static.analyze",
+    "benchmark": "benchmarking.benchmark",
+    "compare": "comparing",
     "load": "results.loading",
-    "merge": "insight.merging",
-    "optimize": "measure.optimizing",
-    "profile": "measure.profiling",
-    "report": "notebook.reporting",
+    "merge": "profiling.merge",
+    "optimize": "benchmarking.optimize",
+    "profile": "profiling.profile",
+    "report": "notebook.report",
     "runs": "results.history",
-    "transform": "measure.optimizing",
+    "transform": "benchmarking.optimize",
 }
 
 

@@ -26,7 +26,7 @@ def powercap(request, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("GREENPROF_POWERCAP_ROOT", str(tree.root))
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        monkeypatch.setattr("greenprof.sensors.torch_devices.cuda_uuids", list)
+        monkeypatch.setattr("greenprof.system.torch_devices.cuda_uuids", list)
     return tree
 
 
@@ -40,7 +40,7 @@ def nvml(nvml_library, powercap, monkeypatch):
     fake = FakeNvml(nvml_library)
     monkeypatch.setattr("pynvml.nvmlLib", fake.library)
     monkeypatch.setattr("pynvml._nvmlGetFunctionPointer_cache", {})
-    monkeypatch.setattr("greenprof.sensors.nvml._initialised_in", None)
+    monkeypatch.setattr("greenprof.system.nvidia._initialised_in", None)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     return fake
 

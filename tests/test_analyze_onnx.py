@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 import greenprof as gp
-from greenprof.static import onnx_reader
+from greenprof.static.onnx import reader as onnx_reader
 from tests.graphs import onnx_model, saved, weight
 
 W, U8, I8 = weight, np.uint8, np.int8

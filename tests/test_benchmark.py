@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof.insight import timing_figures
-from greenprof.measure import layer_pass
+from greenprof.benchmarking import latency as timing_figures
+from greenprof.benchmarking import layer_table as layer_pass
 from greenprof.tracing import hooks
 from greenprof.tracing.layers import LayerTracer
 from tests.graphs import onnx_model, saved, weight

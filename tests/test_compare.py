@@ -12,9 +12,9 @@ from scipy import stats
 from torch import nn
 
 import greenprof as gp
-from greenprof.insight import statistics
-from greenprof.insight.ranking import pareto_front
-from greenprof.transforms import recipes
+from greenprof.benchmarking import statistics
+from greenprof.benchmarking.pareto import pareto_front
+from greenprof.runtimes.recipes import syntax as recipes
 from tests.graphs import onnx_model, saved, weight
 
 

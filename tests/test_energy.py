@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof.insight import carbon
+from greenprof.energy import carbon
 from tests.fakes.layers import Draw
 from tests.helpers import by_domain, by_layer, spin
 from tests.test_compare import Sleep

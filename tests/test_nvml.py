@@ -119,7 +119,7 @@ def test_once_cuda_is_initialised_its_own_order_wins(nvml, monkeypatch):
     nvml.add(100)
     nvml.add(200)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setattr("greenprof.sensors.torch_devices.cuda_uuids", lambda: ["1abc-0000"])
+    monkeypatch.setattr("greenprof.system.torch_devices.cuda_uuids", lambda: ["1abc-0000"])
     assert list(sleep_profiled(0).gpus.uuid) == ["GPU-1abc-0000"]
 
 

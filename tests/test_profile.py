@@ -16,8 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import greenprof as gp
-from greenprof.measure.timeline import MAX_POINTS, Timeline
-from greenprof.sensors import peak_memory
+from greenprof.system import process_memory as peak_memory
+from greenprof.system.timeline import MAX_POINTS, Timeline
 from tests.helpers import MIB, linux_only, run_python, spin
 
 BUSY_CHILD = "import time\nwhile time.process_time() < 0.4: pass\n"

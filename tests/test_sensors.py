@@ -8,7 +8,8 @@ import types
 import pytest
 
 import greenprof as gp
-from greenprof.sensors import amd, apple, energy_sensors, jetson
+from greenprof.energy.sensors import amd, apple, jetson
+from greenprof.energy.sensors import registry as energy_sensors
 from tests.helpers import by_domain
 from tests.test_nvml import sleep_profiled
 

@@ -15,8 +15,9 @@ import torch
 from playwright.sync_api import expect
 
 import greenprof as gp
-from greenprof.measure.outputs import as_numbers
-from greenprof.suites import backends, cases, plans, presets
+from greenprof.benchmarking.output_error import as_numbers
+from greenprof.suites import backends, cases, presets
+from greenprof.suites import suite_file as plans
 from tests.graphs import onnx_model, saved, weight
 from tests.helpers import HOSTILE, ROOT
 from tests.test_cli import cli  # noqa: F401

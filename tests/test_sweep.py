@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof.measure.search import runners
+from greenprof.sweeps import runners
 from tests.graphs import onnx_model, saved, weight
 from tests.helpers import HOSTILE, linux_only
 from tests.kernels import Kernel
@@ -290,7 +290,7 @@ def test_a_cluster_runs_one_trial_on_each_host_and_survives_a_lost_worker(cluste
         with (tmp_path / "log").open("a") as log:
             print(n, get_worker().ip, began, time.time(), file=log)
         if get_worker().ip.endswith("2"):  # this host is of another kind
-            from greenprof.sensors import system
+            from greenprof.system import machine as system
 
             system._machine()["cpu"] = "another"
         return int

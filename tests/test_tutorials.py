@@ -8,7 +8,7 @@ import nbformat
 import pytest
 from packaging.requirements import Requirement
 
-from greenprof.notebook.export import results_in
+from greenprof.notebook.report_html import results_in
 from tests.helpers import ROOT, linux_only, program
 
 TUTORIALS = sorted((ROOT / "notebooks").glob("*.ipynb"))

@@ -53,7 +53,7 @@ def _root(
 @app.command("system-info")
 def system_info(form: AsFormat = None) -> None:
     """Hardware, versions, providers, and each sensor's state with its fix."""
-    from greenprof.cli import machine
+    from greenprof.cli import system_info as machine
 
     machine.show(form)
 
@@ -156,7 +156,7 @@ def run(
     form: AsFormat = None,
 ) -> None:
     """Profile a script, and exit with its status."""
-    from greenprof.cli import script as scripts
+    from greenprof.cli import run_script as scripts
 
     with data_only(None if output else form):
         result, status = scripts.profile(script, context.args, layers=layers, energy=energy)
@@ -175,14 +175,14 @@ def compare(
     form: AsFormat = None,
 ) -> None:
     """Set results side by side, and check budgets."""
-    from greenprof.insight import limits
+    from greenprof.advice import limits
 
     budgets = [limits.parse(text, may_be_relative=True) for text in budget or ()]
     with data_only(form):
         comparison = gp.compare(results)
     deliver(comparison, output, form, table="table")
     if comparison._kind == "suite":
-        from greenprof.suites import folders
+        from greenprof.suites import output_folder as folders
 
         folders.write_comparison(comparison, folder := output_dir or results[1])
         say(f"Wrote comparison.csv and comparison.md in {folder}", to_errors=True)

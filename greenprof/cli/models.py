@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from greenprof.cli import torch_files
 from greenprof.errors import ArgumentError, GreenprofError, describe, require
-from greenprof.measure.analyzing import check_format
-from greenprof.measure.inputs import Arguments, call_of_module
-from greenprof.static.binding import bind
+from greenprof.runtimes.inputs import Arguments, call_of_module
+from greenprof.static.analyze import check_format
+from greenprof.static.input_shapes import bind
 
 _SPEC = re.compile(
     r"(?:(?P<name>.+?)\s*[=:]\s*)?[(\[]?(?P<sizes>\d+(?:\s*[,x×X ]\s*\d+)*),?[)\]]?(?::(?P<type>[a-z]\w*))?"
@@ -93,11 +93,11 @@ def _dims(texts: list[str] | None) -> dict[str, int] | None:
 
 def _onnx(job: Job, batch: int | None, to_run: bool) -> Job:
     """The file gives the types. --batch-size goes to the first axis of inputs that no shape was given for."""
-    from greenprof.static import onnx_file
+    from greenprof.static.onnx import file as onnx_file
 
     check_format(job.model)
     model = onnx_file.load(job.model)
-    from greenprof.static.onnx_reader import signature
+    from greenprof.static.onnx.reader import signature
 
     declared = signature(model)
     given = bind(declared, job.inputs, None).given
@@ -118,7 +118,7 @@ def _coreml(job: Job) -> Job:
         raise ArgumentError("Core ML models run only on macOS. Here, use `greenprof inspect`.")
     import numpy as np
 
-    from greenprof.measure.analyzing import counted
+    from greenprof.static.analyze import counted
 
     shapes = counted(job.model, job.inputs).input_shapes
     model = require("coremltools", "greenprof[coreml]").models.MLModel(str(job.model))

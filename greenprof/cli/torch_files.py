@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from greenprof.errors import ArgumentError, FileError, require, suggestion
-from greenprof.measure.inputs import Arguments, is_module
-from greenprof.results.files import opened
+from greenprof.files import opened
+from greenprof.runtimes.inputs import Arguments, is_module
 
 _SAFE_WAY = "The safe way is an .onnx file, or package.module:factory with --weights in safetensors or a state dict."
 

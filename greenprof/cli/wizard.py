@@ -8,8 +8,9 @@ import typer
 
 from greenprof.cli.output import say
 from greenprof.errors import ArgumentError, GreenprofError, suggestion
-from greenprof.results.files import as_path, write_atomically
-from greenprof.suites import drafts, plans
+from greenprof.files import as_path, write_atomically
+from greenprof.suites import drafts
+from greenprof.suites import suite_file as plans
 from greenprof.suites.backends import BACKENDS, RUNNABLE
 from greenprof.suites.cases import FAMILY, PRECISIONS
 from greenprof.suites.presets import PRESETS

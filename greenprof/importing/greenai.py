@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from greenprof.benchmarking.latency import latency_figures
 from greenprof.errors import FileError, describe
-from greenprof.insight.timing_figures import latency_figures
-from greenprof.results.base import now
 from greenprof.results.benchmark import Benchmark
+from greenprof.results.result import now
 
 _TIMES = {"mean": "mean", "median": "median", "p95": "p95", "p99": "p99", "min": "min", "max": "max", "stddev": "std"}
 _FACTS = {

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from IPython.core.error import UsageError
 
-from greenprof.measure.recording import ProfileOptions
+from greenprof.profiling.recording import ProfileOptions
 
 _FLAGS = "[-o VARIABLE] [--no-layers] [--no-energy] [--ops] [--idle] [--quiet]"
 USAGE = f"%%greenprofile [NAME] {_FLAGS}\n       %greenprofile {_FLAGS} STATEMENT"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from greenprof.results import packing
-from greenprof.results.files import write_atomically
+from greenprof.files import write_atomically
+from greenprof.results import embedding as packing
 from greenprof.results.history import runs
 from greenprof.results.schema import Row
 from greenprof.views import report
@@ -50,7 +50,7 @@ class Journal:
 
     def write_report(self, notebook: Path | None, target: Path) -> list[str]:
         """The saved notebook, with the results that it does not hold yet. Gives what the user should know."""
-        from greenprof.notebook import export
+        from greenprof.notebook import report_html as export
 
         if notebook is None:
             note = (

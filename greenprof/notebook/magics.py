@@ -12,11 +12,11 @@ from IPython.core.error import UsageError
 from IPython.core.magic import needs_local_scope, no_var_expand
 
 from greenprof.errors import GreenprofError
-from greenprof.measure.recording import Recording
 from greenprof.notebook import flags
 from greenprof.notebook.journal import Journal, notebook_path
-from greenprof.notebook.live import LiveLine
+from greenprof.notebook.live_line import LiveLine
 from greenprof.notebook.rewriting import StopAfterBody, restore_header, rewrite_header
+from greenprof.profiling.recording import Recording
 from greenprof.tracing.lines import Source
 from greenprof.views import display
 

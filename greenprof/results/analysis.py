@@ -1,6 +1,6 @@
 """The result of counting a model's costs from its graph."""
 
-from greenprof.results.base import Advised
+from greenprof.results.result import Advised
 from greenprof.results.schema import Shape, Table
 
 _COSTS = {

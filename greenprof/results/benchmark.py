@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 from greenprof.results.metered import Metered
 from greenprof.results.schema import Table
-from greenprof.results.seam import later
 from greenprof.results.tables import (
     ENERGY_COLUMNS,
     GPU_COLUMNS,
@@ -13,6 +12,7 @@ from greenprof.results.tables import (
     EnergyStatus,
     energy_caveat,
 )
+from greenprof.results.upward import later
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -80,11 +80,11 @@ class Benchmark(Metered):
     @property
     def green_score(self) -> float:
         """A heuristic from 0 to 100. `score_parts` shows how it comes about."""
-        return later("insight.score").total(self)
+        return later("advice.green_score").total(self)
 
     @property
     def score_parts(self) -> "pd.DataFrame":
-        score = later("insight.score")
+        score = later("advice.green_score")
         return Table(score.COLUMNS).frame(score.parts(self))
 
     @property

@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
-from greenprof.results.base import Result
+from greenprof.results.result import Result
 from greenprof.results.schema import Row, Table
-from greenprof.results.seam import later
+from greenprof.results.upward import later
 
 Verdict = Literal["baseline", "faster", "slower", "same", "unclear"]
 EnergyVerdict = Literal["baseline", "less", "more", "same", "unclear"]

@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any, overload
 
 from greenprof.errors import ArgumentError, suggestion
-from greenprof.results.seam import later
+from greenprof.results.upward import later
 
 HISTORY_LENGTH = 100
 

@@ -5,16 +5,16 @@ from typing import Any
 
 from greenprof._version import __version__
 from greenprof.errors import FileError
+from greenprof.files import PathLike, as_path, decoded, read_bytes
 from greenprof.results.analysis import Analysis
-from greenprof.results.base import FORMAT_VERSION, Result
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.comparison import Comparison
-from greenprof.results.files import PathLike, as_path, decoded, read_bytes
+from greenprof.results.result import FORMAT_VERSION, Result
 from greenprof.results.run import Run
 from greenprof.results.schema import SchemaError
-from greenprof.results.seam import later
 from greenprof.results.suite import Suite
 from greenprof.results.sweep import Sweep
+from greenprof.results.upward import later
 
 _KINDS: dict[str, type[Result]] = {kind._kind: kind for kind in (Run, Benchmark, Comparison, Analysis, Sweep, Suite)}
 
@@ -32,7 +32,7 @@ def parse(content: bytes, path: str) -> Any:
     except (ValueError, RecursionError) as error:
         if '"greenprof"' in text[:200] or text.lstrip().startswith("{"):
             raise FileError(f"{path} is damaged or cut short: it is not valid JSON ({error}).") from error
-        return later("importing.edge").read(text, path)
+        return later("importing.device_csv").read(text, path)
     if isinstance(data, dict) and "format" not in data and "schema_version" in data:
         return later("importing.greenai").read(data, path)
     return from_dict(data, path)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from greenprof.results.base import Advised
+from greenprof.results.result import Advised
 from greenprof.results.schema import Row, Table, conform
-from greenprof.results.seam import later
+from greenprof.results.upward import later
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,7 +36,7 @@ class Metered(Advised):
             self.grid = {name: conform(self.grid.get(name), kind, f"grid.{name}") for name, kind in _GRID.items()}
 
     def _derived(self, energy_j: float | None, tag: str) -> float | None:
-        return later("insight.carbon").footprint(energy_j, self.grid)[tag] if self.grid and energy_j else None
+        return later("energy.carbon").footprint(energy_j, self.grid)[tag] if self.grid and energy_j else None
 
     @property
     def carbon_g(self) -> float | None:
@@ -59,7 +59,7 @@ class Metered(Advised):
         price: float | None = None,
     ) -> pd.DataFrame:
         """Energy, carbon and cost per run, call, item and million. Arguments override what `configure` had set."""
-        carbon = later("insight.carbon")
+        carbon = later("energy.carbon")
         given = {"country": country, "intensity": intensity, "pue": pue, "price": price}
         grid = carbon.changed(self.grid or carbon.current(), given)
         frame = Table(carbon.COLUMNS, index="per").frame(carbon.rows(self, grid))
@@ -68,7 +68,7 @@ class Metered(Advised):
 
     def _summary_rows(self) -> list[Row]:
         rows = self._metric_rows({tag: getattr(self, tag) for tag in ("carbon_g", "carbon_estimate_g", "cost")})
-        method = self.grid and later("insight.carbon").method(self.grid)
+        method = self.grid and later("energy.carbon").method(self.grid)
         partly = "From partial energy. " * (getattr(self, "energy_status", None) == "partial")
         notes = ({"note": f"{partly * (row['source'] != 'estimated')}{method}"} for row in rows)
         return super()._summary_rows() + [row | note for row, note in zip(rows, notes, strict=True)]

@@ -2,11 +2,10 @@
 
 from typing import Any, Literal
 
-from greenprof.results.base import written
-from greenprof.results.files import PathLike
+from greenprof.files import PathLike
 from greenprof.results.metered import Metered
+from greenprof.results.result import written
 from greenprof.results.schema import Table
-from greenprof.results.seam import later
 from greenprof.results.tables import (
     ENERGY_COLUMNS,
     GPU_COLUMNS,
@@ -15,6 +14,7 @@ from greenprof.results.tables import (
     EnergyStatus,
     energy_caveat,
 )
+from greenprof.results.upward import later
 
 RANK_COLUMNS = (
     {"rank": int, "host": str | None, "wall_s": float, "cpu_s": float}
@@ -75,7 +75,7 @@ class Run(Metered):
 
     def to_trace(self, path: PathLike | None = None) -> str:
         """Layer calls, memory and power as JSON that Perfetto opens. Also written to `path` if given."""
-        return written(later("views.trace").render(self), path)
+        return written(later("views.exporters.trace").render(self), path)
 
     @property
     def _energy_j(self) -> float | None:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from greenprof.results.base import Result
+from greenprof.results.result import Result
 from greenprof.results.schema import Row, Table
 
 _FIGURES = """median_s p90_s std_s flops_per_s mean_abs_error max_abs_error peak_rss_bytes peak_allocated_bytes

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal
 
-from greenprof.results.base import Result
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.metrics import METRICS
+from greenprof.results.result import Result
 from greenprof.results.schema import Row, SchemaError, Table
 
 if TYPE_CHECKING:

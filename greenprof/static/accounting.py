@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from greenprof.costs import operators as costs
+from greenprof.costs.graph import Graph, Node, UnresolvedError
 from greenprof.errors import describe
 from greenprof.results.schema import Row
-from greenprof.static import costs, liveness, weights
-from greenprof.static.graph import Graph, Node, UnresolvedError
+from greenprof.static import liveness, weights
 
 _SUMMED = ("macs", "flops", "params", "param_bytes", "moved_bytes")
 _MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)

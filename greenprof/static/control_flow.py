@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from greenprof.costs.graph import Graph, Node, Tensor
 from greenprof.static.accounting import work_of
-from greenprof.static.graph import Graph, Node, Tensor
 
 MAX_UNROLLED_TRIPS = 1000
 

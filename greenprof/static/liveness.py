@@ -2,7 +2,7 @@
 
 import itertools
 
-from greenprof.static.graph import Graph, Tensor
+from greenprof.costs.graph import Graph, Tensor
 
 
 def live_bytes(graph: Graph) -> list[int | None]:

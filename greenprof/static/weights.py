@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from greenprof.static.costs import RULES
-from greenprof.static.graph import Graph, Node, Slot, Stored, Tensor
+from greenprof.costs.graph import Graph, Node, Slot, Stored, Tensor
+from greenprof.costs.operators import RULES
 
 
 def add_or_fold(graph: Graph, node: Node) -> None:

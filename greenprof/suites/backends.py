@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from greenprof.errors import NotApplicableError, require
-from greenprof.suites import numpy_ops
+from greenprof.runtimes.recipes import onnx_steps
 from greenprof.suites.cases import SIMULATED, Case
-from greenprof.transforms import onnx_steps
+from greenprof.suites.operators import on_numpy as numpy_ops
 
 Call = Callable[[], Any]
 
@@ -61,7 +61,7 @@ def _on_numpy(case: Case, operands: list[Any], precision: str) -> Call:
 
 def _on_torch(case: Case, operands: list[Any], precision: str, device: str) -> Call:
     torch = require("torch", "greenprof[torch]")
-    from greenprof.suites import torch_ops
+    from greenprof.suites.operators import on_torch as torch_ops
 
     if device == "cuda" and not torch.cuda.is_available():
         raise NotApplicableError("torch finds no CUDA device.")
@@ -106,7 +106,7 @@ def session_on(source: Any, device: str) -> Any:
 
 def _on_onnx(case: Case, operands: list[Any], precision: str, device: str) -> Call:
     require("onnx", "greenprof[onnx]")
-    from greenprof.suites import onnx_ops
+    from greenprof.suites.operators import on_onnx as onnx_ops
 
     if precision == "bf16" or (precision == "fp16" and device == "cpu") or (precision == "int8" and device != "cpu"):
         raise NotApplicableError(f"ONNX Runtime's {device} provider would convert {precision}, not compute in it.")

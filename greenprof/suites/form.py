@@ -12,15 +12,17 @@ from typing import Any
 import ipywidgets as widgets
 
 from greenprof.errors import GreenprofError
-from greenprof.results.files import decoded
+from greenprof.files import decoded
+from greenprof.notebook.comparison_picker import button, dropdown
 from greenprof.results.history import remember
-from greenprof.suites import drafts, folders, plans, running
+from greenprof.suites import drafts, running
+from greenprof.suites import output_folder as folders
+from greenprof.suites import suite_file as plans
 from greenprof.suites.backends import RUNNABLE
 from greenprof.suites.cases import FAMILY, PRECISIONS
 from greenprof.suites.presets import PRESETS
 from greenprof.views import html, panel
 from greenprof.views.pages import page_of
-from greenprof.views.picker import button, dropdown
 
 
 def _choice(title: str, options: Any, chosen: tuple[str, ...], width: int) -> tuple[Any, Any]:

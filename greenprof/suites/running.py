@@ -9,20 +9,23 @@ from typing import Any
 
 import numpy as np
 
+from greenprof.benchmarking import cost_per_call as windows
+from greenprof.benchmarking import output_error as outputs
+from greenprof.benchmarking.benchmark import measured
+from greenprof.benchmarking.interleaving import outcome_of
+from greenprof.benchmarking.timer import BenchmarkOptions
+from greenprof.energy.domain_meter import shortest_window_s
 from greenprof.errors import NotApplicableError, is_out_of_memory
-from greenprof.measure import outputs, windows
-from greenprof.measure.benchmarking import measured
-from greenprof.measure.contest import outcome_of
-from greenprof.measure.domain_meter import shortest_window_s
-from greenprof.measure.inputs import feeds_of
-from greenprof.measure.sampling import BenchmarkOptions
-from greenprof.results.base import now
+from greenprof.results.result import now
 from greenprof.results.schema import Row
 from greenprof.results.suite import Suite
-from greenprof.sensors import nvml
-from greenprof.sensors.system import describe_system
-from greenprof.suites import backends, cases, folders, plans
-from greenprof.transforms import onnx_steps
+from greenprof.runtimes.inputs import feeds_of
+from greenprof.runtimes.recipes import onnx_steps
+from greenprof.suites import backends, cases
+from greenprof.suites import output_folder as folders
+from greenprof.suites import suite_file as plans
+from greenprof.system import nvidia as nvml
+from greenprof.system.machine import describe_system
 
 
 def run(

@@ -6,9 +6,9 @@ import weakref
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
+from greenprof.costs.torch_layers import Formula, formula_for
 from greenprof.results.schema import Row
 from greenprof.tracing import scope
-from greenprof.tracing.layer_macs import Formula, formula_for
 from greenprof.tracing.tensors import learned_tensors
 
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from greenprof.insight import advice, score
+from greenprof.advice import findings as advice
+from greenprof.advice import green_score as score
 from greenprof.results.units import quantity
 from greenprof.views.page import Block, Grid, Note
 

@@ -1,6 +1,6 @@
 """The page of a `Benchmark`."""
 
-from greenprof.insight import score
+from greenprof.advice import green_score as score
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.units import quantity, shown
 from greenprof.views import advice_blocks, depth_blocks, energy_blocks, layer_blocks, machine_blocks, sample_charts

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Sequence
 
-from greenprof.insight.comparing import conclusion
-from greenprof.insight.ranking import pareto_front
+from greenprof.benchmarking.pareto import pareto_front
+from greenprof.benchmarking.verdicts import conclusion
 from greenprof.results.comparison import Comparison
 from greenprof.results.metrics import METRICS, label_of
 from greenprof.results.schema import Row

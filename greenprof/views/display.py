@@ -3,7 +3,7 @@
 from typing import Any
 
 from greenprof.errors import describe
-from greenprof.results.packing import MIME, pack
+from greenprof.results.embedding import MIME, pack
 from greenprof.views import html, text
 from greenprof.views.page import Grid
 from greenprof.views.pages import headline, page_of

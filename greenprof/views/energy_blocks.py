@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from greenprof.insight import carbon
+from greenprof.energy import carbon
 from greenprof.results.schema import Row
 from greenprof.results.tables import energy_caveat
 from greenprof.results.units import UNKNOWN, quantity

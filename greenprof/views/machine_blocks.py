@@ -6,7 +6,7 @@ from greenprof.results.metrics import label_of
 from greenprof.results.schema import Row
 from greenprof.results.tables import GPU_COLUMNS
 from greenprof.results.units import quantity, shown
-from greenprof.sensors.peak_memory import SAMPLED
+from greenprof.system.process_memory import SAMPLED
 from greenprof.views.page import Block, Figure, Grid, known_columns
 
 _FACT_LABELS = {"os": "Operating system", "cpu": "CPU", "gpus": "GPUs", "memory_bytes": "Memory"}

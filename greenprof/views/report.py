@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-from greenprof.insight import advice
-from greenprof.results import packing
-from greenprof.results.base import now
+from greenprof.advice import findings as advice
+from greenprof.results import embedding as packing
+from greenprof.results.result import now
 from greenprof.results.units import UNKNOWN, quantity
 from greenprof.views import advice_blocks, charts, document, html, machine_blocks
 from greenprof.views.page import Block, Chart, Figure, Grid, Note, Page, known_columns

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from greenprof.insight.statistics import quantile
+from greenprof.benchmarking.statistics import quantile
 from greenprof.results.metrics import METRICS
 from greenprof.results.units import quantity
 from greenprof.views import charts

@@ -2,12 +2,13 @@
 
 import functools
 
-from greenprof.insight import goals, limits
-from greenprof.insight.ranking import pareto_front
+from greenprof.advice import limits
+from greenprof.benchmarking.pareto import pareto_front
 from greenprof.results.metrics import METRICS, label_of
 from greenprof.results.schema import Row
 from greenprof.results.sweep import Sweep
 from greenprof.results.units import UNKNOWN, shown
+from greenprof.sweeps import objective as goals
 from greenprof.views import machine_blocks, sample_charts
 from greenprof.views.page import Block, Chart, Explorer, Figure, Grid, Note, Page, Tab, known_columns
 

@@ -1,0 +1,1 @@
+"""What to do about a result: findings, the Green Score, and budgets."""

@@ -1,0 +1,1 @@
+"""Repeated measurement: `benchmark()`, interleaved comparisons and `optimize()`."""

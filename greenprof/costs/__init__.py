@@ -1,0 +1,1 @@
+"""What an operator costs. Every MAC and FLOP that greenprof reports comes from the table here."""

@@ -1,0 +1,1 @@
+"""One file per vendor's energy sensor. A sensor only reads, and the meter does the arithmetic."""

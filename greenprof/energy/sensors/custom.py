@@ -1,0 +1,62 @@
+"""`register_sensor()`: the user's own meters."""
+
+import functools
+import numbers
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from greenprof.energy.sensors.protocol import Domain, ReadError
+from greenprof.errors import ArgumentError
+from greenprof.system.device_thread import HANG_S, HUNG
+
+_SCOPES = {"machine": "the whole machine, not this process alone", "extra": "a device of its own"}
+_domains: dict[str, Domain] = {}
+
+
+class Registered:
+    name = "registered"
+
+    def domains(self) -> list[Domain]:
+        return list(_domains.values())
+
+
+def register_sensor(sensor: Any) -> Callable[[], None]:
+    """Read your own meter in every later measurement. Gives a function that removes it again.
+
+    A sensor has a `name`, and `joules()` (a running total), `watts()` or both. It may also have:
+    period_s: how often its reading changes. By default 0.1.
+    covers: "machine" (the default), so that it is the total; or "extra", so that it is added to the total.
+    max_w: more than this is taken as a fault. By default 20,000.
+    """
+    covers: Any
+    name, covers = getattr(sensor, "name", None), getattr(sensor, "covers", "machine")
+    joules, watts = (getattr(sensor, method, None) for method in ("joules", "watts"))
+    reads = [read for read in (joules, watts) if read is not None]
+    if isinstance(sensor, type) or not isinstance(name, str) or not name or not reads or not all(map(callable, reads)):
+        raise ArgumentError("A sensor is an object with a `name`, and a method `joules()` or `watts()`.")
+    if covers not in tuple(_SCOPES):
+        raise ArgumentError(f"A sensor covers 'machine' or 'extra', not {covers!r:.40}.")
+    period_s, max_w = getattr(sensor, "period_s", 0.1), getattr(sensor, "max_w", 20_000)
+    if not all(isinstance(value, numbers.Real) and 0 < float(value) < 1e9 for value in (period_s, max_w)):
+        raise ArgumentError("A sensor's period_s and max_w must be numbers above zero.")
+    lock = threading.Lock()
+    joules, watts = (read and functools.partial(_in_turn, read, lock) for read in (joules, watts))
+    domain = Domain(name, name, covers, _SCOPES[covers], joules, watts, float(period_s), max_w=float(max_w))
+    _domains[name] = domain
+
+    def remove() -> None:
+        if _domains.get(name) is domain:
+            del _domains[name]
+
+    return remove
+
+
+def _in_turn(read: Callable[[], float], lock: Any) -> float:
+    """Profiles may nest, and a meter on a serial port cannot answer two at once."""
+    if not lock.acquire(timeout=HANG_S):
+        raise ReadError(HUNG)
+    try:
+        return read()
+    finally:
+        lock.release()

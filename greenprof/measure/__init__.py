@@ -1,1 +1,0 @@
-"""Drives sensors and tracers, and returns results."""

@@ -1,1 +1,0 @@
-"""`sweep()` and its parts."""

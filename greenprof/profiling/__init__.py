@@ -1,0 +1,1 @@
+"""One pass over a block of code: `profile()` and `merge()`."""

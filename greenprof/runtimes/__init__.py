@@ -1,0 +1,1 @@
+"""What can run a model: a Python callable, a torch module or ONNX Runtime, each behind one protocol."""

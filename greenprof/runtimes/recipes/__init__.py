@@ -1,0 +1,1 @@
+"""The changes that `optimize()` and `transform()` make to a copy of a model."""

@@ -1,0 +1,115 @@
+"""Export to ONNX, quantisation there, and sessions that say where they really run."""
+
+import contextlib
+import io
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from greenprof.errors import ArgumentError, FileError, NotApplicableError, describe, require, suggestion
+
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "tensorrt": "TensorrtExecutionProvider"}
+# Without VNNI instructions, products of full 8-bit weights overflow.
+_WEIGHTS = {"per_channel": True, "reduce_range": True}
+
+
+def runtime() -> Any:
+    return require("onnxruntime", "greenprof[onnx]")
+
+
+def session_of(source: Path | bytes, device: str | None, threads: int | None = None) -> Any:
+    """A provider that is not installed is an error. One that fails to start shows in `device_of`."""
+    ort = runtime()
+    kind, _, index = (device or "cpu").partition(":")
+    if kind not in PROVIDERS or not (index or "0").isdecimal():
+        raise ArgumentError(f"ONNX models cannot run on {device!r}. {suggestion(kind, PROVIDERS)}")
+    if PROVIDERS[kind] not in ort.get_available_providers():
+        raise NotApplicableError(
+            f"This ONNX Runtime has no {PROVIDERS[kind]}; it has {', '.join(ort.get_available_providers())}. "
+            "Run: pip uninstall onnxruntime && pip install onnxruntime-gpu"
+        )
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, threads or 0
+    # Idle threads would go on spinning through the next candidate's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    chain = list(PROVIDERS)[list(PROVIDERS).index(kind) :: -1]
+    providers = [(PROVIDERS[name], {} if name == "cpu" else {"device_id": int(index or 0)}) for name in chain]
+    try:
+        return ort.InferenceSession(source if isinstance(source, bytes) else str(source), options, providers)
+    except Exception as error:
+        raise FileError(f"ONNX Runtime cannot load the model ({describe(error)}).") from error
+
+
+def device_of(session: Any) -> str:
+    provider = session.get_providers()[0]
+    return next((name for name, known in PROVIDERS.items() if known == provider), provider)
+
+
+def source_of(session: Any) -> Path | bytes | None:
+    path = getattr(session, "_model_path", None)
+    return Path(path) if path else getattr(session, "_model_bytes", None)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def exported(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    """The batch axis, and the length of integer inputs, stay open where the model allows."""
+    import torch
+
+    from greenprof.runtimes.recipes.wrappers import Flattened, tensor_leaves
+
+    require("onnxscript", "greenprof[onnx]")
+    tensors, auto = tuple(tensor_leaves(args, kwargs)), torch.export.Dim.AUTO
+    axes = tuple(dict.fromkeys(range(min(t.dim(), 1 if t.is_floating_point() else 2)), auto) for t in tensors)
+    flat, names = Flattened(model, args, kwargs).eval(), [f"input_{n}" for n in range(len(tensors))]
+
+    def export(**options: Any) -> Any:
+        return torch.onnx.export(flat, tensors, dynamo=True, input_names=names, verbose=False, **options)
+
+    with _quietly(), contextlib.redirect_stderr(io.StringIO()):
+        try:
+            program = export(dynamic_shapes=(axes,))
+        except Exception:
+            program = export()
+    proto = program.model_proto
+    del proto.graph.value_info[:]  # stale shapes stop the quantiser
+    return bytes(proto.SerializeToString())
+
+
+def quantised(source: Path | bytes, calibration: dict[str, Any] | None) -> bytes:
+    """Dynamic INT8; or static INT8, with ranges taken from the feeds in `calibration`."""
+    runtime()
+    import onnx
+    from onnxruntime import quantization
+
+    model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
+    with tempfile.TemporaryDirectory() as folder, _quietly():
+        target = Path(folder) / "int8.onnx"
+        if calibration is None:  # ConvInteger is slower than fp32
+            quantization.quantize_dynamic(model, target, ["MatMul", "Gemm", "Gather", "LSTM"], **_WEIGHTS)
+        else:
+            # A transformer's masks and residuals have ranges that 8 bits cannot hold.
+            kinds = None if any(node.op_type == "Conv" for node in model.graph.node) else ["MatMul", "Gemm"]
+            batches = iter([calibration])
+            reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(batches, None)})
+            quantization.quantize_static(
+                model,
+                target,
+                reader(),
+                op_types_to_quantize=kinds,
+                activation_type=quantization.QuantType.QUInt8,
+                **_WEIGHTS,
+            )
+        return target.read_bytes()

@@ -1,0 +1,1 @@
+"""Reads a Core ML model as a graph."""

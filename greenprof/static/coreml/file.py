@@ -1,0 +1,59 @@
+"""Opens a Core ML model's specification. An ML Program's weights stay unread."""
+
+import functools
+import importlib.util
+import json
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from greenprof.costs.graph import check_limits
+from greenprof.errors import FileError, require
+from greenprof.files import read_bytes
+
+
+def load(path: Path) -> Any:
+    source = _root_model(path) if path.is_dir() else path
+    schema = _schema()
+    from google.protobuf.message import DecodeError
+
+    content = read_bytes(source)
+    try:
+        spec = schema.Model.FromString(content)
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            check_limits(nesting=100)
+        cause = "is cut short or damaged: it does not parse as" if content[0] == 8 else "is not"
+        raise FileError(f"{source} {cause} a Core ML model.") from error
+    if spec.WhichOneof("Type") is None:
+        raise FileError(f"{source} is not a Core ML model, or is cut short: it holds no network or program.")
+    return spec
+
+
+def _root_model(package: Path) -> Path:
+    manifest = package / "Manifest.json"
+    if not manifest.exists():
+        raise FileError(f"{package} is a folder without a Manifest.json, so it is not a whole .mlpackage.")
+    try:
+        entries = json.loads(read_bytes(manifest))
+        root = package / "Data" / entries["itemInfoEntries"][entries["rootModelIdentifier"]]["path"]
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise FileError(f"{manifest} is damaged: it does not name the package's model.") from error
+    if ".." in root.relative_to(package).parts if root.is_relative_to(package) else True:
+        raise FileError(f"{manifest} is damaged: it points outside the package.")
+    return root
+
+
+@functools.cache
+def _schema() -> ModuleType:
+    """coremltools' protobuf classes, without its `__init__`, which takes seconds and imports torch."""
+    found = None if "coremltools" in sys.modules else importlib.util.find_spec("coremltools")
+    if found is None:
+        return require("coremltools.proto.Model_pb2", "greenprof[coreml]")
+    # Under their real names, so that a later `import coremltools` shares these classes.
+    sys.modules["coremltools"] = importlib.util.module_from_spec(found)
+    try:
+        return require("coremltools.proto.Model_pb2", "greenprof[coreml]")
+    finally:
+        del sys.modules["coremltools"]

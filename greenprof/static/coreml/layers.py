@@ -1,0 +1,333 @@
+"""For each layer of the older neural network form: its entry in the table of costs, and its output shape."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from greenprof.costs.graph import Node, UnresolvedError, key_of
+from greenprof.results.schema import Shape
+
+# From a layer's settings and input shapes to one shape for every output, or a list of them.
+ShapeRule = Callable[[Any, list[Shape], Node], Any]
+_AXES_3D = ("Depth", "Height", "Width")
+_SIDES_3D = (("Front", "Back"), ("Top", "Bottom"), ("Left", "Right"))
+_ACTIVATIONS = {"linear": "linear_activation", "parametricSoftplus": "softplus_parametric"}
+
+
+def weight_shapes(kind: str, p: Any) -> dict[str, Shape]:
+    """The shapes that the cost formulas read. Other weights are taken as flat."""
+    if kind in ("convolution", "convolution3d"):
+        groups = p.nGroups or 1
+        if kind == "convolution":
+            channels, kernel = p.kernelChannels * (1 if p.isDeconvolution else groups), tuple(p.kernelSize or (3, 3))
+        else:
+            channels, kernel = p.inputChannels, tuple(getattr(p, f"kernel{axis}") for axis in _AXES_3D)
+        outer, inner = (channels, p.outputChannels) if p.isDeconvolution else (p.outputChannels, channels)
+        return {"weights": (outer, inner // groups, *kernel), "bias": (p.outputChannels,)}
+    if kind == "innerProduct":
+        return {"weights": (p.outputChannels, p.inputChannels), "bias": (p.outputChannels,)}
+    if kind == "batchedMatmul":
+        return {"weights": (p.weightMatrixFirstDimension, p.weightMatrixSecondDimension)}
+    return {}
+
+
+def _with(shape: Sequence[int], axis: int, *sizes: int) -> Shape:
+    axis %= len(shape)
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def _inserted(shape: Sequence[int], axis: int, size: int) -> Shape:
+    axis %= len(shape) + 1
+    return (*shape[:axis], size, *shape[axis:])
+
+
+def _known(node: Node, slot: int) -> list[int]:
+    value = node.inputs[slot].value
+    if value is None:
+        raise UnresolvedError
+    return [int(size) for size in np.ravel(value)]
+
+
+def _borders(amounts: Any) -> list[int]:
+    return [edge.startEdgeSize + edge.endEdgeSize for edge in amounts.borderAmounts] or [0, 0]
+
+
+def _slide(sizes: Any, kernel: Any, strides: Any, dilations: Any, padding: Any, is_transposed: bool) -> list[int]:
+    """`padding` is each axis's total, or None to keep the size."""
+    found = []
+    for axis, size in enumerate(sizes):
+        stride, span = strides[axis] or 1, (kernel[axis] - 1) * (dilations[axis] or 1) + 1
+        if is_transposed:
+            found.append(size * stride if padding is None else (size - 1) * stride + span - padding[axis])
+        else:
+            found.append(-(-size // stride) if padding is None else (size + padding[axis] - span) // stride + 1)
+    return found
+
+
+def _convolution(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    node.attributes["transposed"] = p.isDeconvolution
+    padding = None if p.HasField("same") else _borders(p.valid.paddingAmounts)
+    steps = (p.kernelSize or (3, 3), p.stride or (1, 1), p.dilationFactor or (1, 1))
+    sizes = (p.isDeconvolution and p.outputShape) or _slide(shapes[0][-2:], *steps, padding, p.isDeconvolution)
+    return (*shapes[0][:-3], p.outputChannels, *sizes)
+
+
+def _window_3d(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    kernel, strides, dilations = ([getattr(p, n + a, 1) for a in _AXES_3D] for n in ("kernel", "stride", "dilation"))
+    custom = [sum(getattr(p, f"customPadding{side}") for side in sides) for sides in _SIDES_3D]
+    is_transposed = getattr(p, "isDeconvolution", False)
+    node.attributes |= {"transposed": is_transposed, "kernel_shape": kernel}
+    padding = [custom, [0, 0, 0], None][p.paddingType]
+    sizes = (is_transposed and p.outputShape) or _slide(
+        shapes[0][-3:], kernel, strides, dilations, padding, is_transposed
+    )
+    return (*shapes[0][:-4], getattr(p, "outputChannels", shapes[0][-4]), *sizes)
+
+
+def _pooling(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    if p.globalPooling:
+        return (*shapes[0][:-2], 1, 1)
+    kernel = node.attributes["kernel_shape"] = list(p.kernelSize or (3, 3))
+    strides = p.stride or (1, 1)
+    if not p.HasField("includeLastPixel"):
+        padding = None if p.HasField("same") else _borders(p.valid.paddingAmounts)
+        return (*shapes[0][:-2], *_slide(shapes[0][-2:], kernel, strides, (1, 1), padding, False))
+    sizes, pads = [], p.includeLastPixel.paddingAmounts or (0, 0)
+    for size, span, stride, pad in zip(shapes[0][-2:], kernel, strides, pads, strict=True):
+        count = -(-(size + 2 * pad - span) // stride) + 1
+        sizes.append(count - (any(pads) and (count - 1) * stride >= size + pad))
+    return (*shapes[0][:-2], *sizes)
+
+
+def _inner_product(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    """From rank 4, the last three axes are the features."""
+    source, kept = node.operand(), shapes[0][: -3 if len(shapes[0]) > 3 else -1]
+    if math.prod(shapes[0][len(kept) :]) != p.inputChannels:
+        raise ValueError(f"it takes {p.inputChannels} features")
+    node.inputs[0] = type(source)((*kept, p.inputChannels), source.bits, stored=source.stored, base=source)
+    return (*kept, p.outputChannels, 1, 1) if len(shapes[0]) > 3 else (*kept, p.outputChannels)
+
+
+def _batched_matmul(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    if len(shapes) == 1:
+        return (*shapes[0][:-1], p.weightMatrixSecondDimension)
+    node.attributes["transA"] = p.transposeA
+    left, right = (1, *shapes[0])[-max(2, len(shapes[0])) :], (*shapes[1], 1)[: max(2, len(shapes[1]))]
+    return (*np.broadcast_shapes(left[:-2], right[:-2]), left[-2 + p.transposeA], right[-1 - p.transposeB])
+
+
+def _recurrent(p: Any, shapes: list[Shape], node: Node) -> list[Shape]:
+    source, is_two_way = node.operand(), node.op.startswith("bi")
+    node.inputs[0] = type(source)(shapes[0][:-2], source.bits, base=source)
+    node.attributes |= {"hidden_size": p.outputVectorSize, "direction": "bidirectional" if is_two_way else "forward"}
+    steps = shapes[0][0] if getattr(p, "params", p).sequenceOutput else 1
+    state = (1, shapes[0][1], p.outputVectorSize, 1, 1)
+    return [(steps, state[1], state[2] * (1 + is_two_way), 1, 1), *[state] * 4]
+
+
+def _activation(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    node.op = p.WhichOneof("NonlinearityType") or node.op
+    node.key = key_of(_ACTIVATIONS.get(node.op, node.op))
+    return shapes[0]
+
+
+def _reshaped(shape: Shape, target: Sequence[int]) -> Shape:
+    return tuple(math.prod(shape) // -math.prod(target) if size == -1 else size for size in target)
+
+
+def _reduced(shape: Shape, axes: Sequence[int], keep: bool) -> Shape:
+    gone = {axis % len(shape) for axis in axes}
+    return tuple(1 if axis in gone else size for axis, size in enumerate(shape) if keep or axis not in gone) or (1,)
+
+
+def _concatenated(shapes: list[Shape], axis: int) -> Shape:
+    return _with(shapes[0], axis, sum(shape[axis] for shape in shapes))
+
+
+def _split(p: Any, shapes: list[Shape], node: Node) -> list[Shape]:
+    sizes = p.splitSizes or [shapes[0][p.axis] // p.numSplits] * min(p.numSplits, len(node.outputs))
+    return [_with(shapes[0], p.axis, size) for size in sizes]
+
+
+def _sliced(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    begins = p.beginIds if node.op == "sliceStatic" else _known(node, 1)
+    ends = _known(node, 2) if 2 in node.inputs else p.endIds
+    strides = _known(node, 3) if 3 in node.inputs else p.strides
+    return tuple(
+        len(range(size)[None if p.beginMasks[n] else begins[n] : None if p.endMasks[n] else ends[n] : strides[n]])
+        for n, size in enumerate(shapes[0])
+        if not (p.squeezeMasks and p.squeezeMasks[n])
+    ) or (1,)
+
+
+def _expanded(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    rank, sizes = len(shapes[0]) + len(p.axes), list(shapes[0])
+    for axis in sorted(axis % rank for axis in p.axes):
+        sizes.insert(axis, 1)
+    return tuple(sizes)
+
+
+def _upsampled(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    node.attributes["mode"] = "linear" if p.mode else "nearest"
+    factors = p.scalingFactor or p.fractionalScalingFactor or (1, 1)
+    return (*shapes[0][:-2], *(int(size * factor) for size, factor in zip(shapes[0][-2:], factors, strict=True)))
+
+
+def _bordered(shape: Shape, amounts: Any, sign: int) -> Shape:
+    return (*shape[:-2], *(size + sign * edge for size, edge in zip(shape[-2:], _borders(amounts), strict=True)))
+
+
+def _padded(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    amounts = _known(node, 1) if 1 in node.inputs else p.padAmounts
+    totals = [sum(amounts[2 * axis : 2 * axis + 2]) for axis in range(len(shapes[0]))]
+    return tuple(map(max if p.padToGivenOutputSizeMode else int.__add__, shapes[0], totals))
+
+
+def _reorganised(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    (*rest, channels, height, width), block = shapes[0], p.blockSize
+    if p.mode == 0:
+        return (*rest, channels * block**2, height // block, width // block)
+    return (*rest, channels // block**2, height * block, width * block)
+
+
+def _tiled(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    repeats = [1] * len(shapes[0]) + list(_known(node, 1) if 1 in node.inputs else p.reps)
+    return tuple(size * count for size, count in zip(shapes[0], repeats[-len(shapes[0]) :], strict=True))
+
+
+def _range(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    given = [_known(node, int(slot))[0] for slot in node.inputs]
+    end, start, step = given + [getattr(p, "endValue", 0), p.startValue, p.stepSizeValue][len(given) :]
+    return (max(0, math.ceil((end - start) / step)),)
+
+
+def _same(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    return shapes[0]
+
+
+def _broadcast(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    return np.broadcast_shapes(*shapes)
+
+
+def _open(p: Any, shapes: list[Shape], node: Node) -> Shape:
+    raise UnresolvedError
+
+
+_GROUPS: list[tuple[str, str, ShapeRule]] = [
+    ("convolution", "conv", _convolution),
+    ("convolution3d", "conv", _window_3d),
+    ("innerProduct", "linear", _inner_product),
+    ("batchedMatmul", "matmul", _batched_matmul),
+    ("uniDirectionalLSTM biDirectionalLSTM", "lstm", _recurrent),
+    ("gru", "gru", _recurrent),
+    ("simpleRecurrent", "rnn", _recurrent),
+    ("pooling", "MaxPool", _pooling),
+    ("pooling3d", "MaxPool", _window_3d),
+    ("globalPooling3d", "GlobalMaxPool", lambda p, s, n: (*s[0][:-3], 1, 1, 1)),
+    ("activation", "relu", _activation),
+    ("embedding", "embedding", lambda p, s, n: _with(s[0], -3, p.outputChannels)),
+    ("embeddingND", "embedding", lambda p, s, n: (*s[0][:-1], p.embeddingSize)),
+    ("batchnorm", "batch_norm", _same),
+    ("mvn layerNormalization", "layer_norm", _same),
+    ("l2normalize", "l2_norm", _same),
+    ("lrn", "LRN", _same),
+    ("softmax softmaxND", "softmax", _same),
+    ("scale bias clip clampedReLU", "clip", _same),
+    ("gelu", "gelu", _same),
+    ("unary ceil floor sign round exp2 sin cos tan asin acos atan sinh cosh tanh asinh acosh", "pointwise", _same),
+    ("atanh erf logicalNot cumSum", "pointwise", _same),
+    ("add addBroadcastable multiply multiplyBroadcastable", "add", _broadcast),
+    ("average max min equal notEqual lessThan lessEqual greaterThan greaterEqual logicalOr", "pointwise", _broadcast),
+    ("logicalXor logicalAnd modBroadcastable minBroadcastable maxBroadcastable", "pointwise", _broadcast),
+    ("powBroadcastable divideBroadcastable floorDivBroadcastable subtractBroadcastable", "pointwise", _broadcast),
+    ("whereBroadcastable", "where", _broadcast),
+    ("dot", "ReduceSumSquare", lambda p, s, n: _with(s[0], -3, 1)),
+    ("reduce", "reduce", lambda p, s, n: _reduced(s[0], [(-3, -2, -1), (-2, -1), (-3,), (-2,), (-1,)][p.axis], True)),
+    (
+        """reduceL1 reduceL2 reduceMax reduceMin reduceSum reduceProd reduceMean reduceLogSum reduceSumSquare
+        reduceLogSumExp""",
+        "reduce",
+        lambda p, s, n: _reduced(s[0], range(len(s[0])) if p.reduceAll else p.axes, p.keepDims),
+    ),
+    ("argMin argMax", "argmax", lambda p, s, n: _reduced(s[0], [p.axis], not p.removeDim)),
+    ("argSort", "argsort", _same),
+    ("topK", "topk", lambda p, s, n: _with(s[0], p.axis, _known(n, 1)[0] if len(s) > 1 else p.K)),
+    ("upsample", "Upsample", _upsampled),
+    ("resizeBilinear", "resize_bilinear", lambda p, s, n: (*s[0][:-2], *(p.targetSize or (1, 1)))),
+    ("cropResize", "crop_resize", lambda p, s, n: (s[1][0], 1, s[0][-3], *p.targetSize)),
+    ("crop", "crop", lambda p, s, n: (*s[0][:-2], *s[1][-2:]) if s[1:] else _bordered(s[0], p.cropAmounts, -1)),
+    ("padding", "pad", lambda p, s, n: _bordered(s[0], p.paddingAmounts, 1)),
+    ("constantPad", "pad", _padded),
+    ("loadConstant", "identity", lambda p, s, n: (1, 1, *p.shape)),
+    ("loadConstantND", "identity", lambda p, s, n: tuple(p.shape)),
+    ("copy", "identity", _same),
+    (
+        "reshape",
+        "reshape",
+        lambda p, s, n: (p.targetShape[0] if len(p.targetShape) == 4 else s[0][0], s[0][1], *p.targetShape[-3:]),
+    ),
+    ("flatten", "reshape", lambda p, s, n: (*s[0][:-3], math.prod(s[0][-3:]), 1, 1)),
+    ("flattenTo2D", "reshape", lambda p, s, n: (math.prod(s[0][: p.axis]), math.prod(s[0][p.axis :]))),
+    ("reshapeStatic", "reshape", lambda p, s, n: _reshaped(s[0], p.targetShape)),
+    ("reshapeDynamic", "reshape", lambda p, s, n: _reshaped(s[0], _known(n, 1))),
+    ("reshapeLike", "reshape", lambda p, s, n: s[1]),
+    (
+        "rankPreservingReshape",
+        "reshape",
+        lambda p, s, n: _reshaped(s[0], [size or s[0][axis] for axis, size in enumerate(p.targetShape)]),
+    ),
+    (
+        "squeeze",
+        "reshape",
+        lambda p, s, n: _reduced(
+            s[0], [a for a, size in enumerate(s[0]) if size == 1] if p.squeezeAll else p.axes, False
+        ),
+    ),
+    ("expandDims", "reshape", _expanded),
+    ("transpose", "transpose", lambda p, s, n: tuple(s[0][axis] for axis in p.axes)),
+    ("permute", "transpose", lambda p, s, n: _inserted([_with(s[0], 1)[a] for a in p.axis or range(4)], 1, s[0][1])),
+    ("concat", "concat", lambda p, s, n: _concatenated(s, -5 if p.sequenceConcat else -3)),
+    ("concatND", "concat", lambda p, s, n: _concatenated(s, p.axis)),
+    ("stack", "stack", lambda p, s, n: _inserted(s[0], p.axis, len(s))),
+    ("split", "split", lambda p, s, n: _with(s[0], -3, s[0][-3] // p.nOutputs)),
+    ("splitND", "split", _split),
+    ("sequenceRepeat", "tile", lambda p, s, n: _with(s[0], 0, s[0][0] * p.nRepetitions)),
+    ("tile", "tile", _tiled),
+    ("reorganizeData", "DepthToSpace", _reorganised),
+    (
+        "slice",
+        "slice",
+        lambda p, s, n: _with(s[0], p.axis - 3, len(range(s[0][p.axis - 3])[p.startIndex : p.endIndex : p.stride])),
+    ),
+    ("sliceStatic sliceDynamic", "slice", _sliced),
+    ("sliceBySize", "slice", lambda p, s, n: _with(s[0], p.axis, p.size)),
+    (
+        "slidingWindows",
+        "sliding_windows",
+        lambda p, s, n: _with(s[0], p.axis, (s[0][p.axis] - p.windowSize) // p.step + 1, p.windowSize),
+    ),
+    ("gather", "gather", lambda p, s, n: _with(s[0], p.axis, *s[1])),
+    ("gatherND", "gather", lambda p, s, n: (*s[1][:-1], *s[0][s[1][-1] :])),
+    ("gatherAlongAxis", "gather", lambda p, s, n: s[1]),
+    ("scatter scatterND scatterAlongAxis reverse reverseSeq", "scatter", _same),
+    ("matrixBandPart lowerTriangular upperTriangular", "Trilu", _same),
+    ("oneHot", "one_hot", lambda p, s, n: _inserted(s[0], p.axis, _known(n, 1)[0] if s[1:] else p.oneHotVectorSize)),
+    ("getShape", "shape", lambda p, s, n: (len(s[0]),)),
+    ("fillLike randomNormalLike randomUniformLike randomBernoulliLike", "fill", _same),
+    ("fillStatic", "fill", lambda p, s, n: tuple(p.targetShape)),
+    ("randomNormalStatic randomUniformStatic randomBernoulliStatic", "fill", lambda p, s, n: tuple(p.outputShape)),
+    (
+        "fillDynamic randomNormalDynamic randomUniformDynamic randomBernoulliDynamic",
+        "fill",
+        lambda p, s, n: tuple(_known(n, 0)),
+    ),
+    ("rangeStatic rangeDynamic", "range", _range),
+    ("broadcastToLike", "expand", _broadcast),
+    ("broadcastToStatic", "expand", lambda p, s, n: tuple(p.targetShape)),
+    ("broadcastToDynamic", "expand", lambda p, s, n: tuple(_known(n, 1))),
+    ("whereNonZero", "nonzero", _open),
+]
+
+LAYERS = {kind: (op, rule) for kinds, op, rule in _GROUPS for kind in kinds.split()}

@@ -1,0 +1,256 @@
+"""An ONNX model as a `Graph`."""
+
+import contextlib
+import functools
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
+
+from greenprof.costs.graph import Graph, Node, Tensor, UnresolvedError, check_limits, key_of
+from greenprof.costs.operators import key_in
+from greenprof.errors import FileError
+from greenprof.static import weights
+from greenprof.static.input_shapes import Binding, bind, is_sequence
+from greenprof.static.onnx import flow as onnx_flow
+from greenprof.static.onnx import sequences as onnx_sequences
+from greenprof.static.onnx import shapes as onnx_shapes
+from greenprof.static.onnx import ties as onnx_ties
+
+_STANDARD = ("", "ai.onnx", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training")
+_PLAIN = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT)
+
+
+@dataclass(frozen=True)
+class Scope:
+    tensors: ChainMap[str, Tensor]
+    opsets: dict[str, int]
+    prefix: str
+    declared: dict[str, Any]  # the types that the file states
+    attributes: dict[str, Any]  # of the function call that is being expanded
+    home: str  # names where its constants are stored
+
+
+def signature(model: Any) -> dict[str, list[int | str] | None]:
+    """Each input's axes. One that has neither a size nor a name is called `input[axis]`."""
+    constants = {tensor.name for tensor in model.graph.initializer}
+    found: dict[str, list[int | str] | None] = {}
+    for entry in (entry for entry in model.graph.input if entry.name not in constants):
+        kind = (entry.type.optional_type.elem_type if entry.type.HasField("optional_type") else entry.type).tensor_type
+        axes = [
+            axis.dim_value
+            if axis.HasField("dim_value") and axis.dim_value >= 0
+            else axis.dim_param.strip("?") or f"{entry.name}[{number}]"
+            for number, axis in enumerate(kind.shape.dim)
+        ]
+        found[entry.name] = axes if kind.HasField("shape") else None
+    return found
+
+
+def read(model: Any, inputs: Any, dims: Mapping[str, int] | None, path: Path | None = None) -> Graph:
+    reader = _Reader(model, bind(signature(model), inputs, dims))
+    onnx_ties.mark(reader.graph, reader.initializers, path)
+    return reader.graph
+
+
+class _Reader:
+    def __init__(self, model: Any, binding: Binding) -> None:
+        self.graph = Graph("ONNX", open_dims=binding.open_dims)
+        self.initializers: list[tuple[Any, Tensor]] = []
+        self._binding = binding
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._sizes: dict[Any, tuple[int, int]] = {}
+        self._constants: dict[tuple[str, str], Tensor] = {}
+        check_limits(nodes=self._measure(model.graph.node, 0)[0])
+        for name in binding.resized:
+            self.graph.note(f"Input {name} was given another shape than the one that the file fixes.")
+        types = {entry.name: entry.type for entry in model.graph.input}
+        self.graph.inputs = {name: self._input(name, types[name]) for name in signature(model)}
+        scope = Scope(ChainMap(), _opsets(model.opset_import) or {"": 1}, "", {}, {}, "")
+        self.graph.outputs = self.walk(model.graph, scope, self.graph.inputs, "")
+
+    def walk(self, proto: Any, outer: Scope, given: Mapping[str, Tensor], prefix: str) -> list[Tensor]:
+        """Add a graph's nodes, and give its outputs."""
+        declared = {} if self._binding.resized else {v.name: v.type for v in (*proto.value_info, *proto.output)}
+        scope = replace(outer, tensors=outer.tensors.new_child(), prefix=prefix, declared=declared, home=prefix)
+        for stored in proto.initializer:
+            scope.tensors[stored.name] = self._constant(stored, (prefix, stored.name))
+        for sparse in proto.sparse_initializer:
+            scope.tensors[sparse.values.name] = self._sparse_constant(sparse)
+        scope.tensors.update(given)
+        for node in _in_running_order(proto.node, scope.tensors):
+            self._visit(node, scope)
+        return [self._lookup(output.name, scope) for output in proto.output]
+
+    def _measure(self, nodes: Any, nesting: int) -> tuple[int, int]:
+        """How many nodes these expand to, and how deep, without expanding them."""
+        check_limits(nesting=nesting)
+        count, depth = len(nodes), 0
+        check_limits(nodes=count)
+        for node in nodes:
+            inner = [self._measure(a.g.node, nesting + 1) for a in node.attribute if a.type == AttributeProto.GRAPH]
+            if self._functions and (key := (node.domain, node.op_type, node.overload)) in self._functions:
+                if key not in self._sizes:
+                    self._sizes[key] = self._measure(self._functions[key].node, nesting + 1)
+                inner.append(self._sizes[key])
+            for inner_count, inner_depth in inner:
+                count, depth = count + inner_count, max(depth, inner_depth + 1)
+        check_limits(nesting=nesting + depth)
+        return count, depth
+
+    def _input(self, name: str, kind: Any) -> Tensor:
+        given, dtype = self._binding.given.get(name), onnx_shapes.of_type(kind).dtype
+        if is_sequence(given) or (isinstance(given, list) and kind.HasField("sequence_type") and not given):
+            return Tensor(items=[onnx_shapes.of_array(np.asarray(item)) for item in given or ()])
+        tensor = onnx_shapes.tensor(self._binding.shapes[name], dtype)
+        if given is not None and not isinstance(given, tuple | list) and onnx_shapes.is_small(tensor):
+            with contextlib.suppress(Exception):  # its values only help, as a shape or a trip count
+                tensor.value = np.asarray(given).astype(helper.tensor_dtype_to_np_dtype(dtype))
+        return tensor
+
+    def _constant(self, proto: Any, place: tuple[str, str]) -> Tensor:
+        """A loop's body is walked more than once, and its constants are still stored once."""
+        if place not in self._constants:
+            tensor = self._constants[place] = onnx_shapes.tensor(proto.dims, proto.data_type)
+            if onnx_shapes.is_small(tensor) and proto.data_location != TensorProto.EXTERNAL:
+                with contextlib.suppress(Exception):
+                    tensor.value = numpy_helper.to_array(proto)
+            self.graph.store(tensor, is_index=proto.data_type in onnx_shapes.INDEX_TYPES)
+            self.initializers.append((proto, tensor))
+        return self._constants[place]
+
+    def _sparse_constant(self, proto: Any) -> Tensor:
+        tensor = self.graph.store(onnx_shapes.tensor(proto.dims, proto.values.data_type))
+        for stored in tensor.stored or ():
+            stored.bytes = sum(onnx_shapes.tensor(p.dims, p.data_type).bytes for p in (proto.values, proto.indices))
+        return tensor
+
+    def _lookup(self, name: str, scope: Scope) -> Tensor:
+        if name not in scope.tensors:
+            raise FileError(f"The model is damaged: it uses {name!r:.80}, which nothing makes before that.")
+        return scope.tensors[name]
+
+    def _visit(self, proto: Any, scope: Scope) -> None:
+        self.graph.step()
+        proto = _with_call_attributes(proto, scope.attributes)
+        op = proto.op_type
+        name = scope.prefix + (proto.name or next(filter(None, proto.output), op))
+        operands: dict[Any, Tensor] = {n: self._lookup(text, scope) for n, text in enumerate(proto.input) if text}
+        node = Node(name, op, _key(proto), operands, [], _plain_attributes(proto))
+        function = self._functions.get((proto.domain, op, proto.overload))
+        if function:
+            outputs = self._expand(function, proto, node, scope)
+        elif node.key == "constant" and proto.attribute and proto.output:
+            outputs = [self._constant_node(proto, scope)]
+        elif proto.domain in _STANDARD and op in onnx_flow.OPERATORS:
+            graphs = {a.name: a.g for a in proto.attribute if a.type == AttributeProto.GRAPH}
+            outputs = onnx_flow.walk(self.graph, node, graphs, functools.partial(self._walk_inner, scope))
+        else:
+            outputs = self._add(proto, node, scope)
+        for number, text in enumerate(proto.output):
+            scope.tensors[text] = outputs[number] if number < len(outputs) else Tensor()
+
+    def _walk_inner(self, scope: Scope, proto: Any, operands: list[Tensor], prefix: str) -> list[Tensor]:
+        return self.walk(proto, scope, dict(zip((entry.name for entry in proto.input), operands, strict=False)), prefix)
+
+    def _add(self, proto: Any, node: Node, scope: Scope) -> list[Tensor]:
+        is_on_sequence = node.op != "Identity" or (0 in node.inputs and node.inputs[0].items is not None)
+        if proto.domain in _STANDARD and node.op in onnx_sequences.RULES and is_on_sequence:
+            try:
+                outputs = [onnx_sequences.RULES[node.op](node)]
+            except (UnresolvedError, LookupError, ValueError, ArithmeticError):
+                outputs = [Tensor()]
+        else:
+            outputs = onnx_shapes.infer(proto, node, scope.opsets)
+        for number, (text, output) in enumerate(zip(proto.output, outputs, strict=False)):
+            if not output.is_resolved and not node.problem and text in scope.declared:
+                stated = onnx_shapes.of_type(scope.declared[text], self._binding.dims)
+                outputs[number] = stated if stated.is_resolved else output
+        node.outputs = [output for text, output in zip(proto.output, outputs, strict=False) if text]
+        if node.key == "constantofshape" and node.inputs and node.outputs and node.operand().stored is not None:
+            self.graph.store(node.output, is_index=node.output.dtype in onnx_shapes.INDEX_TYPES)
+            if node.output.is_resolved:
+                return outputs
+        weights.add_or_fold(self.graph, node)
+        if node.key == "dequantizepacked" and node.outputs and node.output.is_resolved:
+            for stored in node.output.stored or ():
+                stored.elements = node.output.size
+        return outputs
+
+    def _constant_node(self, proto: Any, scope: Scope) -> Tensor:
+        attribute = proto.attribute[0]
+        value = helper.get_attribute_value(attribute)
+        if attribute.type == AttributeProto.SPARSE_TENSOR:
+            return self._sparse_constant(value)
+        if attribute.type != AttributeProto.TENSOR:
+            dtype = np.float32 if "float" in attribute.name else np.int64 if "int" in attribute.name else object
+            value = numpy_helper.from_array(np.array(value, dtype))
+        return self._constant(value, (scope.home, proto.output[0]))
+
+    def _expand(self, function: Any, call: Any, node: Node, outer: Scope) -> list[Tensor]:
+        attributes: dict[str, Any] = {a.name: a for a in (*function.attribute_proto, *call.attribute)}
+        # Constants in a function's body are stored once, unless they come from the call.
+        home = node.name if attributes else f"{function.domain}:{function.name}:{function.overload}"
+        given = {text: node.inputs[slot] for slot, text in enumerate(function.input) if slot in node.inputs}
+        missing = set(function.input) - set(given)
+        scope = Scope(
+            ChainMap(given), outer.opsets | _opsets(function.opset_import), f"{node.name}/", {}, attributes, home
+        )
+        for proto in function.node:
+            if missing.intersection(proto.input):
+                proto = NodeProto.FromString(proto.SerializeToString())
+                proto.input[:] = ["" if text in missing else text for text in proto.input]
+            self._visit(proto, scope)
+        return [self._lookup(text, scope) for text in function.output]
+
+
+def _opsets(imports: Any) -> dict[str, int]:
+    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in imports}
+
+
+def _key(proto: Any) -> str:
+    if proto.domain == "com.microsoft":
+        return key_in("ms", proto.op_type)
+    return key_of(proto.op_type) if proto.domain in _STANDARD else f"{proto.domain}:{proto.op_type}"
+
+
+def _plain_attributes(proto: Any) -> dict[str, Any]:
+    return {
+        a.name: a.s.decode(errors="replace") if a.type == AttributeProto.STRING else helper.get_attribute_value(a)
+        for a in proto.attribute
+        if a.type in _PLAIN or a.type == AttributeProto.STRING
+    }
+
+
+def _with_call_attributes(proto: Any, given: dict[str, Any]) -> Any:
+    """Inside a function, an attribute may refer to one of the call's."""
+    if not any(attribute.ref_attr_name for attribute in proto.attribute):
+        return proto
+    resolved = NodeProto.FromString(proto.SerializeToString())
+    del resolved.attribute[:]
+    for attribute in proto.attribute:
+        if source := given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
+            resolved.attribute.append(source)
+            resolved.attribute[-1].name = attribute.name
+    return resolved
+
+
+def _in_running_order(nodes: Any, known: Mapping[str, Tensor]) -> Any:
+    """File order, except that a node waits for inputs made later. Some tools write graphs unsorted."""
+    makers = {text: number for number, node in enumerate(nodes) for text in node.output if text}
+    begun: set[int] = set()
+    for first in range(len(nodes)):
+        stack = [] if first in begun else [first]
+        while stack:
+            begun.add(stack[-1])
+            node = nodes[stack[-1]]
+            waits = (makers[text] for text in node.input if text in makers and text not in known)
+            if (earlier := next((number for number in waits if number not in begun), None)) is not None:
+                stack.append(earlier)
+            else:
+                stack.pop()
+                yield node

@@ -1,0 +1,163 @@
+"""One ONNX node's output shapes, from inputs whose sizes are all known.
+
+onnx infers the standard operators, and its reference evaluator works out the small tensors that become shapes.
+onnx-shape-inference, which is slower to import, covers the rest.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from greenprof.costs.graph import Node, Tensor
+from greenprof.errors import require
+
+INDEX_TYPES = {TensorProto.INT32, TensorProto.INT64, TensorProto.UINT64, TensorProto.BOOL, TensorProto.STRING}
+_BITS = {
+    number: {"FLOAT": 32, "DOUBLE": 64, "BOOL": 8, "STRING": 64}.get(name) or int((re.findall(r"\d+", name) or [32])[0])
+    for name, number in TensorProto.DataType.items()
+}
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
+# ONNX Runtime's fusions that neither library knows, and the standard operator and operands that shape each.
+_SHAPED_LIKE = {
+    "ms.fusedconv": ("Conv", (0, 1)),
+    "ms.fusedgemm": ("Gemm", (0, 1)),
+    "ms.dynamicquantizematmul": ("MatMul", (0, 1)),
+    "ms.matmulintegertofloat": ("MatMul", (0, 1)),
+    "ms.gemmfastgelu": ("MatMul", (0, 1)),
+    "layernormalization": ("LayerNormalization", (0, 1)),
+    "simplifiedlayernormalization": ("LayerNormalization", (0, 1)),
+    "ms.dynamicquantizelstm": ("LSTM", (0,)),
+}
+
+
+def tensor(shape: Any, dtype: int, value: Any = None) -> Tensor:
+    return Tensor(None if shape is None else tuple(shape), _BITS.get(dtype, 32), dtype, value)
+
+
+def of_array(value: Any) -> Tensor:
+    return tensor(value.shape, helper.np_dtype_to_tensor_dtype(value.dtype), value)
+
+
+def is_small(result: Tensor) -> bool:
+    """Small enough to be a shape, an index or a scale."""
+    return result.shape is not None and result.size <= (512 if result.dtype in INDEX_TYPES else 16)
+
+
+def of_type(kind: Any, dims: dict[str, int] | None = None) -> Tensor:
+    described = kind.optional_type.elem_type.tensor_type if kind.HasField("optional_type") else kind.tensor_type
+    sizes = [d.dim_value if d.HasField("dim_value") else (dims or {}).get(d.dim_param) for d in described.shape.dim]
+    return tensor(sizes if described.HasField("shape") and None not in sizes else None, described.elem_type)
+
+
+def infer(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:
+    """A tensor for each of the node's outputs. Sets `node.problem` where its inputs do not fit it."""
+    outputs = [Tensor() for _ in proto.output]
+    if not all(operand.shape is not None and operand.dtype for operand in node.inputs.values()):
+        return outputs
+    _forgive(node)
+    schema = schema_of(proto.op_type, proto.domain, opsets.get(proto.domain))
+    try:
+        if schema:
+            outputs = _by_onnx(schema, proto, node.inputs, opsets)
+        elif node.key in _SHAPED_LIKE:
+            outputs = _by_likeness(proto, node)
+    except Exception as error:
+        node.problem = f"Its inputs do not fit it: {str(error).strip().splitlines()[0][:200]}"
+    wanted = [output for name, output in zip(proto.output, outputs, strict=True) if name]
+    if schema and _can_evaluate(proto, node, wanted):
+        with contextlib.suppress(Exception):
+            return _evaluated(proto, node, opsets)
+    if not all(output.is_resolved for output in wanted) and not node.problem:
+        with contextlib.suppress(Exception):  # it raises on what it cannot infer
+            second = _by_library(proto, node, opsets)
+            outputs = [a if a.is_resolved or not b.dtype else b for a, b in zip(outputs, second, strict=True)]
+    return outputs
+
+
+def _forgive(node: Node) -> None:
+    """Forms that runtimes accept and onnx's inference refuses."""
+    for slot, operand in node.inputs.items():
+        if operand.value is not None and node.op == "Range" and operand.shape == (1,):
+            node.inputs[slot] = dataclasses.replace(operand, shape=(), value=operand.value.reshape(()), base=operand)
+        elif operand.value is not None and (node.op, slot) == ("Pad", 3):
+            node.inputs[slot] = dataclasses.replace(operand, dtype=TensorProto.INT64, value=operand.value.astype("i8"))
+
+
+@functools.lru_cache(maxsize=1024)
+def schema_of(op: str, domain: str, version: int | None) -> Any:
+    with contextlib.suppress(onnx.defs.SchemaError, TypeError):
+        return onnx.defs.get_schema(op, version or 1, domain)
+    return None
+
+
+def _by_onnx(schema: Any, proto: Any, operands: dict[Any, Tensor], opsets: dict[str, int]) -> list[Tensor]:
+    named = {proto.input[slot]: operand for slot, operand in operands.items()}
+    types = {name: helper.make_tensor_type_proto(t.dtype, t.shape) for name, t in named.items()}
+    data = {name: numpy_helper.from_array(t.value) for name, t in named.items() if t.value is not None}
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
+    return [of_type(found[name]) if name in found else Tensor() for name in proto.output]
+
+
+def _by_likeness(proto: Any, node: Node) -> list[Tensor]:
+    op, slots = _SHAPED_LIKE[node.key]
+    schema = schema_of(op, "", 17)
+    operands = {slot: tensor(node.inputs[slot].shape, TensorProto.FLOAT) for slot in slots}
+    operands |= {slot: tensor(None, TensorProto.FLOAT) for slot in range(len(slots), schema.min_input)}
+    twin = helper.make_node(op, [f"input {slot}" for slot in operands], proto.output)
+    twin.attribute.extend(attribute for attribute in proto.attribute if attribute.name in schema.attributes)
+    dtype = node.operand(2 if node.key == "ms.matmulintegertofloat" else 0).dtype
+    return [tensor(output.shape, dtype) for output in _by_onnx(schema, twin, operands, {"": 17})]
+
+
+def _can_evaluate(proto: Any, node: Node, outputs: list[Tensor]) -> bool:
+    if proto.op_type.startswith(_RANDOM) or node.problem:
+        return False
+    if proto.op_type in ("Shape", "Size"):
+        return True
+    may_be_open = proto.op_type in ("NonZero", "Compress", "Unique")  # these never outgrow their input
+    is_bounded = all(is_small(output) or (may_be_open and not output.is_resolved) for output in outputs)
+    return is_bounded and all(operand.value is not None for operand in node.inputs.values())
+
+
+def _evaluated(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:
+    first = node.operand()
+    if proto.op_type == "Shape":
+        return [of_array(np.array(first.dims[node.attributes.get("start") : node.attributes.get("end")], np.int64))]
+    if proto.op_type in ("Size", "Identity"):
+        return [of_array(first.value if proto.op_type == "Identity" else np.array(first.size, np.int64))]
+    from onnx.reference import ReferenceEvaluator
+
+    feeds = {proto.input[int(slot)]: operand.value for slot, operand in node.inputs.items()}
+    results = [helper.make_empty_tensor_value_info(name) for name in proto.output]
+    graph = helper.make_graph([proto], "node", [helper.make_empty_tensor_value_info(name) for name in feeds], results)
+    with warnings.catch_warnings(action="ignore"):
+        return [of_array(np.asarray(value)) for value in ReferenceEvaluator(graph, opsets=opsets).run(None, feeds)]
+
+
+def _by_library(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:
+    library = require("onnx_shape_inference", "greenprof[onnx]")
+    import onnx_ir as ir
+
+    library.registry.collect()
+    rule = library.registry.get(proto.domain, proto.op_type, version=opsets.get(proto.domain, 1))
+    values: list[Any] = [None] * len(proto.input)
+    for slot, operand in node.inputs.items():
+        value = values[int(slot)] = ir.val(f"input {slot}", ir.DataType(operand.dtype), operand.dims)
+        value.const_value = None if operand.value is None else ir.tensor(operand.value)
+    attributes = [ir.serde.deserialize_attribute(attribute) for attribute in proto.attribute]
+    twin = ir.Node(proto.domain, proto.op_type, values, attributes, num_outputs=len(proto.output))
+    rule(library.ShapeInferenceContext(opsets), twin)
+    outputs = [
+        tensor(out.shape.numpy() if out.shape is not None and out.shape.is_static() else None, int(out.dtype or 0))
+        for out in twin.outputs
+    ]
+    return outputs + [Tensor() for _ in proto.output[len(outputs) :]]

@@ -1,0 +1,1 @@
+"""Reads a torch module as a graph."""

@@ -1,0 +1,1 @@
+"""Every suite operator, written once for each backend."""

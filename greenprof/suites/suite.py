@@ -1,0 +1,44 @@
+"""`suite()`."""
+
+import os
+import shlex
+from typing import Any
+
+from greenprof.arguments import check_flag
+from greenprof.benchmarking.progress_bar import progress
+from greenprof.files import PathLike, as_path, decoded, opened
+from greenprof.results.history import remember
+from greenprof.suites import output_folder as folders
+from greenprof.suites import suite_file as plans
+from greenprof.suites.running import run
+from greenprof.suites.yaml_nodes import MOST_BYTES
+
+
+def suite(
+    path: PathLike | None = None, *, output_dir: PathLike | None = None, history: bool = False, energy: bool = True
+) -> Any:
+    """Run a TinyEdgeBench YAML file, write its output files, and give a `Suite`. With no path, a form for making one.
+
+    output_dir: in place of the file's.
+    history: also keep a copy in runs/<timestamp> there.
+    """
+    check_flag("history", history)
+    if path is None:
+        from greenprof.suites.form import Form
+
+        return Form(as_path(output_dir or "results"))
+    path = as_path(path)
+    with opened(path) as file:
+        text = decoded(file.read(4 * MOST_BYTES + 4))
+    plan = plans.parse(text, str(path), path.parent)
+    folder = as_path(plan.output_dir.replace("\\", os.sep) if output_dir is None else output_dir)
+    options = (
+        ["--output-dir", str(folder)] * (output_dir is not None)
+        + ["--history"] * history
+        + ["--no-energy"] * (not energy)
+    )
+    with progress(path.name) as report:
+        result = run(plan, path.stem, folder, shlex.join(["greenprof", "suite", str(path), *options]), energy, report)
+    folders.write(result, text, keep=history)
+    remember(result)
+    return result

@@ -1,0 +1,1 @@
+"""`sweep()`: the search for the best configuration under constraints."""

@@ -1,0 +1,107 @@
+"""Runs a job in a process of its own, so that a crash, a hang or running out of memory is one failed row."""
+
+import contextlib
+import ctypes
+import json
+import os
+import pickle
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from greenprof.errors import ArgumentError, describe, require
+from greenprof.results.schema import Row
+from greenprof.sweeps.trials import failure
+
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
+    "from greenprof.sweeps import isolation; isolation.serve(sys.argv[1])"
+)
+_PR_SET_PDEATHSIG = 1
+
+
+def packed(job: Callable[[], Any]) -> bytes:
+    """cloudpickle takes a notebook's functions by value."""
+    cloudpickle = require("cloudpickle", "cloudpickle")
+    try:
+        return bytes(cloudpickle.dumps(job))
+    except Exception as error:
+        raise ArgumentError(
+            f"build, or something that it uses, cannot be sent to another process ({describe(error)}). "
+            "Make that inside build."
+        ) from error
+
+
+def run(job: bytes, timeout_s: float | None) -> Row:
+    """In a new process if there is a time limit, else in this one."""
+    if timeout_s is None:
+        try:
+            return pickle.loads(job)()
+        except Exception as error:
+            return failure(error)
+    with tempfile.TemporaryDirectory(prefix="greenprof-") as name:
+        folder = Path(name)
+        (folder / "job").write_bytes(job)
+        command = [sys.executable, "-c", _START, name, json.dumps(list(map(str, sys.path)))]
+        with (folder / "log").open("wb") as log:
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+        try:
+            status = process.wait(timeout_s)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            _end(process)
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads((folder / "row").read_text())
+        return _lost(status, timeout_s, folder / "log")
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    """With whatever it started."""
+    with contextlib.suppress(OSError, psutil.Error):
+        if sys.platform == "win32":
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+        else:
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.communicate()
+
+
+def _lost(status: int | None, timeout_s: float, log: Path) -> Row:
+    was_killed = status == -9
+    if status is None:
+        reason = f"It did not finish within the time limit of {timeout_s:g} s."
+    elif was_killed:
+        reason = "Its process was killed, as happens when memory runs out."
+    else:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - 300))
+            last = "".join(file.read().decode("utf-8", "replace").strip().splitlines()[-1:])
+        ending = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+        reason = f"Its process {ending}. {last}".strip()
+    return {"status": "failed", "reason": reason, "out_of_memory": was_killed, "machine": platform.node()}
+
+
+def serve(folder: str) -> None:
+    """The new process. It ends with its parent, and offers itself first when memory runs out."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    Path(folder, "row").write_text(json.dumps(run(Path(folder, "job").read_bytes(), None)))
+    os._exit(0)  # threads that the trial left behind must not hold it up
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)

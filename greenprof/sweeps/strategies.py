@@ -1,0 +1,117 @@
+"""Which configuration to try next. Each strategy works from the trials so far, so any can resume."""
+
+import itertools
+import random
+from collections.abc import Collection, Iterator
+from typing import Any, Protocol
+
+from greenprof.errors import ArgumentError, require, suggestion
+from greenprof.results.schema import Row
+from greenprof.sweeps.objective import Goal
+from greenprof.sweeps.space import Position, Space
+
+_LARGEST_GRID = 100_000
+_PLATEAU_GAIN, _PLATEAU_STEPS = 0.05, 2
+
+
+class Strategy(Protocol):
+    most: int
+
+    def next(self, done: dict[Position, Row], running: Collection[Position]) -> Position | None:
+        """None where nothing more can be begun now."""
+
+
+def choose(name: Any, space: Space, goal: Goal, trials: int | None) -> Strategy:
+    kinds: dict[str, Any] = {"grid": _Grid, "doubling": _Doubling, "optuna": _Optuna}
+    if not isinstance(name, str) or name not in kinds:
+        raise ArgumentError(f"There is no strategy {name!r}. {suggestion(name, kinds)}")
+    strategy = kinds[name](space, goal)
+    strategy.most = min(space.size, trials) if trials else strategy.most
+    if strategy.most > _LARGEST_GRID:
+        raise ArgumentError(f'That is {strategy.most:,} trials. Use strategy="optuna", or set trials=.')
+    return strategy
+
+
+class _Grid:
+    def __init__(self, space: Space, goal: Goal) -> None:
+        self.most, self._positions = space.size, itertools.product(*map(range, space.sizes))
+
+    def next(self, done: dict[Position, Row], running: Collection[Position]) -> Position | None:
+        return next(
+            (position for position in self._positions if position not in done and position not in running), None
+        )
+
+
+class _Doubling:
+    """Climbs one parameter, for each combination of the others."""
+
+    def __init__(self, space: Space, goal: Goal) -> None:
+        names = [name for name in space.values if space.is_numeric(name) and min(space.values[name]) > 0]
+        if not names:
+            raise ArgumentError("Doubling needs a parameter whose values are numbers above zero.")
+        name = max(
+            names, key=lambda n: (len(space.values[n]) > 1, n == "batch_size", n == "concurrency", len(space.values[n]))
+        )
+        values, self._steps = space.values[name], list[int]()
+        for place in sorted(range(len(values)), key=values.__getitem__):
+            if not self._steps or values[place] >= 2 * values[self._steps[-1]] or values[place] == max(values):
+                self._steps.append(place)
+        self._space, self._goal, self._axis = space, goal, list(space.values).index(name)
+        self.most = space.size // len(values) * len(self._steps)
+
+    def _ladders(self) -> Iterator[list[Position]]:
+        axes = [range(1 if axis == self._axis else size) for axis, size in enumerate(self._space.sizes)]
+        for foot in itertools.product(*axes):
+            yield [(*foot[: self._axis], step, *foot[self._axis + 1 :]) for step in self._steps]
+
+    def next(self, done: dict[Position, Row], running: Collection[Position]) -> Position | None:
+        for ladder in self._ladders():
+            climbed = [done[position] for position in itertools.takewhile(done.__contains__, ladder)]
+            if len(climbed) < len(ladder) and ladder[len(climbed)] not in running and not self._has_ended(climbed):
+                return ladder[len(climbed)]
+        return None
+
+    def _has_ended(self, rows: list[Row]) -> bool:
+        costs = [cost for row in rows if (cost := self._goal.cost(row)) is not None]
+        is_flat = len(costs) > _PLATEAU_STEPS and min(costs) > min(costs[:-_PLATEAU_STEPS]) - _PLATEAU_GAIN
+        # With nothing feasible yet, go on for as long as the constraints come nearer.
+        misses = [self._goal.overshoot(row) for row in rows if row["status"] == "ok"]
+        is_nearing = len(misses) > 1 and 0 < misses[-1] < misses[-2]
+        return (is_flat and not is_nearing) or any(row.get("out_of_memory") for row in rows)
+
+
+class _Optuna:
+    def __init__(self, space: Space, goal: Goal) -> None:
+        self._optuna = require("optuna", "greenprof[sweep]")
+        self.most, self._space, self._goal = min(space.size, max(25, min(200, space.size // 10))), space, goal
+        kinds = self._optuna.distributions
+        self._axes = {
+            name: kinds.IntDistribution(0, size - 1)
+            if space.is_numeric(name)
+            else kinds.CategoricalDistribution(range(size))
+            for name, size in zip(space.values, space.sizes, strict=True)
+        }
+
+    def next(self, done: dict[Position, Row], running: Collection[Position]) -> Position | None:
+        optuna, seed = self._optuna, len(done) + len(running)
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        try:
+            study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=8))
+            for position, row in done.items():
+                chosen = dict(zip(self._axes, position, strict=True))
+                study.add_trial(
+                    optuna.trial.create_trial(params=chosen, distributions=self._axes, value=self._loss(row))
+                )
+            asked = (tuple(map(study.ask(self._axes).params.get, self._axes)) for _ in range(10))
+            dice = random.Random(seed)  # for when it proposes only what has been tried
+            thrown = (tuple(map(dice.randrange, self._space.sizes)) for _ in itertools.count())
+            return next(p for p in itertools.chain(asked, thrown) if p not in done and p not in running)
+        finally:
+            optuna.logging.set_verbosity(verbosity)
+
+    def _loss(self, row: Row) -> float:
+        """Any feasible trial beats any other, and a near miss beats a far one."""
+        if (cost := self._goal.cost(row)) is None:
+            return 1e9
+        return 1e4 + min(miss, 1e8) if (miss := self._goal.overshoot(row)) else cost

@@ -1,0 +1,1 @@
+"""Readings of the process and the machine other than energy: memory, CPU load and GPUs."""

@@ -1,0 +1,89 @@
+"""The machine and software that a result was measured on."""
+
+import contextlib
+import functools
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from greenprof._version import __version__
+from greenprof.system import nvidia as nvml
+from greenprof.system import torch_devices
+
+_LIBRARIES = ("torch", "transformers", "numpy", "onnx", "onnxruntime", "coremltools", "jax", "sklearn")
+_THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if sys.platform == "darwin":
+            return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+        if sys.platform == "linux":
+            with Path("/proc/cpuinfo").open() as lines:
+                names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+                return next(names, platform.machine())
+    return platform.processor() or platform.machine()
+
+
+@functools.cache
+def _machine() -> dict[str, Any]:
+    return {
+        "host": platform.node(),
+        "os": f"{platform.system()} {platform.release()}",
+        "architecture": platform.machine(),
+        "cpu": _cpu_name(),
+        "physical_cores": psutil.cpu_count(logical=False),
+        "logical_cores": psutil.cpu_count(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "python": platform.python_version(),
+        "greenprof": __version__,
+    }
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cores, _container_cores() or cores)
+
+
+@functools.cache
+def _container_cores() -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return -(-int(quota) // int(period))
+    return None
+
+
+def busy_cpu_s() -> float:
+    """Of every process on the machine, since it started."""
+    if sys.platform == "linux":  # quicker than through psutil
+        with open("/proc/stat", "rb", buffering=0) as stat:
+            return sum(map(int, stat.read(128).split()[1:4])) / os.sysconf("SC_CLK_TCK")
+    times = psutil.cpu_times()
+    return float(times.user + times.system + getattr(times, "nice", 0.0))
+
+
+def describe_system(gpus: list[nvml.Gpu]) -> dict[str, Any]:
+    """Versions are those of the libraries that the process has imported."""
+    facts = dict(_machine())
+    facts["usable_cores"] = usable_cores()
+    if names := [gpu.name for gpu in gpus if gpu.name]:
+        facts |= {"gpus": ", ".join(names), "nvidia_driver": nvml.driver_version()}
+    for library in _LIBRARIES:
+        if version := getattr(sys.modules.get(library), "__version__", None):
+            facts[library] = str(version)
+    if (torch := torch_devices.loaded_torch()) is not None:
+        facts["torch_threads"] = torch.get_num_threads()
+        facts["torch_interop_threads"] = torch.get_num_interop_threads()
+        if torch.version.cuda:
+            facts["cuda"] = torch.version.cuda
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            facts |= {"rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()}
+    for name in ("RANK", "WORLD_SIZE"):  # torchrun sets them
+        if os.environ.get(name, "").isdecimal():
+            facts.setdefault(name.lower(), int(os.environ[name]))
+    return facts | {name: os.environ[name] for name in _THREAD_SETTINGS if name in os.environ}

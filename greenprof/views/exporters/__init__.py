@@ -1,0 +1,1 @@
+"""A result as a file, in each format that greenprof writes."""
