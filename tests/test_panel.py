@@ -99,7 +99,7 @@ def test_a_page_is_written_without_altair_or_ipython():
         import sys
         sys.modules.update(altair=None, IPython=None, ipywidgets=None)
         import greenprof as gp
-        print(gp.load({str(ROOT / "tests/data/run-format-1.json")!r}).to_html())
+        print(gp.load({str(ROOT / "tests/data/released/run-format-1.json")!r}).to_html())
     """)
     assert "Wall time" in printed
     assert "pip install altair" in printed

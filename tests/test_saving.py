@@ -16,7 +16,7 @@ from greenprof.results.loading import from_dict
 from greenprof.results.units import quantity
 from tests.helpers import HOSTILE, ROOT
 
-RELEASED = sorted((ROOT / "tests/data").glob("*-format-*.json"))
+RELEASED = sorted((ROOT / "tests/data/released").glob("*-format-*.json"))
 
 
 @pytest.fixture(scope="module")
