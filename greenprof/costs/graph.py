@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from greenprof.errors import FileError
+from greenprof.results.notes import Note, info
 from greenprof.results.schema import Shape
 
 MAX_NODES = 1_000_000
@@ -111,7 +112,7 @@ class Graph:
     outputs: list[Tensor] = field(default_factory=list)
     constants: list[Stored] = field(default_factory=list)
     open_dims: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     _steps: int = 0
 
     def store(self, tensor: Tensor, *, is_index: bool = False, is_learned: bool | None = None) -> Tensor:
@@ -122,9 +123,10 @@ class Graph:
             self.constants += tensor.stored
         return tensor
 
-    def note(self, text: str) -> None:
-        if text not in self.notes and len(self.notes) < 20:
-            self.notes.append(text)
+    def note(self, code: str, text: str) -> None:
+        """Say what was assumed in counting."""
+        if (note := info(code, text)) not in self.notes and len(self.notes) < 20:
+            self.notes.append(note)
 
     def step(self) -> None:
         self._steps += 1

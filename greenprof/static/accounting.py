@@ -38,7 +38,7 @@ def account(graph: Graph) -> dict[str, Any]:
         "complete": not unknown,
         "input_shapes": {name: tensor.shape for name, tensor in graph.inputs.items()},
         "open_dims": graph.open_dims,
-        "notes": graph.notes,
+        "notes": [note.text for note in graph.notes],
         "layers": layers,
         "by_op": _by_op(layers),
         "unknown": unknown,

@@ -11,6 +11,7 @@ from greenprof.errors import ArgumentError, FileError
 from greenprof.files import as_path, opened
 from greenprof.results.analysis import Analysis
 from greenprof.results.history import remember
+from greenprof.results.notes import warning
 from greenprof.results.result import now
 from greenprof.runtimes.inputs import call_of_module, is_module
 from greenprof.static.accounting import account
@@ -59,7 +60,8 @@ def counted(
         raise ArgumentError("function= is for multi-function Core ML models.")
     if graph.open_dims:
         example = ", ".join(f'"{dim}": ...' for dim in graph.open_dims[:3])
-        graph.notes.insert(0, f"Taken as 1: {', '.join(graph.open_dims)}. Give real sizes with `dims={{{example}}}`.")
+        text = f"Taken as 1: {', '.join(graph.open_dims)}. Give real sizes with `dims={{{example}}}`."
+        graph.notes.insert(0, warning("open_dims", text))
     return Analysis._from(account(graph) | {"name": name or default_name(model), "created": now()})
 
 

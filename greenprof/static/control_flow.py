@@ -27,7 +27,7 @@ def branch(graph: Graph, name: str, condition: bool | None, ways: Sequence[Calla
         start = len(graph.nodes)
         walked.append((way(), graph.nodes[start:]))
     if condition is None:
-        graph.note(f"The condition of {name} depends on data, so its costlier branch is counted.")
+        graph.note("branch_assumed", f"The condition of {name} depends on data, so its costlier branch is counted.")
         outputs, taken = max(walked, key=lambda pair: work_of(pair[1]))
     else:
         outputs, taken = walked[0 if condition else 1]
@@ -62,7 +62,7 @@ def loop(
                 node.problem = "Its trip count, or how its shapes change, depends on data; one trip is counted."
                 trips, repeats = None, 1
         if limit is not None and going_on is None and trips == limit:
-            graph.note(f"{node.name} may stop early; all of its {limit:,} trips are counted.")
+            graph.note("trips_assumed", f"{node.name} may stop early; all of its {limit:,} trips are counted.")
     for walked_node in graph.nodes[start:]:
         walked_node.calls *= repeats
     # What the body reads from outside stays alive until the last trip.

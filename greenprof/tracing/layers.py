@@ -10,13 +10,14 @@ from time import perf_counter
 from typing import Any, ClassVar
 
 from greenprof.errors import describe
+from greenprof.nested import tensors_in
 from greenprof.results.schema import Row
 from greenprof.tracing import gate, hooks, scope
 from greenprof.tracing.backward import BackwardTracer
 from greenprof.tracing.cuda_clock import CudaClock, Start
 from greenprof.tracing.module_index import Layer, ModuleIndex
 from greenprof.tracing.phases import PhaseClock
-from greenprof.tracing.tensors import measure_output, tensors_in
+from greenprof.tracing.tensors import measure_output
 
 MOST_SPANS = 4000
 # Sampling begins once the hooks have cost this much, both in seconds and as a share of the run.

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from greenprof.errors import describe
+from greenprof.nested import is_leaf, is_tensor, leaves, mapped, tensors_in
 from greenprof.tracing import hooks
 from greenprof.tracing.module_index import Layer
 from greenprof.tracing.restoring import state_kept
@@ -19,16 +20,16 @@ from greenprof.tracing.tensors import learned_tensors
 _PLAIN = (bool, int, float, str, type(None))
 
 
-def _likeness(value: Any) -> Any:
+def _likeness(named: dict[Any, Any]) -> Any:
     """Equal for values that cost the same to work on."""
+    return tuple((name, *map(_likeness_of_leaf, leaves(value, is_leaf))) for name, value in named.items())
+
+
+def _likeness_of_leaf(value: Any) -> Any:
     torch = sys.modules["torch"]
     if isinstance(value, torch.Tensor):
         is_dense = value.layout == torch.strided and not value.is_nested
         return (value.shape, value.stride(), value.dtype, value.device) if is_dense else id(value)
-    if isinstance(value, dict):
-        return tuple((str(key), _likeness(item)) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return tuple(map(_likeness, value))
     if isinstance(value, (*_PLAIN, torch.dtype)):
         return value
     return getattr(value, "__code__", None) or (id(value) if callable(value) else type(value))
@@ -38,17 +39,12 @@ def _likeness_of_module(module: Any, base: set[str]) -> Any:
     settings = {name: value for name, value in vars(module).items() if name not in base}
     children = tuple(_likeness_of_module(child, base) for child in module.children())
     tensors = [*learned_tensors(module).values(), *module.buffers(recurse=False)]
-    return type(module), module.training, _likeness(settings), _likeness(tensors), children
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    torch = sys.modules["torch"]
-    return torch.utils._pytree.tree_map_only(torch.Tensor, function, value)
+    return type(module), module.training, _likeness(settings), tuple(map(_likeness_of_leaf, tensors)), children
 
 
 def _copied(value: Any) -> Any:
     copies: dict[int, Any] = {}  # one tensor given twice stays one
-    return _mapped(lambda tensor: copies.setdefault(id(tensor), tensor.detach().clone()), value)
+    return mapped(lambda tensor: copies.setdefault(id(tensor), tensor.detach().clone()), value, is_tensor)
 
 
 @dataclass(eq=False)
@@ -64,7 +60,7 @@ class LeafCall:
         torch, module = sys.modules["torch"], self.module
         args, kwargs = inputs = _copied(self.inputs)
         call = functools.partial(module._compiled_call_impl or module.forward, *args, **kwargs)
-        tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+        tensors = list(tensors_in(inputs))
         with contextlib.ExitStack() as undo:
             undo.enter_context(state_kept(module))
             for buffer in module.buffers():
@@ -109,7 +105,7 @@ class LeafRecorder(hooks.Listener):
         if layer is None or kwargs is None or getattr(self._latest, "module", None) is not module:
             return
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
-        key = _likeness_of_module(module, self._base), _likeness([args, kwargs, autocast])
+        key = _likeness_of_module(module, self._base), _likeness(dict(enumerate(args)) | kwargs), _likeness(autocast)
         if key not in self.calls:
             self.calls[key] = LeafCall(module, _copied((args, copy.copy(kwargs))), autocast)
         self.calls[key].uses[layer] += 1

@@ -95,7 +95,7 @@ class Layer:
     def add_macs(self, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
         try:
             if self.macs is not None and self.formula:
-                self.macs += self.formula(args, kwargs, output)
+                self.macs += self.formula(args, kwargs)
             elif self.macs is not None and self.macs_per_output:
                 self.macs += self.macs_per_output * output.numel()
         except (AttributeError, LookupError, RuntimeError):  # ragged inputs, or a hook that changed the output

@@ -1,31 +1,9 @@
 """Sizes of a module's outputs and parameters."""
 
-import dataclasses
-import itertools
 import sys
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-_DEEPEST, _WIDEST = 4, 512
-
-
-def tensors_in(value: Any, depth: int = 0) -> Iterator[Any]:
-    """The tensors inside tuples, lists, mappings and dataclasses."""
-    if isinstance(value, sys.modules["torch"].Tensor):
-        yield value
-        return
-    if isinstance(value, tuple | list):
-        items: Any = value
-    elif isinstance(value, Mapping):
-        items = value.values()
-    elif dataclasses.is_dataclass(value):
-        items = (getattr(value, field.name, None) for field in dataclasses.fields(value))
-    else:
-        return
-    if depth < _DEEPEST:
-        for item in itertools.islice(items, _WIDEST):
-            if item is not None:
-                yield from tensors_in(item, depth + 1)
+from greenprof.nested import tensors_in
 
 
 def bytes_of(tensor: Any) -> int:

@@ -29,7 +29,7 @@ def walk(graph: Graph, program: Any, name: str, given: dict[str, Tensor], prefix
         if entry.type.HasField("stateType"):
             graph.inputs[entry.name] = tensor
             graph.outputs.append(tensor)
-            graph.note("The model's state is counted in its activation memory.")
+            graph.note("state_counted", "The model's state is counted in its activation memory.")
         elif source := given.get(entry.name):
             source.shape, source.bits, source.dtype = tensor.shape or source.shape, tensor.bits, tensor.dtype
             scope[entry.name] = source

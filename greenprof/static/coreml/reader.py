@@ -33,7 +33,10 @@ def read(spec: Any, inputs: Any, dims: Mapping[str, int] | None, function: str |
         if shape is not None and default is not None:
             shape = tuple(default[n] if f"{name}[{n}]" in binding.open_dims else s for n, s in enumerate(shape))
             if any(f"{name}[{axis}]" in binding.open_dims for axis in flexible[name]):
-                graph.note(f"Input {name} is flexible, and is taken as {list(shape)}. Give another size in inputs=.")
+                graph.note(
+                    "flexible_input",
+                    f"Input {name} is flexible, and is taken as {list(shape)}. Give another size in inputs=.",
+                )
         graph.inputs[name] = Tensor(shape, _bits(feature.type))
     tensors = _walk(graph, spec, function, dict(graph.inputs), "", 0)
     graph.outputs += [tensors[feature.name] for feature in description.output if feature.name in tensors]
@@ -48,7 +51,9 @@ def _chosen_function(graph: Graph, spec: Any, wanted: str | None) -> tuple[Any, 
             f"The model has no function {name!r}. {suggestion(name, functions)}"
         )
     if len(functions) > 1:
-        graph.note(f"This is the function {name}, of {', '.join(functions)}. Choose another with function=.")
+        graph.note(
+            "function_chosen", f"This is the function {name}, of {', '.join(functions)}. Choose another with function=."
+        )
     return functions[name], name
 
 

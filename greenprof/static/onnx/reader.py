@@ -67,7 +67,7 @@ class _Reader:
         self._constants: dict[tuple[str, str], Tensor] = {}
         check_limits(nodes=self._measure(model.graph.node, 0)[0])
         for name in binding.resized:
-            self.graph.note(f"Input {name} was given another shape than the one that the file fixes.")
+            self.graph.note("input_resized", f"Input {name} was given another shape than the one that the file fixes.")
         types = {entry.name: entry.type for entry in model.graph.input}
         self.graph.inputs = {name: self._input(name, types[name]) for name in signature(model)}
         scope = Scope(ChainMap(), _opsets(model.opset_import) or {"": 1}, "", {}, {}, "")

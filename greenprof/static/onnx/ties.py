@@ -24,7 +24,9 @@ def mark(graph: Graph, initializers: list[tuple[Any, Tensor]], path: Path | None
             if len(set(own)) > 1 and own == _elements(proto, other, [c * rows + r for r, c in places], path):
                 for copy, original in zip(other.stored or (), table.stored or (), strict=True):
                     copy.same_as = original
-                graph.note(f"{proto.name} is a transposed copy of {table_proto.name}: its elements count once.")
+                graph.note(
+                    "tied_weights", f"{proto.name} is a transposed copy of {table_proto.name}: its elements count once."
+                )
 
 
 def _elements(proto: Any, tensor: Tensor, positions: list[int], path: Path | None) -> list[bytes]:

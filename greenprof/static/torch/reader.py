@@ -7,14 +7,13 @@ import warnings
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from greenprof.costs.graph import Graph
 from greenprof.errors import ArgumentError, GreenprofError, describe
+from greenprof.nested import is_tensor, mapped, tensors_in
 from greenprof.static.torch.recorder import Recorder
 from greenprof.tracing import hooks
 from greenprof.tracing.restoring import random_state_kept, state_kept
-from greenprof.tracing.tensors import tensors_in
 
 
 def read(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
@@ -40,7 +39,10 @@ def read(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
         raise
     except Exception as error:
         raise ArgumentError(f"The model fails on these inputs ({describe(error)}).") from error
-    graph.note("The model was run once, since shapes alone could not follow it. The counts hold for these inputs.")
+    graph.note(
+        "model_was_run",
+        "The model was run once, since shapes alone could not follow it. The counts hold for these inputs.",
+    )
     return graph
 
 
@@ -73,7 +75,7 @@ def _given(recorder: Recorder, name: str, value: Any) -> Any:
     if not any(True for _ in tensors_in(value)) and hasattr(value, "__dict__") and not callable(value):
         with contextlib.suppress(Exception):
             return copy.deepcopy(value)  # a cache that the model would write to
-    return tree_map_only(torch.Tensor, lambda tensor: recorder.add_input(name, tensor), value)
+    return mapped(lambda tensor: recorder.add_input(name, tensor), value, is_tensor)
 
 
 class _Place(hooks.Listener):

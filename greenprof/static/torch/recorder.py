@@ -12,18 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from greenprof.costs.graph import Graph, Node, Tensor, key_of
 from greenprof.costs.operators import RULES, key_in
-from greenprof.tracing.tensors import bytes_of, packed_tensors, tensors_in
+from greenprof.nested import is_tensor, mapped, tensors_in
+from greenprof.tracing.tensors import bytes_of, packed_tensors
 
 _SMALL = 1 << 18
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Table entries for other formats' operators, or for part of what torch does under that name.
 _ALWAYS_DECOMPOSED = {"reshape", "flatten", "dropout", "pad", "select", "size", "range", "equal", "inverse", "shape"}
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    return [_mapped(function, item) for item in value] if isinstance(value, list | tuple) and value else value
 
 
 def _memory_of(tensor: Any) -> int:
@@ -125,10 +120,10 @@ class Recorder(TorchDispatchMode):
                 return ran_on
 
             used.clear()
-            options = {slot: _mapped(stand_in, value) for slot, value in kwargs.items()}
+            options = {slot: mapped(stand_in, value, is_tensor) for slot, value in kwargs.items()}
             if device and any(argument.name == "device" for argument in func._schema.arguments if argument.kwarg_only):
                 options["device"] = torch.device(device)
-            return func(*(_mapped(stand_in, value) for value in args), **options)
+            return func(*(mapped(stand_in, value, is_tensor) for value in args), **options)
 
         kept: list[Any] = []
         stand_ins = [self._entry(tensor)[1] for tensor in tensors_in([args, list(kwargs.values())])]

@@ -1,0 +1,125 @@
+"""The one walker over nested values, such as a model's inputs and outputs. It works without importing torch."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, TypeVar, cast
+
+if TYPE_CHECKING:
+    import torch
+
+Leaf = TypeVar("Leaf")
+Tree = TypeVar("Tree")
+# A container's items, and a function that makes a container of the same kind from other items.
+Parts = tuple[Sequence[object], Callable[[list[object]], object]]
+
+_DEEPEST = 8  # also ends the walk through a container that holds itself
+_SCALARS = frozenset([type(None), bool, int, float, str, bytes])
+
+
+class Array(Protocol):
+    """What NumPy, torch, JAX and CuPy arrays have in common."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: list[int], /) -> Array: ...
+
+
+def is_array(value: object) -> TypeGuard[Array]:
+    return hasattr(type(value), "shape") and hasattr(type(value), "dtype")
+
+
+def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_leaf(value: object) -> TypeGuard[object]:
+    """Whether the walker cannot look inside `value`."""
+    return _parts(value) is None
+
+
+def leaves(value: object, is_wanted: Callable[[object], TypeGuard[Leaf]], depth: int = 0) -> Iterator[Leaf]:
+    """The wanted values inside tuples, lists, mappings and dataclasses, in order."""
+    if is_wanted(value):
+        yield value
+    elif depth < _DEEPEST and (parts := _parts(value)):
+        for item in parts[0]:
+            yield from leaves(item, is_wanted, depth + 1)
+
+
+def mapped(
+    function: Callable[[Leaf], object], value: Tree, is_wanted: Callable[[object], TypeGuard[Leaf]], depth: int = 0
+) -> Tree:
+    """A copy of the containers in `value`, with `function` applied to each wanted value inside them."""
+    if is_wanted(value):
+        return cast(Tree, function(value))
+    if depth >= _DEEPEST or not (parts := _parts(value)):
+        return value
+    items, rebuild = parts
+    new_items = [mapped(function, item, is_wanted, depth + 1) for item in items]
+    is_unchanged = all(new is old for new, old in zip(new_items, items, strict=True))
+    if is_unchanged and type(value) not in (list, dict):  # a user's own class is rebuilt only when it must be
+        return value
+    return cast(Tree, rebuild(new_items))
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    return leaves(value, is_tensor)
+
+
+def with_copied_arrays(value: Tree) -> Tree:
+    """An array that appears twice stays one array, since self-attention takes a faster path in that case."""
+    copies: dict[int, object] = {}
+
+    def copy_of(array: Array) -> object:
+        if id(array) not in copies:
+            if is_tensor(array):
+                copies[id(array)] = array.detach().clone().requires_grad_(array.requires_grad)
+            else:
+                copies[id(array)] = copy.copy(array)
+        return copies[id(array)]
+
+    return mapped(copy_of, value, is_array)
+
+
+def _parts(value: object) -> Parts | None:
+    if type(value) in _SCALARS:
+        return None
+    if isinstance(value, tuple | list):
+        return value, getattr(value, "_make", type(value))
+    if isinstance(value, Mapping):
+        return list(value.values()), functools.partial(_mapping_with, value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        return [getattr(value, name) for name in names], functools.partial(_object_with, value, names)
+    return _registered_parts(value)
+
+
+def _mapping_with(original: Mapping[Any, object], items: list[object]) -> object:
+    entries = dict(zip(original, items, strict=True))
+    if dataclasses.is_dataclass(original):  # such as the output of a transformers model
+        return type(original)(**entries)
+    changed = copy.copy(original) if isinstance(original, MutableMapping) else {}
+    changed.update(entries)
+    return changed
+
+
+def _object_with(original: object, names: list[str], items: list[object]) -> object:
+    changed = copy.copy(original)
+    for name, item in zip(names, items, strict=True):
+        object.__setattr__(changed, name, item)  # the dataclass may be frozen
+    return changed
+
+
+def _registered_parts(value: object) -> Parts | None:
+    """Libraries tell torch how to look inside their own containers."""
+    registry = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {})
+    if (entry := registry.get(type(value))) is None:
+        return None
+    items, context = entry.flatten_fn(value)
+    return items, lambda new_items: entry.unflatten_fn(new_items, context)
