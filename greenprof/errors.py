@@ -49,8 +49,8 @@ def describe(error: BaseException) -> str:
     """An exception as one short line."""
     try:
         lines = str(error).strip().splitlines()
-    except Exception:
-        lines = []
+    except Exception as failure:  # the user's exception has a broken __str__, which must not hide it
+        lines = [f"(its message raised {type(failure).__name__})"]
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 

@@ -41,11 +41,11 @@ def read_bytes(path: Path) -> bytes:
 
 
 def decoded(content: bytes) -> str:
-    """Text as editors and spreadsheets save it: UTF-8 or UTF-16, with or without a mark, or else Windows-1252."""
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")
+    """Text as editors and spreadsheets save it: UTF-8 or UTF-16, with or without a BOM, or else Windows-1252."""
+    from bs4.dammit import UnicodeDammit
+
+    # Unlike a statistical detector, this tries the encodings in order, so valid UTF-8 is always read as UTF-8.
+    return UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"]).unicode_markup or ""
 
 
 def write_atomically(path: PathLike, text: str | bytes) -> None:

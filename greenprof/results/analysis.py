@@ -1,22 +1,63 @@
 """The result of counting a model's costs from its graph."""
 
-from greenprof.results.result import Advised
-from greenprof.results.schema import Shape, Table
+from collections.abc import Sequence
 
-_COSTS = {
-    "macs": int | None,
-    "flops": int | None,
-    "params": int,
-    "param_bytes": int,
-    "moved_bytes": int | None,
-    "flops_per_byte": float | None,
-}
+from greenprof.results.frames import Frame
+from greenprof.results.records import Shape, record
+from greenprof.results.result import Advised, Records, result_class
+
+# These totals leave out the operators that could not be counted.
+LOWER_BOUNDS = ("macs", "flops", "peak_activation_bytes", "moved_bytes")
 
 
+@record
+class NodeRow:
+    layer: str
+    op: str
+    calls: int
+    macs: int | None = None
+    flops: int | None = None
+    params: int
+    param_bytes: int
+    moved_bytes: int | None = None
+    flops_per_byte: float | None = None
+    input_shapes: list[Shape | None]
+    output_shape: Shape | None = None
+    output_bytes: int | None = None
+    live_bytes: int | None = None
+
+
+@record
+class OperatorTotal:
+    op: str
+    layer_count: int
+    macs: int | None = None
+    flops: int | None = None
+    params: int
+    param_bytes: int
+    moved_bytes: int | None = None
+    flops_per_byte: float | None = None
+
+
+@record
+class UnknownNode:
+    layer: str
+    op: str
+    reason: str
+
+
+@record
+class AnalysisRecords(Records):
+    layers: Sequence[NodeRow] = ()
+    by_op: Sequence[OperatorTotal] = ()
+    unknown: Sequence[UnknownNode] = ()
+
+
+@result_class
 class Analysis(Advised):
     """What a model costs, counted without running it. Made by `analyze()`."""
 
-    _kind = "analysis"
+    kind = "analysis"
 
     model_format: str
     macs: int
@@ -29,21 +70,13 @@ class Analysis(Advised):
     complete: bool
     input_shapes: dict[str, Shape | None]
     open_dims: list[str]
+    records: AnalysisRecords
 
-    layers = Table(
-        {"layer": str, "op": str, "calls": int}
-        | _COSTS
-        | {
-            "input_shapes": list[Shape | None],
-            "output_shape": Shape | None,
-            "output_bytes": int | None,
-            "live_bytes": int | None,
-        }
-    )
-    by_op = Table({"op": str, "layer_count": int} | _COSTS)
-    unknown = Table({"layer": str, "op": str, "reason": str})
+    layers = Frame(NodeRow)
+    by_op = Frame(OperatorTotal)
+    unknown = Frame(UnknownNode)
 
-    def _note_on(self, tag: str) -> str | None:
-        if not self.complete and tag in ("macs", "flops", "peak_activation_bytes", "moved_bytes"):
-            return "A lower bound: it leaves out what `unknown` lists."
+    def _caveat(self, tag: str) -> str | None:
+        if not self.complete and tag in LOWER_BOUNDS:
+            return "This is a lower bound, because it leaves out the operators that `unknown` lists."
         return None

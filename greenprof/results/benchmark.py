@@ -1,97 +1,108 @@
 """The result of timing one piece of work many times."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from greenprof.results.metered import Metered
-from greenprof.results.schema import Table
-from greenprof.results.tables import (
-    ENERGY_COLUMNS,
-    GPU_COLUMNS,
-    LAYER_COLUMNS,
-    TIMELINE_COLUMNS,
-    EnergyStatus,
-    energy_caveat,
-)
-from greenprof.results.upward import later
+from greenprof.results import upward
+from greenprof.results.frames import Frame
+from greenprof.results.metered import Metered, MeteredRecords
+from greenprof.results.records import record
+from greenprof.results.records.advice import ScorePart
+from greenprof.results.records.energy import EnergyRow, energy_caveat
+from greenprof.results.records.layers import LayerRow
+from greenprof.results.records.usage import GpuRow, TimelinePoint
+from greenprof.results.result import result_class
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MEASURED_ENERGY = dict.fromkeys(("energy_per_call_j", "uncertainty_j", "power_w"), float | None)
+
+@record
+class Sample:
+    """The mean time of `calls` calls in a row, which began `time_s` after the first sample."""
+
+    time_s: float
+    latency_s: float
+    calls: int
 
 
+@record
+class BenchmarkRecords(MeteredRecords):
+    samples: Sequence[Sample] = ()
+
+
+@result_class
 class Benchmark(Metered):
     """What one call costs. Made by `benchmark()`."""
 
-    _kind = "benchmark"
+    kind = "benchmark"
 
     median_s: float
-    median_low_s: float | None
-    median_high_s: float | None
-    mean_s: float | None
-    std_s: float | None
-    min_s: float | None
-    p90_s: float | None
-    p95_s: float | None
-    p99_s: float | None
-    max_s: float | None
-    first_call_s: float | None
-    cpu_per_call_s: float | None
-    calls: int | None
-    warmup_calls: int | None
+    median_low_s: float | None = None
+    median_high_s: float | None = None
+    mean_s: float | None = None
+    std_s: float | None = None
+    min_s: float | None = None
+    p90_s: float | None = None
+    p95_s: float | None = None
+    p99_s: float | None = None
+    max_s: float | None = None
+    first_call_s: float | None = None
+    cpu_per_call_s: float | None = None
+    calls: int | None = None
+    warmup_calls: int | None = None
     items: float
     items_per_s: float
-    first_token_s: float | None
-    inter_token_s: float | None
-    inter_token_p99_s: float | None
-    tokens_per_s: float | None
-    peak_rss_bytes: int | None
-    peak_rss_delta_bytes: int | None
-    rss_growth_bytes: int | None
-    peak_rss_method: str | None
-    model_bytes: int | None
-    params: int | None
-    macs: int | None
-    accuracy: float | None
-    energy_per_call_j: float | None
-    energy_per_item_j: float | None
-    energy_per_token_j: float | None
-    energy_delay_js: float | None
-    power_w: float | None
-    energy_status: EnergyStatus
-    layers_energy_j: float | None
-    unexplained_energy_j: float | None
-    traced_call_s: float | None
-    outside_s: float | None
-    backward_s: float | None
-    peak_flops_per_s: float | None
-    peak_bytes_per_s: float | None
-    dispatch_s: float | None
-    device: str | None
-    inputs: str | None
-    system: dict[str, Any]
+    first_token_s: float | None = None
+    inter_token_s: float | None = None
+    inter_token_p99_s: float | None = None
+    tokens_per_s: float | None = None
+    model_bytes: int | None = None
+    params: int | None = None
+    macs: int | None = None
+    accuracy: float | None = None
+    energy_per_call_j: float | None = None
+    energy_per_item_j: float | None = None
+    energy_per_token_j: float | None = None
+    energy_delay_js: float | None = None
+    power_w: float | None = None
+    layers_energy_j: float | None = None
+    unexplained_energy_j: float | None = None
+    traced_call_s: float | None = None
+    outside_s: float | None = None
+    backward_s: float | None = None
+    peak_flops_per_s: float | None = None
+    peak_bytes_per_s: float | None = None
+    dispatch_s: float | None = None
+    device: str | None = None
+    inputs: str | None = None
+    records: BenchmarkRecords
 
-    samples = Table({"time_s": float, "latency_s": float, "calls": int})
-    energy = Table(ENERGY_COLUMNS | {"energy_per_call_j": float | None})
-    layers = Table(LAYER_COLUMNS | {"bound": str | None} | _MEASURED_ENERGY)
-    gpus = Table(GPU_COLUMNS)
-    timeline = Table(TIMELINE_COLUMNS, extra=float | None)
+    samples = Frame(Sample)
+    energy = Frame(EnergyRow)
+    layers = Frame(LayerRow, without=["rank"])
+    gpus = Frame(GpuRow)
+    timeline = Frame(TimelinePoint)
 
     @property
     def green_score(self) -> float:
         """A heuristic from 0 to 100. `score_parts` shows how it comes about."""
-        return later("advice.green_score").total(self)
+        return round(sum(part.points for part in upward.score_parts(self)), 1)
 
     @property
     def score_parts(self) -> "pd.DataFrame":
-        score = later("advice.green_score")
-        return Table(score.COLUMNS).frame(score.parts(self))
+        return Frame(ScorePart).of(upward.score_parts(self))
 
-    @property
-    def _energy_j(self) -> float | None:
+    def _measured_j(self) -> float | None:
         return self.energy_per_call_j
 
-    def _note_on(self, tag: str) -> str | None:
+    def _footprint_scales(self) -> dict[str, float]:
+        scales = {"call": 1.0, "million calls": 1e6}
+        if self.items and self.items != 1:
+            scales |= {"item": 1 / self.items, "million items": 1e6 / self.items}
+        return scales
+
+    def _caveat(self, tag: str) -> str | None:
         if tag == "energy_per_call_j":
-            return energy_caveat(self.energy_status, self._rows("energy"))
-        return {"energy_estimate_j": self.energy_estimate_method, "peak_rss_bytes": self.peak_rss_method}.get(tag)
+            return energy_caveat(self.energy_status, self.records.energy)
+        return super()._caveat(tag)

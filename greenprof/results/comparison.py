@@ -1,97 +1,101 @@
 """The result of setting candidates side by side."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
-from greenprof.results.result import Result
-from greenprof.results.schema import Row, Table
-from greenprof.results.upward import later
+from greenprof.files import PathLike
+from greenprof.results.analysis import Analysis
+from greenprof.results.benchmark import Benchmark
+from greenprof.results.frames import Frame
+from greenprof.results.records import record
+from greenprof.results.result import Records, Result, SummaryRow, contents_of, result_class
+from greenprof.results.run import Run
 
+Comparable = Run | Benchmark | Analysis
+Status = Literal["ok", "failed", "skipped"]
 Verdict = Literal["baseline", "faster", "slower", "same", "unclear"]
 EnergyVerdict = Literal["baseline", "less", "more", "same", "unclear"]
 
-COPIED_METRICS = {
-    "median_s": float | None,
-    "mean_s": float | None,
-    "p95_s": float | None,
-    "p99_s": float | None,
-    "items_per_s": float | None,
-    "peak_rss_bytes": int | None,
-    "peak_rss_delta_bytes": int | None,
-    "peak_allocated_bytes": int | None,
-    "model_bytes": int | None,
-    "params": int | None,
-    "macs": int | None,
-    "flops": int | None,
-    "peak_activation_bytes": int | None,
-    "energy_per_call_j": float | None,
-    "accuracy": float | None,
-}
+
+@record
+class CandidateRow:
+    name: str
+    median_s: float | None = None
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    verdict: Verdict | None = None
+    mean_s: float | None = None
+    p95_s: float | None = None
+    p99_s: float | None = None
+    items_per_s: float | None = None
+    peak_rss_bytes: int | None = None
+    peak_rss_delta_bytes: int | None = None
+    peak_allocated_bytes: int | None = None
+    model_bytes: int | None = None
+    params: int | None = None
+    macs: int | None = None
+    flops: int | None = None
+    peak_activation_bytes: int | None = None
+    energy_per_call_j: float | None = None
+    accuracy: float | None = None
+    energy_ratio: float | None = None
+    energy_ratio_low: float | None = None
+    energy_ratio_high: float | None = None
+    energy_verdict: EnergyVerdict | None = None
+    max_abs_error: float | None = None
+    relative_error: float | None = None
+    acceptable: bool
+    status: Status
+    reason: str | None = None
+    code: str | None = None
 
 
+@record
+class LayerChange:
+    name: str
+    layer: str
+    type: str
+    metric: str
+    baseline_value: float | None = None
+    value: float | None = None
+    change: float
+
+
+@record
+class ComparisonRecords(Records):
+    table: Sequence[CandidateRow]
+    layers: Sequence[LayerChange] = ()
+    results: dict[str, Comparable]
+
+
+@result_class
 class Comparison(Result):
     """Candidates beside a baseline. Made by `compare()` and `optimize()`."""
 
-    _kind = "comparison"
+    kind = "comparison"
 
     baseline: str
     best: str
-    rounds: int | None
-    goal: str | None
-    _members: dict[str, Result]
+    rounds: int | None = None
+    goal: str | None = None
+    records: ComparisonRecords
 
-    table = Table(
-        {
-            "name": str,
-            "median_s": float | None,
-            "speedup": float | None,
-            "speedup_low": float | None,
-            "speedup_high": float | None,
-            "verdict": Verdict | None,
-        }
-        | COPIED_METRICS
-        | {
-            "energy_ratio": float | None,
-            "energy_ratio_low": float | None,
-            "energy_ratio_high": float | None,
-            "energy_verdict": EnergyVerdict | None,
-            "max_abs_error": float | None,
-            "relative_error": float | None,
-            "acceptable": bool,
-            "status": Literal["ok", "failed", "skipped"],
-            "reason": str | None,
-            "code": str | None,
-        },
-        index="name",
-    )
-    layers = Table(
-        {
-            "name": str,
-            "layer": str,
-            "type": str,
-            "metric": str,
-            "baseline_value": float | None,
-            "value": float | None,
-            "change": float,
-        }
-    )
+    table = Frame(CandidateRow, index="name")
+    layers = Frame(LayerChange)
 
     @property
     def results(self) -> dict[str, Any]:
         """Each candidate's own result, by name."""
-        return dict(self._members)
+        return dict(self.records.results)
 
-    def _fill(self, data: dict[str, Any], trusted: tuple[str, ...] = ()) -> None:
-        super()._fill(data, trusted)
-        self._members = later("results.loading").members_of(data.get("results"))
-
-    def _contents(self, *, leave_out: str | None = None) -> dict[str, Any]:
-        members = {name: result._contents(leave_out=leave_out) for name, result in self._members.items()}
-        return super()._contents(leave_out=leave_out) | {"results": members}
-
-    def _summary_rows(self) -> list[Row]:
-        """The best candidate's figures."""
-        best = next((row for row in self._rows("table") if row["name"] == self.best), {})
-        return self._metric_rows(best)
-
-    def to_csv(self, path: Any = None, *, table: str = "table") -> str:
+    def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
         return super().to_csv(path, table=table)
+
+    def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
+        members = self.records.results.items()
+        return {"results": {name: contents_of(result, leave_out=leave_out) for name, result in members}}
+
+    def _summary_rows(self) -> list[SummaryRow]:
+        """The best candidate's figures."""
+        return self._metric_rows(next((vars(row) for row in self.records.table if row.name == self.best), {}))

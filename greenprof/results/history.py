@@ -1,30 +1,36 @@
 """The most recent results of this process."""
 
+from __future__ import annotations
+
 from collections import deque
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from greenprof.errors import ArgumentError, suggestion
-from greenprof.results.upward import later
+from greenprof.results import upward
+from greenprof.results.result import Result
+
+if TYPE_CHECKING:
+    from IPython.lib.pretty import RepresentationPrinter
 
 HISTORY_LENGTH = 100
 
-_history: deque[Any] = deque(maxlen=HISTORY_LENGTH)
+_history: deque[Result] = deque(maxlen=HISTORY_LENGTH)
 
 
 class RunList(list[Any]):
-    """A list of results that shows itself as a table."""
+    """A list of results that shows itself as a table. Only the user knows which kind each one is."""
 
     def __repr__(self) -> str:
-        return later("views.text").table(later("views.pages").history_table(self)) if self else "No runs yet."
+        return upward.history_as_text(self) if self else "No runs yet."
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+    def _repr_pretty_(self, printer: RepresentationPrinter, cycle: bool) -> None:
         printer.text(repr(self))
 
     def _repr_html_(self) -> str | None:
-        return later("views.html").standalone_table(later("views.pages").history_table(self)) if self else None
+        return upward.history_as_html(self) if self else None
 
 
-def remember(result: Any) -> None:
+def remember(result: Result) -> None:
     _history.append(result)
 
 

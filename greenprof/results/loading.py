@@ -1,66 +1,118 @@
-"""Reading a saved result back."""
+"""Reads a saved result back, and checks every value against its declared type."""
 
+import dataclasses
+import functools
 import json
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from greenprof._version import __version__
 from greenprof.errors import FileError
-from greenprof.files import PathLike, as_path, decoded, read_bytes
+from greenprof.files import decoded, read_bytes
 from greenprof.results.analysis import Analysis
 from greenprof.results.benchmark import Benchmark
-from greenprof.results.comparison import Comparison
-from greenprof.results.result import FORMAT_VERSION, Result
+from greenprof.results.comparison import Comparable, Comparison
+from greenprof.results.frames import Frame
+from greenprof.results.metered import PEAK_MEMORY
+from greenprof.results.result import FORMAT_VERSION, Result, frames_of
 from greenprof.results.run import Run
-from greenprof.results.schema import SchemaError
 from greenprof.results.suite import Suite
 from greenprof.results.sweep import Sweep
-from greenprof.results.upward import later
 
-_KINDS: dict[str, type[Result]] = {kind._kind: kind for kind in (Run, Benchmark, Comparison, Analysis, Sweep, Suite)}
+if TYPE_CHECKING:
+    import pydantic
+
+KINDS: dict[str, type[Result]] = {kind.kind: kind for kind in (Run, Benchmark, Comparison, Analysis, Sweep, Suite)}
+
+# Files from version 0.1 have no `sampled_metrics`, and mark a sampled peak with exactly this text.
+_SAMPLED_PEAK_IN_0_1 = "Sampled, so a short spike may be missed: only Linux can reset the high-water mark."
 
 
-def load(path: PathLike) -> Any:
-    """Open a result that `save` wrote, with this or any earlier version; or import measurements from elsewhere."""
-    path = as_path(path)
-    return parse(read_bytes(path), str(path))
+def load_saved(path: Path) -> Result:
+    return from_json(decoded(read_bytes(path)), str(path))
 
 
-def parse(content: bytes, path: str) -> Any:
-    text = decoded(content)
+def from_json(text: str, source: str) -> Result:
     try:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:
-        if '"greenprof"' in text[:200] or text.lstrip().startswith("{"):
-            raise FileError(f"{path} is damaged or cut short: it is not valid JSON ({error}).") from error
-        return later("importing.device_csv").read(text, path)
-    if isinstance(data, dict) and "format" not in data and "schema_version" in data:
-        return later("importing.greenai").read(data, path)
-    return from_dict(data, path)
+        raise FileError(f"{source} is damaged or cut short: it is not valid JSON ({error}).") from error
+    return from_dict(data, source)
 
 
-def from_dict(data: Any, source: str) -> Result:
+def from_dict(data: object, source: str) -> Result:
     if not isinstance(data, dict) or data.get("format") != "greenprof":
         raise FileError(f'{source} is not a greenprof result: it lacks "format": "greenprof".')
+    kind = _kind_of(data, source)
+    if data.get("peak_rss_method") == _SAMPLED_PEAK_IN_0_1:
+        data = {"sampled_metrics": PEAK_MEMORY} | data
+    result = checked(kind, data, source)
+    if isinstance(result, Comparison):
+        result.records = dataclasses.replace(result.records, results=_members(data.get("results"), source))
+    return result
+
+
+def checked(kind: type[Result], data: dict[str, Any], source: str) -> Result:
+    """A result from the flat form that files hold, in which its tables stand beside its figures."""
+    import pydantic
+
+    records: dict[str, object] = data | {"results": {}, "values": None}
+    for name, frame in frames_of(kind).items():
+        if "metrics" in frame.fields and isinstance(data.get(name), list):
+            records[name] = [_with_metrics_gathered(row, frame) for row in data[name]]
+    figures = {name: value for name, value in data.items() if name in kind.__dataclass_fields__}
+    try:
+        return _checker(kind.kind).validate_python(figures | {"records": records})
+    except pydantic.ValidationError as error:
+        raise FileError(f"{source} is damaged: {_first_problem(error)}.") from error
+
+
+def _kind_of(data: dict[str, object], source: str) -> type[Result]:
     version, kind = data.get("format_version"), data.get("kind")
     if type(version) is not int or version < 1:
         raise FileError(f"{source} is damaged: its format version is {version!r:.40}.")
     if not isinstance(kind, str):
         raise FileError(f"{source} is damaged: it does not say what kind of result it holds.")
-    if version > FORMAT_VERSION or kind not in _KINDS:
+    if version > FORMAT_VERSION or kind not in KINDS:
         raise FileError(
             f"{source} is from a newer version of greenprof (a {kind!r:.40} in format {version}; greenprof "
-            f"{__version__} reads {', '.join(_KINDS)} up to format {FORMAT_VERSION}). Upgrade to open it."
+            f"{__version__} reads {', '.join(KINDS)} up to format {FORMAT_VERSION}). Upgrade to open it."
         )
-    try:
-        return _KINDS[kind]._from(data)
-    except SchemaError as error:
-        raise FileError(f"{source} is damaged: {error}.") from error
+    return KINDS[kind]
 
 
-def members_of(data: Any) -> dict[str, Result]:
-    """The results that a comparison holds."""
+@functools.cache
+def _checker(kind: str) -> "pydantic.TypeAdapter[Result]":
+    import pydantic
+
+    return pydantic.TypeAdapter(KINDS[kind])
+
+
+def _with_metrics_gathered(row: object, frame: Frame) -> object:
+    if not isinstance(row, dict):
+        return row
+    return row | {"metrics": {tag: value for tag, value in row.items() if tag not in frame.fields}}
+
+
+def _first_problem(error: "pydantic.ValidationError") -> str:
+    problem = error.errors()[0]
+    steps = [step for step in problem["loc"] if step not in ("records", "metrics")]
+    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
+    if not place:
+        return problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "missing" or problem["input"] is None:
+        return f"{place} is missing"
+    return f"{place} cannot be {problem['input']!r:.60}"
+
+
+def _members(data: object, source: str) -> dict[str, Comparable]:
     if not isinstance(data, dict):
-        raise SchemaError("results is missing")
-    if any(isinstance(member, dict) and "results" in member for member in data.values()):
-        raise SchemaError("results cannot hold a comparison")
-    return {name: m if isinstance(m, Result) else from_dict(m, f"Its result {name!r:.40}") for name, m in data.items()}
+        raise FileError(f"{source} is damaged: results is missing.")
+    members = {}
+    for name, saved in data.items():
+        where = f"The result {name!r:.40} in {source}"
+        is_nested = isinstance(saved, dict) and "results" in saved
+        if is_nested or not isinstance(member := from_dict(saved, where), Comparable):
+            raise FileError(f"{where} is not a run, a benchmark or an analysis.")
+        members[name] = member
+    return members

@@ -1,54 +1,70 @@
-"""What runs and benchmarks share: energy, and the carbon and cost that follow from it."""
+"""What runs and benchmarks share: memory, energy, and the carbon and cost that follow from energy."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from greenprof.results.result import Advised
-from greenprof.results.schema import Row, Table, conform
-from greenprof.results.upward import later
+from greenprof.results import upward
+from greenprof.results.frames import Frame
+from greenprof.results.records import Facts, record
+from greenprof.results.records.energy import EnergyRow, EnergyStatus, FootprintRow, Grid, sensors_in
+from greenprof.results.records.layers import LayerRow
+from greenprof.results.records.usage import GpuRow, TimelinePoint, Usage
+from greenprof.results.result import Advised, Records, Result, SummaryRow, result_class
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_GRID = {"country": str | None, "intensity": float, "source": str, "pue": float, "price": float | None}
+
+@record
+class MeteredRecords(Records):
+    energy: Sequence[EnergyRow] = ()
+    layers: Sequence[LayerRow] = ()
+    gpus: Sequence[GpuRow] = ()
+    timeline: Sequence[TimelinePoint] = ()
+    grid: Grid | None = None
+    sampled_metrics: Sequence[str] = ()  # those that come from samples here, although they are usually exact
 
 
+@result_class
 class Metered(Advised):
-    """In a benchmark, each of these figures is per call."""
+    """In a benchmark, the energy figures are per call."""
 
-    energy_estimate_j: float | None
-    energy_estimate_low_j: float | None
-    energy_estimate_high_j: float | None
-    energy_estimate_method: str | None
-    idle_w: float | None
-    above_idle_j: float | None
-    cpu_share: float | None
-    grid: dict[str, Any] | None
+    peak_rss_bytes: int | None = None
+    peak_rss_delta_bytes: int | None = None
+    rss_growth_bytes: int | None = None
+    peak_rss_method: str | None = None
+    energy_status: EnergyStatus
+    energy_estimate_j: float | None = None
+    energy_estimate_low_j: float | None = None
+    energy_estimate_high_j: float | None = None
+    energy_estimate_method: str | None = None
+    idle_w: float | None = None
+    above_idle_j: float | None = None
+    cpu_share: float | None = None
+    system: Facts
+    records: MeteredRecords
 
     @property
-    def _energy_j(self) -> float | None:
-        raise NotImplementedError
-
-    def _fill(self, data: dict[str, Any], trusted: tuple[str, ...] = ()) -> None:
-        super()._fill(data, trusted)
-        if self.grid is not None:
-            self.grid = {name: conform(self.grid.get(name), kind, f"grid.{name}") for name, kind in _GRID.items()}
-
-    def _derived(self, energy_j: float | None, tag: str) -> float | None:
-        return later("energy.carbon").footprint(energy_j, self.grid)[tag] if self.grid and energy_j else None
+    def grid(self) -> dict[str, Any] | None:
+        return dataclasses.asdict(self.records.grid) if self.records.grid else None
 
     @property
     def carbon_g(self) -> float | None:
-        return self._derived(self._energy_j, "carbon_g")
+        grid, energy_j = self.records.grid, self._measured_j()
+        return grid.carbon_g(energy_j) if grid and energy_j else None
 
     @property
     def carbon_estimate_g(self) -> float | None:
-        return self._derived(self.energy_estimate_j, "carbon_g")
+        grid = self.records.grid
+        return grid.carbon_g(self.energy_estimate_j) if grid and self.energy_estimate_j else None
 
     @property
     def cost(self) -> float | None:
-        return self._derived(self._energy_j, "cost")
+        grid, energy_j = self.records.grid, self._measured_j()
+        return grid.cost(energy_j) if grid and energy_j else None
 
     def footprint(
         self,
@@ -59,16 +75,95 @@ class Metered(Advised):
         price: float | None = None,
     ) -> pd.DataFrame:
         """Energy, carbon and cost per run, call, item and million. Arguments override what `configure` had set."""
-        carbon = later("energy.carbon")
-        given = {"country": country, "intensity": intensity, "pue": pue, "price": price}
-        grid = carbon.changed(self.grid or carbon.current(), given)
-        frame = Table(carbon.COLUMNS, index="per").frame(carbon.rows(self, grid))
-        frame.attrs["method"] = carbon.method(grid)
+        grid = upward.grid_with(self.records.grid, country, intensity, pue, price)
+        frame = Frame(FootprintRow, index="per").of(footprint_of(self, grid))
+        frame.attrs["method"] = grid.describe()
         return frame
 
-    def _summary_rows(self) -> list[Row]:
-        rows = self._metric_rows({tag: getattr(self, tag) for tag in ("carbon_g", "carbon_estimate_g", "cost")})
-        method = self.grid and later("energy.carbon").method(self.grid)
-        partly = "From partial energy. " * (getattr(self, "energy_status", None) == "partial")
-        notes = ({"note": f"{partly * (row['source'] != 'estimated')}{method}"} for row in rows)
-        return super()._summary_rows() + [row | note for row, note in zip(rows, notes, strict=True)]
+    def _measured_j(self) -> float | None:
+        raise NotImplementedError
+
+    def _footprint_scales(self) -> dict[str, float]:
+        """What the result's energy is multiplied by, for each row of its footprint."""
+        raise NotImplementedError
+
+    def _caveat(self, tag: str) -> str | None:
+        return {"energy_estimate_j": self.energy_estimate_method, "peak_rss_bytes": self.peak_rss_method}.get(tag)
+
+    def _summary_rows(self) -> list[SummaryRow]:
+        rows = super()._summary_rows()
+        if grid := self.records.grid:
+            carbon = {"carbon_g": self.carbon_g, "carbon_estimate_g": self.carbon_estimate_g, "cost": self.cost}
+            for row in self._metric_rows(carbon):
+                is_partial = self.energy_status == "partial" and row.source != "estimated"
+                prefix = "This comes from partial energy, so it is a lower bound. " if is_partial else ""
+                rows.append(dataclasses.replace(row, note=prefix + grid.describe()))
+        return rows
+
+    def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
+        return {"grid": self.grid, "sampled_metrics": list(self.records.sampled_metrics)}
+
+
+def measured_energy_j(result: Metered) -> float | None:
+    """The energy of a whole run, or of one call of a benchmark."""
+    return result._measured_j()
+
+
+def footprint_of(result: Metered, grid: Grid) -> list[FootprintRow]:
+    """Measured and estimated energy get rows of their own, and are never added together."""
+    rows = []
+    for source, whole_j in [(result.energy_status, result._measured_j()), ("estimated", result.energy_estimate_j)]:
+        if whole_j is None:
+            continue
+        for per, scale in result._footprint_scales().items():
+            energy_j = whole_j * scale
+            carbon_g, cost = grid.carbon_g(energy_j), grid.cost(energy_j)
+            rows.append(FootprintRow(per=per, source=source, energy_j=energy_j, carbon_g=carbon_g, cost=cost))
+    return rows
+
+
+class MeteredFields(TypedDict):
+    peak_rss_bytes: int | None
+    peak_rss_delta_bytes: int | None
+    rss_growth_bytes: int | None
+    peak_rss_method: str | None
+    energy_status: EnergyStatus
+    energy_estimate_j: float | None
+    energy_estimate_low_j: float | None
+    energy_estimate_high_j: float | None
+    energy_estimate_method: str | None
+    idle_w: float | None
+    above_idle_j: float | None
+    cpu_share: float | None
+    system: Facts
+
+
+def metered_fields(usage: Usage, calls: int = 1) -> MeteredFields:
+    """A window's usage as the fields of a result, with its energy divided among `calls`."""
+    memory, energy, estimate = usage.memory, usage.energy, usage.energy.estimate
+    return {
+        "peak_rss_bytes": memory.peak_bytes if memory else None,
+        "peak_rss_delta_bytes": memory.peak_delta_bytes if memory else None,
+        "rss_growth_bytes": memory.growth_bytes if memory else None,
+        "peak_rss_method": memory.method if memory else None,
+        "energy_status": energy.status,
+        "energy_estimate_j": estimate.energy_j / calls if estimate else None,
+        "energy_estimate_low_j": estimate.low_j / calls if estimate else None,
+        "energy_estimate_high_j": estimate.high_j / calls if estimate else None,
+        "energy_estimate_method": estimate.method if estimate else None,
+        "idle_w": energy.idle_w,
+        "above_idle_j": None if energy.above_idle_j is None else energy.above_idle_j / calls,
+        "cpu_share": usage.cpu_share,
+        "system": usage.system,
+    }
+
+
+PEAK_MEMORY = ("peak_rss_bytes", "peak_rss_delta_bytes")
+
+
+def sampled_metrics(usage: Usage) -> tuple[str, ...]:
+    return PEAK_MEMORY if usage.memory and usage.memory.is_sampled else ()
+
+
+def sensors_of(result: Result) -> set[tuple[str, str, str | None, str]]:
+    return sensors_in(result.records.energy) if isinstance(result, Metered) else set()

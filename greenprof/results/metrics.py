@@ -127,6 +127,16 @@ METRICS = {
 }
 
 
+def is_time(tag: str) -> bool:
+    """Whether a metric follows from the timed calls."""
+    return METRICS[tag].unit in ("s", "items/s", "tokens/s") and tag != "first_call_s"
+
+
+def is_energy(tag: str) -> bool:
+    """Whether a metric follows from an energy reading."""
+    return METRICS[tag].unit in ("J", "J·s", "W", "g") or tag == "cost"
+
+
 def label_of(tag: str) -> str:
     """The heading for a metric, or for a column that is not one."""
     return METRICS[tag].label if tag in METRICS else tag.replace("_", " ").capitalize()

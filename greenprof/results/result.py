@@ -1,182 +1,216 @@
-"""What every result shares: plain data in, and frames, files and displays out."""
+"""What every result shares: its records, and the frames, files and displays that are made from them."""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
 import datetime
-import functools
 import json
-import math
-import typing
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from greenprof._version import __version__
 from greenprof.errors import ArgumentError, GreenprofError, suggestion
 from greenprof.files import PathLike, write_atomically
+from greenprof.results import upward
+from greenprof.results.frames import Frame, PlainRow
 from greenprof.results.metrics import METRICS
-from greenprof.results.schema import Row, Table, conform
-from greenprof.results.tables import ADVICE_COLUMNS
-from greenprof.results.upward import later
+from greenprof.results.records import loadable, record
+from greenprof.results.records.advice import Finding
+from greenprof.results.records.notes import UNCODED, Note, warning
 
 if TYPE_CHECKING:
     import pandas as pd
+    from IPython.lib.pretty import RepresentationPrinter
 
-# A new optional field or column needs no new version; a changed meaning does, with a migration.
+# A new optional field or column needs no new version. A changed meaning does, with a migration in `loading`.
 FORMAT_VERSION = 1
 
-
-class Result:
-    """A subclass declares its values as annotations and its frames as `Table`s."""
-
-    _kind: ClassVar[str]
-    _stored_rows: dict[str, Any]  # each table's rows, or a function that makes them
-
-    name: str
-    created: str
-    notes: list[str]
-
-    @classmethod
-    @functools.cache
-    def _fields(cls) -> dict[str, Any]:
-        return {name: kind for name, kind in typing.get_type_hints(cls).items() if not name.startswith("_")}
-
-    @classmethod
-    @functools.cache
-    def _tables(cls) -> dict[str, Table]:
-        return {name: value for name, value in vars(cls).items() if isinstance(value, Table)}
-
-    @classmethod
-    def _from(cls, data: dict[str, Any]) -> Self:
-        result = cls()
-        result._fill(data)
-        return result
-
-    def _fill(self, data: dict[str, Any], trusted: tuple[str, ...] = ()) -> None:
-        """Checking a long table would be most of a profile's cost, so those that are `trusted` are only completed."""
-        values = {name: conform(data.get(name), kind, name) for name, kind in self._fields().items()}
-        rows = {
-            name: (table.complete if name in trusted else table.conform)(data.get(name))
-            for name, table in self._tables().items()
-        }
-        vars(self).update(values, _stored_rows=rows)
-
-    def _rows(self, table: str) -> list[Row]:
-        if callable(rows := self._stored_rows[table]):
-            rows = self._stored_rows[table] = rows()
-        return rows
-
-    @property
-    def _finished(self) -> bool:
-        return "_stored_rows" in vars(self)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            if name == "_stored_rows" or name in self._fields():
-                raise GreenprofError("This run is still being measured. Read it after its block has ended.")
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
-    def _note_on(self, tag: str) -> str | None:
-        """What a reader of this metric must know: why it is unknown, or what it leaves out."""
-        return None
-
-    def _summary_rows(self) -> list[Row]:
-        return self._metric_rows({tag: getattr(self, tag) for tag in sorted(self._fields(), key=_place_of)})
-
-    def _metric_rows(self, values: Row) -> list[Row]:
-        rows = []
-        for tag in filter(METRICS.__contains__, values):
-            metric, value, note = METRICS[tag], values[tag], self._note_on(tag)
-            if value is not None or note:
-                source = "unknown" if value is None else metric.source
-                row = {"metric": tag, "label": metric.label, "value": value, "unit": metric.unit}
-                rows.append(row | {"source": source, "note": note})
-        return rows
-
-    @property
-    def summary(self) -> pd.DataFrame:
-        """A row per metric: its value, unit, source and note."""
-        import pandas as pd
-
-        rows = [row | {"value": math.nan} if row["value"] is None else row for row in self._summary_rows()]
-        return pd.DataFrame(rows, columns=["metric", "label", "value", "unit", "source", "note"]).set_index("metric")
-
-    def to_dict(self) -> dict[str, Any]:
-        """Everything that the result holds, as plain values. `save` writes this."""
-        return copy.deepcopy(self._contents())
-
-    def _contents(self, *, leave_out: str | None = None) -> dict[str, Any]:
-        header = {
-            "format": "greenprof",
-            "format_version": FORMAT_VERSION,
-            "greenprof_version": __version__,
-            "kind": self._kind,
-        }
-        values = {name: getattr(self, name) for name in self._fields()}
-        return header | values | {name: self._rows(name) for name in self._tables() if name != leave_out}
-
-    def save(self, path: PathLike) -> None:
-        """Write versioned JSON that `greenprof.load` reads back."""
-        write_atomically(path, json.dumps(self.to_dict(), allow_nan=False, indent=1) + "\n")
-
-    def _frames(self) -> list[str]:
-        return ["summary", *self._tables()]
-
-    def to_csv(self, path: PathLike | None = None, *, table: str = "summary") -> str:
-        """The summary, or the frame that `table` names, as CSV. Also written to `path` if given."""
-        if table not in (tables := self._frames()):
-            raise ArgumentError(f"There is no table {table!r}. {suggestion(table, tables)}")
-        frame = getattr(self, table)
-        frame = frame.reset_index(drop=frame.index.name is None)
-        if table == "summary":
-            frame.insert(0, "name", self.name)
-        return written(later("views.exporters.csv").render(frame), path)
-
-    def to_markdown(self, path: PathLike | None = None) -> str:
-        """The figures and main tables as Markdown. Also written to `path` if given."""
-        return written(later("views.exporters.markdown").render(self._page()), path)
-
-    def to_html(self, path: PathLike | None = None) -> str:
-        """One page that needs no network or Python. Also written to `path` if given."""
-        return written(later("views.document").render(self._page()), path)
-
-    def _page(self) -> Any:
-        return later("views.pages").page_of(self)
-
-    def __repr__(self) -> str:
-        if not self._finished:
-            return f"<{type(self).__name__}, still being measured>"
-        return later("views.text").render(self._page())
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
-
-    def _ipython_display_(self) -> None:
-        if self._finished:
-            later("views.display").show(self)
-        else:
-            print(self)
-
-
-class Advised(Result):
-    def _frames(self) -> list[str]:
-        return [*super()._frames(), "advice"]
-
-    @property
-    def advice(self) -> pd.DataFrame:
-        """A row per finding: its evidence, the most that it could save, and what to do."""
-        return Table(ADVICE_COLUMNS).frame(later("advice.findings").findings(self))
-
-
-def _place_of(tag: str) -> int:
-    return list(METRICS).index(tag) if tag in METRICS else -1
-
-
-def written(text: str, path: PathLike | None) -> str:
-    if path is not None:
-        write_atomically(path, text)
-    return text
+ResultClass = TypeVar("ResultClass", bound=type)
 
 
 def now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
+def result_class(cls: ResultClass) -> ResultClass:
+    """A dataclass whose defaults stay off the class, so that an unfinished run cannot show them as its figures."""
+    dataclasses.dataclass(kw_only=True, eq=False, repr=False)(loadable(cls))
+    for field in dataclasses.fields(cls):
+        if field.name in vars(cls):
+            delattr(cls, field.name)
+    return cls
+
+
+@record
+class Records:
+    """The tables and the coded notes of a result. Each kind of result adds its own tables."""
+
+    note_details: Sequence[Note] = ()
+
+
+@record
+class SummaryRow:
+    metric: str
+    label: str
+    value: float | None
+    unit: str
+    source: str
+    note: str | None
+
+
+@result_class
+class Result:
+    """Its single figures are fields. Its tables are in `records`, which greenprof reads, and users get as frames."""
+
+    kind: ClassVar[str]
+
+    name: str
+    created: str = dataclasses.field(default_factory=now)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    records: Records
+
+    def __post_init__(self) -> None:
+        self.notes = self.notes or [note.text for note in self.records.note_details]
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            if name in self.__dataclass_fields__:
+                raise GreenprofError("This run is still being measured. Read it after its block has ended.")
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in ("kind", "records")]  # those are not public
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """A row per metric: its value, unit, source and note."""
+        return _SUMMARY.of(self._summary_rows())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything that the result holds, as plain values. `save` writes this."""
+        return copy.deepcopy(contents_of(self))
+
+    def save(self, path: PathLike) -> None:
+        """Write versioned JSON that `greenprof.load` reads back."""
+        write_atomically(path, as_json(self))
+
+    def to_csv(self, path: PathLike | None = None, *, table: str = "summary") -> str:
+        """The summary, or the frame that `table` names, as CSV. Also written to `path` if given."""
+        if table not in (tables := self._frame_names()):
+            raise ArgumentError(f"There is no table {table!r}. {suggestion(table, tables)}")
+        return upward.export(self, "csv", path, table)
+
+    def to_markdown(self, path: PathLike | None = None) -> str:
+        """The figures and main tables as Markdown. Also written to `path` if given."""
+        return upward.export(self, "md", path)
+
+    def to_html(self, path: PathLike | None = None) -> str:
+        """One page that needs no network or Python. Also written to `path` if given."""
+        return upward.export(self, "html", path)
+
+    def __repr__(self) -> str:
+        return upward.as_text(self) if is_finished(self) else f"<{type(self).__name__}, still being measured>"
+
+    def _repr_pretty_(self, printer: RepresentationPrinter, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _ipython_display_(self) -> None:
+        if is_finished(self):
+            upward.show(self)
+        else:
+            print(self)
+
+    @classmethod
+    def _unfinished(cls, name: str) -> Self:
+        result = cls.__new__(cls)
+        result.name, result.created = name, now()
+        return result
+
+    def _frame_names(self) -> list[str]:
+        return ["summary", *frames_of(type(self))]
+
+    def _caveat(self, tag: str) -> str | None:
+        """What a reader of this metric must know: why it is unknown, or what it leaves out."""
+        return None
+
+    def _summary_rows(self) -> list[SummaryRow]:
+        return self._metric_rows({tag: getattr(self, tag) for tag in METRICS if tag in self.__dataclass_fields__})
+
+    def _metric_rows(self, values: Mapping[str, Any]) -> list[SummaryRow]:
+        rows = []
+        for tag in filter(METRICS.__contains__, values):
+            metric, value, note = METRICS[tag], values[tag], self._caveat(tag)
+            if value is not None or note:
+                source = "unknown" if value is None else metric.source
+                rows.append(
+                    SummaryRow(metric=tag, label=metric.label, value=value, unit=metric.unit, source=source, note=note)
+                )
+        return rows
+
+    def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
+        """What is saved beside the fields and the frames."""
+        return {}
+
+
+class Advised(Result):
+    def _frame_names(self) -> list[str]:
+        return [*super()._frame_names(), "advice"]
+
+    @property
+    def advice(self) -> pd.DataFrame:
+        """A row per finding: its evidence, the most that it could save, and what to do."""
+        return Frame(Finding).of(upward.findings(self))
+
+
+_SUMMARY = Frame(SummaryRow, index="metric")
+
+
+def frames_of(kind: type[Result]) -> dict[str, Frame]:
+    return {name: value for name, value in vars(kind).items() if isinstance(value, Frame)}
+
+
+def is_finished(result: Result) -> bool:
+    return "records" in vars(result)
+
+
+def summary_of(result: Result) -> list[SummaryRow]:
+    return result._summary_rows()
+
+
+def plain_rows(result: Result, table: str) -> list[PlainRow]:
+    """The rows of a frame as dicts. A kind of result that lacks the frame has none."""
+    frame = frames_of(type(result)).get(table)
+    return frame.plain_rows(getattr(result.records, table)) if frame else []
+
+
+def notes_of(result: Result) -> list[Note]:
+    """`notes` with their codes. That list is the user's to change, so it decides which notes there are."""
+    coded = {note.text: note for note in result.records.note_details}
+    return [coded.get(text) or warning(UNCODED, str(text)) for text in result.notes]
+
+
+def add_notes(result: Result, notes: Iterable[Note]) -> None:
+    combined = [*notes_of(result), *notes]
+    result.records = dataclasses.replace(result.records, note_details=combined)
+    result.notes = [note.text for note in combined]
+
+
+def contents_of(result: Result, *, leave_out: str | None = None) -> dict[str, Any]:
+    """What is saved. Unlike `to_dict`, it shares lists and dicts with the result."""
+    header = {
+        "format": "greenprof",
+        "format_version": FORMAT_VERSION,
+        "greenprof_version": __version__,
+        "kind": result.kind,
+    }
+    values = {name: getattr(result, name) for name in result.__dataclass_fields__ if name != "records"}
+    notes = {"note_details": [vars(note) for note in notes_of(result)]}
+    tables = {name: plain_rows(result, name) for name in frames_of(type(result)) if name != leave_out}
+    return header | values | notes | tables | result._extra_contents(leave_out)
+
+
+def as_json(result: Result) -> str:
+    return json.dumps(contents_of(result), allow_nan=False, indent=1) + "\n"

@@ -1,37 +1,67 @@
 """The result of running a suite file."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
 
-from greenprof.results.result import Result
-from greenprof.results.schema import Row, Table
+from greenprof.files import PathLike
+from greenprof.results.comparison import Status
+from greenprof.results.frames import Frame
+from greenprof.results.records import Facts, record
+from greenprof.results.result import Records, Result, SummaryRow, result_class
 
-_FIGURES = """median_s p90_s std_s flops_per_s mean_abs_error max_abs_error peak_rss_bytes peak_allocated_bytes
-peak_reserved_bytes power_w energy_per_call_j baseline_median_s speedup"""
+
+@record
+class CaseRow:
+    name: str
+    operator: str
+    precision: str
+    backend: str
+    inputs: str
+    simulated: bool
+    status: Status
+    reason: str | None = None
+    median_s: float | None = None
+    p90_s: float | None = None
+    std_s: float | None = None
+    flops_per_s: float | None = None
+    mean_abs_error: float | None = None
+    max_abs_error: float | None = None
+    peak_rss_bytes: float | None = None
+    peak_allocated_bytes: float | None = None
+    peak_reserved_bytes: float | None = None
+    power_w: float | None = None
+    energy_per_call_j: float | None = None
+    baseline_median_s: float | None = None
+    speedup: float | None = None
+    calls: int | None = None
+    out_of_memory: bool = False
+    energy_status: str | None = None
 
 
+@record
+class SuiteRecords(Records):
+    table: Sequence[CaseRow]
+
+
+@result_class
 class Suite(Result):
     """A row per case, precision and backend. Made by `suite()`, and by `compare()` of two output folders."""
 
-    _kind = "suite"
+    kind = "suite"
 
-    output_dir: str | None
-    command: str | None
-    baseline: str | None
-    system: dict[str, Any]
+    output_dir: str | None = None
+    command: str | None = None
+    baseline: str | None = None
+    system: Facts
+    records: SuiteRecords
 
-    table = Table(
-        dict.fromkeys(("name", "operator", "precision", "backend", "inputs"), str)
-        | {"simulated": bool, "status": Literal["ok", "failed", "skipped"], "reason": str | None}
-        | dict.fromkeys(_FIGURES.split(), float | None)
-        | {"calls": int | None, "out_of_memory": bool, "energy_status": str | None}
-    )
+    table = Frame(CaseRow)
 
-    def _summary_rows(self) -> list[Row]:
-        """Totals over the rows that ran."""
-        ran = [row for row in self._rows("table") if row["median_s"]]
-        errors = [row["max_abs_error"] for row in ran if row["max_abs_error"] is not None]
-        calls = sum(row["calls"] or 0 for row in ran)
-        return self._metric_rows({"calls": calls or None, "max_abs_error": max(errors, default=None)})
-
-    def to_csv(self, path: Any = None, *, table: str = "table") -> str:
+    def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
         return super().to_csv(path, table=table)
+
+    def _summary_rows(self) -> list[SummaryRow]:
+        """Totals over the rows that ran."""
+        ran = [row for row in self.records.table if row.median_s]
+        errors = [row.max_abs_error for row in ran if row.max_abs_error is not None]
+        calls = sum(row.calls or 0 for row in ran)
+        return self._metric_rows({"calls": calls or None, "max_abs_error": max(errors, default=None)})

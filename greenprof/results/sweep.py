@@ -1,41 +1,55 @@
 """The result of searching a space of configurations."""
 
-from __future__ import annotations
-
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from greenprof.files import PathLike
 from greenprof.results.benchmark import Benchmark
+from greenprof.results.comparison import Status
+from greenprof.results.frames import Frame
 from greenprof.results.metrics import METRICS
-from greenprof.results.result import Result
-from greenprof.results.schema import Row, SchemaError, Table
+from greenprof.results.records import Facts, record
+from greenprof.results.result import Records, Result, SummaryRow, result_class
 
 if TYPE_CHECKING:
     import pandas as pd
 
 GPU_METRICS = ("peak_allocated_bytes", "peak_reserved_bytes", "used_bytes", "free_bytes", "gpu_percent")
 _FIRST = ("median_s", "p95_s", "items_per_s", "energy_per_item_j", "peak_rss_bytes")
-_MORE = (*GPU_METRICS, "carbon_g", "cost", "max_abs_error", "relative_error")
-TRIAL_METRICS = list(dict.fromkeys([*_FIRST, *filter(METRICS.__contains__, Benchmark._fields()), *_MORE]))
-OUTCOME = {
-    "status": Literal["ok", "failed", "skipped"],
-    "feasible": bool,
-    "rank": int | None,
-    "verdict": Literal["best", "tie"] | None,
-}
-CONTEXT = {
-    "reason": str | None,
-    "out_of_memory": bool,
-    "remeasured": bool,
-    "energy_status": str | None,
-    "machine": str | None,
-    "hardware": str | None,
-}
+_OF_A_BENCHMARK = [field.name for field in dataclasses.fields(Benchmark) if field.name in METRICS]
+_LAST = (*GPU_METRICS, "carbon_g", "cost", "max_abs_error", "relative_error")
+TRIAL_METRICS = list(dict.fromkeys([*_FIRST, *_OF_A_BENCHMARK, *_LAST]))
 
 
+@record
+class Trial:
+    position: list[int] = dataclasses.field(default_factory=list)  # which value of each parameter
+    status: Status
+    feasible: bool = False
+    rank: int | None = None
+    verdict: Literal["best", "tie"] | None = None
+    metrics: dict[str, float | None] = dataclasses.field(default_factory=dict)
+    reason: str | None = None
+    out_of_memory: bool = False
+    remeasured: bool = False
+    energy_status: str | None = None
+    machine: str | None = None
+    hardware: str | None = None
+
+
+@record
+class SweepRecords(Records):
+    trials: Sequence[Trial]
+    # The objects that the labels in `space` stand for. They are not saved.
+    values: Mapping[str, Sequence[object]] | None = None
+
+
+@result_class
 class Sweep(Result):
     """A row per configuration, and the best of them. Made by `sweep()`; a checkpoint is one too."""
 
-    _kind = "sweep"
+    kind = "sweep"
 
     space: dict[str, list[Any]]
     objective: dict[str, float]
@@ -43,54 +57,59 @@ class Sweep(Result):
     strategy: str
     complete: bool
     progress: dict[str, Any]
-    system: dict[str, Any]
+    system: Facts
+    records: SweepRecords
 
-    trials = Table({"position": list[int]} | OUTCOME | dict.fromkeys(TRIAL_METRICS, float | None) | CONTEXT)
+    trials = Frame(Trial, metrics=TRIAL_METRICS)
 
-    def _fill(self, data: dict[str, Any], trusted: tuple[str, ...] = ()) -> None:
-        super()._fill(data, trusted)
-        self._values = self.space  # a fresh sweep swaps in the objects that the labels stand for
+    def __post_init__(self) -> None:
+        super().__post_init__()
         sizes = [len(values) for values in self.space.values()]
-        for position in (row["position"] for row in self._rows("trials")):
-            if len(position) != len(sizes) or not all(0 <= p < n for p, n in zip(position, sizes, strict=True)):
-                raise SchemaError(f"a trial's position, {position}, is outside the space")
+        for trial in self.records.trials:
+            places = trial.position
+            if len(places) != len(sizes) or not all(0 <= p < n for p, n in zip(places, sizes, strict=True)):
+                raise ValueError(f"a trial's position, {places}, is outside the space")
         if not self.objective or not self.objective.keys() <= METRICS.keys():
-            raise SchemaError("its objective is no metric")
-
-    def _parameters(self, row: Row, values: dict[str, list[Any]] | None = None) -> Row:
-        pairs = zip((values or self.space).items(), row["position"], strict=True)
-        return {name: choices[place] for (name, choices), place in pairs}
-
-    def _label(self, row: Row) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self._parameters(row).items())
-
-    def _with_verdict(self, verdict: str) -> list[Row]:
-        return [row for row in self._rows("trials") if row["verdict"] == verdict]
+            raise ValueError("its objective is not a metric")
 
     @property
-    def best(self) -> Row | None:
+    def best(self) -> dict[str, Any] | None:
         """The best feasible configuration's parameters; None where none is feasible."""
-        return next((self._parameters(row, self._values) for row in self._with_verdict("best")), None)
+        return next(iter(self._parameters_with("best")), None)
 
     @property
-    def ties(self) -> list[Row]:
+    def ties(self) -> list[dict[str, Any]]:
         """The parameters of those that could not be told from the best."""
-        return [self._parameters(row, self._values) for row in self._with_verdict("tie")]
+        return self._parameters_with("tie")
 
     @property
-    def table(self) -> pd.DataFrame:
+    def table(self) -> "pd.DataFrame":
         """A row per trial: its parameters, its outcome and its metrics."""
         import pandas as pd
 
-        chosen = pd.DataFrame(list(map(self._parameters, self._rows("trials"))), columns=list(self.space))
-        return pd.concat([chosen, self.trials.drop(columns=["position", *self.space], errors="ignore")], axis=1)
+        parameters = [parameters_at(self.space, trial.position) for trial in self.records.trials]
+        outcomes = self.trials.drop(columns=["position", *self.space], errors="ignore")
+        return pd.concat([pd.DataFrame(parameters, columns=list(self.space)), outcomes], axis=1)
 
-    def _frames(self) -> list[str]:
-        return [*super()._frames(), "table"]
-
-    def _summary_rows(self) -> list[Row]:
-        """The best configuration's figures."""
-        return self._metric_rows(next(iter(self._with_verdict("best")), {}))
-
-    def to_csv(self, path: Any = None, *, table: str = "table") -> str:
+    def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
         return super().to_csv(path, table=table)
+
+    def _parameters_with(self, verdict: str) -> list[dict[str, Any]]:
+        values = self.records.values or self.space
+        return [parameters_at(values, trial.position) for trial in self.records.trials if trial.verdict == verdict]
+
+    def _frame_names(self) -> list[str]:
+        return [*super()._frame_names(), "table"]
+
+    def _summary_rows(self) -> list[SummaryRow]:
+        """The best configuration's figures."""
+        best = next((trial.metrics for trial in self.records.trials if trial.verdict == "best"), {})
+        return self._metric_rows({tag: best.get(tag) for tag in TRIAL_METRICS})
+
+
+def parameters_at(space: Mapping[str, Sequence[object]], position: Sequence[int]) -> dict[str, object]:
+    return {name: values[place] for (name, values), place in zip(space.items(), position, strict=True)}
+
+
+def label_at(space: Mapping[str, Sequence[object]], position: Sequence[int]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in parameters_at(space, position).items())

@@ -1,7 +1,6 @@
 """Stored seconds, bytes and joules, scaled for reading."""
 
 import math
-from typing import Any
 
 from greenprof.results.metrics import METRICS
 
@@ -56,7 +55,7 @@ def quantity(value: float | None, unit: str) -> str:
     return f"{scaled:#.3g} {name}".strip()
 
 
-def shown(tag: str, value: Any) -> str:
+def shown(tag: str, value: object) -> str:
     """Any stored value, by its metric's unit if it has one."""
     if value is None:
         return UNKNOWN

@@ -1,8 +1,67 @@
-"""The one place where a result reaches the later stages, and only when asked to."""
+"""The only calls from a result up to the packages above it.
 
-import importlib
-from typing import Any
+Each import happens when a user asks for that view, so it is inside its function. The import-linter contract in
+pyproject.toml lists these imports as its only exceptions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from greenprof.files import PathLike
+    from greenprof.results.benchmark import Benchmark
+    from greenprof.results.records.advice import Finding, ScorePart
+    from greenprof.results.records.energy import Grid
+    from greenprof.results.result import Result
 
 
-def later(module: str) -> Any:
-    return importlib.import_module(f"greenprof.{module}")
+def export(result: Result, file_format: str, path: PathLike | None, table: str = "summary") -> str:
+    from greenprof.views.exporters import registry
+
+    return registry.export(result, file_format, path, table)
+
+
+def as_text(result: Result) -> str:
+    from greenprof.views import display
+
+    return display.as_text(result)
+
+
+def show(result: Result) -> None:
+    from greenprof.views import display
+
+    display.show(result)
+
+
+def history_as_text(results: Sequence[Result]) -> str:
+    from greenprof.views import display
+
+    return display.history_as_text(results)
+
+
+def history_as_html(results: Sequence[Result]) -> str:
+    from greenprof.views import display
+
+    return display.history_as_html(results)
+
+
+def findings(result: Result) -> list[Finding]:
+    from greenprof.advice import findings
+
+    return findings.of(result)
+
+
+def score_parts(benchmark: Benchmark) -> list[ScorePart]:
+    from greenprof.advice import green_score
+
+    return green_score.parts(benchmark)
+
+
+def grid_with(
+    grid: Grid | None, country: str | None, intensity: float | None, pue: float | None, price: float | None
+) -> Grid:
+    from greenprof.energy import carbon
+
+    return carbon.changed(grid or carbon.current(), carbon.Settings(country, intensity, pue, price))

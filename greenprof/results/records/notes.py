@@ -1,7 +1,12 @@
 """What a reader of a result must know. Code acts on a note's `code` and `severity`, and never on its wording."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
+
+from greenprof.errors import describe
+from greenprof.results.records import loadable
 
 Severity = Literal["info", "warning"]
 
@@ -9,6 +14,7 @@ Severity = Literal["info", "warning"]
 UNCODED = "uncoded"
 
 
+@loadable
 @dataclass(frozen=True)
 class Note:
     code: str
@@ -28,3 +34,24 @@ def info(code: str, text: str) -> Note:
 def warning(code: str, text: str) -> Note:
     """A note that a figure is missing, or may mislead."""
     return Note(code, "warning", text)
+
+
+class Failures:
+    """Failures of our own while the user's work runs. Each costs its own figures, and becomes a note."""
+
+    _MOST = 10
+
+    def __init__(self) -> None:
+        self.notes: list[Note] = []
+
+    def add(self, action: str, error: Exception) -> None:
+        note = warning("measurement_failed", f"{action} failed, so its figures may be missing ({describe(error)}).")
+        if note not in self.notes and len(self.notes) < self._MOST:
+            self.notes.append(note)
+
+    @contextlib.contextmanager
+    def contained(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.add(action, error)

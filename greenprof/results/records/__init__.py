@@ -1,0 +1,38 @@
+"""The typed, frozen records in which measurements travel between packages. Most are also the rows of a frame."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, dataclass_transform
+
+if TYPE_CHECKING:
+    import pydantic
+
+Class = TypeVar("Class", bound=type)
+
+
+class _FromJsonValues:
+    """Lets pydantic build a dataclass from a dict and a tuple from a list, while it stays strict about the values."""
+
+    @staticmethod
+    def __get_pydantic_core_schema__(source: object, handler: pydantic.GetCoreSchemaHandler) -> Any:
+        schema = handler(source)
+        handler.resolve_ref_schema(schema)["strict"] = False  # type: ignore[index]
+        return schema
+
+
+Shape = Annotated[tuple[int, ...], _FromJsonValues]
+Facts = dict[str, object]  # plain values that describe a machine, keyed by name
+
+
+def loadable(cls: Class) -> Class:
+    """Say how pydantic checks this class in a loaded file, without importing pydantic before then."""
+    cls.__pydantic_config__ = {"strict": True, "allow_inf_nan": False}  # type: ignore[attr-defined]
+    cls.__get_pydantic_core_schema__ = _FromJsonValues.__get_pydantic_core_schema__  # type: ignore[attr-defined]
+    return cls
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def record(cls: Class) -> Class:
+    """A frozen dataclass. In a row, a field called `metrics` is a mapping whose keys become columns."""
+    return dataclasses.dataclass(frozen=True, kw_only=True)(loadable(cls))  # type: ignore[return-value]

@@ -1,0 +1,125 @@
+"""Energy as the meter reports it, and the grid that turns it into carbon and cost."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from greenprof.results.records import record
+
+EnergyStatus = Literal["measured", "partial", "unavailable", "off"]
+
+# The values of the `method` column.
+COUNTER = "counter"
+TICK_TO_TICK = "counter, from tick to tick"
+INTEGRATED_POWER = "integrated power"
+
+JOULES_PER_KWH = 3.6e6
+GRID_CREDIT = "Ember and the Energy Institute, via Our World in Data, CC BY 4.0"
+
+
+@record
+class EnergyRow:
+    """What one sensor domain, such as a CPU socket or a GPU, read over a window."""
+
+    sensor: str
+    domain: str
+    energy_j: float | None = None
+    uncertainty_j: float | None = None
+    power_w: float | None = None
+    idle_w: float | None = None
+    above_idle_j: float | None = None
+    counted: bool
+    status: Literal["measured", "partial", "unavailable"]
+    method: str | None = None
+    scope: str
+    reason: str | None = None
+    fix: str | None = None
+    energy_per_call_j: float | None = None
+
+
+@record
+class CpuEstimate:
+    energy_j: float
+    low_j: float
+    high_j: float
+    method: str
+
+
+@record
+class Grid:
+    """Where the electricity comes from, and what it costs."""
+
+    country: str | None = None
+    intensity: float
+    source: str
+    pue: float
+    price: float | None = None
+
+    @property
+    def is_world_average(self) -> bool:
+        return self.country is None and self.intensity == WORLD.intensity
+
+    def carbon_g(self, energy_j: float) -> float:
+        return self._kwh(energy_j) * self.intensity
+
+    def cost(self, energy_j: float) -> float | None:
+        return None if self.price is None else self._kwh(energy_j) * self.price
+
+    def describe(self) -> str:
+        pue = f", at a PUE of {self.pue:g}" if self.pue != 1 else ""
+        sentences = [f"The grid is taken to emit {self.intensity:g} g of CO2e per kWh, {self.source}{pue}."]
+        if self.price is not None:
+            sentences.append(f"A kWh costs {self.price:g}.")
+        if self.is_world_average:
+            sentences.append('To use your own grid, call `gp.configure(country="DE")` with your country.')
+        return " ".join(sentences)
+
+    def _kwh(self, energy_j: float) -> float:
+        return energy_j / JOULES_PER_KWH * self.pue
+
+
+WORLD = Grid(intensity=481.0, source=f"the world average for 2023 ({GRID_CREDIT})", pue=1.0)
+
+
+@record
+class EnergyUse:
+    """Everything that the energy package says about one window."""
+
+    status: EnergyStatus
+    domains: Sequence[EnergyRow] = ()
+    energy_j: float | None = None
+    idle_w: float | None = None
+    above_idle_j: float | None = None
+    estimate: CpuEstimate | None = None
+    grid: Grid | None = None
+
+
+@record
+class FootprintRow:
+    per: str
+    source: str
+    energy_j: float
+    carbon_g: float
+    cost: float | None
+
+
+def sensors_in(rows: Iterable[EnergyRow]) -> set[tuple[str, str, str | None, str]]:
+    """What a total was read from. Two totals can be compared only when this is the same for both."""
+    return {
+        (row.sensor, row.domain, COUNTER if row.method == TICK_TO_TICK else row.method, row.status)
+        for row in rows
+        if row.counted
+    }
+
+
+def energy_caveat(status: EnergyStatus, rows: Iterable[EnergyRow], *, with_fix: bool = True) -> str | None:
+    """Why an energy total is missing or incomplete."""
+    if status == "off":
+        return "Energy measurement was switched off."
+    if status == "measured":
+        return None
+    domains_by_reason: dict[str, list[str]] = {}
+    for row in rows:
+        if row.status != "measured":
+            text = f"{row.reason} {row.fix}" if with_fix and row.fix else str(row.reason)
+            domains_by_reason.setdefault(text, []).append(row.domain)
+    return " ".join(f"{', '.join(domains)}: {text}" for text, domains in domains_by_reason.items())

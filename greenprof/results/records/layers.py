@@ -1,0 +1,82 @@
+"""Where the time went: by layer, by operator and by line."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from greenprof.results.records import Shape, record
+
+
+@record
+class LayerRow:
+    model: str
+    layer: str
+    type: str
+    depth: int
+    calls: int
+    total_s: float
+    self_s: float
+    backward_s: float | None = None
+    params: int | None = None
+    total_params: int | None = None
+    output_shape: Shape | None = None
+    output_bytes: int | None = None
+    saved_bytes: int | None = None
+    allocated_growth_bytes: int | None = None
+    macs: int | None = None
+    flops: int | None = None
+    moved_bytes: int | None = None
+    flops_per_s: float | None = None
+    attributed_energy_j: float | None = None
+    device: str
+    training: bool | None = None
+    requires_grad: bool | None = None
+    # Only in a merged run
+    rank: int | None = None
+    # Only in a benchmark
+    bound: str | None = None
+    energy_per_call_j: float | None = None
+    uncertainty_j: float | None = None
+    power_w: float | None = None
+
+
+@record
+class OperatorRow:
+    model: str | None = None
+    layer: str | None = None
+    op: str
+    kind: str
+    phase: str
+    calls: int
+    self_s: float
+    total_s: float
+
+
+@record
+class LineRow:
+    line: int
+    source: str
+    wall_s: float
+    share: float
+    rss_growth_bytes: int
+
+
+@record
+class Span:
+    """One call of the layer in row `row` of the layer table."""
+
+    row: int
+    thread: int
+    start_s: float
+    end_s: float
+
+
+def with_attributed_energy(layers: Sequence[LayerRow], energy_j: float | None, wall_s: float | None) -> list[LayerRow]:
+    """Share a total out by time. Layers that ran in parallel threads never get more than the total."""
+    if not energy_j:
+        return list(layers)
+    times_s = [row.self_s + (row.backward_s or 0.0) for row in layers]
+    whole_s = max(wall_s or 0.0, sum(times_s)) or 1.0
+    return [
+        dataclasses.replace(row, attributed_energy_j=energy_j * time_s / whole_s)
+        for row, time_s in zip(layers, times_s, strict=True)
+    ]

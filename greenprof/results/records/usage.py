@@ -1,0 +1,64 @@
+"""What the process and its devices used over one window of time."""
+
+from collections.abc import Sequence
+
+from greenprof.results.records import Facts, record
+from greenprof.results.records.energy import EnergyUse
+from greenprof.results.records.notes import Note
+
+
+@record
+class MemoryUse:
+    """The resident memory of this process."""
+
+    peak_bytes: int
+    peak_delta_bytes: int
+    growth_bytes: int
+    is_sampled: bool
+    method: str
+
+
+@record
+class GpuRow:
+    gpu: str
+    name: str | None = None
+    uuid: str | None = None
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    used_bytes: int | None = None
+    free_bytes: int | None = None
+    total_bytes: int | None = None
+    gpu_percent: float | None = None
+    power_w: float | None = None
+    other_processes: int | None = None
+    throttled: str | None = None
+
+
+@record
+class TimelinePoint:
+    """It covers the interval since the point before. Its metrics are named `metric` or `device:metric`."""
+
+    time_s: float
+    rss_bytes: int | None = None
+    metrics: dict[str, float | None]
+
+
+@record
+class Usage:
+    wall_s: float
+    cpu_s: float
+    children_cpu_s: float
+    children_peak_rss_bytes: int | None
+    cpu_share: float | None
+    memory: MemoryUse | None
+    energy: EnergyUse
+    gpus: Sequence[GpuRow]
+    timeline: Sequence[TimelinePoint]
+    system: Facts
+    notes: Sequence[Note]
+
+
+def peak_column(column: str) -> str:
+    """The timeline column that holds the peak of a rate."""
+    device, colon, metric = column.rpartition(":")
+    return f"{device}{colon}peak_{metric}"
