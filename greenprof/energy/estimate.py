@@ -1,21 +1,19 @@
 """A marked estimate for a CPU that no sensor covers."""
 
-from statistics import fmean
-from typing import Any
+from greenprof.results.records.energy import CpuEstimate
 
 # Watts per fully loaded vCPU at AWS, Azure and GCP: Cloud Carbon Footprint's methodology, Appendix I.
 BUSY_VCPU_W = (3.5, 3.76, 4.26)
 
 
-def cpu_energy_estimate(cpu_s: float) -> dict[str, Any]:
+def cpu_estimate(cpu_s: float) -> CpuEstimate:
     low_w, high_w = min(BUSY_VCPU_W), max(BUSY_VCPU_W)
-    return {
-        "energy_estimate_j": cpu_s * fmean(BUSY_VCPU_W),
-        "energy_estimate_low_j": cpu_s * low_w,
-        "energy_estimate_high_j": cpu_s * high_w,
-        "energy_estimate_method": (
-            f"An estimate: CPU time × {low_w}–{high_w} W per busy vCPU (Cloud Carbon Footprint's server averages). "
-            "The range is that of the coefficients, not an error bar. "
-            "It leaves out idle power, most memory, GPUs and cooling."
+    return CpuEstimate(
+        energy_j=cpu_s * sum(BUSY_VCPU_W) / len(BUSY_VCPU_W),
+        low_j=cpu_s * low_w,
+        high_j=cpu_s * high_w,
+        method=(
+            f"This is an estimate: CPU time multiplied by {low_w} to {high_w} W per busy vCPU, which are Cloud Carbon "
+            "Footprint's averages for servers. The range is the spread of those averages, and is not an error bar."
         ),
-    }
+    )

@@ -1,35 +1,52 @@
-"""What the machine draws while this process does nothing."""
+"""What the machine draws while this process does nothing, and the energy above that."""
 
-import time
-from typing import Any
+import dataclasses
+from collections.abc import Mapping
 
-from greenprof.energy import meter as energy_meter
-from greenprof.energy.domain_meter import shortest_window_s
-from greenprof.profiling.monitor import Monitor
+from greenprof.clocks import Clock
+from greenprof.energy import update_periods
+from greenprof.energy.meter import EnergyMeter
+from greenprof.results.records.energy import EnergyRow, EnergyUse
+from greenprof.results.records.notes import warning
 
+IdlePowers = Mapping[str, float]  # watts, by domain
+
+UNKNOWN = warning(
+    "idle_unknown", "Energy above idle is unknown, because it needs complete sensor readings both at rest and at work."
+)
 _IDLE_S = 1.0
+_POLL_S = 0.1
 
 
-def powers_w() -> dict[str, float]:
-    """By domain. With no sensor to read, it does not wait."""
-    if (period_s := energy_meter.slowest_period_s()) is None:
+def measure(clock: Clock) -> IdlePowers:
+    """With no sensor to read, it does not wait."""
+    periods = update_periods.probe(clock)
+    if periods.slowest_s is None:
         return {}
-    monitor = Monitor(energy=True, estimate=False, aligned=True)
+    meter = EnergyMeter(clock, periods.observed)
     try:
-        time.sleep(max(_IDLE_S, shortest_window_s(period_s)))
+        meter.start()
+        began = clock.now()
+        while (elapsed_s := clock.now() - began) < max(_IDLE_S, periods.shortest_window_s):
+            clock.sleep(_POLL_S)
+            meter.poll()
     finally:
-        monitor.stop()
-    return {row["domain"]: row["power_w"] for row in monitor.figures()["energy"] if row["status"] == "measured"}
+        meter.close()
+    return {row.domain: row.power_w or 0.0 for row in meter.use(elapsed_s).domains if row.status == "measured"}
 
 
-def subtract(figures: dict[str, Any], idle_w: dict[str, float]) -> None:
-    """Add energy above idle to a window's figures. It may come out below zero, and is left so."""
-    for row in figures["energy"]:
-        row["idle_w"] = idle_w.get(row["domain"])
-        if row["idle_w"] is not None and row["status"] == "measured":
-            row["above_idle_j"] = row["energy_j"] - row["idle_w"] * figures["wall_s"]
-    counted = [row for row in figures["energy"] if row["counted"]]
-    if counted and all("above_idle_j" in row for row in counted):
-        figures |= {tag: sum(row[tag] for row in counted) for tag in ("idle_w", "above_idle_j")}
-    else:
-        figures["notes"].append("Energy above idle is unknown: it needs a whole reading, both at rest and at work.")
+def subtracted(use: EnergyUse, idle: IdlePowers, wall_s: float) -> EnergyUse:
+    """Energy above idle may come out below zero, and is left so."""
+
+    def with_idle(row: EnergyRow) -> EnergyRow:
+        idle_w = idle.get(row.domain)
+        if idle_w is None or row.energy_j is None or row.status != "measured":
+            return dataclasses.replace(row, idle_w=idle_w)
+        return dataclasses.replace(row, idle_w=idle_w, above_idle_j=row.energy_j - idle_w * wall_s)
+
+    use = dataclasses.replace(use, domains=[with_idle(row) for row in use.domains])
+    counted = [row for row in use.domains if row.counted]
+    if not counted or any(row.above_idle_j is None for row in counted):
+        return use
+    idle_w = sum(row.idle_w or 0.0 for row in counted)
+    return dataclasses.replace(use, idle_w=idle_w, above_idle_j=sum(row.above_idle_j or 0.0 for row in counted))

@@ -44,8 +44,10 @@ class Profiler:
     async def __aenter__(self) -> Run:
         return self.__enter__()
 
-    async def __aexit__(self, *exception: Any) -> None:
-        self.__exit__(*exception)
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.__exit__(kind, error, traceback)
 
     def __call__(self, function: Function) -> Function:
         if not inspect.isroutine(function) and not isinstance(function, functools.partial):

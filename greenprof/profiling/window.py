@@ -1,29 +1,28 @@
-"""Watches the process and its devices over one window: time, memory, energy and a timeline."""
+"""Measures one window of time: it starts and stops every reader, and gathers what they read into a `Usage`."""
 
-import contextlib
-import threading
-import time
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from greenprof.energy import carbon
-from greenprof.energy.estimate import cpu_energy_estimate
-from greenprof.energy.meter import EnergyMeter
-from greenprof.errors import describe
-from greenprof.results.schema import Row
-from greenprof.system import nvidia as nvml
+from greenprof.clocks import Clock
+from greenprof.energy.idle import IdlePowers
+from greenprof.energy.meter import EnergyMeter, Periods
+from greenprof.energy.report import energy_use
+from greenprof.results.records import Facts
+from greenprof.results.records.energy import EnergyUse
+from greenprof.results.records.notes import Failures, Note, warning
+from greenprof.results.records.usage import GpuRow, Usage
 from greenprof.system import torch_devices
-from greenprof.system.child_processes import Children
-from greenprof.system.gpu_watch import GpuWatch
-from greenprof.system.machine import busy_cpu_s, describe_system
+from greenprof.system.cpu_time import CpuTime
+from greenprof.system.gpus import Gpus
+from greenprof.system.machine import describe_system
 from greenprof.system.process_memory import PeakMemory
+from greenprof.system.sampling_thread import Job, SamplingThread
 from greenprof.system.timeline import Timeline
 from greenprof.tracing.lines import LineSampler, Source
 
-FASTEST_INTERVAL_S, SLOWEST_INTERVAL_S = 0.025, 0.2
-_SHARE_NEEDS_S = 0.2  # of busy time: the kernel counts it in steps of 10 ms
-_NEIGHBOURS_CORES = 0.25
+_FASTEST_INTERVAL_S, _SLOWEST_INTERVAL_S = 0.025, 0.2
+_BUSY_NEIGHBOURS_CORES = 0.25
 
 
 @dataclass(frozen=True)
@@ -33,240 +32,151 @@ class Progress:
     power_w: float | None
 
 
-class Monitor:
-    """Starts measuring when made. The edges are exact; a thread samples in between."""
+@dataclass(frozen=True)
+class EnergyOptions:
+    estimate: bool
+    idle_w: IdlePowers | None = None
+    steady_periods: Periods | None = None  # set where the same work is repeated throughout the window
+
+
+class Window:
+    """Starts measuring when made. Its edges are exact, and a thread samples in between."""
 
     def __init__(
         self,
-        *,
-        energy: bool,
-        estimate: bool,
-        aligned: bool = False,
+        clock: Clock,
+        energy: EnergyOptions | None,
         on_progress: Callable[[Progress], None] | None = None,
         source: Source | None = None,
     ) -> None:
-        """`aligned` is for steady work: a slow counter is then read from one of its ticks to another."""
-        self.notes: list[str] = []
-        self.sampling_cpu_s = 0.0
-        self._wants_estimate = energy and estimate
-        self._on_progress = on_progress
+        self._clock, self._energy_options, self._on_progress = clock, energy, on_progress
+        self._failures = Failures()
         self._timeline = Timeline()
-        self._busy_cpu_s: list[float] = []
-        self._running = threading.Lock()  # held until the end: waiting on it costs a fraction of an Event's wait
-        self._running.acquire()
-        self._is_stopping = False
-        self._sampling = threading.Lock()
-        self._gpus: list[GpuWatch] = []
+        self._last_cpu_sample = (0.0, 0.0)
+        self._gpus = Gpus(clock)
         self._memory: PeakMemory | None = None
         self.lines: LineSampler | None = None
-        self._cuda_peaks: torch_devices.CudaPeaks | None = None
 
-        with self._contained("Reading the GPUs"):
-            torch_devices.synchronize()
-            self._gpus = [GpuWatch(gpu) for gpu in nvml.visible_gpus()]
-            for watch in self._gpus:
-                watch.worker.wait()
-            self._cuda_peaks = torch_devices.CudaPeaks()
-        self._energy = EnergyMeter(aligned=aligned) if energy else None
-        self._children = Children()
-        self._thread = threading.Thread(target=self._keep_sampling, name="greenprof-sampler", daemon=True)
-        with self._sampling:
-            with self._contained("Sampling"):
-                self._thread.start()
-            with self._contained("Reading memory"):
-                self._memory = PeakMemory()
-                self.lines = LineSampler(source, self._memory.resident_bytes) if source else None
-            self._timeline.add(0.0, self._levels())
-            if self._energy:
-                self._energy.start()
-            self._note_busy_cpu()
-            self._last_sample = (0.0, 0.0)
-            self._start_cpu_s = time.process_time() - self._workers_cpu_s()
-            self.started_at = time.perf_counter()
-            if self.lines:
-                self.lines.begin(self.started_at)
+        with self._failures.contained("Reading the GPUs"):
+            self._gpus.start()
+        self._meter = EnergyMeter(clock, energy.steady_periods) if energy else None
+        self._cpu = CpuTime(self._profiler_cpu_s)
+        self.sampler = SamplingThread(clock, self._failures)
+        with self._failures.contained("Reading memory"):
+            self._memory = PeakMemory()
+            self.lines = LineSampler(source, self._memory.resident_bytes, clock) if source else None
+        self._timeline.add(0.0, self._levels())
+        if self._meter:
+            self._meter.start()
+        self._cpu.start()
+        self.started_at = clock.now()
+        jobs = [Job(self._sample, _interval_s)]
+        if lines := self.lines:
+            lines.begin(self.started_at)
+            jobs.insert(0, Job(lambda _: lines.sample(), lines.interval_s))
+        self.sampler.begin(jobs, self.started_at)
 
     def stop(self) -> None:
-        """End the window. Quick: everything that can wait is in `figures`."""
+        """End the window. Everything that can wait is left to `usage`."""
         try:
-            with self._contained("Waiting for the GPU"):
+            with self._failures.contained("Waiting for the GPU"):
                 torch_devices.synchronize()
         finally:
-            self.stopped_at = time.perf_counter()
-            self._own_cpu_s = self._cpu_so_far_s()
-            self._is_stopping = True
-            self._running.release()
+            self.stopped_at = self._clock.now()
+            self._cpu.stop()
             if self.lines:
-                with self._contained("Sampling"):
+                with self._failures.contained("Sampling"):
                     self.lines.end(self.stopped_at)
-            with self._sampling:
-                self._close_sensors()
-            if self._thread.is_alive():
-                self._thread.join()
+            self.sampler.stop()
+            self._close_readers()
 
-    def figures(self) -> dict[str, Any]:
-        wall_s = self.stopped_at - self.started_at
-        cpu_s = max(0.0, self._own_cpu_s - self.sampling_cpu_s) + self._children.cpu_s
-        figures: dict[str, Any] = {
-            "wall_s": wall_s,
-            "cpu_s": cpu_s,
-            "children_cpu_s": self._children.cpu_s,
-            "children_peak_rss_bytes": self._children.peak_rss_bytes,
-            "energy": [],
-            "energy_status": "off",
-            "gpus": self._gpu_rows(),
-            "timeline": self._timeline.rows(),
-            "lines": self.lines.rows() if self.lines else [],
-            "system": {},
-        }
-        with self._contained("Describing the machine"):
-            figures["system"] = describe_system([watch.gpu for watch in self._gpus])
-        if memory := self._memory:
-            figures |= {
-                "peak_rss_bytes": memory.peak_bytes,
-                "peak_rss_delta_bytes": memory.peak_bytes - memory.start_bytes,
-                "rss_growth_bytes": memory.rss_bytes - memory.start_bytes,
-                "peak_rss_method": memory.method,
-            }
-        figures["cpu_share"] = self._cpu_share(wall_s)
-        self.notes += [note for watch in self._gpus for note in watch.warnings()]
-        if self._energy:
-            figures |= self._energy.figures(wall_s)
-            with self._contained("Reading the carbon settings"):
-                figures["grid"] = carbon.current()
-            powers_w = {row["domain"]: row.get("power_w") for row in figures["energy"]}
-            for row in figures["gpus"]:
-                row["power_w"] = powers_w.get(row["gpu"])
-            if self._wants_estimate and cpu_s > 0 and not self._energy.covers_cpu(wall_s):
-                figures |= cpu_energy_estimate(cpu_s)
-        return figures
-
-    def _workers_cpu_s(self) -> float:
-        return sum(watch.worker.cpu_s for watch in self._gpus) + (self._energy.cpu_s if self._energy else 0.0)
-
-    def _cpu_so_far_s(self) -> float:
-        return time.process_time() - self._workers_cpu_s() - self._start_cpu_s
-
-    def _note_busy_cpu(self) -> None:
-        with contextlib.suppress(OSError):
-            self._busy_cpu_s.append(busy_cpu_s())
-
-    def _cpu_share(self, wall_s: float) -> float | None:
-        """Also warns where a sensor has counted other processes' work."""
-        if len(self._busy_cpu_s) < 2 or (busy_s := self._busy_cpu_s[1] - self._busy_cpu_s[0]) < _SHARE_NEEDS_S:
-            return None
-        share = min(1.0, (self._own_cpu_s + self._workers_cpu_s() + self._children.cpu_s) / busy_s)
-        cores = (1 - share) * busy_s / wall_s
-        if cores > _NEIGHBOURS_CORES and share < 0.9 and self._energy and self._energy.covers_cpu(wall_s):
-            self.notes.append(
-                f"Other processes kept {cores:.1f} cores busy, and this one had {share:.0%} of the CPU's busy time. "
-                "The energy includes theirs."
+    def usage(self) -> Usage:
+        wall_s, notes = self.stopped_at - self.started_at, list[Note]()
+        system: Facts = {}
+        gpus: list[GpuRow] = []
+        with self._failures.contained("Describing the machine"):
+            system = describe_system([watch.gpu for watch in self._gpus.watches])
+        with self._failures.contained("Reading the GPUs"):
+            gpus, notes = self._gpus.report()
+        energy = EnergyUse(status="off")
+        if self._meter and (options := self._energy_options):
+            energy, energy_notes = energy_use(
+                self._meter, wall_s, self._cpu.seconds, estimate=options.estimate, idle_w=options.idle_w
             )
-        return share
+            notes = [*self._busy_neighbours(self._meter, wall_s), *notes, *energy_notes]
+        powers_w = {row.domain: row.power_w for row in energy.domains}
+        return Usage(
+            wall_s=wall_s,
+            cpu_s=self._cpu.seconds,
+            children_cpu_s=self._cpu.children.cpu_s,
+            children_peak_rss_bytes=self._cpu.children.peak_rss_bytes,
+            cpu_share=self._cpu.share(),
+            memory=self._memory.use() if self._memory else None,
+            energy=energy,
+            gpus=[dataclasses.replace(row, power_w=powers_w.get(row.gpu)) for row in gpus],
+            timeline=self._timeline.points(),
+            system=system,
+            notes=self._failures.notes + notes,
+        )
 
-    @contextlib.contextmanager
-    def _contained(self, action: str) -> Iterator[None]:
-        """A failure costs its own figures, never the user's work."""
-        try:
-            yield
-        except Exception as error:
-            self._note_failure(action, error)
+    def _profiler_cpu_s(self) -> float:
+        return self.sampler.cpu_s + self._gpus.cpu_s + (self._meter.cpu_s if self._meter else 0.0)
 
-    def _note_failure(self, action: str, error: Exception) -> None:
-        note = f"{action} failed ({describe(error)})."
-        if note not in self.notes and len(self.notes) < 10:
-            self.notes.append(note)
+    def _busy_neighbours(self, meter: EnergyMeter, wall_s: float) -> list[Note]:
+        """A CPU sensor also counts the work of other processes."""
+        share, busy_s = self._cpu.share(), self._cpu.machine_busy_s
+        if share is None or busy_s is None or share >= 0.9:
+            return []
+        cores = (1 - share) * busy_s / wall_s
+        if cores <= _BUSY_NEIGHBOURS_CORES or not meter.covers_cpu(wall_s):
+            return []
+        text = (
+            f"Other processes kept {cores:.1f} cores busy, and this one had {share:.0%} of the CPU's busy time. "
+            "The measured energy includes their work."
+        )
+        return [warning("cpu_shared", text)]
 
-    def _close_sensors(self) -> None:
-        if self.stopped_at - self.started_at > _SHARE_NEEDS_S / 10:
-            self._note_busy_cpu()
-        if self._energy:
-            self._energy.close()
-        for watch in self._gpus:
-            watch.close()
-        with self._contained("Sampling"):
-            self._children.sample(final=True)
-            self._record(self.stopped_at - self.started_at, self._own_cpu_s)
+    def _close_readers(self) -> None:
+        wall_s = self.stopped_at - self.started_at
+        self._cpu.read_machine(wall_s)
+        if self._meter:
+            self._meter.close()
+        self._gpus.close()
+        with self._failures.contained("Sampling"):
+            self._cpu.children.sample(final=True)
+            self._add_to_timeline(wall_s)
         if self._memory:
             self._memory.close()
-        self._cuda_figures = self._cuda_peaks.close() if self._cuda_peaks else {}
 
-    def _keep_sampling(self) -> None:
-        """This thread wakes with cold caches, and may take a core from the work. Hence `try`, not `_contained`."""
-        with self._sampling:  # held until the window has begun
-            interval_s, start_cpu_s = FASTEST_INTERVAL_S, time.thread_time()
-        while not self._wait(interval_s):
-            with self._sampling:
-                if self._is_stopping:
-                    return
-                try:
-                    interval_s = min(max(self._sample() / 5, FASTEST_INTERVAL_S), SLOWEST_INTERVAL_S)
-                except Exception as error:
-                    self._note_failure("Sampling", error)
-                self.sampling_cpu_s = time.thread_time() - start_cpu_s
-
-    def _sample(self) -> float:
-        if self._energy:
-            self._energy.poll()
-        for watch in self._gpus:
-            watch.poll()
-        self._children.sample()
-        elapsed_s = time.perf_counter() - self.started_at
-        rss_bytes, power_w = self._record(elapsed_s, self._cpu_so_far_s())
+    def _sample(self, elapsed_s: float) -> None:
+        if self._meter:
+            self._meter.poll()
+        self._gpus.poll()
+        self._cpu.children.sample()
+        progress = self._add_to_timeline(elapsed_s)
         if self._on_progress:
-            self._on_progress(Progress(elapsed_s, rss_bytes, power_w))
-        return elapsed_s
-
-    def _wait(self, interval_s: float) -> bool:
-        """True once the window has ended."""
-        end = time.perf_counter() + interval_s
-        while (left_s := end - time.perf_counter()) > 0:
-            if self.lines:
-                left_s = self.lines.interval_s(time.perf_counter() - self.started_at)
-            if self._running.acquire(timeout=left_s):
-                return True
-            try:
-                if self.lines:
-                    self.lines.sample()
-            except Exception as error:
-                self._note_failure("Sampling", error)
-        return self._is_stopping
+            self._on_progress(progress)
 
     def _levels(self) -> dict[str, float]:
-        values: dict[str, float | None] = {"children_rss_bytes": self._children.rss_bytes}
+        values = self._gpus.levels() | {"children_rss_bytes": self._cpu.children.rss_bytes}
         try:
             values["rss_bytes"] = self._memory.sample() if self._memory else None
-        except Exception as error:
-            self._note_failure("Reading memory", error)
-        for watch in self._gpus:
-            values |= watch.levels()
+        except OSError as error:
+            self._failures.add("Reading memory", error)
         return {column: value for column, value in values.items() if value is not None}
 
-    def _record(self, elapsed_s: float, own_cpu_s: float) -> tuple[float | None, float | None]:
-        """Gives the resident bytes and the total power."""
-        values, total_w = self._levels(), None
-        cpu_s = own_cpu_s + self._children.cpu_s
-        last_elapsed_s, last_cpu_s = self._last_sample
-        if elapsed_s - last_elapsed_s > FASTEST_INTERVAL_S / 2:  # CPU clocks are too coarse for less
+    def _add_to_timeline(self, elapsed_s: float) -> Progress:
+        values, total_w, cpu_s = self._levels(), None, self._cpu.seconds
+        last_elapsed_s, last_cpu_s = self._last_cpu_sample
+        if elapsed_s - last_elapsed_s > _FASTEST_INTERVAL_S / 2:  # CPU clocks are too coarse for less
             values["cpu_percent"] = max(0.0, 100 * (cpu_s - last_cpu_s) / (elapsed_s - last_elapsed_s))
-            self._last_sample = (elapsed_s, cpu_s)
-        if self._energy:
-            powers_w, total_w = self._energy.powers_w()
+            self._last_cpu_sample = (elapsed_s, cpu_s)
+        if self._meter:
+            powers_w, total_w = self._meter.powers_w()
             values |= {f"{domain}:power_w": watts for domain, watts in powers_w.items()}
         self._timeline.add(elapsed_s, values)
-        return values.get("rss_bytes"), total_w
+        return Progress(elapsed_s, values.get("rss_bytes"), total_w)
 
-    def _gpu_rows(self) -> list[Row]:
-        rows = {watch.gpu.label: watch.row() for watch in self._gpus}
-        label_by_uuid = {watch.gpu.uuid[4:]: watch.gpu.label for watch in self._gpus if watch.gpu.uuid}
-        with self._contained("Reading the GPUs"):
-            uuids = torch_devices.cuda_uuids()
-            for index, peaks in self._cuda_figures.items():
-                label = label_by_uuid.get(uuids[index]) if uuids else None
-                if label is None and label_by_uuid:
-                    self.notes.append(
-                        f"cuda:{index} is not among the GPUs that were read, so its energy is missing. "
-                        "Initialise CUDA before the block, or name GPUs by UUID in CUDA_VISIBLE_DEVICES."
-                    )
-                rows.setdefault(label or f"cuda:{index}", {}).update(peaks)
-        return [{"gpu": label, **row} for label, row in rows.items()]
+
+def _interval_s(elapsed_s: float) -> float:
+    return min(max(elapsed_s / 5, _FASTEST_INTERVAL_S), _SLOWEST_INTERVAL_S)

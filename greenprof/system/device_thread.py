@@ -5,6 +5,9 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from greenprof.clocks import Clock
 
 HANG_S = 2.0
 HUNG = f"The sensor hung: a reading did not return within {HANG_S:g} s."
@@ -18,14 +21,23 @@ def is_hanging(sensor: str) -> bool:
     return any(name == sensor for name, _ in _abandoned)
 
 
-class Worker:
-    """`idle_job` runs whenever nothing has been asked for `idle_s` seconds."""
+@dataclass(frozen=True)
+class _Request:
+    job: Callable[[], None] | None  # None ends the thread
+    done: threading.Event = field(default_factory=threading.Event)
 
-    def __init__(self, sensor: str, idle_job: Callable[[], None] | None = None, idle_s: float | None = None) -> None:
+
+class DeviceThread:
+    """`idle_job` runs whenever nothing has been asked for `idle_s` seconds. Jobs record their own faults."""
+
+    def __init__(
+        self, sensor: str, clock: Clock, idle_job: Callable[[], None] | None = None, idle_s: float | None = None
+    ) -> None:
         self.cpu_s = 0.0
-        self._sensor, self._idle_job, self._idle_s = sensor, idle_job, idle_s if idle_job else None
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], None], threading.Event] | None] = queue.SimpleQueue()
-        self._busy_since: float | None = None
+        self._sensor, self._clock = sensor, clock
+        self._idle_job, self._idle_s = idle_job, idle_s
+        self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._busy_since: float | None = None  # in real time, since a hang is real whatever the clock
         self._done = threading.Event()
         self._done.set()
         self._thread = threading.Thread(target=self._serve, name=f"greenprof-{sensor}", daemon=True)
@@ -40,8 +52,9 @@ class Worker:
         if not self._thread.is_alive():
             job()
             return
-        self._done = threading.Event()
-        self._jobs.put((job, self._done))
+        request = _Request(job)
+        self._done = request.done
+        self._requests.put(request)
 
     def wait(self) -> bool:
         """For what was asked last. False if the device hangs."""
@@ -51,24 +64,22 @@ class Worker:
         return True
 
     def close(self) -> None:
-        self._jobs.put(None)
+        self._requests.put(_Request(None))
         if self._thread.is_alive():
             self._thread.join(HANG_S if self.is_free else 0)
         if self._thread.is_alive():
             _abandoned.append((self._sensor, self._thread))
 
     def _serve(self) -> None:
-        entry: tuple[Callable[[], None], threading.Event | None] | None
         while True:
-            try:
-                entry = self._jobs.get(timeout=self._idle_s)
-            except queue.Empty:
-                entry = (self._idle_job, None) if self._idle_job else None
-            if entry is None:
+            request = self._clock.receive(self._requests, self._idle_s)
+            job = request.job if request else self._idle_job
+            if job is None:
                 return
             self._busy_since = time.perf_counter()
-            with contextlib.suppress(BaseException):  # jobs record their own faults
-                entry[0]()
-            self._busy_since, self.cpu_s = None, time.thread_time()
-            if entry[1]:
-                entry[1].set()
+            try:
+                job()
+            finally:
+                self._busy_since, self.cpu_s = None, time.thread_time()
+                if request:
+                    request.done.set()

@@ -2,59 +2,67 @@
 
 import os
 import sys
-import time
 
 import psutil
 
-from greenprof.results.schema import Row
-from greenprof.system import nvidia as nvml
-from greenprof.system import torch_devices
-from greenprof.system.device_thread import Worker
+from greenprof.clocks import Clock
+from greenprof.results.records.notes import Note, warning
+from greenprof.results.records.usage import GpuRow
+from greenprof.system import nvidia, torch_devices
+from greenprof.system.device_thread import DeviceThread
 
 _PROCESSES_EVERY_S = 1.0
 
 
 class GpuWatch:
-    def __init__(self, gpu: nvml.Gpu) -> None:
-        self.gpu, self.worker = gpu, Worker("nvml")
-        self._memory: dict[str, int] = {}
+    def __init__(self, gpu: nvidia.Gpu, clock: Clock) -> None:
+        self.gpu, self.thread = gpu, DeviceThread("nvml", clock)
+        self._clock = clock
+        self._memory: nvidia.GpuMemory | None = None
         self._percent: float | None = None
         self._percent_sum, self._percent_count = 0.0, 0
         self._throttles: set[str] | None = None
         self._others: int | None = None
         self._count_processes_at = 0.0
-        self.worker.ask(self._read_memory)
+        self.thread.ask(self._read_memory)
 
     def poll(self) -> None:
-        if self.worker.is_free:
-            self.worker.ask(self._read)
+        if self.thread.is_free:
+            self.thread.ask(self._read)
 
     def close(self) -> None:
         self._count_processes_at = 0.0
-        self.worker.ask(self._read)
-        if not self.worker.wait():
-            self._memory, self._percent = {}, None
-        self.worker.close()
+        self.thread.ask(self._read)
+        if not self.thread.wait():
+            self._memory, self._percent = None, None
+        self.thread.close()
 
     def levels(self) -> dict[str, float | None]:
-        label = self.gpu.label
-        return {f"{label}:gpu_memory_bytes": self._memory.get("used_bytes"), f"{label}:gpu_percent": self._percent}
+        used_bytes = self._memory.used_bytes if self._memory else None
+        return {f"{self.gpu.label}:gpu_memory_bytes": used_bytes, f"{self.gpu.label}:gpu_percent": self._percent}
 
-    def row(self) -> Row:
-        return self._memory | {
-            "name": self.gpu.name,
-            "uuid": self.gpu.uuid,
-            "gpu_percent": self._percent_sum / self._percent_count if self._percent_count else None,
-            "other_processes": self._others,
-            "throttled": None if self._throttles is None else ", ".join(sorted(self._throttles)) or "no",
-        }
+    def row(self) -> GpuRow:
+        used_bytes, free_bytes, total_bytes = self._memory or (None, None, None)
+        return GpuRow(
+            gpu=self.gpu.label,
+            name=self.gpu.name,
+            uuid=self.gpu.uuid,
+            used_bytes=used_bytes,
+            free_bytes=free_bytes,
+            total_bytes=total_bytes,
+            gpu_percent=self._percent_sum / self._percent_count if self._percent_count else None,
+            other_processes=self._others,
+            throttled=None if self._throttles is None else ", ".join(sorted(self._throttles)) or "no",
+        )
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Note]:
         label, notes = self.gpu.label, []
         if self._others:
-            notes.append(f"Other processes were on {label} ({self._others}). Its energy and its use include theirs.")
+            text = f"Other processes were on {label} ({self._others}). Its energy and utilisation include their work."
+            notes.append(warning("gpu_shared", text))
         if self._throttles:
-            notes.append(f"{label} was throttling ({self.row()['throttled']}), which changes both time and energy.")
+            text = f"{label} was throttling ({self.row().throttled}), which changes both time and energy."
+            notes.append(warning("gpu_throttled", text))
         return notes
 
     def _read_memory(self) -> None:
@@ -67,8 +75,8 @@ class GpuWatch:
         self._percent = percent
         if (throttles := self.gpu.throttles()) is not None:
             self._throttles = throttles | (self._throttles or set())
-        if time.perf_counter() > self._count_processes_at and (ids := self.gpu.process_ids()) is not None:
-            self._count_processes_at = time.perf_counter() + _PROCESSES_EVERY_S
+        if self._clock.now() > self._count_processes_at and (ids := self.gpu.process_ids()) is not None:
+            self._count_processes_at = self._clock.now() + _PROCESSES_EVERY_S
             self._others = max(self._others or 0, _count_others(ids))
 
 

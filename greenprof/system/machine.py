@@ -6,14 +6,14 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from greenprof._version import __version__
-from greenprof.system import nvidia as nvml
-from greenprof.system import torch_devices
+from greenprof.results.records import Facts
+from greenprof.system import nvidia, torch_devices
 
 _LIBRARIES = ("torch", "transformers", "numpy", "onnx", "onnxruntime", "coremltools", "jax", "sklearn")
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -31,7 +31,7 @@ def _cpu_name() -> str:
 
 
 @functools.cache
-def _machine() -> dict[str, Any]:
+def _machine() -> Facts:
     return {
         "host": platform.node(),
         "os": f"{platform.system()} {platform.release()}",
@@ -58,21 +58,13 @@ def _container_cores() -> int | None:
     return None
 
 
-def busy_cpu_s() -> float:
-    """Of every process on the machine, since it started."""
-    if sys.platform == "linux":  # quicker than through psutil
-        with open("/proc/stat", "rb", buffering=0) as stat:
-            return sum(map(int, stat.read(128).split()[1:4])) / os.sysconf("SC_CLK_TCK")
-    times = psutil.cpu_times()
-    return float(times.user + times.system + getattr(times, "nice", 0.0))
-
-
-def describe_system(gpus: list[nvml.Gpu]) -> dict[str, Any]:
+def describe_system(gpus: Sequence[nvidia.Gpu] | None = None) -> Facts:
     """Versions are those of the libraries that the process has imported."""
+    gpus = nvidia.visible_gpus() if gpus is None else gpus
     facts = dict(_machine())
     facts["usable_cores"] = usable_cores()
     if names := [gpu.name for gpu in gpus if gpu.name]:
-        facts |= {"gpus": ", ".join(names), "nvidia_driver": nvml.driver_version()}
+        facts |= {"gpus": ", ".join(names), "nvidia_driver": nvidia.driver_version()}
     for library in _LIBRARIES:
         if version := getattr(sys.modules.get(library), "__version__", None):
             facts[library] = str(version)

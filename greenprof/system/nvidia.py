@@ -5,20 +5,36 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple, TypeVar
 
-from greenprof.energy.sensors.protocol import Domain, ReadError
 from greenprof.errors import describe
-from greenprof.system import device_thread as worker
-from greenprof.system import torch_devices
+from greenprof.system import device_thread, torch_devices
 
-_SCOPE = "the whole GPU, not this process alone"
 _DEVICE = "/dev/nvidiactl"
 _POWER_INSTANT = 186  # NVML_FI_DEV_POWER_INSTANT; the plain power query is a 1 s mean on newer cards
 _THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+_MATCHED_BY_INDEX = (
+    "This machine has different kinds of GPU, so CUDA and NVML may number them differently. "
+    "Set CUDA_DEVICE_ORDER=PCI_BUS_ID to be sure that this is the right one."
+)
 
 _initialised_in: int | None = None
 _is_absent = False
+
+
+Answer = TypeVar("Answer")
+
+
+class Problem(NamedTuple):
+    reason: str
+    fix: str
+
+
+class GpuMemory(NamedTuple):
+    used_bytes: int
+    free_bytes: int
+    total_bytes: int
 
 
 @dataclass(frozen=True)
@@ -28,8 +44,8 @@ class Gpu:
     label: str
     uuid: str | None = None
     name: str | None = None
-    handle: Any = None
-    problem: ReadError | None = None
+    handle: object = None
+    problem: Problem | None = None
     remark: str | None = None
 
     def joules(self) -> float:
@@ -46,9 +62,9 @@ class Gpu:
     def utilisation(self) -> float | None:
         return self._ask(lambda nvml: nvml.nvmlDeviceGetUtilizationRates(self.handle).gpu)
 
-    def memory(self) -> dict[str, int]:
+    def memory(self) -> GpuMemory | None:
         info = self._ask(lambda nvml: nvml.nvmlDeviceGetMemoryInfo(self.handle))
-        return {"used_bytes": info.used, "free_bytes": info.free, "total_bytes": info.total} if info else {}
+        return GpuMemory(info.used, info.free, info.total) if info else None
 
     def throttles(self) -> set[str] | None:
         # The older name is in every driver.
@@ -58,25 +74,16 @@ class Gpu:
     def process_ids(self) -> list[int] | None:
         return self._ask(lambda nvml: [p.pid for p in nvml.nvmlDeviceGetComputeRunningProcesses(self.handle)])
 
-    def _ask(self, query: Callable[[Any], Any]) -> Any:
-        with contextlib.suppress(Exception):
-            return None if self.handle is None else query(_library())
+    def _ask(self, query: Callable[[ModuleType], Answer]) -> Answer | None:
+        """None where this card or driver does not answer the query."""
+        if self.handle is None:
+            return None
+        with contextlib.suppress(sys.modules["pynvml"].NVMLError):
+            return query(_library())
         return None
 
 
-class Nvml:
-    name = "nvml"
-
-    def domains(self) -> list[Domain]:
-        return [
-            Domain("nvml", gpu.label, "gpu", _SCOPE, problem=gpu.problem)
-            if gpu.problem
-            else Domain("nvml", gpu.label, "gpu", _SCOPE, gpu.joules, gpu.watts, remark=gpu.remark)
-            for gpu in visible_gpus()
-        ]
-
-
-def _library() -> Any:
+def _library() -> ModuleType:
     """pynvml, initialised once per process. Never shut down: that could close it under another library."""
     global _initialised_in, _is_absent
     import pynvml
@@ -93,8 +100,10 @@ def _library() -> Any:
 
 
 def driver_version() -> str | None:
-    with contextlib.suppress(Exception):
-        return _text(_library().nvmlSystemGetDriverVersion()) if _initialised_in else None
+    if not _initialised_in:
+        return None
+    with contextlib.suppress(sys.modules["pynvml"].NVMLError):
+        return _text(_library().nvmlSystemGetDriverVersion())
     return None
 
 
@@ -106,12 +115,12 @@ def visible_gpus() -> list[Gpu]:
         return []
     if _is_absent and not in_use and sys.modules["pynvml"].nvmlLib is None and not os.path.exists(_DEVICE):
         return []
-    if worker.is_hanging("nvml"):
-        return [Gpu("gpu0", problem=ReadError(worker.HUNG, "Check that `nvidia-smi` works."))]
+    if device_thread.is_hanging("nvml"):
+        return [Gpu("gpu0", problem=Problem(device_thread.HUNG, "Check that `nvidia-smi` works."))]
     try:
         nvml = _library()
         cards = _cards(nvml)
-    except Exception as error:
+    except Exception as error:  # NVML's own errors cannot be named before it has been imported
         return _without_nvml(error, gpu_is_evident=bool(in_use) or os.path.exists(_DEVICE))
     by_uuid = {card.uuid: card for card in cards}
     if in_use:  # torch knows exactly; a UUID that is no card's is a MIG slice's
@@ -128,7 +137,7 @@ def visible_gpus() -> list[Gpu]:
         if entry.isdecimal():
             matches = cards[int(entry) : int(entry) + 1]
             if order_is_unsure:
-                remark = "Matched by index among unlike cards; set CUDA_DEVICE_ORDER=PCI_BUS_ID to be sure."
+                remark = _MATCHED_BY_INDEX
         else:
             matches = [card for card in cards if card.uuid and card.uuid.startswith(entry)]
         if len(matches) != 1:
@@ -149,7 +158,7 @@ def _entries(setting: str) -> list[str]:
     return entries
 
 
-def _cards(nvml: Any) -> list[Gpu]:
+def _cards(nvml: ModuleType) -> list[Gpu]:
     cards = []
     for index in range(nvml.nvmlDeviceGetCount()):
         try:
@@ -157,13 +166,13 @@ def _cards(nvml: Any) -> list[Gpu]:
             uuid, name = _text(nvml.nvmlDeviceGetUUID(handle)), _text(nvml.nvmlDeviceGetName(handle))
             cards.append(Gpu("", uuid, name, handle))
         except nvml.NVMLError as error:
-            problem = ReadError(f"NVML cannot open this GPU ({error}).", "Check that `nvidia-smi` lists it.")
+            problem = Problem(f"NVML cannot open this GPU ({error}).", "Check that `nvidia-smi` lists it.")
             cards.append(Gpu("", problem=problem))
     return cards
 
 
-def _mig_slice(nvml: Any, label: str, uuid: str) -> Gpu:
-    problem = ReadError("A MIG slice has no energy of its own.", "Measure on a whole GPU.")
+def _mig_slice(nvml: ModuleType, label: str, uuid: str) -> Gpu:
+    problem = Problem("A MIG slice has no energy sensor of its own.", "Measure on a whole GPU.")
     try:
         handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
     except nvml.NVMLError:
@@ -176,7 +185,7 @@ def _without_nvml(error: Exception, *, gpu_is_evident: bool) -> list[Gpu]:
     if not gpu_is_evident and (no_driver or isinstance(error, ImportError)):
         return []
     fix = "Run `pip install nvidia-ml-py`." if isinstance(error, ImportError) else "Check that `nvidia-smi` works."
-    return [Gpu("gpu0", problem=ReadError(f"NVML does not start ({describe(error)}).", fix))]
+    return [Gpu("gpu0", problem=Problem(f"NVML does not start ({describe(error)}).", fix))]
 
 
 def _text(value: str | bytes) -> str:

@@ -9,8 +9,10 @@ import threading
 
 import psutil
 
-EXACT = "Exact: the operating system's own high-water mark."
-SAMPLED = "Sampled, so a short spike may be missed: only Linux can reset the high-water mark."
+from greenprof.results.records.usage import MemoryUse
+
+_EXACT = "This is exact: it is the operating system's own high-water mark."
+_SAMPLED = "Sampled at intervals, so a short spike may be missed. Only Linux lets a process reset its high-water mark."
 
 _STATUS = re.compile(rb"VmHWM:\s+(\d+) kB.*?VmRSS:\s+(\d+) kB", re.DOTALL)
 
@@ -40,7 +42,7 @@ class PeakMemory:
     """The process has one mark, so opening a window first hands that mark to the open ones."""
 
     def __init__(self) -> None:
-        # Kept open: every system call hands Python's lock to and fro, which costs the user's thread time.
+        # Kept open: every system call hands the GIL to and fro, which costs the user's thread time.
         self._files: dict[str, int] = {}
         with contextlib.suppress(OSError):
             for name in ("status", "statm") if sys.platform == "linux" else ():
@@ -76,9 +78,14 @@ class PeakMemory:
             while self._files:
                 os.close(self._files.popitem()[1])
 
-    @property
-    def method(self) -> str:
-        return EXACT if self._exact else SAMPLED
+    def use(self) -> MemoryUse:
+        return MemoryUse(
+            peak_bytes=self.peak_bytes,
+            peak_delta_bytes=self.peak_bytes - self.start_bytes,
+            growth_bytes=self.rss_bytes - self.start_bytes,
+            is_sampled=not self._exact,
+            method=_EXACT if self._exact else _SAMPLED,
+        )
 
     def _observe(self) -> None:
         self.rss_bytes, mark = _read(self._files.get("status"))

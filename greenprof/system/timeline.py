@@ -1,7 +1,7 @@
 """Samples over time, thinned as they grow so that any run stays small and keeps its peaks."""
 
 from greenprof.results.metrics import METRICS
-from greenprof.results.schema import Row
+from greenprof.results.records.usage import TimelinePoint, peak_column
 
 MAX_POINTS = 256
 
@@ -9,11 +9,6 @@ MAX_POINTS = 256
 def _is_rate(column: str) -> bool:
     """Columns are `metric` or `device:metric`."""
     return METRICS[column.rpartition(":")[2]].aggregation == "mean"
-
-
-def peak_column(column: str) -> str:
-    device, colon, metric = column.rpartition(":")
-    return f"{device}{colon}peak_{metric}"
 
 
 class _Bucket:
@@ -31,15 +26,19 @@ class _Bucket:
             own_total, own_weight = self.sums.get(column, (0.0, 0.0))
             self.sums[column] = (own_total + total, own_weight + weight)
 
-    def row(self) -> Row:
-        row: Row = {"time_s": round(self.end_s, 6)}
+    def point(self) -> TimelinePoint:
+        metrics: dict[str, float | None] = {}
         for column, peak in self.peaks.items():
             if column in self.sums:
                 total, weight = self.sums[column]
-                row[column], row[peak_column(column)] = round(total / weight, 3), round(peak, 3)
+                metrics[column] = round(total / weight, 3)
+                metrics[peak_column(column)] = round(float(peak), 3)
             else:
-                row[column] = peak
-        return row
+                metrics[column] = float(peak)
+        rss_bytes = metrics.pop("rss_bytes", None)
+        return TimelinePoint(
+            time_s=round(self.end_s, 6), rss_bytes=None if rss_bytes is None else int(rss_bytes), metrics=metrics
+        )
 
 
 class Timeline:
@@ -57,8 +56,8 @@ class Timeline:
             for bucket in crowded:
                 self._append(bucket)
 
-    def rows(self) -> list[Row]:
-        return [bucket.row() for bucket in self._buckets]
+    def points(self) -> list[TimelinePoint]:
+        return [bucket.point() for bucket in self._buckets]
 
     def _append(self, bucket: _Bucket) -> None:
         is_past_start = len(self._buckets) > 1  # the first point stays the level at the start

@@ -2,49 +2,58 @@
 
 import contextlib
 import sys
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple
 
 
-def loaded_torch() -> Any:
+def loaded_torch() -> ModuleType | None:
     """torch, if the user's code has finished importing it."""
     torch = sys.modules.get("torch")
     return None if getattr(getattr(torch, "__spec__", None), "_initializing", False) else torch
 
 
-def _cuda() -> Any:
+def _torch_with_cuda() -> ModuleType | None:
     torch = loaded_torch()
-    return torch.cuda if torch is not None and torch.cuda.is_initialized() else None
+    return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
-def _devices_in_use() -> list[int]:
+def _devices_in_use(torch: ModuleType) -> list[int]:
     """Synchronising any other device would create a context on it, which takes its memory."""
-    if (cuda := _cuda()) is None:
-        return []
-    return [index for index in range(cuda.device_count()) if loaded_torch()._C._cuda_hasPrimaryContext(index)]
+    return [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
 
 
 def cuda_uuids() -> list[str]:
     """The visible NVIDIA devices in torch's order; empty until CUDA is initialised."""
-    cuda = _cuda()
-    if cuda is None or loaded_torch().version.hip:
+    torch = _torch_with_cuda()
+    if torch is None or torch.version.hip:
         return []
-    return [str(cuda.get_device_properties(index).uuid) for index in range(cuda.device_count())]
+    return [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+
+
+def may_queue_work() -> bool:
+    """Whether `synchronize` can have anything to wait for."""
+    return _torch_with_cuda() is not None or (sys.platform == "darwin" and loaded_torch() is not None)
 
 
 def synchronize() -> None:
     """Wait for queued GPU work."""
-    for index in _devices_in_use():
-        if not _cuda().is_current_stream_capturing():
-            _cuda().synchronize(index)
-    torch = loaded_torch()
-    if sys.platform == "darwin" and torch is not None and torch.backends.mps.is_available():
+    if torch := _torch_with_cuda():
+        for index in _devices_in_use(torch):
+            if not torch.cuda.is_current_stream_capturing():
+                torch.cuda.synchronize(index)
+    if sys.platform == "darwin" and (torch := loaded_torch()) and torch.backends.mps.is_available():
         torch.mps.synchronize()
 
 
 def release_cache() -> None:
     with contextlib.suppress(RuntimeError):
-        if cuda := _cuda():
-            cuda.empty_cache()
+        if torch := _torch_with_cuda():
+            torch.cuda.empty_cache()
+
+
+class CudaPeak(NamedTuple):
+    allocated_bytes: int = 0
+    reserved_bytes: int = 0
 
 
 class CudaPeaks:
@@ -54,26 +63,28 @@ class CudaPeaks:
     """
 
     def __init__(self) -> None:
-        self.peaks: dict[int, dict[str, int]] = {}
+        self.peaks: dict[int, CudaPeak] = {}
         for window in list(_open):
             window._take_marks()
-        for index in _devices_in_use():
-            _cuda().reset_peak_memory_stats(index)
+        if torch := _torch_with_cuda():
+            for index in _devices_in_use(torch):
+                torch.cuda.reset_peak_memory_stats(index)
         _open.add(self)
 
-    def close(self) -> dict[int, dict[str, int]]:
+    def close(self) -> None:
         _open.discard(self)
         with contextlib.suppress(RuntimeError):  # the block may have left CUDA in an error state
             self._take_marks()
-        return self.peaks
 
     def _take_marks(self) -> None:
-        for index in _devices_in_use():
-            stats = _cuda().memory_stats_as_nested_dict(index)
-            peaks = self.peaks.setdefault(index, {})
-            for kind in ("allocated", "reserved"):
-                name = f"peak_{kind}_bytes"
-                peaks[name] = max(peaks.get(name, 0), stats[f"{kind}_bytes"]["all"]["peak"])
+        if (torch := _torch_with_cuda()) is None:
+            return
+        for index in _devices_in_use(torch):
+            stats, before = torch.cuda.memory_stats_as_nested_dict(index), self.peaks.get(index, CudaPeak())
+            self.peaks[index] = CudaPeak(
+                max(before.allocated_bytes, stats["allocated_bytes"]["all"]["peak"]),
+                max(before.reserved_bytes, stats["reserved_bytes"]["all"]["peak"]),
+            )
 
 
 _open: set[CudaPeaks] = set()

@@ -1,6 +1,5 @@
 """Sums the time and output size of every module call, in every thread."""
 
-import functools
 import math
 import threading
 import timeit
@@ -11,7 +10,9 @@ from typing import Any, ClassVar
 
 from greenprof.errors import describe
 from greenprof.nested import tensors_in
-from greenprof.results.schema import Row
+from greenprof.results.frames import PlainRow as Row
+from greenprof.results.records.layers import LayerRow, Span
+from greenprof.results.records.notes import Note, warning
 from greenprof.tracing import gate, hooks, scope
 from greenprof.tracing.backward import BackwardTracer
 from greenprof.tracing.cuda_clock import CudaClock, Start
@@ -32,13 +33,14 @@ Call = tuple[Layer, int, Start | None, float, bool]
 
 @dataclass(frozen=True)
 class Trace:
-    rows: list[Row]
-    spans: Callable[[], list[Row]]  # few runs are exported, so their rows are made on request
+    rows: list[LayerRow]
+    spans: list[Span]
     outside_s: float | None
     phases: dict[str, float]
     traced_share: float
     overhead_s: float
-    notes: list[str]
+    notes: list[Note]
+    row_of: Callable[[Any], int | None]
 
 
 class _ThreadState(threading.local):
@@ -180,7 +182,22 @@ class LayerTracer(hooks.Listener):
             rows = self._index.rows()
         outside_s = None if self._failure and not rows else max(0.0, wall_s - inside_s)
         spans = self._deferred_spans(rows, started_at)
-        return Trace(rows, spans, outside_s, phases, traced_share, overhead_s, self._notes(rows))
+        places = {id(row): number for number, row in enumerate(rows)}
+
+        def row_of(module: Any) -> int | None:
+            layer = self.find(module)
+            return places.get(id(layer.row)) if layer else None
+
+        return Trace(
+            [LayerRow(**row) for row in rows],
+            spans,
+            outside_s,
+            phases,
+            traced_share,
+            overhead_s,
+            self._notes(rows),
+            row_of,
+        )
 
     def _enter_model(self, records_graph: bool) -> float:
         if self._gate:
@@ -230,17 +247,22 @@ class LayerTracer(hooks.Listener):
             for layer in self._index.layers:
                 layer.backward_s = backward.seconds_of(layer)
 
-    def _deferred_spans(self, rows: list[Row], started_at: float) -> Callable[[], list[Row]]:
+    def _deferred_spans(self, rows: list[Row], started_at: float) -> list[Span]:
         places = {id(row): number for number, row in enumerate(rows)}
         numbers = {layer: places[id(layer.row)] for layer in self._index.layers if layer.row}
         spans = self._spans.copy()
         spans[::4], spans[3::4] = map(numbers.__getitem__, spans[::4]), map(id, spans[3::4])
-        return functools.partial(_span_rows, spans, id(self._thread.stack), started_at)
+        return _span_rows(spans, id(self._thread.stack), started_at)
 
-    def _notes(self, rows: list[Row]) -> list[str]:
-        notes = [f"Some layer figures are missing: tracing failed ({self._failure})."] if self._failure else []
+    def _notes(self, rows: list[Row]) -> list[Note]:
+        notes = (
+            [warning("tracing_failed", f"Some layer figures are missing: tracing failed ({self._failure}).")]
+            if self._failure
+            else []
+        )
         if queued := sorted({row["device"] for row in rows if row["device"].startswith(("mps", "xpu", "xla"))}):
-            notes.append(f"On {', '.join(queued)}, a layer's time is the time to queue its work, not to run it.")
+            text = f"On {', '.join(queued)}, a layer's time is the time to queue its work, not to run it."
+            notes.append(warning("queue_times", text))
         return notes
 
     def _close(self, stack: list[Call], now: float) -> Layer:
@@ -314,15 +336,15 @@ class LayerTracer(hooks.Listener):
         layer.requires_grad = first.requires_grad and first.grad_fn is not None
 
 
-def _span_rows(spans: list[Any], home_thread: int, started_at: float) -> list[Row]:
+def _span_rows(spans: list[Any], home_thread: int, started_at: float) -> list[Span]:
     threads = {home_thread: 0}
     return [
-        {
-            "row": row,
-            "thread": threads.setdefault(thread, len(threads)),
-            "start_s": int((began_at - started_at) * 1e6) / 1e6 if began_at > started_at else 0.0,
-            "end_s": int((ended_at - started_at) * 1e6) / 1e6,
-        }
+        Span(
+            row=row,
+            thread=threads.setdefault(thread, len(threads)),
+            start_s=int((began_at - started_at) * 1e6) / 1e6 if began_at > started_at else 0.0,
+            end_s=int((ended_at - started_at) * 1e6) / 1e6,
+        )
         for row, began_at, ended_at, thread in zip(*[iter(spans)] * 4, strict=True)
     ]
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from greenprof.errors import describe
 from greenprof.nested import is_leaf, is_tensor, leaves, mapped, tensors_in
+from greenprof.results.records.notes import Note, warning
 from greenprof.tracing import hooks
-from greenprof.tracing.module_index import Layer
 from greenprof.tracing.restoring import state_kept
 from greenprof.tracing.tensors import learned_tensors
 
@@ -52,7 +52,7 @@ class LeafCall:
     module: Any
     inputs: tuple[tuple[Any, ...], dict[str, Any]]
     autocast: dict[str, Any]
-    uses: Counter[Layer] = field(default_factory=Counter)
+    uses: Counter[int] = field(default_factory=Counter)
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[Callable[[], Any]]:
@@ -83,9 +83,9 @@ class LeafCall:
 class LeafRecorder(hooks.Listener):
     """Listens from when it is made until `close`."""
 
-    def __init__(self, find: Callable[[Any], Layer | None]) -> None:
+    def __init__(self, find: Callable[[Any], int | None]) -> None:
         self.calls: dict[Any, LeafCall] = {}
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self._find, self._latest = find, threading.local()
         self._base = set(vars(sys.modules["torch"].nn.Module()))
         hooks.subscribe(self)
@@ -94,7 +94,8 @@ class LeafRecorder(hooks.Listener):
         hooks.unsubscribe(self)
 
     def failed(self, error: Exception) -> None:
-        self.notes = [f"Some layers' inputs could not be kept, so they have no energy ({describe(error)})."]
+        text = f"Some layers' inputs could not be kept, so their energy is unknown ({describe(error)})."
+        self.notes = [warning("layer_energy_missing", text)]
 
     def before(self, module: Any, args: tuple[Any, ...]) -> None:
         if self._find(module) is not None:

@@ -1,18 +1,22 @@
 """Time and memory growth by line of a cell or block. It samples, so it sets no trace function and slows no loop."""
 
+import ast
+import functools
 import inspect
 import linecache
 import re
 import sys
 import threading
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
-from greenprof.results.schema import Row
+from greenprof.clocks import Clock
+from greenprof.results.records.layers import LineRow
 
 _MOST_LINES = 1000
 # The shortest and longest intervals. A sample takes about 0.15 ms from a busy process, and nothing from one that waits.
@@ -39,24 +43,13 @@ class Source:
     @classmethod
     def of_block(cls, frame: FrameType) -> "Source | None":
         """The body of the `with` statement that `frame` is entering."""
-        lines, at = linecache.getlines(frame.f_code.co_filename, frame.f_globals), frame.f_lineno - 1
-        if not lines:
-            return cls(frame.f_code.co_filename, at + 1, [], frame)
-        starts = (
-            n
-            for n in range(min(at, len(lines) - 1), max(-1, at - 10), -1)
-            if lines[n].lstrip().startswith(("with", "async with"))
-        )
-        if (start := next(starts, None)) is None or frame.f_globals.get("__name__") == "contextlib":
+        filename, line = frame.f_code.co_filename, frame.f_lineno
+        if not (lines := linecache.getlines(filename, frame.f_globals)):
+            return cls(filename, line, [], frame)
+        body = _with_bodies("".join(lines)).get(line)
+        if body is None or frame.f_globals.get("__name__") == "contextlib":
             return None
-        depth, end = _indent(lines[start]), start + 1
-        for number in range(start + 1, min(len(lines), start + _MOST_LINES)):
-            if (text := lines[number].strip()) and not text.startswith(("#", ")")):
-                if _indent(lines[number]) <= depth:
-                    break
-                end = number + 1
-        start += end > start + 1 and at == start
-        return cls(frame.f_code.co_filename, start + 1, lines[start:end], frame)
+        return cls(filename, body.start, lines[body.start - 1 : body.stop - 1], frame)
 
     @classmethod
     def of_function(cls, function: Any) -> "Source | None":
@@ -78,14 +71,28 @@ class Source:
         return line
 
 
-def _indent(line: str) -> int:
-    return len(line) - len(line.lstrip())
+@functools.lru_cache(maxsize=16)
+def _with_bodies(text: str) -> dict[int, range]:
+    """For each line of a `with` statement's header, the lines of its body."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python gave them when it compiled the file
+            tree = ast.parse(text)
+    except (SyntaxError, ValueError):  # the file has changed since it was imported
+        return {}
+    bodies: dict[int, range] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.With | ast.AsyncWith):
+            header_end = max(item.context_expr.end_lineno or 0 for item in node.items)
+            body = range(min(header_end + 1, node.body[0].lineno), (node.end_lineno or 0) + 1)
+            bodies |= dict.fromkeys(range(node.lineno, header_end + 1), body)
+    return bodies
 
 
 class LineSampler:
     """A sample gives the memory since the last one to the running line, and shares the time between their lines."""
 
-    def __init__(self, source: Source, read_rss: Callable[[], int]) -> None:
+    def __init__(self, source: Source, read_rss: Callable[[], int], clock: Clock) -> None:
+        self._now = clock.now
         self._source: Source | None = source
         self._text = dict(enumerate(source.lines, source.first))
         self._repeating = [n for n, text in self._text.items() if "*" in text and _REPETITION.search(text)][::-1]
@@ -96,7 +103,7 @@ class LineSampler:
         self._lock = threading.Lock()
         self._phase = self._planned_s = 0.0
         self._load = (0.0, time.process_time(), False)  # when it was last judged, the CPU time then, and the verdict
-        self._rss, self._at = read_rss(), time.perf_counter()
+        self._rss, self._at = read_rss(), self._now()
 
     def begin(self, now: float) -> None:
         self._at = now
@@ -120,7 +127,7 @@ class LineSampler:
             with self._lock:
                 line = source.running_line(self._owner)
                 line = line if line and (line in self._text or not self._text) else self._line
-                now = time.perf_counter()
+                now = self._now()
                 if line != self._line:  # on average it changed halfway; any delay was the new line's doing
                     earlier_s = max(0.0, min(now - self._at, self._planned_s) / 2)
                     self._times_s[self._line] += earlier_s
@@ -137,7 +144,7 @@ class LineSampler:
     def statement_begins(self, line: int) -> None:
         """A cell says so between its statements, which makes their totals exact."""
         with self._lock:
-            self._credit(time.perf_counter())
+            self._credit(self._now())
             self._line = line
 
     def end(self, now: float) -> None:
@@ -152,18 +159,18 @@ class LineSampler:
             self._growth[self._line] += rss - self._rss
             self._at, self._rss = now, rss
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[LineRow]:
         whole_s = sum(self._times_s.values()) or 1
         numbers = list(self._text)[:_MOST_LINES]
         while numbers and not self._text[numbers[-1]].strip():
             numbers.pop()
         return [
-            {
-                "line": number,
-                "source": self._text.get(number, "").rstrip()[:500],
-                "wall_s": self._times_s.get(number, 0.0),
-                "share": self._times_s.get(number, 0.0) / whole_s,
-                "rss_growth_bytes": self._growth.get(number, 0),
-            }
+            LineRow(
+                line=number,
+                source=self._text.get(number, "").rstrip()[:500],
+                wall_s=self._times_s.get(number, 0.0),
+                share=self._times_s.get(number, 0.0) / whole_s,
+                rss_growth_bytes=self._growth.get(number, 0),
+            )
             for number in sorted({*numbers, *self._times_s})
         ]

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 from greenprof.costs.torch_layers import Formula, formula_for
-from greenprof.results.schema import Row
+from greenprof.results.frames import PlainRow as Row
 from greenprof.tracing import scope
 from greenprof.tracing.tensors import learned_tensors
 

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from greenprof.errors import describe
-from greenprof.results.schema import Row
+from greenprof.results.frames import PlainRow as Row
+from greenprof.results.records.layers import OperatorRow
+from greenprof.results.records.notes import Note, warning
 from greenprof.tracing import hooks
 from greenprof.tracing.module_index import Layer
 
@@ -24,7 +26,7 @@ class OperatorTracer(hooks.Listener):
     """Listens from when it is made until `detach`. `find` gives a module's layer, if it has one."""
 
     def __init__(self, find: Callable[[Any], Layer | None]) -> None:
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self._find, self._marks = find, _Marks()
         self._layers: dict[str, Layer] = {}
         self._profiler: Any = None
@@ -41,7 +43,7 @@ class OperatorTracer(hooks.Listener):
         self._profiler = profiler
 
     def failed(self, error: Exception) -> None:
-        self.notes = self.notes or [f"Operators are missing ({describe(error)})."]
+        self.notes = self.notes or [warning("operators_missing", f"Operators are missing ({describe(error)}).")]
 
     def before(self, module: Any, args: tuple[Any, ...]) -> None:
         if (layer := self._find(module)) is not None:
@@ -63,7 +65,7 @@ class OperatorTracer(hooks.Listener):
             self._profiler = None
             self.failed(error)
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[OperatorRow]:
         """Call it once the layers have their rows. The costliest comes first."""
         sums: dict[tuple[Any, ...], list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
         made_by: dict[int, Layer | None] = {}
@@ -88,10 +90,10 @@ class OperatorTracer(hooks.Listener):
                 for kernel in event.kernels:
                     add((layer, phase, kernel.name, "kernel"), kernel.duration, kernel.duration)
             queue += [(child, layer, phase) for child in reversed(event.cpu_children)]
-        rows = [
+        rows: list[Row] = [
             {key: layer.row[key] if layer and layer.row else None for key in ("model", "layer")}
             | {"op": name, "kind": kind, "phase": phase if layer or phase == "backward" else "other"}
             | {"calls": calls, "self_s": max(0.0, self_s), "total_s": total_s}
             for (layer, phase, name, kind), (calls, self_s, total_s) in sums.items()
         ]
-        return sorted(rows, key=lambda row: -row["self_s"])
+        return sorted((OperatorRow(**row) for row in rows), key=lambda row: -row.self_s)

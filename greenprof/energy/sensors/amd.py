@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from typing import Any
+from types import ModuleType
 
 from greenprof.energy.sensors.protocol import Domain, ReadError
 from greenprof.errors import describe
@@ -32,7 +32,10 @@ class Amd:
             # Integrated graphics have the driver too, and are inside the CPU's figure.
             if not getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None):
                 return []
-            problem = ReadError(f"amdsmi does not start ({describe(error)}).", "Install the amdsmi of your ROCm.")
+            problem = ReadError(
+                f"amdsmi does not start ({describe(error)}).",
+                "Install the amdsmi package that comes with your ROCm version.",
+            )
             return [Domain("amdsmi", "amd0", "gpu", _SCOPE, problem=problem)]
         return [
             Domain(
@@ -48,7 +51,7 @@ class Amd:
         ]
 
 
-def _visible(amdsmi: Any) -> list[Any]:
+def _visible(amdsmi: ModuleType) -> list[object]:
     """In HIP's order, which may not be amdsmi's."""
     handles = amdsmi.amdsmi_get_processor_handles()
     info = getattr(amdsmi, "amdsmi_get_gpu_enumeration_info", None)  # from ROCm 6.4
@@ -64,13 +67,13 @@ def _visible(amdsmi: Any) -> list[Any]:
     return visible
 
 
-def _joules(amdsmi: Any, handle: Any) -> float:
+def _joules(amdsmi: ModuleType, handle: object) -> float:
     reading = amdsmi.amdsmi_get_energy_count(handle)
     count = reading["energy_accumulator"] if "energy_accumulator" in reading else reading["power"]  # before 6.2.1
     return float(count * reading["counter_resolution"] / 1e6)
 
 
-def _watts(amdsmi: Any, handle: Any) -> float:
+def _watts(amdsmi: ModuleType, handle: object) -> float:
     reading = amdsmi.amdsmi_get_power_info(handle)
     for key in ("current_socket_power", "average_socket_power"):
         if isinstance(reading.get(key), int | float):  # else it is "N/A"

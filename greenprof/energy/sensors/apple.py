@@ -28,7 +28,7 @@ class Apple:
     name = "apple"
 
     def __init__(self) -> None:
-        self._monitor: Any = None
+        self._monitor: Any = None  # the binding has no type information
         self._present: list[str] = []
         self._lock = threading.Lock()
 
@@ -44,7 +44,11 @@ class Apple:
                 self._present = [name for name, (field, _) in _FIELDS.items() if getattr(reading, field, None)]
                 self._monitor = monitor
         except (ImportError, RuntimeError) as error:
-            fix = "Run `pip install zeus-apple-silicon`." if isinstance(error, ImportError) else "Run outside a VM."
+            fix = (
+                "Run `pip install zeus-apple-silicon`."
+                if isinstance(error, ImportError)
+                else "They cannot be read inside a virtual machine."
+            )
             problem = ReadError(f"The chip's counters cannot be opened ({describe(error)}).", fix)
             return [Domain("apple", "cpu", "cpu", _SCOPE, problem=problem)]
         return [

@@ -1,12 +1,13 @@
 """`register_sensor()`: the user's own meters."""
 
+from __future__ import annotations
+
 import functools
 import numbers
 import threading
 from collections.abc import Callable
-from typing import Any
 
-from greenprof.energy.sensors.protocol import Domain, ReadError
+from greenprof.energy.sensors.protocol import Domain, Part, ReadError
 from greenprof.errors import ArgumentError
 from greenprof.system.device_thread import HANG_S, HUNG
 
@@ -14,14 +15,14 @@ _SCOPES = {"machine": "the whole machine, not this process alone", "extra": "a d
 _domains: dict[str, Domain] = {}
 
 
-class Registered:
+class Custom:
     name = "registered"
 
     def domains(self) -> list[Domain]:
         return list(_domains.values())
 
 
-def register_sensor(sensor: Any) -> Callable[[], None]:
+def register_sensor(sensor: object) -> Callable[[], None]:
     """Read your own meter in every later measurement. Gives a function that removes it again.
 
     A sensor has a `name`, and `joules()` (a running total), `watts()` or both. It may also have:
@@ -29,8 +30,8 @@ def register_sensor(sensor: Any) -> Callable[[], None]:
     covers: "machine" (the default), so that it is the total; or "extra", so that it is added to the total.
     max_w: more than this is taken as a fault. By default 20,000.
     """
-    covers: Any
-    name, covers = getattr(sensor, "name", None), getattr(sensor, "covers", "machine")
+    name = getattr(sensor, "name", None)
+    covers: Part = getattr(sensor, "covers", "machine")
     joules, watts = (getattr(sensor, method, None) for method in ("joules", "watts"))
     reads = [read for read in (joules, watts) if read is not None]
     if isinstance(sensor, type) or not isinstance(name, str) or not name or not reads or not all(map(callable, reads)):
@@ -52,7 +53,7 @@ def register_sensor(sensor: Any) -> Callable[[], None]:
     return remove
 
 
-def _in_turn(read: Callable[[], float], lock: Any) -> float:
+def _in_turn(read: Callable[[], float], lock: threading.Lock) -> float:
     """Profiles may nest, and a meter on a serial port cannot answer two at once."""
     if not lock.acquire(timeout=HANG_S):
         raise ReadError(HUNG)

@@ -36,7 +36,7 @@ class Jetson:
             holder = total if name != total else None
             holder = holder or ("VIN_SYS_5V0" if name == _INSIDE_5V and "VIN_SYS_5V0" in rails else None)
             part: Part = "machine" if name == total else "cpu" if "CPU" in name else "gpu" if "GPU" in name else "other"
-            overlap = holder and f"Shown apart: it is inside {holder}."
+            overlap = holder and f"It is left out of the total, because it is part of {holder}."
             watts = functools.partial(_watts, files)
             domains.append(Domain("jetson", name, part, _SCOPE, watts=watts, max_w=500, overlap=overlap))
         return domains

@@ -19,7 +19,11 @@ _SCOPES = {
     "psys": "the whole platform, not this process alone",
 }
 _folder = functools.lru_cache(maxsize=1)(Path)
-_OVERLAPS = {"psys": "Shown apart: it contains the packages.", "package": None, "dram": None}
+_OVERLAPS = {
+    "psys": "It is left out of the total, because it contains the CPU packages.",
+    "package": None,
+    "dram": None,
+}
 
 
 class Rapl:
@@ -62,7 +66,7 @@ def _domain(zone: Path, name: str, family: str) -> Domain:
         period_s=0.001,
         wrap_j=wrap_j,
         max_w=2000.0,
-        overlap=_OVERLAPS.get(family, "Shown apart: it is inside the package."),
+        overlap=_OVERLAPS.get(family, "It is left out of the total, because it is part of the CPU package."),
         may_mirror=re.sub(r"-die-\d+", "", name) if "-die-" in name else None,
     )
 
@@ -83,7 +87,7 @@ def _read_joules(counter: Path) -> float:
 
 def _denied(root: Path, error: PermissionError) -> ReadError:
     return ReadError(
-        f"Reading the RAPL counters is denied ({error.strerror}): Linux keeps them for root.",
+        f"Reading the RAPL counters is denied ({error.strerror}). By default, Linux lets only root read them.",
         f"Run `sudo chmod a+r {shlex.quote(str(root))}/intel-rapl:*/energy_uj` "
         "(lasts until reboot, and reopens the side channel CVE-2020-8694).",
     )

@@ -2,14 +2,14 @@
 
 from greenprof.energy.sensors.amd import Amd
 from greenprof.energy.sensors.apple import Apple
-from greenprof.energy.sensors.custom import Registered
+from greenprof.energy.sensors.custom import Custom
 from greenprof.energy.sensors.jetson import Jetson
+from greenprof.energy.sensors.nvml import Nvml
 from greenprof.energy.sensors.protocol import Domain, ReadError, Sensor
 from greenprof.energy.sensors.rapl import Rapl
 from greenprof.errors import describe
-from greenprof.system.nvidia import Nvml
 
-SENSORS: list[Sensor] = [Rapl(), Nvml(), Amd(), Apple(), Jetson(), Registered()]
+SENSORS: list[Sensor] = [Rapl(), Nvml(), Amd(), Apple(), Jetson(), Custom()]
 
 
 def all_domains() -> list[Domain]:

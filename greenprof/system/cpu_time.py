@@ -1,0 +1,57 @@
+"""The CPU time of this process and its children over a window, and their share of the machine's."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+
+import psutil
+
+from greenprof.system.child_processes import Children
+
+_SHARE_NEEDS_S = 0.2  # of busy time, because the kernel counts it in steps of 10 ms
+
+
+def _machine_busy_s() -> float | None:
+    """Of every process on the machine, since it started."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux":  # quicker than through psutil
+            with open("/proc/stat", "rb", buffering=0) as stat:
+                return sum(map(int, stat.read(128).split()[1:4])) / os.sysconf("SC_CLK_TCK")
+        times = psutil.cpu_times()
+        return float(times.user + times.system + getattr(times, "nice", 0.0))
+    return None
+
+
+class CpuTime:
+    """`profiler_cpu_s` gives what greenprof's own threads have used, which is not the work's."""
+
+    def __init__(self, profiler_cpu_s: Callable[[], float]) -> None:
+        self.children = Children()
+        self.machine_busy_s: float | None = None
+        self._profiler_cpu_s = profiler_cpu_s
+        self._own_s: float | None = None
+
+    def start(self) -> None:
+        self._busy_at_start_s = _machine_busy_s()
+        self._start_s = time.process_time() - self._profiler_cpu_s()
+
+    def stop(self) -> None:
+        self._own_s = self._own_so_far_s()
+
+    def read_machine(self, wall_s: float) -> None:
+        if wall_s > _SHARE_NEEDS_S / 10 and self._busy_at_start_s is not None and (busy_s := _machine_busy_s()):
+            self.machine_busy_s = busy_s - self._busy_at_start_s
+
+    @property
+    def seconds(self) -> float:
+        return (self._own_so_far_s() if self._own_s is None else self._own_s) + self.children.cpu_s
+
+    def share(self) -> float | None:
+        if self.machine_busy_s is None or self.machine_busy_s < _SHARE_NEEDS_S:
+            return None
+        return min(1.0, (self.seconds + self._profiler_cpu_s()) / self.machine_busy_s)
+
+    def _own_so_far_s(self) -> float:
+        return max(0.0, time.process_time() - self._profiler_cpu_s() - self._start_s)

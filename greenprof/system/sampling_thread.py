@@ -1,0 +1,66 @@
+"""The background thread that takes a window's samples."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from greenprof.clocks import Clock
+from greenprof.results.records.notes import Failures
+
+
+@dataclass(frozen=True)
+class Job:
+    """Both functions are given the seconds since the window began."""
+
+    sample: Callable[[float], None]
+    interval_s: Callable[[float], float]
+
+
+class SamplingThread:
+    """Wakes at the first job's intervals, and then also runs the other jobs that are due.
+
+    Each waking takes the GIL and a core from the work, so the jobs share them.
+    """
+
+    def __init__(self, clock: Clock, failures: Failures) -> None:
+        self.cpu_s = 0.0
+        self._clock, self._failures = clock, failures
+        self._inbox: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._jobs: Sequence[Job] = ()
+        self._thread = threading.Thread(target=self._run, name="greenprof-sampler", daemon=True)
+        with failures.contained("Starting the sampling thread"):
+            self._thread.start()
+
+    def begin(self, jobs: Sequence[Job], started_at: float) -> None:
+        self._jobs, self._started_at = jobs, started_at
+        self._inbox.put("begin")
+
+    def stop(self) -> None:
+        """Returns once no sample is under way."""
+        self._inbox.put("stop")
+        if self._thread.is_alive():
+            self._thread.join()
+        self._jobs = ()
+
+    def _run(self) -> None:
+        if self._clock.receive(self._inbox, None) != "begin":
+            return
+        start_cpu_s, elapsed_s = time.thread_time(), 0.0
+        first, *others = self._jobs
+        due_at_s = [job.interval_s(0.0) for job in others]
+        while self._clock.receive(self._inbox, first.interval_s(elapsed_s)) is None:
+            elapsed_s = self._take(first)
+            for number, job in enumerate(others):
+                if elapsed_s >= due_at_s[number]:
+                    due_at_s[number] = self._take(job) + job.interval_s(elapsed_s)
+            self.cpu_s = time.thread_time() - start_cpu_s
+
+    def _take(self, job: Job) -> float:
+        elapsed_s = self._clock.now() - self._started_at
+        try:  # cheaper than a context manager, which matters with cold caches
+            job.sample(elapsed_s)
+        except Exception as error:
+            self._failures.add("Sampling", error)
+        return elapsed_s
