@@ -1,33 +1,29 @@
-"""`compare()`."""
+"""`compare()`: hands models, results or suite folders to the code that compares their kind."""
 
-import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from greenprof.arguments import check_name
-from greenprof.benchmarking import differences
-from greenprof.benchmarking import verdicts as comparing
-from greenprof.benchmarking.interleaving import Contest
-from greenprof.benchmarking.progress_bar import progress
-from greenprof.benchmarking.timer import BenchmarkOptions
+from greenprof.benchmarking import verdicts
+from greenprof.benchmarking.compare import compare_models
+from greenprof.benchmarking.interleaving import Accuracy
+from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.errors import ArgumentError
 from greenprof.files import as_path
+from greenprof.importing.load import load
+from greenprof.names import default_name, distinct
 from greenprof.results.comparison import Comparison
 from greenprof.results.history import remember
-from greenprof.results.loading import load
 from greenprof.results.result import Result
-from greenprof.results.upward import later
-from greenprof.static.analyze import default_name
-from greenprof.tracing.restoring import random_state_kept
 
 
 def compare(
-    candidates: Any = None,
-    inputs: Any = None,
+    candidates: object = None,
+    inputs: object = None,
     *,
     name: str | None = None,
-    accuracy: Callable[[Any], float] | None = None,
+    accuracy: Accuracy | None = None,
     items: float = 1,
     warmup: int | None = None,
     iterations: int | None = None,
@@ -47,55 +43,43 @@ def compare(
     check_name(name)
     options = BenchmarkOptions(items, warmup, iterations, seconds, device, layers, energy, estimate)
     if candidates is None:
-        return later("notebook.comparison_picker").Picker()
+        from greenprof.notebook.comparison_picker import Picker
+
+        return Picker()
     if isinstance(candidates, list | tuple) and len(candidates) == 2 and all(map(_is_suite_folder, candidates)):
-        return later("suites.output_folder").compare(*map(as_path, candidates))
+        from greenprof.suites.folder_comparison import compare_folders
+
+        return compare_folders(*map(as_path, candidates))
     named = _named(candidates)
-    are_results = [isinstance(candidate, Result) for candidate in named.values()]
-    if all(are_results):
-        comparison = comparing.of_results(named, name)
-    elif any(are_results):
-        raise ArgumentError("Give either results or things to run, not both. Benchmark the others first.")
+    results = {label: one for label, one in named.items() if isinstance(one, Result)}
+    if not results:
+        comparison = compare_models(named, inputs, name, options, accuracy)
+    elif len(results) == len(named):
+        comparison = verdicts.of_results(results, name)
     else:
-        with contextlib.ExitStack() as undo:
-            report = undo.enter_context(progress("Comparing"))
-            undo.enter_context(random_state_kept())
-            contest = Contest(options, accuracy, undo)
-            for label, candidate in named.items():
-                report(0, f"warming up {label}")
-                contest.enter(label, lambda candidate=candidate: candidate, inputs)  # type: ignore[misc]
-            entries = contest.run(report)
-        comparison = comparing.build(entries, name, notes_on(entries))
+        raise ArgumentError("Give either results or things to run, not both. Benchmark the others first.")
     remember(comparison)
     return comparison
 
 
-def notes_on(entries: list[comparing.Entry]) -> list[str]:
-    results = {entry.name: entry.result for entry in entries if entry.result is not None}
-    notes = [] if entries[0].result else [f"{entries[0].name} did not run, so {next(iter(results))} is the baseline."]
-    # Pairing takes care of noise and drift.
-    own = [f"{name}: {n}" for name, result in results.items() for n in result.notes if not n.startswith("The times")]
-    return notes + [note for note in differences.warnings(results) if "energy" in note] + own
-
-
-def _is_suite_folder(value: Any) -> bool:
+def _is_suite_folder(value: object) -> bool:
     return isinstance(value, str | os.PathLike) and as_path(value).is_dir() and as_path(value).suffix != ".mlpackage"
 
 
-def _named(candidates: Any) -> dict[str, Any]:
+def _named(candidates: object) -> dict[str, object]:
     if not isinstance(candidates, Mapping | list | tuple) or len(candidates) < 2:
         raise ArgumentError('Give two or more candidates, as in compare({"before": f, "after": g}).')
-    values = list(candidates.values() if isinstance(candidates, Mapping) else candidates)
-    values = [
-        load(v) if isinstance(v, str | os.PathLike) and not str(v).lower().endswith(".onnx") else v for v in values
-    ]
-    if isinstance(candidates, list | tuple):
-        values = [one for v in values for one in (v.results.values() if isinstance(v, Comparison) else [v])]
+    if isinstance(candidates, Mapping):
+        return dict(zip(distinct(map(str, candidates)), map(_loaded, candidates.values()), strict=True))
+    values: list[object] = []
+    for value in map(_loaded, candidates):
+        values += value.results.values() if isinstance(value, Comparison) else [value]
     names = (value.name if isinstance(value, Result) else default_name(value) for value in values)
-    return dict(
-        zip(
-            differences.distinct(map(str, candidates) if isinstance(candidates, Mapping) else names),
-            values,
-            strict=True,
-        )
-    )
+    return dict(zip(distinct(names), values, strict=True))
+
+
+def _loaded(candidate: object) -> object:
+    """Any path but that of an ONNX model is taken as a saved result."""
+    if isinstance(candidate, str | os.PathLike) and not str(candidate).lower().endswith(".onnx"):
+        return load(candidate)
+    return candidate

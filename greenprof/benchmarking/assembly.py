@@ -1,144 +1,117 @@
-"""A benchmark's layer table, from calls that are not among the timed ones, joined to the static counts."""
+"""Puts a `Benchmark` together from its timings, its usage, and the further passes that give its layers."""
 
-import contextlib
-import gc
-import time
-from collections import defaultdict
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import dataclasses
+from dataclasses import dataclass
 
-from greenprof.benchmarking.timer import Sampler
-from greenprof.benchmarking.workload import Target
+from greenprof.advice.unused_gpus import unused_gpus
+from greenprof.benchmarking import latency, layer_energy, roofline
+from greenprof.benchmarking.cost_per_call import RepeatedUsage
+from greenprof.benchmarking.latency import TokenRates
+from greenprof.benchmarking.options import BenchmarkOptions
+from greenprof.benchmarking.progress_bar import Report
+from greenprof.benchmarking.timer import Timer
+from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.errors import describe
-from greenprof.results.analysis import Analysis
-from greenprof.results.schema import Row
-from greenprof.runtimes import onnx_kernels as onnx_nodes
-from greenprof.runtimes.inputs import Arguments
-from greenprof.runtimes.recipes import onnx_steps
-from greenprof.static.analyze import counted
-from greenprof.tracing.layers import LayerTracer
+from greenprof.results.benchmark import Benchmark, BenchmarkRecords
+from greenprof.results.metered import metered_fields, sampled_metrics
+from greenprof.results.records.energy import EnergyRow
+from greenprof.results.records.layers import with_attributed_energy
+from greenprof.results.records.notes import warning
+from greenprof.results.result import add_notes
+from greenprof.runtimes.protocol import LayerTable
 
-_PASS_S, _MOST_CALLS = 0.3, 20
-_NEVER = 1 << 30
-_COUNTS = ("macs", "flops", "moved_bytes")
+_LAYER_PASS_S, _MOST_LAYER_CALLS = 0.3, 20
 
 
-def figures(sampler: Sampler, name: str, *, with_layers: bool) -> dict[str, Any]:
-    target = sampler.target
-    found: dict[str, Any] = {"layers": []}
-    calls = max(1, min(_MOST_CALLS, int(_PASS_S / sampler.usual_s)))
-    source = onnx_steps.source_of(target.session) if target.session is not None else None
-    analysis = _analysis(target, source) if source or (with_layers and target.is_module) else None
-    if analysis:
-        found["macs"] = analysis.macs if analysis.complete else None
-    if analysis and source:
-        found |= {"params": analysis.params, "model_bytes": analysis.param_bytes + analysis.constant_bytes}
+@dataclass(frozen=True)
+class Measurements:
+    """What is known once the timed calls are over."""
+
+    timer: Timer
+    periods: UpdatePeriods
+    repeated: RepeatedUsage
+    energy_per_call_j: float | None
+    tokens: TokenRates | None
+    accuracy: float | None = None
+
+
+def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions, report: Report) -> Benchmark:
+    timer, tokens, energy_j = measured.timer, measured.tokens, measured.energy_per_call_j
+    runtime, usage, calls = timer.workload.runtime, measured.repeated.usage, measured.repeated.calls
+    latencies, facts = timer.latencies(options.items), runtime.facts(with_layers=options.layers)
+    table = _layer_table(timer, name) if options.layers else LayerTable()
+    rows, layers_j, ceilings = table.rows, None, None
+    if options.layer_energy:
+        budget_s = layer_energy.DEFAULT_BUDGET_S if options.layer_energy is True else options.layer_energy
+        rows, layers_j = layer_energy.measure(timer.workload, table, usage.energy, measured.periods, budget_s, report)
+    if options.roofline and (ceilings := roofline.ceilings_for(facts, runtime.notes)):
+        rows = [dataclasses.replace(row, bound=roofline.bound_of(row, ceilings, facts)) for row in rows]
+    records = BenchmarkRecords(
+        samples=latencies.samples,
+        layers=with_attributed_energy(rows, energy_j, table.call_s),
+        energy=[_with_energy_per_call(row, calls) for row in usage.energy.domains],
+        grid=usage.energy.grid,
+        gpus=usage.gpus,
+        timeline=usage.timeline,
+        sampled_metrics=sampled_metrics(usage),
+        note_details=[*runtime.notes, *latency.warnings(timer.times_s), *usage.notes],
+    )
+    result = Benchmark(
+        name=name,
+        calls=latencies.calls,
+        items=float(options.items),
+        items_per_s=latencies.items_per_s,
+        first_call_s=timer.first_call_s,
+        warmup_calls=timer.warmup_calls,
+        cpu_per_call_s=usage.cpu_s / calls,
+        first_token_s=tokens.first_token_s if tokens else None,
+        inter_token_s=tokens.inter_token_s if tokens else None,
+        inter_token_p99_s=tokens.inter_token_p99_s if tokens else None,
+        tokens_per_s=tokens.tokens_per_s if tokens else None,
+        device=facts.device,
+        inputs=timer.workload.input_shapes(),
+        model_bytes=facts.model_bytes,
+        params=facts.params,
+        macs=facts.macs,
+        accuracy=measured.accuracy,
+        energy_per_call_j=energy_j,
+        energy_per_item_j=energy_j / float(options.items) if energy_j else None,
+        energy_per_token_j=energy_j / tokens.tokens_per_call if energy_j and tokens else None,
+        energy_delay_js=energy_j * latencies.distribution["mean_s"] if energy_j else None,
+        power_w=None if usage.energy.energy_j is None else usage.energy.energy_j / usage.wall_s,
+        layers_energy_j=layers_j,
+        unexplained_energy_j=None if layers_j is None or energy_j is None else energy_j - layers_j,
+        traced_call_s=table.call_s,
+        outside_s=table.outside_s,
+        backward_s=table.backward_s,
+        peak_flops_per_s=ceilings.flops_per_s if ceilings else None,
+        peak_bytes_per_s=ceilings.bytes_per_s if ceilings else None,
+        dispatch_s=ceilings.dispatch_s if ceilings else None,
+        records=records,
+        **latencies.distribution,
+        **metered_fields(usage, calls),
+    )
+    if unused := unused_gpus(result):
+        counted = " Its idle energy is in the total." if energy_j else ""
+        add_notes(result, [warning("gpu_unused", f"{', '.join(unused)} was not used.{counted}")])
+    return result
+
+
+def _layer_table(timer: Timer, name: str) -> LayerTable:
+    workload = timer.workload
+    calls = max(1, min(_MOST_LAYER_CALLS, int(_LAYER_PASS_S / timer.usual_s)))
     try:
-        if with_layers and source:
-            rows = onnx_nodes.kernel_rows(onnx_steps.runtime(), target.session, source, target.feeds, calls)
-            found["layers"] = _joined_kernels([row | {"model": name} for row in rows], analysis)
-            _note_stray_kernels(target, rows)
-        elif with_layers and target.session is None:
-            found |= _traced(target, calls, name)
-            _join_modules(found["layers"], analysis, type(target.module).__name__)
-    except Exception as error:
-        target.notes.append(f"The layer table is missing ({describe(error)}).")
-    for row in found["layers"]:
-        row["flops_per_s"] = 2 * row["macs"] / row["self_s"] if row.get("macs") and row["self_s"] else None
-    return found
+        with workload.calling():
+            table = workload.runtime.layers(workload.call_on_clean_inputs, calls, name)
+    except Exception as error:  # the timings are worth keeping without the layers
+        workload.runtime.notes.append(warning("layers_missing", f"The layer table is missing ({describe(error)})."))
+        return LayerTable()
+    rows = [
+        dataclasses.replace(row, flops_per_s=2 * row.macs / row.self_s if row.macs and row.self_s else None)
+        for row in table.rows
+    ]
+    return dataclasses.replace(table, rows=rows)
 
 
-def _analysis(target: Target, source: Path | bytes | None) -> Analysis | None:
-    try:
-        if isinstance(source, bytes):
-            import onnx
-
-            return counted(onnx.load_from_string(source), target.feeds)
-        if source:
-            return counted(source, target.feeds)
-        return counted(target.module, Arguments(target.args, target.kwargs))
-    except Exception as error:
-        target.notes.append(f"Its MACs could not be counted ({describe(error)}).")
-        return None
-
-
-@contextlib.contextmanager
-def _without_full_collections() -> Iterator[None]:
-    """One can take longer than the model, and would count as the time of whichever layer it fell in."""
-    thresholds = gc.get_threshold()
-    if thresholds[2] == _NEVER:  # another thread's pass has raised it, and will put it back
-        yield
-        return
-    gc.set_threshold(*thresholds[:2], _NEVER)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-def _traced(target: Target, calls: int, name: str) -> dict[str, Any]:
-    with target.mode(), _without_full_collections():
-        tracer = LayerTracer()
-        try:
-            began = time.perf_counter()
-            for _ in range(calls):
-                if target.changes_inputs:
-                    target.renew_inputs()
-                target.call()
-            ended = time.perf_counter()
-        finally:
-            tracer.detach()
-    trace = tracer.report(began, ended, cut_short=False)
-    target.notes += trace.notes
-    for row in trace.rows:
-        row |= {tag: row[tag] / calls for tag in ("total_s", "self_s", "backward_s") if row.get(tag) is not None}
-        row |= {"calls": max(1, round(row["calls"] / calls)), "macs": row["macs"] and row["macs"] // calls}
-        if target.is_module and row["model"] == trace.rows[0]["model"]:
-            row["is_own"] = True
-    for row in trace.rows:
-        row["model"] = name if row.get("is_own") else row["model"]
-    times = {"traced_call_s": ended - began, "outside_s": trace.outside_s, "backward_s": trace.phases.get("backward")}
-    found = {"layers": trace.rows, "find_layer": tracer.find if trace.rows else None}
-    return found | {tag: time_s and time_s / calls for tag, time_s in times.items() if trace.rows}
-
-
-def _join_modules(rows: list[Row], analysis: Analysis | None, root: str) -> None:
-    """An operator belongs to the nearest module that has a row: a fused or compiled one hides its children."""
-    by_path = {row["layer"]: row for row in rows if row.get("is_own")}
-    if analysis is None or "" not in by_path:
-        return
-    for row in by_path.values():
-        row |= dict.fromkeys(_COUNTS, 0)
-    for operator in analysis._rows("layers"):
-        path = "" if operator["layer"] == root else operator["layer"]
-        while path not in by_path:
-            path = path.rpartition(".")[0]
-        row = by_path[path]
-        row |= {tag: None if None in (row[tag], operator[tag]) else row[tag] + operator[tag] for tag in _COUNTS}
-
-
-def _joined_kernels(rows: list[Row], analysis: Analysis | None) -> list[Row]:
-    """By name; or, for a product that fusion renamed, by its shapes where those leave no doubt."""
-    nodes = {row["layer"]: row for row in analysis._rows("layers")} if analysis else {}
-    names = {row["layer"] for row in rows}
-    by_shapes: dict[Any, list[Row]] = defaultdict(list)
-    for product in nodes.values():
-        if product["macs"] and product["layer"] not in names:
-            by_shapes[product["input_shapes"][0], product["output_shape"]].append(product)
-    for row in rows:
-        node = nodes.get(row["layer"]) or nodes.get(
-            row["layer"].removeprefix("fused ").removesuffix("/MatMulAddFusion")
-        )
-        if node is None and any(kind in row["type"] for kind in ("Conv", "Gemm", "MatMul")):
-            alike = by_shapes.get((row["input_shape"], row["output_shape"]), [])
-            node = alike[0] if len({other["macs"] for other in alike}) == 1 else None
-        row |= {tag: node[tag] for tag in (*_COUNTS, "params")} if node else {}
-    return rows
-
-
-def _note_stray_kernels(target: Target, rows: list[Row]) -> None:
-    on_cpu = [row for row in rows if row["device"] == "cpu"]
-    if on_cpu and (device := onnx_steps.device_of(target.session)) != "cpu":
-        kinds = ", ".join(sorted({row["type"] for row in on_cpu})[:5])
-        target.notes.append(f"{len(on_cpu)} of {len(rows)} kernels fell back from {device} to the CPU ({kinds}).")
+def _with_energy_per_call(row: EnergyRow, calls: int) -> EnergyRow:
+    return dataclasses.replace(row, energy_per_call_j=None if row.energy_j is None else row.energy_j / calls)

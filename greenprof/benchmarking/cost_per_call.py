@@ -1,24 +1,37 @@
-"""Memory and energy over a stretch of repeated calls."""
+"""Memory, CPU time and energy over a stretch of repeated calls."""
 
-import contextlib
 import ctypes
 import gc
 import sys
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from greenprof.benchmarking.timer import BenchmarkOptions, Sampler
-from greenprof.energy.meter import slowest_period_s
-from greenprof.profiling.monitor import Monitor
+from greenprof import clocks
+from greenprof.benchmarking.options import BenchmarkOptions
+from greenprof.benchmarking.timer import Timer
+from greenprof.energy import update_periods
+from greenprof.energy.idle import IdlePowers
+from greenprof.energy.update_periods import UpdatePeriods
+from greenprof.profiling.window import EnergyOptions, Window
+from greenprof.results.records.usage import Usage
 
 _LONGEST_REST_S = 0.4
-_PER_CALL = ("above_idle_j", "energy_estimate_j", "energy_estimate_low_j", "energy_estimate_high_j")
 
 
-def sensor_period_s(options: BenchmarkOptions) -> float | None:
-    """How often the slowest readable sensor updates; None where there is no energy to read."""
-    return slowest_period_s() if options.energy else None
+@dataclass(frozen=True)
+class RepeatedUsage:
+    usage: Usage
+    calls: int
+
+    @property
+    def energy_per_call_j(self) -> float | None:
+        energy_j = self.usage.energy.energy_j
+        return None if energy_j is None else energy_j / self.calls
+
+
+def sensor_periods(options: BenchmarkOptions) -> UpdatePeriods:
+    return update_periods.probe(clocks.current) if options.energy else UpdatePeriods()
 
 
 def let_threads_rest() -> None:
@@ -31,43 +44,33 @@ def let_threads_rest() -> None:
             return
 
 
-@contextlib.contextmanager
-def watched(sampler: Sampler, options: BenchmarkOptions, figures: dict[str, Any]) -> Iterator[None]:
-    """Fills `figures` with the totals over the block."""
-    sampler.target.release_memory()
+def usage_during(
+    make_calls: Callable[[], int],
+    timer: Timer,
+    options: BenchmarkOptions,
+    periods: UpdatePeriods,
+    idle_w: IdlePowers | None = None,
+) -> RepeatedUsage:
+    """`make_calls` does the work, and says how many calls it made."""
+    timer.workload.runtime.release_memory()
     gc.collect(1)
     if sys.platform == "linux":  # the allocator keeps what earlier calls freed, which would hide what a call needs
         getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
-    monitor = Monitor(energy=options.energy, estimate=options.estimate, aligned=True)
+    window = Window(timer.clock, EnergyOptions(options.estimate, idle_w, periods.observed) if options.energy else None)
     try:
-        yield
+        calls = make_calls()
     finally:
-        monitor.stop()
-    figures |= monitor.figures() | {"notes": monitor.notes}
+        window.stop()
+    return RepeatedUsage(window.usage(), calls)
 
 
-def repeated(sampler: Sampler, options: BenchmarkOptions, least_s: float) -> dict[str, Any]:
-    """The figures per call, from a window of its own."""
-    figures: dict[str, Any] = {}
-    with watched(sampler, options, figures):
-        calls, end = 0, time.perf_counter() + least_s
-        while not calls or time.perf_counter() < end:
-            calls += sampler.take()[2]
-    return per_call(figures, calls)
+def usage_alone(timer: Timer, options: BenchmarkOptions, periods: UpdatePeriods) -> RepeatedUsage:
+    """From calls that are not among the samples, for just as long as the sensors need."""
 
+    def make_calls() -> int:
+        calls, end = 0, timer.clock.now() + periods.shortest_window_s
+        while not calls or timer.clock.now() < end:
+            calls += timer.take().calls
+        return calls
 
-def per_call(figures: dict[str, Any], calls: int) -> dict[str, Any]:
-    def shared(total: float | None) -> float | None:
-        return None if total is None else total / calls
-
-    for row in figures["energy"]:
-        row["energy_per_call_j"] = shared(row.get("energy_j"))
-        if "gp.benchmark" in (row.get("fix") or ""):
-            row["fix"] = "Give more iterations or seconds, or leave both out."
-    energy_j = figures.get("energy_j")
-    return (
-        figures
-        | {tag: shared(figures.get(tag)) for tag in _PER_CALL}
-        | {"cpu_per_call_s": shared(figures["cpu_s"]), "energy_per_call_j": shared(energy_j)}
-        | {"power_w": None if energy_j is None else energy_j / figures["wall_s"]}
-    )
+    return usage_during(make_calls, timer, options, periods)

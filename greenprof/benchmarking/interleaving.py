@@ -5,107 +5,127 @@ import math
 import numbers
 import random
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from greenprof.benchmarking import cost_per_call as windows
-from greenprof.benchmarking import latency as timing_figures
-from greenprof.benchmarking import output_error as outputs
-from greenprof.benchmarking.benchmark import assembled
+from greenprof.benchmarking import cost_per_call, latency, output_error
+from greenprof.benchmarking.assembly import Measurements, benchmark_from
+from greenprof.benchmarking.cost_per_call import RepeatedUsage
+from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import Report
-from greenprof.benchmarking.timer import BenchmarkOptions, Sampler, sample, sampler_of
-from greenprof.benchmarking.verdicts import Entry
-from greenprof.benchmarking.workload import Target
-from greenprof.energy.domain_meter import shortest_window_s
+from greenprof.benchmarking.rounds import take_rounds, timer_for
+from greenprof.benchmarking.timer import Timer
+from greenprof.benchmarking.verdicts import Candidate
+from greenprof.benchmarking.workload import Workload
+from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError, describe
+from greenprof.results.comparison import Status
+from greenprof.runtimes.protocol import Runtime
+
+Accuracy = Callable[[Any], float]  # it is given the user's own model
 
 ENERGY_ROUNDS = 4
 
 
-class Contest:
-    def __init__(self, options: BenchmarkOptions, accuracy: Callable[[Any], float] | None, undo: contextlib.ExitStack):
-        if accuracy is not None and not callable(accuracy):
-            raise ArgumentError(f"accuracy must be a function from a candidate to a number, not {accuracy!r:.80}.")
-        self.entries: dict[str, Entry] = {}
-        self.samplers: dict[str, Sampler] = {}
+class Interleaving:
+    """A candidate that fails at any stage drops out with its reason, and the others go on."""
+
+    def __init__(self, options: BenchmarkOptions, accuracy: Accuracy | None, undo: contextlib.ExitStack) -> None:
+        check_accuracy(accuracy)
+        self.candidates: dict[str, Candidate] = {}
+        self.timers: dict[str, Timer] = {}
         self._own_options: dict[str, BenchmarkOptions] = {}
         self._options, self._accuracy, self._undo = options, accuracy, undo
 
-    def enter(self, name: str, build: Callable[[], Any], inputs: Any, options: BenchmarkOptions | None = None) -> None:
-        """Make a candidate and warm it up. It may have options of its own."""
+    def add(self, name: str, load: Callable[[], Runtime], options: BenchmarkOptions | None = None) -> None:
+        """Load a candidate and warm it up. It may have options of its own."""
         options = self._own_options[name] = options or self._options
-        self.entries[name] = Entry(name)
-        with self._contained(name):
-            sampler = sampler_of(Target(build(), inputs, options.device, self._undo), options, self._undo)
-            sampler.warm_up(options)
-            self.samplers[name] = sampler
-            self.entries[name].row |= accuracy_of(self._accuracy, sampler.target) if self._accuracy else {}
+        candidate = self.candidates[name] = Candidate(name)
+        with self._dropped_on_failure(name):
+            timer = self.timers[name] = timer_for(load(), options, self._undo)
+            timer.warm_up(options)
+            if self._accuracy:
+                candidate.accuracy, candidate.reason = accuracy_of(self._accuracy, timer.workload)
 
     def skip(self, name: str, reason: str) -> None:
-        self.entries[name] = Entry(name, row={"status": "skipped", "reason": reason})
+        self.candidates[name] = Candidate(name, status="skipped", reason=reason)
 
-    def run(self, report: Report, options: BenchmarkOptions | None = None) -> list[Entry]:
-        options = options or self._options
-        if len(self.samplers) == 1:
-            with self._contained(next(iter(self.samplers))):
-                sample(list(self.samplers.values()), options, report)
-        elif self.samplers:
-            sample(list(self.samplers.values()), options, report)
-        for name, sampler in list(self.samplers.items()):
-            with self._contained(name):
-                if sampler.error:
-                    raise sampler.error
-        tokens = {name: timing_figures.token_figures(s.target.token_times) for name, s in self.samplers.items()}
-        for name, measured in self._windows(report).items():
-            if (found := self.samplers.get(name)) is None:
+    def run(self, report: Report, options: BenchmarkOptions | None = None) -> list[Candidate]:
+        self._time(options or self._options, report)
+        tokens = {name: latency.token_rates(t.workload.runtime.token_times) for name, t in self.timers.items()}
+        periods = cost_per_call.sensor_periods(self._options)
+        for name, windows in self._windows(periods, report).items():
+            if name not in self.timers:
                 continue
-            entry, window = self.entries[name], measured[-1] | tokens[name]
-            if all(energies := [one["energy_per_call_j"] for one in measured]):
-                entry.energies_j, window["energy_per_call_j"] = energies, statistics.fmean(energies)
-            with self._contained(name):
-                entry.result = assembled(
-                    name, found, self._own_options[name], window | {"accuracy": entry.row.get("accuracy")}, report
-                )
-                entry.times_s = found.times_s
-                entry.row |= outputs.error_between(next(iter(self.samplers.values())).output, found.output)
-        if not self.samplers:
-            reasons = " ".join(f"{name}: {entry.row['reason']}" for name, entry in list(self.entries.items())[:3])
+            candidate, timer = self.candidates[name], self.timers[name]
+            energies_j = [window.energy_per_call_j for window in windows]
+            energy_j = energies_j[-1]
+            if all(energies_j):
+                candidate.energies_j = list(filter(None, energies_j))
+                energy_j = statistics.fmean(candidate.energies_j)
+            with self._dropped_on_failure(name):
+                measured = Measurements(timer, periods, windows[-1], energy_j, tokens[name], candidate.accuracy)
+                candidate.result = benchmark_from(measured, name, self._own_options[name], report)
+                candidate.times_s = timer.times_s
+                candidate.note_error(output_error.between(next(iter(self.timers.values())).output, timer.output))
+        if not self.timers:
+            reasons = " ".join(f"{one.name}: {one.reason}" for one in list(self.candidates.values())[:3])
             raise GreenprofError(f"Every candidate failed. {reasons}")
-        return list(self.entries.values())
+        return list(self.candidates.values())
 
-    def _windows(self, report: Report) -> dict[str, list[dict[str, Any]]]:
-        """A sensor is too slow to follow interleaved calls, so whole windows are interleaved."""
-        period_s = windows.sensor_period_s(self._options)
-        rounds, least_s = (ENERGY_ROUNDS, shortest_window_s(period_s)) if period_s else (1, 0.0)
-        measured: dict[str, list[dict[str, Any]]] = {name: [] for name in self.samplers}
+    def _time(self, options: BenchmarkOptions, report: Report) -> None:
+        timers = dict(self.timers)
+        if len(timers) == 1:
+            with self._dropped_on_failure(*timers):
+                take_rounds(list(timers.values()), options, report)
+        elif timers:
+            take_rounds(list(timers.values()), options, report)
+        for name, timer in timers.items():
+            if timer.error:
+                self._drop(name, timer.error)
+
+    def _windows(self, periods: UpdatePeriods, report: Report) -> dict[str, list[RepeatedUsage]]:
+        """A sensor is too slow to follow interleaved calls, so whole windows are interleaved instead."""
+        rounds = ENERGY_ROUNDS if periods.slowest_s else 1
+        windows: dict[str, list[RepeatedUsage]] = {name: [] for name in self.timers}
         for number in range(rounds):
-            for name in random.Random().sample(list(self.samplers), len(self.samplers)):
-                report(number / rounds, "energy" if period_s else "memory")
-                with self._contained(name):
-                    measured[name].append(windows.repeated(self.samplers[name], self._options, least_s))
-        return measured
+            for name in random.Random().sample(list(self.timers), len(self.timers)):
+                report(number / rounds, "energy" if periods.slowest_s else "memory")
+                with self._dropped_on_failure(name):
+                    windows[name].append(cost_per_call.usage_alone(self.timers[name], self._options, periods))
+        return windows
 
     @contextlib.contextmanager
-    def _contained(self, name: str) -> Any:
+    def _dropped_on_failure(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.samplers.pop(name, None)
-            self.entries[name] = Entry(name, row=outcome_of(error))
+            self._drop(name, error)
+
+    def _drop(self, name: str, error: Exception) -> None:
+        self.timers.pop(name, None)
+        status, reason = outcome_of(error)
+        self.candidates[name] = Candidate(name, status=status, reason=reason)
 
 
-def outcome_of(error: BaseException) -> dict[str, Any]:
-    status = "skipped" if isinstance(error, NotApplicableError | ImportError) else "failed"
-    return {"status": status, "reason": str(error) if isinstance(error, GreenprofError) else describe(error)}
+def outcome_of(error: BaseException) -> tuple[Status, str]:
+    status: Status = "skipped" if isinstance(error, NotApplicableError | ImportError) else "failed"
+    return status, str(error) if isinstance(error, GreenprofError) else describe(error)
 
 
-def accuracy_of(accuracy: Callable[[Any], float], target: Target) -> dict[str, Any]:
+def check_accuracy(accuracy: object) -> None:
+    if accuracy is not None and not callable(accuracy):
+        raise ArgumentError(f"accuracy must be a function from a model to a number, not {accuracy!r:.80}.")
+
+
+def accuracy_of(accuracy: Accuracy, workload: Workload) -> tuple[float | None, str | None]:
+    """The value, or else the reason why it is unknown."""
     try:
-        with target.mode():
-            value: Any = accuracy(target.module if target.is_module else target.given)
+        with workload.calling():
+            value: object = accuracy(workload.runtime.model)
         value = value.item() if hasattr(value, "item") else value
         if not isinstance(value, numbers.Real) or not math.isfinite(value):
             raise ValueError(f"it gave {value!r:.40}")
-        return {"accuracy": float(value)}
-    except Exception as error:
-        return {"reason": f"Its accuracy is unknown ({describe(error)})."}
+        return float(value), None
+    except Exception as error:  # the user's own function
+        return None, f"Its accuracy is unknown ({describe(error)})."

@@ -1,55 +1,117 @@
-"""A sampler's raw times as a benchmark's figures and warnings."""
+"""Raw timings as a benchmark's latency figures, token figures and warnings."""
 
 import itertools
 import statistics
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple, TypedDict
 
 from greenprof.benchmarking.statistics import median_interval, quantile
+from greenprof.results.benchmark import Sample
+from greenprof.results.records import record
+from greenprof.results.records.notes import Note, warning
 from greenprof.results.units import quantity
+from greenprof.runtimes.protocol import TokenTimes
+
+# Interleaving cancels both of these, so a comparison leaves their notes out.
+NOISY, DRIFTING = "noisy_times", "drifting_times"
 
 
-def latency_figures(samples: list[tuple[float, float, int]], items: float) -> dict[str, Any]:
-    times = sorted(time_s for _, time_s, _ in samples)
+class Timing(NamedTuple):
+    began_at: float
+    latency_s: float  # the mean over `calls` calls in a row
+    calls: int
+
+
+class Distribution(TypedDict):
+    median_s: float
+    median_low_s: float | None
+    median_high_s: float | None
+    mean_s: float
+    std_s: float | None
+    min_s: float
+    p90_s: float
+    p95_s: float
+    p99_s: float
+    max_s: float
+
+
+@record
+class Latencies:
+    distribution: Distribution
+    calls: int
+    items_per_s: float
+    samples: Sequence[Sample]
+
+
+@record
+class TokenRates:
+    first_token_s: float
+    inter_token_s: float | None
+    inter_token_p99_s: float | None
+    tokens_per_s: float
+    tokens_per_call: float
+
+
+def summarised(timings: Sequence[Timing], items: float) -> Latencies:
+    times = [timing.latency_s for timing in timings]
     low, high = median_interval(times) or (None, None)
-    return {
-        "median_s": quantile(times, 0.5),
-        "median_low_s": low,
-        "median_high_s": high,
-        "mean_s": statistics.fmean(times),
-        "std_s": statistics.stdev(times) if len(times) > 1 else None,
-        "min_s": times[0],
-        "max_s": times[-1],
-        **{f"p{percent}_s": quantile(times, percent / 100) for percent in (90, 95, 99)},
-        "calls": sum(calls for _, _, calls in samples),
-        "items": float(items),
-        "items_per_s": items / statistics.fmean(times),
-        "samples": [{"time_s": round(at - samples[0][0], 6), "latency_s": s, "calls": n} for at, s, n in samples],
-    }
+    distribution = Distribution(
+        median_s=quantile(times, 0.5),
+        median_low_s=low,
+        median_high_s=high,
+        mean_s=statistics.fmean(times),
+        std_s=statistics.stdev(times) if len(times) > 1 else None,
+        min_s=min(times),
+        p90_s=quantile(times, 0.9),
+        p95_s=quantile(times, 0.95),
+        p99_s=quantile(times, 0.99),
+        max_s=max(times),
+    )
+    samples = [
+        Sample(time_s=round(timing.began_at - timings[0].began_at, 6), latency_s=timing.latency_s, calls=timing.calls)
+        for timing in timings
+    ]
+    return Latencies(
+        distribution=distribution,
+        calls=sum(timing.calls for timing in timings),
+        items_per_s=float(items) / distribution["mean_s"],
+        samples=samples,
+    )
 
 
-def token_figures(calls: list[list[tuple[float, int]]]) -> dict[str, Any]:
+def one_after_another(times_s: Sequence[float]) -> list[Timing]:
+    """For calls that were timed elsewhere, whose starting times are not known."""
+    return [Timing(at, time_s, 1) for at, time_s in zip(itertools.accumulate([0.0, *times_s]), times_s, strict=False)]
+
+
+def token_rates(calls: Sequence[TokenTimes]) -> TokenRates | None:
     calls = [times for times in calls if len(times) > 1]
     if not calls:
-        return {}
-    gaps = sorted(later - earlier for times in calls for (earlier, _), (later, _) in itertools.pairwise(times[1:]))
+        return None
+    gaps = [later - earlier for times in calls for (earlier, _), (later, _) in itertools.pairwise(times[1:])]
     tokens = sum(count for times in calls for _, count in times)
-    return {
-        "first_token_s": statistics.median(times[1][0] - times[0][0] for times in calls),
-        "inter_token_s": statistics.fmean(gaps) if gaps else None,
-        "inter_token_p99_s": quantile(gaps, 0.99) if gaps else None,
-        "tokens_per_s": tokens / sum(times[-1][0] - times[0][0] for times in calls),
-        "tokens_per_call": tokens / len(calls),
-    }
+    return TokenRates(
+        first_token_s=statistics.median(times[1][0] - times[0][0] for times in calls),
+        inter_token_s=statistics.fmean(gaps) if gaps else None,
+        inter_token_p99_s=quantile(gaps, 0.99) if gaps else None,
+        tokens_per_s=tokens / sum(times[-1][0] - times[0][0] for times in calls),
+        tokens_per_call=tokens / len(calls),
+    )
 
 
-def warnings(times: list[float]) -> list[str]:
+def warnings(times: Sequence[float]) -> list[Note]:
     if len(times) < 6:
-        return [f"Only {len(times)} samples were taken, too few for an interval."]
-    notes, ordered, third = [], sorted(times), len(times) // 3
-    if (spread := (quantile(ordered, 0.75) - quantile(ordered, 0.25)) / quantile(ordered, 0.5)) > 0.15:
-        notes.append(f"The times are noisy: their middle half spans {spread:.0%} of the median. Is the machine busy?")
+        text = f"Only {len(times)} samples were taken, which is too few for a confidence interval."
+        return [warning("few_samples", text)]
+    notes, third = [], len(times) // 3
+    if (spread := (quantile(times, 0.75) - quantile(times, 0.25)) / quantile(times, 0.5)) > 0.15:
+        text = (
+            f"The times are noisy: their interquartile range is {spread:.0%} of the median. "
+            "Check whether something else is running on this machine."
+        )
+        notes.append(warning(NOISY, text))
     early, late = median_interval(times[:third]), median_interval(times[-third:])
     if early and late and (late[0] > 1.05 * early[1] or early[0] > 1.05 * late[1]):
         first, last = (quantity(statistics.median(part), "s") for part in (times[:third], times[-third:]))
-        notes.append(f"The times drift, from {first} at the start to {last} at the end.")
+        notes.append(warning(DRIFTING, f"The times drift, from {first} at the start to {last} at the end."))
     return notes

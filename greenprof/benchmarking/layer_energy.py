@@ -1,77 +1,92 @@
 """Each layer's energy, measured by repeating it for long enough that a slow counter can see it."""
 
 import contextlib
+import dataclasses
 import sys
-import time
-from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from greenprof.benchmarking.differences import sensors_in
 from greenprof.benchmarking.progress_bar import Report
-from greenprof.benchmarking.workload import Target
-from greenprof.energy.domain_meter import shortest_window_s
+from greenprof.benchmarking.workload import Workload
+from greenprof.clocks import Clock
+from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.errors import describe
-from greenprof.profiling.monitor import Monitor
-from greenprof.results.schema import Row
+from greenprof.profiling.window import EnergyOptions, Window
+from greenprof.results.records.energy import EnergyUse, sensors_in
+from greenprof.results.records.layers import LayerRow
+from greenprof.results.records.notes import warning
+from greenprof.runtimes.protocol import LayerTable
 from greenprof.system.torch_devices import synchronize
 from greenprof.tracing.leaf_calls import LeafCall, LeafRecorder
-from greenprof.tracing.module_index import Layer
 
 DEFAULT_BUDGET_S = 60.0
 _BURST_S = 0.02  # of queued work, between waits for a GPU
+_MISSING = "layer_energy_missing"
+
+
+class _Cost(NamedTuple):
+    """Of one call."""
+
+    energy_j: float
+    uncertainty_j: float
+    time_s: float
 
 
 def measure(
-    target: Target, find: Callable[[Any], Layer | None], whole: Row, budget_s: float, period_s: float, report: Report
-) -> dict[str, Any]:
-    """Fills the rows of the layers that `find` knows, the slowest first, and gives the totals."""
-    began = time.perf_counter()
-    recorder = LeafRecorder(find)
-    with contextlib.closing(recorder), target.mode():
-        target.renew_inputs()
-        target.call()
-    calls = sorted(recorder.calls.values(), key=lambda call: -sum(layer.self_s for layer in call.uses))
-    shortest_s = shortest_window_s(period_s)
-    window_s = max(shortest_s, min(10 * period_s, 0.8 * budget_s / max(1, len(calls)) - period_s), 0.25)
-    figures: dict[LeafCall, tuple[float, float, float]] = {}
+    workload: Workload, table: LayerTable, whole: EnergyUse, periods: UpdatePeriods, budget_s: float, report: Report
+) -> tuple[Sequence[LayerRow], float | None]:
+    """The table's rows with their energies, and the sum of those. The slowest layers are measured first."""
+    notes, now = workload.runtime.notes, workload.clock.now
+    if table.row_of is None or not whole.energy_j or periods.slowest_s is None:
+        cause = "no sensor gave a reading" if table.row_of else "only torch modules can be repeated on their own"
+        notes.append(warning(_MISSING, f"Energy by layer was not measured, because {cause}."))
+        return table.rows, None
+    give_up_at = now() + budget_s
+    recorder = LeafRecorder(table.row_of)
+    with contextlib.closing(recorder), workload.calling():
+        workload.renew_inputs()
+        workload.call()
+    calls = sorted(recorder.calls.values(), key=lambda call: -sum(table.rows[row].self_s for row in call.uses))
+    affordable_s = 0.8 * budget_s / max(1, len(calls)) - periods.slowest_s
+    window_s = max(periods.shortest_window_s, min(10 * periods.slowest_s, affordable_s), 0.25)
+    costs: dict[LeafCall, _Cost] = {}
     problems: Counter[str] = Counter()
     for number, call in enumerate(calls):
         report(number / len(calls), "energy by layer")
-        if time.perf_counter() - began + window_s > budget_s:
-            problems[f"the budget of {budget_s:g} s ran out; give layer_energy= more seconds"] += 1
+        if now() + window_s > give_up_at:
+            problems[f"the budget of {budget_s:g} s ran out; set layer_energy to a larger number of seconds"] += 1
             continue
         try:
-            figures[call] = _replayed(call, window_s, period_s, whole, target)
-        except Exception as error:
+            costs[call] = _replayed(call, workload, window_s, periods, whole)
+        except Exception as error:  # the user's layer may not bear being called on its own
             problems[f"{type(call.module).__name__}: {describe(error)}"] += 1
-    target.notes += [f"{n} distinct layers have no energy ({problem})." for problem, n in problems.most_common(3)]
-    target.notes += recorder.notes
-    return _totals(calls, figures, whole["energy_per_call_j"])
+    for problem, count in problems.most_common(3):
+        notes.append(warning(_MISSING, f"The energy of {count} distinct layers is unknown ({problem})."))
+    notes += recorder.notes
+    return _with_energies(table.rows, calls, costs)
 
 
-def _replayed(
-    call: LeafCall, window_s: float, period_s: float, whole: Row, target: Target
-) -> tuple[float, float, float]:
-    """Joules, their uncertainty, and seconds, for one call."""
-    mode = target.mode() if target.module is not None else sys.modules["torch"].no_grad()
-    with mode, call.replaying() as replay:
-        count, elapsed_s = _repeated(replay, 1, max(period_s, _BURST_S))  # power takes a moment to settle
-        monitor = Monitor(energy=True, estimate=False, aligned=True)
+def _replayed(call: LeafCall, workload: Workload, window_s: float, periods: UpdatePeriods, whole: EnergyUse) -> _Cost:
+    clock = workload.clock
+    with sys.modules["torch"].no_grad(), workload.calling(), call.replaying() as replay:
+        settling_s = max(periods.slowest_s or 0.0, _BURST_S)  # power takes a moment to follow the work
+        count, elapsed_s = _repeated(replay, 1, settling_s, clock)
+        window = Window(clock, EnergyOptions(estimate=False, steady_periods=periods.observed))
         try:
-            count, _ = _repeated(replay, max(1, int(_BURST_S * count / elapsed_s)), window_s)
+            count, _ = _repeated(replay, max(1, int(_BURST_S * count / elapsed_s)), window_s, clock)
         finally:
-            monitor.stop()
-    window = monitor.figures()
-    if sensors_in(window["energy"]) != sensors_in(whole["energy"]):
+            window.stop()
+    usage = window.usage()
+    if usage.energy.energy_j is None or sensors_in(usage.energy.domains) != sensors_in(whole.domains):
         raise RuntimeError("not every sensor gave a reading")
-    doubt_j = sum(row["uncertainty_j"] for row in window["energy"] if row["counted"])
-    return window["energy_j"] / count, doubt_j / count, window["wall_s"] / count
+    uncertainty_j = sum(row.uncertainty_j or 0.0 for row in usage.energy.domains if row.counted)
+    return _Cost(usage.energy.energy_j / count, uncertainty_j / count, usage.wall_s / count)
 
 
-def _repeated(replay: Callable[[], Any], burst: int, least_s: float) -> tuple[int, float]:
-    began, count = time.perf_counter(), 0
-    while (elapsed_s := time.perf_counter() - began) < least_s or not count:
+def _repeated(replay: Callable[[], object], burst: int, least_s: float, clock: Clock) -> tuple[int, float]:
+    began, count = clock.now(), 0
+    while (elapsed_s := clock.now() - began) < least_s or not count:
         for _ in range(burst):
             replay()
         synchronize()
@@ -79,15 +94,23 @@ def _repeated(replay: Callable[[], Any], burst: int, least_s: float) -> tuple[in
     return count, elapsed_s
 
 
-def _totals(calls: list[LeafCall], figures: dict[LeafCall, tuple[float, float, float]], whole_j: float) -> Row:
-    unfinished = {layer for call in calls if call not in figures for layer in call.uses}
-    sums: dict[Layer, list[float]] = {}
-    for call, values in figures.items():
-        for layer in call.uses.keys() - unfinished:
-            before = sums.get(layer, [0.0] * 3)
-            sums[layer] = [total + value * call.uses[layer] for total, value in zip(before, values, strict=True)]
-    for layer, (energy_j, doubt_j, time_s) in sums.items():
-        if layer.row is not None:
-            layer.row |= {"energy_per_call_j": energy_j, "uncertainty_j": doubt_j, "power_w": energy_j / time_s}
-    layers_j = sum(energy_j for energy_j, _, _ in sums.values())
-    return {"layers_energy_j": layers_j, "unexplained_energy_j": whole_j - layers_j} if sums else {}
+def _with_energies(
+    rows: Sequence[LayerRow], calls: Sequence[LeafCall], costs: Mapping[LeafCall, _Cost]
+) -> tuple[Sequence[LayerRow], float | None]:
+    """A layer gets a figure only if every one of its distinct calls was measured."""
+    calls_by_row: dict[int, list[LeafCall]] = defaultdict(list)
+    for call in calls:
+        for number in call.uses:
+            calls_by_row[number].append(call)
+    filled, energies_j = list(rows), []
+    for number, own in calls_by_row.items():
+        if all(call in costs for call in own):
+            energy_j = sum(costs[call].energy_j * call.uses[number] for call in own)
+            filled[number] = dataclasses.replace(
+                rows[number],
+                energy_per_call_j=energy_j,
+                uncertainty_j=sum(costs[call].uncertainty_j * call.uses[number] for call in own),
+                power_w=energy_j / sum(costs[call].time_s * call.uses[number] for call in own),
+            )
+            energies_j.append(energy_j)
+    return filled, sum(energies_j) if energies_j else None

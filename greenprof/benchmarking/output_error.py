@@ -1,66 +1,43 @@
-"""The arrays in a call's inputs or outputs: copies of them, and how far two sets are apart."""
+"""How far a candidate's output is from the baseline's."""
 
-import copy
-import dataclasses
+from __future__ import annotations
+
 import numbers
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeGuard
 
-from greenprof.results.schema import Row
+from greenprof import nested
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
-def is_array(value: Any) -> bool:
-    return hasattr(type(value), "shape") and hasattr(type(value), "dtype")
+    Numbers = NDArray[Any]  # of whatever numeric type the model gives
 
-
-def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
-    if (
-        is_array(value)
-        or isinstance(value, numbers.Number)
-        or (depth < 6 and isinstance(value, list | tuple) and len(value) > 64 and isinstance(value[0], numbers.Number))
-    ):
-        yield value
-    elif depth < 6:
-        if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
-            value = vars(value)
-        for item in value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ():
-            yield from leaves(item, depth + 1)
+_LARGEST = 1e299  # an overflow to infinity could not be saved as JSON
 
 
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """A copy of nested lists, tuples and dicts, with `function` applied to each array."""
-    if is_array(value):
-        return function(value)
-    if type(value) is dict:
-        return {key: mapped(function, item) for key, item in value.items()}
-    return type(value)(mapped(function, item) for item in value) if type(value) in (list, tuple) else value
+@dataclass(frozen=True)
+class OutputError:
+    """`relative` is the largest error over the largest value, in the output where that is worst."""
+
+    max_abs: float | None = None
+    mean_abs: float | None = None
+    relative: float | None = None
+    problem: str | None = None
+    is_broken: bool = False
 
 
-def copied(value: Any) -> Any:
-    """One array given twice stays one array: self-attention takes a faster path then."""
-    copies: dict[int, Any] = {}
-
-    def copy_of(array: Any) -> Any:
-        if id(array) not in copies:
-            is_tensor = hasattr(array, "detach")
-            copies[id(array)] = (
-                array.detach().clone().requires_grad_(array.requires_grad) if is_tensor else copy.copy(array)
-            )
-        return copies[id(array)]
-
-    return mapped(copy_of, value)
-
-
-def as_numbers(value: Any) -> list[Any]:
-    """Each numeric leaf as a numpy array of its own."""
+def as_numbers(value: object) -> list[Numbers]:
+    """Each numeric leaf as a NumPy array of its own."""
     import numpy as np
 
     arrays = []
-    for leaf in leaves(value):
+    for leaf in nested.leaves(value, _is_numeric):
         try:
-            if hasattr(leaf, "detach"):
-                leaf = leaf.detach().cpu()
-                leaf = (leaf.float() if leaf.is_floating_point() and leaf.element_size() < 4 else leaf).numpy()
+            if nested.is_tensor(leaf):
+                tensor = leaf.detach().cpu()
+                leaf = (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
             if (array := np.array(leaf)).dtype.kind in "biufc":
                 arrays.append(array)
         except (TypeError, ValueError, RuntimeError):  # sparse, quantised or ragged
@@ -68,35 +45,37 @@ def as_numbers(value: Any) -> list[Any]:
     return arrays
 
 
-def are_equal(first: Any, second: Any) -> bool:
+def are_equal(first: object, second: object) -> bool:
     import numpy as np
 
     ours, theirs = as_numbers(first), as_numbers(second)
     return len(ours) == len(theirs) and all(np.array_equal(a, b, True) for a, b in zip(ours, theirs, strict=True))
 
 
-def error_between(reference: list[Any], arrays: list[Any]) -> Row:
-    """`relative_error` is the largest error over the largest value, in the output where that is worst."""
+def between(reference: Sequence[Numbers], arrays: Sequence[Numbers]) -> OutputError:
     import numpy as np
 
     if not reference or not arrays:
-        return {}
+        return OutputError()
     if [np.squeeze(a).shape for a in reference] != [np.squeeze(a).shape for a in arrays]:
-        return {"reason": "Its output has other shapes than the baseline's."}
+        return OutputError(problem="Its output has different shapes from the baseline's, so they were not compared.")
     worst = relative = total = 0.0
-    for expected, actual in zip(reference, arrays, strict=True):
-        expected, actual = (np.squeeze(a).astype(np.result_type(a, np.float64)) for a in (expected, actual))
+    for pair in zip(reference, arrays, strict=True):
+        expected, actual = (np.squeeze(array).astype(np.result_type(array, np.float64)) for array in pair)
         finite = np.isfinite(expected)
         if not np.isfinite(actual[finite]).all() or not np.array_equal(expected[~finite], actual[~finite], True):
-            return {"acceptable": False, "reason": "Its output holds NaN or infinity where the baseline's does not."}
+            return OutputError(
+                problem="Its output holds NaN or infinity where the baseline's does not.", is_broken=True
+            )
         errors = np.abs(actual[finite] - expected[finite])
-        error, total = float(errors.max(initial=0)), total + float(errors.sum())
-        worst, relative = max(worst, error), max(relative, error / (np.abs(expected[finite]).max(initial=0) or 1))
+        largest = float(errors.max(initial=0))
+        worst, total = max(worst, largest), total + float(errors.sum())
+        relative = max(relative, largest / float(np.abs(expected[finite]).max(initial=0) or 1))
     mean = total / (sum(array.size for array in reference) or 1)
-    found = {"max_abs_error": worst, "mean_abs_error": mean, "relative_error": float(relative)}
-    return {tag: min(value, 1e299) for tag, value in found.items()}
+    return OutputError(min(worst, _LARGEST), min(mean, _LARGEST), min(relative, _LARGEST))
 
 
-def described(value: Any) -> str | None:
-    shapes = ["×".join(map(str, leaf.shape)) or "scalar" for leaf in leaves(value) if is_array(leaf)]
-    return ", ".join(shapes[:8]) or None
+def _is_numeric(value: object) -> TypeGuard[object]:
+    """A long list of numbers is taken as one array."""
+    is_long_list = isinstance(value, list | tuple) and len(value) > 64 and isinstance(value[0], numbers.Number)
+    return is_long_list or nested.is_array(value) or isinstance(value, numbers.Number)

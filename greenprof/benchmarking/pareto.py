@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import METRICS
-from greenprof.results.schema import Row
 
 
 def cost(row: Row, tag: str) -> float:

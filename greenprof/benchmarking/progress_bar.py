@@ -23,7 +23,7 @@ def progress(title: str) -> Iterator[Report]:
     if not _has_audience() or not _outermost.acquire(blocking=False):
         yield lambda share, step: None
         return
-    bar: Any = None
+    bar: Any = None  # its class is made below
     next_at = time.perf_counter() + SHOW_AFTER_S
 
     def report(share: float, step: str) -> None:

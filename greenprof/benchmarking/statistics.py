@@ -4,17 +4,19 @@ import functools
 import math
 import statistics
 from collections.abc import Sequence
+from typing import Literal
 
 Interval = tuple[float, float]
+Judgement = Literal["above", "below", "same", "unclear"]  # how a ratio stands to 1
 
 # Student's t at 97.5%, for 1 to 9 degrees of freedom.
 _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
 
 
-def quantile(ordered: Sequence[float], share: float) -> float:
-    position = share * (len(ordered) - 1)
-    low, high = ordered[math.floor(position)], ordered[math.ceil(position)]
-    return low + (high - low) * (position % 1)
+def quantile(values: Sequence[float], share: float) -> float:
+    import numpy
+
+    return float(numpy.quantile(values, share))
 
 
 def median_interval(values: Sequence[float]) -> Interval | None:
@@ -50,11 +52,13 @@ def mean_interval(values: Sequence[float]) -> Interval | None:
     return statistics.fmean(values) - margin, statistics.fmean(values) + margin
 
 
-def verdict(ratio: float, interval: Interval | None, *, above: str, below: str) -> str:
+def judge(ratio: float, interval: Interval | None) -> Judgement:
     """A difference needs an interval that excludes 1, and a size that matters."""
     if interval is None:
         return "unclear"
     low, high = interval
     if low >= 1 / 1.02 and high <= 1.02:
         return "same"
-    return above if low > 1 and ratio > 1.01 else below if high < 1 and ratio < 1 / 1.01 else "unclear"
+    if low > 1 and ratio > 1.01:
+        return "above"
+    return "below" if high < 1 and ratio < 1 / 1.01 else "unclear"

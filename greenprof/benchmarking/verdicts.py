@@ -1,129 +1,198 @@
 """Builds a `Comparison` from results, and from paired rounds where there are any."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from greenprof.benchmarking import differences
-from greenprof.benchmarking.statistics import Interval, mean_interval, paired_ratio, verdict
+from greenprof.benchmarking.output_error import OutputError
+from greenprof.benchmarking.statistics import Interval, Judgement, judge, mean_interval, paired_ratio
 from greenprof.errors import ArgumentError
-from greenprof.results.comparison import Comparison
-from greenprof.results.result import now
-from greenprof.results.schema import Row
+from greenprof.results.analysis import Analysis
+from greenprof.results.benchmark import Benchmark
+from greenprof.results.comparison import (
+    CandidateRow,
+    Comparable,
+    Comparison,
+    ComparisonRecords,
+    EnergyVerdict,
+    Status,
+    Verdict,
+)
+from greenprof.results.metered import Metered, measured_energy_j, sensors_of
+from greenprof.results.records.notes import Note, warning
+from greenprof.results.result import Result
+from greenprof.results.run import Run
+
+Aim = Literal["time", "energy"]
 
 # One function timed twice, one after the other, differs from itself by up to about this on a shared machine.
 UNPAIRED_ALLOWANCE = 1.2
 
+_SPEED: dict[Judgement, Verdict] = {"above": "faster", "below": "slower", "same": "same", "unclear": "unclear"}
+_ENERGY: dict[Judgement, EnergyVerdict] = {"above": "more", "below": "less", "same": "same", "unclear": "unclear"}
+
 
 @dataclass
-class Entry:
-    """One candidate. Without a result it failed or was skipped, and `row` says why."""
+class Candidate:
+    """Filled in as it is measured. Without a result it failed or was skipped, and `reason` says why."""
 
     name: str
-    result: Any = None
-    row: Row = field(default_factory=dict)
+    result: Comparable | None = None
+    status: Status = "ok"
+    reason: str | None = None
+    is_acceptable: bool = True
+    accuracy: float | None = None
+    error: OutputError = dataclasses.field(default_factory=OutputError)
+    code: str | None = None
     times_s: Sequence[float] = ()  # by round
     energies_j: Sequence[float] = ()  # per call, by round
 
+    def note_error(self, error: OutputError) -> None:
+        self.error, self.reason = error, error.problem or self.reason
+        self.is_acceptable = not error.is_broken
 
-def of_results(results: dict[str, Any], name: str | None = None) -> Comparison:
-    kinds = {result._kind for result in results.values()}
-    if not kinds <= {"run", "benchmark"} and kinds != {"analysis"}:
+
+def of_results(results: Mapping[str, Result], name: str | None = None) -> Comparison:
+    members = {label: result for label, result in results.items() if isinstance(result, Comparable)}
+    kinds = {result.kind for result in results.values()}
+    if len(members) < len(results) or ("analysis" in kinds and len(kinds) > 1):
         raise ArgumentError(f"Compare runs and benchmarks, or analyses; these are: {', '.join(sorted(kinds))}.")
-    notes = differences.warnings(results)
+    notes = differences.warnings(members)
     if "run" in kinds:
-        notes.insert(0, "Single runs give no interval, and so no verdict. For one, give gp.compare the functions.")
+        text = (
+            "Each run was measured once, so there is no interval and no verdict. "
+            "To get both, pass the functions themselves to gp.compare."
+        )
+        notes.insert(0, warning("single_runs", text))
     elif "benchmark" in kinds:
-        notes.insert(0, "These were not interleaved, so each interval is widened by 20% for the machine's drift.")
+        text = "These were measured at different times, so each interval is widened by 20% to allow for drift."
+        notes.insert(0, warning("not_interleaved", text))
     if len(kinds) > 1:
-        notes.append("A run is a whole block, and a benchmark is one call.")
-    entries = [Entry(label, result) for label, result in results.items()]
-    for entry in entries:
-        if (status := getattr(entry.result, "status", "ok")) != "ok":
-            entry.row = {"acceptable": False, "reason": f"Its status is {status}: it did not do all its work."}
-    return build(entries, name, notes)
+        notes.append(
+            warning("mixed_kinds", "A run's figures are for a whole block, and a benchmark's are for one call.")
+        )
+    candidates = [Candidate(label, result) for label, result in members.items()]
+    for candidate in candidates:
+        if isinstance(run := candidate.result, Run) and run.status != "ok":
+            candidate.is_acceptable = False
+            candidate.reason = f"Its status is {run.status}, so it did not do all of its work."
+    return build(candidates, name, notes)
 
 
 def build(
-    entries: list[Entry], name: str | None, notes: list[str], *, goal: str | None = None, aim: str = "time"
+    candidates: Sequence[Candidate],
+    name: str | None,
+    notes: Sequence[Note],
+    *,
+    goal: str | None = None,
+    aim: Aim = "time",
 ) -> Comparison:
-    measured = [entry for entry in entries if entry.result is not None]
-    baseline = measured[0]
-    rows = [_row(entry, baseline) for entry in entries]
-    changes = (differences.layer_changes(e.name, baseline.result, e.result) for e in measured[1:])
-    return Comparison._from(
-        {
-            "name": name or " vs ".join(entry.name for entry in entries[:3]) + (" vs …" if entries[3:] else ""),
-            "created": now(),
-            "notes": notes,
-            "baseline": baseline.name,
-            "best": _best(rows, baseline.name, aim),
-            "rounds": len(baseline.times_s) or None,
-            "goal": goal,
-            "table": rows,
-            "layers": [row for change in changes for row in change],
-            "results": {entry.name: entry.result for entry in measured},
-        }
+    results = {one.name: one.result for one in candidates if one.result is not None}
+    baseline = next(one for one in candidates if one.result is not None)
+    rows = [_row(one, baseline) for one in candidates]
+    changes = [
+        change
+        for label, result in list(results.items())[1:]
+        for change in differences.layer_changes(label, results[baseline.name], result)
+    ]
+    names = [one.name for one in candidates[:3]] + (["…"] if candidates[3:] else [])
+    return Comparison(
+        name=name or " vs ".join(names),
+        baseline=baseline.name,
+        best=_best(rows, baseline.name, aim),
+        rounds=len(baseline.times_s) or None,
+        goal=goal,
+        records=ComparisonRecords(table=rows, layers=changes, results=results, note_details=notes),
     )
 
 
-def _row(entry: Entry, baseline: Entry) -> Row:
-    row: Row = {"name": entry.name, "status": "ok", "acceptable": entry.result is not None}
-    if entry.result is None:
-        return row | entry.row
-    row |= differences.figures_of(entry.result)
-    reference = differences.figures_of(baseline.result)
-    if entry is baseline:
-        row |= {"verdict": "baseline", "speedup": 1.0 if row["median_s"] else None}
-        row |= {"energy_verdict": "baseline", "energy_ratio": 1.0} if row["energy_per_call_j"] else {}
-        return row | entry.row
-    if row["median_s"] and reference["median_s"]:
-        ratio, interval = reference["median_s"] / row["median_s"], _unpaired(baseline.result, entry.result)
-        if entry.times_s:
-            ratio, interval = paired_ratio(baseline.times_s, entry.times_s)
-        row |= _judged("speedup", ratio, interval) | {
-            "verdict": verdict(ratio, interval, above="faster", below="slower")
-        }
-    is_alike = differences.sensors_of(entry.result) == differences.sensors_of(baseline.result)
-    if row["energy_per_call_j"] and reference["energy_per_call_j"] and is_alike:
-        ratio, interval = row["energy_per_call_j"] / reference["energy_per_call_j"], None
-        logs = [math.log(a / b) for a, b in zip(entry.energies_j, baseline.energies_j, strict=False) if a and b]
+def conclusion(row: CandidateRow) -> str:
+    """A row's verdict in plain words."""
+    if row.status != "ok":
+        return row.status
+    if row.verdict in ("faster", "slower") and row.speedup:
+        factor = max(row.speedup, 1 / row.speedup)
+        return f"{factor:.2f}× {row.verdict}" if factor >= 1.2 else f"{factor - 1:.0%} {row.verdict}"
+    return "the same, within 2%" if row.verdict == "same" else row.verdict or ""
+
+
+def _row(candidate: Candidate, baseline: Candidate) -> CandidateRow:
+    row = _own_figures(candidate)
+    if candidate.result is None or baseline.result is None:
+        return row
+    if candidate is baseline:
+        row = dataclasses.replace(row, verdict="baseline", speedup=1.0 if row.median_s else None)
+        return dataclasses.replace(row, energy_verdict="baseline", energy_ratio=1.0) if row.energy_per_call_j else row
+    reference = _own_figures(baseline)
+    if row.median_s and reference.median_s:
+        ratio, interval = reference.median_s / row.median_s, _unpaired_interval(baseline.result, candidate.result)
+        if candidate.times_s:
+            ratio, interval = paired_ratio(baseline.times_s, candidate.times_s)
+        low, high = interval or (None, None)
+        verdict = _SPEED[judge(ratio, interval)]
+        row = dataclasses.replace(row, speedup=ratio, speedup_low=low, speedup_high=high, verdict=verdict)
+    is_alike = sensors_of(candidate.result) == sensors_of(baseline.result)
+    if row.energy_per_call_j and reference.energy_per_call_j and is_alike:
+        ratio, interval = row.energy_per_call_j / reference.energy_per_call_j, None
+        logs = [math.log(a / b) for a, b in zip(candidate.energies_j, baseline.energies_j, strict=False)]
         if bounds := mean_interval(logs):
-            ratio, interval = math.exp(sum(logs) / len(logs)), (math.exp(bounds[0]), math.exp(bounds[1]))
-        row |= _judged("energy_ratio", ratio, interval)
-        row["energy_verdict"] = verdict(ratio, interval, above="more", below="less")
-    return row | entry.row
+            ratio, interval = math.exp(statistics.fmean(logs)), (math.exp(bounds[0]), math.exp(bounds[1]))
+        low, high = interval or (None, None)
+        row = dataclasses.replace(row, energy_ratio=ratio, energy_ratio_low=low, energy_ratio_high=high)
+        row = dataclasses.replace(row, energy_verdict=_ENERGY[judge(ratio, interval)])
+    return row
 
 
-def _judged(tag: str, ratio: float, interval: Interval | None) -> Row:
-    return {tag: ratio} | ({f"{tag}_low": interval[0], f"{tag}_high": interval[1]} if interval else {})
+def _own_figures(candidate: Candidate) -> CandidateRow:
+    result = candidate.result
+    row = CandidateRow(
+        name=candidate.name,
+        status=candidate.status,
+        reason=candidate.reason,
+        acceptable=candidate.is_acceptable and result is not None,
+        max_abs_error=candidate.error.max_abs,
+        relative_error=candidate.error.relative,
+        code=candidate.code,
+    )
+    if isinstance(result, Analysis):
+        row = dataclasses.replace(row, params=result.params, model_bytes=result.param_bytes, macs=result.macs)
+        return dataclasses.replace(row, flops=result.flops, peak_activation_bytes=result.peak_activation_bytes)
+    if isinstance(result, Metered):
+        row = dataclasses.replace(
+            row,
+            items_per_s=result.items_per_s,
+            peak_rss_bytes=result.peak_rss_bytes,
+            peak_rss_delta_bytes=result.peak_rss_delta_bytes,
+            peak_allocated_bytes=sum(gpu.peak_allocated_bytes or 0 for gpu in result.records.gpus) or None,
+            energy_per_call_j=measured_energy_j(result),
+        )
+    if isinstance(result, Benchmark):
+        row = dataclasses.replace(row, median_s=result.median_s, mean_s=result.mean_s, p95_s=result.p95_s)
+        row = dataclasses.replace(row, p99_s=result.p99_s, accuracy=result.accuracy)
+        return dataclasses.replace(row, params=result.params, model_bytes=result.model_bytes, macs=result.macs)
+    return dataclasses.replace(row, median_s=result.wall_s) if isinstance(result, Run) else row
 
 
-def _unpaired(baseline: Any, result: Any) -> Interval | None:
-    if not all(getattr(one, "median_low_s", None) and one.median_high_s for one in (baseline, result)):
+def _unpaired_interval(baseline: Comparable, result: Comparable) -> Interval | None:
+    if not isinstance(baseline, Benchmark) or not isinstance(result, Benchmark):
+        return None
+    if not (baseline.median_low_s and baseline.median_high_s and result.median_low_s and result.median_high_s):
         return None
     low, high = baseline.median_low_s / result.median_high_s, baseline.median_high_s / result.median_low_s
     return low / UNPAIRED_ALLOWANCE, high * UNPAIRED_ALLOWANCE
 
 
-def _best(rows: list[Row], baseline: str, aim: str) -> str:
+def _best(rows: Sequence[CandidateRow], baseline: str, aim: Aim) -> str:
     """The baseline stays best until another is shown to beat it, wherever intervals can show that."""
-    usable = [row for row in rows if row["acceptable"]]
+    usable = [row for row in rows if row.acceptable]
     if aim == "energy":
-        better = [row for row in usable if row.get("energy_verdict") == "less"]
-        return min(better, key=lambda row: row["energy_ratio"], default={"name": baseline})["name"]
-    if any(row.get("speedup_low") for row in rows):
-        better = [row for row in usable if row.get("verdict") == "faster"]
-        return max(better, key=lambda row: row["speedup"], default={"name": baseline})["name"]
-    return min(usable, key=lambda row: row["median_s"] or row["flops"] or 0, default={"name": baseline})["name"]
-
-
-def conclusion(row: Row) -> str:
-    """A row's verdict in plain words."""
-    if row["status"] != "ok" or row["verdict"] in (None, "baseline"):
-        return row["status"] if row["status"] != "ok" else row["verdict"] or ""
-    factor = max(row["speedup"], 1 / row["speedup"])
-    if row["verdict"] in ("faster", "slower"):
-        return f"{factor:.2f}× {row['verdict']}" if factor >= 1.2 else f"{factor - 1:.0%} {row['verdict']}"
-    return "the same, within 2%" if row["verdict"] == "same" else "unclear"
+        costs = {row.name: row.energy_ratio or 0.0 for row in usable if row.energy_verdict == "less"}
+    elif any(row.speedup_low for row in rows):
+        costs = {row.name: -(row.speedup or 0.0) for row in usable if row.verdict == "faster"}
+    else:
+        costs = {row.name: row.median_s or row.flops or 0.0 for row in usable}
+    return min(costs, key=costs.__getitem__, default=baseline)

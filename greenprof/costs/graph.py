@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from greenprof.errors import FileError
-from greenprof.results.notes import Note, info
-from greenprof.results.schema import Shape
+from greenprof.results.records import Shape
+from greenprof.results.records.notes import Note, info
 
 MAX_NODES = 1_000_000
 MAX_NESTING = 30

@@ -1,4 +1,4 @@
-"""Time per kernel, from ONNX Runtime's own profiler."""
+"""Time per kernel from ONNX Runtime's own profiler, joined to the static counts."""
 
 import json
 import math
@@ -8,49 +8,90 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from greenprof.results.schema import Row
+from greenprof.results.analysis import Analysis, NodeRow
+from greenprof.results.records import Shape
+from greenprof.results.records.layers import LayerRow
+from greenprof.runtimes.recipes import onnx_steps
+from greenprof.runtimes.recipes.onnx_steps import Feeds, Session, Source
+
+Event = dict[str, Any]  # an entry in the JSON that ONNX Runtime's profiler writes
+
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 
-def kernel_rows(runtime: Any, session: Any, source: Path | bytes, feeds: dict[str, Any], calls: int) -> list[Row]:
-    """A row per kernel for one call. Profiling can only be asked for when a session is made, so this makes a twin."""
-    options, original = runtime.SessionOptions(), session.get_session_options()
+def rows(
+    session: Session, source: Source, feeds: Feeds, calls: int, model: str, analysis: Analysis | None
+) -> list[LayerRow]:
+    """A row per kernel, for one call."""
+    by_name: dict[str, list[Event]] = defaultdict(list)
+    for event in _profile(session, source, feeds, calls + 1):
+        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
+            by_name[event["name"].removesuffix("_kernel_time")].append(event)
+    nodes = _Nodes(analysis, set(by_name))
+    return [_row(model, name, events, calls + 1, nodes) for name, events in by_name.items()]
+
+
+def _profile(session: Session, source: Source, feeds: Feeds, calls: int) -> list[Event]:
+    """Profiling can be asked for only when a session is made, so this makes a second one with the same settings."""
+    ort = onnx_steps.runtime()
+    options, original = ort.SessionOptions(), session.get_session_options()
     for setting in ("intra_op_num_threads", "inter_op_num_threads", "graph_optimization_level", "execution_mode"):
         setattr(options, setting, getattr(original, setting))
+    settings = session.get_provider_options()
+    providers = [
+        (name, {key: value for key, value in settings[name].items() if key == "device_id"})
+        for name in session.get_providers()
+    ]
     with tempfile.TemporaryDirectory() as folder:
         options.enable_profiling, options.log_severity_level = True, 3
         options.profile_file_prefix = str(Path(folder) / "profile")
-        settings = session.get_provider_options()
-        providers = [
-            (name, {k: v for k, v in settings[name].items() if k == "device_id"}) for name in session.get_providers()
-        ]
-        twin = runtime.InferenceSession(source if isinstance(source, bytes) else str(source), options, providers)
-        for _ in range(calls + 1):
+        twin = ort.InferenceSession(source if isinstance(source, bytes) else str(source), options, providers)
+        for _ in range(calls):
             twin.run(None, feeds)
-        events = json.loads(Path(twin.end_profiling()).read_bytes())
-    by_name: dict[str, list[Any]] = defaultdict(list)
-    for event in events:
-        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
-            by_name[event["name"].removesuffix("_kernel_time")].append(event)
-    return [_row(name, runs, calls + 1) for name, runs in by_name.items()]
+        return list(json.loads(Path(twin.end_profiling()).read_bytes()))
 
 
-def _row(name: str, events: list[Any], model_calls: int) -> Row:
+class _Nodes:
+    """Finds a kernel's node by name; or, for a product that fusion renamed, by shapes that leave no doubt."""
+
+    def __init__(self, analysis: Analysis | None, kernel_names: set[str]) -> None:
+        self._by_name = {node.layer: node for node in analysis.records.layers} if analysis else {}
+        self._by_shapes: dict[tuple[Shape | None, Shape | None], list[NodeRow]] = defaultdict(list)
+        for node in self._by_name.values():
+            if node.macs and node.layer not in kernel_names:
+                self._by_shapes[node.input_shapes[0], node.output_shape].append(node)
+
+    def find(self, name: str, kind: str, input_shape: Shape | None, output_shape: Shape | None) -> NodeRow | None:
+        unfused = name.removeprefix("fused ").removesuffix("/MatMulAddFusion")
+        if node := self._by_name.get(name) or self._by_name.get(unfused):
+            return node
+        alike = self._by_shapes[input_shape, output_shape] if any(product in kind for product in _PRODUCTS) else []
+        return alike[0] if len({node.macs for node in alike}) == 1 else None
+
+
+def _row(model: str, name: str, events: list[Event], model_calls: int, nodes: _Nodes) -> LayerRow:
     facts, calls = events[-1]["args"], math.ceil(len(events) / model_calls)
-    time_s = calls * statistics.median(event["dur"] for event in events[calls:] or events) / 1e6
-    first_input, output = (_first_shape(facts.get(f"{side}_type_shape")) for side in ("input", "output"))
-    return {
-        "layer": name,
-        "type": facts["op_name"],
-        "depth": 0,
-        "calls": calls,
-        "total_s": time_s,
-        "self_s": time_s,
-        "input_shape": first_input,
-        "output_shape": output,
-        "output_bytes": int(facts["output_size"]) if "output_size" in facts else None,
-        "device": facts["provider"].removesuffix("ExecutionProvider").lower(),
-    }
+    warm = events[calls:] or events
+    time_s = calls * statistics.median(event["dur"] for event in warm) / 1e6
+    input_shape, output_shape = (_first_shape(facts.get(f"{side}_type_shape")) for side in ("input", "output"))
+    node = nodes.find(name, facts["op_name"], input_shape, output_shape)
+    return LayerRow(
+        model=model,
+        layer=name,
+        type=facts["op_name"],
+        depth=0,
+        calls=calls,
+        total_s=time_s,
+        self_s=time_s,
+        params=node.params if node else None,
+        output_shape=output_shape,
+        output_bytes=int(facts["output_size"]) if "output_size" in facts else None,
+        macs=node.macs if node else None,
+        flops=node.flops if node else None,
+        moved_bytes=node.moved_bytes if node else None,
+        device=facts["provider"].removesuffix("ExecutionProvider").lower(),
+    )
 
 
-def _first_shape(described: Any) -> tuple[int, ...] | None:
+def _first_shape(described: list[dict[str, list[int]]] | None) -> Shape | None:
     return tuple(next(iter(described[0].values()))) if described else None

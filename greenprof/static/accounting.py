@@ -1,100 +1,129 @@
-"""A graph's costs, as the data of an `Analysis`."""
+"""Adds up a graph's costs into an `Analysis`."""
 
-from typing import Any
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
-from greenprof.costs import operators as costs
+from greenprof.costs import operators
 from greenprof.costs.graph import Graph, Node, UnresolvedError
 from greenprof.errors import describe
-from greenprof.results.schema import Row
+from greenprof.results.analysis import Analysis, AnalysisRecords, NodeRow, OperatorTotal, UnknownNode
 from greenprof.static import liveness, weights
 
-_SUMMED = ("macs", "flops", "params", "param_bytes", "moved_bytes")
 _MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
 
 
-def account(graph: Graph) -> dict[str, Any]:
+@dataclasses.dataclass
+class _Costs:
+    """Of all calls of one node. Whatever could not be worked out stays None, and `problem` says why."""
+
+    macs: int | None = None
+    flops: int | None = None
+    output_bytes: int | None = None
+    moved_bytes: int | None = None
+    problem: str | None = None
+
+
+def account(graph: Graph, name: str) -> Analysis:
     learned = weights.first_uses(graph)
-    rows = {node: _row(node) for node in graph.nodes}
-    params = param_bytes = 0
-    for stored, node in learned.items():
-        elements = 0 if stored.same_as in learned else stored.elements
-        params, param_bytes = params + elements, param_bytes + stored.bytes
-        if node:
-            rows[node]["params"] += elements
-            rows[node]["param_bytes"] += stored.bytes
+    params, param_bytes = Counter[Node | None](), Counter[Node | None]()
+    for stored, user in learned.items():
+        params[user] += 0 if stored.same_as in learned else stored.elements
+        param_bytes[user] += stored.bytes
     levels = liveness.live_bytes(graph)
-    layers = [row | {"live_bytes": level} for row, level in zip(rows.values(), levels, strict=True)]
-    unknown = [row for node, row in rows.items() if row["reason"] and not node.is_unreachable]
+    rows, unknown = [], []
+    for node, level in zip(graph.nodes, levels, strict=True):
+        costs = _costs_of(node)
+        rows.append(_row(node, costs, params[node], param_bytes[node], level))
+        if costs.problem and not node.is_unreachable:
+            unknown.append(UnknownNode(layer=node.name, op=node.op, reason=costs.problem))
     input_bytes = sum(tensor.bytes for tensor in graph.inputs.values() if tensor.is_resolved)
-    return {
-        "model_format": graph.model_format,
-        "macs": _total(layers, "macs"),
-        "flops": _total(layers, "flops"),
-        "params": params,
-        "param_bytes": param_bytes,
-        "constant_bytes": sum(stored.bytes for stored in graph.constants if stored not in learned),
-        "peak_activation_bytes": max([input_bytes, *filter(None, levels)]),
-        "moved_bytes": _total(layers, "moved_bytes"),
-        "complete": not unknown,
-        "input_shapes": {name: tensor.shape for name, tensor in graph.inputs.items()},
-        "open_dims": graph.open_dims,
-        "notes": [note.text for note in graph.notes],
-        "layers": layers,
-        "by_op": _by_op(layers),
-        "unknown": unknown,
-    }
+    return Analysis(
+        name=name,
+        model_format=graph.model_format,
+        macs=_known_sum(row.macs for row in rows) or 0,
+        flops=_known_sum(row.flops for row in rows) or 0,
+        params=params.total(),
+        param_bytes=param_bytes.total(),
+        constant_bytes=sum(stored.bytes for stored in graph.constants if stored not in learned),
+        peak_activation_bytes=max([input_bytes, *filter(None, levels)]),
+        moved_bytes=_known_sum(row.moved_bytes for row in rows) or 0,
+        complete=not unknown,
+        input_shapes={name: tensor.shape for name, tensor in graph.inputs.items()},
+        open_dims=graph.open_dims,
+        records=AnalysisRecords(layers=rows, by_op=_by_operator(rows), unknown=unknown, note_details=graph.notes),
+    )
 
 
 def work_of(nodes: list[Node]) -> tuple[int, int]:
     """The MACs and FLOPs that are known, for choosing the costlier branch."""
-    rows = [_row(node) for node in nodes]
-    return _total(rows, "macs"), _total(rows, "flops")
+    costs = [_costs_of(node) for node in nodes]
+    return sum(one.macs or 0 for one in costs), sum(one.flops or 0 for one in costs)
 
 
-def _total(rows: list[Row], tag: str) -> int:
-    return sum(row.get(tag) or 0 for row in rows)
-
-
-def _row(node: Node) -> Row:
-    row: Row = {
-        "layer": node.name,
-        "op": node.op,
-        "calls": node.calls,
-        "params": 0,
-        "param_bytes": 0,
-        "input_shapes": [tensor.shape for tensor in node.inputs.values()],
-        "output_shape": node.output.shape if node.outputs else None,
-        "reason": node.problem,
-    }
-    rule = costs.RULES.get(node.key)
-    if rule is None:
-        return row | {"reason": "The operator has no cost rule."}
+def _costs_of(node: Node) -> _Costs:
+    if (rule := operators.RULES.get(node.key)) is None:
+        return _Costs(problem="greenprof has no cost rule for this operator.")
+    costs = _Costs(problem=node.problem)
     try:
-        macs, flops = costs.cost_of(node, rule)
-        row |= {"macs": macs * node.calls, "flops": flops * node.calls}
-        row["output_bytes"] = sum(tensor.bytes for tensor in node.outputs)
-        row["moved_bytes"] = costs.moved_bytes(node, rule) * node.calls
+        macs, flops = operators.cost_of(node, rule)
+        costs.macs, costs.flops = macs * node.calls, flops * node.calls
+        costs.output_bytes = sum(tensor.bytes for tensor in node.outputs)
+        costs.moved_bytes = operators.moved_bytes(node, rule) * node.calls
     except UnresolvedError:
         is_inherited = not all(tensor.is_resolved for tensor in node.inputs.values())
         cause = "An input's shape is unknown." if is_inherited else "Its output's shape depends on data."
-        row["reason"] = node.problem or cause
+        costs.problem = node.problem or cause
     except _MALFORMED as error:
-        row["reason"] = node.problem or f"Its operands do not fit the operator ({describe(error)})."
-    return _with_intensity(row)
+        costs.problem = node.problem or f"Its operands do not fit the operator ({describe(error)})."
+    return costs
 
 
-def _with_intensity(row: Row) -> Row:
-    is_known = row.get("flops") is not None and row.get("moved_bytes")
-    return row | {"flops_per_byte": row["flops"] / row["moved_bytes"] if is_known else None}
+def _row(node: Node, costs: _Costs, params: int, param_bytes: int, live_bytes: int | None) -> NodeRow:
+    return NodeRow(
+        layer=node.name,
+        op=node.op,
+        calls=node.calls,
+        macs=costs.macs,
+        flops=costs.flops,
+        params=params,
+        param_bytes=param_bytes,
+        moved_bytes=costs.moved_bytes,
+        flops_per_byte=_intensity(costs.flops, costs.moved_bytes),
+        input_shapes=[tensor.shape for tensor in node.inputs.values()],
+        output_shape=node.output.shape if node.outputs else None,
+        output_bytes=costs.output_bytes,
+        live_bytes=live_bytes,
+    )
 
 
-def _by_op(layers: list[Row]) -> list[Row]:
-    groups: dict[str, list[Row]] = {}
-    for row in layers:
-        groups.setdefault(row["op"], []).append(row)
-    rows = [
-        {"op": op, "layer_count": len(members)}
-        | {tag: _total(members, tag) for tag in _SUMMED if any(row.get(tag) is not None for row in members)}
-        for op, members in groups.items()
-    ]
-    return sorted(map(_with_intensity, rows), key=lambda row: -row.get("flops", 0))
+def _by_operator(rows: Sequence[NodeRow]) -> list[OperatorTotal]:
+    groups: dict[str, list[NodeRow]] = {}
+    for row in rows:
+        groups.setdefault(row.op, []).append(row)
+    totals = []
+    for op, members in groups.items():
+        flops = _known_sum(row.flops for row in members)
+        moved_bytes = _known_sum(row.moved_bytes for row in members)
+        totals.append(
+            OperatorTotal(
+                op=op,
+                layer_count=len(members),
+                macs=_known_sum(row.macs for row in members),
+                flops=flops,
+                params=sum(row.params for row in members),
+                param_bytes=sum(row.param_bytes for row in members),
+                moved_bytes=moved_bytes,
+                flops_per_byte=_intensity(flops, moved_bytes),
+            )
+        )
+    return sorted(totals, key=lambda total: -(total.flops or 0))
+
+
+def _known_sum(values: Iterable[int | None]) -> int | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def _intensity(flops: int | None, moved_bytes: int | None) -> float | None:
+    return flops / moved_bytes if flops is not None and moved_bytes else None

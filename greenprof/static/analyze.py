@@ -1,36 +1,25 @@
 """`analyze()`: picks the reader for a model, and counts its graph."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from greenprof.arguments import check_name
 from greenprof.costs.graph import Graph
-from greenprof.errors import ArgumentError, FileError
-from greenprof.files import as_path, opened
+from greenprof.errors import ArgumentError, FileError, require
+from greenprof.files import as_path
+from greenprof.names import default_name
 from greenprof.results.analysis import Analysis
 from greenprof.results.history import remember
-from greenprof.results.notes import warning
-from greenprof.results.result import now
-from greenprof.runtimes.inputs import call_of_module, is_module
+from greenprof.results.records.notes import Note, warning
 from greenprof.static.accounting import account
-
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a ZIP archive, such as a PyTorch checkpoint. Load it, and pass the module with example inputs",
-    b"\x80\x02": "a pickle. Load it, and pass the module with example inputs",
-    b"GGUF": "a GGUF file",
-    b"\x89HDF": "an HDF5 file",
-    b"\x1f\x8b": "a gzip archive. Unpack it first",
-    b"<": "an HTML or XML page, as a failed download leaves",
-    b"{": "a JSON file",
-}
-_AT_AN_OFFSET = {(4, b"TFL3"): "a TensorFlow Lite model", (4, b"ORTM"): "an ORT file", (8, b'{"'): "a safetensors file"}
+from greenprof.static.example_inputs import arguments_for, is_module
+from greenprof.static.file_formats import check_format
 
 
 def analyze(
-    model: Any,
-    inputs: Any = None,
+    model: object,
+    inputs: object = None,
     *,
     dims: Mapping[str, int] | None = None,
     function: str | None = None,
@@ -51,7 +40,12 @@ def analyze(
 
 
 def counted(
-    model: Any, inputs: Any, *, dims: Any = None, function: str | None = None, name: str | None = None
+    model: object,
+    inputs: object,
+    *,
+    dims: Mapping[str, int] | None = None,
+    function: str | None = None,
+    name: str | None = None,
 ) -> Analysis:
     if isinstance(model, tuple) and len(model) == 2 and is_module(model[0]) and inputs is None:
         model, inputs = model
@@ -60,27 +54,26 @@ def counted(
         raise ArgumentError("function= is for multi-function Core ML models.")
     if graph.open_dims:
         example = ", ".join(f'"{dim}": ...' for dim in graph.open_dims[:3])
-        text = f"Taken as 1: {', '.join(graph.open_dims)}. Give real sizes with `dims={{{example}}}`."
-        graph.notes.insert(0, warning("open_dims", text))
-    return Analysis._from(account(graph) | {"name": name or default_name(model), "created": now()})
+        graph.notes.insert(0, open_dims_note(graph.open_dims, f"Give their real sizes with `dims={{{example}}}`."))
+    return account(graph, name or default_name(model))
 
 
-def default_name(model: Any) -> str:
-    if isinstance(model, str | os.PathLike):
-        return Path(model).name
-    return str(getattr(model, "__name__", None) or type(model).__name__)
+def open_dims_note(dims: Sequence[str], fix: str) -> Note:
+    return warning("open_dims", f"These dimensions were not given, and are taken as 1: {', '.join(dims)}. {fix}")
 
 
-def _graph_of(model: Any, inputs: Any, dims: Any, function: str | None) -> Graph:
+def _graph_of(model: object, inputs: object, dims: Mapping[str, int] | None, function: str | None) -> Graph:
     if is_module(model):
         if inputs is None or dims:
             raise ArgumentError("A module's sizes come from example inputs, as in analyze(model, torch.ones(1, 8)).")
         from greenprof.static.torch import reader as torch_reader
 
-        return torch_reader.read(model, *call_of_module(model, inputs))
+        return torch_reader.read(model, *arguments_for(model, inputs))
     path = as_path(model) if isinstance(model, str | os.PathLike) else None
     if path:
         model = _loaded(path)
+    elif isinstance(model, bytes):  # as a session holds it
+        model = require("onnx", "greenprof[onnx]").load_from_string(model)
     elif hasattr(model, "get_spec"):
         model = model.get_spec()
     kind = getattr(getattr(model, "DESCRIPTOR", None), "full_name", None)
@@ -97,7 +90,7 @@ def _graph_of(model: Any, inputs: Any, dims: Any, function: str | None) -> Graph
     )
 
 
-def _loaded(path: Path) -> Any:
+def _loaded(path: Path) -> object:
     from greenprof.static.coreml import file as coreml_file
     from greenprof.static.onnx import file as onnx_file
 
@@ -110,13 +103,3 @@ def _loaded(path: Path) -> Any:
     if suffix == ".mlmodel":
         return coreml_file.load(path)
     return onnx_file.load(path)
-
-
-def check_format(path: Path) -> None:
-    """Name the format of a file that is plainly no ONNX or Core ML model."""
-    with opened(path) as file:
-        head = file.read(16)
-    signatures = {(0, magic): what for magic, what in _OTHER_FORMATS.items()} | _AT_AN_OFFSET
-    for (offset, magic), what in reversed(signatures.items()):
-        if head[offset:].startswith(magic) and head[:1] != b"\x08":
-            raise FileError(f"{path} is not an ONNX or Core ML model: it is {what}.")

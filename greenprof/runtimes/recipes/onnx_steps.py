@@ -1,4 +1,4 @@
-"""Export to ONNX, quantisation there, and sessions that say where they really run."""
+"""ONNX Runtime sessions that say where they really run, and quantisation of ONNX models."""
 
 import contextlib
 import io
@@ -7,20 +7,25 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from greenprof.errors import ArgumentError, FileError, NotApplicableError, describe, require, suggestion
+
+Session = Any  # ONNX Runtime has no type information
+Source = Path | bytes  # an ONNX model
+Feeds = dict[str, object]
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "tensorrt": "TensorrtExecutionProvider"}
 # Without VNNI instructions, products of full 8-bit weights overflow.
 _WEIGHTS = {"per_channel": True, "reduce_range": True}
 
 
-def runtime() -> Any:
+def runtime() -> ModuleType:
     return require("onnxruntime", "greenprof[onnx]")
 
 
-def session_of(source: Path | bytes, device: str | None, threads: int | None = None) -> Any:
+def session_of(source: Source, device: str | None, threads: int | None = None) -> Session:
     """A provider that is not installed is an error. One that fails to start shows in `device_of`."""
     ort = runtime()
     kind, _, index = (device or "cpu").partition(":")
@@ -39,22 +44,22 @@ def session_of(source: Path | bytes, device: str | None, threads: int | None = N
     providers = [(PROVIDERS[name], {} if name == "cpu" else {"device_id": int(index or 0)}) for name in chain]
     try:
         return ort.InferenceSession(source if isinstance(source, bytes) else str(source), options, providers)
-    except Exception as error:
+    except Exception as error:  # its errors have no common base class
         raise FileError(f"ONNX Runtime cannot load the model ({describe(error)}).") from error
 
 
-def device_of(session: Any) -> str:
+def device_of(session: Session) -> str:
     provider = session.get_providers()[0]
     return next((name for name, known in PROVIDERS.items() if known == provider), provider)
 
 
-def source_of(session: Any) -> Path | bytes | None:
+def source_of(session: Session) -> Source | None:
     path = getattr(session, "_model_path", None)
     return Path(path) if path else getattr(session, "_model_bytes", None)
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -64,38 +69,14 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def exported(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-    """The batch axis, and the length of integer inputs, stay open where the model allows."""
-    import torch
-
-    from greenprof.runtimes.recipes.wrappers import Flattened, tensor_leaves
-
-    require("onnxscript", "greenprof[onnx]")
-    tensors, auto = tuple(tensor_leaves(args, kwargs)), torch.export.Dim.AUTO
-    axes = tuple(dict.fromkeys(range(min(t.dim(), 1 if t.is_floating_point() else 2)), auto) for t in tensors)
-    flat, names = Flattened(model, args, kwargs).eval(), [f"input_{n}" for n in range(len(tensors))]
-
-    def export(**options: Any) -> Any:
-        return torch.onnx.export(flat, tensors, dynamo=True, input_names=names, verbose=False, **options)
-
-    with _quietly(), contextlib.redirect_stderr(io.StringIO()):
-        try:
-            program = export(dynamic_shapes=(axes,))
-        except Exception:
-            program = export()
-    proto = program.model_proto
-    del proto.graph.value_info[:]  # stale shapes stop the quantiser
-    return bytes(proto.SerializeToString())
-
-
-def quantised(source: Path | bytes, calibration: dict[str, Any] | None) -> bytes:
+def quantised(source: Source, calibration: Feeds | None) -> bytes:
     """Dynamic INT8; or static INT8, with ranges taken from the feeds in `calibration`."""
     runtime()
     import onnx
     from onnxruntime import quantization
 
     model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
-    with tempfile.TemporaryDirectory() as folder, _quietly():
+    with tempfile.TemporaryDirectory() as folder, quietly():
         target = Path(folder) / "int8.onnx"
         if calibration is None:  # ConvInteger is slower than fp32
             quantization.quantize_dynamic(model, target, ["MatMul", "Gemm", "Gather", "LSTM"], **_WEIGHTS)

@@ -1,14 +1,12 @@
 """A recipe is steps joined by `+`, such as `onnx+int8` or `channels_last+compile`."""
 
-import copy
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.runtimes.recipes import onnx_steps
+from greenprof.runtimes.recipes.protocol import ORIGINAL
 
-ORIGINAL = "original"
+# Each step, and the code that does the same without greenprof.
 _ON_TORCH = {
     ORIGINAL: "",
     "fp32": "model = model.float()",
@@ -42,7 +40,10 @@ _ON_ONNX = {
 _LOAD = "import onnx\nmodel = onnx.load(path)\ndel model.graph.value_info[:]"
 _FEEDS = "feeds = {i.name: a.numpy() for i, a in zip(model.graph.input, [*args, *kwargs.values()])}"
 
-Step = tuple[str, Any]
+
+class Step(NamedTuple):
+    name: str
+    value: float  # the number of threads, or the share to prune
 
 
 def parse(recipe: str, *, is_onnx: bool) -> list[Step]:
@@ -56,12 +57,12 @@ def parse(recipe: str, *, is_onnx: bool) -> list[Step]:
             raise ArgumentError(
                 f"There is no step {name!r} for {'ONNX' if is_onnx else 'torch'}. {suggestion(name, known)}"
             )
-        steps.append((name, _value(name, text)))
+        steps.append(Step(name, _value(name, text)))
         is_onnx = is_onnx or name == "onnx"
     return steps
 
 
-def _value(name: str, text: str) -> Any:
+def _value(name: str, text: str) -> float:
     try:
         if name == "threads" and 0 < int(text) <= 4096:
             return int(text)
@@ -71,12 +72,12 @@ def _value(name: str, text: str) -> Any:
         pass
     if name in ("threads", "prune") or text:
         raise ArgumentError(f"Cannot use {name}={text}. Write threads=N, or prune=SHARE with a share between 0 and 1.")
-    return None
+    return 0
 
 
 def code(recipe: str, *, is_onnx: bool, device: str = "cpu") -> str:
     """Plain torch and ONNX Runtime that does the same, to `model` with its `args` and `kwargs`, or to `path`."""
-    lines, is_exported, threads = [], False, 0
+    lines, is_exported, threads = [], False, 0.0
     for name, value in parse(recipe, is_onnx=is_onnx):
         if is_onnx and "int8" in name:
             lines += [_LOAD, *([_FEEDS] if is_exported and name == "static_int8" else [])]
@@ -89,80 +90,3 @@ def code(recipe: str, *, is_onnx: bool, device: str = "cpu") -> str:
         lines.append(f"options.intra_op_num_threads = {threads}" if threads else "")
         lines.append(f'session = onnxruntime.InferenceSession(path, options, ["{provider}"])')
     return "\n".join(filter(None, lines))
-
-
-@dataclass
-class Workshop:
-    """Applies recipes to one model. What was exported once is kept for the next recipe."""
-
-    model: Any  # a module, or an ONNX model's path or bytes
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]  # for an ONNX model, its feeds
-    device: str
-    _exports: dict[Any, Any] = field(default_factory=dict)
-
-    @property
-    def is_onnx(self) -> bool:
-        return isinstance(self.model, Path | bytes)
-
-    def apply(self, recipe: str) -> Any:
-        steps = parse(recipe, is_onnx=self.is_onnx)
-        if self.is_onnx:
-            return self._session(self.model, steps, lambda: self.kwargs)
-        names = [name for name, _ in steps]
-        if "onnx" not in names:
-            return self._module(steps)
-        from greenprof.runtimes.recipes.wrappers import OnnxModule
-
-        before = tuple(steps[: names.index("onnx")])
-        if before not in self._exports:
-            self._exports[before] = self._export(list(before))
-        if isinstance(self._exports[before], Exception):
-            raise self._exports[before]
-        source, output = self._exports[before]
-
-        def feeds() -> dict[str, Any]:
-            return OnnxModule(onnx_steps.session_of(source, "cpu"), output).feeds(*self.args, **self.kwargs)
-
-        return OnnxModule(self._session(source, steps[len(before) :], feeds), output)
-
-    def _export(self, steps: list[Step]) -> Any:
-        import torch
-
-        try:
-            module = self._module(steps)
-            with torch.no_grad():
-                output = module(*copy.deepcopy(self.args), **copy.deepcopy(self.kwargs))
-            return onnx_steps.exported(module, self.args, self.kwargs), output
-        except Exception as error:
-            return error
-
-    def _session(self, source: Any, steps: list[Step], feeds: Any) -> Any:
-        for name, _ in steps:
-            if "int8" in name:
-                source = onnx_steps.quantised(source, feeds() if name == "static_int8" else None)
-        return onnx_steps.session_of(source, self.device, dict(steps).get("threads"))
-
-    def _module(self, steps: list[Step]) -> Any:
-        import torch
-
-        from greenprof.runtimes.recipes import torch_steps
-        from greenprof.runtimes.recipes.wrappers import Adapted
-
-        model = copy.deepcopy(self.model).eval()
-        for name, value in steps:
-            if name in ("bf16", "fp16"):
-                model = torch_steps.lower_precision(model, name)
-            elif name == "fp32":
-                model = model.float()
-            elif name == "channels_last":
-                model = torch_steps.channels_last(model)
-            elif name == "int8":
-                model = torch_steps.dynamic_int8(model)
-            elif name == "prune":
-                model = torch_steps.prune(model, value)
-            elif name == "compile":
-                model = torch.compile(model)
-            elif name == "threads":
-                model = Adapted(model, threads=value)
-        return model

@@ -1,33 +1,37 @@
 """Changes to a torch module. Each is given a copy that it may alter."""
 
+import contextlib
+import functools
+import io
 import warnings
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import cast
 
 import torch
+from torch.nn import Module
 
-from greenprof.errors import NotApplicableError
-from greenprof.runtimes.recipes.wrappers import Adapted
+from greenprof.errors import NotApplicableError, require
+from greenprof.nested import tensors_in
+from greenprof.runtimes.recipes import onnx_steps
+from greenprof.runtimes.recipes.protocol import ORIGINAL
+from greenprof.runtimes.recipes.wrappers import Adapted, Flattened, in_fixed_order
+from greenprof.static.example_inputs import Arguments
 
 _WEIGHTED = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 _QUANTISABLE = {torch.nn.Linear, torch.nn.LSTM, torch.nn.GRU}
 
 
-def _layers(model: Any, kinds: Any, what: str) -> list[Any]:
+def _layers(model: Module, kinds: Iterable[type], what: str) -> list[Module]:
     if not (found := [module for module in model.modules() if isinstance(module, tuple(kinds))]):
         raise NotApplicableError(f"The model has no {what}.")
     return found
 
 
-def device_of(model: Any) -> Any:
+def device_of(model: Module) -> torch.device:
     return next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))
 
 
-def lower_precision(model: Any, name: str) -> Any:
-    dtype = torch.bfloat16 if name == "bf16" else torch.float16
-    return Adapted(model.to(dtype), dtype=dtype)
-
-
-def has_native(name: str, device: Any) -> bool:
+def has_native(name: str, device: torch.device) -> bool:
     """Without instructions for it, a 16-bit type is emulated, at many times the cost."""
     if device.type == "cpu":
         check = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", None)
@@ -35,12 +39,12 @@ def has_native(name: str, device: Any) -> bool:
     return name == "fp16" or device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def channels_last(model: Any) -> Any:
+def channels_last(model: Module) -> Module:
     _layers(model, [torch.nn.Conv2d], "2-D convolutions")
-    return model.to(memory_format=torch.channels_last)
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def dynamic_int8(model: Any) -> Any:
+def dynamic_int8(model: Module) -> Module:
     """Deprecated in favour of torchao, but the only INT8 in torch itself, and the only one fast without compiling."""
     _layers(model, _QUANTISABLE, "linear or recurrent layers")
     if device_of(model).type != "cpu":
@@ -52,9 +56,40 @@ def dynamic_int8(model: Any) -> Any:
         return torch.ao.quantization.quantize_dynamic(holder, _QUANTISABLE, inplace=True)[0]
 
 
-def prune(model: Any, amount: float) -> Any:
+def prune(model: Module, amount: float) -> Module:
     from torch.nn.utils import prune as pruning
 
     for layer in _layers(model, _WEIGHTED, "linear or convolution layers"):
         pruning.remove(pruning.l1_unstructured(layer, "weight", amount), "weight")
     return model
+
+
+STEPS: dict[str, Callable[[Module, float], Module]] = {
+    ORIGINAL: lambda model, _: model,
+    "fp32": lambda model, _: model.float(),
+    "bf16": lambda model, _: Adapted(model.to(torch.bfloat16), dtype=torch.bfloat16),
+    "fp16": lambda model, _: Adapted(model.to(torch.float16), dtype=torch.float16),
+    "channels_last": lambda model, _: channels_last(model),
+    "int8": lambda model, _: dynamic_int8(model),
+    "prune": prune,
+    "compile": lambda model, _: cast(Module, torch.compile(model)),
+    "threads": lambda model, count: Adapted(model, threads=int(count)),
+}
+
+
+def exported(model: Module, inputs: Arguments) -> bytes:
+    """The module as an ONNX model. The batch axis, and the length of integer inputs, stay open where it allows."""
+    require("onnxscript", "greenprof[onnx]")
+    tensors, auto = tuple(tensors_in(in_fixed_order(inputs))), torch.export.Dim.AUTO
+    axes = tuple(dict.fromkeys(range(min(t.dim(), 1 if t.is_floating_point() else 2)), auto) for t in tensors)
+    flat, names = Flattened(model, inputs).eval(), [f"input_{number}" for number in range(len(tensors))]
+    export = functools.partial(torch.onnx.export, flat, tensors, dynamo=True, input_names=names, verbose=False)
+    with onnx_steps.quietly(), contextlib.redirect_stderr(io.StringIO()):
+        try:
+            program = export(dynamic_shapes=(axes,))
+        except (RuntimeError, ValueError):  # some models can be exported with fixed shapes only
+            program = export()
+    assert program is not None  # only the legacy exporter gives nothing
+    proto = program.model_proto
+    del proto.graph.value_info[:]  # stale shapes stop the quantiser
+    return bytes(proto.SerializeToString())

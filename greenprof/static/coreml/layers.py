@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from greenprof.costs.graph import Node, UnresolvedError, key_of
-from greenprof.results.schema import Shape
+from greenprof.results.records import Shape
 
 # From a layer's settings and input shapes to one shape for every output, or a list of them.
 ShapeRule = Callable[[Any, list[Shape], Node], Any]

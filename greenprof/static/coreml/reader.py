@@ -5,7 +5,7 @@ from typing import Any
 
 from greenprof.costs.graph import Graph, Node, Tensor, check_limits
 from greenprof.errors import ArgumentError, FileError, suggestion
-from greenprof.results.schema import Shape
+from greenprof.results.records import Shape
 from greenprof.static.coreml import network as coreml_network
 from greenprof.static.coreml import program as coreml_program
 from greenprof.static.input_shapes import bind, by_name

@@ -1,0 +1,42 @@
+"""Compares candidates that have yet to be run."""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+
+from greenprof.benchmarking import differences, latency, verdicts
+from greenprof.benchmarking.interleaving import Accuracy, Interleaving
+from greenprof.benchmarking.options import BenchmarkOptions
+from greenprof.benchmarking.progress_bar import progress
+from greenprof.benchmarking.verdicts import Candidate
+from greenprof.results.comparison import Comparison
+from greenprof.results.records.notes import Note, warning
+from greenprof.results.result import notes_of
+from greenprof.runtimes.registry import runtime_for
+from greenprof.tracing.restoring import random_state_kept
+
+
+def compare_models(
+    models: Mapping[str, object], inputs: object, name: str | None, options: BenchmarkOptions, accuracy: Accuracy | None
+) -> Comparison:
+    with contextlib.ExitStack() as undo:
+        report = undo.enter_context(progress("Comparing"))
+        undo.enter_context(random_state_kept())
+        interleaving = Interleaving(options, accuracy, undo)
+        for label, model in models.items():
+            report(0, f"warming up {label}")
+            interleaving.add(label, functools.partial(runtime_for, model, inputs, options.device))
+        candidates = interleaving.run(report)
+    return verdicts.build(candidates, name, notes_on(candidates))
+
+
+def notes_on(candidates: Sequence[Candidate]) -> list[Note]:
+    results = {one.name: one.result for one in candidates if one.result is not None}
+    notes = []
+    if candidates[0].result is None:
+        text = f"{candidates[0].name} did not run, so {next(iter(results))} is the baseline."
+        notes.append(warning("baseline_failed", text))
+    notes += [note for note in differences.warnings(results) if note.code == differences.SENSORS_DIFFER]
+    for name, result in results.items():
+        notes += [note.about(name) for note in notes_of(result) if note.code not in (latency.NOISY, latency.DRIFTING)]
+    return notes

@@ -1,0 +1,120 @@
+"""Runs an ONNX model, given as a file or as a session, on ONNX Runtime."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from greenprof.errors import ArgumentError
+from greenprof.files import PathLike, as_path
+from greenprof.nested import is_tensor
+from greenprof.results.analysis import Analysis
+from greenprof.results.records.notes import Note, warning
+from greenprof.runtimes import onnx_kernels
+from greenprof.runtimes.protocol import LayerTable, ModelFacts, Runtime
+from greenprof.runtimes.recipes import onnx_steps
+from greenprof.runtimes.recipes.for_onnx import OnnxRecipes
+from greenprof.runtimes.recipes.onnx_steps import Feeds, Session
+from greenprof.runtimes.recipes.protocol import Recipes
+from greenprof.static.analyze import open_dims_note
+from greenprof.static.example_inputs import Arguments
+from greenprof.static.file_formats import check_format
+from greenprof.static.input_shapes import bind, is_shape
+
+
+class OnnxSession(Runtime):
+    model: Session
+
+    def __init__(self, model: PathLike | Session, inputs: object, device: str | None) -> None:
+        super().__init__(model, inputs, device)
+        session = onnx_steps.session_of(_onnx_path(model), device) if isinstance(model, str | os.PathLike) else model
+        self.model = session
+        self.function = lambda **feeds: session.run(None, feeds)
+        self.inputs = inputs if isinstance(inputs, Arguments) else Arguments((), feeds_for(session, inputs, self.notes))
+        self._source = onnx_steps.source_of(session)
+        self._wanted_device = device or onnx_steps.device_of(session)
+
+    @staticmethod
+    def accepts(model: object) -> bool:
+        return isinstance(model, str | os.PathLike) or is_session(model)
+
+    def facts(self, *, with_layers: bool) -> ModelFacts:
+        device = onnx_steps.device_of(self.model)  # a provider can also fail at its first run
+        if self._wanted_device.partition(":")[0] != device:
+            text = f"ONNX Runtime fell back from {self._wanted_device} to {device}, so these times are for {device}."
+            self.notes.append(warning("provider_fell_back", text))
+        if (analysis := self._analysis) is None:
+            return ModelFacts(device, runs_layers_from_python=False)
+        size = analysis.param_bytes + analysis.constant_bytes
+        macs = analysis.macs if analysis.complete else None
+        return ModelFacts(device, analysis.params, size, macs, runs_layers_from_python=False)
+
+    def layers(self, call: Callable[[], object], calls: int, name: str) -> LayerTable:
+        if self._source is None:
+            return LayerTable()
+        rows = onnx_kernels.rows(self.model, self._source, self.inputs.kwargs, calls, name, self._analysis)
+        on_cpu = [row for row in rows if row.device == "cpu"]
+        if on_cpu and (device := onnx_steps.device_of(self.model)) != "cpu":
+            kinds = ", ".join(sorted({row.type for row in on_cpu})[:5])
+            text = f"{len(on_cpu)} of {len(rows)} kernels fell back from {device} to the CPU ({kinds})."
+            self.notes.append(warning("kernels_fell_back", text))
+        return LayerTable(rows)
+
+    def recipes(self) -> Recipes:
+        if self._source is None:
+            return super().recipes()
+        return OnnxRecipes(self._source, self.inputs.kwargs, self._wanted_device)
+
+    def release_memory(self) -> None:
+        ort = onnx_steps.runtime()
+        options = ort.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        options.log_severity_level = 4
+        with contextlib.suppress(ort.capi.onnxruntime_pybind11_state.InvalidArgument):  # the session has no arena
+            self.model.run(None, self.inputs.kwargs, options)
+
+    @functools.cached_property
+    def _analysis(self) -> Analysis | None:
+        return self.analysis_of(self._source, self.inputs.kwargs) if self._source else None
+
+
+def is_session(value: object) -> bool:
+    return hasattr(value, "get_providers") and hasattr(value, "run")
+
+
+def feeds_for(session: Session, inputs: object, notes: list[Note]) -> Feeds:
+    """An array for each of the model's inputs: the one given, or one made to its shape and type."""
+    import numpy as np
+
+    entries = {entry.name: entry for entry in session.get_inputs()}
+    declared = {
+        name: [axis if isinstance(axis, int) else axis or f"{name}[{n}]" for n, axis in enumerate(entry.shape)] or None
+        for name, entry in entries.items()
+    }
+    binding = bind(declared, inputs, None)
+    if binding.open_dims:
+        notes.append(open_dims_note(binding.open_dims, "Give inputs, or their shapes, to use real sizes."))
+    feeds: Feeds = {}
+    generator = np.random.default_rng(0)
+    for name, entry in entries.items():
+        value, element = binding.given.get(name), entry.type.removeprefix("tensor(").removesuffix(")")
+        dtype = np.sctypeDict.get({"float": "float32", "string": "object"}.get(element, element))
+        if value is not None and not is_shape(value):
+            value = value.detach().cpu().numpy() if is_tensor(value) else value
+            feeds[name] = np.asarray(value, dtype) if dtype else value
+        elif dtype is None or element == "string":
+            raise ArgumentError(f"Input {name!r} is a {entry.type}, which cannot be made up. Give it in inputs.")
+        elif np.issubdtype(dtype, np.floating):
+            feeds[name] = np.asarray(generator.standard_normal(binding.shapes[name] or ()), dtype)
+        else:
+            feeds[name] = np.full(binding.shapes[name] or (), 0 if "type" in name else 1, dtype)
+    return feeds
+
+
+def _onnx_path(model: PathLike) -> Path:
+    path = as_path(model)
+    if path.suffix.lower() in (".mlpackage", ".mlmodel"):
+        raise ArgumentError("greenprof can analyse a Core ML model, but cannot run it. On macOS, pass `model.predict`.")
+    check_format(path)
+    return path

@@ -1,0 +1,90 @@
+"""What `benchmark`, `compare`, `optimize` and `sweep` need from whatever runs a model."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from greenprof.errors import ArgumentError, describe
+from greenprof.results.analysis import Analysis
+from greenprof.results.records.layers import LayerRow
+from greenprof.results.records.notes import Note, warning
+from greenprof.static.analyze import counted
+from greenprof.static.example_inputs import Arguments
+
+if TYPE_CHECKING:
+    import torch
+
+    from greenprof.runtimes.recipes.protocol import Recipes
+
+TokenTimes = list[tuple[float, int]]  # when a call began, and then when each batch of tokens came and how many
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    device: str | None = None
+    params: int | None = None
+    model_bytes: int | None = None
+    macs: int | None = None
+    dtype: torch.dtype | None = None
+    runs_layers_from_python: bool = True
+
+
+@dataclass(frozen=True)
+class LayerTable:
+    """The layers of one call. Where they are torch modules, `row_of` gives the row of a module."""
+
+    rows: Sequence[LayerRow] = ()
+    call_s: float | None = None
+    outside_s: float | None = None
+    backward_s: float | None = None
+    row_of: Callable[[torch.nn.Module], int | None] | None = None
+
+
+class Runtime(abc.ABC):
+    """One loaded model with its inputs. To add a runtime, subclass this in a new file and list it in `registry`."""
+
+    model: object  # in the form that the user's accuracy function gets
+    function: Callable[..., object]  # what is timed
+    inputs: Arguments
+
+    def __init__(self, model: object, inputs: object, device: str | None) -> None:
+        self.notes: list[Note] = []
+        self.token_times: list[TokenTimes] = []
+
+    @staticmethod
+    @abc.abstractmethod
+    def accepts(model: object) -> bool: ...
+
+    @abc.abstractmethod
+    def facts(self, *, with_layers: bool) -> ModelFacts:
+        """`with_layers` says that slow counting is wanted too."""
+
+    @abc.abstractmethod
+    def layers(self, call: Callable[[], object], calls: int, name: str) -> LayerTable:
+        """From about `calls` further calls, which are not among the timed ones. `name` is for the model column."""
+
+    def recipes(self) -> Recipes:
+        kind = type(self.model).__name__
+        raise ArgumentError(f"Recipes apply to a torch module, an .onnx file or a session, and not to a {kind}.")
+
+    def borrowed(self) -> contextlib.AbstractContextManager[object]:
+        """Prepares the user's model for a whole measurement, and leaves it as it was found."""
+        return contextlib.nullcontext()
+
+    def calling(self) -> contextlib.AbstractContextManager[object]:
+        """Entered around calls, in each thread that makes them."""
+        return contextlib.nullcontext()
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Give up what earlier calls left cached, so that the next call shows what it needs."""
+
+    def analysis_of(self, model: object, inputs: object) -> Analysis | None:
+        try:
+            return counted(model, inputs)
+        except Exception as error:  # the timings are worth keeping without the counts
+            self.notes.append(warning("macs_unknown", f"Its MACs could not be counted ({describe(error)})."))
+            return None

@@ -1,0 +1,93 @@
+"""The recipes for a torch module, among them its export to ONNX."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+
+from greenprof.errors import ArgumentError
+from greenprof.runtimes.recipes import onnx_steps, steps, torch_steps
+from greenprof.runtimes.recipes.for_onnx import session_after
+from greenprof.runtimes.recipes.protocol import ORIGINAL
+from greenprof.runtimes.recipes.wrappers import OnnxModule
+from greenprof.static.example_inputs import Arguments
+from greenprof.system.machine import usable_cores
+
+Export = tuple[bytes, object]  # the ONNX model, and an example of the module's output
+
+
+class TorchRecipes:
+    def __init__(self, model: torch.nn.Module, inputs: Arguments) -> None:
+        self._model, self._inputs = model, inputs
+        self._home = torch_steps.device_of(model)
+        self._onnx_device = str(self._home) if self._home.type == "cuda" else "cpu"
+        # An export is slow, so it is kept for the next recipe, and so is its failure.
+        self._exports: dict[tuple[steps.Step, ...], Export | Exception] = {}
+
+    def check(self, recipe: str) -> None:
+        steps.parse(recipe, is_onnx=False)
+
+    def apply(self, recipe: str) -> torch.nn.Module:
+        parsed = steps.parse(recipe, is_onnx=False)
+        names = [step.name for step in parsed]
+        if "onnx" not in names:
+            return self._changed(parsed)
+        if self._inputs == ((), {}):
+            raise ArgumentError("Exporting to ONNX needs example inputs: transform(model, recipe, inputs).")
+        source, output = self._export(tuple(parsed[: names.index("onnx")]))
+
+        def feeds() -> onnx_steps.Feeds:
+            exported = OnnxModule(onnx_steps.session_of(source, "cpu"), output)
+            return exported.feeds(*self._inputs.args, **self._inputs.kwargs)
+
+        return OnnxModule(session_after(parsed[names.index("onnx") :], source, feeds, self._onnx_device), output)
+
+    def code(self, recipe: str) -> str:
+        return steps.code(recipe, is_onnx=False, device=self._onnx_device)
+
+    def usual(self) -> dict[str, str | None]:
+        plan: dict[str, str | None] = dict.fromkeys([ORIGINAL, "channels_last", "int8"])
+        for kind in ("bf16", "fp16"):
+            is_native = torch_steps.has_native(kind, self._home)
+            plan[kind] = None if is_native else f"This device has no {kind} instructions, so it would be emulated."
+        cores = usable_cores()
+        counts = sorted({1, cores // 2, cores} - {0, torch.get_num_threads()}) if self._onnx_device == "cpu" else []
+        threads = [f"threads={count}" for count in counts]
+        return plan | dict.fromkeys([*threads, "prune", "onnx", "onnx+int8", "onnx+static_int8", "compile"])
+
+    def likely_build_s(self, recipe: str) -> float:
+        modules = len(list(self._model.modules()))
+        millions = sum(weight.numel() for weight in self._model.parameters()) / 1e6
+        seconds = 0.02 * millions
+        if "compile" in recipe:
+            seconds += 20 + 0.12 * modules
+        if "onnx" in recipe and not self._exports:
+            seconds += 4 + 0.04 * modules
+        if "prune" in recipe or ("onnx" in recipe and "int8" in recipe):
+            seconds += 0.5 + 0.15 * millions
+        return seconds
+
+    def for_settings(self, backend: str | None, precision: str | None, threads: int | None) -> str:
+        if backend not in ("onnx", "onnxruntime"):
+            return "+".join(filter(None, [precision, "compile" if backend == "compile" else None]))
+        order = [precision, "onnx"] if precision in ("fp16", "bf16") else ["onnx", precision]
+        return "+".join(filter(None, [*order, f"threads={threads}" if threads else None]))
+
+    def _changed(self, recipe: Sequence[steps.Step]) -> torch.nn.Module:
+        model = copy.deepcopy(self._model).eval()
+        for step in recipe:
+            model = torch_steps.STEPS[step.name](model, step.value)
+        return model
+
+    def _export(self, before: tuple[steps.Step, ...]) -> Export:
+        if before not in self._exports:
+            try:
+                module, (args, kwargs) = self._changed(before), copy.deepcopy(self._inputs)
+                with torch.no_grad():
+                    output = module(*args, **kwargs)
+                self._exports[before] = torch_steps.exported(module, self._inputs), output
+            except Exception as error:  # raised below
+                self._exports[before] = error
+        if isinstance(export := self._exports[before], Exception):
+            raise export
+        return export

@@ -1,0 +1,104 @@
+"""Runs a `torch.nn.Module`, in eval and inference mode."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from greenprof import nested
+from greenprof.errors import NotApplicableError, describe
+from greenprof.results.analysis import Analysis
+from greenprof.runtimes import module_layers
+from greenprof.runtimes.protocol import LayerTable, ModelFacts, Runtime
+from greenprof.runtimes.recipes.protocol import Recipes
+from greenprof.static.example_inputs import Arguments, arguments_for, is_module
+from greenprof.tracing.restoring import state_kept
+from greenprof.tracing.tensors import bytes_of, learned_tensors
+
+if TYPE_CHECKING:
+    import torch
+
+
+class TorchModule(Runtime):
+    model: torch.nn.Module
+
+    def __init__(self, model: torch.nn.Module, inputs: object, device: str | None) -> None:
+        import torch
+
+        super().__init__(model, inputs, device)
+        home = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), None)
+        if device:
+            wanted = _device_named(device)
+            if home not in (None, wanted):
+                model = copy.deepcopy(model).to(wanted)
+            home = wanted
+        if any(map(torch.nn.parameter.is_lazy, model.parameters())):  # its first call would make its weights
+            model = copy.deepcopy(model)
+
+        def placed(array: nested.Array) -> torch.Tensor:
+            tensor = array if isinstance(array, torch.Tensor) else torch.as_tensor(array)
+            return tensor if home is None else tensor.to(home)
+
+        self.model = self.function = model
+        self.inputs = nested.mapped(placed, arguments_for(model, inputs, home), nested.is_array)
+
+    @staticmethod
+    def accepts(model: object) -> bool:
+        return is_module(model)
+
+    def facts(self, *, with_layers: bool) -> ModelFacts:
+        analysis = self._analysis if with_layers else None
+        macs = analysis.macs if analysis and analysis.complete else None
+        return dataclasses.replace(facts_of(self.model, self.inputs), macs=macs)
+
+    def layers(self, call: Callable[[], object], calls: int, name: str) -> LayerTable:
+        table = module_layers.traced(call, calls, self.notes)
+        return module_layers.with_counts(table, self._analysis, type(self.model).__name__, name)
+
+    def recipes(self) -> Recipes:
+        from greenprof.runtimes.recipes.for_torch import TorchRecipes
+
+        return TorchRecipes(self.model, self.inputs)
+
+    def borrowed(self) -> contextlib.AbstractContextManager[object]:
+        return in_eval_mode(self.model)
+
+    def calling(self) -> contextlib.AbstractContextManager[object]:
+        return sys.modules["torch"].inference_mode()
+
+    @functools.cached_property
+    def _analysis(self) -> Analysis | None:
+        return self.analysis_of(self.model, self.inputs)
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    with state_kept(model):
+        with contextlib.suppress(NotImplementedError):  # an exported program keeps the mode that it was exported in
+            model.eval()
+        yield
+
+
+def facts_of(model: torch.nn.Module, inputs: Arguments) -> ModelFacts:
+    weights = {key: tensor for module in model.modules() for key, tensor in learned_tensors(module).items()}
+    tensors = [*weights.values(), *model.buffers()]
+    return ModelFacts(
+        device=str(next((tensor.device for tensor in [*tensors, *nested.tensors_in(inputs.args)]), "cpu")),
+        params=sum(weight.numel() for weight in weights.values()),
+        model_bytes=sum(map(bytes_of, tensors)),
+        dtype=next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None),
+    )
+
+
+def _device_named(name: str) -> torch.device:
+    import torch
+
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:  # which one depends on the device's backend
+        raise NotApplicableError(f"torch cannot use the device {name!r} ({describe(error)}).") from error
