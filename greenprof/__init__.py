@@ -4,17 +4,20 @@ Only the names in `__all__` are public.
 """
 
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from greenprof._version import __version__
 from greenprof.errors import GreenprofError
 
 if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
     from greenprof.benchmarking.benchmark import benchmark
     from greenprof.benchmarking.optimize import optimize, transform
     from greenprof.comparing import compare
     from greenprof.energy.carbon import configure
     from greenprof.energy.sensors.custom import register_sensor
+    from greenprof.importing.load import load
     from greenprof.notebook.report import report
     from greenprof.profiling.merge import merge
     from greenprof.profiling.profile import profile
@@ -22,7 +25,6 @@ if TYPE_CHECKING:
     from greenprof.results.benchmark import Benchmark
     from greenprof.results.comparison import Comparison
     from greenprof.results.history import runs
-    from greenprof.results.loading import load
     from greenprof.results.run import Run
     from greenprof.results.suite import Suite
     from greenprof.results.sweep import Sweep
@@ -70,7 +72,7 @@ _HOMES = {
     "analyze": "static.analyze",
     "benchmark": "benchmarking.benchmark",
     "compare": "comparing",
-    "load": "results.loading",
+    "load": "importing.load",
     "merge": "profiling.merge",
     "optimize": "benchmarking.optimize",
     "profile": "profiling.profile",
@@ -80,7 +82,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'greenprof' has no attribute {name!r}")
     value = globals()[name] = getattr(_import_module(f"greenprof.{_HOMES[name]}"), name)
@@ -91,14 +93,14 @@ def __dir__() -> list[str]:
     return list(__all__)
 
 
-def load_ipython_extension(shell: Any) -> None:
+def load_ipython_extension(shell: "InteractiveShell") -> None:
     """Called by `%load_ext greenprof`."""
     from greenprof.notebook import magics
 
     magics.install(shell)
 
 
-def unload_ipython_extension(shell: Any) -> None:
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
     """Called by `%unload_ext` and `%reload_ext`."""
     from greenprof.notebook import magics
 

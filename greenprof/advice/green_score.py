@@ -3,36 +3,25 @@
 import math
 
 from greenprof.results.benchmark import Benchmark
-from greenprof.results.schema import Row
-
-COLUMNS = {
-    "part": str,
-    "value": float | None,
-    "unit": str,
-    "best": float,
-    "worst": float,
-    "points": float,
-    "most": float,
-}
+from greenprof.results.records.advice import ScorePart
 
 
-def parts(benchmark: Benchmark) -> list[Row]:
-    """What is unknown, or known only in part, earns nothing: so not measuring never raises the score."""
+def parts(benchmark: Benchmark) -> list[ScorePart]:
+    """What is unknown, or known only in part, earns nothing, so that not measuring never raises the score."""
     energy_j = benchmark.energy_per_item_j if benchmark.energy_status == "measured" else None
     memory = benchmark.peak_rss_delta_bytes
     if memory is not None:
-        memory += sum(gpu["peak_allocated_bytes"] or 0 for gpu in benchmark._rows("gpus"))
-    rows = []
-    for part, value, unit, best, worst, most in [
-        ("Time per item", benchmark.median_s / benchmark.items, "s", 1e-4, 10, 30),
-        ("Energy per item", energy_j, "J", 1e-3, 1e3, 30),
-        ("Working memory", memory, "B", 2**20, 2**34, 20),
-        ("Model size", benchmark.model_bytes, "B", 2**20, 2**34, 20),
-    ]:
-        share = 0.0 if value is None else math.log(worst / min(max(value, best), worst)) / math.log(worst / best)
-        rows.append(dict(zip(COLUMNS, (part, value, unit, best, worst, round(most * share, 1), most), strict=True)))
-    return rows
+        memory += sum(gpu.peak_allocated_bytes or 0 for gpu in benchmark.records.gpus)
+    return [
+        _part("Time per item", benchmark.median_s / benchmark.items, "s", best=1e-4, worst=10, most=30),
+        _part("Energy per item", energy_j, "J", best=1e-3, worst=1e3, most=30),
+        _part("Working memory", memory, "B", best=2**20, worst=2**34, most=20),
+        _part("Model size", benchmark.model_bytes, "B", best=2**20, worst=2**34, most=20),
+    ]
 
 
-def total(benchmark: Benchmark) -> float:
-    return round(sum(row["points"] for row in parts(benchmark)), 1)
+def _part(name: str, value: float | None, unit: str, *, best: float, worst: float, most: float) -> ScorePart:
+    share = 0.0 if value is None else math.log(worst / min(max(value, best), worst)) / math.log(worst / best)
+    return ScorePart(
+        part=name, value=value, unit=unit, best=best, worst=worst, points=round(most * share, 1), most=most
+    )

@@ -3,12 +3,10 @@
 import operator
 import re
 from dataclasses import dataclass
-from typing import Any
 
-from greenprof.benchmarking import differences
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.results.metrics import METRICS
-from greenprof.results.units import factor_of, shown
+from greenprof.results.units import factor_of
 
 _FORM = re.compile(r"\s*(\w+)\s*(<=|>=|<|>|≤|≥)\s*([+-]?)\s*((?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*(\S*)\s*")
 _HOLDS = {"<": operator.lt, "<=": operator.le, "≤": operator.le, ">": operator.gt, ">=": operator.ge, "≥": operator.ge}
@@ -35,11 +33,13 @@ class Limit:
         return 0.0 if self.holds(figure) else abs(figure - self.value) / (abs(self.value) or 1) + 1e-12
 
 
-def check_metric(tag: Any) -> None:
+def check_metric(tag: object) -> None:
     if not isinstance(tag, str) or tag not in METRICS:
         raise ArgumentError(f"There is no metric {tag!r}. {suggestion(tag, METRICS)}")
     if METRICS[tag].source == "estimated":
-        raise ArgumentError(f"{tag} is an estimate, and an estimate never decides.")
+        raise ArgumentError(
+            f"{tag} is an estimate, which is too rough to pass or fail anything. Use a measured metric instead."
+        )
 
 
 def tag_of(text: str) -> str | None:
@@ -57,48 +57,14 @@ def parse(text: str, *, may_be_relative: bool) -> Limit:
     number, base = float(sign + digits.replace("_", "")), METRICS[tag].unit
     if unit == "%" and (sign or base not in ("", "share", "%")):
         if not may_be_relative or not sign:
-            hint = "Give it a sign, as in +5%." if may_be_relative else "There is no baseline here: give a value."
+            hint = (
+                "Give it a sign, as in +5%."
+                if may_be_relative
+                else "There is no baseline here, so give an absolute value."
+            )
             raise ArgumentError(f"In {text!r}, a percentage is a change from the baseline. {hint}")
         return Limit(text.strip(), tag, relation, 1 + number / 100, is_relative=True)
     factor = (1 if base == "%" else 0.01) if unit == "%" else factor_of(unit, base) if unit else 1
     if factor is None:
         raise ArgumentError(f"In {text!r}, {unit!r} is not a unit of {tag}, which is in {base or 'plain numbers'}.")
     return Limit(text.strip(), tag, relation, number * factor, is_relative=False)
-
-
-def judge(comparison: Any, limits: list[Limit]) -> list[tuple[bool, str]]:
-    """Whether each candidate keeps each budget, and a line that says so."""
-    if comparison._kind == "suite":
-        return _judge_suite(comparison._rows("table"), limits)
-    rows, results, lines = {row["name"]: row for row in comparison._rows("table")}, comparison.results, []
-
-    def figure(name: str, tag: str) -> Any:
-        result = results.get(name)
-        if not rows[name]["acceptable"] or getattr(result, "complete", True) is False:
-            return None
-        return rows[name][tag] if tag in rows[name] else getattr(result, tag, None)
-
-    for name in (name for name in rows if name != comparison.baseline):
-        for limit in limits:
-            value, before = figure(name, limit.tag), figure(comparison.baseline, limit.tag)
-            found = f"{shown(limit.tag, value)}" if value is not None else "not measured, or not in full"
-            if limit.is_relative and value is not None:
-                sensors = [differences.sensors_of(results[one]) for one in (name, comparison.baseline)]
-                before = None if METRICS[limit.tag].unit in ("J", "W") and sensors[0] != sensors[1] else before
-                found += f", {value / before - 1:+.1%}" if before else ", with no like figure in the baseline"
-            holds = limit.holds(value, before)
-            lines.append((holds, f"{'kept' if holds else 'BROKEN'}: {limit.text} ({name}: {found})"))
-    return lines
-
-
-def _judge_suite(rows: list[dict[str, Any]], limits: list[Limit]) -> list[tuple[bool, str]]:
-    """A row that ran in neither folder is not judged."""
-    rows, lines = [row for row in rows if row["median_s"] or row["baseline_median_s"]], []
-    for limit in limits:
-        broken = [row for row in rows if not limit.holds(row.get(limit.tag), row.get(f"baseline_{limit.tag}"))]
-        names = "; ".join(f"{row['name']} in {row['precision']} on {row['backend']}" for row in broken[:3])
-        holds = bool(rows) and not broken
-        lines.append(
-            (holds, f"kept: {limit.text}" if holds else f"BROKEN: {limit.text} in {len(broken)} rows ({names})")
-        )
-    return lines

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -102,11 +102,21 @@ def _timing_command(name: str, summary: str, *, with_layers: bool, table: str) -
 
         with data_only(form):
             job = models.prepare(model, input_shape, batch_size, weights, allow_pickle)
-            options: dict[str, Any] = {"device": device, "warmup": warmup, "iterations": iterations, "energy": energy}
-            options |= {"layers": layers or layer_energy, "layer_energy": layer_energy, "idle": idle}
             with models.failures_named():
-                result = gp.benchmark(job.model, job.inputs, name=job.name, items=job.items, **options)
-        result.notes += job.notes
+                result = gp.benchmark(
+                    job.model,
+                    job.inputs,
+                    name=job.name,
+                    items=job.items,
+                    device=device,
+                    warmup=warmup,
+                    iterations=iterations,
+                    energy=energy,
+                    layers=layers or layer_energy,
+                    layer_energy=layer_energy,
+                    idle=idle,
+                )
+        job.add_notes_to(result)
         deliver(result, output, form, table=table)
 
 
@@ -137,10 +147,20 @@ def optimize(
 
     with data_only(form):
         job = models.prepare(model, input_shape, batch_size, weights, allow_pickle)
-        options: dict[str, Any] = {"device": device, "warmup": warmup, "iterations": iterations, "energy": energy}
-        options |= {"recipes": recipe or None, "tolerance": tolerance, "seconds": seconds, "items": job.items}
-        result = gp.optimize(job.model, job.inputs, name=f"Optimising {job.name}", **options)
-    result.notes += job.notes
+        result = gp.optimize(
+            job.model,
+            job.inputs,
+            name=f"Optimising {job.name}",
+            items=job.items,
+            device=device,
+            warmup=warmup,
+            iterations=iterations,
+            energy=energy,
+            recipes=recipe or None,
+            tolerance=tolerance,
+            seconds=seconds,
+        )
+    job.add_notes_to(result)
     deliver(result, output, form, table="table")
 
 
@@ -175,18 +195,18 @@ def compare(
     form: AsFormat = None,
 ) -> None:
     """Set results side by side, and check budgets."""
-    from greenprof.advice import limits
+    from greenprof.advice import budgets, limits
 
-    budgets = [limits.parse(text, may_be_relative=True) for text in budget or ()]
+    parsed = [limits.parse(text, may_be_relative=True) for text in budget or ()]
     with data_only(form):
         comparison = gp.compare(results)
     deliver(comparison, output, form, table="table")
-    if comparison._kind == "suite":
-        from greenprof.suites import output_folder as folders
+    if isinstance(comparison, gp.Suite):
+        from greenprof.suites.folder_comparison import write_comparison
 
-        folders.write_comparison(comparison, folder := output_dir or results[1])
+        write_comparison(comparison, folder := output_dir or results[1])
         say(f"Wrote comparison.csv and comparison.md in {folder}", to_errors=True)
-    verdicts = limits.judge(comparison, budgets)
+    verdicts = budgets.judge(comparison, parsed)
     for holds, line in verdicts:
         say(line, style="green" if holds else "bold red", to_errors=form is not None)
     raise typer.Exit(0 if all(holds for holds, _ in verdicts) else 1)

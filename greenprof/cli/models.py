@@ -6,13 +6,19 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from greenprof.cli import torch_files
 from greenprof.errors import ArgumentError, GreenprofError, describe, require
-from greenprof.runtimes.inputs import Arguments, call_of_module
-from greenprof.static.analyze import check_format
+from greenprof.results.records.notes import Note, warning
+from greenprof.results.result import Result, add_notes
+from greenprof.static.analyze import counted, open_dims_note
+from greenprof.static.example_inputs import Arguments, arguments_for
+from greenprof.static.file_formats import check_format
 from greenprof.static.input_shapes import bind
+
+if TYPE_CHECKING:
+    import torch
 
 _SPEC = re.compile(
     r"(?:(?P<name>.+?)\s*[=:]\s*)?[(\[]?(?P<sizes>\d+(?:\s*[,x×X ]\s*\d+)*),?[)\]]?(?::(?P<type>[a-z]\w*))?"
@@ -28,11 +34,14 @@ class _Spec(NamedTuple):
 @dataclass
 class Job:
     name: str
-    model: Any
-    inputs: Any = None
+    model: object
+    inputs: object = None
     items: int = 1
     dims: dict[str, int] | None = None
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+
+    def add_notes_to(self, result: Result) -> None:
+        add_notes(result, self.notes)
 
 
 @contextlib.contextmanager
@@ -64,17 +73,20 @@ def prepare(
     if path.suffix.lower() in (".onnx", ".mlpackage", ".mlmodel", ".mlmodelc"):
         if weights:
             raise ArgumentError("--weights is for a model that package.module:factory builds.")
-        return _onnx(job, batch, to_run) if path.suffix.lower() == ".onnx" else _coreml(job) if to_run else job
+        return _onnx(job, path, batch, to_run) if path.suffix.lower() == ".onnx" else _coreml(job) if to_run else job
     with failures_named(f"Cannot load {model}"):
-        job.model, example = torch_files.load(model, weights, allow_pickle=allow_pickle, batch=batch or 1)
+        module, example = torch_files.load(model, weights, allow_pickle=allow_pickle, batch=batch or 1)
+    job.model = module
     if specs:
-        job.inputs = _typed(job.model, job.inputs, specs)
+        job.inputs = _typed(module, job.inputs, specs)
     elif example is None or (isinstance(example, Arguments) and batch):
         raise ArgumentError("Give the input's shape without its batch axis, as in --input-shape 3,224,224.")
     else:
         job.inputs = example
     if isinstance(example, Arguments) and not specs:
-        job.notes.append("It ran on the example inputs in its file, counted as one item.")
+        job.notes.append(
+            warning("example_inputs", "It ran on the example inputs in its file, which count as one item.")
+        )
     return job
 
 
@@ -91,12 +103,12 @@ def _dims(texts: list[str] | None) -> dict[str, int] | None:
     return {name: int(size) for name, size in pairs} or None
 
 
-def _onnx(job: Job, batch: int | None, to_run: bool) -> Job:
+def _onnx(job: Job, path: Path, batch: int | None, to_run: bool) -> Job:
     """The file gives the types. --batch-size goes to the first axis of inputs that no shape was given for."""
     from greenprof.static.onnx import file as onnx_file
 
-    check_format(job.model)
-    model = onnx_file.load(job.model)
+    check_format(path)
+    model = onnx_file.load(path)
     from greenprof.static.onnx.reader import signature
 
     declared = signature(model)
@@ -107,9 +119,10 @@ def _onnx(job: Job, batch: int | None, to_run: bool) -> Job:
     job.dims = {axis: batch or 1 for axis in firsts if isinstance(axis, str)} | (job.dims or {})
     if to_run:
         binding = bind(declared, job.inputs, job.dims)
-        job.inputs = {name: shape for name, shape in binding.shapes.items() if shape}
-        job.items = next((shape[0] for shape in job.inputs.values() if len(shape) > 1), 1) or 1
-        job.notes += [f"Taken as 1: {', '.join(binding.open_dims)}. Use --input-shape."] * bool(binding.open_dims)
+        job.inputs = shapes = {name: shape for name, shape in binding.shapes.items() if shape}
+        job.items = next((shape[0] for shape in shapes.values() if len(shape) > 1), 1) or 1
+        if binding.open_dims:
+            job.notes.append(open_dims_note(binding.open_dims, "Give their real sizes with --input-shape."))
     return job
 
 
@@ -118,11 +131,9 @@ def _coreml(job: Job) -> Job:
         raise ArgumentError("Core ML models run only on macOS. Here, use `greenprof inspect`.")
     import numpy as np
 
-    from greenprof.static.analyze import counted
-
     shapes = counted(job.model, job.inputs).input_shapes
     model = require("coremltools", "greenprof[coreml]").models.MLModel(str(job.model))
-    feeds: dict[str, Any] = {}
+    feeds: dict[str, object] = {}
     for feature in model.get_spec().description.input:
         shape = shapes[feature.name] or ()
         if feature.type.HasField("imageType"):
@@ -132,11 +143,12 @@ def _coreml(job: Job) -> Job:
     return Job(job.name, model.predict, (feeds,), job.items)
 
 
-def _typed(model: Any, shapes: Any, specs: list[_Spec]) -> Arguments:
-    torch = sys.modules["torch"]
-    args, kwargs = call_of_module(model, shapes)
+def _typed(model: "torch.nn.Module", shapes: object, specs: list[_Spec]) -> Arguments:
+    import torch
 
-    def converted(tensor: Any, spec: _Spec) -> Any:
+    args, kwargs = arguments_for(model, shapes)
+
+    def converted(tensor: torch.Tensor, spec: _Spec) -> torch.Tensor:
         dtype = getattr(torch, spec.dtype, None) if spec.dtype else tensor.dtype
         if not isinstance(dtype, torch.dtype):
             raise ArgumentError(f"torch has no type {spec.dtype!r}. Use float32, float16, int64 or bool, for example.")

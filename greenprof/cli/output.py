@@ -1,13 +1,18 @@
 """What a command prints or writes."""
 
+from __future__ import annotations
+
 import contextlib
 import enum
-import json
+import io
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from greenprof.results.result import Result
 
 
 class Format(enum.StrEnum):
@@ -26,8 +31,7 @@ def say(text: str, *, style: str | None = None, to_errors: bool = False) -> None
         shown.highlight_regex(r"\A.*", "bold")
         shown.highlight_regex(r"\bmeasured\b(?=  |\n)|\bfaster\b", "green")
         shown.highlight_regex(r"\b(estimated|partial|sampled|slower)\b", "yellow")
-    stream: Any = sys.stderr if to_errors else sys.stdout
-    with contextlib.suppress(AttributeError):
+    if isinstance(stream := sys.stderr if to_errors else sys.stdout, io.TextIOWrapper):
         stream.reconfigure(errors="replace")
     Console(stderr=to_errors, soft_wrap=True).print(shown)
 
@@ -55,24 +59,27 @@ def write_data(text: str) -> None:
     sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
 
 
-def deliver(result: Any, path: Path | None, form: Format | None, *, table: str = "summary") -> None:
+def deliver(result: Result, path: Path | None, form: Format | None, *, table: str = "summary") -> None:
+    from greenprof.views.exporters.registry import EXPORTERS, export
+
     if form and not path:
-        write_data(json.dumps(result.to_dict(), indent=1) + "\n" if form == "json" else result.to_csv(table=table))
+        write_data(export(result, form, None, table))
         return
     if not form:
         say(repr(result) + (f"\n\n{_all_layers(result)}" if table == "layers" else ""))
     if path:
-        writers = {"html": result.to_html, "md": result.to_markdown, "csv": lambda to: result.to_csv(to, table=table)}
-        writers.get(form or path.suffix.lower().lstrip("."), result.save)(path)
+        ending = path.suffix.lower().lstrip(".")
+        export(result, form or (ending if ending in EXPORTERS else "json"), path, table)
         say(f"Wrote {path}", to_errors=True)
 
 
-def _all_layers(result: Any) -> str:
+def _all_layers(result: Result) -> str:
+    from greenprof.results.result import plain_rows
     from greenprof.views import layer_blocks, text
     from greenprof.views.page import Grid, known_columns
 
-    layers = result._rows("layers")
-    rows = layer_blocks.labelled(layers, result.traced_call_s or sum(row["self_s"] for row in layers))
+    layers = plain_rows(result, "layers")
+    rows = layer_blocks.labelled(layers, getattr(result, "traced_call_s", None) or sum(row["self_s"] for row in layers))
     wanted = ["name", "type", "calls", "self_s", "share", "energy_per_call_j", "params", "macs", "output_shape"]
     columns = known_columns(wanted, rows)
     return text.table(Grid("All layers", columns, rows, {"name": "Layer"})) if rows else "There are no layers."

@@ -3,21 +3,34 @@
 import contextlib
 import importlib.metadata
 import json
-import time
-from typing import Any
+import textwrap
 
+from tabulate import tabulate
+
+from greenprof import clocks
 from greenprof.cli.output import Format, say, write_data
-from greenprof.energy.domain_meter import shortest_window_s
-from greenprof.energy.meter import EnergyMeter, slowest_period_s
+from greenprof.energy import update_periods
+from greenprof.energy.meter import EnergyMeter
+from greenprof.results.records import Facts
+from greenprof.results.records.energy import EnergyRow
 from greenprof.results.units import shown
-from greenprof.system import nvidia as nvml
 from greenprof.system.machine import describe_system
 
+_SENSOR_COLUMNS = ("sensor", "domain", "status", "power_w", "reason", "fix")
+_NO_GPU = EnergyRow(
+    sensor="nvml",
+    domain="gpu",
+    scope="",
+    counted=False,
+    status="unavailable",
+    reason="No NVIDIA GPU is visible.",
+    fix="If there is one, check `nvidia-smi` and CUDA_VISIBLE_DEVICES.",
+)
 _PACKAGES = ("torch", "transformers", "onnx", "onnxruntime", "onnxruntime-gpu", "coremltools", "ipywidgets", "altair")
 
 
-def _facts() -> dict[str, Any]:
-    facts = describe_system(nvml.visible_gpus())
+def _facts() -> Facts:
+    facts = describe_system()
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
@@ -29,33 +42,28 @@ def _facts() -> dict[str, Any]:
         return facts | {"onnx_providers": "none: pip install greenprof[onnx]"}
 
 
-def _sensors() -> list[dict[str, Any]]:
+def _sensors() -> list[EnergyRow]:
     """From a real reading, so that a sensor that is there but stuck shows too."""
-    period_s, meter = slowest_period_s(), EnergyMeter()
+    clock = clocks.current
+    periods, meter = update_periods.probe(clock), EnergyMeter(clock)
     meter.start()
-    began = time.perf_counter()
-    if period_s:
-        time.sleep(shortest_window_s(period_s))
+    began = clock.now()
+    clock.sleep(periods.shortest_window_s)
     meter.close()
-    columns = ("sensor", "domain", "status", "power_w", "reason", "fix")
-    return [{key: row.get(key) for key in columns} for row in meter.figures(time.perf_counter() - began)["energy"]]
+    rows = list(meter.use(clock.now() - began).domains)
+    return rows if any(row.sensor == "nvml" for row in rows) else [*rows, _NO_GPU]
 
 
 def show(form: Format | None) -> None:
     facts, sensors = _facts(), _sensors()
-    if not any(row["sensor"] == "nvml" for row in sensors):
-        absent = {
-            "reason": "No NVIDIA GPU is visible.",
-            "fix": "If there is one, check `nvidia-smi` and CUDA_VISIBLE_DEVICES.",
-        }
-        sensors.append({"sensor": "nvml", "domain": "gpu", "status": "unavailable", "power_w": None} | absent)
     if form == "json":
-        write_data(json.dumps({"system": facts, "sensors": sensors}, indent=1) + "\n")
+        plain = [{column: getattr(row, column) for column in _SENSOR_COLUMNS} for row in sensors]
+        write_data(json.dumps({"system": facts, "sensors": plain}, indent=1) + "\n")
         return
     lines = {key: shown(key, value) for key, value in facts.items()}
     for row in sensors:
-        state = f"{row['status']}, {shown('power_w', row['power_w'])} now." if row["power_w"] else f"{row['status']}."
-        lines[f"{row['sensor']} {row['domain']}"] = " ".join(filter(None, [state, row["reason"], row["fix"]]))
+        state = f"{row.status}, {shown('power_w', row.power_w)} now." if row.power_w else f"{row.status}."
+        lines[f"{row.sensor} {row.domain}"] = " ".join(filter(None, [state, row.reason, row.fix]))
     if form == "csv":
         import pandas as pd
 
@@ -63,4 +71,5 @@ def show(form: Format | None) -> None:
 
         write_data(csv.render(pd.DataFrame(lines.items(), columns=["fact", "value"])))
     else:
-        say("This machine\n" + "\n".join(f"  {key:<22}{value}" for key, value in lines.items()))
+        table = tabulate(lines.items(), tablefmt="plain", disable_numparse=True)
+        say("This machine\n" + textwrap.indent(table, "  "))

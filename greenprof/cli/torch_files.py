@@ -1,5 +1,7 @@
 """Loads torch models. Whatever could run code from a file is refused unless the user allows it."""
 
+from __future__ import annotations
+
 import importlib
 import importlib.util
 import json
@@ -11,16 +13,19 @@ import sys
 import warnings
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from greenprof.errors import ArgumentError, FileError, require, suggestion
 from greenprof.files import opened
-from greenprof.runtimes.inputs import Arguments, is_module
+from greenprof.static.example_inputs import Arguments, is_module
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 _SAFE_WAY = "The safe way is an .onnx file, or package.module:factory with --weights in safetensors or a state dict."
 
 
-def load(text: str, weights: Path | None, *, allow_pickle: bool, batch: int) -> tuple[Any, Any]:
+def load(text: str, weights: Path | None, *, allow_pickle: bool, batch: int) -> tuple[Module, object]:
     """The module, and inputs for it where its source suggests any."""
     path, example = Path(text).expanduser(), None
     if text.startswith("hf:") or (path / "config.json").is_file():
@@ -38,7 +43,7 @@ def _refusal(what: str) -> FileError:
     return FileError(f"{what}, which can run code when it is loaded. If you trust it, add --allow-pickle. {_SAFE_WAY}")
 
 
-def _from_file(path: Path, allow_pickle: bool) -> tuple[Any, Any]:
+def _from_file(path: Path, allow_pickle: bool) -> tuple[Module, object]:
     with opened(path) as file:
         head = file.read(16)
         names = (
@@ -65,6 +70,7 @@ def _from_file(path: Path, allow_pickle: bool) -> tuple[Any, Any]:
 
 
 def _unpickled(path: Path, allow_pickle: bool) -> Any:
+    """Whatever the file holds."""
     if allow_pickle:
         sys.path.insert(0, os.getcwd())  # for the classes that it names
     try:
@@ -76,7 +82,7 @@ def _unpickled(path: Path, allow_pickle: bool) -> Any:
         raise _refusal(f"{path} is a pickle of more than weights") from error
 
 
-def _from_factory(home: str, name: str) -> Any:
+def _from_factory(home: str, name: str) -> Module:
     require("torch", "greenprof[torch]")
     sys.path.insert(0, os.getcwd())
     names = runpy.run_path(home) if home.endswith(".py") else vars(importlib.import_module(home))
@@ -92,7 +98,7 @@ def _from_factory(home: str, name: str) -> Any:
     return model
 
 
-def _load_weights(model: Any, path: Path, allow_pickle: bool) -> None:
+def _load_weights(model: Module, path: Path, allow_pickle: bool) -> None:
     with opened(path) as file:
         is_safetensors = file.read(9)[8:] == b"{"
     if is_safetensors:
@@ -106,7 +112,7 @@ def _load_weights(model: Any, path: Path, allow_pickle: bool) -> None:
         raise FileError(f"{path} does not fit the model. Missing: {missing[:3]}. Unexpected: {unexpected[:3]}.")
 
 
-def _from_hub(name: str, allow_pickle: bool, batch: int) -> tuple[Any, Any]:
+def _from_hub(name: str, allow_pickle: bool, batch: int) -> tuple[Module, object]:
     transformers = require("transformers", "transformers")
     transformers.logging.disable_progress_bar()
     settings = transformers.PretrainedConfig.get_config_dict(name)[0]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import typer
 
@@ -15,8 +15,10 @@ from greenprof.suites.backends import BACKENDS, RUNNABLE
 from greenprof.suites.cases import FAMILY, PRECISIONS
 from greenprof.suites.presets import PRESETS
 
+Answer = TypeVar("Answer")
 
-def _ask(question: str, default: str, read: Callable[[str], Any]) -> Any:
+
+def _ask(question: str, default: str, read: Callable[[str], Answer]) -> Answer:
     while True:
         try:
             return read(typer.prompt(question, default))
@@ -40,8 +42,8 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _case(operator: str) -> dict[str, Any]:
-    def read(text: str) -> dict[str, Any]:
+def _case(operator: str) -> dict[str, object]:
+    def read(text: str) -> dict[str, object]:
         case = drafts.case_of(operator, text)
         plans.parse(drafts.text_of([], [case], ["fp32"], ["cpu"], 1, "."), "The suite", Path())
         return case

@@ -1,19 +1,19 @@
 """A CSV of measurements from another device: a row per call."""
 
 import csv
-import itertools
 import re
 import statistics
 import unicodedata
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from greenprof.benchmarking import verdicts as comparing
-from greenprof.benchmarking.latency import latency_figures, warnings
+from greenprof.benchmarking import latency, verdicts
 from greenprof.errors import FileError
 from greenprof.importing import spreadsheet
-from greenprof.results.benchmark import Benchmark
-from greenprof.results.result import now
+from greenprof.results.benchmark import Benchmark, BenchmarkRecords
+from greenprof.results.comparison import Comparison
+from greenprof.results.records.energy import EnergyRow
+from greenprof.results.records.notes import warning
 from greenprof.results.units import factor_of
 
 _UNITS = {"latency": "s", "energy": "J", "power": "W", "memory": "B", "size": "B", "items": "", "accuracy": ""}
@@ -31,7 +31,15 @@ _NAMES = {
 _SUMMARY_ROW = re.compile(r"(grand )?(total|sum|mean|average|median)\b", re.IGNORECASE)
 
 
-def read(text: str, source: str) -> Any:
+class _Call(NamedTuple):
+    """One row of the file."""
+
+    name: str
+    device: str
+    figures: dict[str, float]  # by the keys of `_UNITS`, in base units
+
+
+def read(text: str, source: str) -> Benchmark | Comparison:
     """A benchmark; or a comparison, where the rows name several models or devices."""
     try:
         found = spreadsheet.table(text, lambda header: any(_column(cell)[0] == "latency" for cell in header))
@@ -48,20 +56,20 @@ def read(text: str, source: str) -> Any:
     ]
     numeric = [place for kind, (place, _) in columns.items() if kind in _UNITS]
     mark = spreadsheet.decimal_mark((r[p] for _, r in lines for p in numeric if p < len(r)), delimiter, source)
-    groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    groups: dict[tuple[str, str], list[dict[str, float]]] = {}
     spellings: dict[str, str] = {}  # names that differ only in case or in how they were typed are one
     for line, cells in lines:
         row = _row(cells, header, columns, mark, f"{source}, line {line}")
         name, device = (
             spellings.setdefault(unicodedata.normalize("NFKC", text).casefold(), text)
-            for text in (row.get("name") or Path(source).stem, row.get("device") or "")
+            for text in (row.name or Path(source).stem, row.device)
         )
-        groups.setdefault((name, device), []).append(row)
+        groups.setdefault((name, device), []).append(row.figures)
     if not groups:
         raise FileError(f"{source} has a header and no measurements.")
     has_devices = len({device for _, device in groups}) > 1
     results = [_benchmark(f"{n} on {d}" if has_devices else n, d, rows) for (n, d), rows in groups.items()]
-    return results[0] if len(results) == 1 else comparing.of_results({one.name: one for one in results})
+    return results[0] if len(results) == 1 else verdicts.of_results({one.name: one for one in results})
 
 
 def _column(heading: str) -> tuple[str | None, str]:
@@ -96,50 +104,59 @@ def _columns(header: list[str], source: str) -> dict[str, tuple[int, float]]:
     return columns
 
 
-def _row(cells: list[str], header: list[str], columns: dict[str, Any], mark: str, where: str) -> dict[str, Any]:
+def _row(cells: list[str], header: list[str], columns: dict[str, tuple[int, float]], mark: str, where: str) -> _Call:
     if any(cells[len(header) :]):
         raise FileError(f"{where} has more cells than the header. With decimal commas, separate cells with semicolons.")
-    row: dict[str, Any] = {}
-    for kind, (place, factor) in columns.items():
-        cell = cells[place] if place < len(cells) else ""
+    texts = {kind: cells[place] if place < len(cells) else "" for kind, (place, _) in columns.items()}
+    figures = {}
+    for kind in filter(_UNITS.__contains__, columns):
+        cell, (place, factor) = texts[kind], columns[kind]
         try:
-            value: Any = spreadsheet.number(cell, mark) if kind in _UNITS else cell
+            value = spreadsheet.number(cell, mark)
         except ValueError:
-            raise FileError(
-                f"{where}: {cell!r:.40} under {header[place].strip()!r} is not a number from 0 up."
-            ) from None
-        row[kind] = value * factor if kind in _UNITS and value and not cell.endswith("%") else value
-    if not row["latency"]:
+            text = f"{where}: {cell!r:.40} under {header[place].strip()!r} is not a number from 0 up."
+            raise FileError(text) from None
+        if value:
+            figures[kind] = value if cell.endswith("%") else value * factor
+    if "latency" not in figures:
         raise FileError(f"{where} has no latency above zero.")
-    return row
+    return _Call(texts.get("name", ""), texts.get("device", ""), figures)
 
 
-def _benchmark(name: str, device: str, rows: list[dict[str, Any]]) -> Benchmark:
+def _benchmark(name: str, device: str, rows: list[dict[str, float]]) -> Benchmark:
     def known(kind: str) -> list[float]:
-        return [row[kind] for row in rows if row.get(kind)]
+        return [row[kind] for row in rows if kind in row]
 
     if len(set(known("items"))) > 1:
         raise FileError(f"The rows of {name!r} have different batch sizes. Give each size a name of its own.")
-    times, items = known("latency"), next(iter(known("items")), 1)
-    data = latency_figures(list(zip(itertools.accumulate([0.0, *times]), times, itertools.repeat(1))), items)
-    energies = known("energy") or [row["power"] * row["latency"] for row in rows if row.get("power")]
-    sensor: dict[str, Any] = {"sensor": "imported", "domain": device or "device", "scope": "what its meter covers"}
-    if energies:
-        energy_j, method = statistics.fmean(energies), "as given" if known("energy") else "power × latency"
-        data |= {
-            "energy_per_call_j": energy_j,
-            "energy_per_item_j": energy_j / items,
-            "power_w": energy_j / data["mean_s"],
-        }
-        sensor |= {"energy_j": sum(energies), "counted": True, "status": "measured", "method": method}
-    else:
-        sensor |= {"counted": False, "status": "unavailable", "reason": "The file has no energy or power."}
-    sizes = {"peak_rss_bytes": known("memory"), "model_bytes": known("size")}
-    return Benchmark._from(
-        data
-        | {tag: round(max(values)) for tag, values in sizes.items() if values}
-        | {"name": name, "created": now(), "notes": ["Imported: greenprof did not measure this.", *warnings(times)]}
-        | {"accuracy": statistics.fmean(known("accuracy")) if known("accuracy") else None}
-        | {"system": {"cpu": device} if device else {}, "energy": [sensor], "energy_status": sensor["status"]}
-        | {"layers": [], "gpus": [], "timeline": []}
+    times, items = known("latency"), next(iter(known("items")), 1.0)
+    latencies = latency.summarised(latency.one_after_another(times), items)
+    energies = known("energy") or [row["power"] * row["latency"] for row in rows if "power" in row]
+    energy_j = statistics.fmean(energies) if energies else None
+    sensor = EnergyRow(
+        sensor="imported",
+        domain=device or "device",
+        scope="what its meter covers",
+        counted=bool(energies),
+        status="measured" if energies else "unavailable",
+        energy_j=sum(energies) or None,
+        method=("as given" if known("energy") else "power × latency") if energies else None,
+        reason=None if energies else "The file has no energy or power.",
+    )
+    notes = [warning("imported", "Imported from a file: greenprof did not measure this."), *latency.warnings(times)]
+    return Benchmark(
+        name=name,
+        calls=latencies.calls,
+        items=items,
+        items_per_s=latencies.items_per_s,
+        energy_status=sensor.status,
+        energy_per_call_j=energy_j,
+        energy_per_item_j=energy_j and energy_j / items,
+        power_w=energy_j and energy_j / latencies.distribution["mean_s"],
+        peak_rss_bytes=round(max(known("memory"))) if known("memory") else None,
+        model_bytes=round(max(known("size"))) if known("size") else None,
+        accuracy=statistics.fmean(known("accuracy")) if known("accuracy") else None,
+        system={"cpu": device} if device else {},
+        records=BenchmarkRecords(samples=latencies.samples, energy=[sensor], note_details=notes),
+        **latencies.distribution,
     )

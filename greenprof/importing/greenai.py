@@ -3,10 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from greenprof.benchmarking.latency import latency_figures
+from greenprof.benchmarking.latency import one_after_another, summarised
 from greenprof.errors import FileError, describe
 from greenprof.results.benchmark import Benchmark
-from greenprof.results.result import now
+from greenprof.results.loading import checked
+from greenprof.results.records.notes import warning
+from greenprof.results.result import Result, now
+
+Json = dict[str, Any]  # not checked until it has been converted to the form of a saved benchmark
 
 _TIMES = {"mean": "mean", "median": "median", "p95": "p95", "p99": "p99", "min": "min", "max": "max", "stddev": "std"}
 _FACTS = {
@@ -21,24 +25,27 @@ _FACTS = {
 }
 
 
-def read(data: dict[str, Any], source: str) -> Benchmark:
+def read(data: Json, source: str) -> Result:
     if not str(data["schema_version"]).startswith("1"):
         raise FileError(f"{source} has greenai-profiler's schema {data['schema_version']!r:.20}; only 1 is known.")
     try:
-        return Benchmark._from(_converted(data, source))
+        return checked(Benchmark, _converted(data, source), source)
     except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
         raise FileError(f"{source} is a greenai-profiler result without usable timings ({describe(error)}).") from error
 
 
-def _converted(data: dict[str, Any], source: str) -> dict[str, Any]:
+def _converted(data: Json, source: str) -> Json:
     model, hardware, run = data.get("model") or {}, data.get("hardware") or {}, data["benchmark"]
     latency, memory, energy, config = run["latency"], *(run.get(key) or {} for key in ("memory", "energy", "config"))
     items, raw = latency.get("batch_size") or 1, latency.get("raw_seconds")
-    found: dict[str, Any] = {"samples": [], "gpus": [], "timeline": [], "energy": [], "energy_status": "unavailable"}
-    found |= latency_figures([(sum(raw[:n]), s, 1) for n, s in enumerate(raw)], items) if raw else {}
+    found: Json = {"samples": [], "gpus": [], "timeline": [], "energy": [], "energy_status": "unavailable"}
+    if raw:
+        latencies = summarised(one_after_another(raw), items)
+        found |= {**latencies.distribution, "samples": [vars(sample) for sample in latencies.samples]}
     found |= {f"{ours}_s": latency.get(f"{theirs}_seconds") for theirs, ours in _TIMES.items()}
-    notes = ["Measured by greenai-profiler, with autograd on. Its memory figure is not a peak, so it is left out."]
-    row: dict[str, Any] = {
+    text = "greenai-profiler measured this, with autograd on. Its memory figure is not a peak, so it is left out."
+    notes = [warning("imported", text)]
+    row: Json = {
         "sensor": "greenai-profiler",
         "domain": str(energy.get("method") or "none"),
         "scope": "one device",
@@ -47,7 +54,8 @@ def _converted(data: dict[str, Any], source: str) -> dict[str, Any]:
         found |= {"energy_per_item_j": per_item_j, "energy_per_call_j": per_item_j * items, "energy_status": "measured"}
         found["power_w"] = energy.get("average_power_watts")
         row |= {"energy_j": energy.get("total_energy_joules"), "counted": True, "status": "measured"}
-        notes.append("Its energy includes the warm-up calls, so it reads too high by their share.")
+        text = "Its energy includes the warm-up calls, so it reads too high by their share."
+        notes.append(warning("energy_includes_warm_up", text))
     else:
         row |= {"counted": False, "status": "unavailable", "reason": energy.get("reason") or "It was not measured."}
     if memory.get("gpu_peak_allocated_bytes"):
@@ -57,7 +65,7 @@ def _converted(data: dict[str, Any], source: str) -> dict[str, Any]:
     return found | {
         "name": Path(source).stem,
         "created": (data.get("metadata") or {}).get("timestamp") or now(),
-        "notes": notes,
+        "note_details": [vars(note) for note in notes],
         "items": items,
         "items_per_s": items / latency["mean_seconds"],
         "calls": latency.get("iterations"),
@@ -73,7 +81,7 @@ def _converted(data: dict[str, Any], source: str) -> dict[str, Any]:
     }
 
 
-def _layer(layer: dict[str, Any], model: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+def _layer(layer: Json, model: Json, config: Json) -> Json:
     return {
         "model": model.get("name") or "model",
         "layer": layer["name"],

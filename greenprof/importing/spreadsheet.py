@@ -5,6 +5,7 @@ import io
 import math
 import re
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from greenprof.errors import FileError
 
@@ -13,8 +14,17 @@ _GROUPING = re.compile(r"(?<=\d)[\s'’](?=\d{3}\b)")
 _MISSING = ("", "-", "–", "na", "n/a", "#n/a", "nan", "null", "none")
 
 
-def table(text: str, is_header: Callable[[list[str]], bool]) -> tuple[str, list[str], list[Line]] | None:
-    """The delimiter, the header, and the rows under it with their line numbers. Titles above it are skipped."""
+class Table(NamedTuple):
+    delimiter: str
+    header: list[str]
+    lines: list[Line]  # the rows under the header, with their line numbers
+
+
+def table(text: str, is_header: Callable[[list[str]], bool]) -> Table | None:
+    """The header is the first line that splits into the wanted headings, which also settles the delimiter.
+
+    A sniffer knows no headings, and takes the commas in `Latency, ms;Energy, mJ` for delimiters.
+    """
     lines = io.StringIO(text, newline=None).readlines()
     for number, line in enumerate(lines[:50]):
         splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in ";\t|,"}
@@ -22,7 +32,7 @@ def table(text: str, is_header: Callable[[list[str]], bool]) -> tuple[str, list[
             if is_header(header):
                 reader = csv.reader(lines[number + 1 :], delimiter=mark, skipinitialspace=True)
                 rows = [(number + 1 + reader.line_num, [cell.strip() for cell in row]) for row in reader]
-                return mark, header, [(n, row) for n, row in rows if any(row) and not row[0].startswith("#")]
+                return Table(mark, header, [(n, row) for n, row in rows if any(row) and not row[0].startswith("#")])
     return None
 
 

@@ -2,34 +2,25 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
-from greenprof.benchmarking import differences
 from greenprof.benchmarking import verdicts as comparing
 from greenprof.errors import GreenprofError
 from greenprof.files import write_atomically
-from greenprof.results import loading
+from greenprof.importing.load import load, parse
+from greenprof.names import distinct
 from greenprof.results.history import runs
 from greenprof.results.metrics import label_of
 from greenprof.views import document, html, panel
 from greenprof.views.comparison_page import comparison_page, default_axes, metrics_of
 from greenprof.views.page import Note
+from greenprof.views.panel import button, dropdown
 
 _COMPARABLE = ("run", "benchmark", "analysis")
-
-
-def dropdown(description: str) -> widgets.Dropdown:
-    return widgets.Dropdown(description=description, style={"description_width": "70px"}, layout={"width": "250px"})
-
-
-def button(description: str, action: Callable[[], None]) -> widgets.Button:
-    made = widgets.Button(description=description, layout={"width": "auto"})
-    made.on_click(lambda _: action())
-    return made
 
 
 class Picker(widgets.VBox):
@@ -71,19 +62,19 @@ class Picker(widgets.VBox):
 
     def _load(self) -> None:
         with self._reporting():
-            self._offer([loading.load(self._path.value.strip())], select=True)
+            self._offer([load(self._path.value.strip())], select=True)
 
     def _take_uploads(self) -> None:
         with self._reporting():
-            self._offer([loading.parse(bytes(file.content), file.name) for file in self._upload.value], select=True)
+            self._offer([parse(bytes(file.content), file.name) for file in self._upload.value], select=True)
 
     def _offer(self, results: list[Any], *, select: bool) -> None:
         members = [one for result in results for one in getattr(result, "results", {"": result}).values()]
-        new = [one for one in members if one._kind in _COMPARABLE and one not in self._results.values()]
-        names = differences.distinct([*self._results, *(result.name for result in new)])[len(self._results) :]
+        new = [one for one in members if one.kind in _COMPARABLE and one not in self._results.values()]
+        names = distinct([*self._results, *(result.name for result in new)])[len(self._results) :]
         self._results |= dict(zip(names, new, strict=True))
         alike = [
-            n for n, one in zip(names, new, strict=True) if (one._kind == "analysis") == (new[-1]._kind == "analysis")
+            n for n, one in zip(names, new, strict=True) if (one.kind == "analysis") == (new[-1].kind == "analysis")
         ]
         chosen, self._is_updating = (*self._choice.value, *(alike[-2:] if select else ())), True
         self._choice.options = list(self._results)

@@ -8,8 +8,8 @@ from typing import Any
 
 from greenprof.files import write_atomically
 from greenprof.results import embedding as packing
+from greenprof.results.frames import PlainRow as Row
 from greenprof.results.history import runs
-from greenprof.results.schema import Row
 from greenprof.views import report
 from greenprof.views.page import Grid, known_columns
 
@@ -33,7 +33,7 @@ class Journal:
         origin = _Origin(getattr(outcome.info, "cell_id", None), outcome.info.raw_cell, outcome.execution_count)
         new = [result for result in runs() if result not in self._origins]
         self._origins.update(dict.fromkeys(new, origin))
-        if whole := max((one for one in new if one._kind == "run"), key=lambda run: run.wall_s, default=None):
+        if whole := max((one for one in new if one.kind == "run"), key=lambda run: run.wall_s, default=None):
             lines = [line.strip() for line in origin.source.splitlines() if line.strip() and not line.startswith("%%")]
             row = {"cell": f"[{origin.number}]", "code": (lines or [""])[0][:48]} | {
                 t: getattr(whole, t) for t in _COSTS

@@ -3,7 +3,7 @@
 import uuid
 from typing import Any
 
-from greenprof.profiling.monitor import Progress
+from greenprof.profiling.window import Progress
 from greenprof.results.units import quantity
 
 SHOW_AFTER_S, UPDATE_EVERY_S = 2.0, 0.5

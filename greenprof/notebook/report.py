@@ -7,7 +7,7 @@ from typing import Any
 
 from greenprof.errors import ArgumentError, GreenprofError
 from greenprof.files import PathLike, as_path, write_atomically
-from greenprof.results.loading import load
+from greenprof.importing.load import load
 from greenprof.results.result import Result
 from greenprof.views import report as report_view
 

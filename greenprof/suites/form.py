@@ -5,27 +5,28 @@ import contextlib
 import io
 import shlex
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import ipywidgets as widgets
 
 from greenprof.errors import GreenprofError
 from greenprof.files import decoded
-from greenprof.notebook.comparison_picker import button, dropdown
 from greenprof.results.history import remember
-from greenprof.suites import drafts, running
-from greenprof.suites import output_folder as folders
+from greenprof.results.suite import Suite
+from greenprof.suites import drafts, folder_comparison, output_folder, running
 from greenprof.suites import suite_file as plans
 from greenprof.suites.backends import RUNNABLE
 from greenprof.suites.cases import FAMILY, PRECISIONS
 from greenprof.suites.presets import PRESETS
 from greenprof.views import html, panel
 from greenprof.views.pages import page_of
+from greenprof.views.panel import button, dropdown
 
 
-def _choice(title: str, options: Any, chosen: tuple[str, ...], width: int) -> tuple[Any, Any]:
+def _choice(
+    title: str, options: Iterable[str], chosen: tuple[str, ...], width: int
+) -> tuple[widgets.SelectMultiple, widgets.VBox]:
     control = widgets.SelectMultiple(options=list(options), value=chosen, rows=6, layout={"width": f"{width}px"})
     return control, widgets.VBox([widgets.HTML(html.wrap(html.heading(title))), control])
 
@@ -34,7 +35,7 @@ class Form(widgets.VBox):
     """`result` is the `Suite` that it shows now, or None. Every run is kept under `folder`, whatever the file says."""
 
     def __init__(self, folder: Path) -> None:
-        self.result: Any = None
+        self.result: Suite | None = None
         self._folder = folder
         self._presets, presets = _choice("Presets", PRESETS, ("tiny_cnn",), 260)
         self._precisions, precisions = _choice("Precisions", PRECISIONS, ("fp32", "int8_sim"), 150)
@@ -107,7 +108,7 @@ class Form(widgets.VBox):
                 plans.parse(self._text.value, file.name, Path())
 
     def _offer_runs(self) -> None:
-        runs = [(path.name, path) for path in folders.earlier(self._folder)]
+        runs = [(path.name, path) for path in output_folder.earlier(self._folder)]
         for control, place in [(self._after, 0), (self._before, 1)]:
             control.options = runs
             control.index = min(place, len(runs) - 1) if runs else None
@@ -121,7 +122,7 @@ class Form(widgets.VBox):
                 result = running.run(
                     plan, "suite", self._folder, command, True, lambda share, _: setattr(self._bar, "value", share)
                 )
-                self._show(result, folders.write(result, text, keep=True))
+                self._show(result, output_folder.write(result, text, keep=True))
                 self._offer_runs()
         finally:
             self._run_button.disabled, self._bar.layout.visibility = False, "hidden"
@@ -130,11 +131,11 @@ class Form(widgets.VBox):
         with self._reporting():
             if self._before.value is None or self._before.value == self._after.value:
                 raise GreenprofError("Pick two different runs. Each run that you make here is kept.")
-            result = folders.compare(self._before.value, self._after.value)
-            folders.write_comparison(result, self._after.value)
+            result = folder_comparison.compare_folders(self._before.value, self._after.value)
+            folder_comparison.write_comparison(result, self._after.value)
             self._show(result, self._after.value)
 
-    def _show(self, result: Any, folder: Path) -> None:
+    def _show(self, result: Suite, folder: Path) -> None:
         remember(result)
         for child in self._tabs.children:
             panel.close(child)

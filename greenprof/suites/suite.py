@@ -8,8 +8,7 @@ from greenprof.arguments import check_flag
 from greenprof.benchmarking.progress_bar import progress
 from greenprof.files import PathLike, as_path, decoded, opened
 from greenprof.results.history import remember
-from greenprof.suites import output_folder as folders
-from greenprof.suites import suite_file as plans
+from greenprof.suites import output_folder, suite_file
 from greenprof.suites.running import run
 from greenprof.suites.yaml_nodes import MOST_BYTES
 
@@ -30,15 +29,15 @@ def suite(
     path = as_path(path)
     with opened(path) as file:
         text = decoded(file.read(4 * MOST_BYTES + 4))
-    plan = plans.parse(text, str(path), path.parent)
+    plan = suite_file.parse(text, str(path), path.parent)
     folder = as_path(plan.output_dir.replace("\\", os.sep) if output_dir is None else output_dir)
-    options = (
-        ["--output-dir", str(folder)] * (output_dir is not None)
-        + ["--history"] * history
-        + ["--no-energy"] * (not energy)
-    )
+    options = [] if output_dir is None else ["--output-dir", str(folder)]
+    if history:
+        options.append("--history")
+    if not energy:
+        options.append("--no-energy")
     with progress(path.name) as report:
         result = run(plan, path.stem, folder, shlex.join(["greenprof", "suite", str(path), *options]), energy, report)
-    folders.write(result, text, keep=history)
+    output_folder.write(result, text, keep=history)
     remember(result)
     return result

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import yaml
 
-from greenprof.benchmarking.differences import distinct
+from greenprof.names import distinct
 from greenprof.results.units import quantity
 from greenprof.suites import cases, presets
 from greenprof.suites.backends import BACKENDS

@@ -1,79 +1,45 @@
-"""A sweep's trials so far, kept in its checkpoint."""
+"""A sweep's trials so far, and the file from which it resumes."""
 
+import dataclasses
 import hashlib
 import json
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from types import CodeType
 
 from greenprof.errors import FileError
 from greenprof.files import PathLike, as_path
-from greenprof.results.loading import load
-from greenprof.results.result import now
-from greenprof.results.schema import Row
-from greenprof.results.sweep import Sweep
-from greenprof.sweeps import objective as goals
+from greenprof.results.loading import load_saved
+from greenprof.results.records.notes import UNCODED, Note, warning
+from greenprof.results.result import notes_of, now
+from greenprof.results.sweep import Sweep, SweepRecords, Trial
+from greenprof.sweeps import ranking
+from greenprof.sweeps.objective import Goal
 from greenprof.sweeps.space import Position, Space
-from greenprof.system import nvidia as nvml
 from greenprof.system.machine import describe_system
 
 FINAL: Position = ()  # stands for the final round
 _ATTEMPTS = 2
+_LEFT_ALONE = "It was left as it is. Give another path, or delete it."
 
 
-def _code_of(build: Any) -> str:
-    def parts(code: Any) -> list[Any]:
-        return [
-            code.co_code,
-            code.co_names,
-            [parts(c) if hasattr(c, "co_code") else c for c in code.co_consts if not isinstance(c, frozenset)],
-        ]
+class Checkpoint:
+    """Without a path, it only keeps the trials in memory."""
 
-    return hashlib.sha256(repr(parts(build.__code__)).encode()).hexdigest()[:16] if hasattr(build, "__code__") else ""
-
-
-class Ledger:
-    def __init__(self, name: str, build: Any, space: Space, goal: goals.Goal, settings: Row, path: PathLike | None):
-        self.done: dict[Position, Row] = {}
+    def __init__(
+        self, name: str, build: object, space: Space, goal: Goal, settings: Mapping[str, object], path: PathLike | None
+    ) -> None:
+        self.done: dict[Position, Trial] = {}
         self.attempts: dict[Position, int] = {}  # of what was begun and has not finished
         self.tied: list[list[int]] = []
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self.is_complete = False
-        self._space, self._goal, self._path = space, goal, None if path is None else as_path(path)
-        self._head: Row = {
-            "name": name,
-            "created": now(),
-            "space": space.labels,
-            "objective": goal.weights,
-            "constraints": [limit.text for limit in goal.limits],
-            "strategy": settings["strategy"],
-            "system": describe_system(nvml.visible_gpus()),
-        }
-        self._settings, self._code = settings, _code_of(build)
+        self._name, self._space, self._goal, self._settings = name, space, goal, dict(settings)
+        self._created, self._system, self._code = now(), describe_system(), _fingerprint_of(build)
+        self._path = None if path is None else as_path(path)
         if self._path and self._path.exists() and (self._path.is_dir() or self._path.stat().st_size):
-            self._resume()
+            self._resume(self._path)
         self.save()  # a checkpoint that cannot be written shows before any trial
-
-    def _resume(self) -> None:
-        advice = "It was left as it is: give another path, or delete it."
-        try:
-            saved = load(self._path or "")
-        except FileError as error:
-            raise FileError(f"{error} {advice}") from error
-        if not isinstance(saved, Sweep):
-            raise FileError(f"{self._path} holds a {saved._kind}, not a sweep's checkpoint. {advice}")
-        try:
-            ours = {key: self._head[key] for key in ("space", "objective", "constraints")} | self._settings
-            theirs = saved.to_dict() | saved.progress["settings"]
-            if unlike := [key for key, value in ours.items() if json.dumps(value) != json.dumps(theirs.get(key))]:
-                raise FileError(f"{self._path} is the checkpoint of another sweep: its {unlike[0]} differs. {advice}")
-            self.attempts = {tuple(position): int(count) for position, count in saved.progress["unfinished"]}
-            self.tied, self.notes = list(saved.progress["tied"]), list(map(str, saved.progress["notes"]))
-            list(map(self._space.at, filter(None, self.attempts)))
-        except (LookupError, TypeError, ValueError) as error:
-            raise FileError(f"{self._path} is damaged. {advice}") from error
-        self.done = {tuple(row["position"]): row for row in saved._rows("trials")}
-        self.is_complete, self._head["created"] = saved.complete, saved.created
-        if saved.progress.get("code") != self._code:
-            self.notes.append(f"build has changed since {len(self.done)} of these trials were measured.")
 
     def is_hopeless(self, position: Position) -> bool:
         return self.attempts.get(position, 0) >= _ATTEMPTS
@@ -86,9 +52,9 @@ class Ledger:
         """An interrupt is not the trial's fault."""
         self.attempts[position] -= 1
 
-    def finish(self, position: Position, row: Row) -> None:
+    def finish(self, position: Position, trial: Trial) -> None:
         self.attempts.pop(position, None)
-        self.done[position] = {"out_of_memory": False, "remeasured": False} | row | {"position": list(position)}
+        self.done[position] = dataclasses.replace(trial, position=list(position))
         self.save()
 
     def save(self) -> None:
@@ -96,14 +62,67 @@ class Ledger:
             self.result().save(self._path)
 
     def result(self) -> Sweep:
-        rows, notes = goals.judged([self.done[position] for position in sorted(self.done)], self._goal, self.tied)
-        progress = {"settings": self._settings, "code": self._code, "tied": self.tied, "notes": self.notes}
-        progress["unfinished"] = [[list(position), count] for position, count in self.attempts.items()]
-        sweep = Sweep._from(
-            self._head
-            | {"trials": rows, "notes": self.notes + notes, "complete": self.is_complete, "progress": progress}
+        goal, space = self._goal, self._space
+        trials = ranking.judged([self.done[position] for position in sorted(self.done)], goal, self.tied)
+        notes = [*ranking.nothing_feasible(trials, goal, space.labels), *self.notes, *ranking.caveats(trials, goal)]
+        progress = {
+            "settings": self._settings,
+            "code": self._code,
+            "tied": list(self.tied),
+            "notes": [note.text for note in self.notes],
+            "unfinished": [[list(position), count] for position, count in self.attempts.items()],
+        }
+        return Sweep(
+            name=self._name,
+            created=self._created,
+            space=space.labels,
+            objective=goal.weights,
+            constraints=[limit.text for limit in goal.limits],
+            strategy=str(self._settings["strategy"]),
+            complete=self.is_complete,
+            progress=progress,
+            system=self._system,
+            records=SweepRecords(trials=trials, values=space.values, note_details=notes),
         )
-        sweep._values = self._space.values
-        if not any(row["feasible"] for row in rows) and (near := goals.closest(rows, self._goal)):
-            sweep.notes.insert(0, f"Nothing is feasible. The closest is {sweep._label(near)}. {near['reason']}")
-        return sweep
+
+    def _resume(self, path: Path) -> None:
+        try:
+            saved = load_saved(path)
+        except FileError as error:
+            raise FileError(f"{error} {_LEFT_ALONE}") from error
+        if not isinstance(saved, Sweep):
+            raise FileError(f"{path} holds a {saved.kind}, not a sweep's checkpoint. {_LEFT_ALONE}")
+        try:
+            if different := _first_difference(self.result(), saved):
+                raise FileError(f"{path} is the checkpoint of another sweep: its {different} differs. {_LEFT_ALONE}")
+            self.attempts = {tuple(position): int(count) for position, count in saved.progress["unfinished"]}
+            for position in filter(None, self.attempts):
+                self._space.at(position)  # checks that it lies in the space
+            coded = {note.text: note for note in notes_of(saved)}
+            self.notes = [coded.get(text) or warning(UNCODED, str(text)) for text in saved.progress["notes"]]
+            self.tied = list(saved.progress["tied"])
+        except (LookupError, TypeError, ValueError) as error:
+            raise FileError(f"{path} is damaged. {_LEFT_ALONE}") from error
+        self.done = {tuple(trial.position): trial for trial in saved.records.trials}
+        self.is_complete, self._created = saved.complete, saved.created
+        if saved.progress.get("code") != self._code:
+            text = f"The code of build has changed since {len(self.done)} of these trials were measured."
+            self.notes.append(warning("build_changed", text))
+
+
+def _first_difference(ours: Sweep, theirs: Sweep) -> str | None:
+    def asked(sweep: Sweep) -> dict[str, object]:
+        head = {"space": sweep.space, "objective": sweep.objective, "constraints": sweep.constraints}
+        return head | sweep.progress["settings"]
+
+    saved = asked(theirs)
+    return next((key for key, value in asked(ours).items() if json.dumps(value) != json.dumps(saved.get(key))), None)
+
+
+def _fingerprint_of(build: object) -> str:
+    def parts(code: CodeType) -> list[object]:
+        constants = [constant for constant in code.co_consts if not isinstance(constant, frozenset)]
+        return [code.co_code, code.co_names, [parts(c) if isinstance(c, CodeType) else c for c in constants]]
+
+    code = getattr(build, "__code__", None)
+    return hashlib.sha256(repr(parts(code)).encode()).hexdigest()[:16] if code else ""

@@ -13,13 +13,12 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from greenprof.errors import ArgumentError, describe, require
-from greenprof.results.schema import Row
-from greenprof.sweeps.trials import failure
+from greenprof.results.sweep import Trial
+from greenprof.sweeps.trials import Outcome, failure
 
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
@@ -28,7 +27,7 @@ _START = (
 _PR_SET_PDEATHSIG = 1
 
 
-def packed(job: Callable[[], Any]) -> bytes:
+def packed(job: Callable[[], Outcome]) -> bytes:
     """cloudpickle takes a notebook's functions by value."""
     cloudpickle = require("cloudpickle", "cloudpickle")
     try:
@@ -36,11 +35,11 @@ def packed(job: Callable[[], Any]) -> bytes:
     except Exception as error:
         raise ArgumentError(
             f"build, or something that it uses, cannot be sent to another process ({describe(error)}). "
-            "Make that inside build."
+            "Create that object inside build instead."
         ) from error
 
 
-def run(job: bytes, timeout_s: float | None) -> Row:
+def run(job: bytes, timeout_s: float | None) -> Outcome:
     """In a new process if there is a time limit, else in this one."""
     if timeout_s is None:
         try:
@@ -59,8 +58,8 @@ def run(job: bytes, timeout_s: float | None) -> Row:
             status = None
         finally:
             _end(process)
-        with contextlib.suppress(OSError, ValueError):
-            return json.loads((folder / "row").read_text())
+        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):  # it died before it had written this
+            return pickle.loads((folder / "outcome").read_bytes())
         return _lost(status, timeout_s, folder / "log")
 
 
@@ -76,7 +75,7 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
     process.communicate()
 
 
-def _lost(status: int | None, timeout_s: float, log: Path) -> Row:
+def _lost(status: int | None, timeout_s: float, log: Path) -> Trial:
     was_killed = status == -9
     if status is None:
         reason = f"It did not finish within the time limit of {timeout_s:g} s."
@@ -88,7 +87,7 @@ def _lost(status: int | None, timeout_s: float, log: Path) -> Row:
             last = "".join(file.read().decode("utf-8", "replace").strip().splitlines()[-1:])
         ending = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
         reason = f"Its process {ending}. {last}".strip()
-    return {"status": "failed", "reason": reason, "out_of_memory": was_killed, "machine": platform.node()}
+    return Trial(status="failed", reason=reason, out_of_memory=was_killed, machine=platform.node())
 
 
 def serve(folder: str) -> None:
@@ -98,7 +97,7 @@ def serve(folder: str) -> None:
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    Path(folder, "row").write_text(json.dumps(run(Path(folder, "job").read_bytes(), None)))
+    Path(folder, "outcome").write_bytes(pickle.dumps(run(Path(folder, "job").read_bytes(), None)))
     os._exit(0)  # threads that the trial left behind must not hold it up
 
 

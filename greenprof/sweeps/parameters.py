@@ -2,20 +2,21 @@
 
 import dataclasses
 import inspect
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from greenprof import nested
 from greenprof.arguments import check_count
-from greenprof.benchmarking import output_error as outputs
-from greenprof.benchmarking.optimize import workshop_for
-from greenprof.benchmarking.timer import BenchmarkOptions
-from greenprof.benchmarking.workload import is_session, onnx_path
+from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.errors import ArgumentError, suggestion
-from greenprof.runtimes.inputs import Arguments, as_call, call_of_module, feeds_of, is_module
-from greenprof.runtimes.recipes import onnx_steps
+from greenprof.runtimes.protocol import Runtime
+from greenprof.runtimes.registry import runtime_for
+from greenprof.static.example_inputs import Arguments, is_module
 from greenprof.sweeps.space import Space
+
+Parameters = Mapping[str, Any]  # the user's own values, by name
+Items = float | str | Callable[..., float] | None
 
 _COUNTS = ("batch_size", "threads", "concurrency")
 _CHOICES = {
@@ -26,20 +27,19 @@ _CHOICES = {
 
 @dataclass(frozen=True)
 class Prepared:
-    model: Any
-    inputs: Any
+    runtime: Runtime
     options: BenchmarkOptions
-    original: Any = None  # the model before its precision or backend was changed
+    original: Runtime | None = None  # before its precision or backend was changed
 
 
 class Builder:
     """A parameter that `build` names is its own business. The others above are applied to what it returns."""
 
-    def __init__(self, build: Any, space: Space, items: Any) -> None:
+    def __init__(self, build: object, space: Space, items: Items) -> None:
         is_pair = isinstance(build, tuple) and len(build) == 2
         if is_module(build) or not (is_pair or callable(build)):
-            raise ArgumentError("build is a function that returns what to benchmark, or a (model, inputs) pair.")
-        signature = inspect.Signature() if is_pair else inspect.signature(build)
+            raise ArgumentError("build must be a function that returns what to benchmark, or a (model, inputs) pair.")
+        signature = inspect.signature(build) if callable(build) else inspect.Signature()
         takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
         self._build, self._items = build, items
         self._passed = [name for name in space.values if takes_any or name in signature.parameters]
@@ -50,12 +50,39 @@ class Builder:
         try:
             signature.bind(**dict.fromkeys(self._passed))
         except TypeError as error:
-            raise ArgumentError(f"The space does not fit build: {error}.") from None
+            raise ArgumentError(f"The space does not fit the parameters of build: {error}.") from None
         self._applied = [name for name in self._applied if self._can_apply(name, space.values[name])]
         if isinstance(items, str) and items not in space.values:
-            raise ArgumentError(f"items names no parameter. {suggestion(items, space.values)}")
+            raise ArgumentError(f"items must name a parameter of the space. {suggestion(items, space.values)}")
 
-    def _can_apply(self, name: str, values: list[Any]) -> bool:
+    def prepare(self, parameters: Parameters, options: BenchmarkOptions) -> Prepared:
+        made = self._build
+        if callable(made):
+            made = made(**{name: parameters[name] for name in self._passed})
+        model, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+        runtime = runtime_for(model, inputs, options.device)
+        applied = {name: parameters[name] for name in self._applied}
+        if "batch_size" in applied:
+            is_needed = "batch_size" not in self._passed
+            runtime = runtime_for(runtime.model, _rebatched(runtime.inputs, applied["batch_size"], is_needed=is_needed))
+        options = dataclasses.replace(
+            options,
+            items=self._items_of(parameters),
+            concurrency=applied.get("concurrency", 1),
+            threads=applied.get("threads"),
+        )
+        try:
+            book = runtime.recipes()
+        except ArgumentError:
+            for name in (applied.keys() & _CHOICES) - set(self._passed):
+                text = f"To change its {name}, build must return a module or an ONNX model, with inputs."
+                raise ArgumentError(text) from None
+            return Prepared(runtime, options)
+        if recipe := book.for_settings(applied.get("backend"), applied.get("precision"), options.threads):
+            return Prepared(runtime_for(book.apply(recipe), runtime.inputs), options, runtime)
+        return Prepared(runtime, options)
+
+    def _can_apply(self, name: str, values: Sequence[object]) -> bool:
         try:
             for value in values:
                 if name in _COUNTS:
@@ -68,30 +95,7 @@ class Builder:
             return False
         return True
 
-    def prepare(self, parameters: dict[str, Any], options: BenchmarkOptions) -> Prepared:
-        made = (
-            self._build(**{name: parameters[name] for name in self._passed}) if callable(self._build) else self._build
-        )
-        model, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
-        knobs = {name: parameters[name] for name in self._applied}
-        if isinstance(model, str | os.PathLike):
-            model = onnx_steps.session_of(onnx_path(model), options.device)
-        if "batch_size" in knobs:
-            inputs = _rebatched(model, inputs, knobs["batch_size"], is_needed="batch_size" not in self._passed)
-        options = dataclasses.replace(
-            options, items=self._items_of(parameters), concurrency=knobs.get("concurrency", 1)
-        )
-        if not is_module(model) and not is_session(model):
-            for name in (knobs.keys() & _CHOICES) - set(self._passed):
-                raise ArgumentError(f"To change its {name}, build must return a module or an ONNX model, with inputs.")
-        elif recipe := _recipe(knobs, is_onnx=is_session(model)):
-            changed = workshop_for(model, inputs, options.device).apply(recipe)
-            return Prepared(
-                changed, inputs, dataclasses.replace(options, device=None, threads=knobs.get("threads")), model
-            )
-        return Prepared(model, inputs, dataclasses.replace(options, threads=knobs.get("threads")))
-
-    def _items_of(self, parameters: dict[str, Any]) -> Any:
+    def _items_of(self, parameters: Parameters) -> float:
         if self._items is None:
             size = parameters.get("batch_size")
             return size if type(size) is int and size > 0 else 1
@@ -100,31 +104,16 @@ class Builder:
         return self._items(**parameters) if callable(self._items) else self._items
 
 
-def _recipe(knobs: dict[str, Any], *, is_onnx: bool) -> str:
-    backend, precision = knobs.get("backend"), knobs.get("precision")
-    if is_onnx and backend in ("torch", "compile"):
-        raise ArgumentError(f"An ONNX model cannot run on the backend {backend!r}.")
-    steps = [precision] if precision else []
-    if backend == "compile":
-        steps.append("compile")
-    elif is_onnx or backend in ("onnx", "onnxruntime"):
-        steps.insert(1 if precision in ("fp16", "bf16") else 0, "onnx")
-        steps += [f"threads={knobs['threads']}"] if "threads" in knobs else []
-    return "+".join(steps)
-
-
-def _rebatched(model: Any, inputs: Any, size: int, *, is_needed: bool) -> Any:
+def _rebatched(inputs: Arguments, size: int, *, is_needed: bool) -> Arguments:
     """The examples, cut or repeated along their first axis."""
-    if is_session(model):
-        call: Any = feeds_of(model, inputs, [])
-    else:
-        call = tuple(call_of_module(model, inputs) if is_module(model) else as_call(inputs))
-    lengths = [len(leaf) for leaf in outputs.leaves(call) if outputs.is_array(leaf) and leaf.shape]
+    lengths = [len(array) for array in nested.leaves(inputs, nested.is_array) if array.shape]
     if not lengths and is_needed:
         raise ArgumentError("To change batch_size, build must take it, or return (model, inputs) with arrays.")
     if not lengths or size == lengths[0]:
         return inputs
     rows = [number % lengths[0] for number in range(size)]
-    pick: Callable[[Any], Any] = lambda a: a[rows] if a.shape and len(a) == lengths[0] else a  # noqa: E731
-    changed = outputs.mapped(pick, call)
-    return changed if is_session(model) else Arguments(*changed)
+
+    def resized(array: nested.Array) -> nested.Array:
+        return array[rows] if array.shape and len(array) == lengths[0] else array
+
+    return nested.mapped(resized, inputs, nested.is_array)

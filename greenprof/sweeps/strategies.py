@@ -2,11 +2,11 @@
 
 import itertools
 import random
-from collections.abc import Collection, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterator
+from typing import Protocol
 
 from greenprof.errors import ArgumentError, require, suggestion
-from greenprof.results.schema import Row
+from greenprof.results.sweep import Trial
 from greenprof.sweeps.objective import Goal
 from greenprof.sweeps.space import Position, Space
 
@@ -17,12 +17,12 @@ _PLATEAU_GAIN, _PLATEAU_STEPS = 0.05, 2
 class Strategy(Protocol):
     most: int
 
-    def next(self, done: dict[Position, Row], running: Collection[Position]) -> Position | None:
+    def next(self, done: dict[Position, Trial], running: Collection[Position]) -> Position | None:
         """None where nothing more can be begun now."""
 
 
-def choose(name: Any, space: Space, goal: Goal, trials: int | None) -> Strategy:
-    kinds: dict[str, Any] = {"grid": _Grid, "doubling": _Doubling, "optuna": _Optuna}
+def choose(name: object, space: Space, goal: Goal, trials: int | None) -> Strategy:
+    kinds: dict[str, Callable[[Space, Goal], Strategy]] = {"grid": _Grid, "doubling": _Doubling, "optuna": _Optuna}
     if not isinstance(name, str) or name not in kinds:
         raise ArgumentError(f"There is no strategy {name!r}. {suggestion(name, kinds)}")
     strategy = kinds[name](space, goal)
@@ -36,7 +36,7 @@ class _Grid:
     def __init__(self, space: Space, goal: Goal) -> None:
         self.most, self._positions = space.size, itertools.product(*map(range, space.sizes))
 
-    def next(self, done: dict[Position, Row], running: Collection[Position]) -> Position | None:
+    def next(self, done: dict[Position, Trial], running: Collection[Position]) -> Position | None:
         return next(
             (position for position in self._positions if position not in done and position not in running), None
         )
@@ -46,13 +46,13 @@ class _Doubling:
     """Climbs one parameter, for each combination of the others."""
 
     def __init__(self, space: Space, goal: Goal) -> None:
-        names = [name for name in space.values if space.is_numeric(name) and min(space.values[name]) > 0]
+        names = [name for name in space.values if min(space.numbers(name) or [0]) > 0]
         if not names:
             raise ArgumentError("Doubling needs a parameter whose values are numbers above zero.")
         name = max(
             names, key=lambda n: (len(space.values[n]) > 1, n == "batch_size", n == "concurrency", len(space.values[n]))
         )
-        values, self._steps = space.values[name], list[int]()
+        values, self._steps = space.numbers(name) or [], list[int]()
         for place in sorted(range(len(values)), key=values.__getitem__):
             if not self._steps or values[place] >= 2 * values[self._steps[-1]] or values[place] == max(values):
                 self._steps.append(place)
@@ -64,20 +64,20 @@ class _Doubling:
         for foot in itertools.product(*axes):
             yield [(*foot[: self._axis], step, *foot[self._axis + 1 :]) for step in self._steps]
 
-    def next(self, done: dict[Position, Row], running: Collection[Position]) -> Position | None:
+    def next(self, done: dict[Position, Trial], running: Collection[Position]) -> Position | None:
         for ladder in self._ladders():
             climbed = [done[position] for position in itertools.takewhile(done.__contains__, ladder)]
             if len(climbed) < len(ladder) and ladder[len(climbed)] not in running and not self._has_ended(climbed):
                 return ladder[len(climbed)]
         return None
 
-    def _has_ended(self, rows: list[Row]) -> bool:
-        costs = [cost for row in rows if (cost := self._goal.cost(row)) is not None]
+    def _has_ended(self, trials: list[Trial]) -> bool:
+        costs = [cost for trial in trials if (cost := self._goal.cost(trial)) is not None]
         is_flat = len(costs) > _PLATEAU_STEPS and min(costs) > min(costs[:-_PLATEAU_STEPS]) - _PLATEAU_GAIN
         # With nothing feasible yet, go on for as long as the constraints come nearer.
-        misses = [self._goal.overshoot(row) for row in rows if row["status"] == "ok"]
+        misses = [sum(self._goal.overshoots(trial)) for trial in trials if trial.status == "ok"]
         is_nearing = len(misses) > 1 and 0 < misses[-1] < misses[-2]
-        return (is_flat and not is_nearing) or any(row.get("out_of_memory") for row in rows)
+        return (is_flat and not is_nearing) or any(trial.out_of_memory for trial in trials)
 
 
 class _Optuna:
@@ -87,21 +87,21 @@ class _Optuna:
         kinds = self._optuna.distributions
         self._axes = {
             name: kinds.IntDistribution(0, size - 1)
-            if space.is_numeric(name)
+            if space.numbers(name)
             else kinds.CategoricalDistribution(range(size))
             for name, size in zip(space.values, space.sizes, strict=True)
         }
 
-    def next(self, done: dict[Position, Row], running: Collection[Position]) -> Position | None:
+    def next(self, done: dict[Position, Trial], running: Collection[Position]) -> Position | None:
         optuna, seed = self._optuna, len(done) + len(running)
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         try:
             study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=8))
-            for position, row in done.items():
+            for position, trial in done.items():
                 chosen = dict(zip(self._axes, position, strict=True))
                 study.add_trial(
-                    optuna.trial.create_trial(params=chosen, distributions=self._axes, value=self._loss(row))
+                    optuna.trial.create_trial(params=chosen, distributions=self._axes, value=self._loss(trial))
                 )
             asked = (tuple(map(study.ask(self._axes).params.get, self._axes)) for _ in range(10))
             dice = random.Random(seed)  # for when it proposes only what has been tried
@@ -110,8 +110,8 @@ class _Optuna:
         finally:
             optuna.logging.set_verbosity(verbosity)
 
-    def _loss(self, row: Row) -> float:
+    def _loss(self, trial: Trial) -> float:
         """Any feasible trial beats any other, and a near miss beats a far one."""
-        if (cost := self._goal.cost(row)) is None:
+        if (cost := self._goal.cost(trial)) is None:
             return 1e9
-        return 1e4 + min(miss, 1e8) if (miss := self._goal.overshoot(row)) else cost
+        return 1e4 + min(miss, 1e8) if (miss := sum(self._goal.overshoots(trial))) else cost

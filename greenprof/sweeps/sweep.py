@@ -1,34 +1,32 @@
 """`sweep()`."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal, SupportsFloat
 
 from greenprof.arguments import check_count, check_flag, check_name, check_positive
+from greenprof.benchmarking.interleaving import Accuracy, check_accuracy
+from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import progress
-from greenprof.benchmarking.timer import BenchmarkOptions
 from greenprof.errors import ArgumentError
 from greenprof.files import PathLike
 from greenprof.results.history import remember
-from greenprof.results.sweep import Sweep
-from greenprof.results.upward import later
-from greenprof.sweeps import objective as goals
-from greenprof.sweeps import runners, strategies
-from greenprof.sweeps.checkpoint import FINAL, Ledger
-from greenprof.sweeps.parameters import Builder
+from greenprof.results.sweep import Sweep, Trial
+from greenprof.sweeps import final_round, runners, strategies
+from greenprof.sweeps.checkpoint import FINAL, Checkpoint
+from greenprof.sweeps.objective import Goal
+from greenprof.sweeps.parameters import Builder, Items
+from greenprof.sweeps.runners import Runner
 from greenprof.sweeps.space import Space
-from greenprof.sweeps.trials import Lab
+from greenprof.sweeps.trials import TrialJobs
+from greenprof.views.live import Live
 
-Runner = runners.Local | runners.Cluster
-
-_FINALISTS, _MOST_FINALISTS, _NEAR = 3, 6, 0.1
 _DEFAULT_TIMEOUT_S = 600.0
 
 
 def sweep(
-    build: Any,
-    space: Mapping[str, Sequence[Any]],
+    build: object,
+    space: Mapping[str, Sequence[object]],
     *,
     objective: str | Sequence[str] | Mapping[str, float] = "items_per_s",
     constraints: Sequence[str] = (),
@@ -37,10 +35,10 @@ def sweep(
     checkpoint: PathLike | None = None,
     isolate: bool = False,
     timeout_s: float | None = None,
-    cluster: Any = None,
-    accuracy: Callable[[Any], float] | None = None,
+    cluster: object = None,
+    accuracy: Accuracy | None = None,
     name: str | None = None,
-    items: float | str | Callable[..., float] | None = None,
+    items: Items = None,
     warmup: int | None = None,
     iterations: int | None = None,
     seconds: float | None = None,
@@ -72,99 +70,83 @@ def sweep(
         check_count("trials", trials)
     if items is not None and not isinstance(items, str) and not callable(items):
         check_positive("items", items)
-    if accuracy is not None and not callable(accuracy):
-        raise ArgumentError(f"accuracy must be a function from a model to a number, not {accuracy!r:.80}.")
-    goal, parameters = goals.Goal(objective, constraints), Space(space)
+    check_accuracy(accuracy)
+    goal, parameters = Goal(objective, constraints), Space(space)
     options = BenchmarkOptions(1, warmup, iterations, seconds, device, "macs" in goal.tags, energy)
-    lab = Lab(Builder(build, parameters, items), options, accuracy)
+    jobs = TrialJobs(Builder(build, parameters, items), options, accuracy)
     search = strategies.choose(strategy, parameters, goal, trials)
     limit_s = (timeout_s or _DEFAULT_TIMEOUT_S) if isolate else None
     runner = runners.Local(limit_s) if cluster is None else runners.Cluster(cluster, limit_s)
-    settings = {"build": build, "strategy": strategy, "trials": trials, "accuracy": accuracy, "items": items}
-    settings |= {
+    settings = {
+        "build": build,
+        "strategy": strategy,
+        "trials": trials,
+        "accuracy": accuracy,
+        "items": items,
         "warmup": warmup,
         "iterations": iterations,
         "seconds": seconds,
         "device": options.device,
         "energy": energy,
     }
-    ledger = Ledger(name or "sweep", build, parameters, goal, {k: _plain(v) for k, v in settings.items()}, checkpoint)
-    with progress(name or "Sweeping") as report, later("views.live").Live() as live:
+    saved_settings = {key: _as_saved(value) for key, value in settings.items()}
+    state = Checkpoint(name or "sweep", build, parameters, goal, saved_settings, checkpoint)
+    with progress(name or "Sweeping") as report, Live() as live:
 
         def show() -> None:
-            report(len(ledger.done) / search.most, f"{len(ledger.done)} of {search.most} trials")
-            live.update(ledger.result)
+            report(len(state.done) / search.most, f"{len(state.done)} of {search.most} trials")
+            live.update(state.result)
 
         try:
-            if not ledger.is_complete:
-                _search(search, parameters, lab, runner, ledger, show)
-                report(1, "measuring the finalists again")
-                _final_round(parameters, goal, lab, runner, ledger)
-                ledger.is_complete = True
+            if not state.is_complete:
+                _search(search, parameters, jobs, runner, state, show)
+                report(1, "measuring the best trials again")
+                final_round.run(parameters, goal, jobs, runner, state)
+                state.is_complete = True
         finally:
             for position in runner.running:
-                ledger.withdraw(position)
-            with contextlib.suppress(Exception):  # the cluster may be what failed
-                runner.close()
-            remember(result := ledger.result())
+                state.withdraw(position)
+            runner.close()
+            remember(result := state.result())
             live.result = result
-            ledger.save()
+            state.save()
     return result
 
 
-def _plain(setting: Any) -> Any:
+def _as_saved(setting: object) -> str | float | None:
+    """What a checkpoint keeps of a setting, to tell whether a later call is the same sweep."""
     if setting is None or isinstance(setting, str | bool):
         return setting
-    if isinstance(setting, tuple) or callable(setting):
-        subject = setting[0] if isinstance(setting, tuple) else setting
-        return subject if isinstance(subject, str) else getattr(subject, "__name__", type(subject).__name__)
-    return float(setting)
+    if isinstance(setting, SupportsFloat):
+        return float(setting)
+    subject = setting[0] if isinstance(setting, tuple) else setting
+    return subject if isinstance(subject, str) else getattr(subject, "__name__", type(subject).__name__)
 
 
 def _search(
-    search: strategies.Strategy, space: Space, lab: Lab, runner: Runner, ledger: Ledger, show: Callable[[], None]
+    search: strategies.Strategy,
+    space: Space,
+    jobs: TrialJobs,
+    runner: Runner,
+    state: Checkpoint,
+    show: Callable[[], None],
 ) -> None:
-    unfinished = [position for position in ledger.attempts if position != FINAL]
+    unfinished = [position for position in state.attempts if position != FINAL]
     while True:
-        while len(ledger.done) + len(runner.running) < search.most and runner.has_room():
-            position = unfinished.pop(0) if unfinished else search.next(ledger.done, runner.running)
+        while len(state.done) + len(runner.running) < search.most and runner.has_room():
+            position = unfinished.pop(0) if unfinished else search.next(state.done, runner.running)
             if position is None:
                 break
-            if ledger.is_hopeless(position):
-                reason = "The process died twice during this trial. isolate=True would show why."
-                ledger.finish(position, {"status": "failed", "reason": reason})
+            if state.is_hopeless(position):
+                reason = "The process died twice during this trial. Run the sweep with isolate=True to see why."
+                state.finish(position, Trial(status="failed", reason=reason))
             else:
-                runner.start(position, functools.partial(lab.trial, space.at(position)))
-                ledger.begin(position)
+                runner.start(position, functools.partial(jobs.trial, space.at(position)))
+                state.begin(position)
         if not runner.running:
             return
         if finished := runner.wait():
-            ledger.finish(*finished)
+            position, trial = finished
+            assert isinstance(trial, Trial)  # the final round comes later
+            state.finish(position, trial)
             show()
-
-
-def _final_round(space: Space, goal: goals.Goal, lab: Lab, runner: Runner, ledger: Ledger) -> None:
-    ranked = goal.ranked(list(ledger.done.values()))
-    ranked = [row for row in ranked if row["hardware"] == ranked[0]["hardware"]]
-    if not any(goals.is_time(tag) or goals.is_energy(tag) for tag in goal.weights):  # a second time would be the same
-        ledger.tied = [row["position"] for row in ranked if goal.are_tied(ranked[0], row, 0, 0)]
-        return
-    near = [row for row in ranked[:_MOST_FINALISTS] if (goal.cost(row) or 0) < (goal.cost(ranked[0]) or 0) + _NEAR]
-    if len(finalists := ranked[: max(_FINALISTS, len(near))]) < 2:
-        return
-    outcome: dict[str, Any] = {"status": "failed", "reason": "The process died twice."}
-    if not ledger.is_hopeless(FINAL):
-        job = functools.partial(lab.final, [space.at(row["position"]) for row in finalists])
-        runner.start(FINAL, job, trials=len(finalists), near=finalists[0]["hardware"])
-        ledger.begin(FINAL)
-        _, outcome = next(filter(None, iter(runner.wait, False)))
-    ledger.attempts.pop(FINAL)
-    if outcome["status"] != "ok":
-        ledger.notes.append(f"The finalists could not be measured again, so noise may decide. {outcome['reason']}")
-        return
-    for row, again in zip(finalists, outcome["rows"], strict=True):
-        row |= {tag: value for tag, value in again.items() if value is not None} | {"remeasured": True}
-    if standing := goal.ranked(finalists):
-        doubts = outcome["doubts"][finalists.index(standing[0])]
-        tied = (row for row in standing if goal.are_tied(standing[0], row, *doubts[finalists.index(row)]))
-        ledger.tied = [row["position"] for row in tied]

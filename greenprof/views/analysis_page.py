@@ -2,8 +2,9 @@
 
 from collections import Counter
 
-from greenprof.results.analysis import Analysis
-from greenprof.results.schema import Row
+from greenprof.results.analysis import LOWER_BOUNDS, Analysis
+from greenprof.results.frames import PlainRow as Row
+from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.units import quantity, shown
 from greenprof.views import advice_blocks, charts
 from greenprof.views.machine_blocks import all_figures
@@ -18,9 +19,9 @@ def analysis_page(analysis: Analysis) -> Page:
         total = analysis.flops
         return [row | {"share": row["flops"] / total if total and row["flops"] is not None else None} for row in rows]
 
-    layers = shared([row | {"name": row["layer"]} for row in analysis._rows("layers")])
+    layers = shared([row | {"name": row["layer"]} for row in plain_rows(analysis, "layers")])
     ranked = sorted(layers, key=lambda row: -(row["flops"] or 0))
-    by_op, unknown = shared(analysis._rows("by_op")), analysis._rows("unknown")
+    by_op, unknown = shared(plain_rows(analysis, "by_op")), plain_rows(analysis, "unknown")
     inputs = [f"{name} {shown('', shape)}" for name, shape in analysis.input_shapes.items()]
     rest = f"{len(ranked) - _TOP:,} more: {quantity(sum(row['share'] or 0 for row in ranked[_TOP:]), 'share')}"
     columns = ["name", "op", "macs", "share", "params", "output_shape"]
@@ -45,7 +46,7 @@ def analysis_page(analysis: Analysis) -> Page:
 
 def _figures(analysis: Analysis) -> list[Figure]:
     def figure(label: str, tag: str, detail: str) -> Figure:
-        is_whole = analysis._note_on(tag) is None
+        is_whole = analysis.complete or tag not in LOWER_BOUNDS
         value = ("" if is_whole else "≥ ") + shown(tag, getattr(analysis, tag))
         return Figure(label, value, "counted" if is_whole else "partial", detail)
 
@@ -61,7 +62,7 @@ def _figures(analysis: Analysis) -> list[Figure]:
 
 
 def _notes(analysis: Analysis, unknown: list[Row]) -> list[Note]:
-    notes = [Note(text, is_warning=bool(analysis.open_dims) and not n) for n, text in enumerate(analysis.notes)]
+    notes = [Note(note.text, is_warning=note.severity == "warning") for note in notes_of(analysis)]
     if unknown:
         first, counts = unknown[0], Counter(row["op"] for row in unknown)
         listed = ", ".join(f"{op} ({count:,})" for op, count in counts.most_common(5)) + (", …" * (len(counts) > 5))

@@ -1,7 +1,7 @@
 """The page of a `Benchmark`."""
 
-from greenprof.advice import green_score as score
 from greenprof.results.benchmark import Benchmark
+from greenprof.results.result import plain_rows
 from greenprof.results.units import quantity, shown
 from greenprof.views import advice_blocks, depth_blocks, energy_blocks, layer_blocks, machine_blocks, sample_charts
 from greenprof.views.page import Block, Chart, Figure, Grid, Note, Page, Tab, known_columns
@@ -10,7 +10,7 @@ _TIMES = ["min_s", "median_s", "mean_s", "p90_s", "p95_s", "p99_s", "max_s", "st
 
 
 def benchmark_page(result: Benchmark) -> Page:
-    rows = result._rows("layers")
+    rows = plain_rows(result, "layers")
     call_s = result.traced_call_s or sum(row["self_s"] for row in rows)
     layers = layer_blocks.labelled(rows, call_s)
     setting = [result.device, result.inputs and f"inputs {result.inputs}"]
@@ -45,7 +45,7 @@ def _figures(result: Benchmark) -> list[Figure]:
     else:
         detail = "calls" if result.items == 1 else f"items, {result.items:g} a call"
         figures.append(Figure("Throughput", f"{quantity(result.items_per_s, 'count')}/s", "measured", detail))
-    figures += [machine_blocks.memory_figure(result), *machine_blocks.gpu_figures(result._rows("gpus"))]
+    figures += [machine_blocks.memory_figure(result), *machine_blocks.gpu_figures(plain_rows(result, "gpus"))]
     if result.model_bytes and not result.tokens_per_s:
         detail = f"{quantity(result.macs, 'count')} MACs" if result.macs else f"{shown('params', result.params)} params"
         figures.append(Figure("Model size", quantity(result.model_bytes, "B"), "counted", detail))
@@ -56,15 +56,15 @@ def _figures(result: Benchmark) -> list[Figure]:
 
 def _times(result: Benchmark) -> Grid:
     row = {tag: getattr(result, tag) for tag in _TIMES}
-    batch = max((sample["calls"] for sample in result._rows("samples")), default=1)
+    batch = max((sample["calls"] for sample in plain_rows(result, "samples")), default=1)
     parts = [f"{result.calls:,} calls after {result.warmup_calls or 0:,} to warm up" if result.calls else ""]
     parts += [f"timed {batch:,} at a time, so the spread is that of their means" if batch > 1 else ""]
-    footer = " · ".join(filter(None, [*parts, f"Green Score {score.total(result):.0f} of 100"]))
+    footer = " · ".join(filter(None, [*parts, f"Green Score {result.green_score:.0f} of 100"]))
     return Grid("Time per call", known_columns(_TIMES, [row]), [row], footer=footer)
 
 
 def _sample_blocks(result: Benchmark) -> list[Block]:
-    if not (samples := result._rows("samples")):
+    if not (samples := plain_rows(result, "samples")):
         return [Note("This result holds no raw samples.")]
     times = [row["latency_s"] for row in samples]
     return [

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from greenprof.benchmarking.pareto import pareto_front
 from greenprof.benchmarking.verdicts import conclusion
-from greenprof.results.comparison import Comparison
+from greenprof.results.comparison import CandidateRow, Comparison
+from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import METRICS, label_of
-from greenprof.results.schema import Row
+from greenprof.results.result import plain_rows
 from greenprof.results.units import quantity, shown
 from greenprof.views import machine_blocks, sample_charts
 from greenprof.views.charts import GREY, PALETTE
@@ -32,7 +33,7 @@ _LABELS = {
 
 
 def metrics_of(comparison: Comparison) -> list[str]:
-    return known_columns(_CHOICES.split(), comparison._rows("table"))
+    return known_columns(_CHOICES.split(), plain_rows(comparison, "table"))
 
 
 def default_axes(metrics: list[str]) -> tuple[str, str]:
@@ -42,7 +43,7 @@ def default_axes(metrics: list[str]) -> tuple[str, str]:
 
 
 def comparison_page(comparison: Comparison, metric: str | None = None, axes: tuple[str, str] | None = None) -> Page:
-    rows, metrics = comparison._rows("table"), metrics_of(comparison)
+    rows, metrics = plain_rows(comparison, "table"), metrics_of(comparison)
     measured = [row for row in rows if row["status"] == "ok"]
     first = next(iter(comparison.results.values()), None)
     machine = machine_blocks.subtitle(getattr(first, "system", {}), comparison.created)
@@ -107,7 +108,7 @@ def _table(rows: list[Row]) -> Grid:
     rows = [
         row
         | {"interval": _interval(row, "speedup") or None, "energy_words": energy_words(row)}
-        | {"words": conclusion(row) + ("" if row["acceptable"] else ", not acceptable") or None}
+        | {"words": conclusion(CandidateRow(**row)) + ("" if row["acceptable"] else ", not acceptable") or None}
         for row in rows
     ]
     columns = ["name", "median_s", "speedup", "interval", "words", "peak_rss_delta_bytes", "peak_allocated_bytes"]
@@ -150,7 +151,7 @@ def _distributions(comparison: Comparison) -> list[Block]:
     samples: dict[str, Sequence[float]] = {
         name: times
         for name, result in comparison.results.items()
-        if (times := [row["latency_s"] for row in result._stored_rows.get("samples", [])])
+        if (times := [row["latency_s"] for row in plain_rows(result, "samples")])
     }
     if not samples:
         return [Note("Single runs have no distribution. Benchmarks do.")]
@@ -158,7 +159,7 @@ def _distributions(comparison: Comparison) -> list[Block]:
 
 
 def _layer_changes(comparison: Comparison) -> list[Block]:
-    rows = comparison._rows("layers")
+    rows = plain_rows(comparison, "layers")
     if not rows:
         return [Note("These results have no layers in common.")]
     unit = METRICS[rows[0]["metric"]].unit if rows[0]["metric"] in METRICS else ""

@@ -4,9 +4,10 @@ import math
 from collections import Counter
 from typing import Any
 
+from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import label_of
-from greenprof.results.run import RANK_COLUMNS
-from greenprof.results.schema import Row
+from greenprof.results.result import plain_rows
+from greenprof.results.run import Run
 from greenprof.results.units import quantity
 from greenprof.views import charts
 from greenprof.views.layer_blocks import grouped
@@ -27,8 +28,8 @@ def phases(run: Any) -> list[Grid]:
 
 
 def ranks(run: Any) -> list[Grid]:
-    rows = run._rows("ranks")
-    columns = [column for column in known_columns(list(RANK_COLUMNS), rows) if any(row[column] for row in rows)]
+    rows = plain_rows(run, "ranks")
+    columns = [column for column in known_columns(list(Run.ranks.fields), rows) if any(row[column] for row in rows)]
     footer = "Above, times are the slowest rank's and memory the largest; CPU time is summed; a sensor counts once."
     labels = {"optimizer_s": "Optimizer", "data_s": "Data", "other_s": "Other"}
     return [Grid("Ranks", list(dict.fromkeys(["rank", *columns])), rows, labels, footer)] if rows else []

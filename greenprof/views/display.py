@@ -1,12 +1,13 @@
 """Shows a result in IPython: HTML and widgets in a notebook, text in a terminal."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from greenprof.errors import describe
 from greenprof.results.embedding import MIME, pack
 from greenprof.views import html, text
 from greenprof.views.page import Grid
-from greenprof.views.pages import headline, page_of
+from greenprof.views.pages import headline, history_table, page_of
 
 
 def in_notebook() -> bool:
@@ -49,3 +50,15 @@ def show_table(grid: Grid) -> None:
 def _data(result: Any) -> dict[str, str]:
     """With this in the output, a report can be made from the saved notebook."""
     return {MIME: pack(result)} if in_notebook() else {}
+
+
+def as_text(result: Any) -> str:
+    return text.render(page_of(result))
+
+
+def history_as_text(results: Sequence[Any]) -> str:
+    return text.table(history_table(list(results)))
+
+
+def history_as_html(results: Sequence[Any]) -> str:
+    return html.standalone_table(history_table(list(results)))

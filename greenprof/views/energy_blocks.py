@@ -3,9 +3,10 @@
 import functools
 from typing import Any
 
-from greenprof.energy import carbon
-from greenprof.results.schema import Row
-from greenprof.results.tables import energy_caveat
+from greenprof.results.frames import PlainRow as Row
+from greenprof.results.metered import footprint_of, measured_energy_j
+from greenprof.results.records.energy import energy_caveat
+from greenprof.results.result import plain_rows
 from greenprof.results.units import UNKNOWN, quantity
 from greenprof.views import charts
 from greenprof.views.page import Block, Chart, Explorer, Figure, Grid, Note, known_columns
@@ -16,9 +17,9 @@ def _estimate_range(result: Any) -> str:
 
 
 def figures(result: Any, detail: str) -> list[Figure]:
-    found, per = [], " a call" * (result._kind == "benchmark")
-    if (energy_j := result._energy_j) is not None:
-        counted = [row for row in result._rows("energy") if row["counted"] and row["energy_j"]]
+    found, per = [], " a call" * (result.kind == "benchmark")
+    if (energy_j := measured_energy_j(result)) is not None:
+        counted = [row for row in plain_rows(result, "energy") if row["counted"] and row["energy_j"]]
         doubt = sum(row["uncertainty_j"] or 0 for row in counted) / (sum(row["energy_j"] for row in counted) or 1)
         margin = f"± {quantity(doubt * energy_j, 'J')} · " if doubt > 0.02 else ""
         found.append(Figure("Energy", quantity(energy_j, "J"), result.energy_status, margin + detail))
@@ -29,7 +30,7 @@ def figures(result: Any, detail: str) -> list[Figure]:
         value = f"≈ {quantity(result.energy_estimate_j, 'J')}"
         found.append(Figure("CPU energy", value, "estimated", _estimate_range(result) + per))
     if result.grid and found:
-        is_default = "world" in result.grid["source"]
+        is_default = result.records.grid.is_world_average
         place = "world average" if is_default else result.grid["country"] or "given intensity"
         if result.carbon_g is not None:
             badge = "partial" if result.energy_status == "partial" else "attributed"
@@ -43,7 +44,7 @@ def notes(result: Any) -> list[Note]:
     if (status := result.energy_status) in ("measured", "off"):
         return []
     lead = "Energy is incomplete" if status == "partial" else "Energy was not measured"
-    return [Note(f"{lead}. {energy_caveat(status, result._rows('energy'))}", is_warning=status == "partial")]
+    return [Note(f"{lead}. {energy_caveat(status, result.records.energy)}", is_warning=status == "partial")]
 
 
 def blocks(result: Any, layers: list[Row]) -> list[Block]:
@@ -76,7 +77,7 @@ def _by_layer(result: Any, layers: list[Row]) -> list[Block]:
 
 
 def _by_sensor(result: Any) -> list[Block]:
-    rows = result._rows("energy")
+    rows = plain_rows(result, "energy")
     found: list[Block] = []
     if len(known := [row for row in rows if row["energy_j"] is not None]) > 1:
         bars = [(r["domain"], r["energy_j"], "in the total" if r["counted"] else "shown apart") for r in known]
@@ -98,7 +99,7 @@ def _by_sensor(result: Any) -> list[Block]:
 
 
 def _footprint(result: Any) -> list[Block]:
-    if not result.grid or not (rows := carbon.rows(result, result.grid)):
+    if not result.grid or not (rows := list(map(vars, footprint_of(result, result.records.grid)))):
         return []
     columns = known_columns(["per", "source", "energy_j", "carbon_g", "cost"], rows)
-    return [Grid("Carbon and cost", columns, rows, {"source": "Energy is"}), Note(carbon.method(result.grid))]
+    return [Grid("Carbon and cost", columns, rows, {"source": "Energy is"}), Note(result.records.grid.describe())]

@@ -5,7 +5,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from greenprof.results.schema import Row
+from greenprof.results.frames import PlainRow as Row
 from greenprof.views import html
 from greenprof.views.page import Explorer, Grid
 

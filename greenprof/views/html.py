@@ -5,8 +5,8 @@ import re
 from html import escape
 from importlib import resources
 
+from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import METRICS
-from greenprof.results.schema import Row
 from greenprof.views.page import Code, Figure, Grid, Note, Page
 
 _BADGE_COLOURS = {

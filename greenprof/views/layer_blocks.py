@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import METRICS
-from greenprof.results.schema import Row
 from greenprof.results.units import quantity
 from greenprof.views import charts
 from greenprof.views.page import Block, Chart, Explorer, Grid, Note, known_columns

@@ -2,11 +2,10 @@
 
 from typing import Any
 
+from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import label_of
-from greenprof.results.schema import Row
-from greenprof.results.tables import GPU_COLUMNS
+from greenprof.results.result import plain_rows, summary_of
 from greenprof.results.units import quantity, shown
-from greenprof.system.process_memory import SAMPLED
 from greenprof.views.page import Block, Figure, Grid, known_columns
 
 _FACT_LABELS = {"os": "Operating system", "cpu": "CPU", "gpus": "GPUs", "memory_bytes": "Memory"}
@@ -41,14 +40,20 @@ def memory_figure(result: Any) -> Figure:
     growth = (
         f"+{quantity(result.peak_rss_delta_bytes, 'B')} above start" if result.peak_rss_delta_bytes is not None else ""
     )
-    badge = "unknown" if not result.peak_rss_bytes else "sampled" if result.peak_rss_method == SAMPLED else "measured"
+    badge = (
+        "unknown"
+        if not result.peak_rss_bytes
+        else "sampled"
+        if "peak_rss_bytes" in result.records.sampled_metrics
+        else "measured"
+    )
     return Figure("Peak memory", quantity(result.peak_rss_bytes, "B"), badge, growth)
 
 
 def system_blocks(result: Any) -> list[Block]:
     blocks: list[Block] = []
-    if gpus := result._rows("gpus"):
-        columns = known_columns([column for column in GPU_COLUMNS if column != "uuid"], gpus)
+    if gpus := plain_rows(result, "gpus"):
+        columns = known_columns([column for column in gpus[0] if column != "uuid"], gpus)
         footer = "Allocated and reserved are torch's. The rest are NVML's, for the whole GPU; memory is at the end."
         blocks.append(Grid("GPUs", columns, gpus, {"gpu": "GPU"}, footer))
     return [*blocks, facts(result.system), all_figures(result)]
@@ -62,7 +67,7 @@ def facts(system: dict[str, Any]) -> Grid:
 def all_figures(result: Any) -> Grid:
     rows = [
         row | {"value": quantity(row["value"], row["unit"]), "note": row["note"] or ""}
-        for row in result._summary_rows()
+        for row in map(vars, summary_of(result))
     ]
     columns = ["label", "value", "source", "note"]
     return Grid("Every figure and its source", columns, rows, {"label": "Figure"}, formats={"value": str})

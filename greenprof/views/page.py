@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import METRICS, label_of
-from greenprof.results.schema import Row
 from greenprof.results.units import shown
 
 

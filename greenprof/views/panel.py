@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ipywidgets as widgets
@@ -88,3 +88,13 @@ def _chart(chart: Chart, layout: widgets.Layout) -> widgets.Widget:
     return widgets.Output(
         outputs=({"output_type": "display_data", "data": bundle, "metadata": metadata},), layout=layout
     )
+
+
+def dropdown(description: str) -> widgets.Dropdown:
+    return widgets.Dropdown(description=description, style={"description_width": "70px"}, layout={"width": "250px"})
+
+
+def button(description: str, action: Callable[[], None]) -> widgets.Button:
+    made = widgets.Button(description=description, layout={"width": "auto"})
+    made.on_click(lambda _: action())
+    return made

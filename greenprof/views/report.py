@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-from greenprof.advice import findings as advice
+from greenprof.advice import findings
 from greenprof.results import embedding as packing
 from greenprof.results.result import now
 from greenprof.results.units import UNKNOWN, quantity
@@ -56,7 +56,7 @@ def of_results(title: str, results: Sequence[Any], notes: Sequence[str] = ()) ->
 
 
 def _summary(items: Sequence[Item], notes: Sequence[str]) -> str:
-    runs = [item for item in items if item.result._kind == "run"]
+    runs = [item for item in items if item.result.kind == "run"]
     systems = [one.system for item in items for one in _measured(item.result)]
     page = Page("Summary", now()[:10], _totals(runs) if runs else [], [Note(text, True) for text in notes], [], [])
     blocks: list[Block] = [*cost_blocks(runs), *_findings(items)]
@@ -124,12 +124,10 @@ def cost_blocks(items: Sequence[Item]) -> list[Block]:
 
 
 def _findings(items: Sequence[Item]) -> list[Block]:
-    found = [
-        (item, row) for item in items if hasattr(type(item.result), "advice") for row in advice.findings(item.result)
-    ]
-    found.sort(key=lambda pair: (-(pair[1]["saving_s"] or 0), -(pair[1]["saving_bytes"] or 0)))
+    found = [(item, row) for item in items for row in findings.of(item.result)]
+    found.sort(key=lambda pair: findings.largest_saving_first(pair[1]))
     rows = [
-        {"name": row["finding"], "where": _label(item), "saving": advice_blocks.saving(row), "action": row["action"]}
+        {"name": row.finding, "where": _label(item), "saving": advice_blocks.saving(row), "action": row.action}
         for item, row in found[:5]
     ]
     rows = [row | {"action": row["action"].replace("`", "")} for row in rows]

@@ -3,6 +3,7 @@
 import functools
 
 from greenprof.results.metrics import label_of
+from greenprof.results.result import plain_rows
 from greenprof.results.run import Run
 from greenprof.results.units import quantity, shown
 from greenprof.views import advice_blocks, depth_blocks, energy_blocks, layer_blocks, machine_blocks, timeline_blocks
@@ -10,7 +11,7 @@ from greenprof.views.page import Figure, Note, Page, Tab
 
 
 def run_page(run: Run) -> Page:
-    layers = layer_blocks.labelled(run._rows("layers"), run.wall_s)
+    layers = layer_blocks.labelled(plain_rows(run, "layers"), run.wall_s)
     notes = [Note(text, is_warning=True) for text in run.notes]
     if run.status != "ok":
         ending = "Interrupted" if run.status == "interrupted" else f"Stopped by {run.error}"
@@ -20,15 +21,15 @@ def run_page(run: Run) -> Page:
         notes.append(
             Note(f'Layers\' times and calls are scaled up from {share} of the calls; `layers="exact"` traces all.')
         )
-    outside_s = None if run._rows("ranks") else run.outside_s
+    outside_s = None if plain_rows(run, "ranks") else run.outside_s
     top = [layer_blocks.top_layers(layers, outside_s, run.wall_s)] if layers else []
     deeper = [
-        Tab(title, functools.partial(build, run._rows(table)))
+        Tab(title, functools.partial(build, plain_rows(run, table)))
         for title, table, build in [
             ("Lines", "lines", depth_blocks.line_blocks),
             ("Operators", "ops", depth_blocks.operator_blocks),
         ]
-        if run._rows(table)
+        if plain_rows(run, table)
     ]
     return Page(
         title=run.name,
@@ -37,7 +38,7 @@ def run_page(run: Run) -> Page:
         notes=notes + advice_blocks.notes(run) + energy_blocks.notes(run),
         lead=[*depth_blocks.ranks(run), *depth_blocks.phases(run), *top],
         tabs=[
-            Tab("Timeline", lambda: timeline_blocks.blocks(run._rows("timeline"))),
+            Tab("Timeline", lambda: timeline_blocks.blocks(plain_rows(run, "timeline"))),
             Tab("Layers", lambda: layer_blocks.blocks(layers, run.outside_s)),
             *deeper,
             Tab("Energy", lambda: energy_blocks.blocks(run, layers)),
@@ -60,6 +61,6 @@ def _figures(run: Run) -> list[Figure]:
     if run.children_peak_rss_bytes:
         size = quantity(run.children_peak_rss_bytes, "B")
         figures.append(Figure("Child processes", size, "sampled", f"{quantity(run.children_cpu_s, 's')} of CPU"))
-    figures += machine_blocks.gpu_figures(run._rows("gpus"))
+    figures += machine_blocks.gpu_figures(plain_rows(run, "gpus"))
     per_item = f"{quantity(run.energy_per_item_j, 'J')} per item" if run.energy_per_item_j else "whole device"
     return figures + energy_blocks.figures(run, per_item)

@@ -5,7 +5,8 @@ import statistics
 from collections import Counter, defaultdict
 from typing import Any
 
-from greenprof.results.schema import Row
+from greenprof.results.frames import PlainRow as Row
+from greenprof.results.result import plain_rows
 from greenprof.results.suite import Suite
 from greenprof.results.units import UNKNOWN, shown
 from greenprof.views import charts, machine_blocks
@@ -15,7 +16,7 @@ _LABELS = {"name": "Case", "mode": "Precision", "energy_per_call_j": "Energy", "
 
 
 def _labelled(suite: Suite) -> list[Row]:
-    return [row | {"mode": row["precision"] + " (simulated)" * row["simulated"]} for row in suite._rows("table")]
+    return [row | {"mode": row["precision"] + " (simulated)" * row["simulated"]} for row in plain_rows(suite, "table")]
 
 
 def suite_page(suite: Suite) -> Page:

@@ -4,11 +4,11 @@ import functools
 
 from greenprof.advice import limits
 from greenprof.benchmarking.pareto import pareto_front
-from greenprof.results.metrics import METRICS, label_of
-from greenprof.results.schema import Row
-from greenprof.results.sweep import Sweep
+from greenprof.results.frames import PlainRow as Row
+from greenprof.results.metrics import METRICS, is_energy, label_of
+from greenprof.results.result import plain_rows
+from greenprof.results.sweep import Sweep, label_at, parameters_at
 from greenprof.results.units import UNKNOWN, shown
-from greenprof.sweeps import objective as goals
 from greenprof.views import machine_blocks, sample_charts
 from greenprof.views.page import Block, Chart, Explorer, Figure, Grid, Note, Page, Tab, known_columns
 
@@ -18,9 +18,12 @@ _LATEST, _MOST_POINTS = 8, 400
 
 
 def sweep_page(sweep: Sweep) -> Page:
-    trials = sweep._rows("trials")
+    trials = plain_rows(sweep, "trials")
     has_machines = len({row["machine"] for row in trials if row["machine"]}) > 1
-    rows = [row | {"name": sweep._label(row), "state": _state(row), "reason": row["reason"] or ""} for row in trials]
+    rows = [
+        row | {"name": label_at(sweep.space, row["position"]), "state": _state(row), "reason": row["reason"] or ""}
+        for row in trials
+    ]
     constrained = filter(None, map(limits.tag_of, sweep.constraints))
     metrics = known_columns(list(dict.fromkeys([*sweep.objective, *constrained, *_USUAL])), rows)
     columns = ["name", "state", *metrics[:6], *["machine"] * has_machines]
@@ -59,14 +62,14 @@ def _figures(sweep: Sweep, rows: list[Row], ranked: list[Row]) -> list[Figure]:
     if not ranked:
         return [Figure("Best", UNKNOWN, "unknown"), count]
     best, ties = ranked[0], len(sweep.ties)
-    values = ", ".join(map(str, sweep._parameters(best).values()))
+    values = ", ".join(map(str, parameters_at(sweep.space, best["position"]).values()))
     detail = ", ".join(sweep.space) + (f" · tied with {ties} more" if ties else "")
     aims = [Figure(label_of(tag), shown(tag, best.get(tag)), _badge(best, tag)) for tag in list(sweep.objective)[:3]]
     return [Figure("Best", values, "measured", detail), *aims, count]
 
 
 def _badge(row: Row, tag: str) -> str:
-    return "partial" if goals.is_energy(tag) and row["energy_status"] != "measured" else METRICS[tag].source
+    return "partial" if is_energy(tag) and row["energy_status"] != "measured" else METRICS[tag].source
 
 
 def _charts(sweep: Sweep, rows: list[Row], metrics: list[str]) -> list[Block]:
@@ -81,7 +84,11 @@ def _charts(sweep: Sweep, rows: list[Row], metrics: list[str]) -> list[Block]:
         front = pareto_front([row for row in known if row["feasible"]], [x, y])
         points = [
             sample_charts.Point(
-                ", ".join(map(str, sweep._parameters(row).values())), row[x], row[y], row in front, row["feasible"]
+                ", ".join(map(str, parameters_at(sweep.space, row["position"]).values())),
+                row[x],
+                row[y],
+                row in front,
+                row["feasible"],
             )
             for row in known
         ]

@@ -3,6 +3,8 @@
 import re
 import textwrap
 
+from tabulate import tabulate
+
 from greenprof.views.page import Grid, Page
 
 _WIDTH = 100
@@ -28,13 +30,7 @@ def table(grid: Grid) -> str:
 
 
 def _aligned(rows: list[list[str]], to_the_right: list[bool]) -> str:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = (
-        "  ".join(
-            cell.rjust(width) if right else cell.ljust(width)
-            for cell, width, right in zip(row, widths, to_the_right, strict=True)
-        )
-        for row in rows
-    )
-    return "\n".join(f"  {line}".rstrip() for line in lines)
+    cells = [[printable(cell) for cell in row] for row in rows]
+    sides = ["right" if is_right else "left" for is_right in to_the_right]
+    text = tabulate(cells, tablefmt="plain", colalign=sides if cells else None, disable_numparse=True)
+    return textwrap.indent(text, "  ")

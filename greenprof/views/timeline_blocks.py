@@ -2,8 +2,8 @@
 
 import functools
 
-from greenprof.results.schema import Row
-from greenprof.system.timeline import peak_column
+from greenprof.results.frames import PlainRow as Row
+from greenprof.results.records.usage import peak_column
 from greenprof.views import charts
 from greenprof.views.page import Block, Chart, Note
 

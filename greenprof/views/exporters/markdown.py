@@ -2,6 +2,8 @@
 
 import re
 
+from tabulate import tabulate
+
 from greenprof.views.page import Block, Code, Explorer, Grid, Note, Page
 from greenprof.views.text import printable
 
@@ -36,7 +38,7 @@ def _block(block: Block) -> str:
         return _block(block.grouped or block.grid)
     if not isinstance(block, Grid):
         return ""
-    rule = ["---:" if is_numeric else "---" for is_numeric in block.is_numeric()]
+    sides = ["right" if is_numeric else "left" for is_numeric in block.is_numeric()]
     head, *body = ([_escaped(cell) for cell in row] for row in [block.headings(), *map(block.cells, block.rows)])
-    lines = "\n".join(f"| {' | '.join(row)} |" for row in [head, rule, *body])
+    lines = tabulate(body, head, tablefmt="pipe", colalign=sides if body else None, disable_numparse=True)
     return "\n\n".join(filter(None, [block.title and f"**{_escaped(block.title)}**", lines, _escaped(block.footer)]))

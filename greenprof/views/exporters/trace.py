@@ -4,10 +4,11 @@ import json
 from typing import Any
 
 from greenprof.results.metrics import METRICS
+from greenprof.results.result import plain_rows
 
 
 def render(run: Any) -> str:
-    layers, spans = run._rows("layers"), run._rows("spans")
+    layers, spans = plain_rows(run, "layers"), plain_rows(run, "spans")
     is_whole = len(spans) >= sum(row["calls"] for row in layers)
     title = run.name if is_whole else f"{run.name} ({len(spans):,} of its module calls)"
     events: list[dict[str, Any]] = [
@@ -20,7 +21,7 @@ def render(run: Any) -> str:
         event = {"ph": "X", "name": layer["layer"] or layer["model"], "cat": layer["type"], "tid": span["thread"] + 1}
         events.append(event | {"ts": start, "dur": end - start})
     since_s = 0.0
-    for row in run._rows("timeline"):  # a point holds for the interval that it ends
+    for row in plain_rows(run, "timeline"):  # a point holds for the interval that it ends
         for column, value in row.items():
             device, _, tag = column.rpartition(":")
             if tag in METRICS and tag != "time_s" and value is not None:

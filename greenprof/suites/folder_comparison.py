@@ -1,0 +1,62 @@
+"""Two suites' output folders side by side."""
+
+import dataclasses
+from pathlib import Path
+
+from greenprof.files import write_atomically
+from greenprof.results.loading import load_saved
+from greenprof.results.records import Facts
+from greenprof.results.records.notes import warning
+from greenprof.results.suite import CaseRow, Suite, SuiteRecords
+from greenprof.suites import summary_csv
+
+
+def compare_folders(baseline: Path, candidate: Path) -> Suite:
+    before, after = _rows_in(baseline), _rows_in(candidate)
+    rows = []
+    for key, row in (before | after).items():
+        old_s, new_s = _median_s(before.get(key)), _median_s(after.get(key))
+        if key not in after:
+            row = _without_figures(row)
+        if key not in before or key not in after:
+            row = dataclasses.replace(row, reason=f"It is only in {candidate if key in after else baseline}.")
+        rows.append(
+            dataclasses.replace(row, baseline_median_s=old_s, speedup=old_s / new_s if old_s and new_s else None)
+        )
+    text = "These were measured at different times, so a difference under about 20% may be only the machine's drift."
+    notes = [warning("not_interleaved", text)]
+    old_system, new_system = _system_of(baseline), _system_of(candidate)
+    is_different = any(old_system.get(fact) != new_system.get(fact) for fact in ("cpu", "gpus", "usable_cores"))
+    if old_system and new_system and is_different:
+        notes.append(warning("machines_differ", "They were measured on different machines."))
+    return Suite(
+        name=f"{candidate} against {baseline}",
+        baseline=str(baseline),
+        system=new_system,
+        records=SuiteRecords(table=rows, note_details=notes),
+    )
+
+
+def write_comparison(result: Suite, folder: Path) -> None:
+    write_atomically(folder / "comparison.csv", summary_csv.render(result.records.table, summary_csv.COMPARISON))
+    result.to_markdown(folder / "comparison.md")
+
+
+def _rows_in(folder: Path) -> dict[tuple[str, ...], CaseRow]:
+    """From summary.csv, so that TinyEdgeBench's own folders can be read too. It calls our `cpu` `numpy_cpu`."""
+    rows = summary_csv.read(folder / "summary.csv")
+    return {(row.name, row.operator, row.precision, row.backend.replace("numpy_cpu", "cpu")): row for row in rows}
+
+
+def _median_s(row: CaseRow | None) -> float | None:
+    return row.median_s if row and row.status == "ok" else None
+
+
+def _without_figures(row: CaseRow) -> CaseRow:
+    case = {field: getattr(row, field) for field in (*summary_csv.KEY, "inputs", "simulated")}
+    return CaseRow(status="skipped", **case)
+
+
+def _system_of(folder: Path) -> Facts:
+    saved = load_saved(folder / "suite.json") if (folder / "suite.json").exists() else None
+    return saved.system if isinstance(saved, Suite) else {}

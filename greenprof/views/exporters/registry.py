@@ -1,0 +1,54 @@
+"""Every file format that a result can be written in. An exporter is one function here, marked with `@exporter`."""
+
+from collections.abc import Callable
+
+from greenprof.files import PathLike, write_atomically
+from greenprof.results.result import Result, as_json
+from greenprof.views import document
+from greenprof.views.exporters import csv, markdown, trace
+from greenprof.views.pages import page_of
+
+Exporter = Callable[[Result, str], str]  # from a result, and the name of the frame that was asked for
+
+# By the ending of their files, which is how the command line's --output finds them.
+EXPORTERS: dict[str, Exporter] = {}
+
+
+def export(result: Result, file_format: str, path: PathLike | None, table: str) -> str:
+    text = EXPORTERS[file_format](result, table)
+    if path is not None:
+        write_atomically(path, text)
+    return text
+
+
+def exporter(file_format: str) -> Callable[[Exporter], Exporter]:
+    return lambda function: EXPORTERS.setdefault(file_format, function)
+
+
+@exporter("json")
+def to_json(result: Result, table: str) -> str:
+    return as_json(result)
+
+
+@exporter("csv")
+def to_csv(result: Result, table: str) -> str:
+    frame = getattr(result, table)
+    frame = frame.reset_index(drop=frame.index.name is None)
+    if table == "summary":
+        frame.insert(0, "name", result.name)
+    return csv.render(frame)
+
+
+@exporter("md")
+def to_markdown(result: Result, table: str) -> str:
+    return markdown.render(page_of(result))
+
+
+@exporter("html")
+def to_html(result: Result, table: str) -> str:
+    return document.render(page_of(result))
+
+
+@exporter("trace")
+def to_trace(result: Result, table: str) -> str:
+    return trace.render(result)
