@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from tests.fakes.nvml import FakeNvml, build
 from tests.fakes.powercap import Powercap
-from tests.helpers import program
+from tests.support.basics import program
 
 # On busy cores, OpenMP threads that spin make every torch operator last a scheduler's slice, however small it is.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

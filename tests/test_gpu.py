@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from tests.helpers import MIB, by_domain, by_layer, run_python
+from tests.support.basics import MIB, by_domain, by_layer, run_python
 
 pytestmark = [
     pytest.mark.gpu,

@@ -1,0 +1,156 @@
+"""The command line, as a subprocess where its streams and status matter."""
+
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+
+import greenprof as gp
+from greenprof.cli import main
+from tests.support.onnx_models import onnx_model, saved, weight
+from tests.support.basics import run_python
+
+FACTORY = "import torch\nprint('noise')\ndef build():\n    return torch.nn.Linear(8, 3)\n"
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    saved(onnx_model("float[batch,8] x", "y = MatMul(x, w)", outputs="float[batch,3] y", w=weight(8, 3)), "m.onnx")
+    (tmp_path / "factory.py").write_text(FACTORY)
+
+    def run(line, *more):
+        monkeypatch.setattr(sys, "argv", ["greenprof", *line.split(), *more])
+        with pytest.raises(SystemExit) as ending:
+            main.main()
+        return ending.value.code or 0, *capfd.readouterr()
+
+    return run
+
+
+def test_help_and_version_import_nothing_heavy():
+    script = """
+        import contextlib, sys
+        from greenprof.cli.main import main
+        for sys.argv in (["greenprof", "--help"], ["greenprof", "--version"]):
+            with contextlib.suppress(SystemExit):
+                main()
+        print({"torch", "pandas", "numpy", "IPython", "altair", "psutil"} & set(sys.modules))
+    """
+    assert run_python(script).endswith(f"greenprof {gp.__version__}\nset()")
+
+
+@pytest.mark.parametrize("command", ["inspect", "profile --iterations 2"])
+@pytest.mark.parametrize(
+    "model", ["m.onnx", "factory.py:build --input-shape 8", "factory:build --input-shape input=8:float32"]
+)
+def test_standard_output_holds_only_the_data(cli, command, model):
+    status, out, _ = cli(f"{command} {model} --batch-size 5 --format json")
+    assert (status, json.loads(out)["macs"]) == (0, 5 * 24)
+
+
+def test_tables_and_files(cli):
+    _, out, _ = cli("layer-profile factory:build --input-shape 2x8 --iterations 2 --format csv")
+    assert [row["macs"] for row in csv.DictReader(io.StringIO(out))] == ["48"]
+    assert "Green Score" in cli("benchmark m.onnx --iterations 2 --no-energy --output b.json")[1]
+    assert gp.load("b.json").energy_status == "off"
+    assert "Median" in cli("report b.json")[1]
+    assert cli("report b.json b.json --html r.html")[:2] == (0, "Wrote r.html\n")
+    assert "int8" in cli("optimize m.onnx --iterations 6 --recipe int8")[1]
+
+
+def test_system_info_gives_each_sensors_fix(cli, nvml):
+    nvml.add(watts=120)
+    sensors = {row["sensor"]: row for row in json.loads(cli("system-info --format json")[1])["sensors"]}
+    assert (sensors["nvml"]["status"], "modprobe" in sensors["rapl"]["fix"]) == ("measured", True)
+    assert "CPUExecutionProvider" in cli("system-info")[1]
+
+
+@pytest.mark.parametrize("kind", ["pickle", "script", "export"])
+def test_files_that_can_run_code_need_the_flag(cli, kind):
+    model, name = torch.nn.Linear(8, 3), "m.pt2" if kind == "export" else "m.pt"
+    if kind == "export":
+        torch.export.save(torch.export.export(model, (torch.ones(1, 8),)), name)
+    else:
+        torch.save(model, name) if kind == "pickle" else torch.jit.script(model).save(name)
+    status, _, errors = cli(f"inspect {name} --input-shape 8")
+    assert (status, "--allow-pickle" in errors, "safe way" in errors) == (2, True, True)
+    assert (
+        json.loads(cli(f"profile {name} --input-shape 8 --allow-pickle --iterations 2 --format json")[1])["macs"] == 24
+    )
+
+
+def test_weights(cli):
+    state = torch.nn.Linear(8, 3).state_dict()
+    safetensors.torch.save_file(state, "w.safetensors")
+    torch.save({"state_dict": state}, "w.pt")
+    torch.save({"weight": state["weight"]}, "part.pt")
+    statuses = [
+        cli(f"inspect factory:build --input-shape 8 --weights {w}")[0] for w in ("w.safetensors", "w.pt", "part.pt")
+    ]
+    assert statuses == [0, 0, 2]
+    assert "weights and no model" in cli("inspect w.pt")[2]
+
+
+@pytest.mark.pretrained
+def test_a_model_from_the_hub(cli):
+    assert json.loads(cli("inspect hf:distilbert/distilgpt2 --format json")[1])["macs"] == 10_527_277_056
+
+
+def test_a_folder_with_code_of_its_own_is_refused(cli, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}')
+    assert "code of its own" in cli("inspect .")[2]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "inspect missing.onnx",
+        "inspect m.onnx --input-shape three",
+        "benchmark m.onnx --iterations 0",
+        "benchmark m.onnx --input-shape 9",
+        "benchmark factory:build --input-shape 9",
+        "benchmark factory:biuld",
+        "benchmark m.mlpackage",
+        "compare a.json b.json --budget speed",
+        "frobnicate",
+    ],
+)
+def test_a_users_error_is_one_line_and_status_2(cli, line):
+    status, out, errors = cli(line)
+    assert (status, out.replace("noise\n", ""), errors.count("\n")) == (2, "", 1)
+
+
+@pytest.mark.parametrize(
+    ("budget", "status"),
+    [
+        ("median_s < +15%", 0),
+        ("median_s < +5%", 1),
+        ("p95_s <= 12 ms", 0),
+        ("peak_rss_bytes < 2 GB", 1),
+        ("peak_rss_bytes < 2GiB", 0),
+        ("items_per_s > -10%", 0),
+        ("energy_per_call_j < 5 J", 1),
+        ("energy_estimate_j < 5 J", 2),
+        ("median_s < 2 GB", 2),
+    ],
+)
+def test_budgets(cli, tmp_path, budget, status):
+    (tmp_path / "a.csv").write_text("latency_ms,memory_mb\n10,1000\n")
+    (tmp_path / "b.csv").write_text("latency_ms,memory_mb\n11,2100\n")
+    assert cli("compare a.csv b.csv --budget", budget)[0] == status
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 0), ("sys.exit(7)", 7), ("1 / 0", 1)])
+def test_run_keeps_a_scripts_arguments_and_status(tmp_path, ending, status):
+    (tmp_path / "s.py").write_text(f"import sys, time\nprint(__name__, sys.argv[1:])\ntime.sleep(0.2)\n{ending}")
+    command = [sys.executable, "-m", "greenprof", "run", "--format", "json", "s.py", "--help", "-o"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "__main__ ['--help', '-o']" in done.stderr) == (status, True)
+    assert max(json.loads(done.stdout)["lines"], key=lambda row: row["wall_s"])["line"] == 3

@@ -1,0 +1,162 @@
+"""CPU energy, through a powercap tree in a temporary folder."""
+
+import errno
+import time
+from pathlib import Path
+
+import pytest
+
+import greenprof as gp
+from tests.support.basics import by_domain, spin
+
+
+def settle():
+    """Long enough for several readings."""
+    time.sleep(0.25)
+
+
+def test_a_wrap_is_corrected(powercap):
+    package = powercap.zone("intel-rapl:0", "package-0", 262_142_328_850)
+    with gp.profile(items=4) as run:
+        package.set(1_000_000)
+        settle()
+    assert (run.energy_j, run.energy_status) == (pytest.approx(2), "measured")
+    assert run.energy_per_item_j == pytest.approx(0.5)
+    assert run.energy_estimate_j is None
+    assert "not this process alone" in run.energy.scope[0]
+
+
+def test_any_number_of_wraps(powercap):
+    package = powercap.zone("intel-rapl:0", "package-0", 0, range_uj=100_000_000)
+    with gp.profile() as run:
+        for step in range(1, 9):
+            package.set(step * 40_000_000 % 100_000_000)
+            settle()
+    assert run.energy_j == pytest.approx(320)
+
+
+@pytest.mark.parametrize(("range_uj", "reason"), [(None, "range is unknown"), (262_143_328_850, "reset")])
+def test_a_step_back_that_is_no_wrap_leaves_a_marked_gap(powercap, range_uj, reason):
+    package = powercap.zone("intel-rapl:0", "package-0", 500_000_000, range_uj)
+    with gp.profile() as run:
+        for value in (503_000_000, 1_000_000, 3_000_000):
+            package.set(value)
+            settle()
+    assert (run.energy_j, run.energy_status) == (pytest.approx(5), "partial")
+    assert reason in run.summary.note["energy_j"]
+    assert "lower bound" in repr(run).replace("\n", " ")
+
+
+def test_a_reset_and_nothing_else_is_unknown(powercap):
+    package = powercap.zone("intel-rapl:0", "package-0", 500_000_000)
+    with gp.profile() as run:
+        package.set(0)
+        settle()
+    assert (run.energy_j, run.energy_status) == (None, "unavailable")
+
+
+def test_denied_reading_gives_the_fix_and_other_sensors_report(powercap, nvml, monkeypatch):
+    powercap.zone("intel-rapl:0", "package-0")
+    nvml.add(200)
+    read_bytes = Path.read_bytes
+
+    def deny(path):
+        if path.name == "energy_uj":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return read_bytes(path)
+
+    monkeypatch.setattr(Path, "read_bytes", deny)
+    with gp.profile() as run:
+        spin(0.5)
+    rows = by_domain(run)
+    assert f"sudo chmod a+r {powercap.root}/intel-rapl:*/energy_uj" in rows.fix["package-0"]
+    assert (run.energy_status, run.energy_j) == ("partial", rows.energy_j["gpu0"])
+    assert run.energy_estimate_j > 0
+
+
+@pytest.mark.parametrize("folder", [".", "missing"])
+def test_no_sensor_gives_a_reason_and_a_marked_estimate(powercap, monkeypatch, folder):
+    monkeypatch.setenv("GREENPROF_POWERCAP_ROOT", str(powercap.root / folder))
+    with gp.profile() as run:
+        spin(0.1)
+    assert (run.energy_j, run.energy_status) == (None, "unavailable")
+    assert "No sensor is exposed" in run.energy.reason[0]
+    assert "chmod" not in run.to_markdown()
+    # Cloud Carbon Footprint's watts per busy vCPU run from 3.5 to 4.26.
+    assert run.energy_estimate_low_j == pytest.approx(3.5 * run.cpu_s)
+    assert run.energy_estimate_high_j == pytest.approx(4.26 * run.cpu_s)
+    assert run.energy_estimate_low_j < run.energy_estimate_j < run.energy_estimate_high_j
+    assert run.summary.source["energy_estimate_j"] == "estimated"
+
+
+def test_the_estimate_and_energy_can_be_switched_off():
+    with gp.profile(estimate=False) as plain, gp.profile(energy=False) as off:
+        spin(0.02)
+    assert (plain.energy_estimate_j, plain.energy_status) == (None, "unavailable")
+    assert (off.energy_estimate_j, off.energy_j, off.energy_status, len(off.energy)) == (None, None, "off", 0)
+
+
+def test_overlapping_zones_are_counted_once(powercap):
+    joules = {
+        powercap.zone("intel-rapl:0", "psys"): 10,
+        powercap.zone("intel-rapl:1", "package-0"): 4,
+        powercap.zone("intel-rapl:1:0", "core"): 1,
+        powercap.zone("intel-rapl-mmio:0", "package-0"): 4,
+    }
+    with gp.profile() as run:
+        for zone, amount in joules.items():
+            zone.add(amount)
+        settle()
+    assert (run.energy_j, run.energy_status) == (pytest.approx(4), "measured")
+    assert by_domain(run).counted.to_dict() == {"psys": False, "package-0": True, "package-0/core": False}
+    assert by_domain(run).energy_j["psys"] == pytest.approx(10)
+
+
+def test_every_socket_and_its_memory_add_up(powercap):
+    names = {"0": "package-0", "0:0": "dram", "1": "package-1", "1:0": "dram"}
+    zones = [powercap.zone(f"intel-rapl:{entry}", name) for entry, name in names.items()]
+    (powercap.root / "intel-rapl:0" / "subsystem").symlink_to(powercap.root)
+    with gp.profile() as run:
+        for zone, joules in zip(zones, [8, 1, 16, 2], strict=True):
+            zone.add(joules)
+        settle()
+    assert run.energy_j == pytest.approx(27)
+
+
+@pytest.mark.parametrize(
+    ("second_start", "second_joules", "total"), [(1_000_000, 68, 68), (9_000_000_000, 68, 136), (1_000_000, 30, 98)]
+)
+def test_dies_that_mirror_one_counter_count_once(powercap, second_start, second_joules, total):
+    first = powercap.zone("intel-rapl:0", "package-0-die-0")
+    second = powercap.zone("intel-rapl:1", "package-0-die-1", second_start)
+    with gp.profile() as run:
+        for _ in range(4):
+            first.add(68 / 4)
+            second.add(second_joules / 4)
+            settle()
+    assert run.energy_j == pytest.approx(total)
+
+
+def test_power_appears_on_the_timeline(powercap):
+    package = powercap.zone("intel-rapl:0", "package-0")
+    with powercap.drawing({package: 50}), gp.profile() as run:
+        time.sleep(1)
+    assert run.timeline["package-0:power_w"].median() == pytest.approx(50, rel=0.2)
+
+
+def test_a_counter_that_stands_still_is_stuck_not_zero(powercap):
+    powercap.zone("intel-rapl:0", "package-0")
+    with gp.profile() as run:
+        time.sleep(2)
+    assert run.energy_j is None
+    assert "stuck" in run.energy.reason[0]
+
+
+def test_a_counter_that_turns_to_nonsense_keeps_what_was_read(powercap):
+    package = powercap.zone("intel-rapl:0", "package-0")
+    with gp.profile() as run:
+        package.add(3)
+        settle()
+        package.set("garbage")
+        settle()
+    assert (run.energy_j, run.energy_status, run.status) == (pytest.approx(3), "partial", "ok")

@@ -1,0 +1,166 @@
+"""save, load and the text formats."""
+
+import csv
+import io
+import json
+import pickle
+
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import greenprof as gp
+from greenprof.results.loading import from_dict
+from greenprof.results.units import quantity
+from tests.support.basics import HOSTILE, ROOT
+
+RELEASED = sorted((ROOT / "tests/data/released").glob("*-format-*.json"))
+
+
+@pytest.fixture(scope="module")
+def run():
+    model = torch.nn.Sequential()
+    model.add_module("=SUM(A1)", torch.nn.Linear(2, 2))
+    model.add_module(HOSTILE, torch.nn.ReLU())
+    with gp.profile(f"{HOSTILE}\n\x1b[2Jé", items=2) as run:
+        model(torch.ones(2))
+    return run
+
+
+def test_a_loaded_run_equals_the_saved_one(run, tmp_path):
+    run.save(tmp_path / "new folder/run.json")
+    for copy in (gp.load(tmp_path / "new folder/run.json"), pickle.loads(pickle.dumps(run))):
+        assert copy.to_dict() == run.to_dict()
+        for table in ("summary", "layers", "energy", "timeline"):
+            pd.testing.assert_frame_equal(getattr(copy, table), getattr(run, table))
+        assert repr(copy) == repr(run)
+
+
+def holds(loaded, saved):
+    if isinstance(saved, dict):
+        return all(holds(loaded[key], value) for key, value in saved.items() if not key.endswith("_version"))
+    if isinstance(saved, list):
+        return all(holds(mine, theirs) for mine, theirs in zip(loaded, saved, strict=True))
+    return loaded == saved
+
+
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
+def test_every_released_format_opens_whole(path):
+    result = gp.load(path)
+    assert holds(result.to_dict(), json.loads(path.read_text()))
+    assert result.name in result.to_html()
+    assert result.name in result.to_markdown()
+
+
+def test_changing_a_frame_does_not_change_the_result(run):
+    frame = run.layers
+    frame["calls"] = 0
+    assert set(run.layers.calls) == {1}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[: len(text) // 2], "damaged or cut short"),
+        (lambda text: "", "empty"),
+        (lambda text: "a,b\n1,2", "not a greenprof result"),
+        (lambda text: "[]", "not a greenprof result"),
+        (lambda text: "[" * 100_000, "not a greenprof result"),
+        (lambda text: "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 99'), "newer version"),
+        (lambda text: text.replace('"wall_s"', '"wall"'), "wall_s is missing"),
+        (lambda text: text.replace('"calls": 1', '"calls": "1"'), r"layers\[0\].calls"),
+    ],
+)
+def test_a_bad_file_says_what_is_wrong(run, tmp_path, change, message):
+    path = tmp_path / "run.json"
+    run.save(path)
+    path.write_text(change(path.read_text()))
+    with pytest.raises(gp.GreenprofError, match=message):
+        gp.load(path)
+
+
+def test_a_bad_path_says_what_is_wrong(run, tmp_path):
+    for action, message in [
+        (lambda: gp.load(tmp_path), "folder"),
+        (lambda: gp.load(tmp_path / "none.json"), "No such file"),
+        (lambda: gp.load(None), "file path"),
+        (lambda: run.save(tmp_path), "Cannot write"),
+    ]:
+        with pytest.raises(gp.GreenprofError, match=message):
+            action()
+
+
+def test_a_failed_save_keeps_the_old_file(run, tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    path = tmp_path / "run.json"
+    path.write_text("old")
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(gp.GreenprofError, match="No space"):
+        run.save(path)
+    assert (path.read_text(), list(tmp_path.iterdir())) == ("old", [path])
+
+
+@given(st.data())
+def test_a_changed_value_is_refused_or_still_shows(data):
+    saved = json.loads(data.draw(st.sampled_from(RELEASED)).read_text())
+    holder = saved
+    while True:
+        key = data.draw(st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder))))
+        if not (isinstance(holder[key], dict | list) and holder[key] and data.draw(st.booleans())):
+            break
+        holder = holder[key]
+    holder[key] = data.draw(st.sampled_from([None, 0, -1, 1e308, float("nan"), "", "x", [], {}, [[]], True]))
+    try:
+        result = from_dict(saved, "the file")
+    except gp.GreenprofError as error:
+        assert "the file" in str(error)
+    else:
+        assert repr(result) and result.to_markdown() and result.to_csv()
+
+
+def test_csv_holds_plain_values_and_no_formula(run):
+    summary = {row["metric"]: row for row in csv.DictReader(io.StringIO(run.to_csv()))}
+    assert float(summary["wall_s"]["value"]) == run.wall_s
+    assert (summary["energy_j"]["value"], summary["energy_j"]["source"]) == ("", "unknown")
+    assert summary["wall_s"]["name"] == run.name
+    rows = list(csv.DictReader(io.StringIO(run.to_csv(table="layers"))))
+    assert [(row["layer"], row["calls"]) for row in rows] == [("", "1"), ("'=SUM(A1)", "1"), (HOSTILE, "1")]
+    with pytest.raises(gp.GreenprofError, match="Did you mean 'layers'"):
+        run.to_csv(table="layer")
+
+
+def test_names_stay_text_in_markdown(run):
+    from markdown_it import MarkdownIt
+
+    rendered = MarkdownIt("commonmark").enable("table").render(run.to_markdown())
+    assert "<td>&lt;/script&gt;&lt;b&gt;x&lt;/b&gt; | $a$ *y* `z`</td>" in rendered
+    assert "<b>" not in rendered
+
+
+def test_names_cannot_drive_a_terminal(run):
+    assert "\x1b" not in repr(run) + repr(gp.runs())
+
+
+@pytest.mark.parametrize(
+    ("value", "unit", "text"),
+    [
+        (0.0009999, "s", "1.00 ms"),
+        (1.5e-6, "s", "1.50 µs"),
+        (90, "s", "90.0 s"),
+        (7200, "s", "2.00 h"),
+        (0, "s", "0 s"),
+        (1000, "B", "1,000 B"),
+        (-3 << 20, "B", "-3.00 MiB"),
+        (1234.5, "J", "1.23 kJ"),
+        (25_557_032, "count", "25.6 M"),
+        (0.0001, "share", "<0.1%"),
+        (None, "J", "–"),
+    ],
+)
+def test_units(value, unit, text):
+    assert quantity(value, unit) == text

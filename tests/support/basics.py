@@ -1,0 +1,44 @@
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+MIB = 1 << 20
+HOSTILE = "</script><b>x</b> | $a$ *y* `z`"
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+def program(*names):
+    """The path of a program that a test needs. CI installs them all, so there it may not be missing."""
+    if found := next(filter(None, map(shutil.which, names)), None):
+        return found
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+
+
+def run_python(source, *, cwd=None):
+    """What a script prints in a fresh interpreter."""
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240, cwd=cwd)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def spin(cpu_s):
+    end = time.thread_time() + cpu_s
+    while time.thread_time() < end:
+        pass
+
+
+def by_layer(result):
+    return result.layers.set_index("layer")
+
+
+def by_domain(result):
+    return result.energy.set_index("domain")
