@@ -1,8 +1,11 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
 
+from greenprof import clocks
+from tests.fakes.clock import SimulatedClock
 from tests.fakes.nvml import FakeNvml, build
 from tests.fakes.powercap import Powercap
 from tests.support.basics import program
@@ -19,10 +22,21 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_tutorials.py")
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """Meters, timers and fake sensors all run on this clock, so a busy machine cannot change what they read."""
+    monkeypatch.setattr(clocks, "current", simulated := SimulatedClock())
+    return simulated
+
+
+def clock_if_used(request):
+    return request.getfixturevalue("clock") if "clock" in request.fixturenames else None
+
+
 @pytest.fixture(autouse=True)
 def powercap(request, tmp_path_factory, monkeypatch):
     """An empty powercap folder, and no GPU: a test sees only the sensors that it sets up."""
-    tree = Powercap(tmp_path_factory.mktemp("powercap"))
+    tree = Powercap(tmp_path_factory.mktemp("powercap"), clock_if_used(request))
     monkeypatch.setenv("GREENPROF_POWERCAP_ROOT", str(tree.root))
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -36,13 +50,30 @@ def nvml_library(tmp_path_factory):
 
 
 @pytest.fixture
-def nvml(nvml_library, powercap, monkeypatch):
-    fake = FakeNvml(nvml_library)
+def nvml(request, nvml_library, powercap, monkeypatch):
+    fake = FakeNvml(nvml_library, clock_if_used(request))
     monkeypatch.setattr("pynvml.nvmlLib", fake.library)
     monkeypatch.setattr("pynvml._nvmlGetFunctionPointer_cache", {})
     monkeypatch.setattr("greenprof.system.nvidia._initialised_in", None)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     return fake
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    """Runs a command line in this process, and gives its status, its output and its errors."""
+    from greenprof.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(line, *more):
+        monkeypatch.setattr(sys, "argv", ["greenprof", *line.split(), *more])
+        with pytest.raises(SystemExit) as ending:
+            main.main()
+        return ending.value.code or 0, *capfd.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="module")

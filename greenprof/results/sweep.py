@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from greenprof.files import PathLike
-from greenprof.results.benchmark import Benchmark
 from greenprof.results.comparison import Status
 from greenprof.results.frames import Frame
 from greenprof.results.metrics import METRICS
@@ -16,10 +15,18 @@ if TYPE_CHECKING:
     import pandas as pd
 
 GPU_METRICS = ("peak_allocated_bytes", "peak_reserved_bytes", "used_bytes", "free_bytes", "gpu_percent")
-_FIRST = ("median_s", "p95_s", "items_per_s", "energy_per_item_j", "peak_rss_bytes")
-_OF_A_BENCHMARK = [field.name for field in dataclasses.fields(Benchmark) if field.name in METRICS]
-_LAST = (*GPU_METRICS, "carbon_g", "cost", "max_abs_error", "relative_error")
-TRIAL_METRICS = list(dict.fromkeys([*_FIRST, *_OF_A_BENCHMARK, *_LAST]))
+# In the order of the columns: the most asked for first.
+TRIAL_METRICS = """
+    median_s p95_s items_per_s energy_per_item_j peak_rss_bytes
+    energy_estimate_j energy_estimate_low_j energy_estimate_high_j idle_w above_idle_j cpu_share
+    median_low_s median_high_s mean_s std_s min_s p90_s p99_s max_s first_call_s cpu_per_call_s calls warmup_calls items
+    first_token_s inter_token_s inter_token_p99_s tokens_per_s
+    peak_rss_delta_bytes rss_growth_bytes model_bytes params macs accuracy
+    energy_per_call_j energy_per_token_j energy_delay_js power_w layers_energy_j unexplained_energy_j
+    traced_call_s outside_s backward_s peak_flops_per_s peak_bytes_per_s dispatch_s
+    peak_allocated_bytes peak_reserved_bytes used_bytes free_bytes gpu_percent
+    carbon_g cost max_abs_error relative_error
+""".split()  # noqa: SIM905
 
 
 @record

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import greenprof as gp
+from tests.fakes.layers import Sleep
 from tests.support.basics import MIB, linux_only
-from tests.test_compare import Sleep
 
 BATCH = torch.ones(4, 8)
 

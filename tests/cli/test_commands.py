@@ -11,27 +11,17 @@ import safetensors.torch
 import torch
 
 import greenprof as gp
-from greenprof.cli import main
-from tests.support.onnx_models import onnx_model, saved, weight
 from tests.support.basics import run_python
+from tests.support.onnx_models import onnx_model, saved, weight
 
 FACTORY = "import torch\nprint('noise')\ndef build():\n    return torch.nn.Linear(8, 3)\n"
 
 
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    saved(onnx_model("float[batch,8] x", "y = MatMul(x, w)", outputs="float[batch,3] y", w=weight(8, 3)), "m.onnx")
+@pytest.fixture(autouse=True)
+def model_files(tmp_path):
+    model = onnx_model("float[batch,8] x", "y = MatMul(x, w)", outputs="float[batch,3] y", w=weight(8, 3))
+    saved(model, tmp_path / "m.onnx")
     (tmp_path / "factory.py").write_text(FACTORY)
-
-    def run(line, *more):
-        monkeypatch.setattr(sys, "argv", ["greenprof", *line.split(), *more])
-        with pytest.raises(SystemExit) as ending:
-            main.main()
-        return ending.value.code or 0, *capfd.readouterr()
-
-    return run
 
 
 def test_help_and_version_import_nothing_heavy():

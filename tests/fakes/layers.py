@@ -1,6 +1,8 @@
-"""Layers that draw a known power from a simulated card."""
+"""Layers that take a known time, or draw a known power from a simulated card."""
 
 from torch import nn
+
+from greenprof import clocks
 
 
 class Draw(nn.Module):
@@ -10,4 +12,14 @@ class Draw(nn.Module):
 
     def forward(self, x):
         self.work(self.watts, self.seconds)
+        return x
+
+
+class Sleep(nn.Module):
+    def __init__(self, seconds):
+        super().__init__()
+        self.seconds = seconds
+
+    def forward(self, x):
+        clocks.current.sleep(self.seconds)
         return x

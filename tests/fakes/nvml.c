@@ -31,14 +31,17 @@ typedef struct {
 Card cards[4];
 int card_count, init_status;
 
+double simulated_now; /* 0 leaves the cards on the real clock */
+
 static double now(void) {
+    if (simulated_now) return simulated_now;
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);
     return t.tv_sec + t.tv_nsec / 1e9;
 }
 
 /* Brings the counter up to now, then changes the power unless `watts` is negative. */
-static double advance(Card *card, double watts) {
+double advance_card(Card *card, double watts) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&lock);
     double at = now(), tick = (long long)(at * 10) / 10.0;
@@ -60,9 +63,9 @@ static double advance(Card *card, double watts) {
 /* The power law: work draws `watts` for `seconds`, and then the card is as it was. */
 void work(Card *card, double watts, double seconds) {
     double idle_w = card->watts, end = now() + seconds;
-    advance(card, watts);
+    advance_card(card, watts);
     while (now() < end) {}
-    advance(card, idle_w);
+    advance_card(card, idle_w);
 }
 
 int nvmlInitWithFlags(unsigned flags) { return init_status; }
@@ -80,7 +83,7 @@ int nvmlDeviceGetUUID(Card *card, char *out, unsigned size) {
 
 int nvmlDeviceGetTotalEnergyConsumption(Card *card, unsigned long long *millijoules) {
     while (*(volatile unsigned *)&card->hangs) usleep(1000);
-    *millijoules = 5000 + (card->is_stuck ? 0 : 1000 * advance(card, -1));
+    *millijoules = 5000 + (card->is_stuck ? 0 : 1000 * advance_card(card, -1));
     return card->energy_status;
 }
 

@@ -29,8 +29,13 @@ def build(compiler, folder):
 
 
 class FakeNvml:
-    def __init__(self, path):
-        self.library = ctypes.CDLL(str(path))
+    def __init__(self, path, clock=None):
+        """Without a simulated `clock`, the cards run on the real one."""
+        self.library, self._clock = ctypes.CDLL(str(path)), clock
+        now = ctypes.c_double.in_dll(self.library, "simulated_now")
+        now.value = 0
+        if clock:
+            clock.follow(lambda: setattr(now, "value", clock.time))
         self.cards = (Card * 4).in_dll(self.library, "cards")
         self.init_status = ctypes.c_int.in_dll(self.library, "init_status")
         self._count = ctypes.c_int.in_dll(self.library, "card_count")
@@ -42,7 +47,14 @@ class FakeNvml:
         return self.cards[self._count.value - 1]
 
     def work(self, card, watts, seconds):
-        self.library.work(ctypes.byref(card), ctypes.c_double(watts), ctypes.c_double(seconds))
+        """Draw `watts` for `seconds`."""
+        if self._clock is None:  # in C, so that the GIL is free as it is during a real kernel
+            self.library.work(ctypes.byref(card), ctypes.c_double(watts), ctypes.c_double(seconds))
+            return
+        idle_w = card.watts
+        self.library.advance_card(ctypes.byref(card), ctypes.c_double(watts))
+        self._clock.sleep(seconds)
+        self.library.advance_card(ctypes.byref(card), ctypes.c_double(idle_w))
 
     def millijoules(self, card):
         value = ctypes.c_ulonglong()

@@ -27,31 +27,36 @@ class Zone:
 
 
 class Powercap:
-    def __init__(self, root):
-        self.root = root
+    def __init__(self, root, clock=None):
+        """Without a simulated `clock`, a thread moves the counters in real time."""
+        self.root, self._clock = root, clock
 
     def zone(self, entry, name, energy_uj=1_000_000, range_uj=RANGE_UJ):
         return Zone(self.root / entry, name, energy_uj, range_uj)
 
     def drawing(self, watts_by_zone):
         """Keep the counters rising at a constant power."""
-        starts, began = {zone: zone.energy_uj for zone in watts_by_zone}, time.perf_counter()
+        now = (lambda: self._clock.time) if self._clock else time.perf_counter
+        starts, began = {zone: zone.energy_uj for zone in watts_by_zone}, now()
 
         def update():
-            elapsed = time.perf_counter() - began
+            elapsed = now() - began
             for zone, watts in watts_by_zone.items():
                 zone.set(starts[zone] + round(watts * elapsed * 1e6))
 
-        return _updating(update)
+        return self._updating(update)
 
     def following(self, read_uj):
         """A package whose counter is what `read_uj` gives."""
         zone = self.zone("intel-rapl:0", "package-0", read_uj())
-        return _updating(lambda: (now := read_uj()) != zone.energy_uj and zone.set(now))
+        return self._updating(lambda: (now := read_uj()) != zone.energy_uj and zone.set(now))
+
+    def _updating(self, update):
+        return self._clock.follow(update) if self._clock else _in_a_thread(update)
 
 
 @contextlib.contextmanager
-def _updating(update):
+def _in_a_thread(update):
     done = threading.Event()
 
     def tick():

@@ -24,6 +24,8 @@ def loaded(tmp_path, content, encoding="utf-8"):
         ("sep=;\nLatency µs;Energy J\n12 500;1,25\n1 500 000;0,75\n", "cp1252"),
         ("run\tLATENCY_S\tenergy_j\n1\t0.0125\t1.25\n2\t1.5\t.75\nTotal\t1.5125\t2\n", "utf-16"),
         ('latency_ms, power_w\n"12,5", 100\n1500, "0,5"\n', "utf-8"),
+        ("Latency, ms;Energy, mJ\n12,5;1250\n1500;750\n", "utf-16-le"),
+        ("latency_ms,energy_mj,note (a;b|c)\n12.5,1250,\n1500,750,\n", "utf-8"),
     ],
 )
 def test_a_csv_as_people_save_it(tmp_path, content, encoding):

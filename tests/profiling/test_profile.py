@@ -1,8 +1,6 @@
 """profile(): time, memory, status and what it leaves behind."""
 
 import asyncio
-import itertools
-import mmap
 import os
 import subprocess
 import sys
@@ -12,20 +10,9 @@ import traceback
 
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import greenprof as gp
-from greenprof.system import process_memory as peak_memory
-from greenprof.system.timeline import MAX_POINTS, Timeline
-from tests.support.basics import MIB, linux_only, run_python, spin
-
-BUSY_CHILD = "import time\nwhile time.process_time() < 0.4: pass\n"
-
-
-def spike(size):
-    with mmap.mmap(-1, size) as block:
-        block[::4096] = bytes(size // 4096)
+from tests.support.basics import linux_only, run_python
 
 
 def test_wall_time_lies_between_clocks_inside_and_outside_the_block():
@@ -37,62 +24,6 @@ def test_wall_time_lies_between_clocks_inside_and_outside_the_block():
     assert inner <= run.wall_s <= time.perf_counter() - outer
     assert run.cpu_s < 0.1
     assert run.status == "ok"
-
-
-def test_cpu_time_is_the_work_done():
-    with gp.profile() as run:
-        spin(0.3)
-    assert run.cpu_s == pytest.approx(0.3, abs=0.05)
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows keeps no totals for ended children")
-def test_cpu_time_includes_a_child_that_has_ended():
-    with gp.profile() as run:
-        subprocess.run([sys.executable, "-c", BUSY_CHILD], check=True)
-    assert run.children_cpu_s == pytest.approx(0.4, abs=0.1)
-    assert run.cpu_s >= run.children_cpu_s
-
-
-def test_a_child_that_lives_on_has_its_time_counted_and_its_memory_shown_apart():
-    script = BUSY_CHILD + f"held = b'x' * {100 * MIB}\nprint(flush=True)\ninput()"
-    with gp.profile() as run:
-        child = subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        child.stdout.readline()
-    used = sum(psutil.Process(child.pid).cpu_times()[:2])
-    child.communicate(b"\n")
-    assert run.children_cpu_s == pytest.approx(used, abs=0.05)
-    assert run.children_peak_rss_bytes >= 100 * MIB
-    assert run.peak_rss_delta_bytes < 20 * MIB
-
-
-@linux_only
-def test_a_short_spike_is_caught_and_an_earlier_one_is_not():
-    spike(200 * MIB)
-    with gp.profile() as run:
-        spike(16 * MIB)
-    assert run.peak_rss_delta_bytes == pytest.approx(16 * MIB, abs=3 * MIB)
-    assert abs(run.rss_growth_bytes) < 3 * MIB
-    assert run.timeline.rss_bytes.max() == run.peak_rss_bytes
-
-
-@linux_only
-def test_an_inner_block_does_not_erase_the_outer_peak():
-    with gp.profile() as outer:
-        spike(120 * MIB)
-        with gp.profile() as inner:
-            spike(30 * MIB)
-    assert outer.peak_rss_delta_bytes == pytest.approx(120 * MIB, abs=4 * MIB)
-    assert inner.peak_rss_delta_bytes == pytest.approx(30 * MIB, abs=4 * MIB)
-
-
-def test_where_the_mark_cannot_be_reset_memory_is_sampled_and_says_so(monkeypatch):
-    monkeypatch.setattr(peak_memory, "_reset_mark", lambda: False)
-    spike(300 * MIB)
-    with gp.profile() as run:
-        held = b"x" * (50 * MIB)
-    assert run.peak_rss_delta_bytes == pytest.approx(len(held), abs=6 * MIB)
-    assert "Sampled" in run.summary.note["peak_rss_bytes"]
-    assert "sampled" in repr(run)
 
 
 def test_items_give_a_throughput():
@@ -232,19 +163,3 @@ def test_a_process_can_exit_inside_a_block_and_killing_another_costs_nothing(tmp
         run_python("import greenprof as gp; gp.profile().__enter__(); print('left open')", cwd=tmp_path) == "left open"
     )
     assert list(tmp_path.iterdir()) == []
-
-
-@given(st.integers(1, 5000), st.randoms(use_true_random=False))
-def test_a_thinned_timeline_stays_small_and_keeps_peaks_and_means(count, random):
-    timeline, peak_at = Timeline(), random.randrange(1, count + 1)
-    timeline.add(0.0, {"rss_bytes": 1})
-    for step in range(1, count + 1):
-        timeline.add(
-            step / 10, {"rss_bytes": 99 if step == peak_at else 1, "gpu0:power_w": 300 if step == peak_at else 10}
-        )
-    rows = timeline.rows()
-    assert len(rows) <= MAX_POINTS
-    assert max(row["rss_bytes"] for row in rows) == 99
-    assert max(row["gpu0:peak_power_w"] for row in rows[1:]) == 300
-    joules = sum(row["gpu0:power_w"] * (row["time_s"] - last["time_s"]) for last, row in itertools.pairwise(rows))
-    assert joules == pytest.approx(count + 29, rel=1e-3)

@@ -5,7 +5,8 @@ import re
 import pytest
 
 import greenprof as gp
-from greenprof.results.loading import _KINDS
+from greenprof.results.loading import KINDS
+from greenprof.results.result import frames_of
 from tests.support.basics import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,6 +28,7 @@ def test_links_lead_somewhere():
 
 def test_the_reference_names_everything_public():
     names = set(gp.__all__) - {"__version__"}
-    for kind in _KINDS.values():
-        names |= {*kind._fields(), *kind._tables(), *(c for table in kind._tables().values() for c in table.columns)}
+    for kind in KINDS.values():
+        names |= {*kind.__dataclass_fields__, *frames_of(kind)} - {"records"}
+        names |= {column for frame in frames_of(kind).values() for column in frame.columns()}
     assert names - set(re.findall(r"`(\w+)[`(]", (ROOT / "docs/reference.md").read_text())) == set()

@@ -1,7 +1,5 @@
 """save, load and the text formats."""
 
-import csv
-import io
 import json
 import pickle
 
@@ -13,10 +11,9 @@ from hypothesis import strategies as st
 
 import greenprof as gp
 from greenprof.results.loading import from_dict
-from greenprof.results.units import quantity
-from tests.support.basics import HOSTILE, ROOT
+from tests.support.basics import HOSTILE, RELEASED
 
-RELEASED = sorted((ROOT / "tests/data/released").glob("*-format-*.json"))
+SAVED = sorted(RELEASED.glob("*-format-*.json"))
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +43,7 @@ def holds(loaded, saved):
     return loaded == saved
 
 
-@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
 def test_every_released_format_opens_whole(path):
     result = gp.load(path)
     assert holds(result.to_dict(), json.loads(path.read_text()))
@@ -107,7 +104,7 @@ def test_a_failed_save_keeps_the_old_file(run, tmp_path, monkeypatch):
 
 @given(st.data())
 def test_a_changed_value_is_refused_or_still_shows(data):
-    saved = json.loads(data.draw(st.sampled_from(RELEASED)).read_text())
+    saved = json.loads(data.draw(st.sampled_from(SAVED)).read_text())
     holder = saved
     while True:
         key = data.draw(st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder))))
@@ -121,46 +118,3 @@ def test_a_changed_value_is_refused_or_still_shows(data):
         assert "the file" in str(error)
     else:
         assert repr(result) and result.to_markdown() and result.to_csv()
-
-
-def test_csv_holds_plain_values_and_no_formula(run):
-    summary = {row["metric"]: row for row in csv.DictReader(io.StringIO(run.to_csv()))}
-    assert float(summary["wall_s"]["value"]) == run.wall_s
-    assert (summary["energy_j"]["value"], summary["energy_j"]["source"]) == ("", "unknown")
-    assert summary["wall_s"]["name"] == run.name
-    rows = list(csv.DictReader(io.StringIO(run.to_csv(table="layers"))))
-    assert [(row["layer"], row["calls"]) for row in rows] == [("", "1"), ("'=SUM(A1)", "1"), (HOSTILE, "1")]
-    with pytest.raises(gp.GreenprofError, match="Did you mean 'layers'"):
-        run.to_csv(table="layer")
-
-
-def test_names_stay_text_in_markdown(run):
-    from markdown_it import MarkdownIt
-
-    rendered = MarkdownIt("commonmark").enable("table").render(run.to_markdown())
-    assert "<td>&lt;/script&gt;&lt;b&gt;x&lt;/b&gt; | $a$ *y* `z`</td>" in rendered
-    assert "<b>" not in rendered
-
-
-def test_names_cannot_drive_a_terminal(run):
-    assert "\x1b" not in repr(run) + repr(gp.runs())
-
-
-@pytest.mark.parametrize(
-    ("value", "unit", "text"),
-    [
-        (0.0009999, "s", "1.00 ms"),
-        (1.5e-6, "s", "1.50 µs"),
-        (90, "s", "90.0 s"),
-        (7200, "s", "2.00 h"),
-        (0, "s", "0 s"),
-        (1000, "B", "1,000 B"),
-        (-3 << 20, "B", "-3.00 MiB"),
-        (1234.5, "J", "1.23 kJ"),
-        (25_557_032, "count", "25.6 M"),
-        (0.0001, "share", "<0.1%"),
-        (None, "J", "–"),
-    ],
-)
-def test_units(value, unit, text):
-    assert quantity(value, unit) == text

@@ -12,8 +12,8 @@ from coremltools.optimize import coreml as compression
 from torch import nn
 
 import greenprof as gp
-from tests.support.onnx_models import weight as W
 from tests.support.basics import run_python
+from tests.support.onnx_models import weight as W
 
 
 def converted(shapes, function, *, target=ct.target.iOS18, half=False, **options):
@@ -27,7 +27,7 @@ def converted(shapes, function, *, target=ct.target.iOS18, half=False, **options
 
 def counts(model, *inputs, **options):
     analysis = gp.analyze(model, *inputs, **options)
-    assert analysis._rows("unknown") == []
+    assert list(analysis.unknown.reason) == []
     return analysis.macs, analysis.params
 
 

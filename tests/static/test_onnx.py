@@ -199,7 +199,7 @@ CASES = [
 @pytest.mark.parametrize(("inputs", "body", "options", "macs", "params"), CASES)
 def test_counts(inputs, body, options, macs, params, tmp_path):
     analysis = gp.analyze(saved(onnx_model(inputs, body, **options), tmp_path / "model.onnx"))
-    assert (analysis.macs, analysis.params, analysis._rows("unknown")) == (macs, params, [])
+    assert (analysis.macs, analysis.params, list(analysis.unknown.reason)) == (macs, params, [])
     assert analysis.layers.macs.sum() == analysis.by_op.macs.sum() == macs
     assert analysis.layers.params.sum() == params
 
@@ -260,7 +260,7 @@ def test_symbolic_dimensions(options):
 def test_an_open_dimension_is_one_and_is_named():
     analysis = gp.analyze(FLATTENING, dims={"batch": 6})
     assert (analysis.macs, analysis.open_dims) == (6 * 8 * 3, ["length"])
-    assert "Taken as 1: length" in repr(analysis)
+    assert "taken as 1: length" in repr(analysis)
 
 
 @pytest.mark.parametrize(

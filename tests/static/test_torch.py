@@ -81,7 +81,7 @@ def test_analysis(name):
     build, inputs, macs = (LAYERS | FUNCTIONS)[name]
     model = build().eval()
     analysis = gp.analyze(model, inputs)
-    assert (analysis.macs, analysis._rows("unknown")) == (macs, [])
+    assert (analysis.macs, list(analysis.unknown.reason)) == (macs, [])
     assert analysis.notes == [] or name == "packed"
     assert analysis.params == (27 if name == "lazy" else sum(p.numel() for p in model.parameters()))
 
@@ -201,7 +201,7 @@ def test_distilgpt2():
     model, ids = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), ones(1, 128, dtype=int)
     for inputs in (ids, {"input_ids": ids, "attention_mask": ids}):
         analysis = gp.analyze(model, inputs)
-        assert (analysis.macs, analysis.params, analysis._rows("unknown")) == (10_527_277_056, 81_912_576, [])
+        assert (analysis.macs, analysis.params, list(analysis.unknown.reason)) == (10_527_277_056, 81_912_576, [])
         assert analysis.notes == []
 
 
@@ -219,5 +219,5 @@ def test_minilm(file, is_fused, tmp_path):
         onnxruntime.InferenceSession(path, options)
         path = options.optimized_model_filepath
     analysis = gp.analyze(path, dims={"batch_size": 1, "sequence_length": 128})
-    assert (analysis.macs, analysis.params, analysis._rows("unknown")) == (1_434_451_968, 22_565_376, [])
+    assert (analysis.macs, analysis.params, list(analysis.unknown.reason)) == (1_434_451_968, 22_565_376, [])
     assert analysis.param_bytes / analysis.params == pytest.approx(4 if file == "model" else 1, rel=0.01)

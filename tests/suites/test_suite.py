@@ -18,9 +18,8 @@ import greenprof as gp
 from greenprof.benchmarking.output_error import as_numbers
 from greenprof.suites import backends, cases, presets
 from greenprof.suites import suite_file as plans
-from tests.support.onnx_models import onnx_model, saved, weight
 from tests.support.basics import HOSTILE, ROOT
-from tests.test_cli import cli  # noqa: F401
+from tests.support.onnx_models import onnx_model, saved, weight
 
 BACKENDS = ("cpu", "torch_cpu", "onnxruntime_cpu")
 SIZES = {"input_shape": (2, 8, 6, 4), "output_channels": 3, "matrix_m": 3, "matrix_k": 5, "matrix_n": 4}
@@ -145,11 +144,12 @@ def test_a_suite_writes_its_files_and_skips_what_is_not_there(tmp_path):
     assert gp.load(kept / "suite.json").table.equals(result.table)
 
 
-def test_energy_is_per_call_from_a_window_long_enough(tmp_path, powercap):
+def test_energy_is_per_call_from_a_window_long_enough(tmp_path, powercap, clock):
+    clock.tick_s = 0.001
     with powercap.drawing({powercap.zone("intel-rapl:0", "package-0"): 50}):
         run(tmp_path, "benchmarks: [{operator: exp, input_shape: 1000x1000}]")
     (row,) = summary(tmp_path / "out")
-    assert float(row["power_w"]) == pytest.approx(50, rel=0.3)
+    assert float(row["power_w"]) == pytest.approx(50, rel=0.02)
     assert float(row["edp_mj_ms"]) == pytest.approx(float(row["energy_mj"]) * float(row["latency_ms"]))
 
 
@@ -214,7 +214,7 @@ def test_a_name_stays_text(tmp_path):
     assert "<b>" not in (tmp_path / "out/report.md").read_text()
 
 
-def test_two_folders_are_compared_even_those_of_tinyedgebench(cli, tmp_path):  # noqa: F811
+def test_two_folders_are_compared_even_those_of_tinyedgebench(cli, tmp_path):
     for folder, lines in [("a", ["x,relu,fp32,cpu,3", "y,relu,fp32,cpu,1"]), ("b", ["x,relu,fp32,cpu,1.5"])]:
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "summary.csv").write_text(
@@ -227,7 +227,7 @@ def test_two_folders_are_compared_even_those_of_tinyedgebench(cli, tmp_path):  #
     assert cli("compare b a --budget", "median_s < +5%")[0] == 1
 
 
-def test_the_wizard_asks_again_then_writes_and_runs_a_suite(cli, tmp_path, monkeypatch):  # noqa: F811
+def test_the_wizard_asks_again_then_writes_and_runs_a_suite(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("matmull\nmatmul\n4 4\n4 8 2\nfp32\n\n2\n\n\n"))
     status, printed, _ = cli("wizard")
     assert (status, "Did you mean 'matmul'" in printed) == (0, True)

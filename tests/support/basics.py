@@ -1,3 +1,4 @@
+import mmap
 import os
 import shutil
 import subprocess
@@ -8,7 +9,11 @@ from pathlib import Path
 
 import pytest
 
+import greenprof as gp
+from greenprof import clocks
+
 ROOT = Path(__file__).parents[2]
+RELEASED = ROOT / "tests/data/released"
 MIB = 1 << 20
 HOSTILE = "</script><b>x</b> | $a$ *y* `z`"
 
@@ -42,3 +47,20 @@ def by_layer(result):
 
 def by_domain(result):
     return result.energy.set_index("domain")
+
+
+def powers(result):
+    """The power of each domain that is in the total."""
+    return by_domain(result).power_w[by_domain(result).counted].to_dict()
+
+
+def sleep_profiled(seconds):
+    with gp.profile() as run:
+        clocks.current.sleep(seconds)
+    return run
+
+
+def spike(size):
+    """Touch `size` bytes, and give them straight back."""
+    with mmap.mmap(-1, size) as block:
+        block[::4096] = bytes(size // 4096)

@@ -50,7 +50,7 @@ class Returns(nn.Module):
 
 
 @pytest.fixture
-def clock(monkeypatch):
+def work_clock(monkeypatch):
     """Only `Work` moves the tracer's clock, so its times are exact."""
     monkeypatch.setattr(layers, "perf_counter", lambda: Work.now)
 
@@ -79,7 +79,7 @@ def test_rows_have_paths_sizes_and_shapes():
     assert run.system["torch_threads"] == torch.get_num_threads()
 
 
-def test_work_between_children_is_the_parents_and_a_shared_module_has_one_row(clock):
+def test_work_between_children_is_the_parents_and_a_shared_module_has_one_row(work_clock):
     shared = Work(1)
     model = Work(100, Work(10, shared, shared), Work(20, shared, shared, shared))
     with gp.profile() as run:
@@ -101,7 +101,7 @@ def test_self_times_and_outside_time_add_up_to_the_wall_time():
     assert run.layers.self_s.sum() + run.outside_s == pytest.approx(run.wall_s, abs=1e-9)
 
 
-def test_a_module_that_calls_itself_is_not_timed_twice(clock):
+def test_a_module_that_calls_itself_is_not_timed_twice(work_clock):
     class Countdown(nn.Module):
         def forward(self, n):
             Work.now += 1
@@ -113,7 +113,7 @@ def test_a_module_that_calls_itself_is_not_timed_twice(clock):
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-def test_after_a_forward_pass_raises_later_times_are_right(clock, error):
+def test_after_a_forward_pass_raises_later_times_are_right(work_clock, error):
     failing, model = Work(1, Work(2), Work(0, error=error)), Work(10, Work(20))
     with gp.profile() as run:
         with contextlib.suppress(error):

@@ -162,3 +162,48 @@ def test_export_and_compile_make_the_graphs_that_they_make_unprofiled(calls):
     """)
     profiled, bare = printed.splitlines()
     assert profiled == bare
+
+
+# In a fresh process, since sampling stays off once anything has been compiled.
+SAMPLED = """
+    import threading, time, torch, greenprof as gp
+    from torch import nn
+    class Sleep(nn.Module):
+        def forward(self, x):
+            time.sleep(0.3)
+    mlp = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
+    late, x, original = Sleep(), torch.ones(1, 8), nn.Module.__call__
+    hooked = []
+    mlp[1].register_forward_hook(lambda *_: hooked.append(1))
+    with gp.profile(layers={layers!r}) as run:
+        for step in range(30_000):
+            {step}
+            if step == 20_000:
+                {interlude}
+    assert nn.Module.__call__ is original and not nn.modules.module._global_forward_hooks
+    assert len(hooked) == 30_000
+    run.save({path!r})
+"""
+
+
+@pytest.mark.parametrize(
+    ("layers", "step", "interlude"),
+    [
+        (True, "mlp(x)", "late(x)"),
+        ("exact", "mlp(x)", "late(x)"),
+        (True, "mlp(x).sum().backward()", "late(x)"),
+        (True, "mlp(x)", "t = threading.Thread(target=late, args=[x]); t.start(); t.join()"),
+        (True, "mlp(x)", "gp.profile(lambda: late(x))()"),
+    ],
+    ids=["sampled", "exact", "training", "another thread", "an inner profile"],
+)
+def test_sampling_keeps_calls_exact_and_misses_no_model(layers, step, interlude, tmp_path):
+    run_python(SAMPLED.format(layers=layers, step=step, interlude=interlude, path=str(tmp_path / "run.json")))
+    run = gp.load(tmp_path / "run.json")
+    mlp, late = run.layers[run.layers.model == "mlp"], run.layers[run.layers.type == "Sleep"]
+    assert (run.traced_share < 1) == ("scaled up" in repr(run)) == (layers is True)
+    assert (list(mlp.calls), mlp.macs.sum(), late.calls.item()) == ([30_000] * 4, 30_000 * 80, 1)
+    assert late.self_s.item() >= 0.3
+    assert run.layers.self_s.sum() + run.outside_s == pytest.approx(run.wall_s, rel=0.1)
+    assert "backward" not in step or 0.3 * run.backward_s < mlp.backward_s.sum() < run.backward_s
+    assert len(run.to_trace()) < 1_000_000

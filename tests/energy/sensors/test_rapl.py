@@ -1,7 +1,6 @@
 """CPU energy, through a powercap tree in a temporary folder."""
 
 import errno
-import time
 from pathlib import Path
 
 import pytest
@@ -9,49 +8,46 @@ import pytest
 import greenprof as gp
 from tests.support.basics import by_domain, spin
 
-
-def settle():
-    """Long enough for several readings."""
-    time.sleep(0.25)
+SETTLE_S = 0.25  # long enough for several readings
 
 
-def test_a_wrap_is_corrected(powercap):
+def test_a_wrap_is_corrected(powercap, clock):
     package = powercap.zone("intel-rapl:0", "package-0", 262_142_328_850)
     with gp.profile(items=4) as run:
         package.set(1_000_000)
-        settle()
+        clock.sleep(SETTLE_S)
     assert (run.energy_j, run.energy_status) == (pytest.approx(2), "measured")
     assert run.energy_per_item_j == pytest.approx(0.5)
     assert run.energy_estimate_j is None
     assert "not this process alone" in run.energy.scope[0]
 
 
-def test_any_number_of_wraps(powercap):
+def test_any_number_of_wraps(powercap, clock):
     package = powercap.zone("intel-rapl:0", "package-0", 0, range_uj=100_000_000)
     with gp.profile() as run:
         for step in range(1, 9):
             package.set(step * 40_000_000 % 100_000_000)
-            settle()
+            clock.sleep(SETTLE_S)
     assert run.energy_j == pytest.approx(320)
 
 
 @pytest.mark.parametrize(("range_uj", "reason"), [(None, "range is unknown"), (262_143_328_850, "reset")])
-def test_a_step_back_that_is_no_wrap_leaves_a_marked_gap(powercap, range_uj, reason):
+def test_a_step_back_that_is_no_wrap_leaves_a_marked_gap(powercap, range_uj, reason, clock):
     package = powercap.zone("intel-rapl:0", "package-0", 500_000_000, range_uj)
     with gp.profile() as run:
         for value in (503_000_000, 1_000_000, 3_000_000):
             package.set(value)
-            settle()
+            clock.sleep(SETTLE_S)
     assert (run.energy_j, run.energy_status) == (pytest.approx(5), "partial")
     assert reason in run.summary.note["energy_j"]
     assert "lower bound" in repr(run).replace("\n", " ")
 
 
-def test_a_reset_and_nothing_else_is_unknown(powercap):
+def test_a_reset_and_nothing_else_is_unknown(powercap, clock):
     package = powercap.zone("intel-rapl:0", "package-0", 500_000_000)
     with gp.profile() as run:
         package.set(0)
-        settle()
+        clock.sleep(SETTLE_S)
     assert (run.energy_j, run.energy_status) == (None, "unavailable")
 
 
@@ -96,7 +92,7 @@ def test_the_estimate_and_energy_can_be_switched_off():
     assert (off.energy_estimate_j, off.energy_j, off.energy_status, len(off.energy)) == (None, None, "off", 0)
 
 
-def test_overlapping_zones_are_counted_once(powercap):
+def test_overlapping_zones_are_counted_once(powercap, clock):
     joules = {
         powercap.zone("intel-rapl:0", "psys"): 10,
         powercap.zone("intel-rapl:1", "package-0"): 4,
@@ -106,57 +102,57 @@ def test_overlapping_zones_are_counted_once(powercap):
     with gp.profile() as run:
         for zone, amount in joules.items():
             zone.add(amount)
-        settle()
+        clock.sleep(SETTLE_S)
     assert (run.energy_j, run.energy_status) == (pytest.approx(4), "measured")
     assert by_domain(run).counted.to_dict() == {"psys": False, "package-0": True, "package-0/core": False}
     assert by_domain(run).energy_j["psys"] == pytest.approx(10)
 
 
-def test_every_socket_and_its_memory_add_up(powercap):
+def test_every_socket_and_its_memory_add_up(powercap, clock):
     names = {"0": "package-0", "0:0": "dram", "1": "package-1", "1:0": "dram"}
     zones = [powercap.zone(f"intel-rapl:{entry}", name) for entry, name in names.items()]
     (powercap.root / "intel-rapl:0" / "subsystem").symlink_to(powercap.root)
     with gp.profile() as run:
         for zone, joules in zip(zones, [8, 1, 16, 2], strict=True):
             zone.add(joules)
-        settle()
+        clock.sleep(SETTLE_S)
     assert run.energy_j == pytest.approx(27)
 
 
 @pytest.mark.parametrize(
     ("second_start", "second_joules", "total"), [(1_000_000, 68, 68), (9_000_000_000, 68, 136), (1_000_000, 30, 98)]
 )
-def test_dies_that_mirror_one_counter_count_once(powercap, second_start, second_joules, total):
+def test_dies_that_mirror_one_counter_count_once(powercap, second_start, second_joules, total, clock):
     first = powercap.zone("intel-rapl:0", "package-0-die-0")
     second = powercap.zone("intel-rapl:1", "package-0-die-1", second_start)
     with gp.profile() as run:
         for _ in range(4):
             first.add(68 / 4)
             second.add(second_joules / 4)
-            settle()
+            clock.sleep(SETTLE_S)
     assert run.energy_j == pytest.approx(total)
 
 
-def test_power_appears_on_the_timeline(powercap):
+def test_power_appears_on_the_timeline(powercap, clock):
     package = powercap.zone("intel-rapl:0", "package-0")
     with powercap.drawing({package: 50}), gp.profile() as run:
-        time.sleep(1)
+        clock.sleep(1)
     assert run.timeline["package-0:power_w"].median() == pytest.approx(50, rel=0.2)
 
 
-def test_a_counter_that_stands_still_is_stuck_not_zero(powercap):
+def test_a_counter_that_stands_still_is_stuck_not_zero(powercap, clock):
     powercap.zone("intel-rapl:0", "package-0")
     with gp.profile() as run:
-        time.sleep(2)
+        clock.sleep(2)
     assert run.energy_j is None
     assert "stuck" in run.energy.reason[0]
 
 
-def test_a_counter_that_turns_to_nonsense_keeps_what_was_read(powercap):
+def test_a_counter_that_turns_to_nonsense_keeps_what_was_read(powercap, clock):
     package = powercap.zone("intel-rapl:0", "package-0")
     with gp.profile() as run:
         package.add(3)
-        settle()
+        clock.sleep(SETTLE_S)
         package.set("garbage")
-        settle()
+        clock.sleep(SETTLE_S)
     assert (run.energy_j, run.energy_status, run.status) == (pytest.approx(3), "partial", "ok")
