@@ -20,10 +20,12 @@ def convolution(weight: Slot = 1) -> Formula:
 
 
 def matrix_product(node: Node) -> int:
-    left, flags = node.operand("mat1", "batch1", "mat", 0, "x", "input", "self", "X").dims, node.attributes
-    if len(left) > 1 and (flags.get("transA") or flags.get("transpose_x")):
-        return node.output.size * left[0 if flags.get("transBatchA") else -2]
-    return node.output.size * left[-1]
+    left = node.operand("mat1", "batch1", "mat", 0, "x", "input", "self", "X").dims
+    is_transposed = node.attributes.get("transA") or node.attributes.get("transpose_x")
+    summed_axis = -1
+    if is_transposed and len(left) > 1:
+        summed_axis = 0 if node.attributes.get("transBatchA") else -2
+    return node.output.size * left[summed_axis]
 
 
 def summed_products(node: Node) -> int:
@@ -70,7 +72,8 @@ def attended_length(node: Node) -> int:
 def attention(node: Node) -> int:
     """Queries by keys, then weights by values: in full, whatever the mask."""
     is_packed = node.find(1, "key") is None
-    return attended_length(node) * (node.output.size + (node.output if is_packed else node.operand(0, "query")).size)
+    queries = node.output if is_packed else node.operand(0, "query")  # packed queries are as large as the output
+    return attended_length(node) * (queries.size + node.output.size)
 
 
 def projected_attention(node: Node) -> int:
@@ -116,7 +119,8 @@ def einsum_costs(node: Node) -> tuple[int, int]:
 
     def reduced(term: dict[str, int], needed: set[str]) -> dict[str, int]:
         nonlocal others
-        others += math.prod(term.values()) if set(term) - needed else 0
+        if set(term) - needed:
+            others += math.prod(term.values())
         return {axis: size for axis, size in term.items() if axis in needed}
 
     left = reduced(terms[0], kept.union(*terms[1:]))

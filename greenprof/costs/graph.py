@@ -1,19 +1,26 @@
 """The graph form that every reader produces."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from greenprof.errors import FileError
+from greenprof.errors import FileError, describe
 from greenprof.results.notes import Note, info
 from greenprof.results.schema import Shape
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 MAX_NODES = 1_000_000
 MAX_NESTING = 30
 MAX_ELEMENTS = 2**62
+_MAX_NOTES = 20
 
 Slot = int | str  # ONNX numbers its operands; Core ML and torch name them
+Attribute = Any  # a number, a string or a list: the model format sets the type for each operator and name
 
 
 class UnresolvedError(Exception):
@@ -28,18 +35,18 @@ class Stored:
     bytes: int
     is_index: bool = False  # wide integers and booleans, which are rarely learned
     is_learned: bool | None = None  # None leaves it to how the constant is used
-    same_as: "Stored | None" = None  # set on a second copy of tied weights
+    same_as: Stored | None = None  # set on a second copy of tied weights
 
 
 @dataclass(eq=False, slots=True)
 class Tensor:
     shape: Shape | None = None
     bits: int = 32
-    dtype: Any = None  # in the reader's own terms
-    value: Any = None  # an array, kept where it is small enough to be a shape or an index
+    dtype: int | str = 0  # ONNX's number or Core ML's name for the element type; 0 if unknown
+    value: NDArray | None = None  # kept where it is small enough to be a shape or an index
     stored: tuple[Stored, ...] | None = None  # set on constants: what they are made from
-    base: "Tensor | None" = None  # set on views: whose memory they share
-    items: "list[Tensor] | None" = None  # set on sequences
+    base: Tensor | None = None  # set on views: whose memory they share
+    items: list[Tensor] | None = None  # set on sequences
 
     def __post_init__(self) -> None:
         if self.shape is not None and (min(self.shape, default=0) < 0 or math.prod(self.shape) > MAX_ELEMENTS):
@@ -47,7 +54,9 @@ class Tensor:
 
     @property
     def is_resolved(self) -> bool:
-        return self.shape is not None if self.items is None else all(item.is_resolved for item in self.items)
+        if self.items is not None:
+            return all(item.is_resolved for item in self.items)
+        return self.shape is not None
 
     @property
     def dims(self) -> Shape:
@@ -57,13 +66,17 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        return math.prod(self.dims) if self.items is None else sum(item.size for item in self.items)
+        if self.items is not None:
+            return sum(item.size for item in self.items)
+        return math.prod(self.dims)
 
     @property
     def bytes(self) -> int:
-        return -(-self.size * self.bits // 8) if self.items is None else sum(item.bytes for item in self.items)
+        if self.items is not None:
+            return sum(item.bytes for item in self.items)
+        return (self.size * self.bits + 7) // 8  # rounded up to whole bytes
 
-    def owners(self) -> Iterator["Tensor"]:
+    def owners(self) -> Iterator[Tensor]:
         """The activations whose memory this tensor uses."""
         owner = self
         while owner.base is not None:
@@ -82,7 +95,7 @@ class Node:
     key: str  # its entry in the table of costs
     inputs: dict[Slot, Tensor]
     outputs: list[Tensor] = field(default_factory=list)
-    attributes: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, Attribute] = field(default_factory=dict)
     calls: int = 1  # a loop's trips; 0 in a branch that is not counted
     is_unreachable: bool = False  # behind a condition that is known to be false
     problem: str | None = None  # why the reader could not resolve it
@@ -125,7 +138,8 @@ class Graph:
 
     def note(self, code: str, text: str) -> None:
         """Say what was assumed in counting."""
-        if (note := info(code, text)) not in self.notes and len(self.notes) < 20:
+        note = info(code, text)
+        if note not in self.notes and len(self.notes) < _MAX_NOTES:
             self.notes.append(note)
 
     def step(self) -> None:
@@ -135,9 +149,34 @@ class Graph:
 
 def check_limits(*, nodes: int = 0, nesting: int = 0) -> None:
     if nodes > MAX_NODES:
-        raise FileError(f"The model has more than {MAX_NODES:,} nodes once expanded, which is the limit.")
+        raise FileError(
+            f"The model is too large to analyse: it has more than {MAX_NODES:,} nodes once its functions and loops "
+            "are expanded."
+        )
     if nesting > MAX_NESTING:
-        raise FileError(f"The model nests graphs or functions more than {MAX_NESTING} deep, which is the limit.")
+        raise nesting_error()
+
+
+def nesting_error() -> FileError:
+    return FileError(
+        f"The model cannot be analysed, because its subgraphs or functions are nested more than {MAX_NESTING} deep. "
+        "Check that no function calls itself."
+    )
+
+
+def undefined_tensor_error(name: str) -> FileError:
+    return FileError(
+        f"The model is damaged: it uses the tensor {name!r:.80}, which is not an input, a weight or the output of an "
+        "earlier node. Export the model again."
+    )
+
+
+def inference_problem(error: Exception) -> str:
+    """The `problem` of a node whose output shapes could not be inferred."""
+    return (
+        f"Shape inference failed, because this node's inputs do not fit its operator ({describe(error)}). "
+        "Check the shapes of the model's inputs."
+    )
 
 
 def key_of(op: str) -> str:

@@ -60,25 +60,42 @@ def _pooling(node: Node) -> int:
 def _resizing(node: Node) -> int:
     """A multiply and an add for each neighbour in the two image axes."""
     mode = f"{node.key} {node.attributes.get('mode', '')} {node.attributes.get('interpolation_mode', '')}".lower()
-    return node.output.size * (32 if "cubic" in mode else 8 if "linear" in mode else 0)
+    if "cubic" in mode:
+        return 32 * node.output.size
+    return node.output.size * (8 if "linear" in mode else 0)
 
 
 def _sorting(node: Node) -> int:
-    return node.operand().size * max(1, max(node.operand().dims, default=1).bit_length() - 1)
+    longest_axis = max(node.operand().dims, default=1)
+    return node.operand().size * _halvings(longest_axis)
 
 
 def _fourier(node: Node) -> int:
+    """5 n log n for n complex numbers. ONNX keeps the real and imaginary parts in a last axis of size two."""
     dims = node.output.dims
-    length = dims[-2] if node.key in ("dft", "stft") and len(dims) > 1 else dims[-1]
-    return 5 * node.output.size * max(1, length.bit_length() - 1) // (2 if node.key in ("dft", "stft") else 1)
+    has_parts_axis = node.key in ("dft", "stft")
+    length = dims[-2] if has_parts_axis and len(dims) > 1 else dims[-1]
+    steps = 5 * node.output.size * _halvings(length)
+    return steps // 2 if has_parts_axis else steps
+
+
+def _halvings(length: int) -> int:
+    """The base 2 logarithm, rounded down, and at least 1."""
+    return max(1, length.bit_length() - 1)
 
 
 def _gates(node: Node) -> int:
     """The element-wise work of a cell, per hidden unit."""
-    settings, hidden = node.attributes, node.output.dims[-1]
+    settings = node.attributes
+    hidden = node.output.dims[-1]
     if "hidden_size" in settings:  # in ONNX the output gives directions an axis of their own
         hidden = settings["hidden_size"] * (2 if settings.get("direction") == "bidirectional" else 1)
-    per_unit = 17 if "lstm" in node.key else 13 if "gru" in node.key else 3
+    if "lstm" in node.key:
+        per_unit = 17
+    elif "gru" in node.key:
+        per_unit = 13
+    else:
+        per_unit = 3
     return formulas.steps_of(node) * hidden * settings.get("num_layers", 1) * per_unit
 
 
@@ -300,7 +317,8 @@ def key_in(domain: str, op: str) -> str:
 def cost_of(node: Node, rule: Rule) -> tuple[int, int]:
     """MACs and FLOPs of one call."""
     macs = rule.macs(node) if rule.macs else 0
-    return int(macs), int(2 * macs + (rule.others(node) if rule.others else 0))
+    others = rule.others(node) if rule.others else 0
+    return int(macs), int(2 * macs + others)
 
 
 def moved_bytes(node: Node, rule: Rule) -> int:
@@ -310,5 +328,14 @@ def moved_bytes(node: Node, rule: Rule) -> int:
     if rule.reads == "none":
         return sum(tensor.bytes for tensor in node.outputs if tensor.base is None and tensor.items is None)
     written = sum(tensor.bytes for tensor in node.outputs)
-    sizes = [min(t.bytes, sum(s.bytes for s in t.stored)) if t.stored else t.bytes for t in node.inputs.values()]
-    return written + sum(min(size, written) if rule.reads == "part" else size for size in sizes)
+    sizes = [_bytes_read(tensor) for tensor in node.inputs.values()]
+    if rule.reads == "part":
+        sizes = [min(size, written) for size in sizes]
+    return written + sum(sizes)
+
+
+def _bytes_read(tensor: Tensor) -> int:
+    """A compressed or broadcast constant is read at its stored size."""
+    if tensor.stored:
+        return min(tensor.bytes, sum(stored.bytes for stored in tensor.stored))
+    return tensor.bytes
