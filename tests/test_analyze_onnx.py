@@ -285,7 +285,12 @@ def test_wrong_sizes_are_refused(options, message):
         (X, "a = local.Relu(x) y = MatMul(a, w)", ["Relu", "MatMul"], "no cost rule"),
         (X, "a = NonZero(x) y = Neg(a)", ["NonZero", "Neg"], "depends on data"),
         ("float[4,15] x", "y = MatMul(x, w)", ["MatMul"], "do not fit"),
-        (X + ", int64 n", "y = Loop<body = b (i, c, v) => (c, m) { m = MatMul(v, w) }>(n, , x)", ["Loop"], "one trip"),
+        (
+            X + ", int64 n",
+            "y = Loop<body = b (i, c, v) => (c, m) { m = MatMul(v, w) }>(n, , x)",
+            ["Loop"],
+            "one iteration",
+        ),
     ],
 )
 def test_nothing_silently_counts_as_zero(inputs, body, ops, reason):

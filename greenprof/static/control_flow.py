@@ -25,15 +25,23 @@ def branch(graph: Graph, name: str, condition: bool | None, ways: Sequence[Calla
     walked = []
     for way in ways:
         start = len(graph.nodes)
-        walked.append((way(), graph.nodes[start:]))
+        outputs = way()
+        walked.append((outputs, graph.nodes[start:]))
     if condition is None:
-        graph.note("branch_assumed", f"The condition of {name} depends on data, so its costlier branch is counted.")
+        graph.note(
+            "branch_assumed",
+            f"Which branch of {name} runs depends on the input data, so the branch with more computation is counted.",
+        )
         outputs, taken = max(walked, key=lambda pair: work_of(pair[1]))
     else:
         outputs, taken = walked[0 if condition else 1]
     for _, nodes in walked:
-        for node in nodes if nodes is not taken else ():
-            node.calls, node.is_unreachable = 0, node.is_unreachable or condition is not None
+        if nodes is taken:
+            continue
+        for node in nodes:
+            node.calls = 0
+            if condition is not None:
+                node.is_unreachable = True
     return outputs if condition is not None else [like(output) for output in outputs]
 
 
@@ -45,9 +53,8 @@ def loop(
     # Most loops do the same work on every trip, so one walk will do.
     first = [tensor if tensor.stored is not None and tensor.value is None else like(tensor) for tensor in carried]
     going_on, last, others = body(None, first)
-    is_steady = all(tensor.is_resolved for walked in graph.nodes[start:] for tensor in walked.outputs) and all(
-        a.shape == b.shape and len(a.items or ()) == len(b.items or ()) for a, b in zip(carried, last, strict=True)
-    )
+    is_resolved = all(tensor.is_resolved for walked in graph.nodes[start:] for tensor in walked.outputs)
+    is_steady = is_resolved and all(_is_alike(before, after) for before, after in zip(carried, last, strict=True))
     trips = 0 if condition is False else limit
     repeats = 1 if trips is None else max(0, trips)
     if trips != 0 and not (is_steady and going_on and limit is not None):
@@ -59,10 +66,17 @@ def loop(
         else:
             graph.nodes[start:] = one_trip
             if limit is None or not is_steady:
-                node.problem = "Its trip count, or how its shapes change, depends on data; one trip is counted."
+                node.problem = (
+                    "The number of iterations of this loop, or the shapes inside it, depend on the input data. "
+                    "Only one iteration is counted."
+                )
                 trips, repeats = None, 1
         if limit is not None and going_on is None and trips == limit:
-            graph.note("trips_assumed", f"{node.name} may stop early; all of its {limit:,} trips are counted.")
+            graph.note(
+                "trips_assumed",
+                f"The loop {node.name} may stop early, depending on the input data. "
+                f"It is counted at its maximum of {limit:,} iterations.",
+            )
     for walked_node in graph.nodes[start:]:
         walked_node.calls *= repeats
     # What the body reads from outside stays alive until the last trip.
@@ -71,7 +85,13 @@ def loop(
     kept = dict.fromkeys(tensor for tensor in read if tensor not in made and tensor not in first)
     node.inputs = dict(enumerate([*kept, *last, *others]))
     graph.nodes.append(node)
-    return trips, [like(tensor) if trips is not None or is_steady else Tensor() for tensor in last], others
+    if trips is None and not is_steady:  # the final shapes depend on the unknown number of trips
+        return None, [Tensor() for _ in last], others
+    return trips, [like(tensor) for tensor in last], others
+
+
+def _is_alike(before: Tensor, after: Tensor) -> bool:
+    return before.shape == after.shape and len(before.items or ()) == len(after.items or ())
 
 
 def _unroll(limit: int | None, carried: list[Tensor], body: Body) -> tuple[int, list[Tensor], list[Tensor]] | None:

@@ -1,14 +1,19 @@
 """Gives a model file's inputs their sizes, from the user's `inputs` and `dims`."""
 
+from __future__ import annotations
+
 import ast
 import numbers
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.results.schema import Shape
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
 
@@ -16,25 +21,26 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 @dataclass
 class Binding:
     shapes: dict[str, Shape | None] = field(default_factory=dict)
-    given: dict[str, Any] = field(default_factory=dict)  # the user's arrays or shapes, by input
+    given: dict[str, object] = field(default_factory=dict)  # the user's arrays or shapes, by input
     dims: dict[str, int] = field(default_factory=dict)
     open_dims: list[str] = field(default_factory=list)
     resized: list[str] = field(default_factory=list)  # inputs given another size than their fixed one
 
 
-def is_size(value: Any) -> bool:
+def is_size(value: object) -> TypeGuard[int]:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def is_shape(value: Any) -> bool:
+def is_shape(value: object) -> TypeGuard[Sequence[int]]:
     return isinstance(value, tuple | list) and all(map(is_size, value))
 
 
-def is_sequence(value: Any) -> bool:
+def is_sequence(value: object) -> TypeGuard[list[NDArray]]:
+    """Whether this is a list of arrays, which is how ONNX's sequence inputs are given."""
     return isinstance(value, list) and not is_shape(value) and all(hasattr(item, "ndim") for item in value)
 
 
-def by_name(inputs: Any, names: Sequence[str]) -> dict[str, Any]:
+def by_name(inputs: object, names: Sequence[str]) -> dict[str, object]:
     """One value, a tuple or a mapping, as a mapping."""
     if inputs is None:
         return {}
@@ -49,47 +55,62 @@ def by_name(inputs: Any, names: Sequence[str]) -> dict[str, Any]:
     return dict(zip(names, values, strict=False))
 
 
-def bind(declared: Mapping[str, Sequence[int | str] | None], inputs: Any, dims: Mapping[str, int] | None) -> Binding:
+def bind(declared: Mapping[str, Sequence[int | str] | None], inputs: object, dims: Mapping[str, int] | None) -> Binding:
     """`declared` has each input's axes: a size, or a name. An axis that nothing gives a size is taken as 1."""
     names = list(dict.fromkeys(axis for axes in declared.values() for axis in axes or () if isinstance(axis, str)))
-    binding = Binding(given=by_name(inputs, list(declared)), dims=_checked(dims, names))
-    for name, value in binding.given.items():
+    given = by_name(inputs, list(declared))
+    chosen = _checked(dims, names)
+    binding = Binding(given=given, dims=dict(chosen))
+    for name, value in given.items():
         if is_sequence(value):
             continue
-        shape = binding.shapes[name] = _shape_of(name, value)
+        shape = _shape_of(name, value)
+        binding.shapes[name] = shape
         axes = declared[name]
         if axes is not None and len(axes) != len(shape):
-            raise ArgumentError(f"Input {name!r} has {len(axes)} axes, {list(axes)}, but was given the shape {shape}.")
+            raise ArgumentError(
+                f"Input {name!r} has {len(axes)} axes in the model, {list(axes)}, but was given the shape {shape}. "
+                "Give one size for each axis."
+            )
         for axis, size in zip(axes or (), shape, strict=False):
-            if isinstance(axis, str) and dims and dims.get(axis, size) != size:
-                raise ArgumentError(f"dims gives {axis!r} as {dims[axis]}, but in input {name!r} it is {size}.")
             if isinstance(axis, str):
+                if chosen.get(axis, size) != size:
+                    raise ArgumentError(
+                        f"dims gives the dimension {axis!r} as {chosen[axis]}, but the shape given for input {name!r} "
+                        f"makes it {size}. Make the two agree, or leave {axis!r} out of dims."
+                    )
                 binding.dims.setdefault(axis, size)
             elif axis != size and name not in binding.resized:
                 binding.resized.append(name)
     for name in sorted(names, key=lambda name: not name.isidentifier()):  # sums of names come after the names
-        if name not in binding.dims:
-            worked_out = _evaluated(name, binding.dims)
-            binding.dims[name] = 1 if worked_out is None else worked_out
-            binding.open_dims += [name] if worked_out is None else []
+        if name in binding.dims:
+            continue
+        worked_out = _evaluated(name, binding.dims)
+        if worked_out is None:
+            binding.dims[name] = 1
+            binding.open_dims.append(name)
+        else:
+            binding.dims[name] = worked_out
     for name, axes in declared.items():
         sizes = None if axes is None else tuple(binding.dims[a] if isinstance(a, str) else a for a in axes)
         binding.shapes.setdefault(name, sizes)
     return binding
 
 
-def _checked(dims: Any, names: list[str]) -> dict[str, int]:
-    if dims is not None and not isinstance(dims, Mapping):
+def _checked(dims: object, names: list[str]) -> dict[str, int]:
+    if dims is None:
+        return {}
+    if not isinstance(dims, Mapping):
         raise ArgumentError(f'dims must map names to sizes, as in {{"batch_size": 1}}, not {dims!r:.80}.')
-    for name, size in (dims or {}).items():
+    for name, size in dims.items():
         if name not in names:
             raise ArgumentError(f"The model has no symbolic dimension {name!r}. {suggestion(name, names)}")
         if not is_size(size) or not 0 <= size < 2**62:
             raise ArgumentError(f"The dimension {name!r} must be a whole number from 0 up, not {size!r:.80}.")
-    return {name: int(size) for name, size in (dims or {}).items()}
+    return {name: int(size) for name, size in dims.items()}
 
 
-def _shape_of(name: str, value: Any) -> Shape:
+def _shape_of(name: str, value: object) -> Shape:
     shape = getattr(value, "shape", () if isinstance(value, bool | int | float) else value)
     if not is_shape(shape) or not all(0 <= size < 2**62 for size in shape):
         raise ArgumentError(f"Input {name!r} must be an array, a tensor or a shape, not {value!r:.80}.")
@@ -102,7 +123,9 @@ def _evaluated(text: str, dims: dict[str, int]) -> int | None:
     def value(part: ast.expr) -> int:
         if isinstance(part, ast.BinOp):
             return _OPERATORS[type(part.op)](value(part.left), value(part.right))
-        return part.value if isinstance(part, ast.Constant) and type(part.value) is int else dims[ast.unparse(part)]
+        if isinstance(part, ast.Constant) and type(part.value) is int:
+            return part.value
+        return dims[ast.unparse(part)]
 
     try:
         tree = ast.parse(text[:200], mode="eval").body

@@ -7,12 +7,14 @@ from greenprof.costs.graph import Graph, Tensor
 
 def live_bytes(graph: Graph) -> list[int | None]:
     """The bytes alive while each node runs. Unresolved tensors add nothing; a node that never runs has None."""
-    spans: dict[Tensor, list[int]] = {}
+    first_use: dict[Tensor, int] = {}
+    last_use: dict[Tensor, int] = {}
 
     def touch(tensors: list[Tensor], position: int) -> None:
         for tensor in tensors:
             for owner in tensor.owners():
-                spans.setdefault(owner, [position, position])[1] = position
+                first_use.setdefault(owner, position)
+                last_use[owner] = position
 
     touch(list(graph.inputs.values()), 0)
     for position, node in enumerate(graph.nodes):
@@ -21,10 +23,9 @@ def live_bytes(graph: Graph) -> list[int | None]:
     touch(graph.outputs, max(0, len(graph.nodes) - 1))
 
     changes = [0] * (len(graph.nodes) + 2)
-    for tensor, (first, last) in spans.items():
+    for tensor, first in first_use.items():
         if tensor.is_resolved:
             changes[first] += tensor.bytes
-            changes[last + 1] -= tensor.bytes
-    return [
-        level if node.calls else None for node, level in zip(graph.nodes, itertools.accumulate(changes), strict=False)
-    ]
+            changes[last_use[tensor] + 1] -= tensor.bytes
+    levels = itertools.accumulate(changes)
+    return [level if node.calls else None for node, level in zip(graph.nodes, levels, strict=False)]

@@ -61,7 +61,9 @@ class _Neighbours:
         tensor = node.inputs[slot]
         if stored.is_index or self._is_rescaling(node) or self._is_attention_mask(node, tensor):
             return False
-        return stored.elements > 1 or (node.key == "add" and tensor.shape == (1,) and self._follows_one_unit(node))
+        if stored.elements > 1:
+            return True
+        return node.key == "add" and tensor.shape == (1,) and self._follows_one_unit(node)
 
     def _makers_of(self, node: Node) -> list[Node]:
         return [self._makers[tensor] for tensor in node.inputs.values() if tensor in self._makers]
@@ -82,8 +84,9 @@ class _Neighbours:
     def _is_attention_mask(self, node: Node, tensor: Tensor) -> bool:
         """Added just before a softmax, and not shaped like a bias."""
         shape = tensor.shape or ()
-        if node.key != "add" or len(shape) < 2 or shape[-1] == 1 or (shape[-2] == 1 and len(shape) < 4):
+        is_like_bias = len(shape) < 2 or shape[-1] == 1 or (shape[-2] == 1 and len(shape) < 4)
+        if node.key != "add" or is_like_bias:
             return False
         users = self._users[node.output]
-        users = [*users, *(later for user in users if user.key == "cast" for later in self._users[user.output])]
-        return any(user.key == "softmax" for user in users)
+        after_casts = [later for user in users if user.key == "cast" for later in self._users[user.output]]
+        return any(user.key == "softmax" for user in users + after_casts)
