@@ -1,13 +1,18 @@
 """Opens an ONNX file without reading its weights."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
-from greenprof.costs.graph import MAX_NODES, check_limits
+from greenprof.costs.graph import check_limits, nesting_error
 from greenprof.errors import FileError, require
 from greenprof.files import opened
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, TensorProto
 
 _LARGE = 4096
 # Field numbers in onnx.proto: for each message, the fields that lead to tensors.
@@ -19,11 +24,18 @@ _LEADS_TO = {
     "attribute": {5: "tensor", 6: "graph"},
     "tensor": {},
 }
-_RAW_DATA, _TYPED_DATA, _DOC_STRING = 9, (4, 5, 7, 10, 11), 12
+# Fields of a TensorProto.
+_RAW_DATA = 9
+_TYPED_DATA = (4, 5, 7, 10, 11)
+_DOC_STRING = 12
+# Protobuf's wire types. A field's tag is its number shifted left by three bits, plus its wire type.
+_VARINT = 0
+_LENGTH_PREFIXED = 2
+_FIXED_SIZES = {1: 8, 5: 4}
 _OFFSET_MARK = "greenprof offset "
 
 
-def load(path: Path) -> Any:
+def load(path: Path) -> ModelProto:
     """The model without its large tensors' data. External data is never opened."""
     onnx = require("onnx", "greenprof[onnx]")
     from google.protobuf.message import DecodeError
@@ -32,60 +44,81 @@ def load(path: Path) -> Any:
         starts_well = file.read(1) == b"\x08"  # the IR version, which every writer puts first
         file.seek(0)
         try:
-            model = onnx.ModelProto.FromString(_without_weights(file, os.fstat(file.fileno()).st_size, "model", 0))
+            content = _without_weights(file, os.fstat(file.fileno()).st_size, "model", 0)
+            model = onnx.ModelProto.FromString(content)
         except (DecodeError, EOFError) as error:
-            if "depth" in str(error).lower():
-                check_limits(nesting=100)
-            cause = "is cut short or damaged: it does not parse as" if starts_well else "is not"
-            raise FileError(f"{path} {cause} an ONNX model.") from error
+            if "depth" in str(error).lower():  # protobuf has no exception type for its own nesting limit
+                raise nesting_error() from error
+            if not starts_well:
+                raise FileError(f"{path} is not an ONNX model.") from error
+            raise FileError(
+                f"{path} is cut short or damaged: it does not parse as an ONNX model. Download or export it again."
+            ) from error
     if not model.HasField("graph") or not model.graph.output:
         raise FileError(f"{path} is not an ONNX model, or is cut short: it holds no graph with outputs.")
     if not model.opset_import and model.ir_version > 2:
-        raise FileError(f"{path} is cut short or damaged: it names no operator set.")
+        raise FileError(
+            f"{path} is cut short or damaged: it does not say which ONNX opset it uses. Download or export it again."
+        )
     return model
 
 
-def offset_of(tensor: Any) -> int | None:
+def offset_of(tensor: TensorProto) -> int | None:
     """Where in the file `load` skipped this tensor's raw data."""
     text = tensor.doc_string
-    return int(text[len(_OFFSET_MARK) :]) if text.startswith(_OFFSET_MARK) and text[-1].isdigit() else None
+    if text.startswith(_OFFSET_MARK) and text[-1].isdigit():
+        return int(text.removeprefix(_OFFSET_MARK))
+    return None
 
 
 def _without_weights(file: BinaryIO, end: int, message: str, nesting: int) -> bytes:
     """Copy a message field by field, seeking past tensor data."""
     check_limits(nesting=nesting - 1)
     parts: list[bytes] = []
-    nodes, mark = 0, b""
+    nodes = 0
+    mark = b""
     for tag, size in _fields(file, end):
-        number, start = tag >> 3, file.tell()
+        number, wire_type = divmod(tag, 8)
+        start = file.tell()
         inner = _LEADS_TO[message].get(number)
-        nodes += inner == "node"
-        if nodes > MAX_NODES:
+        if inner == "node":
+            nodes += 1
             check_limits(nodes=nodes)
-        if tag & 7 != 2:
+        if wire_type != _LENGTH_PREFIXED:
             parts += (_encoded(tag), file.read(size))
         elif size >= _LARGE and message == "tensor" and number in (_RAW_DATA, *_TYPED_DATA):
             file.seek(size, os.SEEK_CUR)
-            mark = _field(_DOC_STRING << 3 | 2, f"{_OFFSET_MARK}{start}".encode()) if number == _RAW_DATA else b""
+            mark = _offset_field(start) if number == _RAW_DATA else b""
         elif size >= _LARGE and inner:
-            parts.append(_field(tag, _without_weights(file, start + size, inner, nesting + (inner == "graph"))))
+            inner_nesting = nesting + 1 if inner == "graph" else nesting
+            parts.append(_field(tag, _without_weights(file, start + size, inner, inner_nesting)))
         else:
             parts.append(_field(tag, file.read(size)))
     return b"".join([*parts, mark])
+
+
+def _offset_field(offset: int) -> bytes:
+    """A doc_string for `offset_of` to read."""
+    return _field(_DOC_STRING << 3 | _LENGTH_PREFIXED, f"{_OFFSET_MARK}{offset}".encode())
 
 
 def _fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int]]:
     """Each field's tag and size, with the file at its content."""
     while file.tell() < end:
         tag = _varint(file)
-        wire_type, start = tag & 7, file.tell()
-        if wire_type == 0:
+        number, wire_type = divmod(tag, 8)
+        if wire_type == _VARINT:
+            start = file.tell()
             _varint(file)
             size = file.tell() - start
             file.seek(start)
+        elif wire_type == _LENGTH_PREFIXED:
+            size = _varint(file)
+        elif wire_type in _FIXED_SIZES:
+            size = _FIXED_SIZES[wire_type]
         else:
-            size = _varint(file) if wire_type == 2 else {1: 8, 5: 4}.get(wire_type, end)
-        if not tag >> 3 or file.tell() + size > end:
+            raise EOFError
+        if number == 0 or file.tell() + size > end:
             raise EOFError
         yield tag, size
 

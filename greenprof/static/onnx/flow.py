@@ -2,34 +2,37 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import GraphProto, TensorProto
 
 from greenprof.costs.graph import Graph, Node, Tensor
 from greenprof.errors import FileError
 from greenprof.static import control_flow
 from greenprof.static.onnx.shapes import of_array, tensor
 
-Walk = Callable[[Any, list[Tensor], str], list[Tensor]]
+Walk = Callable[[GraphProto, list[Tensor], str], list[Tensor]]
 
 
-def walk(graph: Graph, node: Node, graphs: dict[str, Any], walk_graph: Walk) -> list[Tensor]:
+def walk(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_graph: Walk) -> list[Tensor]:
     node.key = "controlflow"
     try:
         return OPERATORS[node.op](graph, node, graphs, walk_graph)
     except (LookupError, ValueError, ZeroDivisionError) as error:
-        raise FileError(f"The model is damaged: the {node.op} {node.name!r:.80} does not fit its graph.") from error
+        raise FileError(
+            f"The model is damaged: the inputs, outputs or attributes of the {node.op} node {node.name!r:.80} do not "
+            "match its subgraph. Export the model again."
+        ) from error
 
 
-def _if(graph: Graph, node: Node, graphs: dict[str, Any], walk_graph: Walk) -> list[Tensor]:
+def _if(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_graph: Walk) -> list[Tensor]:
     ways = [functools.partial(walk_graph, graphs[f"{w}_branch"], [], f"{node.name}/{w}/") for w in ("then", "else")]
     return control_flow.branch(graph, node.name, control_flow.truth_of(node.inputs[0]), ways)
 
 
-def _loop(graph: Graph, node: Node, graphs: dict[str, Any], walk_graph: Walk) -> list[Tensor]:
-    limit, has_condition = node.find(0), 1 in node.inputs
+def _loop(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_graph: Walk) -> list[Tensor]:
+    limit = node.find(0)
+    has_condition = 1 in node.inputs
     carried = [operand for slot, operand in node.inputs.items() if slot not in (0, 1)]
 
     def body(trip: int | None, values: list[Tensor]) -> tuple[bool | None, list[Tensor], list[Tensor]]:
@@ -41,14 +44,16 @@ def _loop(graph: Graph, node: Node, graphs: dict[str, Any], walk_graph: Walk) ->
         return condition, outputs[: len(values)], outputs[len(values) :]
 
     count = None if limit is None or limit.value is None else int(limit.value.flat[0])
-    count = None if count is not None and count >= 2**31 - 1 else count  # how exporters write `while`
+    if count is not None and count >= 2**31 - 1:  # how exporters write `while`
+        count = None
     trips, last, others = control_flow.loop(graph, node, count, control_flow.truth_of(node.find(1)), carried, body)
     node.outputs = [*last, *(_stacked(output, trips, 0) for output in others)]
     return node.outputs
 
 
-def _scan(graph: Graph, node: Node, graphs: dict[str, Any], walk_graph: Walk) -> list[Tensor]:
-    operands, count = list(node.inputs.values()), node.attributes["num_scan_inputs"]
+def _scan(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_graph: Walk) -> list[Tensor]:
+    operands = list(node.inputs.values())
+    count = node.attributes["num_scan_inputs"]
     carried, scanned = operands[:-count], operands[-count:]
     if not all(operand.is_resolved for operand in operands):
         node.outputs = [Tensor() for _ in graphs["body"].output]
@@ -56,7 +61,8 @@ def _scan(graph: Graph, node: Node, graphs: dict[str, Any], walk_graph: Walk) ->
         return node.outputs
     batch = scanned[0].dims[0] if 0 not in node.inputs else None  # before opset 9, Scan had a batch axis
     if batch is not None:
-        carried, scanned = ([_sliced(operand, 0) for operand in part] for part in (carried, scanned))
+        carried = [_sliced(operand, 0) for operand in carried]
+        scanned = [_sliced(operand, 0) for operand in scanned]
     axes = node.attributes.get("scan_input_axes", [0] * count)
     slices = [_sliced(operand, axis) for operand, axis in zip(scanned, axes, strict=True)]
 
@@ -73,8 +79,9 @@ def _scan(graph: Graph, node: Node, graphs: dict[str, Any], walk_graph: Walk) ->
     return node.outputs
 
 
-def _sequence_map(graph: Graph, node: Node, graphs: dict[str, Any], walk_graph: Walk) -> list[Tensor]:
-    operands, count = list(node.inputs.values()), len(graphs["body"].output)
+def _sequence_map(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_graph: Walk) -> list[Tensor]:
+    operands = list(node.inputs.values())
+    count = len(graphs["body"].output)
     if operands[0].items is None or not all(operand.is_resolved for operand in operands):
         node.outputs = [Tensor() for _ in range(count)]
         graph.nodes.append(node)
@@ -89,7 +96,7 @@ def _sequence_map(graph: Graph, node: Node, graphs: dict[str, Any], walk_graph: 
 def _sliced(whole: Tensor, axis: int) -> Tensor:
     shape = list(whole.dims)
     del shape[axis]
-    return Tensor(tuple(shape), whole.bits, whole.dtype, None, whole.stored, whole)
+    return Tensor(tuple(shape), whole.bits, whole.dtype, stored=whole.stored, base=whole)
 
 
 def _stacked(part: Tensor, count: int | None, axis: int) -> Tensor:

@@ -3,17 +3,37 @@
 import contextlib
 import functools
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    SparseTensorProto,
+    TensorProto,
+    TypeProto,
+    helper,
+    numpy_helper,
+)
 
-from greenprof.costs.graph import Graph, Node, Tensor, UnresolvedError, check_limits, key_of
+from greenprof.costs.graph import (
+    Attribute,
+    Graph,
+    Node,
+    Slot,
+    Tensor,
+    UnresolvedError,
+    check_limits,
+    key_of,
+    undefined_tensor_error,
+)
 from greenprof.costs.operators import key_in
-from greenprof.errors import FileError
 from greenprof.static import weights
 from greenprof.static.input_shapes import Binding, bind, is_sequence
 from greenprof.static.onnx import flow as onnx_flow
@@ -30,50 +50,58 @@ class Scope:
     tensors: ChainMap[str, Tensor]
     opsets: dict[str, int]
     prefix: str
-    declared: dict[str, Any]  # the types that the file states
-    attributes: dict[str, Any]  # of the function call that is being expanded
+    declared: dict[str, TypeProto]  # the types that the file states
+    attributes: dict[str, AttributeProto]  # of the function call that is being expanded
     home: str  # names where its constants are stored
 
 
-def signature(model: Any) -> dict[str, list[int | str] | None]:
+def signature(model: ModelProto) -> dict[str, list[int | str] | None]:
     """Each input's axes. One that has neither a size nor a name is called `input[axis]`."""
     constants = {tensor.name for tensor in model.graph.initializer}
     found: dict[str, list[int | str] | None] = {}
-    for entry in (entry for entry in model.graph.input if entry.name not in constants):
-        kind = (entry.type.optional_type.elem_type if entry.type.HasField("optional_type") else entry.type).tensor_type
-        axes = [
-            axis.dim_value
-            if axis.HasField("dim_value") and axis.dim_value >= 0
-            else axis.dim_param.strip("?") or f"{entry.name}[{number}]"
-            for number, axis in enumerate(kind.shape.dim)
-        ]
-        found[entry.name] = axes if kind.HasField("shape") else None
+    for entry in model.graph.input:
+        if entry.name in constants:
+            continue
+        kind = entry.type.optional_type.elem_type if entry.type.HasField("optional_type") else entry.type
+        axes: list[int | str] = []
+        for number, axis in enumerate(kind.tensor_type.shape.dim):
+            if axis.HasField("dim_value") and axis.dim_value >= 0:
+                axes.append(axis.dim_value)
+            else:
+                axes.append(axis.dim_param.strip("?") or f"{entry.name}[{number}]")
+        found[entry.name] = axes if kind.tensor_type.HasField("shape") else None
     return found
 
 
-def read(model: Any, inputs: Any, dims: Mapping[str, int] | None, path: Path | None = None) -> Graph:
+def read(model: ModelProto, inputs: object, dims: Mapping[str, int] | None, path: Path | None = None) -> Graph:
     reader = _Reader(model, bind(signature(model), inputs, dims))
     onnx_ties.mark(reader.graph, reader.initializers, path)
     return reader.graph
 
 
 class _Reader:
-    def __init__(self, model: Any, binding: Binding) -> None:
+    def __init__(self, model: ModelProto, binding: Binding) -> None:
         self.graph = Graph("ONNX", open_dims=binding.open_dims)
-        self.initializers: list[tuple[Any, Tensor]] = []
+        self.initializers: list[tuple[TensorProto, Tensor]] = []
         self._binding = binding
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self._sizes: dict[Any, tuple[int, int]] = {}
+        self._sizes: dict[tuple[str, str, str], tuple[int, int]] = {}  # what `_measure` gave for each function
         self._constants: dict[tuple[str, str], Tensor] = {}
-        check_limits(nodes=self._measure(model.graph.node, 0)[0])
+        node_count, _ = self._measure(model.graph.node, 0)
+        check_limits(nodes=node_count)
         for name in binding.resized:
-            self.graph.note("input_resized", f"Input {name} was given another shape than the one that the file fixes.")
+            self.graph.note(
+                "input_resized",
+                f"The shape given for input {name} differs from the fixed shape in the model file. The counts are "
+                "for the given shape, which a runtime may refuse unless the model is exported with it.",
+            )
         types = {entry.name: entry.type for entry in model.graph.input}
         self.graph.inputs = {name: self._input(name, types[name]) for name in signature(model)}
-        scope = Scope(ChainMap(), _opsets(model.opset_import) or {"": 1}, "", {}, {}, "")
+        opsets = _opsets(model.opset_import) or {"": 1}
+        scope = Scope(ChainMap(), opsets, prefix="", declared={}, attributes={}, home="")
         self.graph.outputs = self.walk(model.graph, scope, self.graph.inputs, "")
 
-    def walk(self, proto: Any, outer: Scope, given: Mapping[str, Tensor], prefix: str) -> list[Tensor]:
+    def walk(self, proto: GraphProto, outer: Scope, given: Mapping[str, Tensor], prefix: str) -> list[Tensor]:
         """Add a graph's nodes, and give its outputs."""
         declared = {} if self._binding.resized else {v.name: v.type for v in (*proto.value_info, *proto.output)}
         scope = replace(outer, tensors=outer.tensors.new_child(), prefix=prefix, declared=declared, home=prefix)
@@ -86,7 +114,7 @@ class _Reader:
             self._visit(node, scope)
         return [self._lookup(output.name, scope) for output in proto.output]
 
-    def _measure(self, nodes: Any, nesting: int) -> tuple[int, int]:
+    def _measure(self, nodes: Sequence[NodeProto], nesting: int) -> tuple[int, int]:
         """How many nodes these expand to, and how deep, without expanding them."""
         check_limits(nesting=nesting)
         count, depth = len(nodes), 0
@@ -98,32 +126,39 @@ class _Reader:
                     self._sizes[key] = self._measure(self._functions[key].node, nesting + 1)
                 inner.append(self._sizes[key])
             for inner_count, inner_depth in inner:
-                count, depth = count + inner_count, max(depth, inner_depth + 1)
+                count += inner_count
+                depth = max(depth, inner_depth + 1)
         check_limits(nesting=nesting + depth)
         return count, depth
 
-    def _input(self, name: str, kind: Any) -> Tensor:
-        given, dtype = self._binding.given.get(name), onnx_shapes.of_type(kind).dtype
-        if is_sequence(given) or (isinstance(given, list) and kind.HasField("sequence_type") and not given):
-            return Tensor(items=[onnx_shapes.of_array(np.asarray(item)) for item in given or ()])
+    def _input(self, name: str, kind: TypeProto) -> Tensor:
+        given = self._binding.given.get(name)
+        if is_sequence(given):
+            return Tensor(items=[onnx_shapes.of_array(np.asarray(item)) for item in given])
+        if isinstance(given, list) and not given and kind.HasField("sequence_type"):
+            return Tensor(items=[])
+        dtype = int(onnx_shapes.of_type(kind).dtype)
         tensor = onnx_shapes.tensor(self._binding.shapes[name], dtype)
         if given is not None and not isinstance(given, tuple | list) and onnx_shapes.is_small(tensor):
-            with contextlib.suppress(Exception):  # its values only help, as a shape or a trip count
+            # The values only help, as a shape or a trip count. NumPy cannot read a tensor that is on a GPU or needs
+            # gradients, and has no match for some of ONNX's types.
+            with contextlib.suppress(KeyError, OverflowError, RuntimeError, TypeError, ValueError):
                 tensor.value = np.asarray(given).astype(helper.tensor_dtype_to_np_dtype(dtype))
         return tensor
 
-    def _constant(self, proto: Any, place: tuple[str, str]) -> Tensor:
+    def _constant(self, proto: TensorProto, place: tuple[str, str]) -> Tensor:
         """A loop's body is walked more than once, and its constants are still stored once."""
         if place not in self._constants:
             tensor = self._constants[place] = onnx_shapes.tensor(proto.dims, proto.data_type)
             if onnx_shapes.is_small(tensor) and proto.data_location != TensorProto.EXTERNAL:
-                with contextlib.suppress(Exception):
+                # The shape is enough for counting if the type is unknown or the data does not match the shape.
+                with contextlib.suppress(LookupError, OverflowError, TypeError, ValueError):
                     tensor.value = numpy_helper.to_array(proto)
             self.graph.store(tensor, is_index=proto.data_type in onnx_shapes.INDEX_TYPES)
             self.initializers.append((proto, tensor))
         return self._constants[place]
 
-    def _sparse_constant(self, proto: Any) -> Tensor:
+    def _sparse_constant(self, proto: SparseTensorProto) -> Tensor:
         tensor = self.graph.store(onnx_shapes.tensor(proto.dims, proto.values.data_type))
         for stored in tensor.stored or ():
             stored.bytes = sum(onnx_shapes.tensor(p.dims, p.data_type).bytes for p in (proto.values, proto.indices))
@@ -131,15 +166,15 @@ class _Reader:
 
     def _lookup(self, name: str, scope: Scope) -> Tensor:
         if name not in scope.tensors:
-            raise FileError(f"The model is damaged: it uses {name!r:.80}, which nothing makes before that.")
+            raise undefined_tensor_error(name)
         return scope.tensors[name]
 
-    def _visit(self, proto: Any, scope: Scope) -> None:
+    def _visit(self, proto: NodeProto, scope: Scope) -> None:
         self.graph.step()
         proto = _with_call_attributes(proto, scope.attributes)
         op = proto.op_type
         name = scope.prefix + (proto.name or next(filter(None, proto.output), op))
-        operands: dict[Any, Tensor] = {n: self._lookup(text, scope) for n, text in enumerate(proto.input) if text}
+        operands: dict[Slot, Tensor] = {n: self._lookup(text, scope) for n, text in enumerate(proto.input) if text}
         node = Node(name, op, _key(proto), operands, [], _plain_attributes(proto))
         function = self._functions.get((proto.domain, op, proto.overload))
         if function:
@@ -154,10 +189,11 @@ class _Reader:
         for number, text in enumerate(proto.output):
             scope.tensors[text] = outputs[number] if number < len(outputs) else Tensor()
 
-    def _walk_inner(self, scope: Scope, proto: Any, operands: list[Tensor], prefix: str) -> list[Tensor]:
-        return self.walk(proto, scope, dict(zip((entry.name for entry in proto.input), operands, strict=False)), prefix)
+    def _walk_inner(self, scope: Scope, proto: GraphProto, operands: list[Tensor], prefix: str) -> list[Tensor]:
+        given = {entry.name: operand for entry, operand in zip(proto.input, operands, strict=False)}
+        return self.walk(proto, scope, given, prefix)
 
-    def _add(self, proto: Any, node: Node, scope: Scope) -> list[Tensor]:
+    def _add(self, proto: NodeProto, node: Node, scope: Scope) -> list[Tensor]:
         is_on_sequence = node.op != "Identity" or (0 in node.inputs and node.inputs[0].items is not None)
         if proto.domain in _STANDARD and node.op in onnx_sequences.RULES and is_on_sequence:
             try:
@@ -181,25 +217,23 @@ class _Reader:
                 stored.elements = node.output.size
         return outputs
 
-    def _constant_node(self, proto: Any, scope: Scope) -> Tensor:
+    def _constant_node(self, proto: NodeProto, scope: Scope) -> Tensor:
         attribute = proto.attribute[0]
         value = helper.get_attribute_value(attribute)
         if attribute.type == AttributeProto.SPARSE_TENSOR:
             return self._sparse_constant(value)
         if attribute.type != AttributeProto.TENSOR:
-            dtype = np.float32 if "float" in attribute.name else np.int64 if "int" in attribute.name else object
-            value = numpy_helper.from_array(np.array(value, dtype))
+            value = numpy_helper.from_array(np.array(value, _constant_type(attribute.name)))
         return self._constant(value, (scope.home, proto.output[0]))
 
-    def _expand(self, function: Any, call: Any, node: Node, outer: Scope) -> list[Tensor]:
-        attributes: dict[str, Any] = {a.name: a for a in (*function.attribute_proto, *call.attribute)}
+    def _expand(self, function: FunctionProto, call: NodeProto, node: Node, outer: Scope) -> list[Tensor]:
+        attributes = {a.name: a for a in (*function.attribute_proto, *call.attribute)}
         # Constants in a function's body are stored once, unless they come from the call.
         home = node.name if attributes else f"{function.domain}:{function.name}:{function.overload}"
         given = {text: node.inputs[slot] for slot, text in enumerate(function.input) if slot in node.inputs}
         missing = set(function.input) - set(given)
-        scope = Scope(
-            ChainMap(given), outer.opsets | _opsets(function.opset_import), f"{node.name}/", {}, attributes, home
-        )
+        opsets = outer.opsets | _opsets(function.opset_import)
+        scope = Scope(ChainMap(given), opsets, prefix=f"{node.name}/", declared={}, attributes=attributes, home=home)
         for proto in function.node:
             if missing.intersection(proto.input):
                 proto = NodeProto.FromString(proto.SerializeToString())
@@ -208,17 +242,24 @@ class _Reader:
         return [self._lookup(text, scope) for text in function.output]
 
 
-def _opsets(imports: Any) -> dict[str, int]:
+def _constant_type(attribute_name: str) -> type:
+    """A Constant node names its attribute for the type, as in `value_floats` and `value_int`."""
+    if "float" in attribute_name:
+        return np.float32
+    return np.int64 if "int" in attribute_name else object
+
+
+def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in imports}
 
 
-def _key(proto: Any) -> str:
+def _key(proto: NodeProto) -> str:
     if proto.domain == "com.microsoft":
         return key_in("ms", proto.op_type)
     return key_of(proto.op_type) if proto.domain in _STANDARD else f"{proto.domain}:{proto.op_type}"
 
 
-def _plain_attributes(proto: Any) -> dict[str, Any]:
+def _plain_attributes(proto: NodeProto) -> dict[str, Attribute]:
     return {
         a.name: a.s.decode(errors="replace") if a.type == AttributeProto.STRING else helper.get_attribute_value(a)
         for a in proto.attribute
@@ -226,20 +267,21 @@ def _plain_attributes(proto: Any) -> dict[str, Any]:
     }
 
 
-def _with_call_attributes(proto: Any, given: dict[str, Any]) -> Any:
+def _with_call_attributes(proto: NodeProto, given: dict[str, AttributeProto]) -> NodeProto:
     """Inside a function, an attribute may refer to one of the call's."""
     if not any(attribute.ref_attr_name for attribute in proto.attribute):
         return proto
     resolved = NodeProto.FromString(proto.SerializeToString())
     del resolved.attribute[:]
     for attribute in proto.attribute:
-        if source := given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
+        source = given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if source is not None:
             resolved.attribute.append(source)
             resolved.attribute[-1].name = attribute.name
     return resolved
 
 
-def _in_running_order(nodes: Any, known: Mapping[str, Tensor]) -> Any:
+def _in_running_order(nodes: Sequence[NodeProto], known: Mapping[str, Tensor]) -> Iterator[NodeProto]:
     """File order, except that a node waits for inputs made later. Some tools write graphs unsorted."""
     makers = {text: number for number, node in enumerate(nodes) for text in node.output if text}
     begun: set[int] = set()

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 
 import numpy as np
+from onnx import TensorProto
 
 from greenprof.costs.graph import Node, Tensor, UnresolvedError
 from greenprof.static.onnx.shapes import of_array, tensor
@@ -19,16 +20,20 @@ def _items(node: Node) -> list[Tensor]:
 def _position(node: Node, slot: int, default: int) -> int:
     if slot not in node.inputs:
         return default
-    if node.inputs[slot].value is not None:
-        return int(node.inputs[slot].value.flat[0])
-    if len({item.shape for item in _items(node)} | ({node.inputs[1].shape} if slot == 2 else set())) > 1:
+    position = node.inputs[slot].value
+    if position is not None:
+        return int(position.flat[0])
+    shapes = {item.shape for item in _items(node)}
+    if node.op == "SequenceInsert":
+        shapes.add(node.inputs[1].shape)
+    if len(shapes) > 1:
         raise UnresolvedError
     return 0  # any place gives the same shapes
 
 
 def _at(node: Node) -> Tensor:
     item = _items(node)[_position(node, 1, 0)]
-    return Tensor(item.shape, item.bits, item.dtype, item.value, item.stored, item)
+    return Tensor(item.shape, item.bits, item.dtype, item.value, stored=item.stored, base=item)
 
 
 def _insert(node: Node) -> Tensor:
@@ -47,22 +52,28 @@ def _split(node: Node) -> Tensor:
     whole, split = node.operand(0), node.find(1)
     axis = node.attributes.get("axis", 0) % len(whole.dims)
     length = whole.dims[axis]
-    if (split is not None and split.value is None) or length > 100_000:
+    if length > 100_000:
         raise UnresolvedError
     if split is None:
         sizes = [(1,) if node.attributes.get("keepdims", 1) else ()] * length
+    elif split.value is None:
+        raise UnresolvedError
     elif split.value.ndim:
         sizes = [(int(size),) for size in split.value]
     else:
-        sizes = [(b - a,) for a, b in itertools.pairwise([*range(0, length, int(split.value)), length])]
+        edges = [*range(0, length, int(split.value)), length]
+        sizes = [(end - start,) for start, end in itertools.pairwise(edges)]
     return Tensor(items=[tensor((*whole.dims[:axis], *size, *whole.dims[axis + 1 :]), whole.dtype) for size in sizes])
 
 
 def _concatenate(node: Node) -> Tensor:
-    items, is_stacked = _items(node), node.attributes.get("new_axis", 0)
+    items = _items(node)
     shape = list(items[0].dims)
-    axis = node.attributes["axis"] % (len(shape) + is_stacked)
-    shape[axis : axis + 1 - is_stacked] = [len(items) if is_stacked else sum(item.dims[axis] for item in items)]
+    if node.attributes.get("new_axis"):
+        shape.insert(node.attributes["axis"] % (len(shape) + 1), len(items))
+    else:
+        axis = node.attributes["axis"] % len(shape)
+        shape[axis] = sum(item.dims[axis] for item in items)
     return tensor(shape, items[0].dtype)
 
 
@@ -83,5 +94,5 @@ RULES: dict[str, Callable[[Node], Tensor]] = {
     "Identity": _same,
     "Optional": _same,
     "OptionalGetElement": _same,
-    "OptionalHasElement": lambda node: tensor((), 9),
+    "OptionalHasElement": lambda node: tensor((), TensorProto.BOOL),
 }

@@ -9,21 +9,35 @@ import dataclasses
 import functools
 import re
 import warnings
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx.defs import OpSchema
 
-from greenprof.costs.graph import Node, Tensor
+from greenprof.costs.graph import Node, Slot, Tensor, UnresolvedError, inference_problem
 from greenprof.errors import require
 
 INDEX_TYPES = {TensorProto.INT32, TensorProto.INT64, TensorProto.UINT64, TensorProto.BOOL, TensorProto.STRING}
-_BITS = {
-    number: {"FLOAT": 32, "DOUBLE": 64, "BOOL": 8, "STRING": 64}.get(name) or int((re.findall(r"\d+", name) or [32])[0])
-    for name, number in TensorProto.DataType.items()
-}
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+# What the reference evaluator and onnx-shape-inference raise on a node that they cannot handle. Neither has an error
+# class of its own for this. Such a node keeps the shapes that onnx inferred, and any left open are reported later.
+_UNSUPPORTED = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    ImportError,
+    LookupError,
+    MemoryError,
+    NameError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    onnx.defs.SchemaError,
+    UnresolvedError,
+)
 
 # ONNX Runtime's fusions that neither library knows, and the standard operator and operands that shape each.
 _SHAPED_LIKE = {
@@ -38,11 +52,21 @@ _SHAPED_LIKE = {
 }
 
 
-def tensor(shape: Any, dtype: int, value: Any = None) -> Tensor:
+def _bits_of(type_name: str) -> int:
+    """Most of ONNX's type names hold their width, as INT4 and FLOAT8E5M2 do."""
+    if width := re.search(r"\d+", type_name):
+        return int(width[0])
+    return {"DOUBLE": 64, "BOOL": 8, "STRING": 64}.get(type_name, 32)
+
+
+_BITS = {number: _bits_of(name) for name, number in TensorProto.DataType.items()}
+
+
+def tensor(shape: Iterable[int] | None, dtype: int | str, value: NDArray | None = None) -> Tensor:
     return Tensor(None if shape is None else tuple(shape), _BITS.get(dtype, 32), dtype, value)
 
 
-def of_array(value: Any) -> Tensor:
+def of_array(value: NDArray) -> Tensor:
     return tensor(value.shape, helper.np_dtype_to_tensor_dtype(value.dtype), value)
 
 
@@ -51,13 +75,20 @@ def is_small(result: Tensor) -> bool:
     return result.shape is not None and result.size <= (512 if result.dtype in INDEX_TYPES else 16)
 
 
-def of_type(kind: Any, dims: dict[str, int] | None = None) -> Tensor:
+def of_type(kind: TypeProto, dims: dict[str, int] | None = None) -> Tensor:
     described = kind.optional_type.elem_type.tensor_type if kind.HasField("optional_type") else kind.tensor_type
-    sizes = [d.dim_value if d.HasField("dim_value") else (dims or {}).get(d.dim_param) for d in described.shape.dim]
-    return tensor(sizes if described.HasField("shape") and None not in sizes else None, described.elem_type)
+    if not described.HasField("shape"):
+        return tensor(None, described.elem_type)
+    sizes = []
+    for axis in described.shape.dim:
+        size = axis.dim_value if axis.HasField("dim_value") else (dims or {}).get(axis.dim_param)
+        if size is None:
+            return tensor(None, described.elem_type)
+        sizes.append(size)
+    return tensor(sizes, described.elem_type)
 
 
-def infer(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:
+def infer(proto: NodeProto, node: Node, opsets: dict[str, int]) -> list[Tensor]:
     """A tensor for each of the node's outputs. Sets `node.problem` where its inputs do not fit it."""
     outputs = [Tensor() for _ in proto.output]
     if not all(operand.shape is not None and operand.dtype for operand in node.inputs.values()):
@@ -69,14 +100,14 @@ def infer(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:
             outputs = _by_onnx(schema, proto, node.inputs, opsets)
         elif node.key in _SHAPED_LIKE:
             outputs = _by_likeness(proto, node)
-    except Exception as error:
-        node.problem = f"Its inputs do not fit it: {str(error).strip().splitlines()[0][:200]}"
+    except Exception as error:  # onnx's C++ errors arrive as many types, and one bad node must not end the analysis
+        node.problem = inference_problem(error)
     wanted = [output for name, output in zip(proto.output, outputs, strict=True) if name]
     if schema and _can_evaluate(proto, node, wanted):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*_UNSUPPORTED):
             return _evaluated(proto, node, opsets)
     if not all(output.is_resolved for output in wanted) and not node.problem:
-        with contextlib.suppress(Exception):  # it raises on what it cannot infer
+        with contextlib.suppress(*_UNSUPPORTED):
             second = _by_library(proto, node, opsets)
             outputs = [a if a.is_resolved or not b.dtype else b for a, b in zip(outputs, second, strict=True)]
     return outputs
@@ -92,25 +123,25 @@ def _forgive(node: Node) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def schema_of(op: str, domain: str, version: int | None) -> Any:
+def schema_of(op: str, domain: str, version: int | None) -> OpSchema | None:
     with contextlib.suppress(onnx.defs.SchemaError, TypeError):
         return onnx.defs.get_schema(op, version or 1, domain)
     return None
 
 
-def _by_onnx(schema: Any, proto: Any, operands: dict[Any, Tensor], opsets: dict[str, int]) -> list[Tensor]:
-    named = {proto.input[slot]: operand for slot, operand in operands.items()}
-    types = {name: helper.make_tensor_type_proto(t.dtype, t.shape) for name, t in named.items()}
+def _by_onnx(schema: OpSchema, proto: NodeProto, operands: dict[Slot, Tensor], opsets: dict[str, int]) -> list[Tensor]:
+    named = {proto.input[int(slot)]: operand for slot, operand in operands.items()}
+    types = {name: helper.make_tensor_type_proto(int(t.dtype), t.shape) for name, t in named.items()}
     data = {name: numpy_helper.from_array(t.value) for name, t in named.items() if t.value is not None}
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
     return [of_type(found[name]) if name in found else Tensor() for name in proto.output]
 
 
-def _by_likeness(proto: Any, node: Node) -> list[Tensor]:
+def _by_likeness(proto: NodeProto, node: Node) -> list[Tensor]:
     op, slots = _SHAPED_LIKE[node.key]
-    schema = schema_of(op, "", 17)
-    operands = {slot: tensor(node.inputs[slot].shape, TensorProto.FLOAT) for slot in slots}
+    schema = onnx.defs.get_schema(op, 17, "")
+    operands: dict[Slot, Tensor] = {slot: tensor(node.inputs[slot].shape, TensorProto.FLOAT) for slot in slots}
     operands |= {slot: tensor(None, TensorProto.FLOAT) for slot in range(len(slots), schema.min_input)}
     twin = helper.make_node(op, [f"input {slot}" for slot in operands], proto.output)
     twin.attribute.extend(attribute for attribute in proto.attribute if attribute.name in schema.attributes)
@@ -118,7 +149,7 @@ def _by_likeness(proto: Any, node: Node) -> list[Tensor]:
     return [tensor(output.shape, dtype) for output in _by_onnx(schema, twin, operands, {"": 17})]
 
 
-def _can_evaluate(proto: Any, node: Node, outputs: list[Tensor]) -> bool:
+def _can_evaluate(proto: NodeProto, node: Node, outputs: list[Tensor]) -> bool:
     if proto.op_type.startswith(_RANDOM) or node.problem:
         return False
     if proto.op_type in ("Shape", "Size"):
@@ -128,12 +159,15 @@ def _can_evaluate(proto: Any, node: Node, outputs: list[Tensor]) -> bool:
     return is_bounded and all(operand.value is not None for operand in node.inputs.values())
 
 
-def _evaluated(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:
+def _evaluated(proto: NodeProto, node: Node, opsets: dict[str, int]) -> list[Tensor]:
     first = node.operand()
     if proto.op_type == "Shape":
-        return [of_array(np.array(first.dims[node.attributes.get("start") : node.attributes.get("end")], np.int64))]
-    if proto.op_type in ("Size", "Identity"):
-        return [of_array(first.value if proto.op_type == "Identity" else np.array(first.size, np.int64))]
+        start, end = node.attributes.get("start"), node.attributes.get("end")
+        return [of_array(np.array(first.dims[start:end], np.int64))]
+    if proto.op_type == "Size":
+        return [of_array(np.array(first.size, np.int64))]
+    if proto.op_type == "Identity" and first.value is not None:
+        return [of_array(first.value)]
     from onnx.reference import ReferenceEvaluator
 
     feeds = {proto.input[int(slot)]: operand.value for slot, operand in node.inputs.items()}
@@ -143,21 +177,22 @@ def _evaluated(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:
         return [of_array(np.asarray(value)) for value in ReferenceEvaluator(graph, opsets=opsets).run(None, feeds)]
 
 
-def _by_library(proto: Any, node: Node, opsets: dict[str, int]) -> list[Tensor]:
+def _by_library(proto: NodeProto, node: Node, opsets: dict[str, int]) -> list[Tensor]:
     library = require("onnx_shape_inference", "greenprof[onnx]")
     import onnx_ir as ir
 
     library.registry.collect()
     rule = library.registry.get(proto.domain, proto.op_type, version=opsets.get(proto.domain, 1))
-    values: list[Any] = [None] * len(proto.input)
+    values: list[ir.Value | None] = [None] * len(proto.input)
     for slot, operand in node.inputs.items():
-        value = values[int(slot)] = ir.val(f"input {slot}", ir.DataType(operand.dtype), operand.dims)
+        value = ir.val(f"input {slot}", ir.DataType(int(operand.dtype)), operand.dims)
         value.const_value = None if operand.value is None else ir.tensor(operand.value)
+        values[int(slot)] = value
     attributes = [ir.serde.deserialize_attribute(attribute) for attribute in proto.attribute]
     twin = ir.Node(proto.domain, proto.op_type, values, attributes, num_outputs=len(proto.output))
     rule(library.ShapeInferenceContext(opsets), twin)
-    outputs = [
-        tensor(out.shape.numpy() if out.shape is not None and out.shape.is_static() else None, int(out.dtype or 0))
-        for out in twin.outputs
-    ]
+    outputs = []
+    for output in twin.outputs:
+        shape = output.shape.numpy() if output.shape is not None and output.shape.is_static() else None
+        outputs.append(tensor(shape, int(output.dtype or 0)))
     return outputs + [Tensor() for _ in proto.output[len(outputs) :]]

@@ -1,7 +1,8 @@
 """Finds tied weights that an exporter stored twice, once transposed."""
 
 from pathlib import Path
-from typing import Any
+
+from onnx import TensorProto
 
 from greenprof.costs.graph import Graph, Tensor
 from greenprof.files import opened
@@ -10,29 +11,42 @@ from greenprof.static.onnx import file as onnx_file
 _SAMPLES = 64
 
 
-def mark(graph: Graph, initializers: list[tuple[Any, Tensor]], path: Path | None) -> None:
+def mark(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path: Path | None) -> None:
     """Compare each embedding table with the matrices of its transposed shape, at a few places."""
     looked_up = {node.inputs.get(0) for node in graph.nodes if node.key == "gather"}
     matrices = [(proto, t) for proto, t in initializers if t.stored and len(t.dims) == 2 and t.bits >= 8 and t.size > 1]
-    for table_proto, table in (pair for pair in matrices if pair[1] in looked_up):
+    for table_proto, table in matrices:
+        if table not in looked_up:
+            continue
         rows, columns = table.dims
+        # Prime steps spread the samples over the table.
         places = [(number * 7919 % rows, number * 104_729 % columns) for number in range(_SAMPLES)]
+        positions = [row * columns + column for row, column in places]
+        transposed_positions = [column * rows + row for row, column in places]
         for proto, other in matrices:
             if other in looked_up or other.shape != (columns, rows) or other.dtype != table.dtype:
                 continue
-            own = _elements(table_proto, table, [row * columns + column for row, column in places], path)
-            if len(set(own)) > 1 and own == _elements(proto, other, [c * rows + r for r, c in places], path):
+            own = _elements(table_proto, table, positions, path)
+            is_varied = len(set(own)) > 1  # two tables of zeros are equal without being tied
+            if is_varied and own == _elements(proto, other, transposed_positions, path):
                 for copy, original in zip(other.stored or (), table.stored or (), strict=True):
                     copy.same_as = original
                 graph.note(
-                    "tied_weights", f"{proto.name} is a transposed copy of {table_proto.name}: its elements count once."
+                    "tied_weights",
+                    f"The weight {proto.name} is a transposed copy of {table_proto.name}, so the two are treated as "
+                    "tied weights and their parameters are counted once.",
                 )
 
 
-def _elements(proto: Any, tensor: Tensor, positions: list[int], path: Path | None) -> list[bytes]:
-    width, offset = tensor.bits // 8, onnx_file.offset_of(proto)
+def _elements(proto: TensorProto, tensor: Tensor, positions: list[int], path: Path | None) -> list[bytes]:
+    width = tensor.bits // 8
+    offset = onnx_file.offset_of(proto)
     if offset is None or path is None:
         content = proto.raw_data
         return [content[position * width : (position + 1) * width] for position in positions]
+    elements = []
     with opened(path) as file:
-        return [file.read(width) for position in positions if file.seek(offset + position * width)]
+        for position in positions:
+            file.seek(offset + position * width)
+            elements.append(file.read(width))
+    return elements
