@@ -8,12 +8,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from greenprof.costs.graph import check_limits
+from greenprof.costs.graph import nesting_error
 from greenprof.errors import FileError, require
 from greenprof.files import read_bytes
 
+Message = Any  # coremltools generates its protobuf classes without type information
 
-def load(path: Path) -> Any:
+
+def load(path: Path) -> Message:
     source = _root_model(path) if path.is_dir() else path
     schema = _schema()
     from google.protobuf.message import DecodeError
@@ -22,10 +24,13 @@ def load(path: Path) -> Any:
     try:
         spec = schema.Model.FromString(content)
     except DecodeError as error:
-        if "depth" in str(error).lower():
-            check_limits(nesting=100)
-        cause = "is cut short or damaged: it does not parse as" if content[0] == 8 else "is not"
-        raise FileError(f"{source} {cause} a Core ML model.") from error
+        if "depth" in str(error).lower():  # protobuf has no exception type for its own nesting limit
+            raise nesting_error() from error
+        if not content.startswith(b"\x08"):  # the specification version, which every writer puts first
+            raise FileError(f"{source} is not a Core ML model.") from error
+        raise FileError(
+            f"{source} is cut short or damaged: it does not parse as a Core ML model. Download or convert it again."
+        ) from error
     if spec.WhichOneof("Type") is None:
         raise FileError(f"{source} is not a Core ML model, or is cut short: it holds no network or program.")
     return spec
@@ -34,14 +39,21 @@ def load(path: Path) -> Any:
 def _root_model(package: Path) -> Path:
     manifest = package / "Manifest.json"
     if not manifest.exists():
-        raise FileError(f"{package} is a folder without a Manifest.json, so it is not a whole .mlpackage.")
+        raise FileError(
+            f"{package} has no Manifest.json, so it is not a complete .mlpackage. Copy or download the whole folder."
+        )
     try:
         entries = json.loads(read_bytes(manifest))
         root = package / "Data" / entries["itemInfoEntries"][entries["rootModelIdentifier"]]["path"]
     except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise FileError(f"{manifest} is damaged: it does not name the package's model.") from error
-    if ".." in root.relative_to(package).parts if root.is_relative_to(package) else True:
-        raise FileError(f"{manifest} is damaged: it points outside the package.")
+        raise FileError(
+            f"{manifest} is damaged: it does not say which file holds the model. Download or convert the model again."
+        ) from error
+    if not root.is_relative_to(package) or ".." in root.relative_to(package).parts:
+        raise FileError(
+            f"{manifest} is damaged: the model file that it names is outside the package. "
+            "Download or convert the model again."
+        )
     return root
 
 

@@ -1,16 +1,35 @@
 """Sizes that an ML Program leaves open, from coremltools' own type inference for one operation at a time."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import io
 import logging
 import warnings
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from greenprof.costs.graph import Node, Tensor
-from greenprof.errors import describe, require
+from greenprof.costs.graph import Node, Tensor, inference_problem
+from greenprof.errors import require
+
+if TYPE_CHECKING:
+    from coremltools.converters.mil.mil import Var
+
+# What coremltools raises on an operation that it does not know or accept. It has no error class of its own for this.
+_REFUSED = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    ImportError,
+    LookupError,
+    MemoryError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 def resolve(node: Node, arguments: dict[str, list[Tensor]], opset: str) -> None:
@@ -27,8 +46,9 @@ def resolve(node: Node, arguments: dict[str, list[Tensor]], opset: str) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):
             results = _inferred(mil, node, arguments, opset)
-    except Exception as error:
-        node.problem = None if node.output.is_resolved else f"Its inputs do not fit it ({describe(error)})."
+    except _REFUSED as error:
+        if not node.output.is_resolved:  # with a known shape, only the output's values are lost
+            node.problem = inference_problem(error)
         return
     for output, result in zip(node.outputs, results, strict=False):
         if output.items is None and all(isinstance(size, int | np.integer) for size in result.shape):
@@ -38,7 +58,7 @@ def resolve(node: Node, arguments: dict[str, list[Tensor]], opset: str) -> None:
 
 
 @functools.cache
-def _mil() -> Any:
+def _mil() -> ModuleType:
     """The import logs about every framework and native library that it does not find."""
     logger = logging.getLogger("coremltools")
     level = logger.level
@@ -50,13 +70,13 @@ def _mil() -> Any:
         logger.setLevel(level)
 
 
-def _inferred(mil: Any, node: Node, arguments: dict[str, list[Tensor]], opset: str) -> list[Any]:
+def _inferred(mil: ModuleType, node: Node, arguments: dict[str, list[Tensor]], opset: str) -> list[Var]:
     from coremltools import target
     from coremltools.converters.mil.mil.input_type import TupleInputType
     from coremltools.converters.mil.mil.ops.registry import SSAOpRegistry
 
-    def type_of(tensor: Tensor) -> Any:
-        return mil.types.string_to_builtin(tensor.dtype.lower().replace("float", "fp"))
+    def type_of(tensor: Tensor) -> type:
+        return mil.types.string_to_builtin(str(tensor.dtype).lower().replace("float", "fp"))
 
     version = target(int(opset.removeprefix("CoreML")) + 1)
     expected = SSAOpRegistry.core_ops[node.op][version].input_spec.input_types
@@ -71,7 +91,7 @@ def _inferred(mil: Any, node: Node, arguments: dict[str, list[Tensor]], opset: s
     }
     with mil.Function(variables, opset_version=version) as function:
 
-        def operand(tensor: Tensor) -> Any:
+        def operand(tensor: Tensor) -> object:
             if tensor.value is not None:
                 return tensor.value.item() if tensor.dtype == "STRING" else tensor.value[()]
             if f"v{id(tensor)}" in variables:

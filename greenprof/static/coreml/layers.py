@@ -2,28 +2,31 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from greenprof.costs.graph import Node, UnresolvedError, key_of
+from greenprof.costs.graph import Node, Tensor, UnresolvedError, key_of
 from greenprof.results.schema import Shape
+from greenprof.static.coreml.file import Message
 
 # From a layer's settings and input shapes to one shape for every output, or a list of them.
-ShapeRule = Callable[[Any, list[Shape], Node], Any]
+# The arguments are `p` (the layer's Params message), `shapes` and `node`; the table shortens them to `p, s, n`.
+ShapeRule = Callable[[Message, list[Shape], Node], Shape | list[Shape]]
 _AXES_3D = ("Depth", "Height", "Width")
 _SIDES_3D = (("Front", "Back"), ("Top", "Bottom"), ("Left", "Right"))
 _ACTIVATIONS = {"linear": "linear_activation", "parametricSoftplus": "softplus_parametric"}
 
 
-def weight_shapes(kind: str, p: Any) -> dict[str, Shape]:
+def weight_shapes(kind: str, p: Message) -> dict[str, Shape]:
     """The shapes that the cost formulas read. Other weights are taken as flat."""
     if kind in ("convolution", "convolution3d"):
         groups = p.nGroups or 1
         if kind == "convolution":
-            channels, kernel = p.kernelChannels * (1 if p.isDeconvolution else groups), tuple(p.kernelSize or (3, 3))
+            channels = p.kernelChannels * (1 if p.isDeconvolution else groups)
+            kernel = tuple(p.kernelSize or (3, 3))
         else:
-            channels, kernel = p.inputChannels, tuple(getattr(p, f"kernel{axis}") for axis in _AXES_3D)
+            channels = p.inputChannels
+            kernel = tuple(getattr(p, f"kernel{axis}") for axis in _AXES_3D)
         outer, inner = (channels, p.outputChannels) if p.isDeconvolution else (p.outputChannels, channels)
         return {"weights": (outer, inner // groups, *kernel), "bias": (p.outputChannels,)}
     if kind == "innerProduct":
@@ -50,43 +53,66 @@ def _known(node: Node, slot: int) -> list[int]:
     return [int(size) for size in np.ravel(value)]
 
 
-def _borders(amounts: Any) -> list[int]:
+def _borders(amounts: Message) -> list[int]:
     return [edge.startEdgeSize + edge.endEdgeSize for edge in amounts.borderAmounts] or [0, 0]
 
 
-def _slide(sizes: Any, kernel: Any, strides: Any, dilations: Any, padding: Any, is_transposed: bool) -> list[int]:
+def _divided_up(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def _slide(
+    sizes: Shape,
+    kernel: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    padding: Sequence[int] | None,
+    is_transposed: bool,
+) -> list[int]:
     """`padding` is each axis's total, or None to keep the size."""
     found = []
     for axis, size in enumerate(sizes):
-        stride, span = strides[axis] or 1, (kernel[axis] - 1) * (dilations[axis] or 1) + 1
-        if is_transposed:
-            found.append(size * stride if padding is None else (size - 1) * stride + span - padding[axis])
+        stride = strides[axis] or 1
+        span = (kernel[axis] - 1) * (dilations[axis] or 1) + 1
+        if padding is None:
+            found.append(size * stride if is_transposed else _divided_up(size, stride))
+        elif is_transposed:
+            found.append((size - 1) * stride + span - padding[axis])
         else:
-            found.append(-(-size // stride) if padding is None else (size + padding[axis] - span) // stride + 1)
+            found.append((size + padding[axis] - span) // stride + 1)
     return found
 
 
-def _convolution(p: Any, shapes: list[Shape], node: Node) -> Shape:
+def _convolution(p: Message, shapes: list[Shape], node: Node) -> Shape:
     node.attributes["transposed"] = p.isDeconvolution
-    padding = None if p.HasField("same") else _borders(p.valid.paddingAmounts)
-    steps = (p.kernelSize or (3, 3), p.stride or (1, 1), p.dilationFactor or (1, 1))
-    sizes = (p.isDeconvolution and p.outputShape) or _slide(shapes[0][-2:], *steps, padding, p.isDeconvolution)
+    if p.isDeconvolution and p.outputShape:
+        sizes = p.outputShape
+    else:
+        padding = None if p.HasField("same") else _borders(p.valid.paddingAmounts)
+        kernel = p.kernelSize or (3, 3)
+        strides = p.stride or (1, 1)
+        dilations = p.dilationFactor or (1, 1)
+        sizes = _slide(shapes[0][-2:], kernel, strides, dilations, padding, p.isDeconvolution)
     return (*shapes[0][:-3], p.outputChannels, *sizes)
 
 
-def _window_3d(p: Any, shapes: list[Shape], node: Node) -> Shape:
-    kernel, strides, dilations = ([getattr(p, n + a, 1) for a in _AXES_3D] for n in ("kernel", "stride", "dilation"))
+def _window_3d(p: Message, shapes: list[Shape], node: Node) -> Shape:
+    """A convolution or a pool. A pool has no dilation or output channels, and is never transposed."""
+    kernel = [getattr(p, f"kernel{axis}") for axis in _AXES_3D]
+    strides = [getattr(p, f"stride{axis}") for axis in _AXES_3D]
+    dilations = [getattr(p, f"dilation{axis}", 1) for axis in _AXES_3D]
     custom = [sum(getattr(p, f"customPadding{side}") for side in sides) for sides in _SIDES_3D]
     is_transposed = getattr(p, "isDeconvolution", False)
     node.attributes |= {"transposed": is_transposed, "kernel_shape": kernel}
-    padding = [custom, [0, 0, 0], None][p.paddingType]
-    sizes = (is_transposed and p.outputShape) or _slide(
-        shapes[0][-3:], kernel, strides, dilations, padding, is_transposed
-    )
+    padding = [custom, [0, 0, 0], None][p.paddingType]  # CUSTOM, VALID, SAME
+    if is_transposed and p.outputShape:
+        sizes = p.outputShape
+    else:
+        sizes = _slide(shapes[0][-3:], kernel, strides, dilations, padding, is_transposed)
     return (*shapes[0][:-4], getattr(p, "outputChannels", shapes[0][-4]), *sizes)
 
 
-def _pooling(p: Any, shapes: list[Shape], node: Node) -> Shape:
+def _pooling(p: Message, shapes: list[Shape], node: Node) -> Shape:
     if p.globalPooling:
         return (*shapes[0][:-2], 1, 1)
     kernel = node.attributes["kernel_shape"] = list(p.kernelSize or (3, 3))
@@ -94,46 +120,60 @@ def _pooling(p: Any, shapes: list[Shape], node: Node) -> Shape:
     if not p.HasField("includeLastPixel"):
         padding = None if p.HasField("same") else _borders(p.valid.paddingAmounts)
         return (*shapes[0][:-2], *_slide(shapes[0][-2:], kernel, strides, (1, 1), padding, False))
-    sizes, pads = [], p.includeLastPixel.paddingAmounts or (0, 0)
+    pads = p.includeLastPixel.paddingAmounts or (0, 0)
+    sizes = []
     for size, span, stride, pad in zip(shapes[0][-2:], kernel, strides, pads, strict=True):
-        count = -(-(size + 2 * pad - span) // stride) + 1
-        sizes.append(count - (any(pads) and (count - 1) * stride >= size + pad))
+        count = _divided_up(size + 2 * pad - span, stride) + 1
+        if any(pads) and (count - 1) * stride >= size + pad:  # the last window would hold only padding
+            count -= 1
+        sizes.append(count)
     return (*shapes[0][:-2], *sizes)
 
 
-def _inner_product(p: Any, shapes: list[Shape], node: Node) -> Shape:
+def _inner_product(p: Message, shapes: list[Shape], node: Node) -> Shape:
     """From rank 4, the last three axes are the features."""
-    source, kept = node.operand(), shapes[0][: -3 if len(shapes[0]) > 3 else -1]
-    if math.prod(shapes[0][len(kept) :]) != p.inputChannels:
-        raise ValueError(f"it takes {p.inputChannels} features")
-    node.inputs[0] = type(source)((*kept, p.inputChannels), source.bits, stored=source.stored, base=source)
+    source = node.operand()
+    kept = shapes[0][:-3] if len(shapes[0]) > 3 else shapes[0][:-1]
+    features = math.prod(shapes[0][len(kept) :])
+    if features != p.inputChannels:
+        raise ValueError(f"the layer takes {p.inputChannels} input features, but receives {features}")
+    node.inputs[0] = Tensor((*kept, p.inputChannels), source.bits, stored=source.stored, base=source)
     return (*kept, p.outputChannels, 1, 1) if len(shapes[0]) > 3 else (*kept, p.outputChannels)
 
 
-def _batched_matmul(p: Any, shapes: list[Shape], node: Node) -> Shape:
+def _batched_matmul(p: Message, shapes: list[Shape], node: Node) -> Shape:
     if len(shapes) == 1:
         return (*shapes[0][:-1], p.weightMatrixSecondDimension)
     node.attributes["transA"] = p.transposeA
-    left, right = (1, *shapes[0])[-max(2, len(shapes[0])) :], (*shapes[1], 1)[: max(2, len(shapes[1]))]
-    return (*np.broadcast_shapes(left[:-2], right[:-2]), left[-2 + p.transposeA], right[-1 - p.transposeB])
+    # A vector is a row on the left, and a column on the right.
+    left = shapes[0] if len(shapes[0]) > 1 else (1, *shapes[0])
+    right = shapes[1] if len(shapes[1]) > 1 else (*shapes[1], 1)
+    rows = left[-1] if p.transposeA else left[-2]
+    columns = right[-2] if p.transposeB else right[-1]
+    return (*np.broadcast_shapes(left[:-2], right[:-2]), rows, columns)
 
 
-def _recurrent(p: Any, shapes: list[Shape], node: Node) -> list[Shape]:
-    source, is_two_way = node.operand(), node.op.startswith("bi")
-    node.inputs[0] = type(source)(shapes[0][:-2], source.bits, base=source)
+def _recurrent(p: Message, shapes: list[Shape], node: Node) -> list[Shape]:
+    source = node.operand()
+    is_two_way = node.op.startswith("bi")
+    node.inputs[0] = Tensor(shapes[0][:-2], source.bits, base=source)
     node.attributes |= {"hidden_size": p.outputVectorSize, "direction": "bidirectional" if is_two_way else "forward"}
-    steps = shapes[0][0] if getattr(p, "params", p).sequenceOutput else 1
-    state = (1, shapes[0][1], p.outputVectorSize, 1, 1)
-    return [(steps, state[1], state[2] * (1 + is_two_way), 1, 1), *[state] * 4]
+    options = p.params if hasattr(p, "params") else p  # an LSTM keeps them in a message of their own
+    steps = shapes[0][0] if options.sequenceOutput else 1
+    batch = shapes[0][1]
+    width = 2 * p.outputVectorSize if is_two_way else p.outputVectorSize
+    state = (1, batch, p.outputVectorSize, 1, 1)
+    return [(steps, batch, width, 1, 1), *[state] * 4]  # at most a hidden and a cell state for each direction
 
 
-def _activation(p: Any, shapes: list[Shape], node: Node) -> Shape:
+def _activation(p: Message, shapes: list[Shape], node: Node) -> Shape:
     node.op = p.WhichOneof("NonlinearityType") or node.op
     node.key = key_of(_ACTIVATIONS.get(node.op, node.op))
     return shapes[0]
 
 
 def _reshaped(shape: Shape, target: Sequence[int]) -> Shape:
+    """A size of -1 takes what is left over. It also makes the product of `target` negative."""
     return tuple(math.prod(shape) // -math.prod(target) if size == -1 else size for size in target)
 
 
@@ -146,72 +186,80 @@ def _concatenated(shapes: list[Shape], axis: int) -> Shape:
     return _with(shapes[0], axis, sum(shape[axis] for shape in shapes))
 
 
-def _split(p: Any, shapes: list[Shape], node: Node) -> list[Shape]:
+def _split(p: Message, shapes: list[Shape], node: Node) -> list[Shape]:
     sizes = p.splitSizes or [shapes[0][p.axis] // p.numSplits] * min(p.numSplits, len(node.outputs))
     return [_with(shapes[0], p.axis, size) for size in sizes]
 
 
-def _sliced(p: Any, shapes: list[Shape], node: Node) -> Shape:
+def _sliced(p: Message, shapes: list[Shape], node: Node) -> Shape:
     begins = p.beginIds if node.op == "sliceStatic" else _known(node, 1)
     ends = _known(node, 2) if 2 in node.inputs else p.endIds
     strides = _known(node, 3) if 3 in node.inputs else p.strides
-    return tuple(
-        len(range(size)[None if p.beginMasks[n] else begins[n] : None if p.endMasks[n] else ends[n] : strides[n]])
-        for n, size in enumerate(shapes[0])
-        if not (p.squeezeMasks and p.squeezeMasks[n])
-    ) or (1,)
+    sizes = []
+    for axis, size in enumerate(shapes[0]):
+        if p.squeezeMasks and p.squeezeMasks[axis]:
+            continue
+        begin = None if p.beginMasks[axis] else begins[axis]
+        end = None if p.endMasks[axis] else ends[axis]
+        sizes.append(len(range(size)[begin : end : strides[axis]]))
+    return tuple(sizes) or (1,)
 
 
-def _expanded(p: Any, shapes: list[Shape], node: Node) -> Shape:
-    rank, sizes = len(shapes[0]) + len(p.axes), list(shapes[0])
+def _expanded(p: Message, shapes: list[Shape], node: Node) -> Shape:
+    sizes = list(shapes[0])
+    rank = len(sizes) + len(p.axes)
     for axis in sorted(axis % rank for axis in p.axes):
         sizes.insert(axis, 1)
     return tuple(sizes)
 
 
-def _upsampled(p: Any, shapes: list[Shape], node: Node) -> Shape:
+def _upsampled(p: Message, shapes: list[Shape], node: Node) -> Shape:
     node.attributes["mode"] = "linear" if p.mode else "nearest"
     factors = p.scalingFactor or p.fractionalScalingFactor or (1, 1)
     return (*shapes[0][:-2], *(int(size * factor) for size, factor in zip(shapes[0][-2:], factors, strict=True)))
 
 
-def _bordered(shape: Shape, amounts: Any, sign: int) -> Shape:
+def _bordered(shape: Shape, amounts: Message, sign: int) -> Shape:
     return (*shape[:-2], *(size + sign * edge for size, edge in zip(shape[-2:], _borders(amounts), strict=True)))
 
 
-def _padded(p: Any, shapes: list[Shape], node: Node) -> Shape:
+def _padded(p: Message, shapes: list[Shape], node: Node) -> Shape:
     amounts = _known(node, 1) if 1 in node.inputs else p.padAmounts
     totals = [sum(amounts[2 * axis : 2 * axis + 2]) for axis in range(len(shapes[0]))]
-    return tuple(map(max if p.padToGivenOutputSizeMode else int.__add__, shapes[0], totals))
+    if p.padToGivenOutputSizeMode:
+        return tuple(max(size, total) for size, total in zip(shapes[0], totals, strict=True))
+    return tuple(size + total for size, total in zip(shapes[0], totals, strict=True))
 
 
-def _reorganised(p: Any, shapes: list[Shape], node: Node) -> Shape:
-    (*rest, channels, height, width), block = shapes[0], p.blockSize
-    if p.mode == 0:
+def _reorganised(p: Message, shapes: list[Shape], node: Node) -> Shape:
+    *rest, channels, height, width = shapes[0]
+    block = p.blockSize
+    if p.mode == 0:  # SPACE_TO_DEPTH
         return (*rest, channels * block**2, height // block, width // block)
     return (*rest, channels // block**2, height * block, width * block)
 
 
-def _tiled(p: Any, shapes: list[Shape], node: Node) -> Shape:
+def _tiled(p: Message, shapes: list[Shape], node: Node) -> Shape:
     repeats = [1] * len(shapes[0]) + list(_known(node, 1) if 1 in node.inputs else p.reps)
     return tuple(size * count for size, count in zip(shapes[0], repeats[-len(shapes[0]) :], strict=True))
 
 
-def _range(p: Any, shapes: list[Shape], node: Node) -> Shape:
+def _range(p: Message, shapes: list[Shape], node: Node) -> Shape:
     given = [_known(node, int(slot))[0] for slot in node.inputs]
-    end, start, step = given + [getattr(p, "endValue", 0), p.startValue, p.stepSizeValue][len(given) :]
+    settings = [getattr(p, "endValue", 0), p.startValue, p.stepSizeValue]
+    end, start, step = given + settings[len(given) :]  # inputs override the settings, in this order
     return (max(0, math.ceil((end - start) / step)),)
 
 
-def _same(p: Any, shapes: list[Shape], node: Node) -> Shape:
+def _same(p: Message, shapes: list[Shape], node: Node) -> Shape:
     return shapes[0]
 
 
-def _broadcast(p: Any, shapes: list[Shape], node: Node) -> Shape:
+def _broadcast(p: Message, shapes: list[Shape], node: Node) -> Shape:
     return np.broadcast_shapes(*shapes)
 
 
-def _open(p: Any, shapes: list[Shape], node: Node) -> Shape:
+def _open(p: Message, shapes: list[Shape], node: Node) -> Shape:
     raise UnresolvedError
 
 

@@ -2,20 +2,32 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from greenprof.costs.graph import Graph, Node, Tensor, UnresolvedError, check_limits, key_of
-from greenprof.errors import FileError, describe
+from greenprof.costs.graph import (
+    Graph,
+    Node,
+    Slot,
+    Tensor,
+    UnresolvedError,
+    check_limits,
+    inference_problem,
+    key_of,
+    undefined_tensor_error,
+)
 from greenprof.static import control_flow, weights
+from greenprof.static.coreml.file import Message
 from greenprof.static.coreml.layers import LAYERS, weight_shapes
 
 _NOT_LEARNED = ("mean", "variance")
 _SLOTS = {"weights": "weight", "scale": "gamma"}
 
 
-def walk(graph: Graph, network: Any, description: Any, given: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+def walk(
+    graph: Graph, network: Message, description: Message, given: dict[str, Tensor], prefix: str
+) -> dict[str, Tensor]:
     tensors = {}
     for feature in description.input:
         source = tensors[feature.name] = given.get(feature.name, Tensor())
@@ -32,15 +44,16 @@ def walk(graph: Graph, network: Any, description: Any, given: dict[str, Tensor],
 class _Walker:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._weights: dict[str, dict[Any, Tensor]] = {}
+        self._weights: dict[str, dict[Slot, Tensor]] = {}
 
-    def layers(self, network: Any, tensors: dict[str, Tensor], prefix: str, nesting: int) -> None:
+    def layers(self, network: Message, tensors: dict[str, Tensor], prefix: str, nesting: int) -> None:
         check_limits(nesting=nesting)
         for number, layer in enumerate(network.layers):
             self._graph.step()
-            kind, name = layer.WhichOneof("layer") or "unknown layer", prefix + layer.name
+            kind = layer.WhichOneof("layer") or "unknown layer"
+            name = prefix + layer.name
             if missing := [text for text in layer.input if text not in tensors]:
-                raise FileError(f"The model is damaged: it uses {missing[0]!r:.80}, which nothing makes before that.")
+                raise undefined_tensor_error(missing[0])
             node = Node(name, kind, f"layer:{kind}", {slot: tensors[text] for slot, text in enumerate(layer.input)})
             if kind in ("branch", "loop"):
                 self._control_flow(getattr(layer, kind), node, tensors, nesting + 1)
@@ -52,17 +65,19 @@ class _Walker:
                 self._graph.nodes.append(node)
             tensors.update(zip(layer.output, node.outputs, strict=False))
 
-    def _add(self, settings: Any, node: Node, place: str) -> None:
+    def _add(self, settings: Message, node: Node, place: str) -> None:
         op, shape_rule = LAYERS[node.op]
-        node.key, operands = key_of(op), list(node.inputs.values())
+        node.key = key_of(op)
+        operands = list(node.inputs.values())
+        values = [operand.value for operand in operands if operand.value is not None]
         try:
             shapes = shape_rule(settings, [operand.dims for operand in operands], node)
             shapes = shapes if isinstance(shapes, list) else [shapes] * len(node.outputs)
             node.outputs = [Tensor(tuple(map(int, shape))) for shape in shapes[: len(node.outputs)]]
         except UnresolvedError:
-            pass
+            pass  # the outputs stay unresolved, which the analysis reports
         except (ArithmeticError, LookupError, ValueError) as error:
-            node.problem = f"Its inputs do not fit it ({describe(error)})."
+            node.problem = inference_problem(error)
         if place not in self._weights:
             self._weights[place] = self._stored(settings, node)
         if node.op.startswith("loadConstant"):
@@ -74,19 +89,17 @@ class _Walker:
             node.output.value = np.array(operands[0].dims)
         elif node.key in ("lstm", "gru", "rnn"):
             node.inputs = {slot if slot == 0 else f"state.{slot}": tensor for slot, tensor in node.inputs.items()}
-        elif all(operand.value is not None for operand in operands) and node.output.is_resolved:
-            node.output.value = _value(node, settings, [operand.value for operand in operands])
+        elif len(values) == len(operands) and node.output.is_resolved:
+            node.output.value = _value(node, settings, values)
         node.inputs |= self._weights[place]
         weights.add_or_fold(self._graph, node)
 
-    def _stored(self, settings: Any, node: Node) -> dict[Any, Tensor]:
+    def _stored(self, settings: Message, node: Node) -> dict[Slot, Tensor]:
         """Every WeightParams in a layer's settings, at its stored width."""
-        found, shapes = {}, weight_shapes(node.op, settings)
+        found: dict[Slot, Tensor] = {}
+        shapes = weight_shapes(node.op, settings)
         for number, (field, params) in enumerate(_weight_params(settings)):
-            bits = params.quantization.numberOfBits or 8
-            size = len(params.rawValue) + len(params.int8RawValue)
-            if params.floatValue or params.float16Value:
-                bits, size = (32, 4 * len(params.floatValue)) if params.floatValue else (16, len(params.float16Value))
+            bits, size = _bits_and_bytes(params)
             if not size:
                 continue
             count = size * 8 // bits
@@ -96,10 +109,10 @@ class _Walker:
             found[slot] = self._graph.store(Tensor(shape, bits), is_learned=is_learned)
         return found
 
-    def _control_flow(self, settings: Any, node: Node, tensors: dict[str, Tensor], nesting: int) -> None:
+    def _control_flow(self, settings: Message, node: Node, tensors: dict[str, Tensor], nesting: int) -> None:
         """Inner networks write to the outer one's names."""
 
-        def inner(network: Any, label: str, names: list[str], values: list[Tensor]) -> list[Tensor]:
+        def inner(network: Message, label: str, names: list[str], values: list[Tensor]) -> list[Tensor]:
             scope = tensors | dict(zip(names, values, strict=False))
             self.layers(network, scope, f"{node.name}/{label}/", nesting)
             return [scope.get(name, Tensor()) for name in names]
@@ -111,29 +124,49 @@ class _Walker:
             outputs = control_flow.branch(self._graph, node.name, control_flow.truth_of(node.find(0)), ways)
         else:
             names = [name for layer in settings.bodyNetwork.layers for name in layer.output if name in tensors]
-            limit = node.inputs[0].value if node.inputs else settings.maxLoopIterations or None
-            node.key, going_on = "controlflow", None if settings.conditionVar else True
-            outputs = control_flow.loop(
-                self._graph,
-                node,
-                None if limit is None else int(np.ravel(limit)[0]),
-                True,
-                [tensors[name] for name in names],
-                lambda _, values: (going_on, inner(settings.bodyNetwork, "body", names, values), []),
-            )[1]
+            going_on = None if settings.conditionVar else True
+
+            def body(trip: int | None, values: list[Tensor]) -> tuple[bool | None, list[Tensor], list[Tensor]]:
+                return going_on, inner(settings.bodyNetwork, "body", names, values), []
+
+            node.key = "controlflow"
+            carried = [tensors[name] for name in names]
+            _, outputs, _ = control_flow.loop(self._graph, node, _trip_limit(settings, node), True, carried, body)
         tensors.update(zip(names, outputs, strict=True))
 
 
-def _weight_params(message: Any) -> list[tuple[str, Any]]:
-    found: list[tuple[str, Any]] = []
+def _trip_limit(settings: Message, node: Node) -> int | None:
+    """A loop layer's input, if it has one, overrides its setting."""
+    if not node.inputs:
+        return settings.maxLoopIterations or None
+    limit = node.inputs[0].value
+    return None if limit is None else int(np.ravel(limit)[0])
+
+
+def _bits_and_bytes(params: Message) -> tuple[int, int]:
+    """The bits of each weight in a WeightParams, and the bytes of them all."""
+    if params.floatValue:
+        return 32, 4 * len(params.floatValue)
+    if params.float16Value:
+        return 16, len(params.float16Value)
+    return params.quantization.numberOfBits or 8, len(params.rawValue) + len(params.int8RawValue)
+
+
+def _weight_params(message: Message) -> list[tuple[str, Message]]:
+    found: list[tuple[str, Message]] = []
     for field, value in message.ListFields():
-        if field.message_type is not None and field.name != "parameters":
-            for part in [value] if hasattr(value, "ListFields") else value:
-                found += [(field.name, part)] if field.message_type.name == "WeightParams" else _weight_params(part)
+        if field.message_type is None or field.name == "parameters":
+            continue
+        parts = [value] if hasattr(value, "ListFields") else value  # one message, or a repeated field
+        for part in parts:
+            if field.message_type.name == "WeightParams":
+                found.append((field.name, part))
+            else:
+                found += _weight_params(part)
     return found
 
 
-def _value(node: Node, settings: Any, values: list[Any]) -> Any:
+def _value(node: Node, settings: Message, values: list[NDArray]) -> NDArray | None:
     """The few steps with which converters build a shape from another."""
     arithmetic = {"add": np.add, "subtract": np.subtract, "multiply": np.multiply, "floorDiv": np.floor_divide}
     if not values or math.prod(node.output.dims) > 16:

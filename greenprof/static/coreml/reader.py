@@ -1,19 +1,19 @@
 """A Core ML model of any kind as a `Graph`: its inputs, its functions, and pipelines of models."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from greenprof.costs.graph import Graph, Node, Tensor, check_limits
+from greenprof.costs.graph import Graph, Node, Slot, Tensor, check_limits
 from greenprof.errors import ArgumentError, FileError, suggestion
 from greenprof.results.schema import Shape
 from greenprof.static.coreml import network as coreml_network
 from greenprof.static.coreml import program as coreml_program
+from greenprof.static.coreml.file import Message
 from greenprof.static.input_shapes import bind, by_name
 
 _GREY_SPACES = (10, 40)  # ImageFeatureType.ColorSpace
 
 
-def read(spec: Any, inputs: Any, dims: Mapping[str, int] | None, function: str | None) -> Graph:
+def read(spec: Message, inputs: object, dims: Mapping[str, int] | None, function: str | None) -> Graph:
     graph = Graph("Core ML")
     description, function = _chosen_function(graph, spec, function)
     features = {feature.name: feature for feature in description.input}
@@ -27,7 +27,10 @@ def read(spec: Any, inputs: Any, dims: Mapping[str, int] | None, function: str |
     binding = bind(declared, given, dims)
     if binding.resized and spec.WhichOneof("Type") == "mlProgram":
         name = binding.resized[0]
-        raise ArgumentError(f"Input {name!r} takes the shape {declared[name]}, not {binding.shapes[name]}.")
+        raise ArgumentError(
+            f"Input {name!r} takes the shape {declared[name]}, not {binding.shapes[name]}. An ML Program's fixed "
+            "sizes cannot be changed, so convert the model again with the new shape or a flexible one."
+        )
     for name, feature in features.items():
         shape, default = binding.shapes[name], defaults[name]
         if shape is not None and default is not None:
@@ -35,7 +38,8 @@ def read(spec: Any, inputs: Any, dims: Mapping[str, int] | None, function: str |
             if any(f"{name}[{axis}]" in binding.open_dims for axis in flexible[name]):
                 graph.note(
                     "flexible_input",
-                    f"Input {name} is flexible, and is taken as {list(shape)}. Give another size in inputs=.",
+                    f"Input {name} has a flexible shape, and the counts are for the shape {list(shape)}. "
+                    "To count another shape, pass it in `inputs`.",
                 )
         graph.inputs[name] = Tensor(shape, _bits(feature.type))
     tensors = _walk(graph, spec, function, dict(graph.inputs), "", 0)
@@ -43,22 +47,25 @@ def read(spec: Any, inputs: Any, dims: Mapping[str, int] | None, function: str |
     return graph
 
 
-def _chosen_function(graph: Graph, spec: Any, wanted: str | None) -> tuple[Any, str]:
+def _chosen_function(graph: Graph, spec: Message, wanted: str | None) -> tuple[Message, str]:
     functions = {entry.name: entry for entry in spec.description.functions} or {"main": spec.description}
     name = wanted or spec.description.defaultFunctionName or next(iter(functions))
     if name not in functions:
-        raise (ArgumentError if wanted else FileError)(
-            f"The model has no function {name!r}. {suggestion(name, functions)}"
-        )
+        message = f"The model has no function {name!r}. {suggestion(name, functions)}"
+        if wanted:
+            raise ArgumentError(message)
+        raise FileError(message)  # the file's own default is wrong
     if len(functions) > 1:
         graph.note(
-            "function_chosen", f"This is the function {name}, of {', '.join(functions)}. Choose another with function=."
+            "function_chosen",
+            f"The model has several functions ({', '.join(functions)}), and the counts are for {name}. "
+            "To count another, pass its name as `function`.",
         )
     return functions[name], name
 
 
 def _walk(
-    graph: Graph, spec: Any, function: str, tensors: dict[str, Tensor], prefix: str, nesting: int
+    graph: Graph, spec: Message, function: str, tensors: dict[str, Tensor], prefix: str, nesting: int
 ) -> dict[str, Tensor]:
     check_limits(nesting=nesting)
     kind = spec.WhichOneof("Type") or "nothing"
@@ -73,24 +80,28 @@ def _walk(
             name = pipeline.names[number] if number < len(pipeline.names) else f"model{number}"
             tensors = _walk(graph, stage, "main", tensors, f"{prefix}{name}/", nesting + 1)
         return tensors
-    operands: dict[Any, Tensor] = {f.name: tensors.get(f.name, Tensor()) for f in spec.description.input}
+    operands: dict[Slot, Tensor] = {f.name: tensors.get(f.name, Tensor()) for f in spec.description.input}
     made = {f.name: Tensor(_default_shape(f.type), _bits(f.type)) for f in spec.description.output}
     graph.nodes.append(Node(prefix.rstrip("/") or kind, kind, f"model:{kind}", operands, list(made.values())))
     return tensors | made
 
 
-def _default_shape(kind: Any) -> Shape | None:
+def _default_shape(kind: Message) -> Shape | None:
     if kind.HasField("imageType"):
         image = kind.imageType
-        return 1, 1 if image.colorSpace in _GREY_SPACES else 3, image.height, image.width
+        channels = 1 if image.colorSpace in _GREY_SPACES else 3
+        return 1, channels, image.height, image.width
     if kind.HasField("multiArrayType"):
         array = kind.multiArrayType
-        lowest = [axis.lowerBound for axis in array.shapeRange.sizeRanges]
-        return tuple(array.shape or next((entry.shape for entry in array.enumeratedShapes.shapes), lowest))
+        if array.shape:
+            return tuple(array.shape)
+        if array.enumeratedShapes.shapes:
+            return tuple(array.enumeratedShapes.shapes[0].shape)
+        return tuple(axis.lowerBound for axis in array.shapeRange.sizeRanges)
     return (1,) if kind.HasField("doubleType") or kind.HasField("int64Type") else None
 
 
-def _flexible_axes(kind: Any) -> set[int]:
+def _flexible_axes(kind: Message) -> set[int]:
     if kind.HasField("imageType"):
         return {2, 3} if kind.imageType.WhichOneof("SizeFlexibility") else set()
     array = kind.multiArrayType
@@ -99,6 +110,7 @@ def _flexible_axes(kind: Any) -> set[int]:
     return {axis for axis, sizes in enumerate(ranges or choices) if len(set(sizes)) > 1}
 
 
-def _bits(kind: Any) -> int:
+def _bits(kind: Message) -> int:
     """The low bits of an ArrayDataType are its width. Core ML computes in at most 32."""
-    return min(32, kind.multiArrayType.dataType & 0xFF or 32)
+    width = kind.multiArrayType.dataType & 0xFF
+    return min(width, 32) if width else 32
