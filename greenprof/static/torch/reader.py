@@ -4,7 +4,6 @@ import contextlib
 import copy
 import threading
 import warnings
-from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ from greenprof.tracing import hooks
 from greenprof.tracing.restoring import random_state_kept, state_kept
 
 
-def read(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
+def read(model: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Graph:
     model = getattr(model, "_orig_mod", model)
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         model = copy.deepcopy(model)  # its first call would make the weights
@@ -26,27 +25,31 @@ def read(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
         return _traced(model, args, kwargs, for_real=False)
     except GreenprofError:
         raise
-    except Exception as error:
+    except Exception as error:  # the model's own code may raise anything on tensors without data
         reason = describe(error)
         if any(parameter.is_meta for parameter in model.parameters()):
             raise ArgumentError(
-                f"The model cannot be followed without its weights ({reason}). Check the inputs; if its control "
-                "flow depends on data, load the weights."
+                f"The model's weights are on the meta device, and its forward pass failed without their values "
+                f"({reason}). Check that the inputs fit the model. If its control flow depends on tensor values, "
+                "load the real weights."
             ) from error
     try:
         graph = _traced(model, args, kwargs, for_real=True)
     except GreenprofError:
         raise
     except Exception as error:
-        raise ArgumentError(f"The model fails on these inputs ({describe(error)}).") from error
+        raise ArgumentError(
+            f"The model fails on these inputs ({describe(error)}). Check their shapes, dtypes and device."
+        ) from error
     graph.note(
         "model_was_run",
-        "The model was run once, since shapes alone could not follow it. The counts hold for these inputs.",
+        f"The model could not be traced from tensor shapes alone ({reason}), so it was run once on the given inputs. "
+        "If its control flow depends on the data, other inputs may give other counts.",
     )
     return graph
 
 
-def _traced(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, for_real: bool) -> Graph:
+def _traced(model: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object], *, for_real: bool) -> Graph:
     place = _Place(model)
     recorder = Recorder(model, place.name, for_real=for_real)
     with contextlib.ExitStack() as stack:
@@ -60,10 +63,9 @@ def _traced(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, for_re
         stack.callback(hooks.unsubscribe, place)
         hooks.subscribe(place)
         stack.callback(recorder.undo_writes)
-        args, kwargs = (
-            tuple(_given(recorder, f"input {n}" if args[1:] else "input", value) for n, value in enumerate(args)),
-            {name: _given(recorder, name, value) for name, value in kwargs.items()},
-        )
+        names = ["input"] if len(args) == 1 else [f"input {number}" for number in range(len(args))]
+        args = tuple(_given(recorder, name, value) for name, value in zip(names, args, strict=True))
+        kwargs = {name: _given(recorder, name, value) for name, value in kwargs.items()}
         # Below autograd, operators arrive whole: `linear` and `lstm`, not each device's own parts of them.
         with torch._C._AutoDispatchBelowADInplaceOrView(), recorder:
             output = model(*args, **kwargs)
@@ -71,28 +73,37 @@ def _traced(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, for_re
     return recorder.graph
 
 
-def _given(recorder: Recorder, name: str, value: Any) -> Any:
-    if not any(True for _ in tensors_in(value)) and hasattr(value, "__dict__") and not callable(value):
-        with contextlib.suppress(Exception):
+def _given(recorder: Recorder, name: str, value: object) -> object:
+    holds_tensors = next(tensors_in(value), None) is not None
+    if not holds_tensors and hasattr(value, "__dict__") and not callable(value):
+        try:
             return copy.deepcopy(value)  # a cache that the model would write to
+        except Exception as error:  # copying runs the object's own code
+            recorder.graph.note(
+                "input_not_copied",
+                f"The argument {name!r} could not be copied ({describe(error)}), so the model received the original "
+                "object. If the model writes to that object, create a new one before you use it again.",
+            )
     return mapped(lambda tensor: recorder.add_input(name, tensor), value, is_tensor)
 
 
 class _Place(hooks.Listener):
     """Follows which module is running in this thread."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         self._paths = {id(module): path for path, module in model.named_modules()}
-        self._thread, self._root = threading.get_ident(), type(model).__name__
+        self._thread = threading.get_ident()
+        self._root = type(model).__name__
         self._stack: list[int] = []
 
     def name(self) -> str:
-        return (self._stack and self._paths[self._stack[-1]]) or self._root
+        path = self._paths[self._stack[-1]] if self._stack else ""
+        return path or self._root  # the model's own path is empty
 
-    def before(self, module: Any, args: tuple[Any, ...]) -> None:
+    def before(self, module: torch.nn.Module, args: tuple[object, ...]) -> None:
         if id(module) in self._paths and threading.get_ident() == self._thread:
             self._stack.append(id(module))
 
-    def after(self, module: Any, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
+    def after(self, module: torch.nn.Module, args: tuple[object, ...], kwargs: object, output: object) -> None:
         if self._stack[-1:] == [id(module)] and threading.get_ident() == self._thread:
             self._stack.pop()

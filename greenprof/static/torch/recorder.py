@@ -4,13 +4,14 @@ A stand-in is a meta tensor, which has a shape and no data. Small tensors that n
 and positions, are worked out for real, because models branch on them.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from greenprof.costs.graph import Graph, Node, Tensor, key_of
+from greenprof.costs.graph import Graph, Node, Slot, Tensor, key_of
 from greenprof.costs.operators import RULES, key_in
 from greenprof.nested import is_tensor, mapped, tensors_in
 from greenprof.tracing.tensors import bytes_of, packed_tensors
@@ -19,73 +20,90 @@ _SMALL = 1 << 18
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Table entries for other formats' operators, or for part of what torch does under that name.
 _ALWAYS_DECOMPOSED = {"reshape", "flatten", "dropout", "pad", "select", "size", "range", "equal", "inverse", "shape"}
+# What torch raises when an operator has no meta kernel, needs its operands' values, or refuses their shapes.
+_META_FAILURES = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
-def _memory_of(tensor: Any) -> int:
+class _Seen(NamedTuple):
+    original: torch.Tensor  # kept alive, so that no other tensor takes its id
+    stand_in: torch.Tensor
+    described: Tensor
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
-def _as_meta(tensor: Any) -> Any:
+def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_meta:
         return tensor
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, model: Any, place: Callable[[], str], *, for_real: bool) -> None:
+    def __init__(self, model: torch.nn.Module, place: Callable[[], str], *, for_real: bool) -> None:
         super().__init__()
         self.graph = Graph("PyTorch")
-        self._place, self._for_real = place, for_real
-        self._seen: dict[int, tuple[Any, Any, Tensor]] = {}  # the model's tensor, kept for its id; its stand-in; ours
+        self._place = place
+        self._for_real = for_real
+        self._seen: dict[int, _Seen] = {}
         self._stale: set[int] = set()  # real memory into which unknown values were written
         self._weight_memory: set[int] = set()
-        self._overwritten: list[tuple[Any, Any]] = []
-        by_memory: dict[Any, Tensor] = {}
-        self._packed: dict[int, list[Any]] = {}
+        self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._packed: dict[int, list[torch.Tensor]] = {}
+        by_region: dict[tuple[int, int, int], Tensor] = {}  # weights over the same elements in memory are tied
         for module in model.modules():
             packed = packed_tensors(module)
             self._packed |= {hash(container): tensors for container, tensors in packed}
             own = [weight for weight in module._parameters.values() if weight is not None]
-            for weight in own + [tensor for _, tensors in packed for tensor in tensors]:
-                key = (_memory_of(weight), weight.storage_offset() if weight.layout == torch.strided else 0)
-                tied = by_memory.get((*key, weight.numel()))
+            unpacked = [tensor for _, tensors in packed for tensor in tensors]
+            for weight in [*own, *unpacked]:
+                memory = _memory_of(weight)
+                offset = int(weight.storage_offset()) if weight.layout == torch.strided else 0
+                region = (memory, offset, weight.numel())
                 described = self._described(weight)
-                described.stored = tied.stored if tied else self.graph.store(described, is_learned=True).stored
-                by_memory[*key, weight.numel()] = described
-                self._weight_memory.add(key[0])
-                self._seen[id(weight)] = (weight, weight if for_real else _as_meta(weight), described)
+                if region in by_region:
+                    described.stored = by_region[region].stored
+                else:
+                    by_region[region] = self.graph.store(described, is_learned=True)
+                self._weight_memory.add(memory)
+                self._seen[id(weight)] = _Seen(weight, weight if for_real else _as_meta(weight), described)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # torch would import its compiler, which takes seconds
 
-    def add_input(self, name: str, tensor: Any) -> Any:
+    def add_input(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         stand_in = self._stand_in(tensor, is_known=not tensor.is_floating_point())
         while name in self.graph.inputs:
             name += "'"
         described = self.graph.inputs[name] = self._described(stand_in)
-        self._seen[id(stand_in)] = (stand_in, stand_in, described)
+        self._seen[id(stand_in)] = _Seen(stand_in, stand_in, described)
         return stand_in
 
-    def tensor_of(self, tensor: Any) -> Tensor:
-        return self._entry(tensor)[2]
+    def tensor_of(self, tensor: torch.Tensor) -> Tensor:
+        return self._entry(tensor).described
 
     def undo_writes(self) -> None:
         for weight, before in reversed(self._overwritten):
             weight.data.copy_(before)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = dict(kwargs or {}), func._schema.name.partition("::")[2]
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        kwargs = dict(kwargs or {})
+        name = func._schema.name.partition("::")[2]
         key = key_of(name) if func.namespace == "aten" else key_in(func.namespace, name)
         is_ours = key in RULES and (func.namespace in ("aten", "quantized") or "." in key)
-        if (
-            func.namespace == "aten"
-            and (not is_ours or key in _ALWAYS_DECOMPOSED)
-            and func.has_kernel_for_dispatch_key(_COMPOSITE)
-        ):
+        wants_parts = not is_ours or key in _ALWAYS_DECOMPOSED
+        if func.namespace == "aten" and wants_parts and func.has_kernel_for_dispatch_key(_COMPOSITE):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        if key == "tocopy" and not self._for_real and args[0].is_meta and _only_moves(args[0], kwargs):
+        if key == "tocopy" and not self._for_real and _only_moves_meta_tensor(args[0], kwargs):
             return args[0]
         self.graph.step()
         arguments = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
@@ -93,12 +111,12 @@ class Recorder(TorchDispatchMode):
         targets = list(tensors_in([arguments.get(slot) for slot in written]))
         result, used = self._run(func, args, kwargs, targets, is_heavy=is_ours and RULES[key].macs is not None)
         if not is_ours:
-            tags = {str(tag) for tag in func.tags}
-            key = "pointwise" if "Tag.pointwise" in tags else "reduce" if "Tag.reduction" in tags else f"{func}"
+            key = _key_from_tags(func)
         node = Node(self._place(), name.strip("_"), key, self._operands(arguments))
         node.attributes = {slot: value for slot, value in arguments.items() if _is_setting(value)}
         results = list(tensors_in(result))
-        targets = [] if torch.Tag.inplace_view in func.tags else targets
+        if torch.Tag.inplace_view in func.tags:  # it changes the shape, and writes no data
+            targets = []
         node.outputs = [self._output(tensor, used, is_written=bool(targets)) for tensor in results]
         is_view = func.is_view or (not targets and all(output.base is not None for output in node.outputs))
         if not is_view:
@@ -106,17 +124,24 @@ class Recorder(TorchDispatchMode):
         return targets[0] if len(targets) == 1 and isinstance(result, torch.Tensor) else result
 
     def _run(
-        self, func: Any, args: Any, kwargs: dict[str, Any], targets: list[Any], *, is_heavy: bool
-    ) -> tuple[Any, dict[int, Tensor]]:
+        self,
+        func: OpOverload,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        targets: list[torch.Tensor],
+        *,
+        is_heavy: bool,
+    ) -> tuple[object, dict[int, Tensor]]:
         """The result, and the operands by the memory that they ran on."""
         used: dict[int, Tensor] = {}
+        kept: list[torch.Tensor] = []  # alive, so that no result takes the memory of an operand
 
-        def call(convert: Callable[[Any], Any], device: str | None) -> Any:
-            def stand_in(tensor: Any) -> Any:
-                _, own, described = self._entry(tensor)
-                ran_on = convert(own)
+        def call(convert: Callable[[torch.Tensor], torch.Tensor], device: str | None) -> object:
+            def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+                entry = self._entry(tensor)
+                ran_on = convert(entry.stand_in)
                 kept.append(ran_on)
-                used[_memory_of(ran_on)] = described
+                used[_memory_of(ran_on)] = entry.described
                 return ran_on
 
             used.clear()
@@ -125,8 +150,7 @@ class Recorder(TorchDispatchMode):
                 options["device"] = torch.device(device)
             return func(*(mapped(stand_in, value, is_tensor) for value in args), **options)
 
-        kept: list[Any] = []
-        stand_ins = [self._entry(tensor)[1] for tensor in tensors_in([args, list(kwargs.values())])]
+        stand_ins = [self._entry(tensor).stand_in for tensor in tensors_in([args, list(kwargs.values())])]
         if self._for_real:
             weights = (target for target in targets if _memory_of(target) in self._weight_memory)
             self._overwritten += [(weight, weight.clone()) for weight in weights]
@@ -134,20 +158,19 @@ class Recorder(TorchDispatchMode):
         is_known = not is_heavy and not any(t.is_meta or _memory_of(t) in self._stale for t in stand_ins)
         try:
             result = call(_as_meta, "meta")
-        except Exception:
-            if not is_known:
+        except _META_FAILURES:
+            if not is_known:  # with known values, the operator can still run on the CPU
                 raise
         else:
             if not is_known or any(tensor.numel() > _SMALL for tensor in tensors_in(result)):
-                views = stand_ins[:1] if func.is_view else []
-                if views and not views[0].is_meta:  # a write through this view would go unseen
-                    self._stale.add(_memory_of(views[0]))
-                self._stale.update(_memory_of(self._entry(target)[1]) for target in targets if not target.is_meta)
+                if func.is_view and stand_ins and not stand_ins[0].is_meta:  # a write through this view would go unseen
+                    self._stale.add(_memory_of(stand_ins[0]))
+                self._stale.update(_memory_of(self._entry(target).stand_in) for target in targets if not target.is_meta)
                 return result, used
         return call(lambda tensor: tensor, "cpu"), used
 
-    def _operands(self, arguments: dict[str, Any]) -> dict[Any, Tensor]:
-        operands = {}
+    def _operands(self, arguments: dict[str, object]) -> dict[Slot, Tensor]:
+        operands: dict[Slot, Tensor] = {}
         for slot, value in arguments.items():
             if isinstance(value, torch.Tensor):
                 operands[slot] = self.tensor_of(value)
@@ -157,29 +180,31 @@ class Recorder(TorchDispatchMode):
                     found = (self.tensor_of(part) for part in parts if isinstance(part, torch.Tensor))
                     operands |= {f"{slot}.{number}.{n}": tensor for n, tensor in enumerate(found)}
             elif isinstance(value, torch.ScriptObject):
-                operands |= dict(zip(("weight", "bias"), map(self.tensor_of, self._unpacked(value)), strict=False))
+                for role, tensor in zip(("weight", "bias"), self._unpacked(value), strict=False):
+                    operands[role] = self.tensor_of(tensor)
         return operands
 
-    def _unpacked(self, packed: Any) -> list[Any]:
+    def _unpacked(self, packed: torch.ScriptObject) -> list[torch.Tensor]:
         return self._packed.get(hash(packed), [])
 
-    def _output(self, tensor: Any, used: dict[int, Tensor], *, is_written: bool) -> Tensor:
+    def _output(self, tensor: torch.Tensor, used: dict[int, Tensor], *, is_written: bool) -> Tensor:
         described = self._described(tensor)
         if source := used.get(_memory_of(tensor)):
-            described.base, described.stored = source, source.stored
+            described.base = source
+            described.stored = source.stored
         if not (is_written and id(tensor) in self._seen):
-            self._seen[id(tensor)] = (tensor, tensor, described)
+            self._seen[id(tensor)] = _Seen(tensor, tensor, described)
         return described
 
-    def _entry(self, tensor: Any) -> tuple[Any, Any, Tensor]:
+    def _entry(self, tensor: torch.Tensor) -> _Seen:
         """A tensor that is new here is a buffer, or some other constant."""
         if id(tensor) not in self._seen:
             described = self.graph.store(self._described(tensor), is_learned=False)
             stand_in = self._stand_in(tensor, is_known=not tensor.is_floating_point() or tensor.numel() == 1)
-            self._seen[id(tensor)] = self._seen[id(stand_in)] = (tensor, stand_in, described)
+            self._seen[id(tensor)] = self._seen[id(stand_in)] = _Seen(tensor, stand_in, described)
         return self._seen[id(tensor)]
 
-    def _stand_in(self, tensor: Any, *, is_known: bool) -> Any:
+    def _stand_in(self, tensor: torch.Tensor, *, is_known: bool) -> torch.Tensor:
         if self._for_real:
             return tensor.detach().clone()
         if is_known and not tensor.is_meta and tensor.numel() <= _SMALL:
@@ -187,7 +212,7 @@ class Recorder(TorchDispatchMode):
         return _as_meta(tensor.detach())
 
     @staticmethod
-    def _described(tensor: Any) -> Tensor:
+    def _described(tensor: torch.Tensor) -> Tensor:
         if tensor.is_nested:
             return Tensor()
         is_dense = tensor.layout == torch.strided or not tensor.numel()
@@ -195,12 +220,24 @@ class Recorder(TorchDispatchMode):
         return Tensor(tuple(tensor.shape), bits)
 
 
-def _only_moves(tensor: Any, options: dict[str, Any]) -> bool:
-    return options.get("dtype") in (None, tensor.dtype) and options.get("memory_format") in (
-        None,
-        torch.preserve_format,
-    )
+def _key_from_tags(func: OpOverload) -> str:
+    """An operator without a cost rule of its own takes the rule of its kind, if torch has tagged it with one."""
+    tags = {str(tag) for tag in func.tags}  # by name, since older versions of torch have no reduction tag
+    if "Tag.pointwise" in tags:
+        return "pointwise"
+    if "Tag.reduction" in tags:
+        return "reduce"
+    return str(func)
 
 
-def _is_setting(value: Any) -> bool:
+def _only_moves_meta_tensor(source: object, options: dict[str, object]) -> bool:
+    """Whether a copy changes nothing but the device of a stand-in, which has no data to move."""
+    if not isinstance(source, torch.Tensor) or not source.is_meta:
+        return False
+    keeps_dtype = options.get("dtype") in (None, source.dtype)
+    keeps_layout = options.get("memory_format") in (None, torch.preserve_format)
+    return keeps_dtype and keeps_layout
+
+
+def _is_setting(value: object) -> bool:
     return isinstance(value, int | float | str) or (isinstance(value, list) and all(type(v) is int for v in value))
