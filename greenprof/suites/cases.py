@@ -1,11 +1,18 @@
 """A case: an operator and its sizes. What each family of operators needs, is given, and costs."""
 
+from __future__ import annotations
+
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
+Setting = int | str | Shape | tuple[str, ...] | Path  # the value of one of a case's fields
 
 _FAMILIES = {
     "convolution": "conv2d depthwise_conv2d pointwise_conv2d",
@@ -29,11 +36,20 @@ FAMILY = {operator: family for family, names in _FAMILIES.items() for operator i
 SIMULATED = ("int8_sim", "shift_only")
 PRECISIONS = ("fp32", *SIMULATED, "int8", "fp16", "bf16")
 
-EPSILON, CLASSES = 1e-5, 16
+EPSILON = 1e-5
+CLASSES = 16
 _ON_IMAGES = """batchnorm2d groupnorm instance_norm upsample_nearest2d channel_shuffle space_to_depth depth_to_space"""
 _HALVED = ("glu", "swiglu", "geglu")
 _POSITIVE = ("sqrt", "rsqrt", "log", "log1p", "reciprocal")
 _NO_ARITHMETIC = ("identity", "dropout_inference", "embedding")
+
+
+class CaseError(ValueError):
+    """A case's settings do not suit its operator. `key` names the setting to change."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
 
 
 @dataclass(frozen=True)
@@ -95,55 +111,89 @@ class Case:
         return not is_pair or self.operator in ("bias_add", "masked_fill")
 
 
-def make(name: str, operator: str, **given: Any) -> Case:
-    """With the format's defaults. A ValueError holds the key to blame, and the reason."""
-    family, defaults = FAMILY[operator], dict[str, Any]()
-    needed = {"convolution": ["input_shape", "output_channels"], "matrix": ["matrix_m", "matrix_k", "matrix_n"]}
-    for key in needed.get(family, [])[: 1 if operator == "depthwise_conv2d" else None]:
+def unchecked(name: str, operator: str, settings: Mapping[str, Setting]) -> Case:
+    return Case(name, operator, **settings)  # type: ignore[arg-type]  # the type of each value depends on its key
+
+
+def make(name: str, operator: str, **given: Setting) -> Case:
+    """A case with the format's defaults. Raises CaseError if its settings do not suit the operator."""
+    for key in _required_keys(operator):
         if key not in given:
-            raise ValueError(key, f"{operator} needs {key}")
-    if family == "convolution":
+            raise CaseError(key, f"{operator} needs {key}, which this case does not give")
+    defaults: dict[str, Setting] = {"input_shape": (1, 16, 16, 16)}
+    if FAMILY[operator] == "convolution":
         defaults["kernel_size"] = (1, 1) if operator == "pointwise_conv2d" else (3, 3)
     elif operator in ("maxpool2d", "avgpool2d"):
-        defaults, given = {"kernel_size": (2, 2), "stride": 2}, given | {"padding": 0}
+        defaults |= {"kernel_size": (2, 2), "stride": 2}
+        given["padding"] = 0  # the format's pools never pad
     elif operator == "pad":
         defaults["padding"] = 1
-    defaults["input_shape"] = (1, 16, 16, 16)
-    case = Case(name, operator, **defaults | given)
-    if problem := next((problem for problem in _problems(case) if problem), None):
-        raise ValueError(*problem)
+    case = unchecked(name, operator, defaults | given)
+    if case.family == "attention" and case.embedding_dim % case.num_heads:
+        raise CaseError(
+            "num_heads", f"embedding_dim ({case.embedding_dim}) must be divisible by num_heads ({case.num_heads})"
+        )
+    if case.family not in ("matrix", "lookup", "attention"):  # these take their sizes from other keys
+        _check_input_shape(case)
     return case
 
 
-def _problems(case: Case) -> Any:
-    shape, operator, factor = case.input_shape, case.operator, case.scale_factor
-    if case.family in ("matrix", "lookup", "attention"):
-        is_uneven = case.family == "attention" and case.embedding_dim % case.num_heads
-        yield is_uneven and ("num_heads", "num_heads must divide embedding_dim")
-        return
+def _required_keys(operator: str) -> tuple[str, ...]:
+    if operator == "depthwise_conv2d":
+        return ("input_shape",)
+    if FAMILY[operator] == "convolution":
+        return ("input_shape", "output_channels")
+    if FAMILY[operator] == "matrix":
+        return ("matrix_m", "matrix_k", "matrix_n")
+    return ()
+
+
+def _check_input_shape(case: Case) -> None:
+    shape, operator = case.input_shape, case.operator
+    rank = len(shape)
     is_on_images = case.family in ("convolution", "pooling") or operator in _ON_IMAGES.split()
-    yield is_on_images and len(shape) != 4 and ("input_shape", f"{operator} needs an input_shape of four sizes, NCHW")
-    yield not -len(shape) <= case.axis < len(shape) and ("axis", f"input_shape has no axis {case.axis}")
-    if case.family == "convolution" or operator in ("maxpool2d", "avgpool2d"):
-        yield min(_slid(case)) < 1 and ("kernel_size", "the kernel is larger than the padded input")
-    if operator in ("groupnorm", "channel_shuffle"):
-        yield shape[1] % case.groups and ("groups", f"groups must divide the {shape[1]} channels")
+    if is_on_images and rank != 4:
+        raise CaseError(
+            "input_shape", f"{operator} needs an input_shape of four sizes: batch, channels, height and width"
+        )
+    if not -rank <= case.axis < rank:
+        raise CaseError("axis", f"input_shape has no axis {case.axis}. Choose an axis from {-rank} to {rank - 1}")
+    has_window = case.family == "convolution" or operator in ("maxpool2d", "avgpool2d")
+    if has_window and min(_slid(case)) < 1:
+        raise CaseError("kernel_size", "kernel_size is larger than the height or width of the padded input")
+    if operator in ("groupnorm", "channel_shuffle") and shape[1] % case.groups:
+        raise CaseError("groups", f"the number of channels ({shape[1]}) must be divisible by groups ({case.groups})")
     if operator in (*_HALVED, "rotary_embedding"):
         size = case.length if operator in _HALVED else shape[-1]
-        yield size % 2 and ("input_shape", f"{operator} halves an axis, so its size cannot be {size}")
-    if operator in ("rotary_embedding", "pixel_norm"):
-        yield len(shape) < 2 and ("input_shape", f"{operator} needs at least two axes")
-    if operator == "reshape" and case.target_shape:
-        is_other = math.prod(case.target_shape) != math.prod(shape)
-        yield is_other and ("target_shape", "target_shape must hold as many elements as input_shape")
+        if size % 2:
+            raise CaseError(
+                "input_shape", f"{operator} splits an axis into two halves, so its size must be even, not {size}"
+            )
+    if operator in ("rotary_embedding", "pixel_norm") and rank < 2:
+        raise CaseError("input_shape", f"{operator} needs an input_shape with at least two axes")
+    if operator == "reshape" and case.target_shape and math.prod(case.target_shape) != math.prod(shape):
+        raise CaseError("target_shape", "target_shape must hold as many elements as input_shape")
     if operator.startswith("adaptive"):
-        size = len(case.adaptive_size) == 2 and not any(
-            n % m for n, m in zip(shape[2:], case.adaptive_size, strict=True)
+        sides = case.adaptive_size
+        if len(sides) != 2 or shape[2] % sides[0] or shape[3] % sides[1]:
+            raise CaseError(
+                "target_shape",
+                "target_shape must end with the output's height and width, and these must divide the input's "
+                f"height and width ({shape[2]} and {shape[3]})",
+            )
+    factor = case.scale_factor
+    if operator == "space_to_depth" and (shape[2] % factor or shape[3] % factor):
+        raise CaseError(
+            "scale_factor",
+            f"{operator} needs the height and width ({shape[2]} and {shape[3]}) to be divisible by "
+            f"scale_factor ({factor})",
         )
-        yield not size and ("target_shape", "target_shape's last two sizes must divide the height and the width")
-    if operator in ("space_to_depth", "depth_to_space"):
-        rest = shape[1] % factor**2 if operator == "depth_to_space" else shape[2] % factor + shape[3] % factor
-        yield rest and ("scale_factor", f"{operator} cannot split {shape} by {factor}")
+    if operator == "depth_to_space" and shape[1] % factor**2:
+        raise CaseError(
+            "scale_factor",
+            f"{operator} needs the number of channels ({shape[1]}) to be divisible by the square of "
+            f"scale_factor ({factor})",
+        )
 
 
 def _slid(case: Case) -> Shape:
@@ -153,7 +203,8 @@ def _slid(case: Case) -> Shape:
 
 
 def operand_shapes(case: Case) -> list[Shape]:
-    shape, m, k, n, batch = case.input_shape, case.matrix_m, case.matrix_k, case.matrix_n, case.batch_size
+    shape, batch = case.input_shape, case.batch_size
+    m, k, n = case.matrix_m, case.matrix_k, case.matrix_n
     rows = (m, k) if batch == 1 else (batch, m, k)
     if case.family == "convolution":
         filters = shape[1] if case.operator == "depthwise_conv2d" else case.output_channels
@@ -180,12 +231,13 @@ def operand_shapes(case: Case) -> list[Shape]:
     return special.get(case.operator, [shape] * (2 if case.family == "two operands" else 1))
 
 
-def operands(case: Case, seed: int) -> list[Any]:
+def operands(case: Case, seed: int) -> list[NDArray]:
     """Random, within the operator's domain. Weights are scaled so that outputs stay near 1."""
     import numpy as np
 
-    generator, operator = np.random.default_rng(seed), case.operator
-    arrays: list[Any] = [generator.standard_normal(shape, np.float32) for shape in operand_shapes(case)]
+    generator = np.random.default_rng(seed)
+    operator = case.operator
+    arrays: list[NDArray] = [generator.standard_normal(shape, np.float32) for shape in operand_shapes(case)]
     if case.family in ("convolution", "matrix"):
         arrays[1] /= math.sqrt(case.matrix_k if case.family == "matrix" else arrays[1][0].size)
     elif operator in (*_POSITIVE, "div", "batchnorm2d"):  # the input, a divisor, a variance
@@ -194,9 +246,12 @@ def operands(case: Case, seed: int) -> list[Any]:
         arrays = [np.round(array) for array in arrays]
     elif operator in ("reduce_prod", "cumprod"):
         arrays[0] = np.exp(arrays[0] / math.sqrt(case.length) / 2)
-    elif operator in ("embedding", "one_hot", "gather"):
-        place, bound = {"embedding": (0, case.vocab_size), "one_hot": (0, CLASSES)}.get(operator, (1, case.length))
-        arrays[place] = generator.integers(bound, size=arrays[place].shape)
+    elif operator == "embedding":
+        arrays[0] = generator.integers(case.vocab_size, size=arrays[0].shape)
+    elif operator == "one_hot":
+        arrays[0] = generator.integers(CLASSES, size=arrays[0].shape)
+    elif operator == "gather":
+        arrays[1] = generator.integers(case.length, size=arrays[1].shape)
     elif operator == "masked_fill":
         arrays[1] = arrays[1] > 0
     elif operator == "rotary_embedding":
@@ -220,23 +275,32 @@ def arithmetic(case: Case) -> int | None:
 
 def needed_bytes(case: Case) -> int:
     """Roughly: the operands and the largest array made from them, in the few copies that a run holds."""
-    shapes, shape = operand_shapes(case), case.input_shape
+    operand_elements = sum(map(math.prod, operand_shapes(case)))
+    copies, bytes_per_element = 4, 4
+    return copies * bytes_per_element * (operand_elements + _made_elements(case))
+
+
+def _made_elements(case: Case) -> int:
+    """The size of the output and of the temporary arrays on the way to it."""
+    shapes = operand_shapes(case)
+    shape = case.input_shape
     first = math.prod(shapes[0])
+    padded = math.prod(shape[:-2]) * math.prod(side + 2 * case.padding for side in shape[-2:])
     if case.family == "convolution":
-        padded = math.prod(shape[:2]) * math.prod(side + 2 * case.padding for side in shape[2:])
-        made = padded + shape[0] * math.prod(_slid(case)) * (shapes[1][0] + shape[1] * math.prod(case.kernel_size))
-    else:
-        padded = math.prod(shape[:-2]) * math.prod(side + 2 * case.padding for side in shape[-2:])
-        by_family = {
-            "matrix": case.batch_size * case.matrix_m * case.matrix_n,
-            "attention": 3 * math.prod(shapes[0][:3]) * case.sequence_length,
-            "lookup": first * case.embedding_dim,
-        }
-        factors = {"upsample_nearest2d": case.scale_factor**2, "tile": case.scale_factor, "one_hot": CLASSES}
-        made = by_family.get(case.family) or (
-            padded if case.operator == "pad" else 2 * first * factors.get(case.operator, 1)
-        )
-    return 4 * 4 * (sum(map(math.prod, shapes)) + made)
+        positions = shape[0] * math.prod(_slid(case))
+        filters = shapes[1][0]
+        window = shape[1] * math.prod(case.kernel_size)
+        return padded + positions * (filters + window)
+    if case.family == "matrix":
+        return case.batch_size * case.matrix_m * case.matrix_n
+    if case.family == "attention":
+        return 3 * math.prod(shapes[0][:3]) * case.sequence_length
+    if case.family == "lookup":
+        return first * case.embedding_dim
+    if case.operator == "pad":
+        return padded
+    growth = {"upsample_nearest2d": case.scale_factor**2, "tile": case.scale_factor, "one_hot": CLASSES}
+    return 2 * first * growth.get(case.operator, 1)
 
 
 def described(case: Case) -> str:

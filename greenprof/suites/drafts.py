@@ -1,8 +1,7 @@
 """A suite file from a few choices, for the wizard and the form."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import yaml
 
@@ -20,31 +19,36 @@ _SIZES = {
 def usual_sizes(operator: str) -> tuple[str, str]:
     """What an operator's sizes are, and values to offer."""
     sizes = _SIZES.get(FAMILY[operator])
-    return (", ".join(sizes), ", ".join(map(str, sizes.values()))) if sizes else ("input_shape", "1, 16, 32, 32")
+    if sizes is None:
+        return "input_shape", "1, 16, 32, 32"
+    return ", ".join(sizes), ", ".join(map(str, sizes.values()))
 
 
-def case_of(operator: str, text: str) -> dict[str, Any]:
-    words, keys = re.split(r"[\s,x×]+", text.strip()), list(_SIZES.get(FAMILY[operator], ()))
+def case_of(operator: str, text: str) -> dict[str, object]:
+    words = re.split(r"[\s,x×]+", text.strip())
+    keys = list(_SIZES.get(FAMILY[operator], ()))
     if not all(word.isdecimal() for word in words) or (keys and len(words) != len(keys)):
-        raise ArgumentError(
-            "The sizes of {} are whole numbers: {}, such as {}.".format(operator, *usual_sizes(operator))
-        )
+        meaning, example = usual_sizes(operator)
+        raise ArgumentError(f"Give the sizes of {operator} ({meaning}) as whole numbers, for example: {example}.")
     sizes = list(map(int, words))
     if FAMILY[operator] == "convolution":
         return {"operator": operator, "input_shape": sizes[:4], "output_channels": sizes[4]}
-    return {"operator": operator} | (dict(zip(keys, sizes, strict=True)) if keys else {"input_shape": sizes})
+    if keys:
+        return {"operator": operator, **dict(zip(keys, sizes, strict=True))}
+    return {"operator": operator, "input_shape": sizes}
 
 
 def text_of(
     presets: Sequence[str],
-    cases: Sequence[dict[str, Any]],
+    cases: Sequence[Mapping[str, object]],
     precisions: Sequence[str],
     backends: Sequence[str],
     runs: int,
     folder: str,
 ) -> str:
-    content: dict[str, Any] = {"output_dir": folder, "warmup": 2, "runs": runs, "backends": list(backends)}
-    for key, entries in [("network_presets", [{"name": name} for name in presets]), ("benchmarks", cases)]:
-        if entries:
-            content[key] = [entry | {"precision_modes": list(precisions)} for entry in entries]
+    content: dict[str, object] = {"output_dir": folder, "warmup": 2, "runs": runs, "backends": list(backends)}
+    if presets:
+        content["network_presets"] = [{"name": name, "precision_modes": list(precisions)} for name in presets]
+    if cases:
+        content["benchmarks"] = [{**case, "precision_modes": list(precisions)} for case in cases]
     return yaml.safe_dump(content, sort_keys=False, default_flow_style=None, allow_unicode=True)

@@ -1,8 +1,7 @@
 """Presets: a few cases that stand for a block of the architecture that each one names."""
 
-from typing import Any
-
 from greenprof.suites import cases
+from greenprof.suites.cases import Setting
 
 # A preset is steps, each of an operator and its sizes.
 #   conv, depthwise: channels, side, [output channels,] kernel, stride     pointwise: channels, side, output channels
@@ -70,8 +69,15 @@ llama_mlp_attention_micro: rmsnorm 1 32 128, linear 32 128 384, rotary_embedding
 """
 PRESETS = dict(line.split(": ") for line in _PRESETS.strip().replace(",\n", ",").splitlines())
 
+_SHORT_NAMES = {"attention": "scaled_dot_product_attention", "causal": "causal_self_attention"}
+_KEYS_BY_FAMILY = {
+    "matrix": ("matrix_m", "matrix_k", "matrix_n"),
+    "attention": ("batch_size", "sequence_length", "embedding_dim", "num_heads"),
+    "lookup": ("vocab_size", "sequence_length", "embedding_dim"),
+}
 
-def _square(channels: int, side: int, kernel: int = 1, stride: int = 1) -> dict[str, Any]:
+
+def _square(channels: int, side: int, kernel: int = 1, stride: int = 1) -> dict[str, Setting]:
     padding = 0 if kernel == stride else kernel // 2
     return {
         "input_shape": (1, channels, side, side),
@@ -81,32 +87,34 @@ def _square(channels: int, side: int, kernel: int = 1, stride: int = 1) -> dict[
     }
 
 
-def _step(kind: str, *n: int) -> tuple[str, dict[str, Any]]:
+def _step(kind: str, sizes: cases.Shape) -> tuple[str, dict[str, Setting]]:
+    """A step's operator and settings."""
     if kind in ("conv", "pointwise"):
-        return "conv2d" if kind == "conv" else "pointwise_conv2d", _square(*n[:2], *n[3:]) | {"output_channels": n[2]}
+        channels, side, output_channels, *window = sizes
+        operator = "conv2d" if kind == "conv" else "pointwise_conv2d"
+        return operator, _square(channels, side, *window) | {"output_channels": output_channels}
     if kind == "conv1d":
+        channels, length, output_channels, kernel, stride = sizes
         return "conv2d", {
-            "input_shape": (1, n[0], 1, n[1]),
-            "output_channels": n[2],
-            "kernel_size": (1, n[3]),
-            "stride": n[4],
+            "input_shape": (1, channels, 1, length),
+            "output_channels": output_channels,
+            "kernel_size": (1, kernel),
+            "stride": stride,
         }
     if kind == "depthwise":
-        return "depthwise_conv2d", _square(*n)
-    operator = {"attention": "scaled_dot_product_attention", "causal": "causal_self_attention"}.get(kind, kind)
-    keys = {
-        "matrix": "matrix_m matrix_k matrix_n",
-        "attention": "batch_size sequence_length embedding_dim num_heads",
-        "lookup": "vocab_size sequence_length embedding_dim",
-    }.get(cases.FAMILY[operator])
-    if keys:
-        return operator, dict(zip(keys.split(), n, strict=True))
-    return operator, {"input_shape": n} | ({"axis": 1} if kind == "concat" else {})
+        return "depthwise_conv2d", _square(*sizes)
+    if kind == "concat":
+        return kind, {"input_shape": sizes, "axis": 1}
+    operator = _SHORT_NAMES.get(kind, kind)
+    if keys := _KEYS_BY_FAMILY.get(cases.FAMILY[operator]):
+        return operator, dict(zip(keys, sizes, strict=True))
+    return operator, {"input_shape": sizes}
 
 
 def expand(preset: str, precisions: tuple[str, ...]) -> list[cases.Case]:
-    steps = (_step(kind, *map(int, sizes)) for kind, *sizes in map(str.split, PRESETS[preset].split(",")))
-    return [
-        cases.make(f"{preset}_{number}_{operator}", operator, precision_modes=precisions, **sizes)
-        for number, (operator, sizes) in enumerate(steps, 1)
-    ]
+    found = []
+    for number, step in enumerate(PRESETS[preset].split(","), 1):
+        kind, *sizes = step.split()
+        operator, settings = _step(kind, tuple(map(int, sizes)))
+        found.append(cases.make(f"{preset}_{number}_{operator}", operator, precision_modes=precisions, **settings))
+    return found

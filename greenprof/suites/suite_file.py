@@ -3,7 +3,6 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 import yaml
@@ -12,12 +11,13 @@ from greenprof.benchmarking.differences import distinct
 from greenprof.results.units import quantity
 from greenprof.suites import cases, presets
 from greenprof.suites.backends import BACKENDS
-from greenprof.suites.cases import PRECISIONS, SIMULATED, Case
+from greenprof.suites.cases import PRECISIONS, SIMULATED, Case, CaseError, Setting
 from greenprof.suites.yaml_nodes import Document
 
 _TOP_KEYS = ("output_dir", "warmup", "runs", "seed", "backend", "backends", "benchmarks", "network_presets")
 _CASE_KEYS = [field.name for field in dataclasses.fields(Case)]
-_MOST_RUNS, _MOST_CASES = 1_000_000, 2000
+_MOST_RUNS = 1_000_000
+_MOST_CASES = 2000
 
 
 @dataclass(frozen=True)
@@ -34,32 +34,46 @@ def parse(text: str, source: str, folder: Path) -> Plan:
     """`folder` is where the paths of model files start."""
     document = Document(text, source)
     top = document.mapping(document.root, _TOP_KEYS, "a suite")
-    settings: dict[str, Any] = {}
-    for key in top.keys() & {"warmup", "runs", "seed"}:
-        settings[key] = document.whole(top[key], key, least=int(key == "runs"))
-        if key != "seed" and settings[key] > _MOST_RUNS:
-            raise document.error(top[key], f"{key} can be at most {_MOST_RUNS:,}")
-    if "output_dir" in top:
-        settings["output_dir"] = document.text(top["output_dir"], "output_dir") or "results"
-    if named := top.get("backends", top.get("backend")):
-        settings["backends"] = document.choices(named, BACKENDS, "backend")
-    listed = {key: document.items(top[key]) if key in top else [] for key in ("network_presets", "benchmarks")}
-    found = [case for node in listed["network_presets"][:_MOST_CASES] for case in _preset(document, node)]
-    found += [_case(document, node, number, folder) for number, node in enumerate(listed["benchmarks"], 1)]
+    plan = _with_settings(document, top)
+    preset_nodes = document.items(top["network_presets"]) if "network_presets" in top else []
+    case_nodes = document.items(top["benchmarks"]) if "benchmarks" in top else []
+    found = [case for node in preset_nodes[:_MOST_CASES] for case in _preset(document, node)]
+    found += [_case(document, node, number, folder) for number, node in enumerate(case_nodes, 1)]
     if not 0 < len(found) <= _MOST_CASES:
         raise document.error(
-            document.root, f"a suite needs from one to {_MOST_CASES:,} cases, in benchmarks or network_presets"
+            document.root,
+            f"a suite needs from one to {_MOST_CASES:,} cases, listed under benchmarks or network_presets",
         )
     names = distinct(case.name for case in found)
-    return Plan([dataclasses.replace(case, name=name) for case, name in zip(found, names, strict=True)], **settings)
+    renamed = [dataclasses.replace(case, name=name) for case, name in zip(found, names, strict=True)]
+    return dataclasses.replace(plan, cases=renamed)
 
 
-def _preset(document: Document, node: Any) -> list[Case]:
-    given = (
-        document.mapping(node, ("name", "precision_modes"), "a preset")
-        if isinstance(node, yaml.MappingNode)
-        else {"name": node}
-    )
+def _with_settings(document: Document, top: dict[str, yaml.Node]) -> Plan:
+    """A plan with the file's top-level settings, and no cases yet."""
+
+    def count(key: str, least: int, default: int) -> int:
+        if key not in top:
+            return default
+        number = document.whole(top[key], key, least)
+        if number > _MOST_RUNS:
+            raise document.error(top[key], f"{key} can be at most {_MOST_RUNS:,}")
+        return number
+
+    warmup = count("warmup", least=0, default=Plan.warmup)
+    runs = count("runs", least=1, default=Plan.runs)
+    seed = document.whole(top["seed"], "seed", least=0) if "seed" in top else Plan.seed
+    output_dir = document.text(top["output_dir"], "output_dir") if "output_dir" in top else ""
+    named = top.get("backends", top.get("backend"))
+    backends = document.choices(named, BACKENDS, "backend") if named else Plan.backends
+    return Plan([], backends, output_dir or Plan.output_dir, warmup, runs, seed)
+
+
+def _preset(document: Document, node: yaml.Node) -> list[Case]:
+    if isinstance(node, yaml.MappingNode):
+        given = document.mapping(node, ("name", "precision_modes"), "a preset")
+    else:
+        given = {"name": node}
     if "name" not in given:
         raise document.error(node, "a preset needs a name")
     modes = given.get("precision_modes")
@@ -68,46 +82,60 @@ def _preset(document: Document, node: Any) -> list[Case]:
     return [case for name in names for case in presets.expand(name, precisions)]
 
 
-def _case(document: Document, node: Any, number: int, folder: Path) -> Case:
+def _case(document: Document, node: yaml.Node, number: int, folder: Path) -> Case:
     nodes = document.mapping(node, _CASE_KEYS, "a case")
     given = {key: _value(document, key, value) for key, value in nodes.items()}
     if ("operator" in given) == ("model" in given):
-        raise document.error(node, "a case needs either an operator or a model")
+        raise document.error(node, "a case needs either an operator or a model, but not both")
     if "model" in given:
-        path = folder / Path(given["model"].replace("\\", "/")).expanduser()
-        if path.suffix.lower() != ".onnx" or not path.is_file():
-            problem = (
-                "must be an .onnx file, which cannot run code" if path.suffix.lower() != ".onnx" else "was not found"
-            )
-            raise document.error(nodes["model"], f"the model {given['model']!r:.80} {problem}")
-        given |= {"name": given.get("name", path.stem), "operator": "model", "model": path}
-        case = Case(**given)
+        path = _model_path(document, nodes["model"], folder)
+        name = str(given.pop("name", path.stem))
+        case = cases.unchecked(name, "model", given | {"model": path})
         size = cases.needed_bytes(cases.make("", "identity", input_shape=case.input_shape or (1,)))
     else:
+        operator = str(given.pop("operator"))
+        name = str(given.pop("name", f"{operator}_{number}"))
         try:
-            case = cases.make(**{"name": f"{given['operator']}_{number}"} | given)
-        except ValueError as error:
-            raise document.error(nodes.get(error.args[0], node), error.args[1]) from None
+            case = cases.make(name, operator, **given)
+        except CaseError as error:
+            raise document.error(nodes.get(error.key, node), str(error)) from None
         size = cases.needed_bytes(case)
     if size > (free := psutil.virtual_memory().available):
-        needs = quantity(size, "B") if size < 1e18 else "exabytes"
-        raise document.error(node, f"{case.name} needs about {needs} of memory, and {quantity(free, 'B')} are free")
+        needs = f"about {quantity(size, 'B')}" if size < 1e18 else "more than an exabyte"
+        problem = f"{case.name} needs {needs} of memory, but only {quantity(free, 'B')} is free"
+        raise document.error(node, problem, "Use smaller sizes.")
     return case
 
 
-def _value(document: Document, key: str, node: Any) -> Any:
+def _model_path(document: Document, node: yaml.Node, folder: Path) -> Path:
+    written = document.text(node, "model")
+    path = folder / Path(written.replace("\\", "/")).expanduser()
+    if path.suffix.lower() != ".onnx":
+        hint = "A suite loads no other format, because formats such as PyTorch's can run code. Export it to ONNX."
+        raise document.error(node, f"the model {written!r:.80} must be an .onnx file", hint)
+    if not path.is_file():
+        hint = "A relative path starts from the folder of the suite file."
+        raise document.error(node, f"the model {written!r:.80} was not found", hint)
+    return path
+
+
+def _value(document: Document, key: str, node: yaml.Node) -> Setting:
     if key in ("name", "model"):
         return document.text(node, key)
     if key == "precision_modes":
         return document.choices(node, PRECISIONS, "precision")
     if key == "operator":
-        if len(operators := document.choices(node, cases.FAMILY, key)) > 1:
-            raise document.error(node, "a case has one operator")
+        operators = document.choices(node, cases.FAMILY, key)
+        if len(operators) > 1:
+            raise document.error(node, "a case can have only one operator", "Write a separate case for each.")
         return operators[0]
     if key in ("input_shape", "target_shape"):
         return document.shape(node, key)
     if key == "kernel_size":
-        if len(sizes := document.shape(node, key)) > 2:
-            raise document.error(node, "kernel_size is one number or two")
-        return (sizes * 2)[:2]
-    return document.whole(node, key, least={"padding": 0, "axis": None}.get(key, 1))
+        sizes = document.shape(node, key)
+        if len(sizes) > 2:
+            raise document.error(node, "kernel_size must be one number, or two for the height and the width")
+        return sizes if len(sizes) == 2 else (sizes[0], sizes[0])
+    if key == "axis":  # a negative one counts from the end
+        return document.whole(node, key, least=None)
+    return document.whole(node, key, least=0 if key == "padding" else 1)

@@ -2,115 +2,130 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from greenprof.suites.cases import CLASSES, EPSILON, Case
 
+Operator = Callable[..., NDArray]  # from the case and its operands
 
-def _windows(c: Case, x: Any) -> Any:
+
+def _windows(c: Case, x: NDArray) -> NDArray:
     return sliding_window_view(x, c.kernel_size, (2, 3))[:, :, :: c.stride, :: c.stride]
 
 
-def _conv(c: Case, x: Any, w: Any) -> Any:
+def _conv(c: Case, x: NDArray, w: NDArray) -> NDArray:
     windows = _windows(c, np.pad(x, [(0, 0), (0, 0), (c.padding,) * 2, (c.padding,) * 2]))
     if c.operator == "depthwise_conv2d":
         return np.einsum("nchwij,cij->nchw", windows, w[:, 0])
     return np.tensordot(windows, w, ((1, 4, 5), (1, 2, 3))).transpose(0, 3, 1, 2)
 
 
-def _tiles(c: Case, x: Any) -> Any:
-    (n, channels, height, width), (rows, columns) = x.shape, c.adaptive_size
+def _tiles(c: Case, x: NDArray) -> NDArray:
+    n, channels, height, width = x.shape
+    rows, columns = c.adaptive_size
     return x.reshape(n, channels, rows, height // rows, columns, width // columns)
 
 
-def _log_softmax(x: Any, axis: int) -> Any:
+def _log_softmax(x: NDArray, axis: int) -> NDArray:
     shifted = x - x.max(axis, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
-def _softmax(x: Any, axis: int) -> Any:
+def _softmax(x: NDArray, axis: int) -> NDArray:
     powers = np.exp(x - x.max(axis, keepdims=True))
     return powers / powers.sum(axis, keepdims=True)
 
 
-def _attention(c: Case, q: Any, k: Any, v: Any) -> Any:
+def _attention(c: Case, q: NDArray, k: NDArray, v: NDArray) -> NDArray:
     scores = q @ k.swapaxes(-1, -2) / math.sqrt(q.shape[-1])
     if c.operator == "causal_self_attention":
         scores = np.where(np.tri(c.sequence_length, dtype=bool), scores, np.float32(-np.inf))
     return _softmax(scores, -1) @ v
 
 
-def _sigmoid(x: Any) -> Any:
+def _sigmoid(x: NDArray) -> NDArray:
     return 1 / (1 + np.exp(-x))
 
 
-def _gelu(x: Any) -> Any:
+def _gelu(x: NDArray) -> NDArray:
     """The tanh form, since NumPy has no erf."""
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
-def _elu(x: Any, alpha: float = 1.0) -> Any:
+def _elu(x: NDArray, alpha: float = 1.0) -> NDArray:
     return np.where(x > 0, x, alpha * np.expm1(x))
 
 
-def _gated(gate: Callable[[Any], Any]) -> Callable[[Case, Any], Any]:
-    return lambda c, x: (halves := np.split(x, 2, c.axis))[0] * gate(halves[1])
+def _gated(gate: Callable[[NDArray], NDArray]) -> Operator:
+    def operator(c: Case, x: NDArray) -> NDArray:
+        values, gates = np.split(x, 2, c.axis)
+        return values * gate(gates)
+
+    return operator
 
 
-def _standard(x: Any, axis: Any) -> Any:
+def _standard(x: NDArray, axis: int | tuple[int, ...]) -> NDArray:
     return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + EPSILON)
 
 
-def _over_rms(x: Any, axis: int) -> Any:
+def _over_rms(x: NDArray, axis: int) -> NDArray:
     return x / np.sqrt((x * x).mean(axis, keepdims=True) + EPSILON)
 
 
-def _by_channel(x: Any, scale: Any, shift: Any) -> Any:
+def _by_channel(x: NDArray, scale: NDArray, shift: NDArray) -> NDArray:
     return x * scale[:, None, None] + shift[:, None, None]
 
 
-def _norm(x: Any, axis: int, keepdims: bool = False) -> Any:
+def _norm(x: NDArray, axis: int, keepdims: bool = False) -> NDArray:
     return np.sqrt((x * x).sum(axis, keepdims=keepdims))
 
 
-def _rotary(c: Case, x: Any, cos: Any, sin: Any) -> Any:
+def _where_positive(c: Case, x: NDArray, y: NDArray) -> NDArray:
+    return np.where(x > 0, x, y)
+
+
+def _rotary(c: Case, x: NDArray, cos: NDArray, sin: NDArray) -> NDArray:
     a, b = np.split(x, 2, -1)
     return np.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
 
 
-def _to_depth(c: Case, x: Any) -> Any:
-    (n, channels, h, w), f = x.shape, c.scale_factor
+def _to_depth(c: Case, x: NDArray) -> NDArray:
+    n, channels, h, w = x.shape
+    f = c.scale_factor
     return x.reshape(n, channels, h // f, f, w // f, f).transpose(0, 1, 3, 5, 2, 4).reshape(n, -1, h // f, w // f)
 
 
-def _to_space(c: Case, x: Any) -> Any:
-    (n, _, h, w), f = x.shape, c.scale_factor
+def _to_space(c: Case, x: NDArray) -> NDArray:
+    n, _, h, w = x.shape
+    f = c.scale_factor
     return x.reshape(n, -1, f, f, h, w).transpose(0, 1, 4, 2, 5, 3).reshape(n, -1, h * f, w * f)
 
 
-def _plain(function: Any) -> Any:
+def _plain(function: Callable[..., NDArray]) -> Operator:
     return lambda c, *operands: function(*operands)
 
 
-def _along(function: Any) -> Any:
+def _along(function: Callable[..., NDArray]) -> Operator:
     return lambda c, x: function(x, axis=c.axis)
 
 
 _SAME = """add maximum minimum greater less equal not_equal abs square sqrt exp log log1p sin cos reciprocal floor
-ceil round sign tanh"""
-_RENAMED = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "bias_add": "add"}
-_RENAMED |= {
-    "matmul": "matmul",
+ceil round sign tanh matmul squeeze"""
+_RENAMED = {
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "neg": "negative",
+    "bias_add": "add",
     "batch_matmul": "matmul",
     "identity": "copy",
     "dropout_inference": "copy",
-    "squeeze": "squeeze",
 }
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Operator] = {
     **{name: _plain(getattr(np, _RENAMED.get(name, name))) for name in [*_SAME.split(), *_RENAMED]},
     **{f"reduce_{name}": _along(getattr(np, name)) for name in ("mean", "sum", "max", "min", "prod")},
     **{name: _along(getattr(np, name)) for name in ("argmax", "argmin", "sort", "cumsum", "cumprod", "expand_dims")},
@@ -152,7 +167,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "standardize": _along(_standard),
     "minmax_normalize": lambda c, x: (x - x.min(c.axis, keepdims=True)) / (np.ptp(x, c.axis, keepdims=True) + EPSILON),
     "pixel_norm": lambda c, x: _over_rms(x, 1),
-    "where": lambda c, x, y: np.where(x > 0, x, y),
+    "where": _where_positive,
     "masked_fill": lambda c, x, mask: np.where(mask, np.float32(0), x),
     "cosine_similarity": lambda c, x, y: (x * y).sum(c.axis) / np.maximum(_norm(x, c.axis) * _norm(y, c.axis), 1e-8),
     "pairwise_distance": lambda c, x, y: _norm(x - y, c.axis),

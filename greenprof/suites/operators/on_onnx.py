@@ -1,35 +1,44 @@
 """Every operator as an ONNX graph, built on `g` from the case `c` and its operands' names."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from greenprof.suites.cases import CLASSES, EPSILON, Case
 
-_OPSET, _IR_VERSION = 20, 9
+_OPSET = 20
+_IR_VERSION = 9
+
+Operator = Callable[..., str]  # from the graph, the case and its operands to the name of the output
 
 
 class Graph:
     """`g.Add(x, 1.0)` adds a node, and gives its output's name. What is not a name becomes an initializer."""
 
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: DTypeLike) -> None:
         self._dtype = dtype
-        self._nodes: list[Any] = []
-        self._weights: list[Any] = []
+        self._nodes: list[NodeProto] = []
+        self._weights: list[TensorProto] = []
 
-    def __getattr__(self, kind: str) -> Callable[..., Any]:
-        return functools.partial(self._node, kind)
+    def __getattr__(self, kind: str) -> Callable[..., str]:
+        return lambda *inputs, **attributes: self._node(kind, inputs, 1, attributes)[0]
 
-    def _node(self, kind: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
+    def with_two_outputs(self, kind: str, *inputs: str | ArrayLike, **attributes: object) -> list[str]:
+        return self._node(kind, inputs, 2, attributes)
+
+    def _node(
+        self, kind: str, inputs: Sequence[str | ArrayLike], outputs: int, attributes: dict[str, object]
+    ) -> list[str]:
         names = [f"t{len(self._nodes)}_{number}" for number in range(outputs)]
-        self._nodes.append(helper.make_node(kind, list(map(self._named, inputs)), names, **attributes))
-        return names if outputs > 1 else names[0]
+        node = helper.make_node(kind, [self._named(value) for value in inputs], names)
+        node.attribute.extend(helper.make_attribute(name, attributes[name]) for name in sorted(attributes))
+        self._nodes.append(node)
+        return names
 
-    def _named(self, value: Any) -> str:
+    def _named(self, value: str | ArrayLike) -> str:
         if isinstance(value, str):
             return value
         array = np.asarray(value)
@@ -37,7 +46,7 @@ class Graph:
         self._weights.append(numpy_helper.from_array(array, f"w{len(self._weights)}"))
         return str(self._weights[-1].name)
 
-    def serialised(self, feeds: dict[str, Any], output: str) -> bytes:
+    def serialised(self, feeds: dict[str, NDArray], output: str) -> bytes:
         inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
             for name, array in feeds.items()
@@ -49,73 +58,78 @@ class Graph:
         return bytes(model.SerializeToString())
 
 
-def _sliding(c: Case) -> dict[str, Any]:
+def _sliding(c: Case) -> dict[str, Sequence[int]]:
     return {"kernel_shape": c.kernel_size, "strides": [c.stride] * 2, "pads": [c.padding] * 4}
 
 
-def _tiling(c: Case) -> dict[str, Any]:
+def _tiling(c: Case) -> dict[str, Sequence[int]]:
     tile = [side // count for side, count in zip(c.input_shape[2:], c.adaptive_size, strict=True)]
     return {"kernel_shape": tile, "strides": tile}
 
 
-def _attention(g: Graph, c: Case, q: str, k: str, v: str) -> Any:
+def _attention(g: Graph, c: Case, q: str, k: str, v: str) -> str:
     scores = g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), math.sqrt(c.num_heads / c.embedding_dim))
     if c.operator == "causal_self_attention":
         scores = g.Add(scores, np.where(np.tri(c.sequence_length), 0.0, -np.inf))
     return g.MatMul(g.Softmax(scores), v)
 
 
-def _silu(g: Graph, x: str) -> Any:
+def _silu(g: Graph, x: str) -> str:
     return g.Mul(x, g.Sigmoid(x))
 
 
-def _gated(gate: Callable[[Graph, str], Any]) -> Any:
-    return lambda g, c, x: g.Mul((pair := g.Split(x, axis=c.axis, num_outputs=2, outputs=2))[0], gate(g, pair[1]))
+def _gated(gate: Callable[[Graph, str], str]) -> Operator:
+    def operator(g: Graph, c: Case, x: str) -> str:
+        values, gates = g.with_two_outputs("Split", x, axis=c.axis, num_outputs=2)
+        return g.Mul(values, gate(g, gates))
+
+    return operator
 
 
-def _over_rms(g: Graph, x: str, axis: int) -> Any:
+def _over_rms(g: Graph, x: str, axis: int) -> str:
     return g.Div(x, g.Sqrt(g.Add(g.ReduceMean(g.Mul(x, x), [axis]), EPSILON)))
 
 
-def _group_norm(g: Graph, c: Case, x: str, w: Any, b: Any) -> Any:
+def _group_norm(g: Graph, c: Case, x: str, w: NDArray, b: NDArray) -> str:
     groups = g.InstanceNormalization(g.Reshape(x, [0, c.groups, -1]), [1.0] * c.groups, [0.0] * c.groups)
     return g.Add(g.Mul(g.Reshape(groups, c.input_shape), w[:, None, None]), b[:, None, None])
 
 
-def _between_extremes(g: Graph, c: Case, x: str) -> Any:
+def _between_extremes(g: Graph, c: Case, x: str) -> str:
     low = g.ReduceMin(x, [c.axis])
     return g.Div(g.Sub(x, low), g.Add(g.Sub(g.ReduceMax(x, [c.axis]), low), EPSILON))
 
 
-def _cosine(g: Graph, c: Case, x: str, y: str) -> Any:
+def _cosine(g: Graph, c: Case, x: str, y: str) -> str:
     lengths = g.Mul(*(g.ReduceL2(one, [c.axis], keepdims=0) for one in (x, y)))
     return g.Div(g.ReduceSum(g.Mul(x, y), [c.axis], keepdims=0), g.Max(lengths, 1e-8))
 
 
-def _rotary(g: Graph, c: Case, x: str, cos: Any, sin: Any) -> Any:
-    a, b = g.Split(x, axis=-1, num_outputs=2, outputs=2)
+def _rotary(g: Graph, c: Case, x: str, cos: NDArray, sin: NDArray) -> str:
+    a, b = g.with_two_outputs("Split", x, axis=-1, num_outputs=2)
     return g.Concat(g.Sub(g.Mul(a, cos), g.Mul(b, sin)), g.Add(g.Mul(a, sin), g.Mul(b, cos)), axis=-1)
 
 
-def _shuffled(g: Graph, x: str, split: list[int], order: list[int], joined: Any) -> Any:
+def _shuffled(g: Graph, x: str, split: list[int], order: list[int], joined: Sequence[int]) -> str:
     return g.Reshape(g.Transpose(g.Reshape(x, split), perm=order), joined)
 
 
-def _to_depth(g: Graph, c: Case, x: str) -> Any:
+def _to_depth(g: Graph, c: Case, x: str) -> str:
     """ONNX's own SpaceToDepth orders the channels differently from torch."""
-    (n, channels, h, w), f = c.input_shape, c.scale_factor
+    n, channels, h, w = c.input_shape
+    f = c.scale_factor
     return _shuffled(g, x, [n, channels, h // f, f, w // f, f], [0, 1, 3, 5, 2, 4], [n, -1, h // f, w // f])
 
 
-def _plain(kind: str, **attributes: Any) -> Any:
+def _plain(kind: str, **attributes: object) -> Operator:
     return lambda g, c, *operands: getattr(g, kind)(*operands, **attributes)
 
 
-def _along(kind: str, **attributes: Any) -> Any:
+def _along(kind: str, **attributes: object) -> Operator:
     return lambda g, c, *operands: getattr(g, kind)(*operands, axis=c.axis, **attributes)
 
 
-def _reduced(kind: str) -> Any:
+def _reduced(kind: str) -> Operator:
     return lambda g, c, x: getattr(g, kind)(x, [c.axis], keepdims=0)
 
 
@@ -125,7 +139,7 @@ _RENAMED = """matmul=MatMul batch_matmul=MatMul maximum=Max minimum=Min bias_add
 hard_swish=HardSwish global_avgpool2d=GlobalAveragePool batchnorm2d=BatchNormalization layernorm=LayerNormalization
 instance_norm=InstanceNormalization dropout_inference=Dropout"""
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Operator] = {
     **{name: _plain(name.capitalize()) for name in _SAME.split()},
     **{name: _plain(kind) for name, kind in (pair.split("=") for pair in _RENAMED.split())},
     **{f"reduce_{name}": _reduced(f"Reduce{name.capitalize()}") for name in ("mean", "sum", "max", "min", "prod")},
@@ -168,8 +182,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "rotary_embedding": _rotary,
     "argmax": _along("ArgMax", keepdims=0),
     "argmin": _along("ArgMin", keepdims=0),
-    "topk": lambda g, c, x: g.TopK(x, [c.top], axis=c.axis, outputs=2)[0],
-    "sort": lambda g, c, x: g.TopK(x, [c.length], axis=c.axis, largest=0, outputs=2)[0],
+    "topk": lambda g, c, x: g.with_two_outputs("TopK", x, [c.top], axis=c.axis)[0],
+    "sort": lambda g, c, x: g.with_two_outputs("TopK", x, [c.length], axis=c.axis, largest=0)[0],
     "cumsum": lambda g, c, x: g.CumSum(x, c.axis),
     "cumprod": lambda g, c, x: g.Exp(g.CumSum(g.Log(x), c.axis)),  # this opset has none; the operands are positive
     "concat": _along("Concat"),
@@ -195,9 +209,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def int8_product(g: Graph, c: Case, x: str, w: Any) -> Any:
+def int8_product(g: Graph, c: Case, x: str, w: str | NDArray) -> str:
     """As floats, from uint8 operands around 128: signed weights overflow on CPUs without VNNI."""
     zero = np.uint8(128)
     if c.family == "convolution":
         return g.Cast(g.ConvInteger(x, w, zero, zero, group=c.conv_groups, **_sliding(c)), to=TensorProto.FLOAT)
-    return g.Cast(g.MatMulInteger(x, w.T if c.operator == "linear" else w, zero, zero), to=TensorProto.FLOAT)
+    if c.operator == "linear":  # its weights are an array with one row for each output
+        w = np.transpose(w)
+    return g.Cast(g.MatMulInteger(x, w, zero, zero), to=TensorProto.FLOAT)

@@ -1,41 +1,47 @@
 """Every operator in torch, from the case `c` and its operands."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from greenprof.suites.cases import CLASSES, EPSILON, Case
 
+Operator = Callable[..., Tensor]  # from the case and its operands
 
-def _plain(function: Any) -> Any:
+
+def _plain(function: Callable[..., Tensor]) -> Operator:
     return lambda c, *operands: function(*operands)
 
 
-def _along(function: Any) -> Any:
+def _along(function: Callable[..., Tensor]) -> Operator:
     return lambda c, x: function(x, c.axis)
 
 
-def _gelu(x: Any) -> Any:
+def _gelu(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
-def _gated(gate: Callable[[Any], Any]) -> Callable[[Case, Any], Any]:
-    return lambda c, x: (halves := x.chunk(2, c.axis))[0] * gate(halves[1])
+def _gated(gate: Callable[[Tensor], Tensor]) -> Operator:
+    def operator(c: Case, x: Tensor) -> Tensor:
+        values, gates = x.chunk(2, c.axis)
+        return values * gate(gates)
+
+    return operator
 
 
-def _standard(c: Case, x: Any) -> Any:
+def _standard(c: Case, x: Tensor) -> Tensor:
     variance, mean = torch.var_mean(x, c.axis, correction=0, keepdim=True)
     return (x - mean) * torch.rsqrt(variance + EPSILON)
 
 
-def _between_extremes(c: Case, x: Any) -> Any:
+def _between_extremes(c: Case, x: Tensor) -> Tensor:
     low, high = torch.aminmax(x, dim=c.axis, keepdim=True)
     return (x - low) / (high - low + EPSILON)
 
 
-def _rotary(c: Case, x: Any, cos: Any, sin: Any) -> Any:
+def _rotary(c: Case, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     a, b = x.chunk(2, -1)
     return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
 
@@ -43,10 +49,21 @@ def _rotary(c: Case, x: Any, cos: Any, sin: Any) -> Any:
 _IN_TORCH = """add sub mul div maximum minimum greater less not_equal abs neg square sqrt rsqrt exp log log1p sin cos
 reciprocal floor ceil round sign tanh sigmoid matmul squeeze"""
 _IN_FUNCTIONAL = "relu relu6 silu leaky_relu elu selu celu softplus softsign mish prelu linear embedding"
-_RENAMED = {"equal": torch.eq, "bias_add": torch.add, "batch_matmul": torch.bmm, "identity": torch.clone}
-_REDUCTIONS = {"mean": torch.mean, "sum": torch.sum, "max": torch.amax, "min": torch.amin, "prod": torch.prod}
+_RENAMED: dict[str, Callable[..., Tensor]] = {
+    "equal": torch.eq,
+    "bias_add": torch.add,
+    "batch_matmul": torch.bmm,
+    "identity": torch.clone,
+}
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "mean": torch.mean,
+    "sum": torch.sum,
+    "max": torch.amax,
+    "min": torch.amin,
+    "prod": torch.prod,
+}
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Operator] = {
     **{name: _plain(getattr(torch, name)) for name in _IN_TORCH.split()},
     **{name: _plain(getattr(F, name)) for name in _IN_FUNCTIONAL.split()},
     **{name: _plain(function) for name, function in _RENAMED.items()},
@@ -108,7 +125,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def int8_product(case: Case, x: Any, w: Any) -> Any:
+def int8_product(case: Case, x: Tensor, w: Tensor) -> Tensor:
     """In int32, from int8 operands. torch has such a kernel for matrices only."""
     if case.operator == "batch_matmul":
         return torch.stack([torch._int_mm(a, b) for a, b in zip(x, w, strict=True)])
