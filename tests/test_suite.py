@@ -176,6 +176,36 @@ def test_files_as_people_save_them_work(text, tmp_path):
     assert run(tmp_path, text).table[["name", "inputs"]].values.tolist() == [["no", "2x10"]]
 
 
+@pytest.mark.parametrize(
+    ("merges", "strides"),
+    [
+        (["<<: *two"], [2]),
+        (["<<: *two, stride: 5", "stride: 5, <<: *two"], [5, 5]),
+        (["<<: [*two, *three]", "<<: [*three, *two]"], [2, 3]),
+        (["<<: *two, <<: *three"], [2]),
+        (["<<: [*two, *three, *two]"], [2]),
+        (["<<: [*inherits, *overrides]", "<<: *overrides", "<<: *overrides"], [2, 4, 4]),
+        (["<<: *two, stride: null", "<<: [{stride: null}, *three]", "<<: []"], [1, 3, 1]),
+    ],
+)
+def test_own_keys_win_over_merged_ones_and_earlier_sources_over_later_ones(merges, strides):
+    text = "two: &two {stride: 2}\nx-three: &three {stride: 3}\n"
+    text += "x-inherits: &inherits {<<: *two}\nx-overrides: &overrides {<<: *two, stride: 4}\nbenchmarks:\n"
+    text += "".join(f"- {{operator: relu, {merge}}}\n" for merge in merges)
+    assert [case.stride for case in plans.parse(text, "", ROOT).cases] == strides
+
+
+def test_a_case_that_merges_can_itself_be_merged_and_repeated():
+    text = "benchmarks: [&a {<<: {operator: relu, axis: 1}, axis: 2}, {<<: *a}, *a]"
+    assert [case.axis for case in plans.parse(text, "", ROOT).cases] == [2, 2, 2]
+
+
+def test_top_level_keys_can_be_merged_and_those_for_reuse_are_ignored():
+    plan = plans.parse("quick: &quick {runs: 1}\nx-unused: 3\n<<: *quick\nbenchmarks: [{operator: relu}]", "", ROOT)
+    assert plan.runs == 1
+
+
+MERGE_BOMB = "x-0: &a0 {runs: 1}\n" + "".join(f"x-{n}: &a{n} {{<<: [*a{n - 1}, *a{n - 1}]}}\n" for n in range(1, 60))
 BOMB = "x-0: &a0 [1, 1]\n" + "".join(f"x-{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
 
 
@@ -196,6 +226,16 @@ BOMB = "x-0: &a0 [1, 1]\n" + "".join(f"x-{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" fo
         ("network_presets: [tiny_cn]", "Did you mean 'tiny_cnn'"),
         ("runs: !!python/object/apply:print [1]", "not allowed"),
         ("runs: 3", "needs from one"),
+        (SUITE + "    <<: 3", "line 13: the merge key `<<` takes a mapping"),
+        (SUITE + "    <<:\n    - {axis: 1}\n    - [2]", "line 15: the merge key `<<` takes a mapping"),
+        (SUITE + "    <<:\n      axis: 1\n      axis: 2", "line 15: axis is given twice"),
+        (SUITE + "    <<: {axis: 1}\n    axis: 1\n    axis: 2", "line 15: axis is given twice"),
+        ("usual: &u {axis: 7}\n" + SUITE + "    <<: *u", "line 1: input_shape has no axis 7"),
+        ("usual: &u {axes: 1}\n" + SUITE + "    <<: *u", "line 1: .* Did you mean 'axis'"),
+        ("unused: &u {axis: 1}\n" + SUITE, "line 1: 'unused' is not a valid key for a suite"),
+        (SUITE + "    x-note: 1", "line 13: 'x-note' is not a valid key for a case"),
+        (MERGE_BOMB + "<<: *a59", "100,000 values"),
+        ("&all {<<: *all}", "100,000 values"),
         (BOMB, "100,000 values"),
         ("benchmarks: &all [*all]", "100,000 values"),
         ("[" * 5000, "nested too deeply|not valid YAML"),
