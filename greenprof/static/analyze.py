@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from greenprof.arguments import check_name
 from greenprof.costs.graph import Graph
@@ -15,6 +16,9 @@ from greenprof.results.records.notes import Note, warning
 from greenprof.static.accounting import account
 from greenprof.static.example_inputs import arguments_for, is_module
 from greenprof.static.file_formats import check_format
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 def analyze(
@@ -65,7 +69,9 @@ def open_dims_note(dims: Sequence[str], fix: str) -> Note:
 def _graph_of(model: object, inputs: object, dims: Mapping[str, int] | None, function: str | None) -> Graph:
     if is_module(model):
         if inputs is None or dims:
-            raise ArgumentError("A module's sizes come from example inputs, as in analyze(model, torch.ones(1, 8)).")
+            raise ArgumentError(
+                "A torch module takes example inputs and no dims, as in analyze(model, torch.ones(1, 8))."
+            )
         from greenprof.static.torch import reader as torch_reader
 
         return torch_reader.read(model, *arguments_for(model, inputs))
@@ -80,7 +86,7 @@ def _graph_of(model: object, inputs: object, dims: Mapping[str, int] | None, fun
     if kind == "onnx.ModelProto":
         from greenprof.static.onnx import reader as onnx_reader
 
-        return onnx_reader.read(model, inputs, dims, path)
+        return onnx_reader.read(cast("ModelProto", model), inputs, dims, path)
     if kind == "CoreML.Specification.Model":
         from greenprof.static.coreml import reader as coreml_reader
 
