@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test check lab benchmarks
+.PHONY: demo test quick check lab benchmarks
 
 demo: .venv/ready
 	$(BIN)/python scripts/demo.py
 
 test: .venv/ready
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+quick: .venv/ready
+	$(BIN)/python -m pytest -n 2 -m "not slow and not browser and not pretrained"
 
 check: .venv/ready
 	$(BIN)/ruff check .
@@ -26,7 +29,7 @@ benchmarks: .venv/ready
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/energy.py
 
-.venv/ready: pyproject.toml requirements-dev.txt
+.venv/ready: pyproject.toml requirements-dev.txt requirements-test.txt
 	$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'greenprof needs Python 3.11+: make PYTHON=python3.12')"
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements-dev.txt

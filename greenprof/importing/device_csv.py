@@ -42,7 +42,7 @@ class _Call(NamedTuple):
 def read(text: str, source: str) -> Benchmark | Comparison:
     """A benchmark; or a comparison, where the rows name several models or devices."""
     try:
-        found = spreadsheet.table(text, lambda header: any(_column(cell)[0] == "latency" for cell in header))
+        found = spreadsheet.table(text, _known_headings)
     except csv.Error as error:
         raise FileError(f"{source} is not a greenprof result, nor a readable CSV ({error}).") from error
     if found is None:
@@ -70,6 +70,14 @@ def read(text: str, source: str) -> Benchmark | Comparison:
     has_devices = len({device for _, device in groups}) > 1
     results = [_benchmark(f"{n} on {d}" if has_devices else n, d, rows) for (n, d), rows in groups.items()]
     return results[0] if len(results) == 1 else verdicts.of_results({one.name: one for one in results})
+
+
+def _known_headings(header: list[str]) -> int:
+    """How many headings are understood, with their units. Without a latency, the line is not the header."""
+    columns = [_column(heading) for heading in header]
+    if not any(kind == "latency" for kind, _ in columns):
+        return 0
+    return sum(1 + bool(unit) for kind, unit in columns if kind)
 
 
 def _column(heading: str) -> tuple[str | None, str]:

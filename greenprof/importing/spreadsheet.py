@@ -20,19 +20,19 @@ class Table(NamedTuple):
     lines: list[Line]  # the rows under the header, with their line numbers
 
 
-def table(text: str, is_header: Callable[[list[str]], bool]) -> Table | None:
-    """The header is the first line that splits into the wanted headings, which also settles the delimiter.
+def table(text: str, known_headings: Callable[[list[str]], int]) -> Table | None:
+    """The header is the first line that has known headings, and the delimiter is the one that reveals most of them.
 
     A sniffer knows no headings, and takes the commas in `Latency, ms;Energy, mJ` for delimiters.
     """
     lines = io.StringIO(text, newline=None).readlines()
     for number, line in enumerate(lines[:50]):
         splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in ";\t|,"}
-        for mark, header in sorted(splits.items(), key=lambda pair: -len(pair[1])):
-            if is_header(header):
-                reader = csv.reader(lines[number + 1 :], delimiter=mark, skipinitialspace=True)
-                rows = [(number + 1 + reader.line_num, [cell.strip() for cell in row]) for row in reader]
-                return Table(mark, header, [(n, row) for n, row in rows if any(row) and not row[0].startswith("#")])
+        mark, header = max(splits.items(), key=lambda split: (known_headings(split[1]), len(split[1])))
+        if known_headings(header):
+            reader = csv.reader(lines[number + 1 :], delimiter=mark, skipinitialspace=True)
+            rows = [(number + 1 + reader.line_num, [cell.strip() for cell in row]) for row in reader]
+            return Table(mark, header, [(n, row) for n, row in rows if any(row) and not row[0].startswith("#")])
     return None
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import greenprof as gp
 from tests.fakes.layers import Sleep
-from tests.support.basics import MIB, linux_only
+from tests.support.basics import MIB, fresh_pages, linux_only
 
 BATCH = torch.ones(4, 8)
 
@@ -75,7 +75,8 @@ def test_growing_memory(leaks):
 
     def work():
         for step in range(20):
-            kept.append(b"x" * (5 * MIB if leaks else 100 * MIB * (step == 1)))
+            if leaks or step == 1:
+                kept.append(fresh_pages(5 * MIB if leaks else 100 * MIB))
             time.sleep(0.03)
 
     assert ("Memory keeps growing" in findings(work).index) == leaks

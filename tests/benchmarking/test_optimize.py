@@ -45,6 +45,7 @@ def test_accuracy_replaces_the_output_error():
     "recipe",
     ["original", "bf16", "fp16", "channels_last+threads=1", "int8", "prune", "onnx", "onnx+int8", "onnx+static_int8"],
 )
+@pytest.mark.slow
 def test_a_transformed_model_is_called_like_the_original_and_its_code_does_the_same(recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, threads = network().eval(), torch.get_num_threads()

@@ -138,6 +138,7 @@ def test_budgets(cli, tmp_path, budget, status):
 
 
 @pytest.mark.parametrize(("ending", "status"), [("", 0), ("sys.exit(7)", 7), ("1 / 0", 1)])
+@pytest.mark.slow
 def test_run_keeps_a_scripts_arguments_and_status(tmp_path, ending, status):
     (tmp_path / "s.py").write_text(f"import sys, time\nprint(__name__, sys.argv[1:])\ntime.sleep(0.2)\n{ending}")
     command = [sys.executable, "-m", "greenprof", "run", "--format", "json", "s.py", "--help", "-o"]

@@ -32,6 +32,7 @@ def traceback_of(reply):
 
 
 @pytest.mark.parametrize("failure", ["1 / 0", "undefined_name"])
+@pytest.mark.slow
 def test_an_error_fails_the_cell_with_the_editors_line_numbers(kernel, failure):
     reply = kernel.run(f"%%greenprofile failing\nx = 1\n\n{failure}")
     assert (reply.status, panels(reply)) == ("error", 1)
@@ -41,6 +42,7 @@ def test_an_error_fails_the_cell_with_the_editors_line_numbers(kernel, failure):
     assert kernel.value("gp.runs('failing').status") == "error"
 
 
+@pytest.mark.slow
 def test_formatting_the_traceback_or_the_value_is_not_timed(kernel):
     kernel.run("class Slow(Exception):\n    def __str__(self): time.sleep(1); return ''\n    __repr__ = __str__")
     for body in ("Slow()", "raise Slow()"):
@@ -48,6 +50,7 @@ def test_formatting_the_traceback_or_the_value_is_not_timed(kernel):
         assert kernel.value("gp.runs('slow').wall_s") < 1
 
 
+@pytest.mark.slow
 def test_an_interrupt_cancels_queued_cells_and_keeps_the_run(kernel):
     sleeping = kernel.client.execute("%%greenprofile stopped\nprint('asleep', flush=True)\ntime.sleep(30)")
     queued = kernel.client.execute("queued_cell_ran = True")
@@ -85,6 +88,7 @@ def test_variables_persist_and_the_value_shows_once(kernel):
         "%load_ext greenprof",
     ],
 )
+@pytest.mark.slow
 def test_a_body_behaves_as_a_plain_cell(kernel, body):
     plain, profiled = kernel.run(body), kernel.run(f"%%greenprofile\n{body}")
     assert (profiled.status, profiled.values, profiled.printed) == (plain.status, plain.values, plain.printed)
@@ -134,12 +138,14 @@ def test_the_line_magic_gives_the_value_and_sees_locals(kernel):
     assert kernel.run("get_ipython().run_cell_magic('greenprofile', '--quiet', 'z = 7\\nz')").values == ["7"]
 
 
+@pytest.mark.slow
 def test_a_long_cell_shows_its_progress_and_then_clears_it(kernel):
     reply = kernel.run("%%greenprofile\ntime.sleep(3.2)")
     assert re.match(r"Profiling: [\d.]+ s · memory \d+ MiB", reply.shown("text/plain")[0])
     assert reply.contents("update_display_data")[-1]["data"] == {}
 
 
+@pytest.mark.slow
 def test_twenty_cells_carry_no_chart_library():
     notebook = notebook_of("%load_ext greenprof", *["%%greenprofile\nsum(range(10**5))"] * 20)
     saved = nbformat.writes(nbclient.execute(notebook))

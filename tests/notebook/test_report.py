@@ -64,6 +64,7 @@ def test_a_saved_notebook_is_reported_offline_without_running_again(tab, tmp_pat
     assert (tab.outside_requests, tab.errors) == ([], [])
 
 
+@pytest.mark.slow
 def test_profile_all_runs_a_plain_notebook_and_a_failure_loses_nothing(tmp_path):
     path = tmp_path / "plain.ipynb"
     nbformat.write(
@@ -77,6 +78,7 @@ def test_profile_all_runs_a_plain_notebook_and_a_failure_loses_nothing(tmp_path)
     assert path.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_twenty_results_fit_in_2_mb_with_one_chart_library(tmp_path):
     model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()) for _ in range(100)))
     runs = []
@@ -108,6 +110,7 @@ def kernel(tmp_path):
     kernel.close()
 
 
+@pytest.mark.slow
 def test_greenreport_adds_what_is_newer_than_the_save_and_says_when_there_is_no_file(kernel, tmp_path):
     kernel.run("%%greenprofile unsaved --quiet\npass")
     assert "file was not found" in kernel.run("%greenreport").printed
@@ -117,6 +120,7 @@ def test_greenreport_adds_what_is_newer_than_the_save_and_says_when_there_is_no_
     assert all(text in (tmp_path / "n.html").read_text() for text in ("saved_source", "Cell 2: unsaved"))
 
 
+@pytest.mark.slow
 def test_every_cell(kernel):
     assert kernel.run("%greenprof on").shown("text/plain") == []
     reply = kernel.run("time.sleep(0.1)\ntime.sleep(0.3)\n7")
@@ -131,6 +135,7 @@ def test_every_cell(kernel):
     assert "time.sleep(0.1)" in kernel.run("%greenprof").shown("text/plain")[0]
 
 
+@pytest.mark.slow
 def test_many_profiled_cells_leak_nothing(kernel):
     kernel.run("""import json, threading, ipywidgets, psutil, torch
 from greenprof.views import panel

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 import greenprof as gp
 from tests.support.basics import by_domain, linux_only
 
@@ -25,6 +27,7 @@ dist.destroy_process_group()
 
 
 @linux_only
+@pytest.mark.slow
 def test_two_gloo_ranks_merge_and_share_one_sensor(powercap, tmp_path):
     counter = powercap.zone("intel-rapl:0", "package-0").folder / "energy_uj"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}

@@ -15,6 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_the_examples_run(page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert run_python("\n".join([*examples, "print('all ran')"]), cwd=tmp_path).endswith("all ran")

@@ -15,6 +15,7 @@ def check(*command, cwd=None):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_copy_profiles_and_writes_a_page(route, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "greenprof", source / "greenprof")

@@ -83,6 +83,7 @@ def test_the_magics_take_the_same_flags(shell, monkeypatch):
         assert [cell for cell in cells if not shell.run_cell(cell).success] == []
 
 
+@pytest.mark.slow
 def test_a_released_notebook_still_gives_its_results_and_a_report(tmp_path):
     path = shutil.copy(RELEASED / "notebook-format-1.ipynb", tmp_path)
     results = [result for cell in nbformat.read(path, 4).cells for result in results_in(cell)]

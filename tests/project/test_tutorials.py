@@ -25,6 +25,7 @@ def test_a_tutorial_runs_and_shows_results(path, tmp_path):
 
 
 @linux_only
+@pytest.mark.slow
 def test_the_quickstart_fits_binders_two_gigabytes_beside_a_server(tmp_path):
     notebook = nbformat.read(ROOT / "notebooks/quickstart.ipynb", 4)
     # Each profile resets the kernel's own mark, so the runs' peaks count too.
@@ -34,6 +35,7 @@ def test_the_quickstart_fits_binders_two_gigabytes_beside_a_server(tmp_path):
 
 
 @linux_only
+@pytest.mark.slow
 def test_repo2docker_understands_the_binder_folder(monkeypatch):
     from repo2docker.buildpacks import PythonBuildPack
 

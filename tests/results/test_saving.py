@@ -44,6 +44,7 @@ def holds(loaded, saved):
 
 
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_every_released_format_opens_whole(path):
     result = gp.load(path)
     assert holds(result.to_dict(), json.loads(path.read_text()))

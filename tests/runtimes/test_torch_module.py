@@ -3,6 +3,7 @@
 import copy
 import gc
 
+import pytest
 import torch
 from torch import nn
 
@@ -34,6 +35,7 @@ def test_packed_weights_are_in_the_size():
     assert gp.benchmark(model, torch.ones(1, 64), iterations=2).model_bytes == 64 * 32 + 4 * 32
 
 
+@pytest.mark.slow
 def test_no_layer_is_charged_for_a_full_garbage_collection():
     thresholds, generations = gc.get_threshold(), set()
     enough = max(len(gc.get_objects()) // 2, 300_000)  # a full collection waits until the heap has grown by a quarter

@@ -123,6 +123,7 @@ def test_programs(name):
     ],
     ids=["fp16", "palettised", "quantised", "sparse"],
 )
+@pytest.mark.slow
 def test_weights_count_at_their_stored_size(compress, config, bits, target):
     model = compress(converted([(2, 5, 64)], linear, half=True, target=target), compression.OptimizationConfig(config))
     assert counts(model) == LINEAR
@@ -153,6 +154,7 @@ def mixed_counts(side):
 
 @pytest.mark.parametrize("form", ["mlprogram", "neuralnetwork"])
 @pytest.mark.parametrize("is_flexible", [False, True])
+@pytest.mark.slow
 def test_one_network_counts_the_same_in_every_format(form, is_flexible, tmp_path):
     model, image = Mixed().eval(), torch.ones(1, 3, 32, 32)
     side = ct.RangeDim(16, 64, default=32) if is_flexible else 32
@@ -230,6 +232,7 @@ def test_a_recurrent_network():
     assert counts(ct.convert(program, convert_to="neuralnetwork", skip_model_load=True)) == tuple(expected)
 
 
+@pytest.mark.slow
 def test_a_package_opens_without_its_weights_or_the_slow_import_and_leaves_coremltools_working(tmp_path):
     converted([(2, 5, 64)], linear).save(path := str(tmp_path / "m.mlpackage"))
     shutil.rmtree(f"{path}/Data/com.apple.CoreML/weights")

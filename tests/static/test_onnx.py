@@ -400,6 +400,7 @@ def test_the_models_that_come_with_onnx():
     assert incomplete == {"Gradient", "SplitToSequence"}  # a training operator, and sizes that are an input
 
 
+@pytest.mark.slow
 def test_every_operator_test_of_onnx_is_complete_and_has_the_shapes_that_onnx_expects():
     from onnx.backend.test.loader import load_model_tests
 

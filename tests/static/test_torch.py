@@ -180,6 +180,7 @@ def test_the_peak_matches_what_torch_allocates():
     assert gp.analyze(model, batch).peak_activation_bytes == pytest.approx(measured.item(), rel=0.01)
 
 
+@pytest.mark.slow
 def test_an_analysis_is_saved_and_shown(tmp_path):
     analysis = gp.analyze(nn.Linear(8, 3), ones(2, 8), name=HOSTILE)
     analysis.save(tmp_path / "a.json")

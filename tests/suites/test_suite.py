@@ -115,6 +115,7 @@ def test_every_preset_has_four_to_seven_cases_that_run():
         assert all(np.isfinite(output_of(case, "fp32", "cpu")).all() for case in found)
 
 
+@pytest.mark.slow
 def test_a_suite_writes_its_files_and_skips_what_is_not_there(tmp_path):
     result = run(tmp_path, SUITE, history=True)
     rows = summary(tmp_path / "out")

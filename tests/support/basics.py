@@ -64,3 +64,11 @@ def spike(size):
     """Touch `size` bytes, and give them straight back."""
     with mmap.mmap(-1, size) as block:
         block[::4096] = bytes(size // 4096)
+
+
+def fresh_pages(size):
+    """Resident memory that is new to the process. The allocator might serve `bytes` from what earlier tests freed."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    for start in range(0, size, mmap.PAGESIZE):
+        pages[start] = 1
+    return pages

@@ -39,6 +39,7 @@ gp.sweep(build, {"n": [1, 2, 3]}, objective="peak_rss_bytes", checkpoint="sweep.
         (["SIGINT", "SIGINT", "live"], "12223", "ok"),
     ],
 )
+@pytest.mark.slow
 def test_the_same_call_resumes(lives, log, status, tmp_path):
     for life in lives:
         subprocess.run([sys.executable, "-c", SCRIPT, life], cwd=tmp_path, capture_output=True)

@@ -18,6 +18,7 @@ sweep = functools.partial(gp.sweep, iterations=6, warmup=1)
 
 
 @linux_only
+@pytest.mark.slow
 def test_in_isolation_a_crash_a_hang_or_a_kill_is_one_failed_row(tmp_path):
     def build(fate):
         if fate == "hangs":
@@ -38,6 +39,7 @@ def test_in_isolation_a_crash_a_hang_or_a_kill_is_one_failed_row(tmp_path):
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 def test_a_notebooks_function_runs_in_isolation_and_the_panel_fills_in():
     kernel = Kernel()
     try:
@@ -71,6 +73,7 @@ def cluster(monkeypatch):
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_cluster_runs_one_trial_on_each_host_and_survives_a_lost_worker(cluster, tmp_path):
     def build(n):
         from distributed import get_worker

@@ -97,6 +97,7 @@ def test_batch_size_and_threads_need_no_code():
     assert (seen, list(table["items"]), torch.get_num_threads()) == ({(1, 1, 1), (5, 1, 1)}, [1, 5], before)
 
 
+@pytest.mark.slow
 def test_concurrent_callers_raise_throughput_until_they_queue():
     slots = threading.Semaphore(2)
 
@@ -109,6 +110,7 @@ def test_concurrent_callers_raise_throughput_until_they_queue():
     assert table.mean_s[2] > 1.5 * table.mean_s[1]
 
 
+@pytest.mark.slow
 def test_precision_and_backend_need_no_code_and_give_their_error(tmp_path):
     space = {"backend": ["torch", "onnx"], "precision": ["fp32", "int8"]}
     table = sweep((nn.Sequential(nn.Linear(64, 64)), (8, 64)), space, objective="model_bytes").table

@@ -295,6 +295,7 @@ def test_a_call_may_be_seen_at_one_end_only():
     assert (seen[0].layers.total_s <= seen[0].wall_s).all()
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_calls():
     class MakesModules(nn.Module):
         def forward(self, x):
@@ -401,6 +402,7 @@ def test_forked_workers_carry_no_hook_or_sampler():
     assert run.children_cpu_s > 0
 
 
+@pytest.mark.slow
 def test_torch_may_be_first_imported_inside_the_block():
     printed = run_python("""
         import sys

@@ -134,6 +134,7 @@ def test_sampled_calls_keep_hooks_errors_and_keywords():
 
 
 @pytest.mark.parametrize("calls", [1, 2000], ids=["under the hooks", "under the gate"])
+@pytest.mark.slow
 def test_export_and_compile_make_the_graphs_that_they_make_unprofiled(calls):
     printed = run_python(f"""
         import contextlib, sys, torch, greenprof as gp
@@ -197,6 +198,7 @@ SAMPLED = """
     ],
     ids=["sampled", "exact", "training", "another thread", "an inner profile"],
 )
+@pytest.mark.slow
 def test_sampling_keeps_calls_exact_and_misses_no_model(layers, step, interlude, tmp_path):
     run_python(SAMPLED.format(layers=layers, step=step, interlude=interlude, path=str(tmp_path / "run.json")))
     run = gp.load(tmp_path / "run.json")

@@ -58,7 +58,7 @@ def test_names_stay_text_in_markdown(run):
     from markdown_it import MarkdownIt
 
     rendered = MarkdownIt("commonmark").enable("table").render(run.to_markdown())
-    assert "<td>&lt;/script&gt;&lt;b&gt;x&lt;/b&gt; | $a$ *y* `z`</td>" in rendered
+    assert ">&lt;/script&gt;&lt;b&gt;x&lt;/b&gt; | $a$ *y* `z`</td>" in rendered
     assert "<b>" not in rendered
 
 

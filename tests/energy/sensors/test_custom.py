@@ -26,6 +26,7 @@ def test_a_wall_meter_is_the_total_and_an_extra_device_adds_to_it(covers, watts,
     assert (run.energy_j, run.energy_status) == (pytest.approx(watts * run.wall_s, rel=0.1), "measured")
 
 
+@pytest.mark.slow
 def test_a_slow_meter_does_not_lengthen_the_others_window(register):
     register(watts=lambda: time.sleep(0.5) or 10, covers="extra")
     register(name="prompt", joules=lambda: 100 * time.monotonic(), covers="extra")
@@ -63,6 +64,7 @@ def test_a_failing_sensor_spoils_its_own_figure_only(fault, reason, register, po
     assert reason in wall.reason
 
 
+@pytest.mark.slow
 def test_a_sensor_that_hangs_spoils_its_own_figure_only(register, powercap):
     zone, broken, release = powercap.zone("intel-rapl:0", "package-0"), threading.Event(), threading.Event()
     register(joules=lambda: release.wait() if broken.is_set() else 100 * time.monotonic())

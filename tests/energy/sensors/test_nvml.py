@@ -126,6 +126,7 @@ def test_a_mig_slice_has_no_energy_of_its_own(nvml, monkeypatch, clock):
     assert "MIG" in by_domain(run).reason["gpu0"]
 
 
+@pytest.mark.slow
 def test_a_gpu_that_hangs_holds_up_neither_the_block_nor_the_other_gpu(nvml):
     card, _ = nvml.add(100), nvml.add(200)
     try:
