@@ -18,7 +18,9 @@ Tree = TypeVar("Tree")
 Parts = tuple[Sequence[object], Callable[[list[object]], object]]
 
 _DEEPEST = 8  # also ends the walk through a container that holds itself
-_SCALARS = frozenset([type(None), bool, int, float, str, bytes])
+_LONG = 512
+_NUMBERS_AND_TEXT = frozenset([bool, int, float, str, bytes])
+_SCALARS = _NUMBERS_AND_TEXT | {type(None)}
 
 
 class Array(Protocol):
@@ -69,7 +71,25 @@ def mapped(
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    return leaves(value, is_tensor)
+    return filter(is_tensor, leaves(value, _is_tensor_or_long_list_of_scalars))
+
+
+def _is_tensor_or_long_list_of_scalars(value: object) -> TypeGuard[object]:
+    """Walking through the result of `tolist()` would take longer than the call that returned it."""
+    is_long = isinstance(value, tuple | list) and len(value) > _LONG and type(value[0]) in _NUMBERS_AND_TEXT
+    return is_long or is_tensor(value)
+
+
+def with_loose_arrays_mapped(function: Callable[[Array], object], value: Tree) -> Tree:
+    """Like `mapped`, but only inside plain tuples, lists and dicts.
+
+    Another class may have rules for its arrays. The `batch_sizes` of a `PackedSequence` must stay on the CPU.
+    """
+
+    def is_not_plain(item: object) -> TypeGuard[object]:
+        return item is not value and type(item) not in (tuple, list, dict)
+
+    return mapped(lambda item: function(item) if is_array(item) else item, value, is_not_plain)
 
 
 def with_copied_arrays(value: Tree) -> Tree:
@@ -91,13 +111,26 @@ def _parts(value: object) -> Parts | None:
     if type(value) in _SCALARS:
         return None
     if isinstance(value, tuple | list):
-        return value, getattr(value, "_make", type(value))
+        return value, functools.partial(_sequence_with, value)
     if isinstance(value, Mapping):
         return list(value.values()), functools.partial(_mapping_with, value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         return [getattr(value, name) for name in names], functools.partial(_object_with, value, names)
     return _registered_parts(value)
+
+
+def _sequence_with(original: tuple[object, ...] | list[object], items: list[object]) -> object:
+    """A subclass's constructor may take other arguments, so it is not called."""
+    if isinstance(original, list):
+        changed = copy.copy(original)
+        changed[:] = items
+        return changed
+    if hasattr(original, "n_fields"):  # made in C, such as what `torch.max` returns
+        return type(original)(items)
+    rebuilt = tuple.__new__(type(original), items)
+    getattr(rebuilt, "__dict__", {}).update(getattr(original, "__dict__", {}))
+    return rebuilt
 
 
 def _mapping_with(original: Mapping[Any, object], items: list[object]) -> object:

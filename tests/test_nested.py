@@ -18,6 +18,17 @@ class Box:
     label: str = "kept"
 
 
+class OwnConstructor(tuple):
+    def __new__(cls, first, second):
+        return super().__new__(cls, (first, second))
+
+
+class Labelled(list):
+    def __init__(self, content, label):
+        super().__init__([content])
+        self.label = label
+
+
 class Registered:
     def __init__(self, content):
         self.content = content
@@ -33,6 +44,9 @@ torch.utils._pytree.register_pytree_node(Registered, lambda r: ([r.content], Non
         lambda x: Pair("text", x),
         lambda x: collections.OrderedDict(a={"b": x}),
         lambda x: collections.UserDict(a=x),
+        lambda x: OwnConstructor(x, 2),
+        lambda x: Labelled(x, "kept"),
+        lambda x: torch.return_types.max((x, None)),
         Box,
         Registered,
     ],
@@ -54,3 +68,23 @@ def test_a_container_that_holds_itself_ends_the_walk():
     loop = []
     loop.append(loop)
     assert list(nested.tensors_in(loop)) == []
+
+
+def test_a_list_subclass_keeps_its_attributes():
+    assert nested.with_copied_arrays(Labelled(np.ones(1), "kept")).label == "kept"
+
+
+def test_only_arrays_outside_other_classes_are_converted():
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2, 1)])
+    box = Box(np.ones(1))
+    converted = nested.with_loose_arrays_mapped(lambda _: "converted", ([np.ones(1)], {"packed": packed}, box))
+    assert converted[0] == ["converted"]
+    assert converted[1]["packed"] is packed and converted[2] is box
+
+
+def test_a_long_list_of_numbers_is_not_searched_for_tensors():
+    class Unreadable(list):
+        def __iter__(self):
+            raise AssertionError("It was walked.")
+
+    assert len(list(nested.tensors_in([Unreadable([1.0] * 1000), [torch.ones(1)] * 1000]))) == 1000

@@ -45,7 +45,7 @@ class TorchModule(Runtime):
             return tensor if home is None else tensor.to(home)
 
         self.model = self.function = model
-        self.inputs = nested.mapped(placed, arguments_for(model, inputs, home), nested.is_array)
+        self.inputs = nested.with_loose_arrays_mapped(placed, arguments_for(model, inputs, home))
 
     @staticmethod
     def accepts(model: object) -> bool:

@@ -106,7 +106,9 @@ class Builder:
 
 def _rebatched(inputs: Arguments, size: int, *, is_needed: bool) -> Arguments:
     """The examples, cut or repeated along their first axis."""
-    lengths = [len(array) for array in nested.leaves(inputs, nested.is_array) if array.shape]
+    arrays: list[nested.Array] = []
+    nested.with_loose_arrays_mapped(arrays.append, inputs)
+    lengths = [len(array) for array in arrays if array.shape]
     if not lengths and is_needed:
         raise ArgumentError("To change batch_size, build must take it, or return (model, inputs) with arrays.")
     if not lengths or size == lengths[0]:
@@ -116,4 +118,4 @@ def _rebatched(inputs: Arguments, size: int, *, is_needed: bool) -> Arguments:
     def resized(array: nested.Array) -> nested.Array:
         return array[rows] if array.shape and len(array) == lengths[0] else array
 
-    return nested.mapped(resized, inputs, nested.is_array)
+    return nested.with_loose_arrays_mapped(resized, inputs)
