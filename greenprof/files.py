@@ -45,7 +45,8 @@ def decoded(content: bytes) -> str:
     from bs4.dammit import UnicodeDammit
 
     # Unlike a statistical detector, this tries the encodings in order, so valid UTF-8 is always read as UTF-8.
-    return UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"]).unicode_markup or ""
+    encodings = [json.detect_encoding(content), "cp1252", "latin-1"]  # five bytes are undefined in Windows-1252
+    return UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""
 
 
 def write_atomically(path: PathLike, text: str | bytes) -> None:

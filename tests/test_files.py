@@ -21,3 +21,8 @@ def test_windows_1252(text):
 
 def test_big_endian_with_a_bom():
     assert decoded("\ufeffµs".encode("utf-16-be")) == "µs"
+
+
+def test_a_byte_that_windows_1252_leaves_undefined(caplog):
+    assert decoded(b"latency \xb5s,\x81") == "latency µs,\x81"
+    assert not caplog.records

@@ -35,8 +35,10 @@ class BenchmarkOptions:
             raise ArgumentError("roofline and layer_energy need the layer table, so layers cannot be False.")
         if self.warmup is not None:
             check_count("warmup", self.warmup, least=0)
+            object.__setattr__(self, "warmup", int(self.warmup))  # JSON cannot hold a NumPy integer
         if self.iterations is not None:
             check_count("iterations", self.iterations)
+            object.__setattr__(self, "iterations", int(self.iterations))
         if self.seconds is not None:
             check_positive("seconds", self.seconds)
         if self.device is not None and not isinstance(self.device, str):

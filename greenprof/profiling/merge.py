@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 
+from greenprof.arguments import check_name
 from greenprof.errors import ArgumentError
 from greenprof.files import PathLike, as_path
 from greenprof.profiling import shared_devices
@@ -18,6 +19,7 @@ from greenprof.results.run import RankRow, Run
 
 def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
     """One run from those of several ranks, or their saved files. A sensor that they share counts once per host."""
+    check_name(name)
     ranks = _by_rank(runs)
     given = list(ranks.values())
     slowest = max(given, key=lambda run: run.wall_s)

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 KINDS: dict[str, type[Result]] = {kind.kind: kind for kind in (Run, Benchmark, Comparison, Analysis, Sweep, Suite)}
 
+# A file may lack these. A table that is added to a result goes here, since earlier files do not have it.
+_OPTIONAL_TABLES = {"lines", "ops", "spans", "ranks"}
+
 # Files from version 0.1 have no `sampled_metrics`, and mark a sampled peak with exactly this text.
 _SAMPLED_PEAK_IN_0_1 = "Sampled, so a short spike may be missed: only Linux can reset the high-water mark."
 
@@ -46,6 +49,10 @@ def from_dict(data: object, source: str) -> Result:
     kind = _kind_of(data, source)
     if data.get("peak_rss_method") == _SAMPLED_PEAK_IN_0_1:
         data = {"sampled_metrics": PEAK_MEMORY} | data
+    data = {name: value for name, value in data.items() if value is not None or name not in _OPTIONAL_TABLES}
+    for name in ("notes", "created", *frames_of(kind)):
+        if name not in data and name not in _OPTIONAL_TABLES:
+            raise FileError(f"{source} is damaged: {name} is missing.")
     result = checked(kind, data, source)
     if isinstance(result, Comparison):
         result.records = dataclasses.replace(result.records, results=_members(data.get("results"), source))

@@ -51,6 +51,10 @@ class Metered(Advised):
     def grid(self) -> dict[str, Any] | None:
         return dataclasses.asdict(self.records.grid) if self.records.grid else None
 
+    @grid.setter
+    def grid(self, settings: dict[str, Any] | None) -> None:
+        self.records = dataclasses.replace(self.records, grid=Grid(**settings) if settings else None)
+
     @property
     def carbon_g(self) -> float | None:
         grid, energy_j = self.records.grid, self._measured_j()

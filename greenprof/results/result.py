@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import datetime
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
@@ -87,7 +88,11 @@ class Result:
     @property
     def summary(self) -> pd.DataFrame:
         """A row per metric: its value, unit, source and note."""
-        return _SUMMARY.of(self._summary_rows())
+        import pandas as pd
+
+        # Left to itself, pandas keeps a column of counts whole, and gives text its own string type.
+        rows = [vars(row) | ({"value": math.nan} if row.value is None else {}) for row in self._summary_rows()]
+        return pd.DataFrame(rows, columns=[field.name for field in dataclasses.fields(SummaryRow)]).set_index("metric")
 
     def to_dict(self) -> dict[str, Any]:
         """Everything that the result holds, as plain values. `save` writes this."""
@@ -165,9 +170,6 @@ class Advised(Result):
         return Frame(Finding).of(upward.findings(self))
 
 
-_SUMMARY = Frame(SummaryRow, index="metric")
-
-
 def frames_of(kind: type[Result]) -> dict[str, Frame]:
     return {name: value for name, value in vars(kind).items() if isinstance(value, Frame)}
 
@@ -204,9 +206,10 @@ def contents_of(result: Result, *, leave_out: str | None = None) -> dict[str, An
         "format": "greenprof",
         "format_version": FORMAT_VERSION,
         "greenprof_version": __version__,
-        "kind": result.kind,
+        "kind": type(result).kind,
     }
-    values = {name: getattr(result, name) for name in result.__dataclass_fields__ if name != "records"}
+    names = [field.name for field in dataclasses.fields(result) if field.name != "records"]
+    values = {name: getattr(result, name) for name in names}
     notes = {"note_details": [vars(note) for note in notes_of(result)]}
     tables = {name: plain_rows(result, name) for name in frames_of(type(result)) if name != leave_out}
     return header | values | notes | tables | result._extra_contents(leave_out)

@@ -23,7 +23,7 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
 
 
 def page_of(result: Any) -> Page:
-    return _PAGES[result.kind](result)
+    return _PAGES[type(result).kind](result)
 
 
 def headline(result: Any) -> str:

@@ -3,6 +3,7 @@
 import json
 import pickle
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -69,6 +70,8 @@ def test_changing_a_frame_does_not_change_the_result(run):
         (lambda text: "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (lambda text: text.replace('"format_version": 1', '"format_version": 99'), "newer version"),
         (lambda text: text.replace('"wall_s"', '"wall"'), "wall_s is missing"),
+        (lambda text: text.replace('"layers"', '"lairs"'), "layers is missing"),
+        (lambda text: text.replace('"created"', '"made"'), "created is missing"),
         (lambda text: text.replace('"calls": 1', '"calls": "1"'), r"layers\[0\].calls"),
     ],
 )
@@ -78,6 +81,26 @@ def test_a_bad_file_says_what_is_wrong(run, tmp_path, change, message):
     path.write_text(change(path.read_text()))
     with pytest.raises(gp.GreenprofError, match=message):
         gp.load(path)
+
+
+def test_an_optional_table_may_be_null(run):
+    assert from_dict(run.to_dict() | {"ops": None, "lines": None}, "the file").ops.empty
+
+
+def test_attributes_that_a_user_sets_do_not_spoil_the_file(run, tmp_path):
+    changed = pickle.loads(pickle.dumps(run))
+    changed.kind, changed.grid = "train", run.grid | {"pue": 2.0}
+    changed.save(tmp_path / "run.json")
+    assert gp.load(tmp_path / "run.json").grid["pue"] == 2
+
+
+def test_counts_given_as_numpy_integers_can_be_saved(tmp_path):
+    gp.benchmark(lambda: None, warmup=np.int64(4), iterations=np.int64(5), energy=False).save(tmp_path / "saved.json")
+    assert gp.load(tmp_path / "saved.json").warmup_calls == 4
+
+
+def test_the_counts_of_an_analysis_stay_whole_numbers_in_csv():
+    assert ",72," in gp.analyze(torch.nn.Linear(8, 8), torch.ones(1, 8)).to_csv()
 
 
 def test_a_bad_path_says_what_is_wrong(run, tmp_path):

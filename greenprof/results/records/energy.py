@@ -7,7 +7,7 @@ from greenprof.results.records import record
 
 EnergyStatus = Literal["measured", "partial", "unavailable", "off"]
 
-# The values of the `method` column.
+# The values of the `method` column. Saved files hold them and code compares them, so they are never reworded.
 COUNTER = "counter"
 TICK_TO_TICK = "counter, from tick to tick"
 INTEGRATED_POWER = "integrated power"
