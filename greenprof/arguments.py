@@ -24,7 +24,7 @@ def check_name(name: object) -> None:
 
 def check_count(name: str, value: object, *, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ArgumentError(f"{name} must be a whole number from {least} up, not {value!r:.80}.")
+        raise ArgumentError(f"{name} must be a whole number of at least {least}, not {value!r:.80}.")
 
 
 def check_idle(idle: object, energy: bool) -> None:

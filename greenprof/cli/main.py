@@ -29,7 +29,7 @@ Weights = Annotated[Path | None, Option(help="A safetensors file or a state dict
 Pickle = Annotated[bool, Option("--allow-pickle", help="Load a file that can run code. Only for files that you trust.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps; for ONNX also tensorrt.")]
 Warmup = Annotated[int | None, Option(min=0, help="Warm-up calls. By default, until times settle.")]
-Iterations = Annotated[int | None, Option(min=1, help="Timed calls. By default, until the interval is tight.")]
+Iterations = Annotated[int | None, Option(min=1, help="Timed calls. By default, until the median is precise.")]
 Energy = Annotated[bool, Option(help="Read the energy sensors.")]
 Output = Annotated[Path | None, Option("--output", "-o", help="Write the result here: .json, .csv, .html or .md.")]
 AsFormat = Annotated[Format | None, Option("--format", help="Give only the data, on standard output or in --output.")]
@@ -190,7 +190,9 @@ def compare(
     budget: Annotated[
         list[str] | None, Option(help='Exit 1 unless it holds: "median_s < +5%", "peak_rss_bytes < 2 GB".')
     ] = None,
-    output_dir: Annotated[Path | None, Option(help="For suite folders. By default, the second of them.")] = None,
+    output_dir: Annotated[
+        Path | None, Option(help="Where two suite folders' comparison goes. By default, in the second.")
+    ] = None,
     output: Output = None,
     form: AsFormat = None,
 ) -> None:

@@ -122,7 +122,7 @@ def _row(cells: list[str], header: list[str], columns: dict[str, tuple[int, floa
         try:
             value = spreadsheet.number(cell, mark)
         except ValueError:
-            text = f"{where}: {cell!r:.40} under {header[place].strip()!r} is not a number from 0 up."
+            text = f"{where}: {cell!r:.40} under {header[place].strip()!r} must be a number that is zero or greater."
             raise FileError(text) from None
         if value:
             figures[kind] = value if cell.endswith("%") else value * factor

@@ -54,7 +54,7 @@ def _converted(data: Json, source: str) -> Json:
         found |= {"energy_per_item_j": per_item_j, "energy_per_call_j": per_item_j * items, "energy_status": "measured"}
         found["power_w"] = energy.get("average_power_watts")
         row |= {"energy_j": energy.get("total_energy_joules"), "counted": True, "status": "measured"}
-        text = "Its energy includes the warm-up calls, so it reads too high by their share."
+        text = "The energy in this file includes the warm-up calls, so the energy per call is too high."
         notes.append(warning("energy_includes_warm_up", text))
     else:
         row |= {"counted": False, "status": "unavailable", "reason": energy.get("reason") or "It was not measured."}

@@ -104,7 +104,7 @@ def feeds_for(session: Session, inputs: object, notes: list[Note]) -> Feeds:
             value = value.detach().cpu().numpy() if is_tensor(value) else value
             feeds[name] = np.asarray(value, dtype) if dtype else value
         elif dtype is None or element == "string":
-            raise ArgumentError(f"Input {name!r} is a {entry.type}, which cannot be made up. Give it in inputs.")
+            raise ArgumentError(f"greenprof cannot generate input {name!r}, a {entry.type}. Pass it in `inputs`.")
         elif np.issubdtype(dtype, np.floating):
             feeds[name] = np.asarray(generator.standard_normal(binding.shapes[name] or ()), dtype)
         else:

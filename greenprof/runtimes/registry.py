@@ -17,5 +17,6 @@ def runtime_for(model: object, inputs: object, device: str | None = None) -> Run
         if kind.accepts(model):
             return kind(model, inputs, device)
     raise ArgumentError(
-        f"Cannot benchmark a {type(model).__name__}. Give a function, a module, an .onnx file or a session."
+        f"greenprof cannot run a {type(model).__name__}. "
+        "Give a function, a torch module, an .onnx file or an ONNX Runtime session."
     )

@@ -79,7 +79,7 @@ def test_memory_that_the_allocator_kept_from_warm_up_still_shows():
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (3, {}, "Cannot benchmark"),
+        (3, {}, "cannot run"),
         (int, {"iterations": 0}, "iterations"),
         (int, {"seconds": -1}, "seconds"),
         (nn.ReLU(), {"device": "nowhere"}, "cannot use the device"),

@@ -11,7 +11,6 @@ from torch import nn
 
 import greenprof as gp
 from greenprof import clocks
-from greenprof.sweeps import runners
 from greenprof.views.pages import page_of
 from tests.support.basics import HOSTILE
 from tests.support.onnx_models import onnx_model, saved, weight
@@ -171,22 +170,3 @@ def test_a_sweep_is_saved_and_reported_with_its_values_as_text(tmp_path):
     assert loaded.table.equals(result.table) and list(loaded.table.tag[:2]) == [HOSTILE, "torch.float16"]
     assert "<b>x</b>" not in gp.report([loaded], tmp_path / "report.html").read_text()
     assert loaded.to_csv().startswith("ms,tag,status")
-
-
-@pytest.fixture
-def cluster(monkeypatch):
-    """A scheduler with three worker processes, on two loopback addresses that stand for two hosts."""
-    from distributed import Client, Nanny, Scheduler, SpecCluster
-
-    monkeypatch.setattr(runners, "HOST_LOST_S", 1.0)
-    scheduler = {
-        "cls": Scheduler,
-        "options": {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"},
-    }
-    workers = {
-        n: {"cls": Nanny, "options": {"host": host, "nthreads": 2, "dashboard_address": f"{host}:0"}}
-        for n, host in enumerate(["127.0.0.1", "127.0.0.1", "127.0.0.2"])
-    }
-    with SpecCluster(workers, scheduler) as made, Client(made) as client:
-        client.wait_for_workers(3)
-        yield client
