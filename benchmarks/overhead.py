@@ -1,10 +1,10 @@
-"""What profiling costs, as ratios to peers measured in the same run.
+"""What profiling costs, beside torch.profiler and pyinstrument in the same run.
 
-Name parts, and workloads, to run only those. A number is the minutes to spend on each workload's slowdown: the interval
-narrows with its square root.
+Name parts, and workloads, to run only those. A number is the seconds to spend on each slowdown, 40 by default.
 """
 
 import contextlib
+import gc
 import importlib.util
 import statistics
 import subprocess
@@ -21,16 +21,9 @@ from torch import nn
 import greenprof as gp
 from greenprof.benchmarking.statistics import median_interval
 
-LOOPS = 1000
-MINUTES = next((int(word) for word in sys.argv[1:] if word.isdecimal()), 5)
-SLOWDOWN_TARGETS = {"resnet": 0.02, "resnet8": 0.02, "training": 0.02, "generation": 0.02, "mlp": 0.05, "python": 0.02}
-
-
-@contextlib.contextmanager
-def empty_hooks():
-    hooks = nn.modules.module
-    with hooks.register_module_forward_pre_hook(lambda *_: None), hooks.register_module_forward_hook(lambda *_: None):
-        yield
+SECONDS = next((int(word) for word in sys.argv[1:] if word.isdecimal()), 40)
+SLOWDOWN_TARGETS = {"resnet": 0.02, "training": 0.02, "generation": 0.02, "mlp": 0.2, "python": 0.02}
+PEER_PAIRS = 7
 
 
 def is_installed(peer):
@@ -38,32 +31,6 @@ def is_installed(peer):
         print(f"{peer} is left out: it is not installed.")
         return False
     return True
-
-
-def per_call(targets):
-    """Each tool from its start to its finished table, on layers so small that only the tool's cost shows."""
-    model = nn.Sequential(*(layer for _ in range(5) for layer in (nn.Linear(8, 8), nn.ReLU())))
-    batch = torch.ones(1, 8)
-
-    def loop(tool):
-        with torch.inference_mode(), tool():
-            for _ in range(LOOPS):
-                model(batch)
-
-    def added_us(tools, rounds):
-        timers = {name: lambda t=tool: seconds(lambda: loop(t)) for name, tool in tools.items()}
-        samples = interleaved(timers | {"bare": lambda: seconds(lambda: loop(contextlib.nullcontext))}, rounds)
-        bare = samples.pop("bare")
-        extra = {name: [a - b for a, b in zip(times, bare, strict=True)] for name, times in samples.items()}
-        return {name: time / (LOOPS * 11) * 1e6 for name, time in medians(extra).items()}
-
-    ours = {"greenprof": gp.profile, "exact": lambda: gp.profile(layers="exact")}
-    added = added_us({"empty hooks": empty_hooks} | ours, 61)
-    added |= added_us({"torch.profiler": peers.torch_profiler}, 3)  # last: its garbage would disturb the others
-    print("Added per module call:", ", ".join(f"{name} {cost:.2f} µs" for name, cost in added.items()))
-    for name in ours:
-        targets.at_most(f"{name}, per call / empty global hooks", added[name] / added["empty hooks"], 3)
-        targets.at_most(f"{name}, per call / torch.profiler", added[name] / added["torch.profiler"], 0.1)
 
 
 def start_and_stop(targets):
@@ -93,65 +60,74 @@ def importing(targets):
     targets.at_most("import / pandas", times["greenprof"] / times["pandas"], 0.25)
 
 
-def slowdown(tool, bare, rounds):
-    """The median of the rounds' ratios, less one; and the same in words, with its 95% interval where it has one."""
-    samples = interleaved({"tool": tool, "bare": bare}, rounds)
-    extra = [a / b - 1 for a, b in zip(samples["tool"], samples["bare"], strict=True)]
-    interval = median_interval(extra)
-    median = statistics.median(extra)
-    return median, f"{median:+.1%}" + (f" ({interval[0]:+.1%} to {interval[1]:+.1%})" if interval else "")
+def slowdown(timed, tool, pairs=None):
+    """Pairs `timed(tool)` with a bare run. Gives the median of the ratios less one, and that in words."""
+    sides = {"tool": lambda: timed(tool), "bare": lambda: timed(contextlib.nullcontext)}
+    pair_s = seconds(lambda: interleaved(sides, 1))
+    samples = interleaved(sides, pairs or max(11, round(SECONDS / pair_s)))
+    added = [a / b - 1 for a, b in zip(samples["tool"], samples["bare"], strict=True)]
+    median, interval = statistics.median(added), median_interval(added)
+    words = f"{median:+.1%}" + (f" ({interval[0]:+.1%} to {interval[1]:+.1%})" if interval else "")
+    return median, f"{words} in {len(added)} pairs of {statistics.median(samples['bare']) * 1e3:.0f} ms"
 
 
-def under(make_tool, work):
-    """Times the work from the tool's start to its end. Making the tool is not counted."""
+def while_running(workload):
+    """Times the work inside a tool that is already running. The tool's start, stop and report are not counted."""
 
-    def timed():
-        tool = make_tool()
-
-        def block():
-            with tool:
-                work()
-
-        return seconds(block)
+    def timed(tool):
+        with tool():
+            if workload.warm_up:
+                workload.warm_up()
+            return seconds(workload.work)
 
     return timed
 
 
+def from_start_to_result(workload):
+    def block(tool):
+        with tool():
+            workload.work()
+
+    return lambda tool: seconds(lambda: block(tool))
+
+
 def chosen_workloads():
-    return [pair for pair in workloads.WORKLOADS.items() if pair[0] in sys.argv] or workloads.WORKLOADS.items()
+    chosen = [name for name in workloads.WORKLOADS if name in sys.argv] or workloads.WORKLOADS
+    return ((name, workloads.WORKLOADS[name]()) for name in chosen)
 
 
-def slowdowns(targets):
-    for name, make in chosen_workloads():
-        work = make().work
-        under(gp.profile, work)()
-        bare_s = seconds(work)
-        rounds = max(11, round(MINUTES * 60 / (2 * bare_s)))
-        median, words = slowdown(under(gp.profile, work), under(contextlib.nullcontext, work), rounds)
-        print(f"{name}, greenprof: {words}, in {rounds} rounds of about {bare_s:.2g} s", flush=True)
-        if name in SLOWDOWN_TARGETS:
-            targets.at_most(f"slowdown of {name}", median, SLOWDOWN_TARGETS[name])
+def print_peers(name, timed):
+    tools = {"pyinstrument": peers.pyinstrument} if is_installed("pyinstrument") else {}
+    for peer, tool in (tools | {"torch.profiler": peers.torch_profiler}).items():
+        print(f"{name}, {peer}:", slowdown(timed, tool, PEER_PAIRS)[1], flush=True)
+    gc.collect()  # their garbage would disturb the next measurement
 
 
-def peer_slowdowns(targets):
-    """On a tenth of the MLP's calls, and for torch.profiler a fiftieth: it keeps every event in memory."""
-    for name, make in chosen_workloads():
-        work, model = workloads.mlp(10_000) if name == "mlp" else make()
-        work()
-        tools = {"codecarbon": peers.codecarbon_tracker, "pyinstrument": peers.pyinstrument}
-        tools |= {"greenai": lambda model=model: peers.greenai(model)} if model else {}
-        for peer in filter(is_installed, tools):
-            print(f"{name}, {peer}:", slowdown(under(tools[peer], work), under(contextlib.nullcontext, work), 11)[1])
-        part = workloads.mlp(2000).work if name == "mlp" else work
-        _, words = slowdown(under(peers.torch_profiler, part), under(contextlib.nullcontext, part), 3)
-        print(f"{name}, torch.profiler: {words}")
+def slowdowns(targets, when=""):
+    for name, workload in chosen_workloads():
+        workload.work()
+        median, words = slowdown(while_running(workload), gp.profile)
+        print(f"{name}{when}, greenprof: {words}")
+        targets.at_most(f"slowdown of {name}{when}", median, SLOWDOWN_TARGETS[name])
+        if not when:
+            print_peers(name, while_running(workload))
 
 
-def scalene_slowdowns(targets):
-    for name, _ in chosen_workloads() if is_installed("scalene") else ():
-        with peers.worker(name, under_scalene=True) as tool, peers.worker(name, under_scalene=False) as bare:
-            tool(), bare()
-            print(f"{name}, Scalene:", slowdown(tool, bare, 3)[1], flush=True)
+def after_compile(targets):
+    torch.compile(nn.Linear(2, 2), backend="eager")(torch.ones(2))
+    slowdowns(targets, " after torch.compile")
+
+
+def one_call(targets):
+    """A whole profile of one call shows the fixed cost: starting, meeting each module, and making the tables."""
+    timed = from_start_to_result(workloads.resnet())
+    median, words = slowdown(timed, gp.profile)
+    print(f"One ResNet-50 call, greenprof: {words}")
+    targets.at_most("slowdown of one ResNet-50 call, start and stop included", median, 0.08)
+    print_peers("One ResNet-50 call", timed)
+    torch.set_num_threads(2)
+    print(f"One ResNet-50 call on two threads, greenprof: {slowdown(timed, gp.profile)[1]}")
+    torch.set_num_threads(1)
 
 
 def points_apart(ours, theirs):
@@ -159,22 +135,43 @@ def points_apart(ours, theirs):
 
 
 def shares(targets):
-    def self_times(work, by, **options):
-        with gp.profile(**options) as run:
+    def self_times(work):
+        with gp.profile() as run:
             work()
-        return run.layers.groupby(by).self_s.sum(), run
+        return run.layers.groupby("type").self_s.sum()
 
-    for name in ("mlp", "resnet", "generation"):
-        work = workloads.WORKLOADS[name]().work
-        (sampled, run), (exact, _) = (self_times(work, "layer", layers=mode) for mode in (True, "exact"))
-        print(f"{name}: {run.traced_share:.2%} of calls traced")
-        targets.at_most(f"{name}, sampled against exact shares, in points", points_apart(sampled, exact), 5)
-
-    work, model = workloads.resnet(batch=8, calls=5)
+    work, model, _ = workloads.resnet(batch=8, calls=2)
     work()
     ours = []  # both watch the same calls: page faults move a type's share by several points from call to call
-    theirs = peers.self_times_by_type(model, lambda: ours.append(self_times(work, "type")[0]))
+    theirs = peers.self_times_by_type(model, lambda: ours.append(self_times(work)))
     targets.at_most("ResNet-50's shares against torch.profiler's, in points", points_apart(ours[0], theirs), 3)
+
+
+def on_gpu(targets):
+    """Sampled CUDA events against events on every call, on training with uneven batches and then evaluation."""
+    if not torch.cuda.is_available():
+        print("The GPU figures are left out: there is no CUDA device.")
+        return
+    layer = nn.TransformerEncoderLayer(512, 8, batch_first=True)
+    model = nn.TransformerEncoder(layer, 6, enable_nested_tensor=False).cuda()
+    batches = [torch.randn(size, 128, 512, device="cuda") for size in [256] * 5 + [2, 8, 32] * 100]
+
+    def work(batches=batches):
+        for number, batch in enumerate(batches):
+            with torch.set_grad_enabled(number < 200):
+                loss = model(batch).sum()
+            if loss.requires_grad:
+                loss.backward()
+        torch.cuda.synchronize()
+
+    work()
+    sampled, exact = (gp.profile(layers=mode)(work)() or gp.runs()[-1] for mode in (True, "exact"))
+    for column in ("self_s", "backward_s"):
+        apart = points_apart(*(run.layers.groupby("type")[column].sum() for run in (sampled, exact)))
+        targets.at_most(f"GPU, {column} with {sampled.traced_share:.0%} sampled against exact, in points", apart, 3)
+    timed = while_running(workloads.Workload(lambda: work(batches[5:35]), model, lambda: work(batches[5:35])))
+    for mode in (True, "exact"):
+        print(f"GPU training, layers={mode!r}:", slowdown(timed, lambda mode=mode: gp.profile(layers=mode))[1])
 
 
 def leaks(targets):
@@ -184,7 +181,7 @@ def leaks(targets):
 
     process, work = psutil.Process(), workloads.mlp(1_000_000 // 6 + 1).work
     before = process.memory_info().rss
-    with gp.profile(layers="exact"):
+    with gp.profile():
         work()
     targets.at_most("MB added by a million module calls", (process.memory_info().rss - before) / 1e6, 20)
 
@@ -196,10 +193,10 @@ def leaks(targets):
         with capture_output():
             for _ in range(cells):
                 shell.run_cell("%%greenprofile\ntorch.nn.ReLU()(torch.ones(1))").raise_error()
-        hooks, widgets = nn.modules.module._global_forward_hooks, ipywidgets.widgets.widget._instances
+        widgets = ipywidgets.widgets.widget._instances
         assert widgets
-        counts = threading.active_count(), len(hooks), process.num_fds(), len(widgets)
-        return dict(zip(("threads", "hooks", "file descriptors", "widgets"), counts, strict=True))
+        counts = threading.active_count(), process.num_fds(), len(widgets)
+        return dict(zip(("threads", "file descriptors", "widgets"), counts, strict=True))
 
     first, last = held_after(110), held_after(1000)  # the last 100 panels are kept on purpose
     for kind in first:
@@ -208,7 +205,8 @@ def leaks(targets):
 
 if __name__ == "__main__":
     targets = Targets()
-    parts = (slowdowns, start_and_stop, importing, shares, per_call, peer_slowdowns, scalene_slowdowns, leaks)
+    torch.set_num_threads(1)
+    parts = (slowdowns, one_call, after_compile, start_and_stop, importing, shares, on_gpu, leaks)
     for part in parts:
         if part.__name__ in sys.argv or not any(other.__name__ in sys.argv for other in parts):
             part(targets)

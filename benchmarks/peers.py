@@ -1,14 +1,9 @@
 """Other profilers, each as a context manager that ends with its result in hand."""
 
 import contextlib
-import subprocess
-import sys
-import tempfile
 from collections import Counter
-from pathlib import Path
 
 import pandas as pd
-import psutil
 import torch
 
 
@@ -48,37 +43,3 @@ def codecarbon_tracker():
     from codecarbon import OfflineEmissionsTracker
 
     return OfflineEmissionsTracker(country_iso_code="DEU", output_methods=[], log_level="critical")
-
-
-@contextlib.contextmanager
-def greenai(model):
-    """Its own entry point calls the model itself, so its hooks are set here as it sets them."""
-    from greenai.profiling.layer_profiler import HookRecorder
-
-    recorder = HookRecorder(device="cpu")
-    with contextlib.ExitStack() as hooks:
-        for name, module in model.named_modules():
-            if name and not list(module.children()):
-                hooks.enter_context(module.register_forward_pre_hook(recorder.pre_hook(name)))
-                hooks.enter_context(module.register_forward_hook(recorder.forward_hook(name)))
-        yield
-
-
-@contextlib.contextmanager
-def worker(workload, *, under_scalene):
-    """Scalene must start the process, so it is paired with a plain process. Yields a function that times the work."""
-    script = Path(__file__).with_name("workloads.py")
-    with tempfile.TemporaryDirectory() as folder:
-        scalene = ["-m", "scalene", "run", "--cpu-only", "-o", f"{folder}/profile.json", script, "---"]
-        command = [sys.executable, *(scalene if under_scalene else [script]), workload]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-
-            def timed():
-                print(file=process.stdin, flush=True)
-                return next(float(line.split()[1]) for line in process.stdout if line.startswith("seconds"))
-
-            try:
-                yield timed
-            finally:  # its report is not timed, and can take minutes
-                for running in (*psutil.Process(process.pid).children(recursive=True), process):
-                    running.kill()

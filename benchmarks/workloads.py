@@ -1,17 +1,16 @@
-"""The work that overhead is measured on. Run with a workload's name, it times that work once per line of input."""
+"""The work that overhead is measured on. Each piece is short, so that many pairs of it fit in a minute."""
 
-import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from harness import seconds
 from torch import nn
 
 
 class Workload(NamedTuple):
     work: Callable[[], object]
     model: nn.Module | None = None
+    warm_up: Callable[[], object] | None = None  # a short call that meets the same layers
 
 
 def pretrained(kind, name):
@@ -22,17 +21,18 @@ def pretrained(kind, name):
     return getattr(transformers, kind).from_pretrained(name)
 
 
-def resnet(batch=1, calls=20):
+def resnet(batch=1, calls=1):
     model = pretrained("AutoModelForImageClassification", "microsoft/resnet-50").eval()
     images = torch.randn(batch, 3, 224, 224)
-    return Workload(torch.inference_mode()(lambda: [model(images) for _ in range(calls)]), model)
+    work = torch.inference_mode()(lambda: [model(images) for _ in range(calls)])
+    return Workload(work, model, torch.inference_mode()(lambda: model(images)))
 
 
 def training_step():
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     model = pretrained("AutoModelForSequenceClassification", name).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-7)
-    tokens, labels = torch.randint(1000, 9000, (8, 128)), torch.tensor([0, 1] * 4)
+    tokens, labels = torch.randint(1000, 9000, (2, 64)), torch.tensor([0, 1])
 
     def step():
         model(tokens, labels=labels).loss.backward()
@@ -44,11 +44,14 @@ def training_step():
 
 def generation():
     model, prompt = pretrained("AutoModelForCausalLM", "distilbert/distilgpt2").eval(), torch.arange(100, 108)[None]
-    options = {"min_new_tokens": 64, "max_new_tokens": 64, "do_sample": False, "pad_token_id": 0}
-    return Workload(lambda: model.generate(prompt, **options), model)
+
+    def generate(tokens):
+        return model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, pad_token_id=0)
+
+    return Workload(lambda: generate(4), model, lambda: generate(1))
 
 
-def mlp(calls=100_000):
+def mlp(calls=1000):
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     batch = torch.randn(1, 64)
 
@@ -57,29 +60,22 @@ def mlp(calls=100_000):
         for _ in range(calls):
             model(batch)
 
-    return Workload(loop, model)
+    return Workload(loop, model, loop)
 
 
 def python_loop():
     def loop():
         total = 0
-        for number in range(10_000_000):
+        for number in range(1_000_000):
             total += number % 7
 
-    return Workload(loop)
+    return Workload(loop, None, loop)
 
 
 WORKLOADS = {
     "resnet": resnet,
-    "resnet8": lambda: resnet(batch=8, calls=5),
-    "resnet1": lambda: resnet(calls=1),  # shows the fixed cost, which a longer run spreads out
     "training": training_step,
     "generation": generation,
     "mlp": mlp,
     "python": python_loop,
 }
-
-if __name__ == "__main__":
-    work = (mlp(2000) if sys.argv[1] == "mlp" else WORKLOADS[sys.argv[1]]()).work  # Scalene runs torch.profiler too
-    for _ in sys.stdin:
-        print("seconds", seconds(work), flush=True)

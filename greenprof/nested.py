@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, TypeVar, cast
 
+from greenprof import torch_compat
+
 if TYPE_CHECKING:
     import torch
 
@@ -151,7 +153,7 @@ def _object_with(original: object, names: list[str], items: list[object]) -> obj
 
 def _registered_parts(value: object) -> Parts | None:
     """Libraries tell torch how to look inside their own containers."""
-    registry = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {})
+    registry = torch_compat.PYTREE_NODES.get({})
     if (entry := registry.get(type(value))) is None:
         return None
     items, context = entry.flatten_fn(value)

@@ -9,6 +9,7 @@ from tests.fakes.clock import SimulatedClock
 from tests.fakes.nvml import FakeNvml, build
 from tests.fakes.powercap import Powercap
 from tests.support.basics import program
+from tests.support.simulated_work import WorkClock
 
 # On busy cores, OpenMP threads that spin make every torch operator last a scheduler's slice, however small it is.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -26,6 +27,13 @@ def pytest_collection_modifyitems(items):
 def clock(monkeypatch):
     """Meters, timers and fake sensors all run on this clock, so a busy machine cannot change what they read."""
     monkeypatch.setattr(clocks, "current", simulated := SimulatedClock())
+    return simulated
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """A clock that only the test's own work moves, so that layer times and phases are exact."""
+    monkeypatch.setattr(clocks, "current", simulated := WorkClock())
     return simulated
 
 

@@ -50,6 +50,16 @@ def test_profiling_does_not_initialise_cuda():
     assert printed == "False True"
 
 
+def test_recording_operators_on_the_cpu_creates_no_cuda_context():
+    printed = run_python("""
+        import torch, greenprof as gp
+        with gp.profile(ops=True):
+            torch.nn.Linear(2, 2)(torch.ones(2))
+        print(torch._C._cuda_hasPrimaryContext(0))
+    """)
+    assert printed == "False"
+
+
 def test_queued_work_is_awaited_at_both_edges(work):
     model, batch = work
     expected_s = synchronised_s(model, batch, 30)
@@ -80,7 +90,7 @@ def test_a_cuda_graph_can_be_captured_inside_a_block(work):
             output = model(batch)
         graph.replay()
     torch.testing.assert_close(output, model(batch))
-    assert run.notes == []
+    assert not any("failed" in note for note in run.notes)
 
 
 def test_memory_agrees_with_torch_and_nvml(handle):

@@ -13,7 +13,7 @@ from greenprof.benchmarking.timer import Timer
 from greenprof.energy import update_periods
 from greenprof.energy.idle import IdlePowers
 from greenprof.energy.update_periods import UpdatePeriods
-from greenprof.profiling.window import EnergyOptions, Window
+from greenprof.profiling.window import EnergyOptions, open_window
 from greenprof.results.records.usage import Usage
 
 _LONGEST_REST_S = 0.4
@@ -56,11 +56,9 @@ def usage_during(
     gc.collect(1)
     if sys.platform == "linux":  # the allocator keeps what earlier calls freed, which would hide what a call needs
         getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
-    window = Window(timer.clock, EnergyOptions(options.estimate, idle_w, periods.observed) if options.energy else None)
-    try:
+    energy = EnergyOptions(options.estimate, idle_w, periods.observed) if options.energy else None
+    with open_window(timer.clock, energy) as window:
         calls = make_calls()
-    finally:
-        window.stop()
     return RepeatedUsage(window.usage(), calls)
 
 

@@ -38,14 +38,21 @@ def warnings(results: Mapping[str, Comparable]) -> list[Note]:
         if isinstance(result, Analysis) and not result.complete:
             text = f"The analysis of {name} is incomplete, so its counts are lower bounds."
             notes.append(warning("analysis_incomplete", text))
+        if not isinstance(result, Analysis) and any(row.time_source == "sampled" for row in result.records.layers):
+            text = f"The layer times of {name} are sampled, so a small change in a layer may be sampling error."
+            notes.append(warning("layer_times_sampled", text))
     return notes
 
 
 def layer_changes(name: str, baseline: Comparable, result: Comparable) -> list[LayerChange]:
     """Layers are matched by path. The largest change comes first."""
-    metric = "flops" if isinstance(result, Analysis) else "self_s"
+    rows = [row for one in (baseline, result) if not isinstance(one, Analysis) for row in one.records.layers]
+    has_backward = any(row.backward_s for row in rows)
+    metric = "flops" if isinstance(result, Analysis) else "time_s" if has_backward else "self_s"
+    is_sampled = any(row.time_source == "sampled" for row in rows)
+    source = "counted" if metric == "flops" else "sampled" if is_sampled else "measured"
     before, after = _by_path(baseline), _by_path(result)
-    if not before.keys() & after.keys() and metric == "self_s":
+    if not before.keys() & after.keys() and metric != "flops":
         return []
     changes = []
     for path in before | after:
@@ -53,7 +60,16 @@ def layer_changes(name: str, baseline: Comparable, result: Comparable) -> list[L
         kind = f"{old_type} → {new_type}" if old_type and new_type and old_type != new_type else old_type or new_type
         change = (new or 0.0) - (old or 0.0)
         changes.append(
-            LayerChange(name=name, layer=path, type=kind, metric=metric, baseline_value=old, value=new, change=change)
+            LayerChange(
+                name=name,
+                layer=path,
+                type=kind,
+                metric=metric,
+                baseline_value=old,
+                value=new,
+                change=change,
+                source=source,
+            )
         )
     return sorted(changes, key=lambda row: -abs(row.change))
 
@@ -68,14 +84,14 @@ def _work_of(result: Comparable) -> str | None:
 
 
 def _by_path(result: Comparable) -> dict[str, tuple[str, float]]:
-    """Each path's type, and its FLOPs in an analysis or else its self time."""
+    """Each path's type, and its FLOPs in an analysis or else its own time, forward and backward."""
     if isinstance(result, Analysis):
         entries = [(node.layer, node.op, float(node.flops or 0)) for node in result.records.layers]
     else:
         # Variables' names differ between variants, so several models are told apart by their order.
         models = list(dict.fromkeys(row.model for row in result.records.layers))
         prefixes = {model: f"model {number}: " if number > 1 else "" for number, model in enumerate(models, 1)}
-        entries = [(prefixes[row.model] + row.layer, row.type, row.self_s) for row in result.records.layers]
+        entries = [(prefixes[row.model] + row.layer, row.type, row.time_s) for row in result.records.layers]
     found: dict[str, tuple[str, float]] = {}
     for path, kind, value in entries:
         first_kind, so_far = found.get(path, (kind, 0.0))

@@ -12,7 +12,7 @@ from greenprof.benchmarking.workload import Workload
 from greenprof.clocks import Clock
 from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.errors import describe
-from greenprof.profiling.window import EnergyOptions, Window
+from greenprof.profiling.window import EnergyOptions, open_window
 from greenprof.results.records.energy import EnergyUse, sensors_in
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import warning
@@ -38,12 +38,12 @@ def measure(
 ) -> tuple[Sequence[LayerRow], float | None]:
     """The table's rows with their energies, and the sum of those. The slowest layers are measured first."""
     notes, now = workload.runtime.notes, workload.clock.now
-    if table.row_of is None or not whole.energy_j or periods.slowest_s is None:
-        cause = "no sensor gave a reading" if table.row_of else "only torch modules can be repeated on their own"
+    if table.trace is None or not whole.energy_j or periods.slowest_s is None:
+        cause = "no sensor gave a reading" if table.trace else "only torch modules can be repeated on their own"
         notes.append(warning(_MISSING, f"Energy by layer was not measured, because {cause}."))
         return table.rows, None
     give_up_at = now() + budget_s
-    recorder = LeafRecorder(table.row_of)
+    recorder = LeafRecorder(table.trace.row_of)
     with contextlib.closing(recorder), workload.calling():
         workload.renew_inputs()
         workload.call()
@@ -72,11 +72,8 @@ def _replayed(call: LeafCall, workload: Workload, window_s: float, periods: Upda
     with sys.modules["torch"].no_grad(), workload.calling(), call.replaying() as replay:
         settling_s = max(periods.slowest_s or 0.0, _BURST_S)  # power takes a moment to follow the work
         count, elapsed_s = _repeated(replay, 1, settling_s, clock)
-        window = Window(clock, EnergyOptions(estimate=False, steady_periods=periods.observed))
-        try:
+        with open_window(clock, EnergyOptions(estimate=False, steady_periods=periods.observed)) as window:
             count, _ = _repeated(replay, max(1, int(_BURST_S * count / elapsed_s)), window_s, clock)
-        finally:
-            window.stop()
     usage = window.usage()
     if usage.energy.energy_j is None or sensors_in(usage.energy.domains) != sensors_in(whole.domains):
         raise RuntimeError("not every sensor gave a reading")

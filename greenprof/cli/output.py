@@ -79,7 +79,21 @@ def _all_layers(result: Result) -> str:
     from greenprof.views.page import Grid, known_columns
 
     layers = plain_rows(result, "layers")
-    rows = layer_blocks.labelled(layers, getattr(result, "traced_call_s", None) or sum(row["self_s"] for row in layers))
-    wanted = ["name", "type", "calls", "self_s", "share", "energy_per_call_j", "params", "macs", "output_shape"]
+    rows = layer_blocks.labelled(
+        layers,
+        getattr(result, "traced_call_s", None) or sum(row["self_s"] + (row["backward_s"] or 0) for row in layers),
+    )
+    wanted = [
+        "name",
+        "type",
+        "calls",
+        "self_s",
+        "backward_s",
+        "share",
+        "energy_per_call_j",
+        "params",
+        "macs",
+        "output_shape",
+    ]
     columns = known_columns(wanted, rows)
     return text.table(Grid("All layers", columns, rows, {"name": "Layer"})) if rows else "There are no layers."

@@ -9,7 +9,7 @@ from pathlib import Path
 from greenprof.errors import FileError
 from greenprof.profiling.recording import ProfileOptions, Recording
 from greenprof.results.run import Run
-from greenprof.tracing.lines import Source
+from greenprof.tracing.source import Source
 
 
 def profile(script: Path, arguments: list[str], *, layers: bool, energy: bool) -> tuple[Run, int]:
@@ -17,8 +17,9 @@ def profile(script: Path, arguments: list[str], *, layers: bool, energy: bool) -
         raise FileError(f"{script} is not a file.")
     sys.argv, sys.path[0], folder = [str(script), *arguments], str(script.resolve().parent), os.getcwd()
     path, failure = str(script.absolute()), None
-    recording = Recording(script.name, ProfileOptions(layers=layers, energy=energy), source=Source.of_file(path))
+    recording = Recording(script.name, ProfileOptions(layers=layers, energy=energy))
     try:
+        recording.start(source=Source.of_file(path))
         runpy.run_path(path, run_name="__main__")
     except BaseException as error:
         failure = error

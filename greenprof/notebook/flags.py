@@ -12,7 +12,7 @@ from IPython.core.error import UsageError
 
 from greenprof.profiling.recording import ProfileOptions
 
-_FLAGS = "[-o VARIABLE] [--no-layers] [--no-energy] [--ops] [--idle] [--quiet]"
+_FLAGS = "[-o VARIABLE] [--exact] [--no-layers] [--no-energy] [--ops] [--idle] [--quiet]"
 USAGE = f"%%greenprofile [NAME] {_FLAGS}\n       %greenprofile {_FLAGS} STATEMENT"
 _LEADING_FLAGS = re.compile(r"(?:\s*(?:-o\s+\S+|--[a-z][\w=-]*|-[a-z](?=\s+\w))(?=\s|$))*")
 
@@ -33,7 +33,7 @@ class _Parser(argparse.ArgumentParser):
 _parser = _Parser(usage=USAGE.replace("%", "%%"), add_help=False, allow_abbrev=False)
 _parser.add_argument("name", nargs="*")
 _parser.add_argument("-o", dest="variable")
-for _switch in ("--no-layers", "--no-energy", "--ops", "--idle", "--quiet"):
+for _switch in ("--exact", "--no-layers", "--no-energy", "--ops", "--idle", "--quiet"):
     _parser.add_argument(_switch, action="store_true")
 
 
@@ -43,8 +43,15 @@ def parse(line: str) -> Flags:
         _parser.error(f"-o needs a variable's name, not {given.variable!r}")
     if given.idle and given.no_energy:
         _parser.error("--idle measures energy, so it cannot go with --no-energy")
+    if given.exact and given.no_layers:
+        _parser.error("--exact times layers, so it cannot go with --no-layers")
     name = " ".join(map(_unquoted, given.name))
-    options = ProfileOptions(layers=not given.no_layers, energy=not given.no_energy, ops=given.ops, idle=given.idle)
+    options = ProfileOptions(
+        layers="exact" if given.exact else not given.no_layers,
+        energy=not given.no_energy,
+        ops=given.ops,
+        idle=given.idle,
+    )
     return Flags(name or None, given.variable, given.quiet, options)
 
 

@@ -12,16 +12,19 @@ from IPython.core.error import UsageError
 from IPython.core.magic import needs_local_scope, no_var_expand
 
 from greenprof.errors import GreenprofError
+from greenprof.interrupts import HeldInterrupts
 from greenprof.notebook import flags
 from greenprof.notebook.journal import Journal, notebook_path
 from greenprof.notebook.live_line import LiveLine
 from greenprof.notebook.rewriting import StopAfterBody, restore_header, rewrite_header
 from greenprof.profiling.recording import Recording
-from greenprof.tracing.lines import Source
+from greenprof.results.result import is_finished
+from greenprof.tracing.source import Source
+from greenprof.tracing.tracebacks import hide_this_frame
 from greenprof.views import display
 
 
-@dataclass
+@dataclass(eq=False)
 class _OpenProfile:
     depth: int
     flags: flags.Flags
@@ -72,8 +75,9 @@ class CellProfiler:
         if not self._open:
             self._stop_before_tracebacks()
         name = given.name or f"cell {len(self._shell.history_manager.input_hist_raw) - 1}"
-        recording = Recording(name, given.options, live.update if live else None, source)
+        recording = Recording(name, given.options)
         self._open.append(_OpenProfile(self._depth, given, live, recording, is_brief))
+        recording.start(live.update if live else None, source)
 
     def at(self, line: int) -> None:
         if self._open:
@@ -89,27 +93,31 @@ class CellProfiler:
     def greenprofile(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
         """Measure the time, memory and energy of a cell or a statement, down to the PyTorch layer.
 
-            %%greenprofile [NAME] [-o VARIABLE] [--no-layers] [--no-energy] [--ops] [--quiet]
-            %greenprofile [-o VARIABLE] [--no-layers] [--no-energy] [--ops] [--quiet] STATEMENT
+            %%greenprofile [NAME] [-o VARIABLE] [--exact] [--no-layers] [--no-energy] [--ops] [--idle] [--quiet]
+            %greenprofile [-o VARIABLE] [--exact] [--no-layers] [--no-energy] [--ops] [--idle] [--quiet] STATEMENT
 
         NAME          what greenprof.runs(NAME) finds the run by
         -o VARIABLE   store the run in this variable
+        --exact       on a GPU, time every layer in every call instead of a sample
         --no-layers   do not time torch modules
         --no-energy   do not read the energy sensors
         --ops         also record torch's operators, which is slow
+        --idle        first measure idle power for a second
         --quiet       show nothing
         """
         __tracebackhide__ = True
         # A cell comes this way only when it is not rewritten: under another magic, or from run_cell_magic.
         line, source = flags.split_statement(line) if cell is None else (line, cell)
         steps = self._compile(source)
-        self._begin(flags.parse(line), Source.of_file(steps[0].co_filename))
-        value = None
+        given, already_open, value = flags.parse(line), len(self._open), None
         try:
+            self._begin(given, Source.of_file(steps[0].co_filename))
             for code in steps:
                 value = eval(code, self._shell.user_global_ns, local_ns)
         except BaseException as error:
-            self._finish(error)
+            hide_this_frame(error)
+            if len(self._open) > already_open:
+                self._finish(error)
             raise
         self._finish(None)
         return None if source.rstrip().endswith(";") else value
@@ -186,20 +194,30 @@ class CellProfiler:
             self._finish(error)
 
     def _finish(self, error: BaseException | None) -> None:
-        profile = self._open.pop()
-        run = profile.recording.finish(error)
+        profile = self._open[-1]
+        try:
+            run = profile.recording.finish(error)
+        finally:
+            with HeldInterrupts():
+                self._close(profile, error)
+        if not is_finished(run):  # it was interrupted before it began
+            return
+        if profile.is_brief:
+            display.show_briefly(run)
+        elif not profile.flags.is_quiet:
+            display.show(run)
+
+    def _close(self, profile: _OpenProfile, error: BaseException | None) -> None:
+        self._open.remove(profile)
+        run = profile.recording.finish(error)  # in case an interrupt cut the first attempt short
         if not self._open:
             del self._shell.showtraceback
             if self._own_showtraceback is not None:
                 self._shell.showtraceback = self._own_showtraceback
         if profile.live:
             profile.live.clear()
-        if profile.flags.variable:
+        if profile.flags.variable and is_finished(run):
             self._shell.user_ns[profile.flags.variable] = run
-        if profile.is_brief:
-            display.show_briefly(run)
-        elif not profile.flags.is_quiet:
-            display.show(run)
 
 
 def _remove_if_there(registry: list[Any], item: Any) -> None:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Literal, TypeVar, cast, overload
@@ -12,9 +13,44 @@ from greenprof.arguments import check_name
 from greenprof.errors import ArgumentError
 from greenprof.profiling.recording import ProfileOptions, Recording
 from greenprof.results.run import Run
-from greenprof.tracing.lines import Source
+from greenprof.tracing.source import Source
+from greenprof.tracing.tracebacks import hide_this_frame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class _Entry:
+    """One pass through a block."""
+
+    def __init__(self) -> None:
+        self.recording: Recording | None = None
+        self.thread = threading.get_ident()
+        self.exit_watch: object = None
+
+    def abandon(self, _: object) -> None:
+        self.exit_watch = None
+        if self.recording:
+            self.recording.finish(KeyboardInterrupt())
+
+
+class _Exit:
+    """`__exit__` or `__aexit__`, as a new function for each `with` statement, which looks it up before it enters.
+
+    That ties each exit to its own entry, when tasks or generators share a profiler. And Python drops the function
+    when the statement is over, which ends the run even if an interrupt kept the exit from running.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, profiler: "Profiler | None", owner: type) -> Callable[..., Any]:
+        if profiler is None:  # as `contextlib.ExitStack` asks for it
+            return self._method
+        entry = _Entry()
+        leave = functools.partial(self._method, profiler, entry=entry)
+        entry.exit_watch = weakref.ref(leave, entry.abandon)
+        profiler._next.entry = weakref.ref(entry)
+        return leave
 
 
 class Profiler:
@@ -22,32 +58,62 @@ class Profiler:
 
     def __init__(self, name: str | None, options: ProfileOptions, source: Source | None = None) -> None:
         self._name, self._options, self._source = name, options, source
-        self._open: list[tuple[int, Recording]] = []
+        self._next = threading.local()
+        self._entered_by_hand: list[_Entry] = []
 
     def __enter__(self) -> Run:
         caller = sys._getframe(1)
         if caller.f_globals is globals() and caller.f_code.co_name == "__aenter__":
             caller = sys._getframe(2)
         source = self._source if caller.f_globals is globals() else Source.of_block(caller)
-        recording = Recording(self._name, self._options, source=source)
-        self._open.append((threading.get_ident(), recording))
+        expected = vars(self._next).pop("entry", None)
+        entry = expected and expected()
+        if entry is None:
+            self._entered_by_hand.append(entry := _Entry())
+        entry.recording = recording = Recording(self._name, self._options)
+        try:
+            recording.start(source=source)
+        except BaseException as error:
+            recording.finish(error)
+            if entry in self._entered_by_hand:
+                self._entered_by_hand.remove(entry)
+            raise
         return recording.run
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    def _leave(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+        entry: _Entry | None = None,
     ) -> None:
-        # A generator may be resumed, and so leave its block, in another thread.
-        entry = next((e for e in reversed(self._open) if e[0] == threading.get_ident()), self._open[-1])
-        self._open.remove(entry)
-        entry[1].finish(error)
+        if entry is None or entry.recording is None:
+            entry = self._latest_entry()
+        if entry and entry.recording:
+            entry.recording.finish(error)
+            entry.recording = entry.exit_watch = None
+
+    def _latest_entry(self) -> _Entry | None:
+        """A generator may be resumed, and so leave its block, in another thread."""
+        own = [entry for entry in self._entered_by_hand if entry.thread == threading.get_ident()]
+        if entry := next(reversed(own or self._entered_by_hand), None):
+            self._entered_by_hand.remove(entry)
+        return entry
 
     async def __aenter__(self) -> Run:
         return self.__enter__()
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    async def _leave_later(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+        entry: _Entry | None = None,
     ) -> None:
-        self.__exit__(kind, error, traceback)
+        self._leave(kind, error, traceback, entry)
+
+    __exit__ = _Exit(_leave)
+    __aexit__ = _Exit(_leave_later)
 
     def __call__(self, function: Function) -> Function:
         if not inspect.isroutine(function) and not isinstance(function, functools.partial):
@@ -59,16 +125,28 @@ class Profiler:
         block = functools.partial(Profiler, name, self._options, Source.of_function(function))
 
         def plain(*args: Any, **kwargs: Any) -> Any:
-            with block():
-                return function(*args, **kwargs)
+            try:
+                with block():
+                    return function(*args, **kwargs)
+            except BaseException as error:
+                hide_this_frame(error)
+                raise
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
-            with block():
-                return await function(*args, **kwargs)
+            try:
+                with block():
+                    return await function(*args, **kwargs)
+            except BaseException as error:
+                hide_this_frame(error)
+                raise
 
         def generator(*args: Any, **kwargs: Any) -> Any:
-            with block():
-                return (yield from function(*args, **kwargs))
+            try:
+                with block():
+                    return (yield from function(*args, **kwargs))
+            except BaseException as error:
+                hide_this_frame(error)
+                raise
 
         async def async_generator(*args: Any, **kwargs: Any) -> Any:
             with block():
@@ -125,7 +203,7 @@ def profile(
             model(batch)
 
     name: what `greenprof.runs(name)` finds the run by.
-    layers: time every `torch.nn.Module` that is called.
+    layers: count and time every call of a `torch.nn.Module`. On a GPU, "exact" times every layer in every call.
     energy: read the energy sensors.
     estimate: give a marked estimate for a CPU that no sensor covers.
     items: how many samples or tokens the block handles, for throughput and energy per item.

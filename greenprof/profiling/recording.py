@@ -1,6 +1,9 @@
 """One profile from its start to its `Run`."""
 
+import atexit
+import contextlib
 import itertools
+import mmap
 import os
 import time
 from collections.abc import Callable
@@ -11,16 +14,22 @@ from greenprof import clocks
 from greenprof.arguments import check_flag, check_idle, check_positive
 from greenprof.energy import idle
 from greenprof.errors import describe
+from greenprof.interrupts import HeldInterrupts
 from greenprof.profiling.window import EnergyOptions, Progress, Window
 from greenprof.results.history import remember
 from greenprof.results.metered import metered_fields, sampled_metrics
 from greenprof.results.records.layers import with_attributed_energy
 from greenprof.results.run import Run, RunRecords, RunStatus, finish_run, unfinished_run
+from greenprof.system import torch_devices
+from greenprof.tracing.gpu_timeline import GpuTimeline
 from greenprof.tracing.layers import LayerTracer
-from greenprof.tracing.lines import Source
 from greenprof.tracing.operators import OperatorTracer
+from greenprof.tracing.source import Source
+
+_RESERVE_BYTES = 32 << 20
 
 _numbers = itertools.count(1)
+_open: list["Recording"] = []
 
 
 @dataclass(frozen=True)
@@ -51,47 +60,75 @@ def _status_of(error: BaseException | None) -> RunStatus:
 
 
 class Recording:
-    """Starts measuring when made. `run` is filled in by `finish`."""
+    """Measures from `start` until `stop`. `finish` fills `run` in, and is safe to call at any time and again."""
 
-    def __init__(
-        self,
-        name: str | None,
-        options: ProfileOptions,
-        on_progress: Callable[[Progress], None] | None = None,
-        source: Source | None = None,
-    ) -> None:
-        self._clock = clock = clocks.current
-        idle_w = idle.measure(clock) if options.idle else None
-        self._entered_at = clock.now()
+    def __init__(self, name: str | None, options: ProfileOptions) -> None:
         self.run = unfinished_run(f"run {next(_numbers)}" if name is None else str(name))
-        self._options = options
-        self._pid = os.getpid()
+        self._options, self._clock, self._pid = options, clocks.current, os.getpid()
+        self._gpu = GpuTimeline(self._clock)
+        self._tracer: LayerTracer | None = None
+        self._operators: OperatorTracer | None = None
+        self._window: Window | None = None
         self._is_stopped = False
-        self._tracer = LayerTracer(exact=options.layers == "exact" or options.ops) if options.layers else None
-        self._operators = OperatorTracer(self._tracer.find if self._tracer else lambda _: None) if options.ops else None
-        try:
-            energy = EnergyOptions(options.estimate, idle_w) if options.energy else None
-            self._window = Window(clock, energy, on_progress, source)
-        except BaseException:
-            self._detach()
-            raise
+        self._reserve: mmap.mmap | None = None
+
+    def start(self, on_progress: Callable[[Progress], None] | None = None, source: Source | None = None) -> None:
+        """If an interrupt comes out of this, the caller must still call `finish`."""
+        options = self._options
+        idle_w = idle.measure(self._clock) if options.idle else None
+        self._entered_at = self._clock.now()
+        with contextlib.suppress(RuntimeError):  # the window waits again, and reports a failure
+            torch_devices.synchronize()  # this can be long, so it comes before interrupts are held
+        with HeldInterrupts():
+            _open.append(self)
+            with contextlib.suppress(OSError):
+                # Address space that is never touched. Giving it back leaves room to finish after a MemoryError.
+                self._reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
+            try:
+                self._attach()
+                energy = EnergyOptions(options.estimate, idle_w) if options.energy else None
+                self._window = Window(self._clock, energy, on_progress, source, self._gpu)
+            except BaseException:
+                self._detach()
+                raise
+            if self._tracer and self._window.lines:
+                self._tracer.on_gpu_work = self._window.lines.gpu_work
+
+    def _attach(self) -> None:
+        options = self._options
+        if options.layers:
+            self._tracer = LayerTracer(self._clock, self._gpu, is_exact=options.layers == "exact" or options.ops)
+        if options.ops:  # its wrapper goes inside the layer tracer's, which then knows the current layer
+            self._operators = OperatorTracer(self._tracer.current_site if self._tracer else None)
+            self._operators.attach()
+        if self._tracer:
+            self._tracer.attach()
 
     def statement_begins(self, line: int) -> None:
-        if self._window.lines:
-            self._window.lines.statement_begins(line)
+        if self._window and self._window.lines:
+            with self._window.failures.contained("Timing lines"):
+                self._window.lines.statement_begins(line)
 
     def stop(self) -> None:
         """End the measurement. Later calls do nothing."""
+        if self._reserve is not None:
+            self._reserve.close()
         if self._is_stopped or os.getpid() != self._pid:
             return
-        self._is_stopped = True
         try:
-            self._window.stop()
+            if self._window:
+                self._window.wait_for_gpus()
         finally:
-            self._detach()
+            with HeldInterrupts():
+                self._is_stopped = True
+                try:
+                    if self._window:
+                        self._window.stop()
+                finally:
+                    self._detach()
 
     def _detach(self) -> None:
-        for tracer in (self._operators, self._tracer):
+        for tracer in (self._tracer, self._operators):
             if tracer:
                 tracer.detach()
 
@@ -99,18 +136,22 @@ class Recording:
         if os.getpid() != self._pid:  # a forked child left the block; the run is its parent's
             return self.run
         self.stop()
-        finish_run(self.run, self._measured(error))
-        remember(self.run)
+        with HeldInterrupts():
+            if self in _open:
+                _open.remove(self)
+                if self._window:
+                    finish_run(self.run, self._measured(self._window, error))
+                    remember(self.run)
+                # Freeing these runs finalizers, in which Python would drop an interrupt.
+                self._window = self._tracer = self._operators = None
         return self.run
 
-    def _measured(self, error: BaseException | None) -> Run:
-        began_at, window, status = self._clock.now(), self._window, _status_of(error)
-        usage, operators = window.usage(), self._operators
-        trace = (
-            self._tracer.report(window.started_at, window.stopped_at, cut_short=status != "ok")
-            if self._tracer
-            else None
-        )
+    def _measured(self, window: Window, error: BaseException | None) -> Run:
+        began_at, status = self._clock.now(), _status_of(error)
+        with window.failures.contained("Reading the GPU's times"):  # the block may have left CUDA in an error state
+            self._gpu.read(wait=True)
+        trace = self._tracer.report(window.started_at, window.stopped_at) if self._tracer else None
+        usage, operators, lines = window.usage(), self._operators, window.lines
         phases = trace.phases if trace else {}
         energy_j = usage.energy.energy_j
         items = None if self._options.items is None else float(self._options.items)
@@ -118,14 +159,19 @@ class Recording:
         records = RunRecords(
             layers=with_attributed_energy(trace.rows, energy_j, usage.wall_s) if trace else (),
             spans=trace.spans if trace else (),
-            ops=operators.rows() if operators else (),
-            lines=window.lines.rows() if window.lines else (),
+            ops=operators.rows(trace.row_at if trace else lambda _: None) if operators else (),
+            lines=lines.rows() if lines else (),
             energy=usage.energy.domains,
             grid=usage.energy.grid,
             gpus=usage.gpus,
             timeline=usage.timeline,
             sampled_metrics=sampled_metrics(usage),
-            note_details=[*usage.notes, *(trace.notes if trace else ()), *(operators.notes if operators else ())],
+            note_details=[
+                *usage.notes,
+                *(trace.notes if trace else ()),
+                *(operators.notes if operators else ()),
+                *(lines.notes() if lines else ()),
+            ],
         )
         overhead_s = window.started_at - self._entered_at + window.sampler.cpu_s + (trace.overhead_s if trace else 0.0)
         return Run(
@@ -152,3 +198,10 @@ class Recording:
             records=records,
             **metered_fields(usage),
         )
+
+
+@atexit.register
+def _finish_before_exit() -> None:
+    """A generator that is still inside its block is closed later, when the threads that we wait for are frozen."""
+    for recording in _open[::-1]:
+        recording.finish(KeyboardInterrupt("Python exited inside the block"))

@@ -1,13 +1,15 @@
 """Measures one window of time: it starts and stops every reader, and gathers what they read into a `Usage`."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from greenprof.clocks import Clock
 from greenprof.energy.idle import IdlePowers
 from greenprof.energy.meter import EnergyMeter, Periods
 from greenprof.energy.report import energy_use
+from greenprof.interrupts import HeldInterrupts
 from greenprof.results.records import Facts
 from greenprof.results.records.energy import EnergyUse
 from greenprof.results.records.notes import Failures, Note, warning
@@ -19,7 +21,9 @@ from greenprof.system.machine import describe_system
 from greenprof.system.process_memory import PeakMemory
 from greenprof.system.sampling_thread import Job, SamplingThread
 from greenprof.system.timeline import Timeline
-from greenprof.tracing.lines import LineSampler, Source
+from greenprof.tracing.gpu_timeline import GpuTimeline
+from greenprof.tracing.lines import LineSampler
+from greenprof.tracing.source import Source
 
 _FASTEST_INTERVAL_S, _SLOWEST_INTERVAL_S = 0.025, 0.2
 _BUSY_NEIGHBOURS_CORES = 0.25
@@ -48,23 +52,24 @@ class Window:
         energy: EnergyOptions | None,
         on_progress: Callable[[Progress], None] | None = None,
         source: Source | None = None,
+        gpu: GpuTimeline | None = None,
     ) -> None:
         self._clock, self._energy_options, self._on_progress = clock, energy, on_progress
-        self._failures = Failures()
+        self.failures = Failures()
         self._timeline = Timeline()
         self._last_cpu_sample = (0.0, 0.0)
         self._gpus = Gpus(clock)
         self._memory: PeakMemory | None = None
         self.lines: LineSampler | None = None
 
-        with self._failures.contained("Reading the GPUs"):
+        with self.failures.contained("Reading the GPUs"):
             self._gpus.start()
         self._meter = EnergyMeter(clock, energy.steady_periods) if energy else None
         self._cpu = CpuTime(self._profiler_cpu_s)
-        self.sampler = SamplingThread(clock, self._failures)
-        with self._failures.contained("Reading memory"):
+        self.sampler = SamplingThread(clock, self.failures)
+        with self.failures.contained("Reading memory"):
             self._memory = PeakMemory()
-            self.lines = LineSampler(source, self._memory.resident_bytes, clock) if source else None
+            self.lines = LineSampler(source, self._memory.resident_bytes, clock, gpu) if source and gpu else None
         self._timeline.add(0.0, self._levels())
         if self._meter:
             self._meter.start()
@@ -76,16 +81,19 @@ class Window:
             jobs.insert(0, Job(lambda _: lines.sample(), lines.interval_s))
         self.sampler.begin(jobs, self.started_at)
 
+    def wait_for_gpus(self) -> None:
+        with self.failures.contained("Waiting for the GPU"):
+            torch_devices.synchronize()
+
     def stop(self) -> None:
         """End the window. Everything that can wait is left to `usage`."""
         try:
-            with self._failures.contained("Waiting for the GPU"):
-                torch_devices.synchronize()
+            self.wait_for_gpus()
         finally:
             self.stopped_at = self._clock.now()
             self._cpu.stop()
             if self.lines:
-                with self._failures.contained("Sampling"):
+                with self.failures.contained("Sampling"):
                     self.lines.end(self.stopped_at)
             self.sampler.stop()
             self._close_readers()
@@ -94,9 +102,9 @@ class Window:
         wall_s, notes = self.stopped_at - self.started_at, list[Note]()
         system: Facts = {}
         gpus: list[GpuRow] = []
-        with self._failures.contained("Describing the machine"):
+        with self.failures.contained("Describing the machine"):
             system = describe_system([watch.gpu for watch in self._gpus.watches])
-        with self._failures.contained("Reading the GPUs"):
+        with self.failures.contained("Reading the GPUs"):
             gpus, notes = self._gpus.report()
         energy = EnergyUse(status="off")
         if self._meter and (options := self._energy_options):
@@ -116,7 +124,7 @@ class Window:
             gpus=[dataclasses.replace(row, power_w=powers_w.get(row.gpu)) for row in gpus],
             timeline=self._timeline.points(),
             system=system,
-            notes=self._failures.notes + notes,
+            notes=self.failures.notes + notes,
         )
 
     def _profiler_cpu_s(self) -> float:
@@ -142,7 +150,7 @@ class Window:
         if self._meter:
             self._meter.close()
         self._gpus.close()
-        with self._failures.contained("Sampling"):
+        with self.failures.contained("Sampling"):
             self._cpu.children.sample(final=True)
             self._add_to_timeline(wall_s)
         if self._memory:
@@ -162,7 +170,7 @@ class Window:
         try:
             values["rss_bytes"] = self._memory.sample() if self._memory else None
         except OSError as error:
-            self._failures.add("Reading memory", error)
+            self.failures.add("Reading memory", error)
         return {column: value for column, value in values.items() if value is not None}
 
     def _add_to_timeline(self, elapsed_s: float) -> Progress:
@@ -176,6 +184,19 @@ class Window:
             values |= {f"{domain}:power_w": watts for domain, watts in powers_w.items()}
         self._timeline.add(elapsed_s, values)
         return Progress(elapsed_s, values.get("rss_bytes"), total_w)
+
+
+@contextlib.contextmanager
+def open_window(clock: Clock, energy: EnergyOptions | None) -> Iterator[Window]:
+    window = None
+    try:
+        with HeldInterrupts():
+            window = Window(clock, energy)
+        yield window
+    finally:
+        with HeldInterrupts():
+            if window:
+                window.stop()
 
 
 def _interval_s(elapsed_s: float) -> float:

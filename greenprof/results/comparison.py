@@ -60,6 +60,7 @@ class LayerChange:
     baseline_value: float | None = None
     value: float | None = None
     change: float
+    source: str | None = None
 
 
 @record

@@ -1,32 +1,49 @@
 """The layer table of work that calls torch modules, per call, joined to the static counts."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import gc
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from fractions import Fraction
+from typing import TYPE_CHECKING
 
+from greenprof import clocks
+from greenprof.interrupts import HeldInterrupts
 from greenprof.results.analysis import Analysis, NodeRow
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import Note
 from greenprof.runtimes.protocol import LayerTable
+from greenprof.system.torch_devices import synchronize
+from greenprof.tracing.gpu_timeline import GpuTimeline
 from greenprof.tracing.layers import LayerTracer
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 _NEVER = 1 << 30
 
 
 def traced(call: Callable[[], object], calls: int, notes: list[Note]) -> LayerTable:
+    clock = clocks.current
+    gpu = GpuTimeline(clock)
+    tracer = LayerTracer(clock, gpu, is_exact=True)
     with without_full_collections():
-        tracer = LayerTracer()
         try:
-            began = time.perf_counter()
+            tracer.attach()
+            synchronize()
+            began = clock.now()
             for _ in range(calls):
                 call()
-            ended = time.perf_counter()
+                synchronize()  # as the timed calls do
+            ended = clock.now()
         finally:
-            tracer.detach()
-    trace = tracer.report(began, ended, cut_short=False)
+            with HeldInterrupts():
+                tracer.detach()
+    gpu.read(wait=True)
+    trace = tracer.report(began, ended)
     notes += trace.notes
     if not trace.rows:
         return LayerTable()
@@ -36,35 +53,50 @@ def traced(call: Callable[[], object], calls: int, notes: list[Note]) -> LayerTa
         call_s=(ended - began) / calls,
         outside_s=trace.outside_s and trace.outside_s / calls,
         backward_s=backward_s and backward_s / calls,
-        row_of=trace.row_of,
+        trace=trace,
     )
 
 
-def with_counts(table: LayerTable, analysis: Analysis | None, root_type: str, name: str) -> LayerTable:
+def with_counts(table: LayerTable, analysis: Analysis | None, model: Module, name: str) -> LayerTable:
     """Name the first model in the table, and give its rows the counts of their operators."""
-    own = {row.layer for row in table.rows if row.model == table.rows[0].model}
+    rows = list(table.rows)
+    own = [number for number, row in enumerate(rows) if row.model == rows[0].model]
+    for number in own:
+        rows[number] = dataclasses.replace(rows[number], model=name)
+    # An analysis knows a shared module by its first path only.
+    first_paths = {
+        number: path for path, module in model.named_modules() if table.trace for number in table.trace.rows_of(module)
+    }
+    rows_by_path: dict[str, list[int]] = defaultdict(list)
+    for number in own:
+        rows_by_path[first_paths.get(number, rows[number].layer)].append(number)
+    if analysis is None or "" not in rows_by_path:
+        return dataclasses.replace(table, rows=rows)
+
     operators: dict[str, list[NodeRow]] = defaultdict(list)
-    is_counted = analysis is not None and "" in own
-    for operator in analysis.records.layers if analysis and is_counted else ():
-        path = "" if operator.layer == root_type else operator.layer
-        while path not in own:  # a fused or compiled module hides its children
+    for operator in analysis.records.layers:
+        path = "" if operator.layer == type(model).__name__ else operator.layer
+        while path not in rows_by_path:  # a fused or compiled module hides its children
             path = path.rpartition(".")[0]
         operators[path].append(operator)
+    for path, numbers in rows_by_path.items():
+        sizes = [rows[number].macs or rows[number].calls * (rows[number].output_bytes or 1) for number in numbers]
+        for number, size in zip(numbers, sizes, strict=True):
+            rows[number] = _with_share_of(rows[number], operators[path], Fraction(size, sum(sizes)))
+    return dataclasses.replace(table, rows=rows)
 
-    def completed(row: LayerRow) -> LayerRow:
-        if row.model != table.rows[0].model:
-            return row
-        if not is_counted:
-            return dataclasses.replace(row, model=name)
-        return dataclasses.replace(
-            row,
-            model=name,
-            macs=_sum_if_all_known(operator.macs for operator in operators[row.layer]),
-            flops=_sum_if_all_known(operator.flops for operator in operators[row.layer]),
-            moved_bytes=_sum_if_all_known(operator.moved_bytes for operator in operators[row.layer]),
-        )
 
-    return dataclasses.replace(table, rows=[completed(row) for row in table.rows])
+def _with_share_of(row: LayerRow, operators: list[NodeRow], share: Fraction) -> LayerRow:
+    def part(counts: Iterable[int | None]) -> int | None:
+        whole = _sum_if_all_known(counts)
+        return whole and round(whole * share)
+
+    return dataclasses.replace(
+        row,
+        macs=part(operator.macs for operator in operators),
+        flops=part(operator.flops for operator in operators),
+        moved_bytes=part(operator.moved_bytes for operator in operators),
+    )
 
 
 @contextlib.contextmanager

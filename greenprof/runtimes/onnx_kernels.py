@@ -76,6 +76,7 @@ def _row(model: str, name: str, events: list[Event], model_calls: int, nodes: _N
     input_shape, output_shape = (_first_shape(facts.get(f"{side}_type_shape")) for side in ("input", "output"))
     node = nodes.find(name, facts["op_name"], input_shape, output_shape)
     return LayerRow(
+        time_source="measured",
         model=model,
         layer=name,
         type=facts["op_name"],

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import torch
 
     from greenprof.runtimes.recipes.protocol import Recipes
+    from greenprof.tracing.layers import Trace
 
 TokenTimes = list[tuple[float, int]]  # when a call began, and then when each batch of tokens came and how many
 
@@ -35,13 +36,13 @@ class ModelFacts:
 
 @dataclass(frozen=True)
 class LayerTable:
-    """The layers of one call. Where they are torch modules, `row_of` gives the row of a module."""
+    """The layers of one call. Where they are torch modules, `trace` finds a module's rows."""
 
     rows: Sequence[LayerRow] = ()
     call_s: float | None = None
     outside_s: float | None = None
     backward_s: float | None = None
-    row_of: Callable[[torch.nn.Module], int | None] | None = None
+    trace: Trace | None = None
 
 
 class Runtime(abc.ABC):

@@ -58,7 +58,7 @@ class TorchModule(Runtime):
 
     def layers(self, call: Callable[[], object], calls: int, name: str) -> LayerTable:
         table = module_layers.traced(call, calls, self.notes)
-        return module_layers.with_counts(table, self._analysis, type(self.model).__name__, name)
+        return module_layers.with_counts(table, self._analysis, self.model, name)
 
     def recipes(self) -> Recipes:
         from greenprof.runtimes.recipes.for_torch import TorchRecipes

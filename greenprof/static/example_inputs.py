@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
+from greenprof import torch_compat
 from greenprof.static.input_shapes import is_shape
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def _made_up(
 
     weight = next((parameter for parameter in model.parameters() if parameter.is_floating_point()), None)
     device = device or (weight.device if weight is not None else torch.device("cpu"))
-    first_layer = next((module for module in model.modules() if module._parameters), None)
+    first_layer = next((module for module in model.modules() if torch_compat.own_parameters(module)), None)
     if name.endswith(_WHOLE_NUMBERS) or (is_first and isinstance(first_layer, torch.nn.Embedding)):
         # Every vocabulary has a token 1, and a mask of ones hides nothing.
         return torch.full(tuple(shape), 0 if "type" in name else 1, dtype=torch.int64, device=device)

@@ -1,5 +1,6 @@
 """The background thread that takes a window's samples."""
 
+import contextlib
 import queue
 import threading
 import time
@@ -29,6 +30,7 @@ class SamplingThread:
         self._clock, self._failures = clock, failures
         self._inbox: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._jobs: Sequence[Job] = ()
+        self._thread: threading.Thread | None
         self._thread = threading.Thread(target=self._run, name="greenprof-sampler", daemon=True)
         with failures.contained("Starting the sampling thread"):
             self._thread.start()
@@ -40,9 +42,9 @@ class SamplingThread:
     def stop(self) -> None:
         """Returns once no sample is under way."""
         self._inbox.put("stop")
-        if self._thread.is_alive():
+        if self._thread and self._thread.is_alive():
             self._thread.join()
-        self._jobs = ()
+        self._jobs, self._thread = (), None
 
     def _run(self) -> None:
         if self._clock.receive(self._inbox, None) != "begin":
@@ -62,5 +64,6 @@ class SamplingThread:
         try:  # cheaper than a context manager, which matters with cold caches
             job.sample(elapsed_s)
         except Exception as error:
-            self._failures.add("Sampling", error)
+            with contextlib.suppress(MemoryError):  # there may be no room even for the note
+                self._failures.add("Sampling", error)
         return elapsed_s

@@ -5,6 +5,8 @@ import sys
 from types import ModuleType
 from typing import NamedTuple
 
+from greenprof import torch_compat
+
 
 def loaded_torch() -> ModuleType | None:
     """torch, if the user's code has finished importing it."""
@@ -19,7 +21,29 @@ def _torch_with_cuda() -> ModuleType | None:
 
 def _devices_in_use(torch: ModuleType) -> list[int]:
     """Synchronising any other device would create a context on it, which takes its memory."""
-    return [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
+    has_context = torch_compat.HAS_CUDA_CONTEXT.get(lambda index: index == torch.cuda.current_device())
+    return [index for index in range(torch.cuda.device_count()) if has_context(index)]
+
+
+def cuda() -> ModuleType:
+    return sys.modules["torch"].cuda
+
+
+def cuda_devices_in_use() -> list[int]:
+    torch = _torch_with_cuda()
+    return _devices_in_use(torch) if torch else []
+
+
+def can_record_events() -> bool:
+    """An event that is recorded or read while a CUDA graph is being captured would spoil the graph."""
+    torch = _torch_with_cuda()
+    return torch is not None and not torch.cuda.is_current_stream_capturing()
+
+
+def allocated_bytes() -> int:
+    """By torch's allocator, on all GPUs."""
+    stats = (cuda().memory_stats_as_nested_dict(index) for index in cuda_devices_in_use())
+    return sum(device["allocated_bytes"]["all"]["current"] for device in stats)
 
 
 def cuda_uuids() -> list[str]:

@@ -1,33 +1,39 @@
 """The distinct calls of modules that call no others, each with a copy of its real inputs, to be made again."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import functools
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from greenprof import torch_compat
 from greenprof.errors import describe
 from greenprof.nested import is_leaf, is_tensor, leaves, mapped, tensors_in
 from greenprof.results.records.notes import Note, warning
-from greenprof.tracing import hooks
+from greenprof.tracing.interception import INTERCEPTION, Listener
 from greenprof.tracing.restoring import state_kept
 from greenprof.tracing.tensors import learned_tensors
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 _PLAIN = (bool, int, float, str, type(None))
 
 
-def _likeness(named: dict[Any, Any]) -> Any:
+def _likeness(named: Mapping[Any, object]) -> object:
     """Equal for values that cost the same to work on."""
     return tuple((name, *map(_likeness_of_leaf, leaves(value, is_leaf))) for name, value in named.items())
 
 
-def _likeness_of_leaf(value: Any) -> Any:
+def _likeness_of_leaf(value: object) -> object:
     torch = sys.modules["torch"]
-    if isinstance(value, torch.Tensor):
+    if is_tensor(value):
         is_dense = value.layout == torch.strided and not value.is_nested
         return (value.shape, value.stride(), value.dtype, value.device) if is_dense else id(value)
     if isinstance(value, (*_PLAIN, torch.dtype)):
@@ -35,7 +41,7 @@ def _likeness_of_leaf(value: Any) -> Any:
     return getattr(value, "__code__", None) or (id(value) if callable(value) else type(value))
 
 
-def _likeness_of_module(module: Any, base: set[str]) -> Any:
+def _likeness_of_module(module: Module, base: set[str]) -> object:
     settings = {name: value for name, value in vars(module).items() if name not in base}
     children = tuple(_likeness_of_module(child, base) for child in module.children())
     tensors = [*learned_tensors(module).values(), *module.buffers(recurse=False)]
@@ -49,7 +55,7 @@ def _copied(value: Any) -> Any:
 
 @dataclass(eq=False)
 class LeafCall:
-    module: Any
+    module: Module
     inputs: tuple[tuple[Any, ...], dict[str, Any]]
     autocast: dict[str, Any]
     uses: Counter[int] = field(default_factory=Counter)
@@ -59,7 +65,7 @@ class LeafCall:
         """Yields a function that makes the call once. The user's hooks are skipped, and the module ends as it began."""
         torch, module = sys.modules["torch"], self.module
         args, kwargs = inputs = _copied(self.inputs)
-        call = functools.partial(module._compiled_call_impl or module.forward, *args, **kwargs)
+        call = functools.partial(torch_compat.call_without_hooks(module), *args, **kwargs)
         tensors = list(tensors_in(inputs))
         with contextlib.ExitStack() as undo:
             undo.enter_context(state_kept(module))
@@ -80,30 +86,38 @@ class LeafCall:
             yield renewed if drifting else call
 
 
-class LeafRecorder(hooks.Listener):
-    """Listens from when it is made until `close`."""
+class _OpenCalls(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[Module] = []
+        self.latest: Module | None = None
 
-    def __init__(self, find: Callable[[Any], int | None]) -> None:
-        self.calls: dict[Any, LeafCall] = {}
+
+class LeafRecorder(Listener):
+    """Listens from when it is made until `close`. `row_of` gives the row of the last in a chain of calls."""
+
+    def __init__(self, row_of: Callable[[list[Module]], int | None]) -> None:
+        self.calls: dict[object, LeafCall] = {}
         self.notes: list[Note] = []
-        self._find, self._latest = find, threading.local()
+        self._row_of, self._open = row_of, _OpenCalls()
         self._base = set(vars(sys.modules["torch"].nn.Module()))
-        hooks.subscribe(self)
+        INTERCEPTION.subscribe(self)
 
     def close(self) -> None:
-        hooks.unsubscribe(self)
+        INTERCEPTION.unsubscribe(self)
 
     def failed(self, error: Exception) -> None:
         text = f"Some layers' inputs could not be kept, so their energy is unknown ({describe(error)})."
         self.notes = [warning("layer_energy_missing", text)]
 
-    def before(self, module: Any, args: tuple[Any, ...]) -> None:
-        if self._find(module) is not None:
-            self._latest.module = module
+    def before(self, module: Module) -> None:
+        self._open.modules.append(module)
+        if self._row_of(self._open.modules) is not None:
+            self._open.latest = module
 
-    def after(self, module: Any, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
-        layer, torch = self._find(module), sys.modules["torch"]
-        if layer is None or kwargs is None or getattr(self._latest, "module", None) is not module:
+    def after(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object], *, has_raised: bool) -> None:
+        layer, torch = self._row_of(self._open.modules), sys.modules["torch"]
+        self._open.modules.pop()
+        if layer is None or has_raised or self._open.latest is not module:
             return
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
         key = _likeness_of_module(module, self._base), _likeness(dict(enumerate(args)) | kwargs), _likeness(autocast)

@@ -1,112 +1,48 @@
 """Time and memory growth by line of a cell or block. It samples, so it sets no trace function and slows no loop."""
 
-import ast
 import functools
-import inspect
-import linecache
-import re
-import sys
 import threading
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
-from types import CodeType, FrameType
-from typing import Any
 
 from greenprof.clocks import Clock
 from greenprof.results.records.layers import LineRow
+from greenprof.results.records.notes import Note, warning
+from greenprof.system import torch_devices
+from greenprof.tracing.gpu_timeline import GpuTimeline, Mark
+from greenprof.tracing.line_memory import LARGE_BYTES, LineMemory
+from greenprof.tracing.source import Source
 
 _MOST_LINES = 1000
 # The shortest and longest intervals. A sample takes about 0.15 ms from a busy process, and nothing from one that waits.
 _WAITING_S, _BUSY_S = (0.001, 0.02), (0.007, 0.1)
 _BUSY_AT_ONE_SECOND_S = 0.07
 _LOAD_S, _LONGEST_LOAD_S = 0.05, 0.5  # how often the process is judged busy or not, early and late
-_REPETITION = re.compile(r"""[]"'] *\*|\* *(\[|b?["'])""")  # as in [0] * n
-
-
-@dataclass
-class Source:
-    """Some lines of a file, and how to tell which of them is running."""
-
-    filename: str
-    first: int
-    lines: list[str]
-    frame: FrameType | None = None
-    code: CodeType | None = None
-
-    @classmethod
-    def of_file(cls, filename: str, first: int = 1) -> "Source":
-        return cls(filename, first, linecache.getlines(filename)[first - 1 :])
-
-    @classmethod
-    def of_block(cls, frame: FrameType) -> "Source | None":
-        """The body of the `with` statement that `frame` is entering."""
-        filename, line = frame.f_code.co_filename, frame.f_lineno
-        if not (lines := linecache.getlines(filename, frame.f_globals)):
-            return cls(filename, line, [], frame)
-        body = _with_bodies("".join(lines)).get(line)
-        if body is None or frame.f_globals.get("__name__") == "contextlib":
-            return None
-        return cls(filename, body.start, lines[body.start - 1 : body.stop - 1], frame)
-
-    @classmethod
-    def of_function(cls, function: Any) -> "Source | None":
-        try:
-            code, (lines, first) = inspect.unwrap(function).__code__, inspect.getsourcelines(function)
-        except (AttributeError, OSError, TypeError):
-            return None
-        return cls(code.co_filename, first, lines, code=code)
-
-    def running_line(self, thread: int) -> int | None:
-        """In the outermost frame, so that a line's time includes what it calls."""
-        if self.frame is not None:
-            return self.frame.f_lineno
-        frame, line = sys._current_frames().get(thread), None
-        while frame is not None:
-            if frame.f_code is self.code or (self.code is None and frame.f_code.co_filename == self.filename):
-                line = frame.f_lineno
-            frame = frame.f_back
-        return line
-
-
-@functools.lru_cache(maxsize=16)
-def _with_bodies(text: str) -> dict[int, range]:
-    """For each line of a `with` statement's header, the lines of its body."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Python gave them when it compiled the file
-            tree = ast.parse(text)
-    except (SyntaxError, ValueError):  # the file has changed since it was imported
-        return {}
-    bodies: dict[int, range] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.With | ast.AsyncWith):
-            header_end = max(item.context_expr.end_lineno or 0 for item in node.items)
-            body = range(min(header_end + 1, node.body[0].lineno), (node.end_lineno or 0) + 1)
-            bodies |= dict.fromkeys(range(node.lineno, header_end + 1), body)
-    return bodies
+_GROWING_S = 0.003  # while a statement fills memory, so that little of it falls after its last sample
+_GROWING_BYTES_PER_S = 300e6
 
 
 class LineSampler:
-    """A sample gives the memory since the last one to the running line, and shares the time between their lines."""
+    """Each sample gives a line the time up to it. With a GPU, time that a line's queued work took is that line's."""
 
-    def __init__(self, source: Source, read_rss: Callable[[], int], clock: Clock) -> None:
-        self._now = clock.now
+    def __init__(self, source: Source, read_rss: Callable[[], int], clock: Clock, gpu: GpuTimeline) -> None:
+        self._now, self._read_rss, self._gpu = clock.now, read_rss, gpu
         self._source: Source | None = source
         self._text = dict(enumerate(source.lines, source.first))
-        self._repeating = [n for n, text in self._text.items() if "*" in text and _REPETITION.search(text)][::-1]
-        self._read_rss, self._owner = read_rss, threading.get_ident()
+        self._owner = threading.get_ident()
         self._times_s: dict[int, float] = defaultdict(float)
-        self._growth: dict[int, int] = defaultdict(int)
         self._line = next((number for number, text in self._text.items() if text.strip()), source.first)
-        self._lock = threading.Lock()
+        self._line_before_gpu_work = self._line
+        self._lock = threading.RLock()
         self._phase = self._planned_s = 0.0
         self._load = (0.0, time.process_time(), False)  # when it was last judged, the CPU time then, and the verdict
-        self._rss, self._at = read_rss(), self._now()
+        self._is_growing = self._has_gpu = False
+        self._memory = LineMemory(source.statements(), read_rss())
+        self._sampled_at = self._credited_to = self._now()
 
     def begin(self, now: float) -> None:
-        self._at = now
+        self._sampled_at = self._credited_to = now
 
     def interval_s(self, elapsed_s: float) -> float:
         """It varies, or it could fall into step with a loop."""
@@ -118,59 +54,96 @@ class LineSampler:
         shortest_s, longest_s = _BUSY_S if is_busy else _WAITING_S
         # A root spreads the samples more evenly than a fixed share of the time would, so fewer tell as much.
         wanted_s = _BUSY_AT_ONE_SECOND_S * elapsed_s**0.5 if is_busy else elapsed_s / 100
-        usual_s = min(max(wanted_s, shortest_s), longest_s)
+        usual_s = _GROWING_S if self._is_growing else min(max(wanted_s, shortest_s), longest_s)
         self._planned_s = usual_s * (0.75 + self._phase / 2)
         return self._planned_s
 
     def sample(self) -> None:
-        if (source := self._source) is not None:
-            with self._lock:
-                line = source.running_line(self._owner)
-                line = line if line and (line in self._text or not self._text) else self._line
-                now = self._now()
-                if line != self._line:  # on average it changed halfway; any delay was the new line's doing
-                    earlier_s = max(0.0, min(now - self._at, self._planned_s) / 2)
-                    self._times_s[self._line] += earlier_s
-                    self._at += earlier_s
-                self._line = (self._repeating and self._unseen_repetition(line)) or line
-                self._credit(now)
-                self._line = line
-
-    def _unseen_repetition(self, line: int) -> int | None:
-        """Python lets no thread in between `[0] * n` and the next call, whose line would get its time and memory."""
-        found = next((number for number in self._repeating if self._line <= number <= line), None)
-        return found if found and self._read_rss() - self._rss > 1 << 22 else None
+        with self._lock:
+            if self._source is None:
+                return
+            # Reading memory lets the work go on, so the reading lies somewhere between these two lines.
+            line_before, rss_bytes, line = self._running_line(), self._read_rss(), self._running_line()
+            now, growth = self._now(), self._memory.growth_since_last(rss_bytes)
+            frame = self._source.running_frame(self._owner) if growth > LARGE_BYTES else None
+            repeating = frame and self._memory.explain_by_repetition(frame, rss_bytes)
+            if (repeating or line_before) != self._line:  # on average it changed halfway; any delay was the new line's
+                self._credit(self._line, self._sampled_at + min(now - self._sampled_at, self._planned_s) / 2)
+            self._credit(repeating or line_before, now)
+            self._memory.read_between(line_before, line, rss_bytes)
+            is_fast = growth > max(1 << 19, _GROWING_BYTES_PER_S * (now - self._sampled_at))
+            self._is_growing = is_fast and not self._memory.is_in_loop()
+            self._line, self._sampled_at = line_before, now
 
     def statement_begins(self, line: int) -> None:
         """A cell says so between its statements, which makes their totals exact."""
         with self._lock:
-            self._credit(self._now())
-            self._line = line
+            if self._source is not None:
+                self._credit_with_gpu(self._line, self._gpu.mark_all())
+                self._memory.read_before(line, self._read_rss())
+                self._line, self._sampled_at = line, self._now()
+
+    def gpu_work(self, mark: Mark, begins: bool) -> None:
+        """A forward pass or another phase begins or ends. The GPU's time for it goes to the line that made the call."""
+        with self._lock:
+            if self._source is None:
+                return
+            if begins:
+                self._line_before_gpu_work = self._line
+                self._credit_with_gpu(self._line, mark)
+                self._line = self._running_line()
+            else:
+                self._credit_with_gpu(self._line, mark)
+                self._line = self._line_before_gpu_work
 
     def end(self, now: float) -> None:
         with self._lock:
-            self._credit(now)
-            self._source = None  # it holds a frame
+            if self._source is not None:
+                self._source = None  # it holds a frame
+                self._credit(self._line, now)
+                self._memory.read_before(None, self._read_rss())
+                self._has_gpu = bool(torch_devices.cuda_devices_in_use())
 
-    def _credit(self, now: float) -> None:
-        if self._source is not None and now > self._at:
-            rss = self._read_rss()
-            self._times_s[self._line] += now - self._at
-            self._growth[self._line] += rss - self._rss
-            self._at, self._rss = now, rss
+    def _running_line(self) -> int:
+        frame = self._source.running_frame(self._owner) if self._source else None
+        line = frame.f_lineno if frame else None
+        return line if line and (line in self._text or not self._text) else self._line
+
+    def _credit(self, line: int, until: float) -> None:
+        self._gpu.then(functools.partial(self._advance, line, until))
+
+    def _credit_with_gpu(self, line: int, mark: Mark) -> None:
+        self._gpu.then(lambda: self._advance(line, mark.at))
+
+    def _advance(self, line: int, until: float) -> None:
+        if until > self._credited_to:
+            self._times_s[line] += until - self._credited_to
+            self._credited_to = until
 
     def rows(self) -> list[LineRow]:
+        """Call it after the GPU timeline has been read."""
         whole_s = sum(self._times_s.values()) or 1
         numbers = list(self._text)[:_MOST_LINES]
         while numbers and not self._text[numbers[-1]].strip():
             numbers.pop()
+        growth = self._memory.by_line()
         return [
             LineRow(
                 line=number,
                 source=self._text.get(number, "").rstrip()[:500],
                 wall_s=self._times_s.get(number, 0.0),
                 share=self._times_s.get(number, 0.0) / whole_s,
-                rss_growth_bytes=self._growth.get(number, 0),
+                rss_growth_bytes=growth.get(number),
             )
             for number in sorted({*numbers, *self._times_s})
         ]
+
+    def notes(self) -> list[Note]:
+        if not self._has_gpu or sum(bool(text.strip()) for text in self._text.values()) < 2:
+            return []
+        text = (
+            "A GPU runs its work after the line that launches it. Time by line allows for that in calls of models, "
+            "backward passes, optimizer steps and a cell's top-level statements. Other GPU work is charged to the "
+            "next line that waits for it; call `torch.cuda.synchronize()` on the launching line to see it there."
+        )
+        return [warning("lines_on_gpu", text)]

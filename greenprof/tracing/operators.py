@@ -1,99 +1,154 @@
 """torch's operators and GPU kernels, under the layers that call them, through torch.profiler."""
 
+from __future__ import annotations
+
+import functools
+import os
 import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from greenprof import torch_compat
 from greenprof.errors import describe
-from greenprof.results.frames import PlainRow as Row
-from greenprof.results.records.layers import OperatorRow
-from greenprof.results.records.notes import Note, warning
-from greenprof.tracing import hooks
-from greenprof.tracing.module_index import Layer
+from greenprof.results.records.layers import LayerRow, OperatorRow
+from greenprof.results.records.notes import Note, info, warning
+from greenprof.tracing.call_tree import Site
+from greenprof.tracing.interception import INTERCEPTION, Listener
+from greenprof.tracing.phase_hooks import Ending, Phase
 
-_MARK = "greenprof layer "
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+_MARK = "greenprof "
 _BACKWARD = "autograd::engine::evaluate_function"
+_PHASE_OF_MARK = {f"{_MARK}data": "data", f"{_MARK}optimizer": "optimizer", f"{_MARK}closure": "other"}
+_QUIET = "6"  # Kineto prints a line at each start and stop unless its log level is above 5
 
 
 class _Marks(threading.local):
     def __init__(self) -> None:
-        self.open: list[tuple[int, Any]] = []
+        self.open: list[Any] = []
 
 
-class OperatorTracer(hooks.Listener):
-    """Listens from when it is made until `detach`. `find` gives a module's layer, if it has one."""
+class _Key(NamedTuple):
+    row: LayerRow | None
+    phase: str
+    op: str
+    kind: str
 
-    def __init__(self, find: Callable[[Any], Layer | None]) -> None:
+
+class OperatorTracer(Listener):
+    """Listens from `attach` until `detach`. `current_site` gives the layer that the calling thread is in."""
+
+    def __init__(self, current_site: Callable[[], Site] | None) -> None:
         self.notes: list[Note] = []
-        self._find, self._marks = find, _Marks()
-        self._layers: dict[str, Layer] = {}
-        self._profiler: Any = None
-        hooks.subscribe(self)
+        self._current_site, self._marks = current_site, _Marks()
+        self._sites: dict[str, Site | None] = {}
+        self._profiler: Any = None  # torch's events are untyped
+        self._is_running = False
 
-    def prepare(self, torch: Any) -> None:
-        if torch.autograd._profiler_enabled():
+    def attach(self) -> None:
+        INTERCEPTION.subscribe(self)
+
+    def prepare(self, torch: ModuleType) -> None:
+        if torch_compat.IS_PROFILER_ON.get(bool)():
             raise RuntimeError("torch.profiler is already running")
-        self._record = torch.autograd.profiler.record_function
+        os.environ.setdefault("KINETO_LOG_LEVEL", _QUIET)
+        self._record, self._cuda = torch.autograd.profiler.record_function, torch.cuda
         kinds = torch.profiler.ProfilerActivity
-        profiler = torch.profiler.profile(activities=[kinds.CPU, *[kinds.CUDA] * torch.cuda.is_available()])
+        self._has_kernels = torch.cuda.is_initialized()  # asking for kernels would create a CUDA context
+        profiler = torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if self._has_kernels else [kinds.CPU])
         with warnings.catch_warnings(action="ignore"):
             profiler.start()
-        self._profiler = profiler
+        self._profiler, self._is_running = profiler, True
 
     def failed(self, error: Exception) -> None:
         self.notes = self.notes or [warning("operators_missing", f"Operators are missing ({describe(error)}).")]
 
-    def before(self, module: Any, args: tuple[Any, ...]) -> None:
-        if (layer := self._find(module)) is not None:
-            self._layers[name := f"{_MARK}{id(layer)}"] = layer
-            self._marks.open.append((id(module), self._record(name).__enter__()))
+    def before(self, module: Module) -> None:
+        site = self._current_site() if self._current_site else None
+        self._sites[name := f"{_MARK}{id(site)}"] = site
+        self._marks.open.append(self._record(name).__enter__())
 
-    def after(self, module: Any, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
-        if self._marks.open and self._marks.open[-1][0] == id(module):
-            self._marks.open.pop()[1].__exit__(None, None, None)
+    def after(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object], *, has_raised: bool) -> None:
+        if self._marks.open:
+            self._marks.open.pop().__exit__(None, None, None)
+
+    def phase_begins(self, phase: Phase, subject: object) -> Ending | None:
+        if phase == "backward":  # torch marks that itself, in whichever thread runs it
+            return None
+        return functools.partial(self._record(f"{_MARK}{phase}").__enter__().__exit__, None, None, None)
 
     def detach(self) -> None:
-        hooks.unsubscribe(self)
+        INTERCEPTION.unsubscribe(self)
+        if not self._is_running:
+            return
+        self._is_running = False
         try:
             while self._marks.open:
-                self._marks.open.pop()[1].__exit__(None, None, None)
-            if self._profiler:
-                self._profiler.stop()
+                self._marks.open.pop().__exit__(None, None, None)
+            self._profiler.stop()
         except Exception as error:
             self._profiler = None
             self.failed(error)
+        self.notes += self._notes_on_cuda()
 
-    def rows(self) -> list[OperatorRow]:
-        """Call it once the layers have their rows. The costliest comes first."""
-        sums: dict[tuple[Any, ...], list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
-        made_by: dict[int, Layer | None] = {}
+    def _notes_on_cuda(self) -> list[Note]:
+        if self._has_kernels:
+            text = "Recording kernels loads CUPTI, which can slow later GPU work. Restart Python before you time it."
+            return [info("cupti_loaded", text)]
+        if self._cuda.is_initialized():
+            text = "GPU kernels are missing, because CUDA was first used inside the block. Run the block again."
+            return [warning("kernels_missing", text)]
+        return []
 
-        def add(key: tuple[Any, ...], self_us: float, total_us: float) -> None:
+    def rows(self, row_of: Callable[[Site], LayerRow | None]) -> list[OperatorRow]:
+        """The costliest comes first."""
+        sums: dict[_Key, list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
+        made_by: dict[int, LayerRow | None] = {}
+
+        def add(key: _Key, self_us: float, total_us: float) -> None:
             totals = sums[key]
             totals[:] = totals[0] + 1, totals[1] + self_us / 1e6, totals[2] + total_us / 1e6
 
         events = self._profiler.events() if self._profiler else []
-        queue: list[tuple[Any, Layer | None, str]]
-        queue = [(e, None, "forward") for e in reversed(events) if e.cpu_parent is None and e.device_type.name == "CPU"]
+        queue: list[tuple[Any, LayerRow | None, str]]
+        queue = [(e, None, "other") for e in reversed(events) if e.cpu_parent is None and e.device_type.name == "CPU"]
         while queue:
-            event, layer, phase = queue.pop()
-            if event.name in self._layers:
-                layer, phase = self._layers[event.name], "forward"
+            event, row, phase = queue.pop()
+            if event.name in self._sites:
+                site = self._sites[event.name]
+                row, phase = row_of(site) if site else None, phase if phase in ("backward", "data") else "forward"
+            elif event.name in _PHASE_OF_MARK:
+                phase = _PHASE_OF_MARK[event.name]
             elif event.name.startswith(_BACKWARD):
-                layer, phase = made_by.get(event.sequence_nr), "backward"
-            elif not event.name.startswith("profiler::"):
-                if phase == "forward" and event.sequence_nr >= 0:
-                    made_by[event.sequence_nr] = layer
-                add((layer, phase, event.name, "operator"), event.self_cpu_time_total, event.cpu_time_total)
+                row, phase = made_by.get(event.sequence_nr), "backward"
+            elif not event.name.startswith("profiler::") and not _is_torchs_label(event.name):
+                if event.sequence_nr >= 0 and not event.fwd_thread:
+                    made_by[event.sequence_nr] = row
+                add(_Key(row, phase, event.name, "operator"), event.self_cpu_time_total, event.cpu_time_total)
                 for kernel in event.kernels:
-                    add((layer, phase, kernel.name, "kernel"), kernel.duration, kernel.duration)
-            queue += [(child, layer, phase) for child in reversed(event.cpu_children)]
-        rows: list[Row] = [
-            {key: layer.row[key] if layer and layer.row else None for key in ("model", "layer")}
-            | {"op": name, "kind": kind, "phase": phase if layer or phase == "backward" else "other"}
-            | {"calls": calls, "self_s": max(0.0, self_s), "total_s": total_s}
-            for (layer, phase, name, kind), (calls, self_s, total_s) in sums.items()
+                    add(_Key(row, phase, kernel.name, "kernel"), kernel.duration, kernel.duration)
+            queue += [(child, row, phase) for child in reversed(event.cpu_children)]
+        rows = [
+            OperatorRow(
+                model=key.row.model if key.row else None,
+                layer=key.row.layer if key.row else None,
+                op=key.op,
+                kind=key.kind,
+                phase=key.phase,
+                calls=int(calls),
+                self_s=max(0.0, self_s),
+                total_s=total_s,
+            )
+            for key, (calls, self_s, total_s) in sums.items()
         ]
-        return sorted((OperatorRow(**row) for row in rows), key=lambda row: -row.self_s)
+        return sorted(rows, key=lambda row: -row.self_s)
+
+
+def _is_torchs_label(name: str) -> bool:
+    """These mark a whole phase, and are no operators."""
+    return name.startswith(("Optimizer.step#", "enumerate(DataLoader)#"))

@@ -1,54 +1,37 @@
 """Splits a run's time into forward, backward, optimizer step, waiting for data, and the rest."""
 
-import threading
+from collections import defaultdict
 
-from greenprof.tracing.stopwatch import Stopwatch
+# Each phase has 16 bits of one integer, which count the threads that are in it. One addition then changes the
+# state, so the threads need no lock.
+FORWARD, BACKWARD, OPTIMIZER, DATA = (1 << 16 * place for place in range(4))
+_COUNT = 0xFFFF
 
-# At any moment the first of these that is under way gets the time: a forward pass redone for a checkpoint is
-# backward time, and one in an optimizer's closure is not optimizer time.
-PHASES = ("backward", "data", "forward", "optimizer")
+# When several are under way, the first gets the time. A forward pass redone for a checkpoint is backward time.
+_BY_PRIORITY = {"backward": BACKWARD, "data": DATA, "forward": FORWARD, "optimizer": OPTIMIZER}
 
 
 class PhaseClock:
-    def __init__(self) -> None:
-        self.watch = Stopwatch()
-        self.in_models_s = 0.0  # with any thread inside a model, so that overlapping calls count once
-        self._open = dict.fromkeys(PHASES, 0)
-        self._entered_at = 0.0
-        self._lock = threading.RLock()
+    def __init__(self, now: float) -> None:
+        self._state, self._since = 0, now
+        self._seconds: dict[int, float] = defaultdict(float)
 
-    def change(self, phase: str, step: int, now: float) -> None:
-        """`step` is 1 as a phase begins, and -1 as it ends."""
-        with self._lock:
-            counts = self._open
-            before = counts[phase]
-            counts[phase] = after = before + step if before + step > 0 else 0
-            if (before > 0) == (after > 0):
-                return
-            if phase == "forward" and after:
-                self._entered_at = now
-            elif phase == "forward":
-                self.in_models_s += max(0.0, now - self._entered_at)
-            leading = None
-            for name in PHASES:
-                if counts[name]:
-                    leading = name
-                    break
-            if leading != self.watch.key:
-                self.watch.switch(leading, now)
+    def change(self, step: int, now: float) -> None:
+        """`step` is the sum of the phases that a thread enters, less those that it leaves."""
+        if now > self._since:
+            self._seconds[self._state] += now - self._since
+            self._since = now
+        self._state += step
 
-    def add_forward(self, seconds: float) -> None:
-        """For calls that were timed but not traced, since the last change."""
-        self.in_models_s += seconds
-        if self.watch.key in (None, "optimizer"):
-            self.watch.seconds["forward"] += seconds
-            self.watch.seconds[self.watch.key] -= seconds
+    def in_models_s(self) -> float:
+        """The time with any thread inside a model, so that overlapping calls count once."""
+        return sum(seconds for state, seconds in list(self._seconds.items()) if state & FORWARD * _COUNT)
 
-    def totals(self, stopped_at: float, wall_s: float) -> dict[str, float]:
-        for phase in PHASES:
-            self.change(phase, -self._open[phase], stopped_at)
-        self.watch.read(wait=True)
-        seconds = {phase: max(0.0, self.watch.seconds[phase]) for phase in PHASES}
-        excess = max(1.0, sum(seconds.values()) / wall_s)  # a GPU's clock and the host's differ a little
-        seconds = {phase: time_s / excess for phase, time_s in seconds.items()}
-        return seconds | {"other": max(0.0, wall_s - sum(seconds.values()))}
+    def totals(self, wall_s: float) -> dict[str, float]:
+        totals = dict.fromkeys(_BY_PRIORITY, 0.0)
+        for state, seconds in list(self._seconds.items()):
+            if leading := next((name for name, phase in _BY_PRIORITY.items() if state & phase * _COUNT), None):
+                totals[leading] += seconds
+        excess = max(1.0, sum(totals.values()) / wall_s)  # another thread may work just outside the block's edges
+        totals = {name: seconds / excess for name, seconds in totals.items()}
+        return totals | {"other": max(0.0, wall_s - sum(totals.values()))}

@@ -1,4 +1,4 @@
-"""What the calling code knows about a module: its variables, and who is calling it."""
+"""What the calling code knows about a module: the variables that hold it."""
 
 import inspect
 import itertools
@@ -8,8 +8,6 @@ from types import FrameType
 from typing import Any
 
 _LOOK_INSIDE = 64  # items of a list, a dict or an object
-_CALLS = {"_call_impl": "self", "traced_call": "module"}  # the functions that call a module, and their names for it
-_USUAL_CALLER_DEPTH = 9  # frames from `is_nested_call` to the parent's call; the module's own is 5 away
 
 
 def _frames() -> Iterator[FrameType]:
@@ -24,7 +22,7 @@ def _is_plumbing(frame: FrameType) -> bool:
     return name == "torch.nn.modules.module" or name.startswith(("greenprof.", "IPython.", "ipykernel."))
 
 
-def _locals_of(frame: FrameType) -> dict[str, Any]:
+def locals_of(frame: FrameType) -> dict[str, Any]:
     snapshot = frame.f_locals
     variables = dict(snapshot)
     # Before Python 3.13 the frame keeps that snapshot, which would keep deleted tensors alive.
@@ -39,32 +37,11 @@ def call_site() -> tuple[Any, int] | None:
     return next(((frame.f_code, frame.f_lasti) for frame in _frames() if not _is_plumbing(frame)), None)
 
 
-def modules_being_called() -> Iterator[Any]:
-    """The modules whose calls this thread is inside, innermost first."""
-    for frame in _frames():
-        if frame.f_code.co_name in _CALLS and _is_plumbing(frame):
-            yield _locals_of(frame).get(_CALLS[frame.f_code.co_name])
-
-
-def is_nested_call() -> bool:
-    """Whether the module call that is beginning lies inside another. Much cheaper than asking inside which."""
-    try:
-        if sys._getframe(_USUAL_CALLER_DEPTH).f_code.co_name == "_call_impl":
-            return True
-    except ValueError:
-        pass
-    frame: FrameType | None = sys._getframe()
-    calls = 0
-    while frame is not None and calls < 2:
-        calls, frame = calls + (frame.f_code.co_name in _CALLS), frame.f_back
-    return calls == 2
-
-
 def modules_in_scope(module_type: type) -> list[tuple[str, Any]]:
     """Each module that the callers can name, best names first. `self` is one whose method is running."""
     frames = [frame for frame in _frames() if not _is_plumbing(frame)][::-1]
     is_users = [not _is_library(frame) for frame in frames]
-    scopes = [_locals_of(frame) for frame in frames]
+    scopes = [locals_of(frame) for frame in frames]
     scopes += {id(frame.f_globals): dict(frame.f_globals) for frame in itertools.compress(frames, is_users)}.values()
     direct, held = [], []
     for variables, names_count in itertools.zip_longest(scopes, is_users, fillvalue=True):

@@ -1,36 +1,46 @@
 """Sizes of a module's outputs and parameters."""
 
+from __future__ import annotations
+
 import sys
-from typing import Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
-from greenprof.nested import tensors_in
+from greenprof import torch_compat
+from greenprof.nested import is_tensor, tensors_in
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
 
 
-def bytes_of(tensor: Any) -> int:
-    layout = str(tensor.layout).removeprefix("torch.")
-    if layout == "sparse_coo":
-        return bytes_of(tensor._indices()) + bytes_of(tensor._values())
-    if layout in ("sparse_csr", "sparse_bsr"):
+def bytes_of(tensor: Tensor) -> int:
+    torch, layout = sys.modules["torch"], tensor.layout
+    if layout is torch.sparse_coo:
+        return sum(map(bytes_of, torch_compat.parts_of_coo(tensor)))
+    if layout in (torch.sparse_csr, torch.sparse_bsr):
         return sum(map(bytes_of, (tensor.crow_indices(), tensor.col_indices(), tensor.values())))
-    if layout in ("sparse_csc", "sparse_bsc"):
+    if layout in (torch.sparse_csc, torch.sparse_bsc):
         return sum(map(bytes_of, (tensor.ccol_indices(), tensor.row_indices(), tensor.values())))
-    return int((tensor._values if layout == "jagged" else tensor).numel()) * tensor.element_size()
+    dense = torch_compat.values_of_jagged(tensor) if layout is torch.jagged else tensor
+    return int(dense.numel()) * tensor.element_size()
 
 
-def measure_output(output: Any) -> tuple[int | None, tuple[int, ...] | None]:
-    """The bytes of all its tensors, and the shape of the first. A ragged tensor has no shape."""
-    tensors = list({id(tensor): tensor for tensor in tensors_in(output)}.values())
-    if not tensors:
-        return None, None
-    return sum(map(bytes_of, tensors)), None if tensors[0].is_nested else tuple(map(int, tensors[0].shape))
+def measure_output(output: object) -> tuple[int, Tensor | None]:
+    """The bytes of all its tensors, and the first of them."""
+    torch = sys.modules["torch"]
+    if is_tensor(output) and type(output) is torch.Tensor and output.layout is torch.strided:
+        return output.nbytes, output
+    tensors = {id(tensor): tensor for tensor in tensors_in(output)}.values()
+    return sum(map(bytes_of, tensors)), next(iter(tensors), None)
 
 
-def learned_tensors(module: Any) -> dict[Any, Any]:
+def learned_tensors(module: Module) -> dict[Hashable, Tensor]:
     """A module's own weights, packed ones too, each under a key that tied weights share."""
     torch = sys.modules["torch"]
-    found: dict[Any, Any] = {}
-    for weight in module._parameters.values():
-        if type(weight) is torch.nn.Parameter or (weight is not None and not torch.nn.parameter.is_lazy(weight)):
+    found: dict[Hashable, Tensor] = {}
+    for weight in torch_compat.own_parameters(module):
+        if weight is not None and (type(weight) is torch.nn.Parameter or not torch.nn.parameter.is_lazy(weight)):
             found[id(weight)] = weight
     if type(module).__module__.startswith(("torch.nn.modules.", "transformers.")):
         return found
@@ -38,19 +48,7 @@ def learned_tensors(module: Any) -> dict[Any, Any]:
     return found | {(id(module), number): tensor for number, tensor in enumerate(unpacked)}
 
 
-def packed_tensors(module: Any) -> list[tuple[Any, list[Any]]]:
+def packed_tensors(module: Module) -> list[tuple[object, list[Tensor]]]:
     """Each of a module's opaque containers, and the weights in it."""
-    kind = sys.modules["torch"].ScriptObject
-    return [(value, _unpack(module, value)) for value in vars(module).values() if type(value) is kind]
-
-
-def _unpack(module: Any, packed: Any) -> list[Any]:
-    """The weights and biases in one of `torch.ao`'s opaque quantised containers."""
-    if hasattr(module, "_weight_bias"):
-        return list(tensors_in(module._weight_bias()))
-    if hasattr(module, "_weight"):
-        return [module._weight()]
-    if "CellParams" in packed._type().name():  # a recurrent layer's: two packed linear maps
-        maps = packed.__getstate__()[0][4]
-        return list(tensors_in([linear.__getstate__()[0] for linear in maps]))
-    return []
+    containers = [value for value in vars(module).values() if type(value) is sys.modules["torch"].ScriptObject]
+    return [(packed, list(tensors_in(torch_compat.unpacked_weights(module, packed)))) for packed in containers]

@@ -167,6 +167,8 @@ def _layer_changes(comparison: Comparison) -> list[Block]:
     def signed(change: float) -> str:
         return ("+" if change > 0 else "−" if change else "") + quantity(abs(change), unit)
 
+    measure = "Forward and backward time" if rows[0]["metric"] == "time_s" else label_of(rows[0]["metric"])
+    mark = " (sampled)" if any(row["source"] == "sampled" for row in rows) else ""
     blocks: list[Block] = []
     for name in list(dict.fromkeys(row["name"] for row in rows))[:4]:
         bars = [
@@ -180,7 +182,7 @@ def _layer_changes(comparison: Comparison) -> list[Block]:
             )
             for r in [row for row in rows if row["name"] == name and row["change"]][:10]
         ]
-        caption = f"{label_of(rows[0]['metric'])} against {comparison.baseline}."
+        caption = f"{measure}{mark} against {comparison.baseline}."
         blocks += [
             Chart(f"Largest changes in {name}", functools.partial(sample_charts.intervals, bars), caption)
         ] * bool(bars)
@@ -192,7 +194,7 @@ def _layer_changes(comparison: Comparison) -> list[Block]:
     ]
     formats = dict.fromkeys(["before", "after"], lambda value: quantity(value, unit)) | {"change": signed}
     columns = ["name", "type", "candidate", *formats]
-    grid = Grid("All layers", columns, table, {"name": "Layer"}, stacked={"name": "type"}, formats=formats)
+    grid = Grid(f"All layers{mark}", columns, table, {"name": "Layer"}, stacked={"name": "type"}, formats=formats)
     return [*blocks, Explorer(grid)]
 
 

@@ -10,7 +10,7 @@ from greenprof.results.result import plain_rows
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 from greenprof.views import charts
-from greenprof.views.layer_blocks import grouped
+from greenprof.views.layer_blocks import grouped, name_of
 from greenprof.views.page import Block, Chart, Explorer, Grid, known_columns
 
 _PHASES = ("forward_s", "backward_s", "optimizer_s", "data_s", "other_s")
@@ -40,19 +40,23 @@ def line_blocks(lines: list[Row]) -> list[Block]:
     rows = [
         row
         | {"time_s": row["wall_s"] or "", "share": row["share"] or ""}
-        | {"rss_growth_bytes": row["rss_growth_bytes"] if abs(row["rss_growth_bytes"]) >= 1 << 18 else ""}
+        | {"rss_growth_bytes": row["rss_growth_bytes"] if abs(row["rss_growth_bytes"] or 0) >= 1 << 18 else ""}
         for row in kept
     ]
     footer = (
-        "A line includes what it calls. Inside a statement, lines are sampled, so a very short one may show nothing."
+        "A line includes what it calls. Inside a statement, lines are sampled, so a very short one may show nothing. "
+        "A loop's memory growth is on its first line. Growth that could belong to either of two lines is left out."
     )
     footer += f" These are the {_MOST_LINES} costliest of {len(lines):,}." if len(lines) > _MOST_LINES else ""
     columns = ["time_s", "share", "rss_growth_bytes", "line", "source"]
     return [Grid("", columns, rows, {"rss_growth_bytes": "Memory growth"}, footer, code="source")]
 
 
-def operator_blocks(ops: list[Row]) -> list[Block]:
-    rows = [row | {"name": row["layer"] or row["model"] or "(no layer)", "type": row["op"]} for row in ops]
+def operator_blocks(ops: list[Row], has_several_models: bool) -> list[Block]:
+    rows = [
+        row | {"name": name_of(row, has_several_models) if row["model"] else "(no layer)", "type": row["op"]}
+        for row in ops
+    ]
     totals = sorted(grouped(rows, "type", ["calls", "self_s"]), key=lambda row: -row["self_s"])
     kinds = {row["op"]: row["kind"] for row in ops}
     bars = [(row["type"], row["self_s"], kinds[row["type"]]) for row in totals[:10]]

@@ -20,27 +20,42 @@ _MOST_BOXES, _THINNEST_BOX = 400, 0.004
 
 
 def labelled(layers: list[Row], wall_s: float) -> list[Row]:
-    """The rows with a name to show, and their share of the wall time."""
+    """The rows with a name to show, their own time forward and backward, and its share of the wall time."""
     has_several_models = len({row["model"] for row in layers}) > 1
+    times_s = [row["self_s"] + (row["backward_s"] or 0.0) for row in layers]
+    return [
+        row | {"name": name_of(row, has_several_models), "time_s": time_s, "share": time_s / wall_s if wall_s else None}
+        for row, time_s in zip(layers, times_s, strict=True)
+    ]
 
-    def name(row: Row) -> str:
-        if not row["layer"]:
-            return str(row["model"])
-        return f"{row['model']}.{row['layer']}" if has_several_models else str(row["layer"])
 
-    return [row | {"name": name(row), "share": row["self_s"] / wall_s if wall_s else None} for row in layers]
+def name_of(row: Row, has_several_models: bool) -> str:
+    if not row["layer"]:
+        return str(row["model"])
+    return f"{row['model']}.{row['layer']}" if has_several_models else str(row["layer"])
+
+
+def _title(subject: str, layers: list[Row]) -> str:
+    measure = "forward and backward time" if any(row["backward_s"] for row in layers) else "self time"
+    return f"{subject} by {measure}" + _sampling_mark(layers)
+
+
+def _sampling_mark(layers: list[Row]) -> str:
+    return " (sampled)" if any(row["time_source"] == "sampled" for row in layers) else ""
 
 
 def top_layers(layers: list[Row], outside_s: float | None, wall_s: float, count: int = 8) -> Grid:
-    ranked = sorted(layers, key=lambda row: -row["self_s"])
+    ranked = sorted(layers, key=lambda row: -row["time_s"])
+    backward_s = sum(row["backward_s"] or 0.0 for row in layers)
     parts = []
     if rest := ranked[count:]:
-        parts.append(f"{len(rest):,} more: {_time_and_share(sum(row['self_s'] for row in rest), wall_s)}")
+        parts.append(f"{len(rest):,} more: {_time_and_share(sum(row['time_s'] for row in rest), wall_s)}")
     if outside_s is not None:
-        outside = "Outside any model" + "'s forward pass" * any(row["backward_s"] for row in layers)
-        parts.append(f"{outside}: {_time_and_share(outside_s, wall_s)}")
-    columns = known_columns(["name", "type", "calls", "self_s", "share", "backward_s", "output_shape"], layers)
-    return Grid("Top layers by self time", columns, ranked[:count], _LABELS, " · ".join(parts))
+        rest_s = max(0.0, wall_s - sum(row["time_s"] for row in layers)) if backward_s else outside_s
+        parts.append(f"Outside any model: {_time_and_share(rest_s, wall_s)}")
+    columns = known_columns(["name", "type", "calls", "self_s", "backward_s", "share", "output_shape"], layers)
+    labels = _LABELS | ({"self_s": "Forward"} if backward_s else {})
+    return Grid(_title("Top layers", layers), columns, ranked[:count], labels, " · ".join(parts))
 
 
 _LABELS = {"name": "Layer", "share": "Share of time", "output_shape": "Output", "params": "Params"}
@@ -78,23 +93,35 @@ def blocks(layers: list[Row], outside_s: float | None) -> list[Block]:
         "type",
         known_columns(["calls", "self_s", "share", "backward_s", "saved_bytes", "params", "macs"], layers),
     )
-    types.sort(key=lambda row: -row["self_s"])
+    types.sort(key=lambda row: -row["self_s"] - (row.get("backward_s") or 0.0))
     uncounted = "A module without MACs here does its own arithmetic. `gp.analyze(model, inputs)` counts all of it."
     kinds = [row["type"] for row in types]
-    top = sorted(layers, key=lambda row: -row["self_s"])[:12]
+    top = sorted(layers, key=lambda row: -row["time_s"])[:12]
     caption = "Width is total time. A module's children lie below it; the gap under it is its own work."
     backward = [(row["name"], row["backward_s"], row["type"]) for row in layers if row["backward_s"]]
     backward = sorted(backward, key=lambda bar: -bar[1])[:8]
     is_tree = any(row["depth"] for row in layers)
     return [
-        *([Chart("Module tree", lambda: charts.icicle(_boxes(layers), kinds), caption)] if is_tree else []),
-        Chart(
-            "Top layers by self time",
-            lambda: charts.bars([(row["name"], row["self_s"], row["type"]) for row in top], "self_s", kinds),
+        *(
+            [Chart("Module tree" + _sampling_mark(layers), lambda: charts.icicle(_boxes(layers), kinds), caption)]
+            if is_tree
+            else []
         ),
-        *[Chart("Top layers by backward time", lambda: charts.bars(backward, "backward_s", kinds))] * bool(backward),
+        Chart(
+            _title("Top layers", layers),
+            lambda: charts.bars([(row["name"], row["time_s"], row["type"]) for row in top], "time_s", kinds),
+        ),
+        *[
+            Chart(
+                "Top layers by backward time" + _sampling_mark(layers),
+                lambda: charts.bars(backward, "backward_s", kinds),
+            )
+        ]
+        * bool(backward),
         Explorer(
-            Grid("All layers", known_columns(columns, layers), layers, labels, stacked=_STACKED),
+            Grid(
+                "All layers" + _sampling_mark(layers), known_columns(columns, layers), layers, labels, stacked=_STACKED
+            ),
             Grid("By type", list(types[0]), types, labels),
         ),
         *([Note(uncounted)] if any(row["macs"] is None and row["training"] is not None for row in layers) else []),
@@ -129,10 +156,10 @@ def _boxes(layers: list[Row]) -> list[charts.Box]:
     top = _Branch()
     for row in layers:
         branch = top
-        top.width_s += row["self_s"]
+        top.width_s += row["time_s"]
         for step in [row["model"], *filter(None, row["layer"].split("."))]:
             branch = branch.children.setdefault(step, _Branch())
-            branch.width_s += row["self_s"]
+            branch.width_s += row["time_s"]
         branch.type = row["type"]
     boxes: list[charts.Box] = []
     queue = [(top, "", 0.0, 0)]

@@ -1,7 +1,5 @@
 """The page of a `Run`."""
 
-import functools
-
 from greenprof.results.metrics import label_of
 from greenprof.results.result import plain_rows
 from greenprof.results.run import Run
@@ -16,21 +14,20 @@ def run_page(run: Run) -> Page:
     if run.status != "ok":
         ending = "Interrupted" if run.status == "interrupted" else f"Stopped by {run.error}"
         notes.insert(0, Note(f"{ending}. These figures cover the run up to that point.", is_warning=True))
-    if run.traced_share is not None and run.traced_share < 1:
+    is_from_0_1 = all(row["time_source"] is None for row in layers)  # that version scaled a few calls up
+    if is_from_0_1 and run.traced_share is not None and run.traced_share < 1:
         share = quantity(run.traced_share, "share")
         notes.append(
-            Note(f'Layers\' times and calls are scaled up from {share} of the calls; `layers="exact"` traces all.')
+            Note(f"Layers' times and calls were scaled up from {share} of the calls. Profile again to count them all.")
         )
     outside_s = None if plain_rows(run, "ranks") else run.outside_s
     top = [layer_blocks.top_layers(layers, outside_s, run.wall_s)] if layers else []
-    deeper = [
-        Tab(title, functools.partial(build, plain_rows(run, table)))
-        for title, table, build in [
-            ("Lines", "lines", depth_blocks.line_blocks),
-            ("Operators", "ops", depth_blocks.operator_blocks),
-        ]
-        if plain_rows(run, table)
-    ]
+    has_several_models = len({row["model"] for row in layers}) > 1
+    lines, ops, deeper = plain_rows(run, "lines"), plain_rows(run, "ops"), []
+    if lines:
+        deeper.append(Tab("Lines", lambda: depth_blocks.line_blocks(lines)))
+    if ops:
+        deeper.append(Tab("Operators", lambda: depth_blocks.operator_blocks(ops, has_several_models)))
     return Page(
         title=run.name,
         subtitle=machine_blocks.subtitle(run.system, run.created),

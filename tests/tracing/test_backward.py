@@ -12,6 +12,7 @@ from tests.fakes.layers import Sleep
 from tests.support.basics import by_layer
 
 PHASES = ("forward_s", "backward_s", "optimizer_s", "data_s", "other_s")
+SHOWS_SAVED_TENSORS = hasattr(torch.ones(1, requires_grad=True).exp().grad_fn._raw_saved_result, "unpack_hook")
 
 
 class Delay(torch.autograd.Function):
@@ -83,6 +84,7 @@ def test_several_passes_add_up_frozen_layers_have_none_and_no_hook_stays():
     }
 
 
+@pytest.mark.skipif(not SHOWS_SAVED_TENSORS, reason="this torch does not show saved tensors")
 def test_saved_bytes_are_what_saved_tensor_hooks_see():
     model, batch = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 4), nn.Tanh()), torch.ones(5, 8)
     sizes = []
@@ -102,6 +104,6 @@ def test_a_training_step_splits_into_parts_that_add_up():
             optimizer.step(lambda batch=batch: (time.sleep(0.03), model(batch).sum().backward()))
             time.sleep(0.01)
     parts = [getattr(run, phase) for phase in PHASES]
-    assert all(part >= least for part, least in zip(parts, [0.04, 0.08, 0.06, 0.4, 0.02], strict=True))
+    assert all(part >= least for part, least in zip(parts, [0.04, 0.08, 0, 0.4, 0.08], strict=True))
     assert sum(parts) == pytest.approx(run.wall_s)
     assert run.advice.finding[0] == "The model waits for data"

@@ -7,7 +7,6 @@ import gc
 import threading
 import time
 import tracemalloc
-import types
 import warnings
 import weakref
 
@@ -16,10 +15,12 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof.tracing import cuda_clock, layers
+from greenprof import clocks
+from greenprof.tracing import call_tree, hot_path
 from tests.support.basics import by_layer, linux_only, run_python
 
 X = torch.ones(2, 4)
+TORCHS_CALL = nn.Module.__call__
 
 
 class Work(nn.Module):
@@ -51,17 +52,16 @@ class Returns(nn.Module):
 
 @pytest.fixture
 def work_clock(monkeypatch):
-    """Only `Work` moves the tracer's clock, so its times are exact."""
-    monkeypatch.setattr(layers, "perf_counter", lambda: Work.now)
+    """Only `Work` moves the clock, so its times are exact."""
+    monkeypatch.setattr(clocks.current, "now", lambda: Work.now)
 
 
 def mlp():
     return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
 
 
-def hooks_left():
-    tables = vars(torch.nn.modules.module).items()
-    return {name for name, table in tables if name.startswith("_global_") and isinstance(table, dict) and table}
+def is_patched():
+    return nn.Module.__call__ is not TORCHS_CALL
 
 
 def test_rows_have_paths_sizes_and_shapes():
@@ -79,7 +79,7 @@ def test_rows_have_paths_sizes_and_shapes():
     assert run.system["torch_threads"] == torch.get_num_threads()
 
 
-def test_work_between_children_is_the_parents_and_a_shared_module_has_one_row(work_clock):
+def test_work_between_children_is_the_parents_and_a_shared_module_is_charged_to_each_caller(work_clock):
     shared = Work(1)
     model = Work(100, Work(10, shared, shared), Work(20, shared, shared, shared))
     with gp.profile() as run:
@@ -87,8 +87,9 @@ def test_work_between_children_is_the_parents_and_a_shared_module_has_one_row(wo
     assert run.layers[["layer", "calls", "total_s", "self_s"]].values.tolist() == [
         ["", 1, 135, 100],
         ["parts.0", 1, 12, 10],
-        ["parts.0.parts.0", 5, 5, 5],
+        ["parts.0.parts.0", 2, 2, 2],
         ["parts.1", 1, 23, 20],
+        ["parts.1.parts.0", 3, 3, 3],
     ]
 
 
@@ -121,7 +122,7 @@ def test_after_a_forward_pass_raises_later_times_are_right(work_clock, error):
         Work.now += 1000
         model(X)
     assert run.layers.groupby("model").total_s.max().to_dict() == {"failing": 3, "model": 30}
-    assert hooks_left() == set()
+    assert not is_patched()
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
@@ -130,7 +131,7 @@ def test_a_block_that_raises_keeps_its_layers_and_leaves_no_hook(error):
     with pytest.raises(error), gp.profile() as run:
         model(X)
     assert list(run.layers.calls) == [1, 1, 1]
-    assert hooks_left() == set()
+    assert not is_patched()
 
 
 def test_profiling_changes_nothing():
@@ -288,7 +289,7 @@ def test_a_call_may_be_seen_at_one_end_only():
             return self.inner(X)
 
     switch = Switch()
-    with gp.profile():  # hooks are in place, so the first call's end is reported without its start
+    with gp.profile():
         switch(block.__enter__)
         switch(lambda: block.__exit__(None, None, None))
     assert by_layer(seen[0]).calls["inner"] == 2
@@ -312,7 +313,7 @@ def test_memory_does_not_grow_with_calls():
     tracemalloc.start()
     try:
         with gp.profile(layers="exact") as run:
-            growth(layers.MOST_SPANS)  # fills the bounded log of single calls
+            growth(hot_path.MOST_SPANS)  # fills the bounded log of single calls
             grown = growth(3000)
     finally:
         tracemalloc.stop()
@@ -391,7 +392,7 @@ class Probe(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         nn.ReLU()(X)
-        return len(hooks_left()) + sum(thread.name.startswith("greenprof") for thread in threading.enumerate())
+        return is_patched() + sum(thread.name.startswith("greenprof") for thread in threading.enumerate())
 
 
 @linux_only
@@ -422,51 +423,13 @@ def test_torch_may_be_first_imported_inside_the_block():
 
 def test_without_layers_nothing_is_traced():
     with gp.profile(layers=False) as run:
-        assert hooks_left() == set()
+        assert not is_patched()
         mlp()(X)
     assert (len(run.layers), run.outside_s) == (0, None)
 
 
 def test_a_fault_in_tracing_costs_figures_and_not_the_work(monkeypatch):
-    monkeypatch.setattr(layers.LayerTracer, "_note_largest", lambda *_: 1 / 0)
+    monkeypatch.setattr(call_tree.Site, "add_output", lambda *_: 1 / 0)
     with gp.profile() as run:
         assert mlp()(X).shape == (2, 3)
     assert "ZeroDivisionError" in run.notes[0]
-
-
-def test_gpu_times_come_from_reused_events_with_no_wait_inside_the_block(monkeypatch):
-    made, waits = [], []
-
-    class Event:
-        def __init__(self, enable_timing):
-            made.append(self)
-
-        def record(self, stream):
-            self.at = Work.now
-
-        def query(self):
-            return True
-
-        def synchronize(self):
-            waits.append(self)
-
-        def elapsed_time(self, end):
-            return (end.at - self.at) * 1e3
-
-    cuda = types.SimpleNamespace(
-        Event=Event, is_initialized=lambda: True, is_current_stream_capturing=bool, current_stream=str
-    )
-    cuda.memory_stats_as_nested_dict = lambda device: {}
-    monkeypatch.setattr(cuda_clock, "DEVICE_TYPE", "cpu")
-    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
-    monkeypatch.setattr(
-        layers, "CudaClock", lambda _: cuda_clock.CudaClock(types.SimpleNamespace(cuda=cuda, Tensor=torch.Tensor))
-    )
-    model = Work(1, Work(2), Work(4))
-    with gp.profile() as run:
-        for _ in range(1000):
-            model(X)
-        assert waits == []
-    assert list(run.layers.total_s) == pytest.approx([7000, 2000, 4000])
-    assert list(run.layers.self_s) == pytest.approx([1000, 2000, 4000])
-    assert len(made) < 1000

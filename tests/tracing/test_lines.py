@@ -1,12 +1,14 @@
 """Time and memory by line."""
 
+import ast
 import sys
 import time
 
 import pytest
 
 import greenprof as gp
-from tests.support.basics import MIB, linux_only
+from greenprof.tracing.line_memory import LineMemory
+from tests.support.basics import MIB, fresh_pages, linux_only
 
 
 @linux_only
@@ -33,3 +35,32 @@ def test_a_decorated_function_has_lines():
 
     decorated()
     assert gp.runs("decorated").lines.nlargest(1, "wall_s").source.item().strip() == "time.sleep(0.1)"
+
+
+@linux_only
+def test_growth_in_a_loop_is_on_its_first_line_and_never_on_a_line_that_only_waits():
+    kept = []
+    with gp.profile() as run:
+        for _ in range(20):
+            kept.append(fresh_pages(4 * MIB))
+            time.sleep(0.01)
+        time.sleep(0.05)
+    growth = run.lines.rss_growth_bytes
+    assert growth[0] == pytest.approx(80 * MIB, rel=0.1)
+    assert growth[1:3].isna().all() and abs(growth[3]) < MIB
+
+
+def test_growth_between_readings_in_two_statements_is_unknown():
+    memory = LineMemory(ast.parse("a = f()\nb = g()\nc = h()").body, 0)
+    for line, rss_mib in [(1, 1), (2, 50), (2, 60), (3, 60), (3, 90)]:
+        memory.read_between(line, line, rss_mib * MIB)
+    assert memory.by_line() == {1: None, 2: None, 3: 30 * MIB}
+
+
+def test_a_string_without_indentation_does_not_end_the_block():
+    with gp.profile() as run:
+        text = """
+flush left
+"""
+        time.sleep(0.2)
+    assert text and run.lines.nlargest(1, "wall_s").source.item().strip() == "time.sleep(0.2)"

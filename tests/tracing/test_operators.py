@@ -1,9 +1,11 @@
 """Operators under their layers."""
 
+import pytest
 import torch
 from torch import nn
 
 import greenprof as gp
+from tests.support.basics import run_python
 
 
 def test_operators_lie_under_their_layers_in_both_passes_and_inside_scripted_models():
@@ -21,3 +23,31 @@ def test_operators_yield_to_a_profiler_that_is_running():
         torch.ones(1).neg()
     assert "already running" in run.notes[0]
     assert "aten::neg" in [event.name for event in outer.events()]
+
+
+def test_operators_have_the_runs_phases():
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), foreach=False)
+    with gp.profile(ops=True) as run:
+        for x in torch.utils.data.DataLoader(torch.ones(2, 2), batch_size=2):
+            optimizer.step(lambda x=x: model(x).sum().backward())
+    found = set(run.ops[["op", "phase"]].itertuples(index=False, name=None))
+    assert found >= {("aten::stack", "data"), ("aten::add_", "optimizer"), ("aten::sum", "other")}
+    assert ("aten::addmm", "forward") in found
+
+
+@pytest.mark.slow
+def test_the_profiler_prints_nothing_and_starts_no_cuda():
+    printed = run_python("""
+        import os, torch, greenprof as gp
+        os.dup2(1, 2)
+        torch.cuda.is_available = lambda: True
+        asked, profile = [], torch.profiler.profile
+        torch.profiler.profile = lambda activities: asked.extend(activities) or profile(activities=activities[:1])
+        model, x = torch.nn.Sequential(torch.nn.ReLU()), torch.ones(1)
+        with gp.profile(ops=True) as run:
+            for _ in range(100):
+                model(x)
+        print([kind.name for kind in asked], len(run.ops) > 0)
+    """)
+    assert printed == "['CPU'] True"

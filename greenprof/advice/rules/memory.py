@@ -6,12 +6,15 @@ from greenprof.advice.rules.registry import WORTH_BYTES, Work, graph_rule, rule
 from greenprof.results.analysis import Analysis
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.records.advice import Finding
+from greenprof.results.run import Run
 from greenprof.results.units import quantity
 
 
 @rule
 def growing_memory(work: Work) -> Finding | None:
     """Loading a model grows memory too, so the work must have been repeated."""
+    if isinstance(work.result, Run) and work.result.records.ops:  # torch.profiler's own records grow
+        return None
     levels = [(point.time_s, point.rss_bytes) for point in work.result.records.timeline if point.rss_bytes]
     kept = work.result.rss_growth_bytes or 0
     is_repeated = work.is_repeated or not work.layers or max(row.calls for row in work.layers) >= 8

@@ -26,7 +26,7 @@ class Work:
             if result.records.ranks:  # a merged run's times are its slowest rank's
                 slowest = max(result.records.ranks, key=lambda rank: rank.wall_s)
                 self.layers = [row for row in self.layers if row.rank == slowest.rank]
-        self.model_s = sum(row.self_s for row in self.layers)
+        self.model_s = sum(row.time_s for row in self.layers)
         # Advice on a model is given only where one ran, and took long enough to care about.
         self.has_model = bool(self.layers) and (self.is_repeated or self.time_s >= WORTH_TIME_S)
 

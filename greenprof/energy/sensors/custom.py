@@ -37,7 +37,7 @@ def register_sensor(sensor: object) -> Callable[[], None]:
     if isinstance(sensor, type) or not isinstance(name, str) or not name or not reads or not all(map(callable, reads)):
         raise ArgumentError("A sensor is an object with a `name`, and a method `joules()` or `watts()`.")
     if covers not in tuple(_SCOPES):
-        raise ArgumentError(f"`covers` must be 'machine' or 'extra', not {covers!r:.40}.")
+        raise ArgumentError(f"A sensor's `covers` must be 'machine' or 'extra', not {covers!r:.40}.")
     period_s, max_w = getattr(sensor, "period_s", 0.1), getattr(sensor, "max_w", 20_000)
     if not all(isinstance(value, numbers.Real) and 0 < float(value) < 1e9 for value in (period_s, max_w)):
         raise ArgumentError("A sensor's period_s and max_w must be numbers above zero.")

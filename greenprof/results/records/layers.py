@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Literal
 
 from greenprof.results.records import Shape, record
 
@@ -30,6 +31,7 @@ class LayerRow:
     device: str
     training: bool | None = None
     requires_grad: bool | None = None
+    time_source: Literal["measured", "sampled"] | None = None  # None in a file from before this column
     # Only in a merged run
     rank: int | None = None
     # Only in a benchmark
@@ -37,6 +39,11 @@ class LayerRow:
     energy_per_call_j: float | None = None
     uncertainty_j: float | None = None
     power_w: float | None = None
+
+    @property
+    def time_s(self) -> float:
+        """Its own time, forward and backward. Layers are ranked by this."""
+        return self.self_s + (self.backward_s or 0.0)
 
 
 @record
@@ -57,7 +64,7 @@ class LineRow:
     source: str
     wall_s: float
     share: float
-    rss_growth_bytes: int
+    rss_growth_bytes: int | None
 
 
 @record
@@ -74,7 +81,7 @@ def with_attributed_energy(layers: Sequence[LayerRow], energy_j: float | None, w
     """Share a total out by time. Layers that ran in parallel threads never get more than the total."""
     if not energy_j:
         return list(layers)
-    times_s = [row.self_s + (row.backward_s or 0.0) for row in layers]
+    times_s = [row.time_s for row in layers]
     whole_s = max(wall_s or 0.0, sum(times_s)) or 1.0
     return [
         dataclasses.replace(row, attributed_energy_j=energy_j * time_s / whole_s)

@@ -7,16 +7,17 @@ import warnings
 
 import torch
 
+from greenprof import torch_compat
 from greenprof.costs.graph import Graph
 from greenprof.errors import ArgumentError, GreenprofError, describe
 from greenprof.nested import is_tensor, mapped, tensors_in
 from greenprof.static.torch.recorder import Recorder
-from greenprof.tracing import hooks
+from greenprof.tracing.interception import INTERCEPTION, Listener
 from greenprof.tracing.restoring import random_state_kept, state_kept
 
 
 def read(model: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Graph:
-    model = getattr(model, "_orig_mod", model)
+    model = torch_compat.uncompiled(model)
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         model = copy.deepcopy(model)  # its first call would make the weights
         with random_state_kept(), torch.no_grad():
@@ -60,14 +61,14 @@ def _traced(model: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, 
         # Its fused kernels would hide the products inside.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        stack.callback(hooks.unsubscribe, place)
-        hooks.subscribe(place)
+        stack.callback(INTERCEPTION.unsubscribe, place)
+        INTERCEPTION.subscribe(place)
         stack.callback(recorder.undo_writes)
         names = ["input"] if len(args) == 1 else [f"input {number}" for number in range(len(args))]
         args = tuple(_given(recorder, name, value) for name, value in zip(names, args, strict=True))
         kwargs = {name: _given(recorder, name, value) for name, value in kwargs.items()}
         # Below autograd, operators arrive whole: `linear` and `lstm`, not each device's own parts of them.
-        with torch._C._AutoDispatchBelowADInplaceOrView(), recorder:
+        with torch_compat.BELOW_AUTOGRAD.get()(), recorder:
             output = model(*args, **kwargs)
         recorder.graph.outputs = [recorder.tensor_of(tensor) for tensor in tensors_in(output)]
     return recorder.graph
@@ -87,7 +88,7 @@ def _given(recorder: Recorder, name: str, value: object) -> object:
     return mapped(lambda tensor: recorder.add_input(name, tensor), value, is_tensor)
 
 
-class _Place(hooks.Listener):
+class _Place(Listener):
     """Follows which module is running in this thread."""
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -100,10 +101,10 @@ class _Place(hooks.Listener):
         path = self._paths[self._stack[-1]] if self._stack else ""
         return path or self._root  # the model's own path is empty
 
-    def before(self, module: torch.nn.Module, args: tuple[object, ...]) -> None:
+    def before(self, module: torch.nn.Module) -> None:
         if id(module) in self._paths and threading.get_ident() == self._thread:
             self._stack.append(id(module))
 
-    def after(self, module: torch.nn.Module, args: tuple[object, ...], kwargs: object, output: object) -> None:
+    def after(self, module: torch.nn.Module, args: tuple[object, ...], kwargs: object, *, has_raised: bool) -> None:
         if self._stack[-1:] == [id(module)] and threading.get_ident() == self._thread:
             self._stack.pop()

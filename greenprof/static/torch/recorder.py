@@ -8,16 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from greenprof import torch_compat
 from greenprof.costs.graph import Graph, Node, Slot, Tensor, key_of
 from greenprof.costs.operators import RULES, key_in
 from greenprof.nested import is_tensor, mapped, tensors_in
 from greenprof.tracing.tensors import bytes_of, packed_tensors
 
 _SMALL = 1 << 18
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Table entries for other formats' operators, or for part of what torch does under that name.
 _ALWAYS_DECOMPOSED = {"reshape", "flatten", "dropout", "pad", "select", "size", "range", "equal", "inverse", "shape"}
 # What torch raises when an operator has no meta kernel, needs its operands' values, or refuses their shapes.
@@ -31,7 +29,7 @@ class _Seen(NamedTuple):
 
 
 def _memory_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+    return torch_compat.storage_id(tensor) if tensor.layout == torch.strided else id(tensor)
 
 
 def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
@@ -40,7 +38,7 @@ def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(torch_compat.dispatch_mode_class()):  # type: ignore[misc]
     def __init__(self, model: torch.nn.Module, place: Callable[[], str], *, for_real: bool) -> None:
         super().__init__()
         self.graph = Graph("PyTorch")
@@ -55,7 +53,7 @@ class Recorder(TorchDispatchMode):
         for module in model.modules():
             packed = packed_tensors(module)
             self._packed |= {hash(container): tensors for container, tensors in packed}
-            own = [weight for weight in module._parameters.values() if weight is not None]
+            own = [weight for weight in torch_compat.own_parameters(module) if weight is not None]
             unpacked = [tensor for _, tensors in packed for tensor in tensors]
             for weight in [*own, *unpacked]:
                 memory = _memory_of(weight)
@@ -90,24 +88,27 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(
         self,
-        func: OpOverload,
+        func: torch_compat.Operator,
         types: Sequence[type],
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs = dict(kwargs or {})
-        name = func._schema.name.partition("::")[2]
+        name = torch_compat.schema_of(func).name.partition("::")[2]
         key = key_of(name) if func.namespace == "aten" else key_in(func.namespace, name)
         is_ours = key in RULES and (func.namespace in ("aten", "quantized") or "." in key)
         wants_parts = not is_ours or key in _ALWAYS_DECOMPOSED
-        if func.namespace == "aten" and wants_parts and func.has_kernel_for_dispatch_key(_COMPOSITE):
+        if func.namespace == "aten" and wants_parts and (composite := torch_compat.composite_kernel(func)):
             with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return composite(*args, **kwargs)
         if key == "tocopy" and not self._for_real and _only_moves_meta_tensor(args[0], kwargs):
             return args[0]
         self.graph.step()
-        arguments = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        arguments = (
+            dict(zip((argument.name for argument in torch_compat.schema_of(func).arguments), args, strict=False))
+            | kwargs
+        )
+        written = [a.name for a in torch_compat.schema_of(func).arguments if a.alias_info and a.alias_info.is_write]
         targets = list(tensors_in([arguments.get(slot) for slot in written]))
         result, used = self._run(func, args, kwargs, targets, is_heavy=is_ours and RULES[key].macs is not None)
         if not is_ours:
@@ -125,7 +126,7 @@ class Recorder(TorchDispatchMode):
 
     def _run(
         self,
-        func: OpOverload,
+        func: torch_compat.Operator,
         args: Sequence[object],
         kwargs: dict[str, object],
         targets: list[torch.Tensor],
@@ -146,7 +147,9 @@ class Recorder(TorchDispatchMode):
 
             used.clear()
             options = {slot: mapped(stand_in, value, is_tensor) for slot, value in kwargs.items()}
-            if device and any(argument.name == "device" for argument in func._schema.arguments if argument.kwarg_only):
+            if device and any(
+                argument.name == "device" for argument in torch_compat.schema_of(func).arguments if argument.kwarg_only
+            ):
                 options["device"] = torch.device(device)
             return func(*(mapped(stand_in, value, is_tensor) for value in args), **options)
 
@@ -220,7 +223,7 @@ class Recorder(TorchDispatchMode):
         return Tensor(tuple(tensor.shape), bits)
 
 
-def _key_from_tags(func: OpOverload) -> str:
+def _key_from_tags(func: torch_compat.Operator) -> str:
     """An operator without a cost rule of its own takes the rule of its kind, if torch has tagged it with one."""
     tags = {str(tag) for tag in func.tags}  # by name, since older versions of torch have no reduction tag
     if "Tag.pointwise" in tags:

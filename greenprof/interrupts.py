@@ -1,0 +1,58 @@
+"""Holds interrupts back while a measurement starts or stops, so that none leaves a thread or a patch behind."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType, TracebackType
+
+Handler = Callable[[int, FrameType | None], object]
+
+# The signals whose handlers raise in practice: Ctrl+C or a notebook's Stop, a timeout, and a scheduler's stop.
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGALRM", "SIGTERM") if hasattr(signal, name)]
+_PATIENCE_S = 1.0  # a second interrupt this long after the first gets through, so that a hang can still be ended
+
+
+class HeldInterrupts:
+    """A context manager. The interrupt is raised when its block ends."""
+
+    def __init__(self) -> None:
+        self._handlers: dict[int, Handler] = {}
+        self._held: tuple[int, float] | None = None
+        self._is_holding = False
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is not threading.main_thread():  # only that one is ever interrupted
+            return
+        self._handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
+        try:
+            for number in self._handlers:
+                signal.signal(number, self._on_signal)
+            self._is_holding = True
+        except BaseException:  # an interrupt came before its own handler was replaced
+            self._put_handlers_back()
+            raise
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            self._put_handlers_back()
+        except BaseException:  # an interrupt came as soon as its own handler was back
+            self._put_handlers_back()
+            raise
+        if self._held:
+            self._handlers[self._held[0]](self._held[0], None)
+
+    def _put_handlers_back(self) -> None:
+        self._is_holding = False
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        now = time.monotonic()
+        self._held = self._held or (number, now)
+        if not self._is_holding or now - self._held[1] > _PATIENCE_S:
+            self._held = None
+            self._put_handlers_back()
+            self._handlers[number](number, frame)

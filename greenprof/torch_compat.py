@@ -1,0 +1,245 @@
+"""Every private torch name that greenprof uses. torch may change any of them, so no other file spells one out.
+
+Nothing here imports torch. Values are typed `Any`, because torch gives these names no types.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
+    from torch.autograd.graph import Node
+
+    Module = torch.nn.Module
+
+
+class Private(NamedTuple):
+    """A name under `torch`, and what a profile loses without it."""
+
+    path: str
+    loss: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    def owner(self) -> Any:
+        found = sys.modules.get("torch")
+        for step in self.path.split(".")[:-1]:
+            found = getattr(found, step, None)
+        return found
+
+    def get(self, default: Any = None) -> Any:
+        return getattr(self.owner(), self.name, default)
+
+
+RUN_BACKWARD = Private("autograd._engine_run_backward", "backward passes count as other time, with no time per layer")
+NEXT_NODE_NUMBER = Private("autograd._get_sequence_nr", "backward time and saved bytes per layer are unknown")
+NEXT_BATCH = Private("utils.data.dataloader._BaseDataLoaderIter.__next__", "waiting for data counts as other time")
+START_LOADER = Private("utils.data.DataLoader._get_iterator", "starting a DataLoader's workers counts as other time")
+JIT_TRACING_STATE = Private("_C._get_tracing_state", "calls that torch.jit.trace makes count as layer calls")
+COMPILER_CALLBACK = Private(
+    "_C._dynamo.eval_frame.get_eval_frame_callback", "the uncompiled parts of a compiled function count as models"
+)
+COMPILING_FLAG = Private("compiler._is_compiling_flag", "calls that torch.export makes count as layer calls")
+HAS_CUDA_CONTEXT = Private("_C._cuda_hasPrimaryContext")
+IS_PROFILER_ON = Private("autograd._profiler_enabled")
+BELOW_AUTOGRAD = Private("_C._AutoDispatchBelowADInplaceOrView")
+INT8_MATMUL = Private("_int_mm")
+PYTREE_NODES = Private("utils._pytree.SUPPORTED_NODES")
+
+
+def missing() -> list[Private]:
+    """The names that a profile needs and that the installed torch lacks."""
+    needed = (
+        RUN_BACKWARD,
+        NEXT_NODE_NUMBER,
+        NEXT_BATCH,
+        START_LOADER,
+        JIT_TRACING_STATE,
+        COMPILER_CALLBACK,
+        COMPILING_FLAG,
+    )
+    return [private for private in needed if private.get() is None]
+
+
+# Calling a module
+
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+COMPILED_CALL = "_compiled_call_impl"
+_DISPATCH = "_call_impl"
+
+
+def global_hook_tables() -> list[Mapping[int, object]]:
+    """A table that cannot be found counts as holding a hook, so that calls take torch's own path."""
+    home = sys.modules["torch.nn.modules.module"]
+    return [getattr(home, f"_global{table}", {0: None}) for table in HOOK_TABLES]
+
+
+def is_torchs_own_call(call: Callable[..., object]) -> bool:
+    return getattr(call, "__code__", None) is not None and call.__code__.co_name == "_wrapped_call_impl"
+
+
+def only_runs_hooks(module: Module) -> bool:
+    """Whether torch's call of this module does nothing but run its hooks and its `forward`."""
+    dispatch = getattr(type(module), _DISPATCH, None)
+    is_torchs = getattr(dispatch, "__globals__", {}).get("__name__") == "torch.nn.modules.module"
+    own = vars(module)
+    return is_torchs and _DISPATCH not in own and own.keys() >= _HOOK_TABLE_SET
+
+
+_HOOK_TABLE_SET = frozenset(HOOK_TABLES)
+
+
+def call_with_hooks(module: Module) -> Callable[..., object]:
+    return module._compiled_call_impl or module._call_impl
+
+
+def call_without_hooks(module: Module) -> Callable[..., object]:
+    return getattr(module, COMPILED_CALL, None) or module.forward
+
+
+# The compiler
+
+DYNAMO = "torch._dynamo"
+_KEEPERS_OF_MODULE_CALL = ("torch._dynamo.utils", "torch._dynamo.variables.nn_module")
+
+
+def tell_dynamo_of_module_call(call: Callable[..., object]) -> None:
+    """dynamo keeps its own reference to `Module.__call__`, and traces a module differently once the two differ."""
+    for name in _KEEPERS_OF_MODULE_CALL:
+        if hasattr(keeper := sys.modules.get(name), "unpatched_nn_module_call"):
+            keeper.unpatched_nn_module_call = call  # type: ignore[union-attr]
+
+
+def module_call_known_to_dynamo() -> object:
+    return getattr(sys.modules.get(_KEEPERS_OF_MODULE_CALL[0]), "unpatched_nn_module_call", None)
+
+
+def hide_from_dynamo(function: FunctionType) -> None:
+    """After a graph break our wrapper runs as plain Python, and dynamo would try to compile it."""
+    frames = COMPILER_CALLBACK.owner()
+    if hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    elif hasattr(frames, "skip_code"):  # before torch 2.7
+        frames.skip_code(function.__code__)
+
+
+def uncompiled(module: Module) -> Module:
+    """The module that `torch.compile` wrapped, or else the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def is_compiled_in_place(module: Module) -> bool:
+    return vars(module).get(COMPILED_CALL) is not None
+
+
+# What a module holds
+
+
+def children_of(module: Module) -> Mapping[str, Module | None]:
+    """Unlike `named_children`, this lists a child under each of its names, and is quick."""
+    return vars(module).get("_modules", {})
+
+
+def own_parameters(module: Module) -> Iterable[torch.Tensor | None]:
+    return (vars(module).get("_former_parameters") or module._parameters).values()  # the first is a replica's
+
+
+def is_replica(module: Module) -> bool:
+    """Whether `DataParallel` made it for one call."""
+    return "_is_replica" in vars(module)
+
+
+def shared_with_replicas(module: Module) -> object:
+    """An object that a module and all its replicas hold, and no other module does."""
+    return vars(module).get(HOOK_TABLES[0], module)
+
+
+def unpacked_weights(module: Any, packed: Any) -> object:
+    """The weights and biases in one of `torch.ao`'s opaque quantised containers, as nested tensors."""
+    if hasattr(module, "_weight_bias"):
+        return module._weight_bias()
+    if hasattr(module, "_weight"):
+        return module._weight()
+    if "CellParams" in packed._type().name():  # a recurrent layer's: two packed linear maps
+        return [linear.__getstate__()[0] for linear in packed.__getstate__()[0][4]]
+    return ()
+
+
+# Tensors
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def parts_of_coo(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The public methods refuse a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def values_of_jagged(tensor: Any) -> torch.Tensor:
+    """The public method would add a node to the autograd graph."""
+    return tensor._values
+
+
+# Autograd's graph
+
+
+def number_of(node: Node) -> int:
+    """Each thread numbers its nodes as it makes them."""
+    return node._sequence_nr()
+
+
+class SavedTensorsHidden(Exception):
+    """This torch shows a saved tensor only by unpacking it, which may recompute a checkpoint."""
+
+
+_saved_slots: dict[type, list[str]] = {}
+
+
+def saved_by(node: Node) -> Iterator[object]:
+    """What a node keeps for its backward pass, apart from tensors that a hook has packed away."""
+    if type(node) not in _saved_slots:
+        _saved_slots[type(node)] = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
+    for name in _saved_slots[type(node)]:
+        with contextlib.suppress(RuntimeError):  # already freed
+            slots = getattr(node, name)
+            for slot in slots if isinstance(slots, tuple) else (slots,):
+                if not hasattr(slot, "unpack_hook"):
+                    raise SavedTensorsHidden
+                if slot.unpack_hook is None:
+                    yield slot.data
+
+
+# The dispatcher
+
+Operator = Any  # one overload, such as `aten.add.Tensor`
+
+
+def dispatch_mode_class() -> Any:
+    return sys.modules["torch.utils._python_dispatch"].TorchDispatchMode
+
+
+def schema_of(operator: Operator) -> Any:
+    return operator._schema
+
+
+def composite_kernel(operator: Operator) -> Callable[..., object] | None:
+    """The form of an operator that calls other operators, if it has one."""
+    key = sys.modules["torch"]._C.DispatchKey.CompositeImplicitAutograd
+    if not operator.has_kernel_for_dispatch_key(key):
+        return None
+    return lambda *args, **kwargs: operator._op_dk(key, *args, **kwargs)

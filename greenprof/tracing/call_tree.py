@@ -1,0 +1,145 @@
+"""The sums of a profile, in a tree that follows who called whom."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import TYPE_CHECKING
+
+from greenprof import torch_compat
+from greenprof.nested import tensors_in
+from greenprof.tracing.module_tree import Member, ModuleTree
+from greenprof.tracing.tensors import measure_output
+
+if TYPE_CHECKING:
+    import torch
+    from torch.nn import Module
+
+
+class Site:
+    """The calls of one module from one calling site. A module that several parents call has a site under each."""
+
+    # With this many attributes, Python reads them more slowly from a dict.
+    __slots__ = """member module key caller outermost steps callees sites is_direct is_recursive needs_care
+    calls gross_s children_s reentered_s backward_s is_sampled formula_macs macs_per_output output_elements is_plain
+    output_bytes output_shape device gpu training requires_grad saved_bytes allocated_growth_bytes""".split()  # noqa: SIM905
+
+    member: Member
+    module: weakref.ref[Module]
+
+    def __init__(self, caller: Site | None = None) -> None:
+        """Without a caller, it is the top of a tree, and stands for the code outside any module."""
+        self.caller = caller
+        self.outermost: Site = caller.outermost if caller and caller.caller else self
+        self.steps: tuple[str, ...] | None = None  # its path from its caller, if the caller holds it
+        self.sites: dict[Member, Site] = {}
+        self.callees: dict[int, Site] = {}  # the same sites, by the `id` of the latest module, for the hot path
+        self.key = 0
+        self.is_direct = False  # whether its `forward` may be called in place of torch's own call
+        self.is_recursive = False
+        self.needs_care = self.outermost is self  # the hot path leaves outermost and recursive calls to other code
+
+        self.calls = 0
+        self.gross_s = self.children_s = self.reentered_s = 0.0
+        self.backward_s: float | None = 0.0
+        self.is_sampled = False
+        self.formula_macs: int | None = 0
+        self.macs_per_output = self.output_elements = 0  # of a layer whose MACs follow from its output's size
+        self.is_plain = False  # whether the hot path can account for an output that is one tensor
+        self.output_bytes = -1
+        self.output_shape: tuple[int, ...] | None = None
+        self.device: torch.device | None = None
+        self.gpu: int | None = None
+        self.training = self.requires_grad = False
+        self.saved_bytes: int | None = None
+        self.allocated_growth_bytes: int | None = None
+
+    def add_output(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object], output: object) -> bool:
+        """Count a call's MACs and measure its output. True if that is the largest so far."""
+        member = self.member
+        size, first = measure_output(output)
+        is_largest = first is not None and size > self.output_bytes
+        if is_largest and (not member.is_settled or (not member.weights and torch_compat.own_parameters(module))):
+            member.read_settings(module)  # it may have made its weights as it ran
+        if is_largest and first is not None:
+            self.output_bytes, self.device = size, first.device
+            self.output_shape = None if first.is_nested else tuple(map(int, first.shape))
+        formula = member.formula
+        self.macs_per_output = formula if isinstance(formula, int) else 0
+        try:
+            if formula is None or self.formula_macs is None:
+                self.formula_macs = None
+            elif callable(formula):
+                self.formula_macs += formula(args, kwargs)
+            elif formula:
+                self.output_elements += output.numel()  # type: ignore[attr-defined]
+        except (AttributeError, LookupError, RuntimeError):  # ragged inputs, or a hook that changed the output
+            self.formula_macs = None
+        self.is_plain = not callable(formula) and (member.is_settled or member.is_opaque)
+        return is_largest
+
+    def macs(self) -> int | None:
+        return None if self.formula_macs is None else self.formula_macs + self.macs_per_output * self.output_elements
+
+    def note_gradients(self, output: object) -> None:
+        self.requires_grad = any(tensor.grad_fn is not None for tensor in tensors_in(output))
+
+
+class CallTree:
+    def __init__(self) -> None:
+        self.modules = ModuleTree()
+        self.top = Site()
+        self.gpu_top = Site()  # calls on a GPU are timed on another clock, so their sums are kept apart
+        self.sites: list[Site] = []  # a caller comes before its callees
+        self._lock = threading.RLock()
+
+    def site_for(self, module: Module, caller: Site, depths: dict[Site, int]) -> Site | None:
+        """The slow path, for a module or a caller that is new. None inside compiled or scripted code."""
+        outer = caller.member if caller.caller else None
+        if outer and outer.is_opaque:
+            return None
+        with self._lock:
+            member = self.modules.find(module) or self.modules.add(module, outer)
+            site = caller.sites.get(member)
+            if site is None:
+                site = caller.sites[member] = _reentered(member, caller, depths) or self._new_site(member, caller)
+            elif caller.callees.get(site.key) is site:
+                del caller.callees[site.key]  # an earlier module that stood for the same member
+            site.key, site.module = id(module), weakref.ref(module)
+            site.is_direct = torch_compat.only_runs_hooks(module)
+            caller.callees[site.key] = site
+        return site
+
+    def known_site(self, modules: list[Module]) -> Site | None:
+        """The site of the last of `modules`, when each of them was called by the one before."""
+        for top in (self.gpu_top, self.top):
+            site: Site | None = top
+            for module in modules:
+                member = self.modules.find(module)
+                site = site.sites.get(member) if site and member else None
+            if site and site.calls:
+                return site
+        return None
+
+    def _new_site(self, member: Member, caller: Site) -> Site:
+        site = Site(caller)
+        site.member = member
+        site.steps = member.steps_from(caller.member) if caller.caller else None
+        self.sites.append(site)
+        return site
+
+
+def _reentered(member: Member, caller: Site, depths: dict[Site, int]) -> Site | None:
+    """A module that is called from inside its own call keeps its site, so that recursion does not grow the tree."""
+    chain = []
+    site = caller
+    while site.caller is not None:
+        chain.append(site)
+        if site.member is member:
+            for link in chain:
+                if not link.is_recursive:
+                    link.is_recursive = link.needs_care = True
+                    depths[link] = 1
+            return site
+        site = site.caller
+    return None

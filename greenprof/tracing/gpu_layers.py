@@ -1,0 +1,110 @@
+"""The part of layer tracing that only calls on a CUDA device need."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from greenprof import torch_compat
+from greenprof.nested import is_tensor
+from greenprof.results.records.notes import Note, info
+from greenprof.results.units import quantity
+from greenprof.system import torch_devices
+from greenprof.tracing.call_tree import Site
+from greenprof.tracing.gpu_sampling import SampledTimes, Timesheet
+from greenprof.tracing.gpu_timeline import GpuTimeline, Mark
+from greenprof.tracing.module_tree import Member
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+_CALLS_WITH_MEMORY = 2  # asking the allocator is too slow for every call
+_MOST_RECENT_KINDS = 16
+
+
+class GpuLayers:
+    def __init__(self, timeline: GpuTimeline, *, is_exact: bool) -> None:
+        self.forward = SampledTimes(timeline, is_exact=is_exact)
+        self.backward = SampledTimes(timeline, is_exact=is_exact)
+        self._recent_kinds: set[Hashable] = set()  # of the calls since the last backward pass
+        self._has_gpu_weights: dict[Member, bool] = {}
+        self._allocated_before: dict[Site, int] = {}
+
+    def runs_on_gpu(self, module: Module, member: Member, inputs: Sequence[object]) -> bool:
+        if not torch_devices.can_record_events():
+            return False
+        if _first_gpu([*inputs, next(module.parameters(), None)]) is not None:
+            return True
+        if member not in self._has_gpu_weights:  # its first layers may be on the CPU and later ones not
+            tensors = itertools.chain(module.parameters(), module.buffers())
+            self._has_gpu_weights[member] = _first_gpu(tensors) is not None
+        return self._has_gpu_weights[member]
+
+    def open_forward(self, site: Site, module: Module, inputs: Sequence[object], records_graph: bool) -> Timesheet:
+        kind = (site, module.training, records_graph, *map(_kind_of_input, inputs))
+        if records_graph and len(self._recent_kinds) < _MOST_RECENT_KINDS:
+            self._recent_kinds.add(kind)
+        return self.forward.open(kind)
+
+    def open_backward(self, models: Iterable[Site]) -> Timesheet:
+        kinds, self._recent_kinds = self._recent_kinds, set()
+        return self.backward.open(frozenset([*kinds, *models]))
+
+    def enter(self, sheet: Timesheet, site: Site, module: Module, inputs: Sequence[object], mark: Mark | None) -> None:
+        """A container without weights of its own runs where its inputs are."""
+        site.gpu = _first_gpu([*torch_compat.own_parameters(module), *inputs])
+        if site.calls < _CALLS_WITH_MEMORY:
+            self._allocated_before[site] = torch_devices.allocated_bytes()
+        sheet.switch(site, mark)
+
+    def note_memory(self, site: Site) -> None:
+        if (before := self._allocated_before.pop(site, None)) is not None:
+            growth, earlier = torch_devices.allocated_bytes() - before, site.allocated_growth_bytes
+            site.allocated_growth_bytes = growth if earlier is None else max(growth, earlier)
+
+    def replace_host_times(self, sites: Sequence[Site]) -> None:
+        """The host's times for these sites say only how long their work took to launch."""
+        launch_s = {site: max(0.0, site.gross_s - site.children_s) for site in sites if site.calls}
+        forward_s = self.forward.seconds(launch_s)
+        for site in sites:
+            site.gross_s, site.children_s, site.reentered_s = forward_s.get(site, 0.0), 0.0, 0.0
+            site.is_sampled = site.outermost in self.forward.sampled_models
+        for site in reversed(sites):
+            if site.caller:
+                site.caller.gross_s += site.gross_s
+                site.caller.children_s += site.gross_s
+
+    def add_backward_times(self, sites: Sequence[Site]) -> None:
+        backward_s = self.backward.seconds({})
+        for site in sites:
+            site.is_sampled |= site.outermost in self.backward.sampled_models
+            site.backward_s = (site.backward_s or 0.0) + backward_s.get(site, 0.0)
+            was_missed = site.outermost in self.backward.sampled_models and site not in backward_s
+            if was_missed and site.requires_grad and site.member.weights:
+                site.backward_s = None
+
+    def share_sampled(self) -> float:
+        return min(self.forward.share_sampled(), self.backward.share_sampled())
+
+    def notes(self) -> list[Note]:
+        if self.share_sampled() == 1:
+            return []
+        text = (
+            f"Layer times on the GPU are sampled: {quantity(self.share_sampled(), 'share')} of the calls were timed "
+            "layer by layer. Calls, MACs, phases and each model's total time are exact. To time every layer in every "
+            'call, use `%%greenprofile --exact` or `profile(layers="exact")`.'
+        )
+        return [info("layer_times_sampled", text)]
+
+
+def _first_gpu(values: Iterable[object]) -> int | None:
+    return next((value.device.index for value in values if is_tensor(value) and value.device.type == "cuda"), None)
+
+
+def _kind_of_input(value: object) -> Hashable:
+    """Tensors within a factor of two in size are of one kind. A flag or a short word may choose a branch."""
+    if is_tensor(value):
+        return int(value.numel()).bit_length()
+    is_choice = isinstance(value, bool) or (isinstance(value, str) and len(value) < 20 and value.isidentifier())
+    return value if is_choice else type(value).__name__

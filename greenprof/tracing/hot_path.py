@@ -1,0 +1,140 @@
+"""The function that runs on every module call. It is one long function, because a Python call would double its cost."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from greenprof import torch_compat
+from greenprof.tracing.call_tree import Site
+from greenprof.tracing.interception import ModuleCall
+from greenprof.tracing.node_owners import NodeOwners
+from greenprof.tracing.thread_state import ThreadState, ThreadStates
+from greenprof.tracing.tracebacks import hide_this_frame
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+
+MOST_SPANS = 4000  # after these, only as many outermost calls again are kept
+
+
+class Tracer(Protocol):
+    """What the hot path needs of the layer tracer."""
+
+    is_listening: bool
+    now: Callable[[], float]
+    local: ThreadStates
+    owners: NodeOwners
+    spans: list[object]
+    span_room: int
+
+    def site_for(self, module: Module, thread: ThreadState) -> Site | None: ...
+    def begin(
+        self, thread: ThreadState, site: Site, module: Module, args: Args, kwargs: Kwargs, records_graph: bool
+    ) -> tuple[Site, float]: ...
+    def end(self, thread: ThreadState, site: Site, caller: Site, began: float, ended: float) -> None: ...
+    def end_recorded_call(self, thread: ThreadState, site: Site, caller: Site, args: Args, output: object) -> None: ...
+    def failed(self, error: Exception) -> None: ...
+
+
+def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
+    """A `Module.__call__` that counts and times the call. Whatever it needs is looked up here, once."""
+    torch = sys.modules["torch"]
+    tensor_type, is_grad_enabled = torch.Tensor, torch.is_grad_enabled
+    is_dynamo_tracing = torch.compiler.is_dynamo_compiling
+    compiler_callback = torch_compat.COMPILER_CALLBACK.get(type(None))
+    jit_state = torch_compat.JIT_TRACING_STATE.get(type(None))
+    compiler, compiling_flag = vars(torch_compat.COMPILING_FLAG.owner()), torch_compat.COMPILING_FLAG.name
+    hooks_1, hooks_2, hooks_3, hooks_4 = torch_compat.HOOK_TABLES
+    global_1, global_2, global_3, global_4 = torch_compat.global_hook_tables()
+    compiled_call = torch_compat.COMPILED_CALL
+    is_innermost = torch_compat.is_torchs_own_call(inner)
+    now, local, spans, note_owner = tracer.now, tracer.local, tracer.spans, tracer.owners.note
+
+    def __call__(self: Module, /, *args: object, **kwargs: object) -> object:
+        if is_dynamo_tracing():
+            return inner(self, *args, **kwargs)
+        thread = local.thread
+        caller = thread.site
+        site = caller.callees.get(id(self))
+        if (
+            not tracer.is_listening
+            or compiler_callback() is not None
+            or compiler.get(compiling_flag)
+            or jit_state() is not None
+        ):
+            site = None
+        elif site is None or site.module() is not self:
+            site = tracer.site_for(self, thread)
+        if site is None:
+            try:
+                return inner(self, *args, **kwargs)
+            except BaseException as error:
+                hide_this_frame(error)
+                raise
+
+        own = self.__dict__
+        records_graph = is_grad_enabled()
+        output: Any = None
+        if site.needs_care or thread.sheet is not None:
+            site, began = tracer.begin(thread, site, self, args, kwargs, records_graph)
+        else:
+            began = now()
+        try:
+            thread.site = site
+            if records_graph:
+                note_owner(thread, site)
+            if not (is_innermost and site.is_direct):
+                output = inner(self, *args, **kwargs)
+            elif (
+                own[hooks_1]
+                or own[hooks_2]
+                or own[hooks_3]
+                or own[hooks_4]
+                or global_1
+                or global_2
+                or global_3
+                or global_4
+                or compiled_call in own
+            ):
+                output = torch_compat.call_with_hooks(self)(*args, **kwargs)
+            else:  # torch would only call `forward`. Going there directly pays for much of our own work.
+                output = self.forward(*args, **kwargs)
+            return output
+        except BaseException as error:
+            hide_this_frame(error)
+            raise
+        finally:
+            thread.site = caller
+            ended = now()
+            elapsed_s = ended - began
+            site.calls += 1
+            site.gross_s += elapsed_s
+            caller.children_s += elapsed_s
+            try:
+                if site.needs_care or thread.sheet is not None:
+                    tracer.end(thread, site, caller, began, ended)
+                if tracer.span_room > 0:
+                    tracer.span_room -= 1
+                    spans.extend((site, began, ended, thread))  # a tuple for each would wake the garbage collector
+                if own["training"]:
+                    site.training = True
+                try:
+                    is_usual = site.is_plain and type(output) is tensor_type and output.nbytes <= site.output_bytes
+                except RuntimeError:  # a sparse tensor has no `nbytes`
+                    is_usual = False
+                if is_usual:
+                    if site.macs_per_output:
+                        site.output_elements += output.numel()
+                elif output is not None and site.add_output(self, args, kwargs, output):
+                    thread.has_new_output = True
+                if records_graph:
+                    tracer.end_recorded_call(thread, site, caller, args, output)
+            except Exception as error:
+                tracer.failed(error)
+
+    return __call__

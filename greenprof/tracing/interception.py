@@ -1,0 +1,186 @@
+"""The one interception of module calls: a wrapper on `Module.__call__`, in place only while somebody listens.
+
+torch's global hooks cost many times more, and break a strict `torch.export`. Hooks on each module would turn off
+fused fast paths.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any, cast
+
+from greenprof import torch_compat
+from greenprof.tracing.imports import ImportWatcher
+from greenprof.tracing.phase_hooks import Ending, Phase, PhaseHooks
+from greenprof.tracing.tracebacks import hide_this_frame
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+ModuleCall = Callable[..., Any]
+
+
+class Listener:
+    """Override `before` and `after`, or `wrap` where every microsecond counts."""
+
+    is_listening = False
+
+    def prepare(self, torch: ModuleType) -> None:
+        """Called once, as soon as torch is there."""
+
+    def before(self, module: Module) -> None:
+        """A module's call begins."""
+
+    def after(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object], *, has_raised: bool) -> None:
+        """It has ended."""
+
+    def phase_begins(self, phase: Phase, subject: object) -> Ending | None:
+        """Gives what to call when the phase ends."""
+        return None
+
+    def failed(self, error: Exception) -> None:
+        """One of the above raised. The user's work goes on."""
+
+    def wrap(self, inner: ModuleCall) -> ModuleCall:
+        """The function that takes the place of `Module.__call__`, which is now `inner`."""
+        listener = self
+        is_dynamo_tracing = sys.modules["torch"].compiler.is_dynamo_compiling
+        is_capturing = capture_check()
+
+        def __call__(self: Module, /, *args: object, **kwargs: object) -> object:
+            if is_dynamo_tracing():
+                return inner(self, *args, **kwargs)
+            is_heard, has_raised = listener.is_listening and not is_capturing(), True
+            try:
+                if is_heard:
+                    _contained(listener, listener.before, self)
+                output = inner(self, *args, **kwargs)
+                has_raised = False
+                return output
+            except BaseException as error:
+                hide_this_frame(error)
+                raise
+            finally:
+                if is_heard:
+                    _contained(listener, listener.after, self, args, kwargs, has_raised=has_raised)
+
+        return __call__
+
+
+def capture_check() -> Callable[[], bool]:
+    """A function that says whether torch is capturing a graph, or running the Python between a graph's parts."""
+    compiler_callback = torch_compat.COMPILER_CALLBACK.get(type(None))
+    jit_state = torch_compat.JIT_TRACING_STATE.get(type(None))
+    compiler, flag = vars(torch_compat.COMPILING_FLAG.owner()), torch_compat.COMPILING_FLAG.name
+
+    def is_capturing() -> bool:
+        return compiler_callback() is not None or compiler.get(flag, False) or jit_state() is not None
+
+    torch_compat.hide_from_dynamo(cast(FunctionType, is_capturing))
+    return is_capturing
+
+
+def _contained(listener: Listener, method: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    try:
+        return method(*args, **kwargs)
+    except Exception as error:
+        listener.failed(error)
+        return None
+
+
+class Interception:
+    """Each listener's wrapper goes round the one before it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._waiting: list[Listener] = []
+        self._listeners: tuple[Listener, ...] = ()
+        self._wrappers: weakref.WeakKeyDictionary[ModuleCall, tuple[Listener, ModuleCall]] = weakref.WeakKeyDictionary()
+        self._phase_hooks = PhaseHooks(self._announce)
+        self._torch_watcher = ImportWatcher("torch", self._start_waiting_listeners)
+
+    def subscribe(self, listener: Listener) -> None:
+        """Start calling `listener`: now, or as soon as the user's code has imported torch."""
+        with self._lock:
+            self._waiting.append(listener)
+            if hasattr(sys.modules.get("torch"), "compiler"):
+                self._start_waiting_listeners()
+            else:
+                self._torch_watcher.start()
+
+    def unsubscribe(self, listener: Listener) -> None:
+        with self._lock:
+            listener.is_listening = False
+            self._waiting = [other for other in self._waiting if other is not listener]
+            self._remove_what_is_unused()
+
+    def _start_waiting_listeners(self) -> None:
+        torch = sys.modules["torch"]
+        with self._lock:
+            starting, self._waiting = self._waiting, []
+            for listener in starting:
+                _contained(listener, self._start, listener, torch)
+            self._remove_what_is_unused()
+
+    def _start(self, listener: Listener, torch: ModuleType) -> None:
+        listener.prepare(torch)
+        inner = torch.nn.Module.__call__
+        wrapper = listener.wrap(inner)
+        torch_compat.hide_from_dynamo(cast(FunctionType, wrapper))
+        self._wrappers[wrapper] = (listener, inner)
+        self._listeners += (listener,)
+        listener.is_listening = True
+        self._replace(inner, wrapper)
+        self._phase_hooks.install(torch)
+
+    def _remove_what_is_unused(self) -> None:
+        """A wrapper under somebody else's has to stay. It passes calls straight on."""
+        self._listeners = tuple(listener for listener in self._listeners if listener.is_listening)
+        if not self._waiting:
+            self._torch_watcher.stop()
+        if not self._listeners:
+            self._phase_hooks.remove()
+        if self._wrappers:
+            current = sys.modules["torch"].nn.Module.__call__
+            self._replace(current, self._without_unused_wrappers(current))
+
+    def _without_unused_wrappers(self, call: ModuleCall) -> ModuleCall:
+        while isinstance(call, FunctionType) and call in self._wrappers and not self._wrappers[call][0].is_listening:
+            call = self._wrappers[call][1]
+        return call
+
+    def _replace(self, old: ModuleCall, new: ModuleCall) -> None:
+        if new is not old:
+            sys.modules["torch"].nn.Module.__call__ = new
+        # dynamo may have been imported inside a block, and so have taken one of our wrappers for torch's own.
+        known = torch_compat.module_call_known_to_dynamo()
+        if known is old or (isinstance(known, FunctionType) and known in self._wrappers):
+            torch_compat.tell_dynamo_of_module_call(new)
+
+    def _announce(self, phase: Phase, subject: object) -> Ending:
+        begun = [(one, _contained(one, one.phase_begins, phase, subject)) for one in self._listeners]
+
+        def end() -> None:
+            while begun:
+                listener, ending = begun.pop()
+                if ending and listener.is_listening:
+                    _contained(listener, ending)
+
+        return end
+
+    def forget_parent(self) -> None:
+        """A forked child, such as a DataLoader's worker, is not part of the profile."""
+        self._lock, self._waiting = threading.RLock(), []
+        for listener in self._listeners:
+            listener.is_listening = False
+        self._remove_what_is_unused()
+
+
+INTERCEPTION = Interception()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=INTERCEPTION.forget_parent)

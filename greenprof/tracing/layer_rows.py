@@ -1,0 +1,201 @@
+"""Turns the call tree into the layer table: a row for each path in each model."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from greenprof.results.records.layers import LayerRow
+from greenprof.tracing.call_tree import Site
+from greenprof.tracing.module_tree import Member
+
+Number = TypeVar("Number", int, float)
+Weights = dict[Hashable, int]  # the elements of each weight, under a key that tied weights share
+
+
+class _Place:
+    """A path in a model, and the sites whose calls are charged to it."""
+
+    __slots__ = ("children", "member", "model", "params", "sites", "total_params")
+
+    def __init__(self, member: Member | None, model: Member) -> None:
+        self.member, self.model = member, model
+        self.children: dict[str, _Place] = {}
+        self.sites: list[Site] = []
+        self.params = self.total_params = 0
+
+    def child(self, step: str, member: Member | None = None) -> _Place:
+        if step not in self.children:
+            member = member or (self.member.children.get(step) if self.member else None)
+            self.children[step] = _Place(member, self.model)
+        return self.children[step]
+
+
+class LayerTable:
+    """`rows` has each model in the order of its tree, and `row_of` gives the number of a site's row."""
+
+    def __init__(self, sites: Sequence[Site], *, has_backward: bool) -> None:
+        self.rows: list[LayerRow] = []
+        self.row_of: dict[Site, int] = {}
+        self._has_backward = has_backward
+        self._models: dict[Member, _Place] = {}
+        self._weights: dict[Member, Weights] = {}
+        self._callers: dict[Member, set[Member]] = defaultdict(set)
+        self._called = {site.member for site in sites if site.calls}
+        for site in sites:
+            if site.caller and site.caller.caller:
+                self._callers[site.member].add(site.caller.member)
+
+        places: dict[Site, _Place] = {}
+        for site in sites:
+            places[site] = place = self._place_of(site, places.get(site.caller) if site.caller else None)
+            if site.calls:
+                place.sites.append(site)
+        in_use = {place.model for place in places.values() if place.sites}
+        # A nameless module without weights, such as a transform, comes after the real models.
+        models = [model for model in self._models if model in in_use]
+        models.sort(key=lambda model: not model.names and not self._weights_in(model))
+        for model, name in zip(models, _distinct_names(models), strict=True):
+            ordered: list[tuple[_Place, str, int]] = []
+            self._visit(self._models[model], "", 0, None, set(), ordered)
+            for place, path, depth in ordered:
+                self._add_row(place, name, path, depth)
+
+    def _place_of(self, site: Site, caller: _Place | None) -> _Place:
+        member = site.member
+        if caller is None:
+            return self._home_of(member)
+        if site.steps and not self._would_hide_under_another_caller(site):
+            for step in site.steps:
+                caller = caller.child(step)
+            return caller
+        model = member.root()
+        if model is not caller.model and model.names and self._weights_in(model):
+            return self._home_of(member)  # another model, such as a teacher
+        label = member.step if member.step and not member.step.isdigit() else member.type
+        return caller.child(f"<{label}>", member)
+
+    def _would_hide_under_another_caller(self, site: Site) -> bool:
+        """Whether the path from this site's caller leads through a module that also calls it."""
+        assert site.steps and site.caller
+        callers = self._callers[site.member]
+        between: Member | None = site.caller.member
+        for step in site.steps[:-1] if len(callers) > 1 else ():
+            between = between.children.get(step) if between else None
+            if between in self._called:
+                return True
+        return False
+
+    def _home_of(self, member: Member) -> _Place:
+        if member.parent is not None:
+            return self._home_of(member.parent).child(member.step, member)
+        return self._models.setdefault(member, _Place(member, member))
+
+    def _weights_in(self, member: Member) -> Weights:
+        if not member.children:
+            return member.weights
+        if member not in self._weights:
+            self._weights[member] = weights = dict(member.weights)  # stored first, since a child may hold its parent
+            for child in member.children.values():
+                weights |= self._weights_in(child)
+        return self._weights[member]
+
+    def _visit(
+        self,
+        place: _Place,
+        path: str,
+        depth: int,
+        owner: _Place | None,
+        counted: set[Hashable],
+        ordered: list[tuple[_Place, str, int]],
+    ) -> None:
+        """Lists the places that were called. The weights of a module that never was are its nearest owner's."""
+        member = place.sites[0].member if place.sites else place.member
+        if place.sites:
+            owner = place
+            ordered.append((place, path, depth))
+        if member is not None:
+            if owner is not None and member.weights and (place.sites or member not in self._called):
+                owner.params += sum(size for key, size in member.weights.items() if key not in counted)
+                counted.update(member.weights)
+            if place.sites:
+                place.total_params = sum(self._weights_in(member).values())
+        held = member.children if member else {}
+        for step in (held | place.children) if place.children else held:
+            if step in place.children or (owner is not None and held[step].parent is member):
+                child = place.child(step, held.get(step))
+                self._visit(child, f"{path}.{step}" if path else step, depth + 1, owner, counted, ordered)
+
+    def _add_row(self, place: _Place, model: str, path: str, depth: int) -> None:
+        sites = place.sites
+        for site in sites:
+            self.row_of[site] = len(self.rows)
+        site = sites[0] if len(sites) == 1 else _merged(sites)
+        self_s = max(0.0, site.gross_s - site.children_s)
+        has_output = site.output_bytes >= 0
+        macs = site.macs() if has_output else None
+        self.rows.append(
+            LayerRow(
+                model=model,
+                layer=path,
+                type=site.member.type,
+                depth=depth,
+                calls=site.calls,
+                total_s=site.gross_s - site.reentered_s,
+                self_s=self_s,
+                backward_s=site.backward_s if self._has_backward else None,
+                params=place.params,
+                total_params=place.total_params,
+                output_shape=site.output_shape,
+                output_bytes=site.output_bytes if has_output else None,
+                saved_bytes=site.saved_bytes,
+                allocated_growth_bytes=site.allocated_growth_bytes,
+                macs=macs,
+                flops_per_s=2 * macs / self_s if macs and self_s else None,
+                device=str(site.device or "cpu"),
+                training=site.training if has_output else None,
+                requires_grad=site.requires_grad if has_output else None,
+                time_source="sampled" if site.is_sampled else "measured",
+            )
+        )
+
+
+def _merged(sites: list[Site]) -> Site:
+    """Several sites share a row when a layer is called both through its model and on its own."""
+    largest = max(sites, key=lambda site: site.output_bytes)
+    merged = Site()
+    merged.member, merged.device = largest.member, largest.device
+    merged.output_bytes, merged.output_shape = largest.output_bytes, largest.output_shape
+    merged.calls = sum(site.calls for site in sites)
+    merged.gross_s = sum(site.gross_s for site in sites)
+    merged.children_s = sum(site.children_s for site in sites)
+    merged.reentered_s = sum(site.reentered_s for site in sites)
+    merged.backward_s = _sum_if_all_known([site.backward_s for site in sites])
+    merged.formula_macs = _sum_if_all_known([site.macs() for site in sites])
+    merged.saved_bytes = _largest_known(site.saved_bytes for site in sites)
+    merged.allocated_growth_bytes = _largest_known(site.allocated_growth_bytes for site in sites)
+    merged.training = any(site.training for site in sites)
+    merged.requires_grad = any(site.requires_grad for site in sites)
+    merged.is_sampled = any(site.is_sampled for site in sites)
+    return merged
+
+
+def _sum_if_all_known(values: list[Number | None]) -> Number | None:
+    known = [value for value in values if value is not None]
+    return sum(known[1:], known[0]) if len(known) == len(values) else None
+
+
+def _largest_known(values: Iterable[int | None]) -> int | None:
+    return max((value for value in values if value is not None), default=None)
+
+
+def _distinct_names(models: list[Member]) -> list[str]:
+    claims = Counter(name for model in models for name in model.names)
+    uses: Counter[str] = Counter()
+    names = []
+    for model in models:
+        name = min(model.names, key=claims.__getitem__, default=model.type)
+        uses[name] += 1
+        names.append(name if uses[name] == 1 else f"{name} #{uses[name]}")
+    return names

@@ -1,0 +1,79 @@
+"""Which layer made each node of autograd's graph.
+
+torch numbers the nodes as it makes them, so noting the number at each module's start and end tells whose each node is.
+Nothing is added to the graph in the thread that began the profile.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from greenprof import torch_compat
+from greenprof.tracing.backward import OwnedNode
+from greenprof.tracing.call_tree import Site
+from greenprof.tracing.thread_state import ThreadState
+
+if TYPE_CHECKING:
+    from torch.autograd.graph import Node
+
+LONGEST_LOG = 500_000  # 8 MB. Only calls with autograd on and no backward pass in sight fill it.
+_ACCUMULATOR = 2**63  # these nodes have the highest number, and run straight after the node that feeds them
+
+
+class NodeOwners:
+    def __init__(self, next_number: Callable[[], int]) -> None:
+        self.next_number = next_number
+        self.has_forgotten_owners = False
+        self.has_labels = False
+        self._label = f"greenprof {id(self)}"
+
+    def note(self, thread: ThreadState, owner: Site | None) -> None:
+        """The nodes that this thread makes from now on are this layer's."""
+        number, numbers = self.next_number(), thread.numbers
+        if numbers[-1] == number:
+            thread.owners[-1] = owner
+            return
+        if len(numbers) >= LONGEST_LOG:
+            del numbers[: LONGEST_LOG // 2], thread.owners[: LONGEST_LOG // 2]
+        thread.owners += (owner,)
+        numbers.append(number)
+
+    def label(self, thread: ThreadState, outputs: Iterable[object], inputs: Iterable[object]) -> None:
+        """Write the owners on one call's nodes. Each thread has its own numbers, and another may run backward."""
+        self.has_labels = True
+        for _, node, owner in self.reachable(thread, outputs, since=thread.first_node, stop_at=inputs):
+            node.metadata[self._label] = owner  # type: ignore[index]
+
+    def reachable(
+        self, thread: ThreadState, roots: Iterable[object], *, since: int = 0, stop_at: Iterable[object] = ()
+    ) -> list[OwnedNode]:
+        """The nodes that `roots` were computed from, latest first, which is the order that autograd runs them in."""
+        numbers, owners, label = thread.numbers, thread.owners, self._label if self.has_labels else None
+        seen = set(_nodes_of(stop_at))
+        queue = [node for node in dict.fromkeys(_nodes_of(roots)) if node not in seen]
+        seen.update(queue)
+        found = []
+        for node in queue:
+            number = torch_compat.number_of(node)
+            if not since <= number < _ACCUMULATOR:
+                continue
+            place = bisect.bisect_right(numbers, number)
+            self.has_forgotten_owners |= not place
+            owner = owners[place - 1] if place else None
+            if label:
+                owner = node.metadata.get(label, owner)  # type: ignore[attr-defined]
+            found.append(OwnedNode(number, node, owner))
+            for earlier, _ in node.next_functions:
+                if earlier is not None and earlier not in seen:
+                    seen.add(earlier)
+                    queue.append(earlier)
+        found.sort(key=lambda entry: -entry.number)
+        return found
+
+
+def _nodes_of(values: Iterable[object]) -> list[Node]:
+    """A backward pass may start from tensors or from edges of the graph."""
+    nodes = (getattr(value, "grad_fn", None) or getattr(value, "node", None) for value in values)
+    return [node for node in nodes if node is not None]

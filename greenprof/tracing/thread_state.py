@@ -1,0 +1,34 @@
+"""What the layer tracer knows about each thread."""
+
+import threading
+from array import array
+
+from greenprof.tracing.backward import BackwardPass
+from greenprof.tracing.call_tree import Site
+from greenprof.tracing.gpu_sampling import Timesheet
+
+
+class ThreadState:
+    """Where one thread is."""
+
+    __slots__ = "backward_pass depths first_node has_new_output is_home numbers owners phases sheet site".split()  # noqa: SIM905
+
+    def __init__(self, top: Site, *, is_home: bool) -> None:
+        self.is_home = is_home  # whether it is the thread that began the profile
+        self.site = top
+        self.phases = 0
+        self.depths: dict[Site, int] = {}  # how many calls of each recursive site are open
+        self.sheet: Timesheet | None = None  # of the outermost call, if that runs on a GPU
+        self.backward_pass: BackwardPass | None = None
+        # From each of these numbers on, the autograd nodes that this thread made belong to that owner.
+        self.numbers = array("q", [-1])
+        self.owners: list[Site | None] = [None]
+        self.first_node = 0  # of the outermost call
+        self.has_new_output = False
+
+
+class ThreadStates(threading.local):
+    """Reading a thread-local attribute is slow, so there is only one."""
+
+    def __init__(self, top: Site, home: int) -> None:
+        self.thread = ThreadState(top, is_home=threading.get_ident() == home)

@@ -1,0 +1,156 @@
+"""However a block ends, no thread or patch is left, nothing hangs, and the run so far is kept."""
+
+import asyncio
+import contextlib
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import greenprof as gp
+from greenprof import interrupts
+from tests.support.basics import linux_only, run_python
+
+INTERRUPT_OFTEN = """
+    import random, signal, threading, time, torch, greenprof as gp
+    model, x = torch.nn.Sequential(torch.nn.Linear(2, 2)), torch.ones(2)
+    def in_block():
+        with gp.profile():
+            model(x).sum().backward()
+    def state():
+        patched = torch.nn.Module.__call__, torch.autograd._engine_run_backward
+        ours = [thread for thread in threading.enumerate() if "greenprof" in thread.name]
+        return patched, ours, signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGALRM)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    attempt = {attempt}
+    attempt()
+    began = time.perf_counter(); attempt(); span_s = time.perf_counter() - began
+    before, raised = state(), 0
+    random.seed(0)
+    for _ in range(400):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 1e-6 + 1.2 * span_s * random.random())
+            attempt()
+            time.sleep(1)
+        except KeyboardInterrupt:
+            raised += 1
+        assert state() == before
+    print(raised)
+"""
+
+
+@linux_only
+@pytest.mark.slow
+@pytest.mark.parametrize("attempt", ["in_block", "gp.profile(lambda: model(x))"])
+def test_an_interrupt_at_any_moment_is_raised_and_leaves_nothing_behind(attempt):
+    assert int(run_python(INTERRUPT_OFTEN.format(attempt=attempt))) >= 390  # Python drops one in a finalizer
+
+
+def test_an_interrupt_just_before_the_exit_still_ends_the_run():
+    def interrupt_the_exit(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "_leave":
+            raise KeyboardInterrupt
+
+    call, earlier = nn.Module.__call__, sys.getprofile()
+    with pytest.raises(KeyboardInterrupt), gp.profile() as run:
+        nn.ReLU()(torch.ones(1))
+        sys.setprofile(interrupt_the_exit)
+    sys.setprofile(earlier)
+    assert (run.status, len(run.layers), nn.Module.__call__) == ("interrupted", 1, call)
+
+
+@pytest.mark.skipif(threading.current_thread() is not threading.main_thread(), reason="signals need the main thread")
+def test_a_second_interrupt_ends_a_hang(monkeypatch):
+    monkeypatch.setattr(interrupts, "_PATIENCE_S", 0.01)
+    steps = []
+    with pytest.raises(KeyboardInterrupt), interrupts.HeldInterrupts():
+        for step in range(3):
+            signal.raise_signal(signal.SIGINT)
+            steps.append(step)
+            time.sleep(0.02)
+    assert steps == [0]
+
+
+@pytest.mark.slow
+def test_python_may_exit_inside_a_block():
+    script = """
+        import atexit
+        atexit.register(lambda: print(gp.runs("numbers").status))
+        import greenprof as gp
+        @gp.profile
+        def numbers():
+            yield from range(3)
+        half_read = numbers()
+        next(half_read)
+    """
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, timeout=120)
+    assert (done.stdout.strip(), done.stderr) == ("interrupted", "")
+
+
+@linux_only
+@pytest.mark.slow
+def test_running_out_of_memory_in_small_pieces_keeps_the_run():
+    printed = run_python("""
+        import resource, psutil, greenprof as gp
+        with gp.profile():
+            pass
+        limit = psutil.Process().memory_info().vms + (400 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+        chain = None
+        try:
+            with gp.profile() as run:
+                while True:
+                    chain = (chain, bytes(100))
+        except MemoryError:
+            chain = None
+        print(run.status, run.error, run.rss_growth_bytes > 100 << 20)
+    """)
+    assert printed == "error MemoryError True"
+
+
+def test_tasks_that_share_a_profiler_each_end_their_own_run(work):
+    block = gp.profile()
+
+    async def task(begins, ends, ended):
+        await begins.wait()
+        async with block as run:
+            await ends.wait()
+        ended.append(run.wall_s)
+
+    async def overlap():
+        events, ended = [asyncio.Event() for _ in range(4)], []
+        tasks = asyncio.gather(task(events[0], events[2], ended), task(events[1], events[3], ended))
+        for event, seconds in zip(events, [1, 10, 100, 0], strict=True):
+            event.set()
+            await asyncio.sleep(0.01)
+            work.sleep(seconds)
+        await tasks
+        return ended
+
+    assert asyncio.run(overlap()) == [11, 110]
+
+
+def test_an_exit_stack_can_hold_a_profile():
+    with contextlib.ExitStack() as stack:
+        run = stack.enter_context(gp.profile())
+    assert run.status == "ok"
+
+
+def test_a_benchmark_puts_back_a_buffer_that_changes_in_place():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.tensor(7))
+
+        def forward(self, x):
+            self.calls.add_(1)
+            return x
+
+    gp.benchmark(counter := Counter(), torch.ones(1), iterations=3, energy=False)
+    assert counter.calls == 7

@@ -1,0 +1,227 @@
+"""Work whose calls differ from one another, with the default settings."""
+
+import contextlib
+import itertools
+import threading
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import greenprof as gp
+from tests.support.basics import by_layer
+from tests.support.simulated_work import Timed, batch
+
+
+def test_a_branch_that_is_taken_only_at_first():
+    class Coder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.wide, self.narrow = nn.Linear(4, 32), nn.Linear(4, 2)
+
+        def forward(self, x, branch):
+            return getattr(self, branch)(x)
+
+    coder, x = Coder(), torch.ones(3, 4)
+    with gp.profile() as run, torch.no_grad():
+        for branch in ["wide"] * 300 + ["narrow"] * 5000:
+            coder(x, branch)
+    assert list(run.layers.calls) == [5300, 300, 5000]
+    assert list(run.layers.macs[1:]) == [300 * 3 * 4 * 32, 5000 * 3 * 4 * 2]
+    assert (run.traced_share, set(run.layers.time_source)) == (1, {"measured"})
+
+
+@pytest.mark.slow
+def test_long_prompts_and_then_single_tokens():
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=None)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    with gp.profile() as run, torch.no_grad():
+        model(torch.ones(2, 100, dtype=torch.long))
+        model.generate(torch.ones(1, 5, dtype=torch.long), max_new_tokens=30, do_sample=False, pad_token_id=0)
+    table = by_layer(run)
+    assert table.calls[""] == table.calls["transformer"] == 1 + 30
+    assert table.macs["transformer.h.0.mlp.c_fc"] == (200 + 5 + 29) * 16 * 64
+
+
+def test_rare_slow_calls_count_in_full(work):
+    calls = itertools.count(1)
+    model = Timed(work, 0, Timed(work, 1), Timed(work, lambda x: 700 * (next(calls) % 400 == 0)))
+    with gp.profile() as run:
+        for _ in range(1200):
+            model(batch()).sum().backward()
+    assert list(run.layers.self_s) == [0, 1200, 2100]
+    assert list(run.layers.backward_s) == [0, 2400, 4200]
+
+
+def test_a_helper_that_no_model_holds_is_charged_to_each_caller(work):
+    helper = Timed(work, 1)
+
+    class Block(nn.Module):
+        def forward(self, x):
+            return helper(x)
+
+    model = nn.Sequential(Block(), Block())
+    with gp.profile() as run:
+        model(batch())
+    assert by_layer(run).total_s.to_dict() == {"": 2, "0": 1, "0.<Timed>": 1, "1": 1, "1.<Timed>": 1}
+
+
+def test_a_layer_that_is_passed_down_lies_under_its_caller_and_its_weights_count_once():
+    class Block(nn.Module):
+        def forward(self, x, rotary):
+            return rotary(x)
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rotary, self.blocks = nn.Linear(4, 4), nn.ModuleList([Block(), Block()])
+
+        def forward(self, x):
+            return [block(x, self.rotary) for block in self.blocks]
+
+    with gp.profile() as run:
+        Model()(batch())
+    assert list(run.layers.layer) == ["", "blocks.0", "blocks.0.<rotary>", "blocks.1", "blocks.1.<rotary>"]
+    assert run.layers.params.sum() == 20
+
+
+def test_a_teacher_called_from_inside_its_student_stays_a_model(work):
+    teacher = nn.Sequential(nn.Linear(4, 4), Timed(work, 5))
+
+    class Student(Timed):
+        def forward(self, x):
+            return teacher(self.spend(x))
+
+    student = Student(work, 1)
+    with gp.profile() as run:
+        student(batch())
+    assert run.layers.groupby("model").self_s.sum().to_dict() == {"student": 1, "teacher": 5}
+
+
+def test_nameless_helpers_take_one_row_each_and_come_after_the_model():
+    class MakesNorms(nn.Module):
+        def forward(self, x):
+            norm = nn.LayerNorm(4)
+            return nn.Sequential(nn.Tanh())(norm(x))
+
+    model, kept = nn.Sequential(nn.Linear(4, 4), MakesNorms()), []
+    with gp.profile() as run:
+        for _ in range(50):
+            kept.append(collate := [[nn.Flatten()]])
+            nn.Linear(4, 1)(model(collate[0][0](batch())))
+    assert len(run.layers) == 8 and set(run.layers.calls) == {50}
+    assert list(run.layers.model.unique()) == ["model", "norm", "Linear", "Flatten"]
+
+
+def test_the_replicas_of_data_parallel_are_their_model():
+    def replicate(module):  # what `torch.nn.parallel.replicate` does for each GPU
+        replica = module._replicate_for_data_parallel()
+        replica._modules = {name: replicate(child) for name, child in module._modules.items()}
+        for name, weight in module._parameters.items():
+            setattr(replica, name, weight * 1)
+        return replica
+
+    class Parallel(nn.DataParallel):
+        def forward(self, x):
+            threads = [threading.Thread(target=replicate(self.module), args=[part]) for part in x.chunk(2)]
+            [thread.start() for thread in threads]
+            [thread.join() for thread in threads]
+
+    model = Parallel(nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
+    with gp.profile() as run:
+        for _ in range(50):
+            model(batch(6))
+    assert by_layer(run).calls.to_dict() == {"": 50, "module": 100, "module.0": 100, "module.1": 100}
+    assert (by_layer(run).macs["module.0"], run.layers.params.sum()) == (50 * 6 * 16, 20)
+
+
+def test_one_evaluation_does_not_hide_the_training():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout())
+    with gp.profile() as run:
+        model(batch(2)).sum().backward()
+        with torch.no_grad():
+            model.eval()(batch(64))
+    assert run.layers.training.all() and run.layers.requires_grad.all()
+
+
+def test_rankings_shares_and_advice_count_backward_time(work):
+    class SlowBackward(Timed):
+        def forward(self, x):
+            output = self.spend(x)
+            output.grad_fn.backward_s = 80
+            return output
+
+    model = nn.Sequential(*(Timed(work, 0.5) for _ in range(12)), SlowBackward(work, 0))
+    with gp.profile() as run:
+        model(batch()).sum().backward()
+        work.sleep(2)
+    first_row = repr(run).partition("Top layers by forward and backward time")[2].splitlines()[2]
+    assert "SlowBackward" in first_row and "80%" in first_row.replace(".0%", "%")
+    assert run.advice.evidence[0].startswith("12 (SlowBackward) takes 80")
+
+
+class Stepper(torch.optim.Optimizer):
+    def __init__(self, work, error=None):
+        super().__init__([nn.Parameter(torch.ones(1))], {})
+        self.work, self.error = work, error
+
+    def step(self, closure=None):
+        self.work.sleep(1)
+        loss = closure() if closure else None
+        if self.error:
+            raise self.error
+        self.work.sleep(1)
+        return loss
+
+
+@pytest.mark.parametrize("step", [lambda o, closure: o.step(closure), lambda o, closure: o.step(closure=closure)])
+def test_a_closures_work_is_not_the_optimizers(work, step):
+    model, optimizer = Timed(work, 10), Stepper(work)
+
+    def closure():
+        work.sleep(100)
+        model(batch()).sum().backward()
+        return "loss"
+
+    with gp.profile() as run:
+        assert step(optimizer, closure) == "loss"
+    assert (run.optimizer_s, run.forward_s, run.backward_s, run.other_s) == (2, 10, 20, 100)
+
+
+def test_time_after_a_step_that_raised_is_not_the_optimizers(work):
+    with gp.profile() as run:
+        with contextlib.suppress(ValueError):
+            Stepper(work, ValueError).step()
+        work.sleep(100)
+    assert (run.optimizer_s, run.other_s) == (1, 100)
+
+
+def test_a_backward_pass_inside_a_forward_pass_counts_once(work):
+    class Penalty(Timed):
+        def forward(self, x):
+            return torch.autograd.grad(super().forward(x).sum(), x)
+
+    with gp.profile() as run:
+        Penalty(work, 1, Timed(work, 10))(batch())
+    assert run.layers[["self_s", "backward_s"]].values.tolist() == [[1, 2], [10, 20]]
+    assert (run.forward_s, run.backward_s, run.wall_s) == (11, 22, 33)
+
+
+def test_gradients_of_only_some_inputs(work):
+    class Sides(Timed):
+        def forward(self, left, right):
+            return self.spend(left) + self.parts[0](left), self.spend(right)
+
+    left, right = batch(), batch()
+    with gp.profile() as run:
+        outputs = Sides(work, 1, Timed(work, 10))(left, right)
+        torch.autograd.grad([output.sum() for output in outputs], left)
+    assert list(run.layers.backward_s) == [2, 20]
+
+
+def test_a_benchmark_shares_the_counts_of_a_shared_layer_among_its_callers():
+    shared = nn.Linear(4, 4)
+    model = nn.Sequential(nn.Sequential(shared), nn.Sequential(shared, shared))
+    table = by_layer(gp.benchmark(model, torch.ones(3, 4), iterations=3, energy=False))
+    assert table.macs[["0.0", "1.0"]].tolist() == [3 * 16, 2 * 3 * 16]
