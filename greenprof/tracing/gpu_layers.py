@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from greenprof import torch_compat
 from greenprof.nested import is_tensor
-from greenprof.results.records.notes import Note, info
+from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.units import quantity
 from greenprof.system import torch_devices
 from greenprof.tracing.call_tree import Site
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _CALLS_WITH_MEMORY = 2  # asking the allocator is too slow for every call
 _MOST_RECENT_KINDS = 16
+_NOTABLE_SHARE = 0.03
 
 
 class GpuLayers:
@@ -95,7 +96,15 @@ class GpuLayers:
             "layer by layer. Calls, MACs, phases and each model's total time are exact. To time every layer in every "
             'call, use `%%greenprofile --exact` or `profile(layers="exact")`.'
         )
-        return [info("layer_times_sampled", text)]
+        notes = [info("layer_times_sampled", text)]
+        unexplained = max(self.forward.share_unexplained(), self.backward.share_unexplained())
+        if unexplained > _NOTABLE_SHARE:
+            text = (
+                f"{quantity(unexplained, 'share')} of the models' time was in calls unlike any that were sampled, "
+                "so that part may be charged to the wrong layers."
+            )
+            notes.append(warning("unsampled_calls", text))
+        return notes
 
 
 def _first_gpu(values: Iterable[object]) -> int | None:

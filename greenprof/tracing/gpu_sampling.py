@@ -3,7 +3,8 @@
 An event costs the host about as much as launching a small layer does. So every call of a model gets events at its
 edges, which makes the model's total exact, and only some get them at every layer. Calls are grouped by their kind,
 which is known before the call, and by how long they took. Each group's exact time is shared out as its own samples
-were, so a rare long call does not stand for many short ones.
+were, so a rare long call does not stand for many short ones. While the GPU is behind the host, events delay nothing,
+and every call gets them.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from greenprof.tracing.gpu_timeline import GpuTimeline, Mark
 _ALWAYS_SAMPLED = 8  # the first calls of each kind
 _BUDGET = 0.01  # of a kind's time, for the events of its layers
 _EVENT_COST_S = 1e-5  # assumed, to choose the rate; no figure depends on it
+_SURE_BACKLOG_S = 2e-3
 _LOWEST_RATE = 0.02
 _MOST_UNEXPLAINED = 0.02  # of a kind's time in groups with too few samples, before every call is sampled again
 _ENOUGH_SAMPLES = 8
@@ -33,6 +35,11 @@ class _Group:
     samples: int = 0
     total_s: float = 0.0
     sampled_s: dict[Site, float] = field(default_factory=lambda: defaultdict(float))  # each over its chance
+    models: frozenset[Site] = frozenset()
+
+    @property
+    def has_pattern(self) -> bool:
+        return any(self.sampled_s.values())
 
 
 @dataclass
@@ -90,7 +97,8 @@ class SampledTimes:
     def open(self, kind_of_call: Hashable) -> Timesheet:
         kind = self._kinds[kind_of_call]
         kind.calls += 1
-        chance = 1.0 if self._is_exact or kind.calls <= _ALWAYS_SAMPLED else kind.rate
+        is_free = self._timeline.backlog_s() > kind.events_per_call * _EVENT_COST_S + _SURE_BACKLOG_S
+        chance = 1.0 if self._is_exact or is_free or kind.calls <= _ALWAYS_SAMPLED else kind.rate
         return Timesheet(self._timeline, kind, 1 / chance if self._random.random() < chance else 0.0)
 
     def close(self, sheet: Timesheet, mark: Mark) -> None:
@@ -105,10 +113,9 @@ class SampledTimes:
         """Each site's time. `unsampled_s` stands in for the sites that no sample holds."""
         seconds: dict[Site, float] = defaultdict(float)
         for kind in self._kinds.values():
-            sampled = [size for size, group in kind.groups.items() if sum(group.sampled_s.values())]
-            for size, group in kind.groups.items() if sampled else ():
-                pattern = kind.groups[min(sampled, key=lambda other: abs(other - size))].sampled_s
-                scale = group.total_s / sum(pattern.values())
+            for size, group in kind.groups.items():
+                pattern = (group if group.has_pattern else self._most_like(kind, size)).sampled_s
+                scale = group.total_s / (sum(pattern.values()) or 1)
                 for site, time_s in pattern.items():
                     seconds[site] += scale * time_s
         seconds = {
@@ -122,6 +129,22 @@ class SampledTimes:
             for site, time_s in seconds.items()
         }
 
+    def share_unexplained(self) -> float:
+        """Of the time, the part in groups that have no sample of their own."""
+        groups = [group for kind in self._kinds.values() for group in kind.groups.values()]
+        return sum(group.total_s for group in groups if not group.samples) / (sum(self._model_s.values()) or 1)
+
+    def _most_like(self, kind: _Kind, size: int) -> _Group:
+        """The sampled calls of the same models that took most nearly as long, of the same kind if there is a choice."""
+        wanted = kind.groups[size]
+        candidates = [
+            (abs(other_size - size), other is not kind, group)
+            for other in self._kinds.values()
+            for other_size, group in other.groups.items()
+            if group.has_pattern and group.models == wanted.models
+        ]
+        return min(candidates, key=lambda candidate: candidate[:2])[2] if candidates else wanted
+
     def _add(self, sheet: Timesheet) -> None:
         seconds = sheet.seconds()
         total_s = sum(seconds.values())
@@ -129,6 +152,7 @@ class SampledTimes:
         group.calls += 1
         group.samples += bool(sheet.weight)
         group.total_s += total_s
+        group.models |= {site.outermost for site in seconds}
         for site, time_s in seconds.items():
             self._model_s[site.outermost] += time_s
             if sheet.weight:

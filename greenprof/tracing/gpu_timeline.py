@@ -6,6 +6,7 @@ later, so nothing waits for them, and whatever depends on them waits in the same
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -106,6 +107,14 @@ class GpuTimeline:
         finally:
             self._reading.release()
         self.cost_s += 0.0 if wait else self._clock.now() - began_at
+
+    def backlog_s(self) -> float:
+        """How long the oldest mark that the GPUs have not reached has been waiting."""
+        self.read()
+        with contextlib.suppress(IndexError):  # another thread may empty the queue
+            if isinstance(oldest := self._queue[0], Mark):
+                return self._clock.now() - oldest.at
+        return 0.0
 
     def _is_ready(self, item: Mark | Callable[[], None], wait: bool) -> bool:
         return not isinstance(item, Mark) or all(device.has_reached(event, wait=wait) for device, event in item.events)

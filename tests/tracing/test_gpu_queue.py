@@ -54,6 +54,7 @@ def test_sampled_backward_time_is_on_the_gpus_clock(gpu):
     with gp.profile() as run:
         for _ in range(300):
             model(gpu.batch()).sum().backward()
+            gpu.wait()
     assert run.traced_share < 1
     assert list(run.layers.backward_s[1:]) == pytest.approx([0.3, 0.9], rel=gpu.tolerance)
     assert run.backward_s == pytest.approx(1.2, rel=gpu.tolerance)
@@ -64,6 +65,7 @@ def test_a_few_large_batches_do_not_stand_for_many_small_ones(gpu):
     with gp.profile() as run, torch.no_grad():
         for size in [1000] * 5 + [1] * 400:
             model(gpu.batch(size))
+            gpu.wait()
     assert run.traced_share < 0.5
     assert run.layers.self_s.sum() <= run.wall_s
     assert run.layers.total_s[0] == pytest.approx(1 + 0.08 + 405 * 2.5 * MS, rel=gpu.tolerance)
@@ -85,8 +87,9 @@ class Routed(nn.Module):
         return self.rare(expert(self.stem(x)))
 
 
+@pytest.mark.parametrize("waits", [True, False])
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow)])
-def test_sampled_shares_are_within_three_points_on_uneven_work(gpu, seed):
+def test_sampled_shares_are_within_three_points_on_uneven_work(gpu, seed, waits):
     model = Routed(gpu, seed)
     with gp.profile() as run:
         for step in range(1000):
@@ -94,7 +97,9 @@ def test_sampled_shares_are_within_three_points_on_uneven_work(gpu, seed):
                 loss = model(gpu.batch()).sum()
             if loss.requires_grad:
                 loss.backward()
-    assert run.traced_share < 1
+            if waits:
+                gpu.wait()
+    assert run.traced_share < 1 if waits else run.traced_share > 0.95
     assert_shares_agree(run, model, "self_s", "forward_s")
     assert_shares_agree(run, model, "backward_s", "backward_s")
 
@@ -106,6 +111,8 @@ def test_each_model_of_one_backward_pass_keeps_its_exact_total(gpu):
     with gp.profile() as run:
         for _ in range(200):
             critic(generator(gpu.batch())).sum().backward()
+            gpu.wait()
+    assert run.traced_share < 1
     totals = run.layers.groupby("model").backward_s.sum().to_dict()
     assert totals == pytest.approx({"generator": 0.8, "critic": critic[0].backward_s}, rel=gpu.tolerance)
 
@@ -162,6 +169,7 @@ def test_the_sampled_mark_travels_with_the_figures(fake, tmp_path):
         with gp.profile(name) as run:
             for _ in range(100):
                 model(fake.batch())
+                fake.wait()
     run.save(tmp_path / "run.json")
     loaded, comparison = gp.load(tmp_path / "run.json"), gp.compare([gp.runs("first"), run])
     assert set(loaded.layers.time_source) == set(comparison.layers.source) == {"sampled"}
@@ -169,6 +177,17 @@ def test_the_sampled_mark_travels_with_the_figures(fake, tmp_path):
     report = gp.report([loaded], tmp_path / "report.html").read_text()
     assert all("(sampled)" in text for text in (repr(loaded), loaded.to_markdown(), report))
     assert all(any("are sampled" in note for note in result.notes) for result in (loaded, comparison))
+
+
+def test_a_slow_call_that_no_sample_resembles_is_counted_and_warned_of(fake):
+    calls = itertools.count()
+    model = nn.Sequential(Kernel(fake, lambda x: 1 if next(calls) == 99 else 1e-5), Kernel(fake, 1e-5))
+    with gp.profile() as run:
+        for _ in range(100):
+            model(fake.batch())
+            fake.wait()
+    assert run.layers.total_s[0] == pytest.approx(1, rel=0.01)
+    assert any("unlike any that were sampled" in note for note in run.notes)
 
 
 def test_events_are_few_and_reused_and_nothing_waits_inside_the_block(fake):
