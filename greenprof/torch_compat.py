@@ -73,6 +73,7 @@ def missing() -> list[Private]:
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 COMPILED_CALL = "_compiled_call_impl"
 _DISPATCH = "_call_impl"
+_HOOK_TABLE_SET = frozenset(HOOK_TABLES)
 
 
 def global_hook_tables() -> list[Mapping[int, object]]:
@@ -87,13 +88,12 @@ def is_torchs_own_call(call: Callable[..., object]) -> bool:
 
 def only_runs_hooks(module: Module) -> bool:
     """Whether torch's call of this module does nothing but run its hooks and its `forward`."""
-    dispatch = getattr(type(module), _DISPATCH, None)
-    is_torchs = getattr(dispatch, "__globals__", {}).get("__name__") == "torch.nn.modules.module"
     own = vars(module)
+    try:
+        is_torchs = getattr(type(module), _DISPATCH).__globals__["__name__"] == "torch.nn.modules.module"
+    except (AttributeError, KeyError):
+        return False
     return is_torchs and _DISPATCH not in own and own.keys() >= _HOOK_TABLE_SET
-
-
-_HOOK_TABLE_SET = frozenset(HOOK_TABLES)
 
 
 def call_with_hooks(module: Module) -> Callable[..., object]:

@@ -63,7 +63,7 @@ class Site:
             member.read_settings(module)  # it may have made its weights as it ran
         if is_largest and first is not None:
             self.output_bytes, self.device = size, first.device
-            self.output_shape = None if first.is_nested else tuple(map(int, first.shape))
+            self.output_shape = None if first.is_nested else tuple(first.shape)
         formula = member.formula
         self.macs_per_output = formula if isinstance(formula, int) else 0
         try:
@@ -91,6 +91,7 @@ class CallTree:
         self.top = Site()
         self.gpu_top = Site()  # calls on a GPU are timed on another clock, so their sums are kept apart
         self.sites: list[Site] = []  # a caller comes before its callees
+        self._called: set[Member] = set()
         self._lock = threading.RLock()
 
     def site_for(self, module: Module, caller: Site, depths: dict[Site, int]) -> Site | None:
@@ -102,7 +103,8 @@ class CallTree:
             member = self.modules.find(module) or self.modules.add(module, outer)
             site = caller.sites.get(member)
             if site is None:
-                site = caller.sites[member] = _reentered(member, caller, depths) or self._new_site(member, caller)
+                reentered = _reentered(member, caller, depths) if member in self._called else None
+                site = caller.sites[member] = reentered or self._new_site(member, caller)
             elif caller.callees.get(site.key) is site:
                 del caller.callees[site.key]  # an earlier module that stood for the same member
             site.key, site.module = id(module), weakref.ref(module)
@@ -126,6 +128,7 @@ class CallTree:
         site.member = member
         site.steps = member.steps_from(caller.member) if caller.caller else None
         self.sites.append(site)
+        self._called.add(member)
         return site
 
 

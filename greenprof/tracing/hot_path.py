@@ -61,15 +61,13 @@ def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
         thread = local.thread
         caller = thread.site
         site = caller.callees.get(id(self))
-        if (
-            not tracer.is_listening
-            or compiler_callback() is not None
-            or compiler.get(compiling_flag)
-            or jit_state() is not None
-        ):
+        if compiler_callback() is not None:
             site = None
-        elif site is None or site.module() is not self:
-            site = tracer.site_for(self, thread)
+        elif site is None or site.needs_care or site.module() is not self:
+            if not tracer.is_listening or compiler.get(compiling_flag) or jit_state() is not None:
+                site = None
+            elif site is None or site.module() is not self:
+                site = tracer.site_for(self, thread)
         if site is None:
             try:
                 return inner(self, *args, **kwargs)
@@ -103,7 +101,7 @@ def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
             ):
                 output = torch_compat.call_with_hooks(self)(*args, **kwargs)
             else:  # torch would only call `forward`. Going there directly pays for much of our own work.
-                output = self.forward(*args, **kwargs)
+                output = self.forward(*args, **kwargs) if kwargs else self.forward(*args)
             return output
         except BaseException as error:
             hide_this_frame(error)

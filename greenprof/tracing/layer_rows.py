@@ -66,7 +66,7 @@ class LayerTable:
         member = site.member
         if caller is None:
             return self._home_of(member)
-        if site.steps and not self._would_hide_under_another_caller(site):
+        if site.steps and (len(site.steps) == 1 or not self._would_hide_under_another_caller(site)):
             for step in site.steps:
                 caller = caller.child(step)
             return caller

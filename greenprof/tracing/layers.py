@@ -16,11 +16,11 @@ from greenprof.errors import describe
 from greenprof.nested import tensors_in
 from greenprof.results.records.layers import LayerRow, Span
 from greenprof.results.records.notes import Note, info, warning
-from greenprof.tracing import hot_path
 from greenprof.tracing.backward import BackwardPass
 from greenprof.tracing.call_tree import CallTree, Site
 from greenprof.tracing.gpu_layers import GpuLayers
 from greenprof.tracing.gpu_timeline import GpuTimeline, Mark
+from greenprof.tracing.hot_path import MOST_SPANS, counting_call
 from greenprof.tracing.interception import INTERCEPTION, Listener, ModuleCall
 from greenprof.tracing.layer_rows import LayerTable
 from greenprof.tracing.node_owners import LONGEST_LOG, NodeOwners
@@ -74,7 +74,7 @@ class LayerTracer(Listener):
         self.calls = CallTree()
         self.local = ThreadStates(self.calls.top, threading.get_ident())
         self.spans: list[object] = []
-        self.span_room = hot_path.MOST_SPANS
+        self.span_room = MOST_SPANS
         # Told when the profile's own thread enters or leaves the phases, if a GPU is in use.
         self.on_gpu_work: Callable[[Mark, bool], None] | None = None
         self._home = self.local.thread
@@ -101,7 +101,7 @@ class LayerTracer(Listener):
             self._notes.append(warning("torch_name_missing", text))
 
     def wrap(self, inner: ModuleCall) -> ModuleCall:
-        return hot_path.counting_call(self, inner)
+        return counting_call(self, inner)
 
     def failed(self, error: Exception) -> None:
         self._failure = self._failure or describe(error)
@@ -146,8 +146,11 @@ class LayerTracer(Listener):
         except Exception as error:
             self.failed(error)
         now = self.now()
-        if is_outermost:
+        if is_outermost and (thread.phases or self._timeline.is_in_use):
             self._set_phases(thread, thread.phases | FORWARD, now, mark)
+        elif is_outermost:  # the usual case, without the extra call
+            thread.phases = FORWARD
+            self._phases.change(FORWARD, now)
         return site, now
 
     def _begin_if_on_gpu(
@@ -165,24 +168,31 @@ class LayerTracer(Listener):
         if site.is_recursive:
             thread.depths[site] = depth = thread.depths.get(site, 1) - 1
             site.reentered_s += ended - began if depth > 0 else 0.0
-        sheet, mark = thread.sheet, None
+        sheet = thread.sheet
         if caller.caller is not None:
             if sheet is not None and sheet.weight:
                 sheet.switch(caller, self._timeline.mark(site.gpu))
                 self._gpu.note_memory(site)
             return
+        if thread.phases == FORWARD and sheet is None and not self._timeline.is_in_use:  # the usual case
+            thread.phases = 0
+            self._phases.change(-FORWARD, ended)
+        else:
+            self._end_outermost(thread, site, ended)
+        if thread.backward_pass is not None and thread.backward_pass.is_open:
+            thread.backward_pass.resume()
+        if 0 >= self.span_room > -MOST_SPANS:
+            self.span_room -= 1
+            self.spans += (site, began, ended, thread)
+
+    def _end_outermost(self, thread: ThreadState, site: Site, ended: float) -> None:
+        sheet, thread.sheet, mark = thread.sheet, None, None
         try:
             if sheet is not None:
-                thread.sheet = None
                 self._gpu.forward.close(sheet, mark := self._timeline.mark_all())
                 self._gpu.note_memory(site)
         finally:
             self._set_phases(thread, thread.phases & ~FORWARD, ended, mark)
-        if thread.backward_pass is not None and thread.backward_pass.is_open:
-            thread.backward_pass.resume()
-        if -hot_path.MOST_SPANS < self.span_room <= 0:
-            self.span_room -= 1
-            self.spans += (site, began, ended, thread)
 
     def end_recorded_call(
         self, thread: ThreadState, site: Site, caller: Site, args: tuple[object, ...], output: object

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from greenprof import torch_compat
@@ -37,8 +37,10 @@ class Member:
 
     def read_settings(self, module: Module) -> None:
         """A lazy module knows its weights and its MAC formula only once it has run."""
-        owners = module.modules() if self.is_opaque else (module,)
-        self.weights = {key: tensor.numel() for owner in owners for key, tensor in learned_tensors(owner).items()}
+        self.weights: dict[Hashable, int] = {}
+        for owner in module.modules() if self.is_opaque else (module,):
+            for key, tensor in learned_tensors(owner).items():
+                self.weights[key] = tensor.numel()
         is_lazy = _traits_of(cast(type, type(module))).is_lazy and module.has_uninitialized_params()  # type: ignore[operator]
         self.is_settled = not is_lazy and not self.is_opaque  # which may hold lazy modules
         self.formula: Formula | int | None
@@ -94,7 +96,7 @@ class ModuleTree:
         self._by_id: dict[int, Member] = {}
         self._stand_ins: dict[int, tuple[weakref.ref[Module], Member]] = {}
         self._by_shared_part: dict[int, tuple[weakref.ref[object], Member]] = {}
-        self._latest_helpers: dict[Hashable, Member] = {}
+        self._helpers: dict[Hashable, dict[Hashable, Member]] = {}  # by where they were called, then by likeness
         self._names_taken: set[str] = set()
 
     def find(self, module: Module) -> Member | None:
@@ -108,10 +110,8 @@ class ModuleTree:
 
     def add(self, module: Module, caller: Member | None) -> Member:
         """Place a module that is being called for the first time, together with the rest of its model."""
-        modules = _visible_modules(module)
-        has_weights = any(map(learned_tensors, modules))
-        likeness = (caller or scope.call_site(), *map(_likeness_of, modules))
-        twin = self._latest_helpers.get(likeness)
+        place = (caller or scope.call_site(), type(module).__qualname__)
+        twin = self._helpers[place].get(_likeness_of(module)) if place in self._helpers else None
         # `nn.Softmax()(x)` makes a module for each call. They share a row, or the table would grow with the calls.
         if twin and twin.module() is None:
             return self._stand_in_for(twin, module)
@@ -119,6 +119,7 @@ class ModuleTree:
             self._walk(outer, caller, again=set())  # it may have been attached after its model's first call
         if member := self.find(module):
             return member
+        has_weights = any(map(learned_tensors, _visible_modules(module)))
         names = self._add_holder_in_scope(module) if has_weights or not caller else []
         if member := self.find(module):
             return member
@@ -126,7 +127,7 @@ class ModuleTree:
             return self._stand_in_for(twin, module)
         member = self._add_root(module, names)
         if caller or not names or not has_weights:
-            self._latest_helpers[likeness] = member
+            self._helpers.setdefault(place, {})[_likeness_of(module)] = member
         return member
 
     def _add_holder_in_scope(self, module: Module) -> list[str]:
@@ -143,7 +144,7 @@ class ModuleTree:
         # A name that another module had before is a loop's variable, which says less than a path does.
         if holder is None and (self._names_taken.issuperset(names_of(module)) or torch_compat.is_replica(module)):
             holders = [found for found in others if _holds(found, module)]
-            holder = max(holders, key=lambda found: len(_visible_modules(found)), default=None)
+            holder = max(holders, key=lambda found: len(list(_visible_modules(found))), default=None)
         if holder is None:
             return names_of(module)
         if known := self.find(holder):
@@ -180,9 +181,9 @@ class ModuleTree:
             inside.holders.setdefault(member, step)
             if inside.parent is None and (not known or inside is not member.root()):
                 inside.parent, inside.step = member, step  # a model that was called alone joins the one that holds it
-            if not known:
+            if not known and torch_compat.children_of(child):
                 self._walk(child, inside)
-            elif again is not None and inside not in again:
+            elif known and again is not None and inside not in again:
                 again.add(inside)
                 self._walk(child, inside, again)
 
@@ -195,16 +196,16 @@ class ModuleTree:
         return member
 
 
-def _visible_modules(holder: Module) -> list[Module]:
+def _visible_modules(holder: Module) -> Iterator[Module]:
     """Itself and its descendants, leaving out those inside compiled or scripted parts."""
-    found, queue = {}, [holder]
+    seen, queue = set(), [holder]
     while queue:
         module = queue.pop()
-        if id(module) not in found:
-            found[id(module)] = module
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield module
             if (children := torch_compat.children_of(module)) and not _type_of(module)[1]:
                 queue += [child for child in children.values() if child is not None]
-    return list(found.values())
 
 
 def _holds(holder: Module, module: Module) -> bool:
@@ -216,4 +217,7 @@ def _holds(holder: Module, module: Module) -> bool:
 
 def _likeness_of(module: Module) -> Hashable:
     """Equal for modules that cost the same MACs."""
-    return type(module).__qualname__, *(weight.shape for weight in learned_tensors(module).values())
+    return tuple(
+        (type(inside).__qualname__, *(weight.shape for weight in learned_tensors(inside).values()))
+        for inside in _visible_modules(module)
+    )
