@@ -118,12 +118,21 @@ def after_compile(targets):
     slowdowns(targets, " after torch.compile")
 
 
+@contextlib.contextmanager
+def with_table():
+    """A run makes its rows when they are first read. The peers' figures include their tables."""
+    with gp.profile() as run:
+        yield
+    len(run.layers)
+
+
 def one_call(targets):
-    """A whole profile of one call shows the fixed cost: starting, meeting each module, and making the tables."""
+    """A whole profile of one call shows the fixed cost: starting, meeting each module, and stopping."""
     timed = from_start_to_result(workloads.resnet())
     median, words = slowdown(timed, gp.profile)
     print(f"One ResNet-50 call, greenprof: {words}")
     targets.at_most("slowdown of one ResNet-50 call, start and stop included", median, 0.08)
+    print(f"One ResNet-50 call, greenprof with its layer table: {slowdown(timed, with_table)[1]}")
     print_peers("One ResNet-50 call", timed)
     torch.set_num_threads(2)
     print(f"One ResNet-50 call on two threads, greenprof: {slowdown(timed, gp.profile)[1]}")

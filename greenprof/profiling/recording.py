@@ -18,6 +18,7 @@ from greenprof.interrupts import HeldInterrupts
 from greenprof.profiling.window import EnergyOptions, Progress, Window
 from greenprof.results.history import remember
 from greenprof.results.metered import metered_fields, sampled_metrics
+from greenprof.results.records.deferred import Deferred
 from greenprof.results.records.layers import with_attributed_energy
 from greenprof.results.run import Run, RunRecords, RunStatus, finish_run, unfinished_run
 from greenprof.system import torch_devices
@@ -157,8 +158,8 @@ class Recording:
         items = None if self._options.items is None else float(self._options.items)
         handled = items if status == "ok" else None  # a block that stopped early did not handle them all
         records = RunRecords(
-            layers=with_attributed_energy(trace.rows, energy_j, usage.wall_s) if trace else (),
-            spans=trace.spans if trace else (),
+            layers=Deferred(lambda: with_attributed_energy(trace.rows, energy_j, usage.wall_s)) if trace else (),
+            spans=Deferred(trace.spans) if trace else (),
             ops=operators.rows(trace.row_at if trace else lambda _: None) if operators else (),
             lines=lines.rows() if lines else (),
             energy=usage.energy.domains,

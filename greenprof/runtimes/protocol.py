@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import torch
 
     from greenprof.runtimes.recipes.protocol import Recipes
-    from greenprof.tracing.layers import Trace
+    from greenprof.tracing.trace import Trace
 
 TokenTimes = list[tuple[float, int]]  # when a call began, and then when each batch of tokens came and how many
 

@@ -108,31 +108,32 @@ def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
             raise
         finally:
             thread.site = caller
-            ended = now()
-            elapsed_s = ended - began
-            site.calls += 1
-            site.gross_s += elapsed_s
-            caller.children_s += elapsed_s
-            try:
-                if site.needs_care or thread.sheet is not None:
-                    tracer.end(thread, site, caller, began, ended)
-                if tracer.span_room > 0:
-                    tracer.span_room -= 1
-                    spans.extend((site, began, ended, thread))  # a tuple for each would wake the garbage collector
-                if own["training"]:
-                    site.training = True
+            if tracer.is_listening:  # a call that outlasts the block must not change its result
+                ended = now()
+                elapsed_s = ended - began
+                site.calls += 1
+                site.gross_s += elapsed_s
+                caller.children_s += elapsed_s
                 try:
-                    is_usual = site.is_plain and type(output) is tensor_type and output.nbytes <= site.output_bytes
-                except RuntimeError:  # a sparse tensor has no `nbytes`
-                    is_usual = False
-                if is_usual:
-                    if site.macs_per_output:
-                        site.output_elements += output.numel()
-                elif output is not None and site.add_output(self, args, kwargs, output):
-                    thread.has_new_output = True
-                if records_graph:
-                    tracer.end_recorded_call(thread, site, caller, args, output)
-            except Exception as error:
-                tracer.failed(error)
+                    if site.needs_care or thread.sheet is not None:
+                        tracer.end(thread, site, caller, began, ended)
+                    if tracer.span_room > 0:
+                        tracer.span_room -= 1
+                        spans.extend((site, began, ended, thread.number))
+                    if own["training"]:
+                        site.training = True
+                    try:
+                        is_usual = site.is_plain and type(output) is tensor_type and output.nbytes <= site.output_bytes
+                    except RuntimeError:  # a sparse tensor has no `nbytes`
+                        is_usual = False
+                    if is_usual:
+                        if site.macs_per_output:
+                            site.output_elements += output.numel()
+                    elif output is not None and site.add_output(self, args, kwargs, output):
+                        thread.has_new_output = True
+                    if records_graph:
+                        tracer.end_recorded_call(thread, site, caller, args, output)
+                except Exception as error:
+                    tracer.failed(error)
 
     return __call__

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
@@ -41,11 +41,8 @@ class LayerTable:
         self._has_backward = has_backward
         self._models: dict[Member, _Place] = {}
         self._weights: dict[Member, Weights] = {}
-        self._callers: dict[Member, set[Member]] = defaultdict(set)
+        self._site_counts = Counter(site.member for site in sites if site.outermost is not site)
         self._called = {site.member for site in sites if site.calls}
-        for site in sites:
-            if site.caller and site.caller.caller:
-                self._callers[site.member].add(site.caller.member)
 
         places: dict[Site, _Place] = {}
         for site in sites:
@@ -77,11 +74,10 @@ class LayerTable:
         return caller.child(f"<{label}>", member)
 
     def _would_hide_under_another_caller(self, site: Site) -> bool:
-        """Whether the path from this site's caller leads through a module that also calls it."""
+        """Whether the path from this site's caller leads through a module that may also call it."""
         assert site.steps and site.caller
-        callers = self._callers[site.member]
         between: Member | None = site.caller.member
-        for step in site.steps[:-1] if len(callers) > 1 else ():
+        for step in site.steps[:-1] if self._site_counts[site.member] > 1 else ():
             between = between.children.get(step) if between else None
             if between in self._called:
                 return True
@@ -117,7 +113,8 @@ class LayerTable:
             ordered.append((place, path, depth))
         if member is not None:
             if owner is not None and member.weights and (place.sites or member not in self._called):
-                owner.params += sum(size for key, size in member.weights.items() if key not in counted)
+                for key, size in member.weights.items():
+                    owner.params += 0 if key in counted else size
                 counted.update(member.weights)
             if place.sites:
                 place.total_params = sum(self._weights_in(member).values())

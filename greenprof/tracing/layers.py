@@ -7,14 +7,12 @@ import sys
 import threading
 import timeit
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
 from greenprof import clocks, torch_compat
 from greenprof.errors import describe
 from greenprof.nested import tensors_in
-from greenprof.results.records.layers import LayerRow, Span
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.tracing.backward import BackwardPass
 from greenprof.tracing.call_tree import CallTree, Site
@@ -29,41 +27,10 @@ from greenprof.tracing.phases import BACKWARD, DATA, FORWARD, OPTIMIZER, PhaseCl
 from greenprof.tracing.saved_tensors import count_saved_bytes
 from greenprof.tracing.spans import spans_from
 from greenprof.tracing.thread_state import ThreadState, ThreadStates
+from greenprof.tracing.trace import Trace
 
 if TYPE_CHECKING:
     from torch.nn import Module
-
-
-@dataclass(frozen=True)
-class Trace:
-    rows: list[LayerRow]
-    spans: list[Span]
-    outside_s: float | None
-    phases: dict[str, float]
-    traced_share: float
-    overhead_s: float
-    notes: list[Note]
-    row_of_site: dict[Site, int]
-    calls: CallTree
-
-    def row_at(self, site: Site) -> LayerRow | None:
-        return self.rows[self.row_of_site[site]] if site in self.row_of_site else None
-
-    def rows_of(self, module: Module) -> set[int]:
-        """A module has a row under each parent that called it."""
-        return self._rows_by_member.get(self.calls.modules.find(module), set())
-
-    @functools.cached_property
-    def _rows_by_member(self) -> dict[object, set[int]]:
-        rows: dict[object, set[int]] = {}
-        for site, row in self.row_of_site.items():
-            rows.setdefault(site.member, set()).add(row)
-        return rows
-
-    def row_of(self, modules: list[Module]) -> int | None:
-        """The row of the last of `modules`, when each of them was called by the one before."""
-        site = self.calls.known_site(modules)
-        return self.row_of_site.get(site) if site else None
 
 
 class LayerTracer(Listener):
@@ -73,7 +40,7 @@ class LayerTracer(Listener):
         self.now: Callable[[], float] = clock.now
         self.calls = CallTree()
         self.local = ThreadStates(self.calls.top, threading.get_ident())
-        self.spans: list[object] = []
+        self.spans: list[object] = []  # flat, because a tuple for each call would wake the garbage collector
         self.span_room = MOST_SPANS
         # Told when the profile's own thread enters or leaves the phases, if a GPU is in use.
         self.on_gpu_work: Callable[[Mark, bool], None] | None = None
@@ -183,7 +150,7 @@ class LayerTracer(Listener):
             thread.backward_pass.resume()
         if 0 >= self.span_room > -MOST_SPANS:
             self.span_room -= 1
-            self.spans += (site, began, ended, thread)
+            self.spans += (site, began, ended, thread.number)
 
     def _end_outermost(self, thread: ThreadState, site: Site, ended: float) -> None:
         sheet, thread.sheet, mark = thread.sheet, None, None
@@ -302,21 +269,19 @@ class LayerTracer(Listener):
             self._gpu.add_backward_times(sites)
         self._phases.change(0, stopped_at)
         has_backward_by_layer = self._has_backward and self.owners.next_number is not int
-        table = LayerTable(sites, has_backward=has_backward_by_layer)
         calls = sum(site.calls for site in sites)
         return Trace(
-            rows=table.rows,
-            spans=spans_from(self.spans, table.row_of, self._home, started_at),
-            outside_s=None if self._failure and not table.rows else max(0.0, wall_s - self._phases.in_models_s()),
+            outside_s=None if self._failure and not calls else max(0.0, wall_s - self._phases.in_models_s()),
             phases=self._phases.totals(wall_s),
             traced_share=self._gpu.share_sampled(),
             overhead_s=self._slow_path_s + self._timeline.cost_s + (calls and calls * _cost_per_call_s()),
-            notes=[*self._notes, *self._gpu.notes(), *self._notes_on(table.rows)],
-            row_of_site=table.row_of,
+            notes=[*self._notes, *self._gpu.notes(), *self._notes_on({site.device for site in sites})],
             calls=self.calls,
+            make_table=functools.partial(LayerTable, sites, has_backward=has_backward_by_layer),
+            make_spans=functools.partial(spans_from, self.spans.copy(), self._home.number, started_at),
         )
 
-    def _notes_on(self, rows: list[LayerRow]) -> list[Note]:
+    def _notes_on(self, devices: set[object]) -> list[Note]:
         notes = []
         if self._failure:
             text = f"Some layer figures are missing, because tracing failed ({self._failure})."
@@ -330,7 +295,7 @@ class LayerTracer(Listener):
         if self._are_saved_tensors_hidden and self._has_backward:
             text = "This version of torch does not show what a layer keeps for backward. Upgrade it for `saved_bytes`."
             notes.append(info("saved_bytes_unknown", text))
-        if queued := sorted({row.device for row in rows if row.device.startswith(("mps", "xpu", "xla"))}):
+        if queued := sorted(name for name in map(str, devices) if name.startswith(("mps", "xpu", "xla"))):
             text = f"On {', '.join(queued)}, a layer's time is the time to queue its work, not to run it."
             notes.append(warning("queue_times", text))
         return notes

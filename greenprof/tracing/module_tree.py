@@ -162,11 +162,18 @@ class ModuleTree:
 
     def _new_member(self, module: Module) -> Member:
         member = self._by_id[id(module)] = Member(module)
-        shared = torch_compat.shared_with_replicas(module)
-        self._by_shared_part[id(shared)] = (weakref.ref(shared), member)
+        if self._by_shared_part or torch_compat.is_replica(module):
+            self._expect_replicas_of(module, member)
         return member
 
+    def _expect_replicas_of(self, module: Module, member: Member) -> None:
+        shared = torch_compat.shared_with_replicas(module)
+        self._by_shared_part[id(shared)] = (weakref.ref(shared), member)
+
     def _original_of(self, replica: Module) -> Member | None:
+        for known in () if self._by_shared_part else list(self._by_id.values()):  # few runs ever meet a replica
+            if (module := known.module()) is not None:
+                self._expect_replicas_of(module, known)
         shared = torch_compat.shared_with_replicas(replica)
         reference, member = self._by_shared_part.get(id(shared), (None, None))
         return member if reference is not None and reference() is shared else None
@@ -176,7 +183,8 @@ class ModuleTree:
         for step, child in () if member.is_opaque else list(torch_compat.children_of(module).items()):
             if child is None:
                 continue
-            known = self.find(child)
+            is_familiar = id(child) in self._by_id or self._stand_ins or self._by_shared_part
+            known = self.find(child) if is_familiar else None
             inside = member.children[step] = known or self._new_member(child)
             inside.holders.setdefault(member, step)
             if inside.parent is None and (not known or inside is not member.root()):

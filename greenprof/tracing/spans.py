@@ -4,10 +4,9 @@ from typing import Any
 
 from greenprof.results.records.layers import Span
 from greenprof.tracing.call_tree import Site
-from greenprof.tracing.thread_state import ThreadState
 
 
-def spans_from(log: list[Any], row_of: dict[Site, int], home: ThreadState, started_at: float) -> list[Span]:
+def spans_from(log: list[Any], home: int, started_at: float, row_of: dict[Site, int]) -> list[Span]:
     """`log` holds each call's site, start, end and thread, one after the other. Times are cut to microseconds."""
     threads = {home: 0}
     return [
@@ -17,6 +16,6 @@ def spans_from(log: list[Any], row_of: dict[Site, int], home: ThreadState, start
             start_s=max(0, int((began - started_at) * 1e6)) / 1e6,
             end_s=max(0, int((ended - started_at) * 1e6)) / 1e6,
         )
-        for site, began, ended, thread in zip(*[iter(log.copy())] * 4, strict=True)
+        for site, began, ended, thread in zip(*[iter(log)] * 4, strict=True)
         if site in row_of
     ]

@@ -1,5 +1,6 @@
 """What the layer tracer knows about each thread."""
 
+import itertools
 import threading
 from array import array
 
@@ -7,14 +8,17 @@ from greenprof.tracing.backward import BackwardPass
 from greenprof.tracing.call_tree import Site
 from greenprof.tracing.gpu_sampling import Timesheet
 
+_numbers = itertools.count()
+
 
 class ThreadState:
     """Where one thread is."""
 
-    __slots__ = "backward_pass depths first_node has_new_output is_home numbers owners phases sheet site".split()  # noqa: SIM905
+    __slots__ = "backward_pass depths first_node has_new_output is_home number numbers owners phases sheet site".split()  # noqa: SIM905
 
     def __init__(self, top: Site, *, is_home: bool) -> None:
         self.is_home = is_home  # whether it is the thread that began the profile
+        self.number = next(_numbers)  # the system reuses the ids of threads that have ended
         self.site = top
         self.phases = 0
         self.depths: dict[Site, int] = {}  # how many calls of each recursive site are open

@@ -1,0 +1,61 @@
+"""What the layer tracer found."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from greenprof.results.records.layers import LayerRow, Span
+from greenprof.results.records.notes import Note
+from greenprof.tracing.call_tree import CallTree, Site
+from greenprof.tracing.layer_rows import LayerTable
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Its tables are made when they are first asked for. It holds no module or tensor alive."""
+
+    outside_s: float | None
+    phases: dict[str, float]
+    traced_share: float
+    overhead_s: float
+    notes: list[Note]
+    calls: CallTree
+    make_table: Callable[[], LayerTable]
+    make_spans: Callable[[dict[Site, int]], list[Span]]
+
+    @property
+    def rows(self) -> list[LayerRow]:
+        return self._table.rows
+
+    def spans(self) -> list[Span]:
+        return self.make_spans(self._table.row_of)
+
+    def row_at(self, site: Site) -> LayerRow | None:
+        number = self._table.row_of.get(site)
+        return None if number is None else self.rows[number]
+
+    def row_of(self, modules: list[Module]) -> int | None:
+        """The row of the last of `modules`, when each of them was called by the one before."""
+        site = self.calls.known_site(modules)
+        return self._table.row_of.get(site) if site else None
+
+    def rows_of(self, module: Module) -> set[int]:
+        """A module has a row under each parent that called it."""
+        return self._rows_by_member.get(self.calls.modules.find(module), set())
+
+    @functools.cached_property
+    def _table(self) -> LayerTable:
+        return self.make_table()
+
+    @functools.cached_property
+    def _rows_by_member(self) -> dict[object, set[int]]:
+        rows: dict[object, set[int]] = {}
+        for site, row in self._table.row_of.items():
+            rows.setdefault(site.member, set()).add(row)
+        return rows
