@@ -8,7 +8,9 @@ import time
 import nbclient
 import nbformat
 import pytest
+from IPython.core.error import UsageError
 
+from greenprof.notebook import flags
 from tests.support.kernels import WIDGET, Kernel, notebook_of
 
 
@@ -160,3 +162,10 @@ def test_a_terminal_gets_text(tmp_path, monkeypatch):
     shown = subprocess.run(command, input=typed, capture_output=True, text=True, timeout=120).stdout
     assert re.search(r"Out\[2\]: 42\s+typed .*\n\s+Wall time", shown)
     assert "Tabs" not in shown
+
+
+def test_exact_is_a_flag_and_no_part_of_the_name():
+    given = flags.parse("first try --exact")
+    assert (given.name, given.options.layers) == ("first try", "exact")
+    with pytest.raises(UsageError, match="--no-layers"):
+        flags.parse("--exact --no-layers")
