@@ -17,8 +17,8 @@ from greenprof.results.history import runs
 from greenprof.results.metrics import label_of
 from greenprof.views import document, html, panel
 from greenprof.views.comparison_page import comparison_page, default_axes, metrics_of
+from greenprof.views.controls import button, dropdown, errors_shown_in
 from greenprof.views.page import Note
-from greenprof.views.panel import button, dropdown
 
 _COMPARABLE = ("run", "benchmark", "analysis")
 
@@ -34,7 +34,7 @@ class Picker(widgets.VBox):
         self._baseline, self._metric, self._x, self._y = map(dropdown, ("Baseline", "Metric", "Pareto x", "Pareto y"))
         self._path = widgets.Text(placeholder="Path of a saved result", layout={"width": "200px"})
         self._upload = widgets.FileUpload(multiple=True, layout={"width": "120px"})
-        self._message, self._summary, self._tabs = widgets.HTML(), widgets.HTML(), widgets.VBox()
+        self._message, self._view = widgets.HTML(), panel.ResultView()
         settings = widgets.VBox([widgets.HBox([self._baseline, self._metric]), widgets.HBox([self._x, self._y])])
         actions = [button("Load", self._load), self._upload, button("Refresh", self._refresh)]
         heading = html.heading("Compare results", "Ctrl-click or ⌘-click to pick several.")
@@ -44,8 +44,7 @@ class Picker(widgets.VBox):
                 widgets.HBox([self._choice, settings]),
                 widgets.HBox([self._path, *actions, button("Export HTML", self._export)]),
                 self._message,
-                self._summary,
-                self._tabs,
+                self._view,
             ]
         )
         self.add_class("gp-panel")
@@ -84,15 +83,13 @@ class Picker(widgets.VBox):
     def _draw(self) -> None:
         if self._is_updating:
             return
-        shown_tab = self._tabs.children[0].selected_index if self._tabs.children else 0
-        for child in self._tabs.children:
-            panel.close(child)
-        self.comparison, self._summary.value, self._tabs.children, self._message.value = None, "", (), ""
+        self.comparison, self._message.value = None, ""
         self._is_updating = True
         with self._reporting():
             chosen = list(self._choice.value)
             if len(chosen) < 2:
                 self._baseline.options = []
+                self._view.clear()
                 raise GreenprofError("Pick two or more results. Profile some cells, or load saved ones.")
             _set_options(self._baseline, {name: name for name in chosen}, chosen[0])
             self.comparison = comparing.of_results(
@@ -104,8 +101,7 @@ class Picker(widgets.VBox):
             ):
                 _set_options(control, {label_of(tag): tag for tag in metrics}, default)
             self._page = comparison_page(self.comparison, self._metric.value, (self._x.value, self._y.value))
-            self._summary.value = html.summary(self._page)
-            self._tabs.children = [panel.Panel(self._page.tabs, min(shown_tab or 0, len(self._page.tabs) - 1))]
+            self._view.show(self._page)
 
     def _export(self) -> None:
         with self._reporting():
@@ -119,7 +115,7 @@ class Picker(widgets.VBox):
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
-            with panel.errors_shown_in(self._message):
+            with errors_shown_in(self._message):
                 yield
         finally:
             self._is_updating = False

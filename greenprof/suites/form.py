@@ -20,8 +20,8 @@ from greenprof.suites.backends import RUNNABLE
 from greenprof.suites.cases import FAMILY, PRECISIONS
 from greenprof.suites.presets import PRESETS
 from greenprof.views import html, panel
+from greenprof.views.controls import button, dropdown, errors_shown_in
 from greenprof.views.pages import page_of
-from greenprof.views.panel import button, dropdown
 
 
 def _choice(
@@ -52,12 +52,7 @@ class Form(widgets.VBox):
         self._text = widgets.Textarea(rows=8, layout={"width": "650px", "max_width": "98%"}).add_class("gp-yaml")
         self._upload = widgets.FileUpload(accept=".yaml,.yml", description="Upload YAML", layout={"width": "170px"})
         self._bar = widgets.FloatProgress(max=1, layout={"visibility": "hidden"})
-        self._hint, self._message, self._summary, self._tabs = (
-            widgets.HTML(),
-            widgets.HTML(),
-            widgets.HTML(),
-            widgets.VBox(),
-        )
+        self._hint, self._message, self._view = (widgets.HTML(), widgets.HTML(), panel.ResultView())
         self._run_button = button("Run", self._run)
         self._run_button.button_style = "success"
         super().__init__(
@@ -72,8 +67,7 @@ class Form(widgets.VBox):
                 widgets.HBox([self._run_button, self._upload, self._bar]),
                 widgets.HBox([self._before, self._after, button("Compare", self._compare)]),
                 self._message,
-                self._summary,
-                self._tabs,
+                self._view,
             ]
         )
         self.add_class("gp-panel")
@@ -137,8 +131,6 @@ class Form(widgets.VBox):
 
     def _show(self, result: Suite, folder: Path) -> None:
         remember(result)
-        for child in self._tabs.children:
-            panel.close(child)
         archive, page = io.BytesIO(), page_of(result)
         with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as files:
             for path in sorted(folder.iterdir()):
@@ -146,10 +138,11 @@ class Form(widgets.VBox):
         address = f"data:application/zip;base64,{base64.b64encode(archive.getvalue()).decode()}"
         link = f'<a class="gp-download" download="suite.zip" href="{address}">Download ZIP</a>'
         self._message.value = html.wrap(f'{link} <span class="gp-dim">Kept in {html.text(str(folder))}</span>')
-        self.result, self._summary.value, self._tabs.children = result, html.summary(page), [panel.Panel(page.tabs)]
+        self.result = result
+        self._view.show(page)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         self._message.value = ""
-        with panel.errors_shown_in(self._message):
+        with errors_shown_in(self._message):
             yield

@@ -1,18 +1,16 @@
 """A page's tabs as ipywidgets. Each is built when it is first opened."""
 
-import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import ipywidgets as widgets
 
-from greenprof.errors import GreenprofError, describe
+from greenprof.errors import describe
 from greenprof.results.history import HISTORY_LENGTH
 from greenprof.views import charts, html
 from greenprof.views.explorer import ExplorerWidget
-from greenprof.views.page import Block, Chart, Explorer, Note, Tab
+from greenprof.views.page import Block, Chart, Explorer, Note, Page, Tab
 
 _open_panels: deque[widgets.Widget] = deque()
 
@@ -45,14 +43,18 @@ class Panel(widgets.Tab):
         return f"(Tabs in a running notebook: {', '.join(self.titles)})"
 
 
-@contextlib.contextmanager
-def errors_shown_in(message: widgets.HTML) -> Iterator[None]:
-    """Jupyter would hide a callback's error in a log."""
-    try:
-        yield
-    except Exception as error:
-        text = str(error) if isinstance(error, GreenprofError) else describe(error)
-        message.value = html.wrap(html.note(Note(text, is_warning=True)))
+class ResultView(widgets.VBox):
+    """A place inside a widget that shows one page at a time, its headline and its tabs. The open tab stays open."""
+
+    def show(self, page: Page) -> None:
+        selected = self.children[1].selected_index if self.children else 0
+        self.clear()
+        self.children = [widgets.HTML(html.summary(page)), Panel(page.tabs, min(selected, len(page.tabs) - 1))]
+
+    def clear(self) -> None:
+        for child in self.children:
+            close(child)
+        self.children = []
 
 
 def close(widget: widgets.Widget) -> None:
@@ -88,13 +90,3 @@ def _chart(chart: Chart, layout: widgets.Layout) -> widgets.Widget:
     return widgets.Output(
         outputs=({"output_type": "display_data", "data": bundle, "metadata": metadata},), layout=layout
     )
-
-
-def dropdown(description: str) -> widgets.Dropdown:
-    return widgets.Dropdown(description=description, style={"description_width": "70px"}, layout={"width": "250px"})
-
-
-def button(description: str, action: Callable[[], None]) -> widgets.Button:
-    made = widgets.Button(description=description, layout={"width": "auto"})
-    made.on_click(lambda _: action())
-    return made

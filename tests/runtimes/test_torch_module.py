@@ -9,7 +9,7 @@ from torch import nn
 
 import greenprof as gp
 from greenprof.runtimes import module_layers
-from greenprof.tracing import hooks
+from greenprof.tracing.interception import INTERCEPTION
 from greenprof.tracing.layers import LayerTracer
 
 
@@ -41,7 +41,7 @@ def test_no_layer_is_charged_for_a_full_garbage_collection():
     enough = max(len(gc.get_objects()) // 2, 300_000)  # a full collection waits until the heap has grown by a quarter
 
     def is_tracing():
-        return any(isinstance(listener, LayerTracer) for listener in hooks._listeners)
+        return any(isinstance(listener, LayerTracer) for listener in INTERCEPTION._listeners)
 
     class Litters(nn.Module):
         def forward(self, x):
