@@ -110,16 +110,6 @@ def build(
     )
 
 
-def conclusion(row: CandidateRow) -> str:
-    """A row's verdict in plain words."""
-    if row.status != "ok":
-        return row.status
-    if row.verdict in ("faster", "slower") and row.speedup:
-        factor = max(row.speedup, 1 / row.speedup)
-        return f"{factor:.2f}× {row.verdict}" if factor >= 1.2 else f"{factor - 1:.0%} {row.verdict}"
-    return "the same, within 2%" if row.verdict == "same" else row.verdict or ""
-
-
 def _row(candidate: Candidate, baseline: Candidate) -> CandidateRow:
     row = _own_figures(candidate)
     if candidate.result is None or baseline.result is None:

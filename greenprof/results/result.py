@@ -94,6 +94,11 @@ class Result:
         rows = [vars(row) | ({"value": math.nan} if row.value is None else {}) for row in self._summary_rows()]
         return pd.DataFrame(rows, columns=[field.name for field in dataclasses.fields(SummaryRow)]).set_index("metric")
 
+    @property
+    def charts(self) -> dict[str, Any]:
+        """The panel's plots by title, as Altair charts to restyle or save."""
+        return upward.charts(self)
+
     def to_dict(self) -> dict[str, Any]:
         """Everything that the result holds, as plain values. `save` writes this."""
         return copy.deepcopy(contents_of(self))

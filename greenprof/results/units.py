@@ -7,7 +7,7 @@ from greenprof.results.metrics import METRICS
 UNKNOWN = "–"
 
 _DECIMAL = [(1, ""), (1e3, "k"), (1e6, "M"), (1e9, "G"), (1e12, "T"), (1e15, "P")]
-_SCALES: dict[str, list[tuple[float, str]]] = {
+SCALES: dict[str, list[tuple[float, str]]] = {
     "s": [(1e-9, "ns"), (1e-6, "µs"), (1e-3, "ms"), (1, "s"), (60, "min"), (3600, "h")],
     "B": [(1024**power, name) for power, name in enumerate(["B", "KiB", "MiB", "GiB", "TiB"])],
     "J": [(1e-9, "nJ"), (1e-6, "µJ"), (1e-3, "mJ"), (1, "J"), (1e3, "kJ"), (1e6, "MJ")],
@@ -17,7 +17,7 @@ _SCALES: dict[str, list[tuple[float, str]]] = {
     "B/s": [(divisor, f"{prefix}B/s") for divisor, prefix in _DECIMAL],
     "share": [(0.01, "%")],
 }
-_BYTES = {name.lower(): size for size, name in _SCALES["B"]} | {f"{name.lower()}b": size for size, name in _DECIMAL}
+_BYTES = {name.lower(): size for size, name in SCALES["B"]} | {f"{name.lower()}b": size for size, name in _DECIMAL}
 _BYTES |= {"bytes": 1}
 _ALSO_WRITTEN: dict[str, dict[str, float]] = {
     "J": {"mWh": 3.6, "Wh": 3600, "kWh": 3.6e6},
@@ -29,7 +29,7 @@ _ALSO_WRITTEN: dict[str, dict[str, float]] = {
 
 def scale_for(value: float, unit: str) -> tuple[float, str]:
     """The divisor and unit in which `value` reads best."""
-    scales = _SCALES.get(unit, [(1, unit)])
+    scales = SCALES.get(unit, [(1, unit)])
     size = abs(value) or 1
     if unit == "s" and size < 100:
         scales = scales[:4]
@@ -68,11 +68,18 @@ def shown(tag: str, value: object) -> str:
     return str(value)
 
 
+def speed_in_words(speedup: float) -> str:
+    """A slowdown reads better as "11.4× slower" than as "0.0877×"."""
+    factor = max(speedup, 1 / speedup)
+    digits = f"{factor:.2f}" if factor < 10 else quantity(factor, "")
+    return f"{digits}× {'faster' if speedup >= 1 else 'slower'}"
+
+
 def factor_of(written: str, unit: str) -> float | None:
     """What one `written` is in a metric's own `unit`. A GB is 10⁹ bytes, and a GiB 2³⁰."""
     if unit == "B":
         return _BYTES.get(written.lower())
     written = {"sec": "s", "seconds": "s", "msec": "ms"}.get(written, written).replace("μ", "µ")
     written = "µ" + written[1:] if written.startswith("u") else written
-    factors = {name: divisor for divisor, name in _SCALES.get(unit, [(1, unit)]) if name}
+    factors = {name: divisor for divisor, name in SCALES.get(unit, [(1, unit)]) if name}
     return (factors | _ALSO_WRITTEN.get(unit, {})).get(written)

@@ -7,7 +7,7 @@ pyproject.toml lists these imports as its only exceptions.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from greenprof.files import PathLike
@@ -33,6 +33,12 @@ def show(result: Result) -> None:
     from greenprof.views import display
 
     display.show(result)
+
+
+def charts(result: Result) -> dict[str, Any]:
+    from greenprof.views import display
+
+    return display.charts_of(result)
 
 
 def history_as_text(results: Sequence[Result]) -> str:

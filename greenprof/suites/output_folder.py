@@ -4,13 +4,14 @@ import datetime
 import itertools
 from pathlib import Path
 
-from greenprof.errors import MissingDependencyError
 from greenprof.files import write_atomically
 from greenprof.results.records.notes import warning
 from greenprof.results.result import add_notes
 from greenprof.results.suite import Suite
 from greenprof.suites import summary_csv
-from greenprof.views import charts, suite_page
+from greenprof.views import suite_page
+from greenprof.views.charts import drawing, rendering
+from greenprof.views.page import Chart
 
 _PLOTS = {"latency_plot.png": "median_s", "error_plot.png": "mean_abs_error"}
 
@@ -24,8 +25,8 @@ def write(result: Suite, source: str, *, keep: bool) -> Path:
     """Gives the folder of the copy that is kept, or else the output folder."""
     plots: dict[str, bytes] = {}
     try:
-        plots = {name: charts.png(suite_page.bars(result, tag, 60)) for name, tag in _PLOTS.items()}
-    except MissingDependencyError as error:
+        plots = {name: _png(suite_page.bar_chart(result, tag, 60)) for name, tag in _PLOTS.items()}
+    except drawing.DrawingError as error:
         add_notes(result, [warning("plots_missing", f"The plots are left out. {error}")])
     files: dict[str, str | bytes] = {
         "summary.csv": summary_csv.render(result.records.table, summary_csv.SUMMARY),
@@ -46,6 +47,10 @@ def write(result: Suite, source: str, *, keep: bool) -> Path:
 def earlier(folder: Path) -> list[Path]:
     """The runs that were kept, newest first."""
     return sorted((file.parent for file in folder.glob("runs/*/summary.csv")), reverse=True)
+
+
+def _png(chart: Chart) -> bytes:
+    return drawing.worker().call(rendering.png, chart.build, f"{chart.title}. {chart.caption}")
 
 
 def _new_history_folder(output: Path) -> Path:

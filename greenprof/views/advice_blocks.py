@@ -1,11 +1,12 @@
 """The parts of a page about advice and the Green Score."""
 
+import math
 from typing import Any
 
 from greenprof.advice import findings, green_score
 from greenprof.results.records.advice import Finding
 from greenprof.results.units import quantity
-from greenprof.views.page import Block, Grid, Note
+from greenprof.views.page import Block, Grid, Note, Split
 
 
 def saving(finding: Finding) -> str:
@@ -13,11 +14,20 @@ def saving(finding: Finding) -> str:
     return f"Could save at most {' and '.join(parts)}." if parts else ""
 
 
-def notes(result: Any) -> list[Note]:
-    return [
-        Note(" ".join(filter(None, [row.evidence, saving(row), row.action])), lead=row.finding)
-        for row in findings.of(result)
+def next_step_and_notes(result: Any, split: Split | None, otherwise: str) -> tuple[str, list[Note]]:
+    """The next step is the action that could save most time. Its note then does not repeat it."""
+    found = findings.of(result)
+    top = found[0] if found and found[0].saving_s else None
+    notes = [
+        Note(" ".join(filter(None, [row.evidence, saving(row), "" if row is top else row.action])), lead=row.finding)
+        for row in found
     ]
+    if top is None:
+        return otherwise, notes
+    # A finding about the largest part needs no introduction, since the answer has just named that part.
+    largest_s = max(part.value for part in split.parts) if split else 0.0
+    is_named = math.isclose(top.saving_s or 0.0, largest_s, rel_tol=0.01)
+    return top.action if is_named else f"{top.finding}. {top.action}", notes
 
 
 def score_blocks(benchmark: Any) -> list[Block]:

@@ -1,16 +1,21 @@
 """The page of an `Analysis`."""
 
 from collections import Counter
+from functools import partial
 
 from greenprof.results.analysis import LOWER_BOUNDS, Analysis
 from greenprof.results.frames import PlainRow as Row
+from greenprof.results.records import notes as coded
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.units import quantity, shown
-from greenprof.views import advice_blocks, charts
+from greenprof.views import advice_blocks, cautions
+from greenprof.views.charts import series
+from greenprof.views.colours import PALETTE, SAND
+from greenprof.views.layer_blocks import grouped
 from greenprof.views.machine_blocks import all_figures
-from greenprof.views.page import Block, Chart, Explorer, Figure, Grid, Note, Page, Tab
+from greenprof.views.page import Block, Chart, Explorer, Figure, Grid, Page, Part, Split, Tab
 
-_TOP, _MOST_POINTS = 8, 400
+_TOP, _MOST_POINTS = 5, 400
 _LABELS = {"name": "Layer", "op": "Operator", "share": "Share of FLOPs", "output_shape": "Output", "params": "Params"}
 
 
@@ -24,21 +29,27 @@ def analysis_page(analysis: Analysis) -> Page:
     by_op, unknown = shared(plain_rows(analysis, "by_op")), plain_rows(analysis, "unknown")
     inputs = [f"{name} {shown('', shape)}" for name, shape in analysis.input_shapes.items()]
     rest = f"{len(ranked) - _TOP:,} more: {quantity(sum(row['share'] or 0 for row in ranked[_TOP:]), 'share')}"
-    columns = ["name", "op", "macs", "share", "params", "output_shape"]
+    columns = ["name", "op", "flops", "share", "macs", "params", "output_shape"]
     tabs = [
-        Tab("Layers", lambda: _layer_blocks(layers, ranked, by_op)),
+        Tab("Layers", lambda: _layer_blocks(layers)),
         Tab("Operators", lambda: _operator_blocks(by_op)),
-        Tab("Memory", lambda: [*_memory_blocks(layers), all_figures(analysis)]),
+        Tab("Memory", lambda: [*_memory_blocks(layers), *_weights(analysis, layers), all_figures(analysis)]),
     ]
     if unknown:
         tabs.append(
             Tab("Unknown", lambda: [Explorer(Grid("Not counted", ["layer", "op", "reason"], unknown, _LABELS))])
         )
+    figures, notes = cautions.placed(_figures(analysis), _notes(analysis, unknown))
+    usual = "To see what that costs in time on this machine, use `gp.benchmark`."
+    next_step, advice = advice_blocks.next_step_and_notes(analysis, None, usual)
+    split = _split(by_op)
     return Page(
         title=analysis.name,
         subtitle=" · ".join([analysis.model_format, *inputs[:4], *([f"{len(inputs) - 4} more"] if inputs[4:] else [])]),
-        figures=_figures(analysis),
-        notes=_notes(analysis, unknown) + advice_blocks.notes(analysis),
+        answer=f"{_dominant(analysis, split, layers)} {next_step}".strip(),
+        figures=figures,
+        split=split,
+        notes=notes + advice,
         lead=[Grid("Top layers by FLOPs", columns, ranked[:_TOP], _LABELS, rest if ranked[_TOP:] else "")],
         tabs=tabs,
     )
@@ -61,42 +72,57 @@ def _figures(analysis: Analysis) -> list[Figure]:
     ]
 
 
-def _notes(analysis: Analysis, unknown: list[Row]) -> list[Note]:
-    notes = [Note(note.text, is_warning=note.severity == "warning") for note in notes_of(analysis)]
+def _split(by_op: list[Row]) -> Split | None:
+    ranked = sorted((row for row in by_op if row["flops"]), key=lambda row: -row["flops"])
+    large = [row for row in ranked[:_TOP] if row["share"] >= 0.005]
+    parts = [Part(row["op"], row["flops"], colour) for row, colour in zip(large, PALETTE, strict=False)]
+    if rest := ranked[len(large) :]:
+        parts.append(Part("Other operators", sum(row["flops"] for row in rest), SAND))
+    return Split("Where the FLOPs go", "flops", parts) if parts else None
+
+
+def _dominant(analysis: Analysis, split: Split | None, layers: list[Row]) -> str:
+    clauses = []
+    if split:
+        top, counted = split.parts[0], "" if analysis.complete else " that could be counted"
+        clauses.append(f"{top.name} does {quantity(top.value / analysis.flops, 'share')} of the FLOPs{counted}")
+    heaviest = max(layers, key=lambda row: row["params"] or 0, default=None)
+    if heaviest and heaviest["params"] and analysis.params:
+        clauses.append(
+            f"{heaviest['name']} holds the most weights ({quantity(heaviest['params'] / analysis.params, 'share')})"
+        )
+    return ", and ".join(clauses) + "." * bool(clauses)
+
+
+def _notes(analysis: Analysis, unknown: list[Row]) -> list[coded.Note]:
+    notes = notes_of(analysis)
     if unknown:
         first, counts = unknown[0], Counter(row["op"] for row in unknown)
         listed = ", ".join(f"{op} ({count:,})" for op, count in counts.most_common(5)) + (", …" * (len(counts) > 5))
         text = f"Incomplete. Not counted: {listed}. The first is {first['layer']}: {first['reason']}"
-        notes.insert(0, Note(text, is_warning=True))
+        notes.insert(0, coded.warning("analysis_incomplete", text))
     return notes
 
 
-def _layer_blocks(layers: list[Row], ranked: list[Row], by_op: list[Row]) -> list[Block]:
-    columns = ["name", "op", "macs", "flops", "params", "moved_bytes", "flops_per_byte", "output_shape", "output_bytes"]
+def _layer_blocks(layers: list[Row]) -> list[Block]:
+    summed = ["flops", "share", "macs", "params", "moved_bytes"]
+    columns = ["name", "op", *summed, "flops_per_byte", "output_shape", "output_bytes"]
     columns += ["calls"] if any(row["calls"] != 1 for row in layers) else []
-    table = Explorer(
-        Grid("All layers", columns, layers, _LABELS, stacked={"name": "op", "output_shape": "output_bytes"})
-    )
-    top = [(row["name"], row["flops"], row["op"]) for row in ranked[:12] if row["flops"]]
-    kinds = [row["op"] for row in by_op]
-    return [Chart("Top layers by FLOPs", lambda: charts.bars(top, "flops", kinds)), table] if top else [table]
+    by_op = sorted(grouped(layers, "op", summed), key=lambda row: -(row["flops"] or 0))
+    totals = Grid("By operator", ["op", "layer_count", *summed], by_op, _LABELS)
+    return [Explorer(Grid("All layers", columns, layers, _LABELS), totals, order="flops")]
 
 
 def _operator_blocks(by_op: list[Row]) -> list[Block]:
-    def chart(title: str, tag: str) -> list[Block]:
-        rows = sorted((row for row in by_op if row[tag]), key=lambda row: -row[tag])[:8]
-        return (
-            [Chart(title, lambda: charts.bars([(r["op"], r[tag], "operator") for r in rows], tag, ["operator"]))]
-            if rows
-            else []
-        )
+    columns = ["op", "layer_count", "flops", "share", "macs", "params", "moved_bytes", "flops_per_byte"]
+    return [Grid("By operator", columns, by_op, _LABELS)]
 
-    columns = ["op", "layer_count", "macs", "flops", "share", "params", "moved_bytes", "flops_per_byte"]
-    return [
-        *chart("FLOPs by operator", "flops"),
-        *chart("Bytes moved by operator", "moved_bytes"),
-        Grid("By operator", columns, by_op, _LABELS),
-    ]
+
+def _weights(analysis: Analysis, layers: list[Row]) -> list[Block]:
+    holders = sorted((row for row in layers if row["params"]), key=lambda row: -row["params"])
+    rows = [row | {"share": row["params"] / analysis.params} for row in holders[:10]]
+    labels = _LABELS | {"share": "Share of parameters"}
+    return [Grid("Layers that hold the weights", ["name", "op", "params", "share"], rows, labels)] if rows else []
 
 
 def _memory_blocks(layers: list[Row]) -> list[Block]:
@@ -107,4 +133,4 @@ def _memory_blocks(layers: list[Row]) -> list[Block]:
     thinned = [max(points[n : n + step], key=lambda point: point[2]) for n in range(0, len(points), step)]
     _, name, peak = max(points, key=lambda point: point[2])
     caption = f"The peak is {quantity(peak, 'B')}, at {name}."
-    return [Chart("Activations alive along the graph", lambda: charts.along(thinned, "live_bytes"), caption)]
+    return [Chart("Activations alive along the graph", partial(series.along, thinned, "live_bytes"), caption)]

@@ -1,9 +1,20 @@
 """The page of a `Benchmark`."""
 
+from functools import partial
+
 from greenprof.results.benchmark import Benchmark
-from greenprof.results.result import plain_rows
+from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.units import quantity, shown
-from greenprof.views import advice_blocks, depth_blocks, energy_blocks, layer_blocks, machine_blocks, sample_charts
+from greenprof.views import (
+    advice_blocks,
+    cautions,
+    energy_blocks,
+    layer_blocks,
+    machine_blocks,
+    roofline_blocks,
+    time_split,
+)
+from greenprof.views.charts import series
 from greenprof.views.page import Block, Chart, Figure, Grid, Note, Page, Tab, known_columns
 
 _TIMES = ["min_s", "median_s", "mean_s", "p90_s", "p95_s", "p99_s", "max_s", "std_s", "first_call_s"]
@@ -14,24 +25,31 @@ def benchmark_page(result: Benchmark) -> Page:
     call_s = result.traced_call_s or sum(row["self_s"] for row in rows)
     layers = layer_blocks.labelled(rows, call_s)
     setting = [result.device, result.inputs and f"inputs {result.inputs}"]
+    figures, notes = cautions.placed(_figures(result), [*notes_of(result), *energy_blocks.warnings(result)])
+    split, dominant = time_split.by_type(layers, call_s)
+    usual = "To learn which speed-ups pay on this machine, try `gp.optimize(model, inputs)`." if layers else ""
+    next_step, advice = advice_blocks.next_step_and_notes(result, split, usual)
+    sentences = [
+        dominant or f"A call takes {quantity(result.median_s, 's')}.",
+        roofline_blocks.bound(layers),
+        next_step,
+    ]
+    tabs = [Tab("Samples", lambda: _sample_blocks(result))]
+    tabs.append(Tab("Layers", lambda: layer_blocks.blocks(layers, result.outside_s)))
+    if (flops_per_s := result.peak_flops_per_s) and (bytes_per_s := result.peak_bytes_per_s):
+        tabs.append(Tab("Roofline", partial(roofline_blocks.blocks, layers, flops_per_s, bytes_per_s)))
+    tabs.append(Tab("Energy", lambda: energy_blocks.blocks(result, layers)))
+    tabs.append(Tab("Score", lambda: advice_blocks.score_blocks(result)))
+    tabs.append(Tab("System", lambda: machine_blocks.system_blocks(result)))
     return Page(
         title=result.name,
         subtitle=" · ".join(filter(None, [*setting, machine_blocks.subtitle(result.system, result.created)])),
-        figures=_figures(result),
-        notes=[
-            *(Note(text, is_warning=True) for text in result.notes),
-            *advice_blocks.notes(result),
-            *energy_blocks.notes(result),
-        ],
-        lead=[_times(result), *([layer_blocks.top_layers(layers, result.outside_s, call_s, 5)] if layers else [])],
-        tabs=[
-            Tab("Samples", lambda: _sample_blocks(result)),
-            Tab("Layers", lambda: layer_blocks.blocks(layers, result.outside_s)),
-            *[Tab("Roofline", lambda: depth_blocks.roofline_blocks(result, layers))] * bool(result.peak_flops_per_s),
-            Tab("Energy", lambda: energy_blocks.blocks(result, layers)),
-            Tab("Score", lambda: advice_blocks.score_blocks(result)),
-            Tab("System", lambda: machine_blocks.system_blocks(result)),
-        ],
+        answer=" ".join(filter(None, sentences)),
+        figures=figures,
+        split=split,
+        notes=notes + advice,
+        lead=[_times(result), *([layer_blocks.top_layers(layers)] if layers else [])],
+        tabs=tabs,
     )
 
 
@@ -68,6 +86,6 @@ def _sample_blocks(result: Benchmark) -> list[Block]:
         return [Note("This result holds no raw samples.")]
     times = [row["latency_s"] for row in samples]
     return [
-        Chart("Distribution", lambda: sample_charts.distributions({"": times}), sample_charts.caption([times])),
-        Chart("In the order taken", lambda: sample_charts.in_order(times)),
+        Chart("Distribution", partial(series.distributions, {"": times}), series.outliers_caption([times])),
+        Chart("In the order taken", partial(series.in_order, times)),
     ]

@@ -1,13 +1,19 @@
-"""Shows a result in IPython: HTML and widgets in a notebook, text in a terminal."""
+"""Shows a result in IPython: HTML and a widget in a notebook, text in a terminal."""
 
+import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
-from greenprof.errors import describe
 from greenprof.results.embedding import MIME, pack
-from greenprof.views import html, text
-from greenprof.views.page import Grid
+from greenprof.views import html, text, viewer
+from greenprof.views.charts.base import safe
+from greenprof.views.charts.drawing import DrawingError
+from greenprof.views.page import Chart, Grid, Page
 from greenprof.views.pages import headline, history_table, page_of
+
+_VIEWER_METADATA = {MIME: {"viewer": True}}  # a report makes its own tabs, from the headline's data
+_WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 
 
 def in_notebook() -> bool:
@@ -20,17 +26,49 @@ def show(result: Any) -> None:
     from IPython.display import display
 
     page = page_of(result)
-    # The summary is an output of its own: a widget's fallback is not shown when its kernel has gone.
+    # The headline is an output of its own, so that it shows at once, and wherever scripts cannot run.
     display(
         {"text/html": html.style() + html.summary(page), "text/plain": text.render(page), **_data(result)}, raw=True
     )
     if in_notebook():
-        try:
-            from greenprof.views.panel import Panel
-        except ImportError as error:
-            print(f"The tabs are left out ({describe(error)}). Run: pip install ipywidgets")
-        else:
-            display(Panel(page.tabs))
+        _show_tabs(page)
+
+
+def _show_tabs(page: Page) -> None:
+    try:
+        packed = viewer.pack(page.tabs)
+    except KeyboardInterrupt:
+        _show_viewer(viewer.pack(page.tabs, _not_drawn))
+        raise
+    _show_viewer(packed)
+
+
+def _not_drawn(chart: Chart) -> viewer.Model:
+    raise DrawingError("Drawing was stopped. To draw it, show the result again, as with `gp.runs()[-1]`.")
+
+
+def _show_viewer(packed: str) -> None:
+    """A plain output and its twin, a widget. The widget shows while it is alive, and the plain output otherwise."""
+    from IPython.display import display
+
+    twin = _twin(packed)
+    rules = viewer.style() + (html.css("twins.css") if twin else "")
+    content = f"<style>{rules}</style>{viewer.holder(packed)}{viewer.starter()}"
+    markup = f'<div class="{"gp-twinned" if twin else "gp-single"}">{content}</div>'
+    display({"text/html": markup, "text/plain": ""}, metadata=_VIEWER_METADATA, raw=True)
+    if twin:
+        display({_WIDGET_MIME: twin, "text/plain": ""}, metadata=_VIEWER_METADATA, raw=True)
+
+
+def _twin(packed: str) -> dict[str, Any] | None:
+    # Colab and VS Code keep outputs apart, so neither twin could hide the other.
+    if "google.colab" in sys.modules or "VSCODE_PID" in os.environ or "VSCODE_CWD" in os.environ:
+        return None
+    try:
+        from greenprof.views import panel
+    except ImportError:  # the plain output does all that the widget does
+        return None
+    return {"version_major": 2, "version_minor": 0, "model_id": panel.of_tabs(packed).model_id}
 
 
 def show_briefly(result: Any) -> None:
@@ -54,6 +92,10 @@ def _data(result: Any) -> dict[str, str]:
 
 def as_text(result: Any) -> str:
     return text.render(page_of(result))
+
+
+def charts_of(result: Any) -> dict[str, Any]:
+    return {chart.title: chart.build().properties(title=safe(chart.title)) for chart in page_of(result).charts()}
 
 
 def history_as_text(results: Sequence[Any]) -> str:

@@ -1,15 +1,14 @@
 """The parts of a page about energy: by sensor, by layer, above idle, and as carbon."""
 
-import functools
 from typing import Any
 
 from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metered import footprint_of, measured_energy_j
+from greenprof.results.records import notes as coded
 from greenprof.results.records.energy import energy_caveat
 from greenprof.results.result import plain_rows
 from greenprof.results.units import UNKNOWN, quantity
-from greenprof.views import charts
-from greenprof.views.page import Block, Chart, Explorer, Figure, Grid, Note, known_columns
+from greenprof.views.page import Block, Explorer, Figure, Grid, Note, known_columns
 
 
 def _estimate_range(result: Any) -> str:
@@ -37,14 +36,17 @@ def figures(result: Any, detail: str) -> list[Figure]:
             found.append(Figure("CO2e", quantity(result.carbon_g, "g"), badge, place))
         elif not is_default:
             found.append(Figure("CO2e", f"≈ {quantity(result.carbon_estimate_g, 'g')}", "estimated", place))
-    return found or [Figure("Energy", UNKNOWN, "off" if result.energy_status == "off" else "unknown")]
+    if result.energy_status == "off":
+        return found or [Figure("Energy", UNKNOWN, "off")]
+    return found or [Figure("Energy", UNKNOWN, "unknown", "The Energy tab says why.")]
 
 
-def notes(result: Any) -> list[Note]:
-    if (status := result.energy_status) in ("measured", "off"):
+def warnings(result: Any) -> list[coded.Note]:
+    """How to mend a sensor is left to the Energy tab."""
+    if result.energy_status != "partial":
         return []
-    lead = "Energy is incomplete" if status == "partial" else "Energy was not measured"
-    return [Note(f"{lead}. {energy_caveat(status, result.records.energy)}", is_warning=status == "partial")]
+    caveat = energy_caveat("partial", result.records.energy, with_fix=False)
+    return [coded.warning("energy_partial", f"Energy is incomplete. {caveat}")]
 
 
 def blocks(result: Any, layers: list[Row]) -> list[Block]:
@@ -58,36 +60,36 @@ def _by_layer(result: Any, layers: list[Row]) -> list[Block]:
     tag = "energy_per_call_j" if is_measured else "attributed_energy_j"
     if not (ranked := sorted((row for row in layers if row[tag]), key=lambda row: -row[tag])):
         return []
-    bars = [(row["name"], row[tag], row["type"]) for row in ranked[:8]]
-    draw = functools.partial(charts.bars, bars, tag, list(dict.fromkeys(row["type"] for row in ranked)))
+    layers_j = sum(row[tag] for row in ranked)
+    ranked = [row | {"share": row[tag] / layers_j} for row in ranked]
+    labels = {"name": "Layer", "energy_per_call_j": "Energy", "share": "Share of the layers'", "uncertainty_j": "±"}
     if not is_measured:
-        caption = "Attributed: the total, shared out by time. A benchmark with layer_energy=True measures it."
-        return [Chart("Energy by layer", draw, caption)]
+        footer = "Attributed: the total, shared out by time. A benchmark with layer_energy=True measures it."
+        return [Grid("Energy by layer", ["name", "type", tag, "share"], ranked[:8], labels, footer)]
     whole_j, rest_j = result.energy_per_call_j, result.unexplained_energy_j
     parts = [("The layers' sum", result.layers_energy_j), ("Unexplained", rest_j), ("The whole model", whole_j)]
     rows = [{"part": part, "energy_j": value, "of_whole": f"{value / (whole_j or 1):.1%}"} for part, value in parts]
     footer = "Unexplained is work between layers, and what repeating a layer alone changes. It may be negative."
-    columns = ["name", "type", "energy_per_call_j", "uncertainty_j", "power_w", "attributed_energy_j"]
-    labels = {"name": "Layer", "energy_per_call_j": "Energy", "uncertainty_j": "±", "attributed_energy_j": "By time"}
+    columns = ["name", "type", "energy_per_call_j", "uncertainty_j", "share", "power_w", "attributed_energy_j"]
+    method = "Measured by repeating each layer, per call of the model."
     return [
-        Chart("Energy by layer", draw, "Measured by repeating each layer, per call of the model."),
+        Explorer(Grid("Energy by layer", columns, ranked, labels, method), order=tag),
         Grid("Layers against the whole", ["part", "energy_j", "of_whole"], rows, footer=footer),
-        Explorer(Grid("Measured layers", columns, ranked, labels, stacked={"name": "type"})),
     ]
 
 
 def _by_sensor(result: Any) -> list[Block]:
     rows = plain_rows(result, "energy")
-    found: list[Block] = []
-    if len(known := [row for row in rows if row["energy_j"] is not None]) > 1:
-        bars = [(r["domain"], r["energy_j"], "in the total" if r["counted"] else "shown apart") for r in known]
-        found.append(Chart("Energy by domain", functools.partial(charts.bars, bars, "energy_j", ["in the total"])))
-    columns = "domain sensor status energy_j uncertainty_j energy_per_call_j power_w idle_w counted method scope"
+    total_j = sum(row["energy_j"] or 0.0 for row in rows if row["counted"])
+    if sum(bool(row["counted"] and row["energy_j"]) for row in rows) > 1:
+        rows = [
+            row | {"share": row["energy_j"] / total_j} if row["counted"] and row["energy_j"] else row for row in rows
+        ]
+    columns = "domain sensor status energy_j uncertainty_j share energy_per_call_j power_w idle_w counted method scope"
     labels = {"counted": "In total", "scope": "Covers", "uncertainty_j": "±", "energy_per_call_j": "Per call"}
-    stacked = {"domain": "sensor", "energy_j": "uncertainty_j", "power_w": "idle_w", "status": "method"}
     share = f"This process had {quantity(result.cpu_share, 'share')} of the CPU's busy time."
     footer = share if result.cpu_share is not None else ""
-    found.append(Grid("Sensors", known_columns(columns.split(), rows), rows, labels, footer, stacked))
+    found: list[Block] = [Grid("Sensors", known_columns(columns.split(), rows), rows, labels, footer)]
     for row in rows:
         if row["reason"]:
             text = f"{row['domain']}: {row['reason']} {row['fix'] or ''}".strip()

@@ -1,4 +1,4 @@
-"""A page's parts as HTML, in colours that follow the page they stand on."""
+"""The parts of a page that need no script. Their layout is in inline styles, which an untrusted notebook keeps."""
 
 import functools
 import re
@@ -7,7 +7,8 @@ from importlib import resources
 
 from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import METRICS
-from greenprof.views.page import Code, Figure, Grid, Note, Page
+from greenprof.results.units import quantity
+from greenprof.views.page import Code, Figure, Grid, Note, Page, Split
 
 _BADGE_COLOURS = {
     "measured": "46,158,107",
@@ -16,6 +17,7 @@ _BADGE_COLOURS = {
     "off": "128,136,146",
 }
 _CAUTION_COLOUR = "227,154,45"
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 @functools.cache
@@ -23,13 +25,26 @@ def asset(name: str) -> str:
     return resources.files("greenprof.views").joinpath("assets", name).read_text(encoding="utf-8")
 
 
+def css(name: str) -> str:
+    """Without comments or line breaks, since every output in a notebook holds a copy."""
+    return re.sub(r"\s*\n\s*|/\*.*?\*/", "", asset(name), flags=re.DOTALL)
+
+
 def style() -> str:
-    return "<style>" + re.sub(r"\s*\n\s*", "", asset("panel.css")) + "</style>"
+    return f"<style>{css('panel.css')}</style>"
+
+
+def encodable(value: str) -> str:
+    return _SURROGATE.sub("\ufffd", value)
 
 
 def text(value: str) -> str:
     """Escaped. JupyterLab would read two dollar signs as a formula unless each stands alone."""
-    return escape(value.encode("utf-8", "replace").decode()).replace("$", "<span>$</span>")
+    return escape(encodable(value)).replace("$", "<span>$</span>")
+
+
+def prose(value: str) -> str:
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", text(value))
 
 
 def wrap(content: str) -> str:
@@ -37,37 +52,61 @@ def wrap(content: str) -> str:
 
 
 def summary(page: Page) -> str:
-    """The figures' styles are inline, since an untrusted notebook drops style sheets."""
     title = f'<b style="font-size:1.15em">{text(page.title)}</b> <span class="gp-dim">{text(page.subtitle)}</span>'
+    parts = [f'<div class="gp-head">{title}</div>']
+    if page.answer:
+        parts.append(f'<div class="gp-answer" style="margin:4px 0 10px">{prose(page.answer)}</div>')
     figures = "".join(map(_figure, page.figures))
-    return wrap(
-        f'<div class="gp-head">{title}</div><div style="display:flex;flex-wrap:wrap;gap:8px">{figures}</div>'
-        + "".join(map(table, page.lead))
-        + "".join(map(note, page.notes))
-    )
+    parts.append(f'<div class="gp-figures" style="display:flex;flex-wrap:wrap;gap:8px">{figures}</div>')
+    if page.split:
+        parts.append(_split(page.split))
+    return wrap("".join([*parts, *map(table, page.lead), *map(note, page.notes)]))
 
 
 def _figure(figure: Figure) -> str:
     colour = _BADGE_COLOURS.get(figure.badge, _CAUTION_COLOUR)
-    return (
-        '<div style="flex:1 1 135px;border:1px solid rgba(128,136,146,.3);border-radius:8px;padding:8px 11px">'
+    size = "1.6em" if len(figure.value) <= 14 else "1.2em"
+    content = (
         f'<div class="gp-label"><span class="gp-dim">{text(figure.label)}</span> '
         f'<span class="gp-badge" style="background-color:rgba({colour},.22)">{text(figure.badge)}</span></div>'
-        f'<div style="font-size:1.6em;font-weight:600;overflow-wrap:anywhere">{text(figure.value)}</div>'
-        f'<div class="gp-dim">{text(figure.detail)}</div></div>'
+        f'<div class="gp-value" style="font-size:{size};font-weight:600">{text(figure.value)}</div>'
+        f'<div class="gp-dim">{text(figure.detail)}</div>'
     )
+    room, border = "1 1 150px", "128,136,146,.3"
+    if figure.warnings:
+        is_long = len(" ".join(figure.warnings)) > 100
+        room, border = "4 1 460px" if is_long else "2 1 330px", f"{_CAUTION_COLOUR},.8"
+        warnings = "".join(f"<div>⚠ {prose(warning)}</div>" for warning in figure.warnings)
+        content = f'<div class="gp-warned"><div>{content}</div><div class="gp-warnings">{warnings}</div></div>'
+    frame = f"flex:{room};border:1px solid rgba({border});border-radius:8px;padding:8px 11px"
+    return f'<div class="gp-figure" style="{frame}">{content}</div>'
+
+
+def _split(split: Split) -> str:
+    whole = sum(part.value for part in split.parts)
+    segments, keys = [], []
+    for part in split.parts:
+        share, amount = quantity(part.value / whole, "share"), quantity(part.value, METRICS[split.metric].unit)
+        size = f"width:{100 * part.value / whole:.2f}%;height:16px"
+        name = escape(encodable(f"{part.name}: {share}"))
+        segments.append(f'<div style="{size};background-color:{part.colour}" title="{name}"></div>')
+        keys.append(
+            f'<span class="gp-key"><span style="color:{part.colour}">■</span> {text(part.name)} '
+            f'<b>{text(share)}</b> <span class="gp-dim">{amount}</span></span>'
+        )
+    bar = f'<div class="gp-split" style="display:flex">{"".join(segments)}</div>'
+    return f"{heading(split.title)}{bar}<div>{' '.join(keys)}</div>"
 
 
 def note(item: Note) -> str:
-    body = re.sub(r"`([^`]+)`", r"<code>\1</code>", text(item.text))
     if item.lead:
-        return f'<div class="gp-note gp-advice"><b>{text(item.lead)}.</b> {body}</div>'
-    return f'<div class="gp-note {"gp-warning" if item.is_warning else "gp-dim"}">{body}</div>'
+        return f'<div class="gp-note gp-advice"><b>{text(item.lead)}.</b> {prose(item.text)}</div>'
+    return f'<div class="gp-note {"gp-warning" if item.is_warning else "gp-dim"}">{prose(item.text)}</div>'
 
 
 def plain_block(block: Note | Code | Grid) -> str:
     if isinstance(block, Code):
-        return f"{heading(block.title)}<pre>{escape(block.source)}</pre>"
+        return f"{heading(block.title)}<pre>{escape(encodable(block.source))}</pre>"
     return note(block) if isinstance(block, Note) else table(block)
 
 
@@ -77,43 +116,29 @@ def heading(title: str, caption: str = "") -> str:
     return f'<div class="gp-heading"><b>{text(title)}</b> <span class="gp-dim">{text(caption)}</span></div>'
 
 
-def table(grid: Grid, *, sortable: bool = False) -> str:
-    """`sortable` adds each number's raw value, for the script that sorts."""
-    under = {top: low for top, low in grid.stacked.items() if top in grid.columns and low in grid.columns}
-    kinds = {
-        column: ' class="gp-n"'
-        if is_numeric
-        else ' class="gp-w"'
-        if column == "label" or (column == "name" and under)
-        else ""
-        for column, is_numeric in zip(grid.columns, grid.is_numeric(), strict=True)
-        if column not in under.values()
-    }
-    shares = [column for column in kinds if column in METRICS and METRICS[column].unit == "share"]
-    largest = {column: max((row.get(column) or 0 for row in grid.rows), default=0) for column in shares}
+def table(grid: Grid) -> str:
+    """A short table in a headline. The viewer draws those in tabs."""
+    kinds = [' class="gp-n"' if is_numeric else "" for is_numeric in grid.is_numeric()]
+    head = "".join(f"<th{kind}>{text(title)}</th>" for kind, title in zip(kinds, grid.headings(), strict=True))
 
-    def line(tag: str, texts: list[str], row: Row) -> str:
-        contents, parts = dict(zip(grid.columns, map(text, texts), strict=True)), []
-        for column, kind in kinds.items():
-            value, content = row.get(column), contents[column]
-            if column == "name":
-                content = content.replace(".", ".<wbr>")
-            if column == grid.code and row:
-                content = f'<span class="gp-source">{content}</span>'
-            if largest.get(column) and isinstance(value, int | float):
-                content += f'<span class="gp-bar"><i style="width:{100 * value / largest[column]:.0f}%"></i></span>'
-            if column in under:
-                content += f"<small>{contents[under[column]]}</small>"
-            order = f' data-v="{value:.6g}"' if sortable and isinstance(value, int | float) else ""
-            parts.append(f"<{tag}{kind}{order}>{content}</{tag}>")
-        return f"<tr>{''.join(parts)}</tr>"
+    def line(row: Row) -> str:
+        cells = (f"<td{kind}>{_cell(grid, row, column)}</td>" for kind, column in zip(kinds, grid.columns, strict=True))
+        return f"<tr>{''.join(cells)}</tr>"
 
-    body = "".join(line("td", grid.cells(row), row) for row in grid.rows)
-    footer = f'<div class="gp-dim gp-foot">{text(grid.footer)}</div>' if grid.footer else ""
+    footer = f'<div class="gp-dim gp-foot">{prose(grid.footer)}</div>' if grid.footer else ""
     return (
-        f'{heading(grid.title)}<div class="gp-scroll"><table><thead>{line("th", grid.headings(), {})}</thead>'
-        f"<tbody>{body}</tbody></table></div>{footer}"
+        f'{heading(grid.title)}<div class="gp-scroll"><table><thead><tr>{head}</tr></thead>'
+        f"<tbody>{''.join(map(line, grid.rows))}</tbody></table></div>{footer}"
     )
+
+
+def _cell(grid: Grid, row: Row, column: str) -> str:
+    content, value = text(grid.cell(row, column)), row.get(column)
+    if column == "name":
+        return content.replace(".", ".<wbr>")
+    if column in METRICS and METRICS[column].unit == "share" and isinstance(value, int | float):
+        return f'{content}<span class="gp-bar"><i style="width:{100 * min(value, 1):.1f}%"></i></span>'
+    return content
 
 
 def standalone_table(grid: Grid) -> str:

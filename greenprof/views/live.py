@@ -6,11 +6,21 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
-from greenprof.views import charts, display, html
-from greenprof.views.page import Chart
+from greenprof.views import display, html, viewer
+from greenprof.views.charts.drawing import DrawingError
+from greenprof.views.page import Page
 from greenprof.views.pages import page_of
 
 _EVERY_S = 2.0
+
+
+def _pictures(page: Page) -> str:
+    pictures = []
+    with contextlib.suppress(DrawingError):  # the finished result's panel says why
+        for chart in page.charts():
+            image = viewer.as_image(chart)["svg"]
+            pictures.append(f'<div>{html.heading(chart.title)}<div class="gp-chart">{image}</div></div>')
+    return html.wrap(f'<div class="gp-charts">{"".join(pictures)}</div>')
 
 
 class Live:
@@ -30,11 +40,9 @@ class Live:
             return
         from IPython.display import DisplayHandle
 
-        page, pictures = page_of(make()), []
-        with contextlib.suppress(ImportError):
-            drawn = (block for block in page.tabs[0].build() if isinstance(block, Chart))
-            pictures = [html.heading(c.title) + charts.image(charts.specification(c.draw())) for c in drawn]
-        data = {"text/html": html.style() + html.summary(page) + html.wrap("".join(pictures)), "text/plain": "Running…"}
+        page = page_of(make())
+        markup = f"<style>{viewer.style()}</style>{html.summary(page)}{_pictures(page)}"
+        data = {"text/html": markup, "text/plain": "Running…"}
         is_first, self._handle = self._handle is None, self._handle or DisplayHandle()
         (self._handle.display if is_first else self._handle.update)(data, raw=True)
         self._next_at = time.perf_counter() + _EVERY_S

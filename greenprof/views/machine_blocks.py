@@ -69,7 +69,7 @@ def all_figures(result: Any) -> Grid:
         row | {"value": quantity(row["value"], row["unit"]), "note": row["note"] or ""}
         for row in map(vars, summary_of(result))
     ]
-    columns = ["label", "value", "source", "note"]
+    columns = ["label", "value", "source", *["note"] * any(row["note"] for row in rows)]
     return Grid("Every figure and its source", columns, rows, {"label": "Figure"}, formats={"value": str})
 
 

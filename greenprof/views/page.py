@@ -1,7 +1,8 @@
-"""What a view shows, before it is HTML, widgets, Markdown or text. Every string here is plain text."""
+"""What a view shows, before it is HTML, Markdown or text. Every string here is plain text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from greenprof.results.frames import PlainRow as Row
@@ -15,6 +16,7 @@ class Figure:
     value: str
     badge: str  # where the number came from
     detail: str = ""
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -36,39 +38,52 @@ class Code:
 
 @dataclass(frozen=True)
 class Grid:
-    """A table. Columns are keys of the rows; a share is drawn as a bar."""
+    """A table. Columns are keys of the rows; a share is drawn as a bar, which is full at 100%."""
 
     title: str
     columns: list[str]
     rows: list[Row]
     labels: dict[str, str] = field(default_factory=dict)
     footer: str = ""
-    stacked: dict[str, str] = field(default_factory=dict)  # in HTML, a column and the one shown under it
     code: str = ""  # a column that holds source code
-    formats: dict[str, Callable[[Any], str]] = field(default_factory=dict)  # for amounts that are not metrics
+    formats: Mapping[str, Callable[[Any], str]] = field(default_factory=dict)  # for amounts that are not metrics
 
     def headings(self) -> list[str]:
         return [self.labels.get(column) or label_of(column) for column in self.columns]
 
+    def cell(self, row: Row, column: str) -> str:
+        value = row.get(column)
+        return self.formats[column](value) if column in self.formats and value is not None else shown(column, value)
+
     def cells(self, row: Row) -> list[str]:
-        return [self.formats[c](row[c]) if c in self.formats else shown(c, row.get(c)) for c in self.columns]
+        return [self.cell(row, column) for column in self.columns]
 
     def is_numeric(self) -> list[bool]:
         return [column in METRICS or column in self.formats for column in self.columns]
 
 
 @dataclass(frozen=True)
+class Tree:
+    """Rows that also have a `parent` (the number of an earlier row, or None), a short `step` and a `colour`."""
+
+    grid: Grid
+    caption: str
+
+
+@dataclass(frozen=True)
 class Explorer:
-    """A long table that the reader can filter and sort, and maybe group."""
+    """A long table that the reader can filter. They can also group it, by the first column of `grouped`."""
 
     grid: Grid
     grouped: Grid | None = None
+    tree: Tree | None = None
+    order: str = ""  # a column to sort by at first, largest on top
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
-    draw: Callable[[], Any]  # returns an Altair chart
+    build: partial[Any]  # gives an Altair chart, and can be pickled for the process that draws it
     caption: str = ""
 
 
@@ -82,6 +97,27 @@ class Tab:
 
 
 @dataclass(frozen=True)
+class Part:
+    name: str
+    value: float
+    colour: str
+
+
+@dataclass(frozen=True)
+class Split:
+    """A whole and its parts, drawn as one bar."""
+
+    title: str
+    metric: str
+    parts: list[Part]
+
+    def as_grid(self) -> Grid:
+        whole = sum(part.value for part in self.parts)
+        rows = [{"part": part.name, self.metric: part.value, "share": part.value / whole} for part in self.parts]
+        return Grid(self.title, ["part", self.metric, "share"], rows)
+
+
+@dataclass(frozen=True)
 class Page:
     title: str
     subtitle: str
@@ -89,6 +125,19 @@ class Page:
     notes: list[Note]
     lead: list[Grid]  # the tables that belong with the figures
     tabs: list[Tab]
+    answer: str = ""  # what dominates, and the best next step
+    split: Split | None = None
+
+    def tables(self) -> list[Grid]:
+        """For a view that has no pictures."""
+        return [self.split.as_grid(), *self.lead] if self.split else self.lead
+
+    def figure_warnings(self) -> list[Note]:
+        """For a view that cannot put them beside their figures."""
+        return [Note(f"{figure.label}: {text}", True) for figure in self.figures for text in figure.warnings]
+
+    def charts(self) -> list[Chart]:
+        return [block for tab in self.tabs for block in tab.build() if isinstance(block, Chart)]
 
 
 def known_columns(columns: list[str], rows: list[Row]) -> list[str]:

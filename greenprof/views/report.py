@@ -10,10 +10,11 @@ from greenprof.advice import findings
 from greenprof.results import embedding as packing
 from greenprof.results.result import now
 from greenprof.results.units import UNKNOWN, quantity
-from greenprof.views import advice_blocks, charts, document, html, machine_blocks
-from greenprof.views.page import Block, Chart, Figure, Grid, Note, Page, known_columns
+from greenprof.views import advice_blocks, document, html, machine_blocks, viewer
+from greenprof.views.page import Figure, Grid, Note, Page, known_columns
 from greenprof.views.pages import headline, page_of
 
+_MOST_COSTS = 20
 _METHOD = (
     "Each figure is marked as measured, counted from a graph, attributed or estimated, and kinds are never added up. "
     "Times are wall-clock times with queued GPU work awaited. Energy comes from hardware sensors, which cover a whole "
@@ -29,17 +30,11 @@ class Item:
 
 
 def result_html(item: Item, *, is_folded: bool = False) -> str:
-    """The tabs are compressed, and the browser unpacks each when it is opened: layer tables are long."""
     page = page_of(item.result)
-    tabs = [(tab.title, html.wrap(document.blocks(tab.build(), with_images=False))) for tab in page.tabs]
-    buttons = "".join(
-        f'<button role="tab" data-packed="{packing.squeezed(body)}">{escape(t)}</button>' for t, body in tabs
-    )
     file = re.sub(r"[^\w.-]+", "-", item.result.name).strip("-.")[:60] or "result"
-    download = (
-        f'<a href="data:," download="{escape(file)}.json" data-packed="{packing.pack(item.result)}">Download data</a>'
-    )
-    body = f'{html.summary(page)}<nav class="gp-tabs">{buttons}{download}</nav><div class="gp-tab"></div>'
+    link = f'href="data:," download="{escape(file)}.json" data-packed="{packing.pack(item.result)}"'
+    download = f'<a class="gp-data" {link}>Download data</a>'
+    body = html.summary(page) + viewer.holder(viewer.pack(page.tabs, viewer.as_specification)) + download
     if is_folded:
         body = f"<details><summary>{html.text(headline(item.result))}</summary>{body}</details>"
     return f'<section class="gp-result" id="{item.anchor}">{body}</section>'
@@ -47,7 +42,7 @@ def result_html(item: Item, *, is_folded: bool = False) -> str:
 
 def render(title: str, items: Sequence[Item], body: str, notes: Sequence[str] = (), style: str = "") -> str:
     head = f"<h1>{html.text(title)}</h1>{_summary(items, notes)}"
-    return document.whole(title, head + body, html.asset("report.css") + style)
+    return document.whole(title, head + body, html.asset("report.css") + style, with_chart_library=True)
 
 
 def of_results(title: str, results: Sequence[Any], notes: Sequence[str] = ()) -> str:
@@ -59,7 +54,7 @@ def _summary(items: Sequence[Item], notes: Sequence[str]) -> str:
     runs = [item for item in items if item.result.kind == "run"]
     systems = [one.system for item in items for one in _measured(item.result)]
     page = Page("Summary", now()[:10], _totals(runs) if runs else [], [Note(text, True) for text in notes], [], [])
-    blocks: list[Block] = [*cost_blocks(runs), *_findings(items)]
+    blocks: list[Note | Grid] = [*cost_blocks(runs), *_findings(items)]
     if not items:
         blocks.append(Note("No greenprof result was found. `greenprof report NOTEBOOK --profile-all` makes some."))
     entries = "".join(
@@ -73,7 +68,7 @@ def _summary(items: Sequence[Item], notes: Sequence[str]) -> str:
     machines = dict.fromkeys(machine_blocks.in_brief(system) for system in systems if system)
     method = [Note(f"Measured on {machine}.") for machine in machines] + [Note(_METHOD)]
     ending = html.heading("Machine and method") + document.blocks(method)
-    return html.summary(page) + html.wrap(document.blocks(blocks, with_images=False) + index * bool(items) + ending)
+    return html.summary(page) + html.wrap(document.blocks(blocks) + index * bool(items) + ending)
 
 
 def _measured(result: Any) -> list[Any]:
@@ -111,19 +106,24 @@ def _totals(items: Sequence[Item]) -> list[Figure]:
     return figures + [Figure("Energy", UNKNOWN, "unknown")] * (not measured and not estimated)
 
 
-def cost_blocks(items: Sequence[Item]) -> list[Block]:
-    def chart(title: str, tag: str) -> list[Block]:
-        known = [item for item in items if getattr(item.result, tag) is not None]
-        costliest = sorted(known, key=lambda item: -getattr(item.result, tag))[:20]
-        bars = [(_label(item), getattr(item.result, tag), "run") for item in known if item in costliest]
-        caption = "The 20 costliest." if known[20:] else ""
-        return [Chart(title, lambda: charts.bars(bars, tag, ["run"]), caption)] if bars else []
-
+def cost_blocks(items: Sequence[Item]) -> list[Grid]:
     each = "cell" if any(item.place for item in items) else "run"
-    return [*chart(f"Time by {each}", "wall_s"), *chart(f"Energy by {each}", "energy_j")]
+
+    def costs(subject: str, tag: str) -> list[Grid]:
+        known = [item for item in items if getattr(item.result, tag) is not None]
+        whole = sum(getattr(item.result, tag) for item in known)
+        if not whole:
+            return []
+        costliest = sorted(known, key=lambda item: -getattr(item.result, tag))[:_MOST_COSTS]
+        values = [(_label(item), getattr(item.result, tag)) for item in known if item in costliest]
+        rows = [{"name": name, tag: value, "share": value / whole} for name, value in values]
+        footer = f"These are the {_MOST_COSTS} costliest of {len(known):,}." if known[_MOST_COSTS:] else ""
+        return [Grid(f"{subject} by {each}", ["name", tag, "share"], rows, {"name": each.capitalize()}, footer)]
+
+    return [*costs("Time", "wall_s"), *costs("Energy", "energy_j")]
 
 
-def _findings(items: Sequence[Item]) -> list[Block]:
+def _findings(items: Sequence[Item]) -> list[Grid]:
     found = [(item, row) for item in items for row in findings.of(item.result)]
     found.sort(key=lambda pair: findings.largest_saving_first(pair[1]))
     rows = [
@@ -133,4 +133,4 @@ def _findings(items: Sequence[Item]) -> list[Block]:
     rows = [row | {"action": row["action"].replace("`", "")} for row in rows]
     labels = {"name": "Finding", "action": "What to do"}
     columns = known_columns(["name", "where", "saving", "action"], rows)
-    return [Grid("Top findings", columns, rows, labels, stacked={"name": "where"})] if rows else []
+    return [Grid("Top findings", columns, rows, labels)] if rows else []

@@ -1,47 +1,79 @@
 """The page of a `Run`."""
 
+from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import label_of
-from greenprof.results.result import plain_rows
+from greenprof.results.records import notes as coded
+from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.run import Run
 from greenprof.results.units import quantity, shown
-from greenprof.views import advice_blocks, depth_blocks, energy_blocks, layer_blocks, machine_blocks, timeline_blocks
-from greenprof.views.page import Figure, Note, Page, Tab
+from greenprof.views import (
+    advice_blocks,
+    cautions,
+    depth_blocks,
+    energy_blocks,
+    layer_blocks,
+    machine_blocks,
+    time_split,
+    timeline_blocks,
+)
+from greenprof.views.page import Figure, Page, Tab
 
 
 def run_page(run: Run) -> Page:
     layers = layer_blocks.labelled(plain_rows(run, "layers"), run.wall_s)
-    notes = [Note(text, is_warning=True) for text in run.notes]
-    if run.status != "ok":
-        ending = "Interrupted" if run.status == "interrupted" else f"Stopped by {run.error}"
-        notes.insert(0, Note(f"{ending}. These figures cover the run up to that point.", is_warning=True))
-    is_from_0_1 = all(row["time_source"] is None for row in layers)  # that version scaled a few calls up
-    if is_from_0_1 and run.traced_share is not None and run.traced_share < 1:
-        share = quantity(run.traced_share, "share")
-        notes.append(
-            Note(f"Layers' times and calls were scaled up from {share} of the calls. Profile again to count them all.")
-        )
-    outside_s = None if plain_rows(run, "ranks") else run.outside_s
-    top = [layer_blocks.top_layers(layers, outside_s, run.wall_s)] if layers else []
-    has_several_models = len({row["model"] for row in layers}) > 1
-    lines, ops, deeper = plain_rows(run, "lines"), plain_rows(run, "ops"), []
+    lines, ops = plain_rows(run, "lines"), plain_rows(run, "ops")
+    figures, notes = cautions.placed(_figures(run), _notes(run, layers))
+    split, dominant = time_split.of_run(run, _of_slowest_rank(run, layers), lines)
+    next_step, advice = advice_blocks.next_step_and_notes(run, split, _usual_next_step(run, layers, lines))
+    tabs = [Tab("Timeline", lambda: timeline_blocks.blocks(plain_rows(run, "timeline")))]
+    tabs.append(Tab("Layers", lambda: layer_blocks.blocks(layers, run.outside_s)))
     if lines:
-        deeper.append(Tab("Lines", lambda: depth_blocks.line_blocks(lines)))
+        tabs.append(Tab("Lines", lambda: depth_blocks.line_blocks(lines)))
     if ops:
-        deeper.append(Tab("Operators", lambda: depth_blocks.operator_blocks(ops, has_several_models)))
+        has_several_models = len({row["model"] for row in layers}) > 1
+        tabs.append(Tab("Operators", lambda: depth_blocks.operator_blocks(ops, has_several_models)))
+    tabs.append(Tab("Energy", lambda: energy_blocks.blocks(run, layers)))
+    tabs.append(Tab("System", lambda: machine_blocks.system_blocks(run)))
     return Page(
         title=run.name,
         subtitle=machine_blocks.subtitle(run.system, run.created),
-        figures=_figures(run),
-        notes=notes + advice_blocks.notes(run) + energy_blocks.notes(run),
-        lead=[*depth_blocks.ranks(run), *depth_blocks.phases(run), *top],
-        tabs=[
-            Tab("Timeline", lambda: timeline_blocks.blocks(plain_rows(run, "timeline"))),
-            Tab("Layers", lambda: layer_blocks.blocks(layers, run.outside_s)),
-            *deeper,
-            Tab("Energy", lambda: energy_blocks.blocks(run, layers)),
-            Tab("System", lambda: machine_blocks.system_blocks(run)),
-        ],
+        answer=f"{dominant} {next_step}".strip(),
+        figures=figures,
+        split=split,
+        lead=[*depth_blocks.ranks(run), *([layer_blocks.top_layers(layers)] if layers else [])],
+        notes=notes + advice,
+        tabs=tabs,
     )
+
+
+def _of_slowest_rank(run: Run, layers: list[Row]) -> list[Row]:
+    """A merged run's times are that rank's."""
+    if not run.records.ranks:
+        return layers
+    slowest = max(run.records.ranks, key=lambda rank: rank.wall_s)
+    return [row for row in layers if row["rank"] == slowest.rank]
+
+
+def _usual_next_step(run: Run, layers: list[Row], lines: list[Row]) -> str:
+    """For a run in which no rule found anything."""
+    if run.backward_s and layers:
+        return "The Layers tab shows each module's forward and backward time."
+    if sum(row["time_s"] for row in layers) > run.wall_s / 2:
+        return "To learn which speed-ups pay on this machine, try `gp.optimize(model, inputs)`."
+    return "The Lines tab shows the time of each line." if len(lines) > 1 else ""
+
+
+def _notes(run: Run, layers: list[Row]) -> list[coded.Note]:
+    notes = [*notes_of(run), *energy_blocks.warnings(run)]
+    if run.status != "ok":
+        ending = "Interrupted" if run.status == "interrupted" else f"Stopped by {run.error}"
+        notes.insert(0, coded.warning("unfinished", f"{ending}. These figures cover the run up to that point."))
+    is_from_0_1 = all(row["time_source"] is None for row in layers)  # that version scaled a few calls up
+    if is_from_0_1 and run.traced_share is not None and run.traced_share < 1:
+        share = quantity(run.traced_share, "share")
+        text = f"Layers' times and calls were scaled up from {share} of the calls. Profile again to count them all."
+        notes.append(coded.info("layer_times_sampled", text))
+    return notes
 
 
 def _figures(run: Run) -> list[Figure]:

@@ -1,15 +1,15 @@
 """The page of a `Suite`."""
 
-import functools
 import statistics
 from collections import Counter, defaultdict
-from typing import Any
+from functools import partial
 
 from greenprof.results.frames import PlainRow as Row
 from greenprof.results.result import plain_rows
 from greenprof.results.suite import Suite
-from greenprof.results.units import UNKNOWN, shown
-from greenprof.views import charts, machine_blocks
+from greenprof.results.units import UNKNOWN, shown, speed_in_words
+from greenprof.views import machine_blocks
+from greenprof.views.charts import bars
 from greenprof.views.page import Block, Chart, Code, Explorer, Figure, Grid, Note, Page, Tab, known_columns
 
 _LABELS = {"name": "Case", "mode": "Precision", "energy_per_call_j": "Energy", "flops_per_s": "Arithmetic"}
@@ -36,6 +36,7 @@ def suite_page(suite: Suite) -> Page:
         changed = [row for row in ran if row["speedup"]]
         mean = statistics.geometric_mean(row["speedup"] for row in changed) if changed else None
         figures.append(Figure("Speed-up", shown("speedup", mean), "measured" if mean else "unknown", "geometric mean"))
+        answer = f"On average, this run is {speed_in_words(mean)} than the baseline." if mean else ""
         changed.sort(key=lambda row: -max(row["speedup"], 1 / row["speedup"]))
         lead = [
             Grid(
@@ -49,13 +50,14 @@ def suite_page(suite: Suite) -> Page:
         fastest = ranking.rows[0]["backend"] if ranking.rows else UNKNOWN
         figures.append(Figure("Fastest backend", fastest, "measured" if ranking.rows else "unknown"))
         lead = [ranking, _bottlenecks(ran)]
+        answer = _answer(ranking, ran)
     columns = """name inputs mode backend baseline_median_s median_s p90_s speedup flops_per_s
     mean_abs_error max_abs_error energy_per_call_j reason"""
-    stacked = {"name": "inputs", "backend": "mode", "median_s": "p90_s", "mean_abs_error": "max_abs_error"}
-    table = Grid("All rows", known_columns(columns.split(), rows), rows, _LABELS, stacked=stacked)
+    table = Grid("All rows", known_columns(columns.split(), rows), rows, _LABELS)
     return Page(
         title=suite.name,
         subtitle=machine_blocks.subtitle(suite.system, suite.created),
+        answer=answer,
         figures=figures,
         notes=notes,
         lead=[grid for grid in lead if grid.rows],
@@ -65,6 +67,19 @@ def suite_page(suite: Suite) -> Page:
             Tab("System", lambda: _setting(suite)),
         ],
     )
+
+
+def _answer(ranking: Grid, ran: list[Row]) -> str:
+    sentences = []
+    if len(ranking.rows) > 1:
+        first, second = ranking.rows[:2]
+        speed = speed_in_words(second["median_s"] / first["median_s"])
+        sentences.append(f"The fastest backend is {first['backend']}, which is {speed} than {second['backend']}.")
+    if ran:
+        slowest = max(ran, key=lambda row: row["median_s"])
+        case = f"{slowest['name']} in {slowest['mode']} on {slowest['backend']}"
+        sentences.append(f"The slowest row is {case}, at {shown('median_s', slowest['median_s'])}.")
+    return " ".join(sentences)
 
 
 def _ranking(rows: list[Row]) -> Grid:
@@ -109,20 +124,21 @@ def _bottlenecks(rows: list[Row]) -> Grid:
     return Grid("Bottlenecks", ["backend", "name", "mode", "median_s", "share"], slowest, labels)
 
 
-def bars(suite: Suite, tag: str, most: int) -> Any:
+def bar_chart(suite: Suite, tag: str, most: int) -> Chart:
     rows = [row for row in _labelled(suite) if row[tag] is not None]
-    largest = sorted(rows, key=lambda row: -row[tag])[:most]
-    items = [(f"{row['name']}, {row['precision']}", row[tag], row["backend"]) for row in largest]
-    chart = charts.bars(
-        items or [("Nothing was measured", float("nan"), "")], tag, list(dict.fromkeys(row["backend"] for row in rows))
-    )
-    what = {"median_s": "Median time", "mean_abs_error": "Mean absolute error against fp32 in NumPy"}[tag]
-    return chart.properties(title=what + f": the largest {most} of {len(rows):,} rows" * (len(rows) > most))
+    items = [
+        bars.Bar(f"{row['name']}, {row['precision']}", row[tag], shown(tag, row[tag]), kind=row["backend"])
+        for row in sorted(rows, key=lambda row: -row[tag])[:most]
+    ]
+    title = {"median_s": "Median time", "mean_abs_error": "Mean absolute error against fp32 in NumPy"}[tag]
+    caption = f"The largest {most} of {len(rows):,} rows." if len(rows) > most else ""
+    return Chart(title, partial(bars.bars, items or [bars.Bar("No row", 0.0, "nothing was measured")], tag), caption)
 
 
 def _charts(suite: Suite, ran: list[Row]) -> list[Block]:
-    drawn: list[Block] = [Chart("", functools.partial(bars, suite, tag, 12)) for tag in ("median_s", "mean_abs_error")]
-    return drawn if ran else [Note("No row ran.")]
+    if not ran:
+        return [Note("No row ran.")]
+    return [bar_chart(suite, tag, 10) for tag in ("median_s", "mean_abs_error")]
 
 
 def _setting(suite: Suite) -> list[Block]:

@@ -1,15 +1,18 @@
 """The page of a `Sweep`."""
 
-import functools
+import contextlib
+from functools import partial
 
 from greenprof.advice import limits
 from greenprof.benchmarking.pareto import pareto_front
+from greenprof.errors import ArgumentError
 from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import METRICS, is_energy, label_of
-from greenprof.results.result import plain_rows
-from greenprof.results.sweep import Sweep, label_at, parameters_at
+from greenprof.results.result import notes_of, plain_rows
+from greenprof.results.sweep import Sweep, label_at
 from greenprof.results.units import UNKNOWN, shown
-from greenprof.views import machine_blocks, sample_charts
+from greenprof.views import cautions, machine_blocks
+from greenprof.views.charts import scatter
 from greenprof.views.page import Block, Chart, Explorer, Figure, Grid, Note, Page, Tab, known_columns
 
 _USUAL = ("items_per_s", "median_s", "p95_s", "energy_per_item_j", "accuracy", "relative_error", "peak_rss_delta_bytes")
@@ -32,14 +35,15 @@ def sweep_page(sweep: Sweep) -> Page:
     if rows and not (sweep.complete and ranked):
         lead.append(Grid("Latest trials" if rows[_LATEST:] else "Trials", columns, rows[-_LATEST:], _LABELS))
     failed = [row for row in rows if row["status"] != "ok"]
-    notes = [Note(text, is_warning=True) for text in sweep.notes]
+    figures, notes = cautions.placed(_figures(sweep, rows, ranked), notes_of(sweep))
     notes += [Note(f"{row['name']} ({row['status']}): {row['reason']}") for row in failed[:3]]
     aim = " and ".join(label_of(tag).lower() for tag in sweep.objective)
     terms = "; ".join([f"best {aim}", *sweep.constraints])
     return Page(
         title=sweep.name,
         subtitle=f"{terms} · {sweep.strategy} · {machine_blocks.subtitle({}, sweep.created)}",
-        figures=_figures(sweep, rows, ranked),
+        answer=_answer(sweep, ranked, aim),
+        figures=figures,
         notes=notes,
         lead=lead,
         tabs=[
@@ -47,6 +51,17 @@ def sweep_page(sweep: Sweep) -> Page:
             Tab("Trials", lambda: _all_trials(columns, rows)),
         ],
     )
+
+
+def _answer(sweep: Sweep, ranked: list[Row], aim: str) -> str:
+    sentences = ["No configuration has met the constraints." if sweep.constraints else "No trial has been measured."]
+    if ranked:
+        values = " and ".join(shown(tag, ranked[0].get(tag)) for tag in sweep.objective)
+        terms = " within the constraints" * bool(sweep.constraints) + " so far" * (not sweep.complete)
+        sentences = [f"The best {aim}{terms} is {values}, with {ranked[0]['name']}."]
+    if sweep.ties:
+        sentences.append(f"The measurements cannot tell it from {len(sweep.ties)} more, which `ties` lists.")
+    return " ".join(sentences)
 
 
 def _state(row: Row) -> str:
@@ -62,10 +77,9 @@ def _figures(sweep: Sweep, rows: list[Row], ranked: list[Row]) -> list[Figure]:
     if not ranked:
         return [Figure("Best", UNKNOWN, "unknown"), count]
     best, ties = ranked[0], len(sweep.ties)
-    values = ", ".join(map(str, parameters_at(sweep.space, best["position"]).values()))
-    detail = ", ".join(sweep.space) + (f" · tied with {ties} more" if ties else "")
+    detail = f"tied with {ties} more" if ties else ""
     aims = [Figure(label_of(tag), shown(tag, best.get(tag)), _badge(best, tag)) for tag in list(sweep.objective)[:3]]
-    return [Figure("Best", values, "measured", detail), *aims, count]
+    return [Figure("Best", best["name"], "measured", detail), *aims, count]
 
 
 def _badge(row: Row, tag: str) -> str:
@@ -77,27 +91,42 @@ def _charts(sweep: Sweep, rows: list[Row], metrics: list[str]) -> list[Block]:
     latency = next((tag for tag in metrics if tag in ("p90_s", "p95_s", "p99_s")), "median_s")
     rivals = [tag for tag in metrics if tag != first and METRICS[tag].better and tag not in (latency, "median_s")]
     rivals = [tag for tag in rivals if tag != "items_per_s" and len({row[tag] for row in rows}) > 1]
+    lines = _limits(sweep)
+    pairs = [(latency, "items_per_s"), *((tag, first) for tag in rivals[:1])]
+    drawn = {tag for pair in pairs for tag in pair}
+    pairs += [(line.metric, first) for line in lines if line.metric not in drawn | {first}]
     blocks: list[Block] = []
-    for x, y in [(latency, "items_per_s"), *((tag, first) for tag in rivals[:1])]:
+    for x, y in dict.fromkeys(pairs):
         known = [row for row in rows if row.get(x) is not None and row.get(y) is not None]
         known = sorted(known, key=lambda row: row["rank"] or len(rows))[:_MOST_POINTS]
         front = pareto_front([row for row in known if row["feasible"]], [x, y])
         points = [
-            sample_charts.Point(
-                ", ".join(map(str, parameters_at(sweep.space, row["position"]).values())),
+            scatter.Point(
+                row["name"],
                 row[x],
                 row[y],
                 row in front,
-                row["feasible"],
+                "" if row["feasible"] else "infeasible",
+                row["verdict"] == "best",
             )
             for row in known
         ]
-        title, caption = f"{label_of(y)} against {label_of(x).lower()}", f"Labels are {', '.join(sweep.space)}."
-        blocks += [Chart(title, functools.partial(sample_charts.pareto, points, x, y), caption)] if points else []
+        title = f"{label_of(y)} against {label_of(x).lower()}"
+        caption = "The winner is ringed." * any(point.is_winner for point in points)
+        blocks += [Chart(title, partial(scatter.trade_offs, points, x, y, lines), caption)] if points else []
     return blocks or [Note("No trial has been measured.")]
 
 
+def _limits(sweep: Sweep) -> list[scatter.Limit]:
+    found = []
+    for text in sweep.constraints:
+        with contextlib.suppress(ArgumentError):  # a saved result may hold any text
+            limit = limits.parse(text, may_be_relative=False)
+            found.append(scatter.Limit(limit.tag, limit.value, limit.text))
+    return found
+
+
 def _all_trials(columns: list[str], rows: list[Row]) -> list[Block]:
-    grid = Grid("All trials", known_columns([*columns, "reason"], rows), rows, _LABELS, stacked={"name": "reason"})
+    grid = Grid("All trials", known_columns([*columns, "reason"], rows), rows, _LABELS)
     machines = dict.fromkeys(f"{row['machine']}: {row['hardware']}" for row in rows if row["hardware"])
     return [*([Explorer(grid)] if rows else []), *(Note(f"Measured on {machine}.") for machine in machines)]

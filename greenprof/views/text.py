@@ -8,7 +8,7 @@ from tabulate import tabulate
 from greenprof.views.page import Grid, Page
 
 _WIDTH = 100
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(value: str) -> str:
@@ -18,10 +18,16 @@ def printable(value: str) -> str:
 
 def render(page: Page) -> str:
     figures = [[figure.label, figure.value, figure.badge, figure.detail] for figure in page.figures]
-    parts = [printable(f"{page.title}  ({page.subtitle})") + "\n" + _aligned(figures, [False, True, False, False])]
-    parts += map(table, page.lead)
-    parts += (textwrap.fill(printable(note.whole), _WIDTH, break_on_hyphens=False) for note in page.notes)
-    return "\n\n".join(parts)
+    parts = [printable(f"{page.title}  ({page.subtitle})"), _paragraph(page.answer)]
+    parts.append(_aligned(figures, [False, True, False, False]))
+    parts += (_paragraph(note.whole) for note in page.figure_warnings())
+    parts += map(table, page.tables())
+    parts += (_paragraph(note.whole) for note in page.notes)
+    return "\n\n".join(filter(None, parts))
+
+
+def _paragraph(words: str) -> str:
+    return textwrap.fill(printable(words), _WIDTH, break_on_hyphens=False)
 
 
 def table(grid: Grid) -> str:

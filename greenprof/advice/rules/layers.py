@@ -23,9 +23,9 @@ def slow_layer(work: Work) -> Finding | None:
     all_macs = sum(row.macs or 0 for row in ranked)
     is_inefficient = not top.macs or top.time_s / work.model_s > 3 * top.macs / all_macs
     if is_inefficient and lead >= 3:
-        action = "Profile again with ops=True to see which of its operators take the time."
+        action = "Profile again with `ops=True` (`--ops` in the magic) to see which of its operators take the time."
     elif len(ranked) > 5 and lead >= 10:
-        action = "Make it smaller or quantise it. gp.optimize measures what quantisation gains."
+        action = "Make it smaller or quantise it. `gp.optimize` measures what quantisation gains."
     else:
         return None
     passes = " in its forward and backward passes" if top.backward_s else ""

@@ -13,9 +13,10 @@ def render(page: Page) -> str:
         {"figure": figure.label, "value": figure.value, "source": figure.badge, "detail": figure.detail}
         for figure in page.figures
     ]
-    parts = [f"# {_escaped(page.title)}", _escaped(page.subtitle)]
+    parts = [f"# {_escaped(page.title)}", _escaped(page.subtitle), _escaped(page.answer)]
     parts.append(_block(Grid("", ["figure", "value", "source", "detail"], figures)))
-    parts += [*map(_block, page.lead), *map(_block, page.notes)]
+    headline: list[Block] = [*page.figure_warnings(), *page.tables(), *page.notes]
+    parts += map(_block, headline)
     for tab in page.tabs:
         if blocks := [text for text in map(_block, tab.build()) if text]:
             parts += [f"## {tab.title}", *blocks]

@@ -1,0 +1,127 @@
+"""A comparison's answer, figures and table of candidates. Each takes the rows that were measured, fastest first."""
+
+from greenprof.results.comparison import Comparison
+from greenprof.results.frames import PlainRow as Row
+from greenprof.results.metrics import METRICS, label_of
+from greenprof.results.units import quantity, shown, speed_in_words
+from greenprof.views.page import Figure, Grid, known_columns
+
+_LABELS = {
+    "name": "Candidate",
+    "interval": "95% interval",
+    "words": "Verdict",
+    "peak_rss_delta_bytes": "Memory",
+    "peak_allocated_bytes": "GPU memory",
+    "model_bytes": "Size",
+    "relative_error": "Output error",
+    "energy_per_call_j": "Energy",
+    "energy_words": "Energy verdict",
+}
+
+
+def answer(comparison: Comparison, rows: list[Row]) -> str:
+    best, baseline = _best_and_baseline(comparison, rows)
+    rival = _rival(best, baseline, rows)
+    if rival is None:
+        return f"Only {best['name']} could be measured."
+    if not best["median_s"]:
+        other = rival if best is baseline else baseline
+        flops = f"{shown('flops', best['flops'])} against {shown('flops', other['flops'])} for {other['name']}"
+        return f"{best['name']} needs the fewest FLOPs: {flops}. To compare times, benchmark them."
+    if not rival["speedup"]:
+        return ""
+    claim = f"{speed_in_words(rival['speedup'])} than {baseline['name']}"
+    if not rival["speedup_low"]:
+        return f"{rival['name']} was {claim} this once, which may be noise."
+    if best is not baseline and best["energy_verdict"] == "less" and best["verdict"] != "faster":
+        return f"{best['name']} uses {quantity(1 - best['energy_ratio'], 'share')} less energy than {baseline['name']}."
+    if best is not baseline:
+        return f"{best['name']} is {claim}." + " The Result tab has its code." * bool(best["code"])
+    outcomes = {
+        "same": "takes the same time, within 2%",
+        "unclear": "cannot be told apart from it in these measurements",
+    }
+    outcome = outcomes.get(rival["verdict"], f"is {speed_in_words(rival['speedup'])}")
+    outcome += "" if rival["acceptable"] else ", and is not acceptable"
+    return f"Nothing was shown to beat {baseline['name']}. {rival['name']} {outcome}."
+
+
+def figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
+    """They are the best candidate's own, but for the speed, which names whom it compares."""
+    best, baseline = _best_and_baseline(comparison, rows)
+    is_timed, is_proven = bool(best["median_s"]), any(row["speedup_low"] for row in rows)
+    detail = comparison.goal or ("nothing was shown to beat it" if best is baseline and is_proven else "")
+    label = "Best" if is_proven else "Fastest, this once" if is_timed else "Fewest FLOPs"
+    found = [Figure(label, comparison.best, "measured" if is_timed else "counted", detail)]
+    rival = _rival(best, baseline, rows)
+    if rival and rival["speedup"]:
+        # Where the baseline is best, its speed is the inverse of its nearest rival's.
+        power, other = (-1, rival) if best is baseline else (1, baseline)
+        interval = _speed_interval(rival, power) or "no interval"
+        detail = f"than {other['name']} · {interval}"
+        found.append(Figure("Speed", speed_in_words(rival["speedup"] ** power), "measured", detail))
+    for tag in ("median_s" if is_timed else "flops", "energy_per_call_j", "model_bytes", "peak_activation_bytes"):
+        if best[tag]:
+            other = rival if rival and best is baseline else baseline
+            detail = f"{other['name']}: {shown(tag, other[tag])}" if other is not best and other[tag] else ""
+            found.append(Figure(_LABELS.get(tag) or label_of(tag), shown(tag, best[tag]), METRICS[tag].source, detail))
+    return found
+
+
+def table(comparison: Comparison, rows: list[Row]) -> Grid:
+    rows = [
+        row | {"interval": _speed_interval(row, 1), "energy_words": _energy_words(row), "words": _verdict(row)}
+        for row in rows
+    ]
+    columns = ["name", "median_s", "words", "interval", "peak_rss_delta_bytes", "peak_allocated_bytes"]
+    if not rows[0]["median_s"]:
+        columns = ["name", "macs", "flops", "params", "peak_activation_bytes"]
+    columns += ["model_bytes", "energy_per_call_j", "energy_words", "relative_error", "accuracy"]
+    columns = known_columns(columns, rows)
+    explanations = []
+    if comparison.rounds:
+        explanations.append("A verdict compares times round by round, so it can differ from the ratio of the medians.")
+    if "relative_error" in columns:
+        explanations.append("Output error is the largest difference from the baseline, over its largest value.")
+    formats = {"relative_error": _percent}
+    return Grid("Candidates", columns, rows, _LABELS, " ".join(explanations), formats=formats)
+
+
+def _best_and_baseline(comparison: Comparison, rows: list[Row]) -> tuple[Row, Row]:
+    by_name = {row["name"]: row for row in rows}
+    return by_name.get(comparison.best, rows[0]), by_name.get(comparison.baseline, rows[0])
+
+
+def _rival(best: Row, baseline: Row, rows: list[Row]) -> Row | None:
+    """The candidate to set against the baseline: the best, or else the one that came nearest."""
+    others = sorted((row for row in rows if row is not baseline), key=lambda row: not row["acceptable"])
+    return best if best is not baseline else next(iter(others), None)
+
+
+def _speed_interval(row: Row, power: int) -> str | None:
+    if not row["speedup_low"]:
+        return None
+    low, high = sorted(row[end] ** power for end in ("speedup_low", "speedup_high"))
+    if low < 1 <= high:
+        return f"{speed_in_words(low)} to {speed_in_words(high)}"
+    near, far = (low, high) if low >= 1 else (high, low)
+    return f"{speed_in_words(near).split()[0]} to {speed_in_words(far)}"
+
+
+def _verdict(row: Row) -> str | None:
+    words = "the same, within 2%" if row["verdict"] == "same" else row["verdict"] or ""
+    if row["verdict"] in ("faster", "slower") and row["speedup"]:
+        words = speed_in_words(row["speedup"])
+    elif row["verdict"] == "unclear" and row["speedup"] and not row["speedup_low"]:
+        words = f"{speed_in_words(row['speedup'])} this once"
+    return words + ("" if row["acceptable"] else ", not acceptable") or None
+
+
+def _energy_words(row: Row) -> str | None:
+    if row["energy_ratio_low"] is None:
+        return str(row["energy_verdict"]) if row["energy_verdict"] else None
+    return f"{row['energy_verdict']}, {row['energy_ratio_low']:.2f}× to {row['energy_ratio_high']:.2f}×"
+
+
+def _percent(error: float) -> str:
+    return "none" if error == 0 else "<0.001%" if error < 1e-5 else f"{100 * error:.3g}%" if error < 10 else ">1,000%"

@@ -1,0 +1,104 @@
+"""Where the time of a run or a call went: as one picture, and as a sentence."""
+
+from collections import defaultdict
+
+from greenprof.results.frames import PlainRow as Row
+from greenprof.results.metrics import label_of
+from greenprof.results.run import Run
+from greenprof.results.units import quantity
+from greenprof.views.colours import AMBER, BLUE, GREEN, GREY, PALETTE, SAND, VIOLET
+from greenprof.views.page import Part, Split
+
+_TITLE = "Where the time went"
+_OUTSIDE = "Outside any model"
+_MOST_TYPES = 5
+_MOST_LINES = 4
+_LEAST_SHARE = 0.01  # a smaller part joins the rest
+
+# Each phase's colour, and its name as the subject of a sentence.
+_PHASES = {
+    "forward_s": (GREEN, "The forward pass"),
+    "backward_s": (BLUE, "The backward pass"),
+    "optimizer_s": (AMBER, "The optimizer step"),
+    "data_s": (VIOLET, "Waiting for data"),
+    "other_s": (GREY, "Code outside the model"),
+}
+
+
+def sampling_mark(layers: list[Row]) -> str:
+    return " (sampled)" if any(row["time_source"] == "sampled" for row in layers) else ""
+
+
+def times_by_type(layers: list[Row]) -> dict[str, float]:
+    """The costliest comes first."""
+    times_s: dict[str, float] = defaultdict(float)
+    for row in layers:
+        times_s[row["type"]] += row["time_s"]
+    return dict(sorted(times_s.items(), key=lambda pair: -pair[1]))
+
+
+def type_colours(layers: list[Row]) -> dict[str, str]:
+    return dict(zip(times_by_type(layers), PALETTE[:_MOST_TYPES], strict=False))
+
+
+def of_run(run: Run, layers: list[Row], lines: list[Row]) -> tuple[Split | None, str]:
+    if run.backward_s or run.optimizer_s or run.data_s:
+        return _by_phase(run, layers)
+    if layers:
+        return by_type(layers, run.wall_s)
+    return _by_line(run, lines)
+
+
+def by_type(layers: list[Row], wall_s: float) -> tuple[Split | None, str]:
+    times_s, mark = times_by_type(layers), sampling_mark(layers)
+    model_s = sum(times_s.values())
+    if not model_s:
+        return None, ""
+    whole_s = max(wall_s, model_s)  # layers on several threads can add up to more
+    parts = [Part(kind, times_s[kind], colour) for kind, colour in type_colours(layers).items()]
+    parts = [part for part in parts if part is parts[0] or part.value >= _LEAST_SHARE * whole_s]
+    top, outside_s = parts[0], whole_s - model_s
+    parts.append(Part("Other layers", sum(list(times_s.values())[len(parts) :]), SAND))
+    parts.append(Part(_OUTSIDE, outside_s, GREY))
+    split = Split(_TITLE + mark, "time_s", [part for part in parts if part.value > 0])
+    if outside_s > model_s:
+        return split, f"Code outside any model takes {_share(outside_s, whole_s)} of the time."
+    return split, f"{_layers_take(top.name, layers)} {_share(top.value, whole_s)} of the time{mark}."
+
+
+def _by_phase(run: Run, layers: list[Row]) -> tuple[Split, str]:
+    times_s = {tag: time_s for tag in _PHASES if (time_s := getattr(run, tag))}
+    parts = [Part(label_of(tag), time_s, _PHASES[tag][0]) for tag, time_s in times_s.items()]
+    top = max(times_s, key=times_s.__getitem__)
+    sentence = f"{_PHASES[top][1]} takes {_share(times_s[top], sum(times_s.values()))} of the time"
+    by_type = times_by_type(layers)
+    if top in ("forward_s", "backward_s") and (model_s := sum(by_type.values())):
+        kind, time_s = next(iter(by_type.items()))
+        subject = _layers_take(kind, layers).replace("The ", "the ", 1)
+        sentence += f", and {subject} {_share(time_s, model_s)} of the model's{sampling_mark(layers)}"
+    return Split(_TITLE, "time_s", parts), sentence + "."
+
+
+def _by_line(run: Run, lines: list[Row]) -> tuple[Split | None, str]:
+    ranked = sorted((row for row in lines if row["wall_s"]), key=lambda row: -row["wall_s"])
+    is_waiting = run.wall_s >= 0.02 and run.cpu_s + (run.children_cpu_s or 0) < 0.3 * run.wall_s
+    waiting = ", and the CPU was idle for most of it" * is_waiting
+    if len(lines) < 2 or not ranked:
+        return None, f"This took {quantity(run.wall_s, 's')}{waiting}."
+    whole_s = max(run.wall_s, sum(row["wall_s"] for row in ranked))
+    large = [row for row in ranked[:_MOST_LINES] if row is ranked[0] or row["wall_s"] >= _LEAST_SHARE * whole_s]
+    parts = [Part(f"Line {row['line']}", row["wall_s"], colour) for row, colour in zip(large, PALETTE, strict=False)]
+    parts.append(Part("The rest", whole_s - sum(part.value for part in parts), GREY))
+    source = ranked[0]["source"].strip().replace("`", "'")
+    source = source if len(source) <= 50 else source[:49] + "…"
+    sentence = f"{parts[0].name}, `{source}`, takes about {_share(parts[0].value, whole_s)} of the time{waiting}."
+    return Split(f"{_TITLE} (sampled)", "time_s", [part for part in parts if part.value > 0]), sentence
+
+
+def _layers_take(kind: str, layers: list[Row]) -> str:
+    count = sum(row["type"] == kind for row in layers)
+    return f"The {count:,} {kind} layers take" if count > 1 else f"The {kind} layer takes"
+
+
+def _share(part: float, whole: float) -> str:
+    return quantity(part / whole, "share")
