@@ -130,13 +130,17 @@ class Interception:
     def _start(self, listener: Listener, torch: ModuleType) -> None:
         listener.prepare(torch)
         inner = torch.nn.Module.__call__
-        wrapper = listener.wrap(inner)
-        torch_compat.hide_from_dynamo(cast(FunctionType, wrapper))
-        self._wrappers[wrapper] = (listener, inner)
+        wrapper = self._wrapped(listener, inner)
         self._listeners += (listener,)
         listener.is_listening = True
         self._replace(inner, wrapper)
         self._phase_hooks.install(torch)
+
+    def _wrapped(self, listener: Listener, inner: ModuleCall) -> ModuleCall:
+        wrapper = listener.wrap(inner)
+        torch_compat.hide_from_dynamo(cast(FunctionType, wrapper))
+        self._wrappers[wrapper] = (listener, inner)
+        return wrapper
 
     def _remove_what_is_unused(self) -> None:
         """A wrapper under somebody else's has to stay. It passes calls straight on."""
@@ -150,9 +154,14 @@ class Interception:
             self._replace(current, self._without_unused_wrappers(current))
 
     def _without_unused_wrappers(self, call: ModuleCall) -> ModuleCall:
-        while isinstance(call, FunctionType) and call in self._wrappers and not self._wrappers[call][0].is_listening:
-            call = self._wrappers[call][1]
-        return call
+        """A wrapper above an unused one is made anew, or profiles that keep overlapping would pile theirs up."""
+        if not isinstance(call, FunctionType) or call not in self._wrappers:
+            return call
+        listener, inner = self._wrappers[call]
+        needed = self._without_unused_wrappers(inner)
+        if not listener.is_listening:
+            return needed
+        return call if needed is inner else self._wrapped(listener, needed)
 
     def _replace(self, old: ModuleCall, new: ModuleCall) -> None:
         if new is not old:

@@ -57,6 +57,24 @@ def test_profiles_may_end_in_any_order():
     assert nn.Module.__call__ is TORCHS_CALL
 
 
+def test_profiles_that_keep_overlapping_do_not_deepen_the_stack():
+    class Depth(nn.Module):
+        def forward(self):
+            return len(traceback.extract_stack())
+
+    model, depths, runs, earlier = Depth(), set(), [], contextlib.ExitStack()
+    for _ in range(10):
+        later = contextlib.ExitStack()
+        runs.append(later.enter_context(gp.profile()))
+        model()
+        earlier.close()
+        depths.add(model())
+        earlier = later
+    earlier.close()
+    assert len(depths) == 1 and nn.Module.__call__ is TORCHS_CALL
+    assert [run.layers.calls.item() for run in runs] == [3] * 9 + [2]
+
+
 def test_somebody_elses_wrapper_is_called_and_kept(monkeypatch):
     seen = []
     monkeypatch.setattr(nn.Module, "__call__", theirs := lambda self, x: seen.append(x) or TORCHS_CALL(self, x))
