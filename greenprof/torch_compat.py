@@ -47,6 +47,9 @@ COMPILER_CALLBACK = Private(
     "_C._dynamo.eval_frame.get_eval_frame_callback", "the uncompiled parts of a compiled function count as models"
 )
 COMPILING_FLAG = Private("compiler._is_compiling_flag", "calls that torch.export makes count as layer calls")
+IS_WRAPPED_BY_FUNC = Private(
+    "_C._functorch.is_functorch_wrapped_tensor", "under torch.vmap, MACs and output sizes are those of one sample"
+)
 HAS_CUDA_CONTEXT = Private("_C._cuda_hasPrimaryContext")
 IS_PROFILER_ON = Private("autograd._profiler_enabled")
 BELOW_AUTOGRAD = Private("_C._AutoDispatchBelowADInplaceOrView")
@@ -64,6 +67,7 @@ def missing() -> list[Private]:
         JIT_TRACING_STATE,
         COMPILER_CALLBACK,
         COMPILING_FLAG,
+        IS_WRAPPED_BY_FUNC,
     )
     return [private for private in needed if private.get() is None]
 
@@ -183,6 +187,14 @@ def storage_id(tensor: torch.Tensor) -> int:
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def vmap_size(tensor: torch.Tensor) -> int:
+    """How many tensors this one stands for. Inside `torch.vmap`, a tensor shows the shape of only one of them."""
+    is_wrapped, whole = IS_WRAPPED_BY_FUNC.get(), tensor
+    while is_wrapped and is_wrapped(whole):
+        whole = IS_WRAPPED_BY_FUNC.owner().get_unwrapped(whole)
+    return 1 if whole is tensor else whole.numel() // max(1, tensor.numel())
 
 
 def parts_of_coo(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

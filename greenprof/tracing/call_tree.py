@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from typing import TYPE_CHECKING
@@ -21,8 +22,9 @@ class Site:
 
     # With this many attributes, Python reads them more slowly from a dict.
     __slots__ = """member module key caller outermost steps callees sites is_direct is_recursive needs_care
-    calls gross_s children_s reentered_s backward_s is_sampled formula_macs macs_per_output output_elements is_plain
-    output_bytes output_shape device gpu training requires_grad saved_bytes allocated_growth_bytes""".split()  # noqa: SIM905
+    calls gross_s children_s reentered_s backward_s is_sampled formula_macs macs_per_output output_elements plain_type
+    is_vmapped output_bytes recorded_bytes output_shape device gpu training requires_grad saved_bytes
+    allocated_growth_bytes""".split()  # noqa: SIM905
 
     member: Member
     module: weakref.ref[Module]
@@ -45,8 +47,9 @@ class Site:
         self.is_sampled = False
         self.formula_macs: int | None = 0
         self.macs_per_output = self.output_elements = 0  # of a layer whose MACs follow from its output's size
-        self.is_plain = False  # whether the hot path can account for an output that is one tensor
-        self.output_bytes = -1
+        self.plain_type: type | None = None  # `Tensor`, if the hot path can account for an output that is one tensor
+        self.is_vmapped = False
+        self.output_bytes = self.recorded_bytes = -1  # the largest output, and the largest with autograd on
         self.output_shape: tuple[int, ...] | None = None
         self.device: torch.device | None = None
         self.gpu: int | None = None
@@ -54,29 +57,44 @@ class Site:
         self.saved_bytes: int | None = None
         self.allocated_growth_bytes: int | None = None
 
-    def add_output(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object], output: object) -> bool:
-        """Count a call's MACs and measure its output. True if that is the largest so far."""
+    def add_output(
+        self, module: Module, args: tuple[object, ...], kwargs: dict[str, object], output: object, records_graph: bool
+    ) -> bool:
+        """Count a call's MACs and measure its output. True if that is the largest that autograd has recorded."""
         member = self.member
         size, first = measure_output(output)
-        is_largest = first is not None and size > self.output_bytes
-        if is_largest and (not member.is_settled or (not member.weights and torch_compat.own_parameters(module))):
-            member.read_settings(module)  # it may have made its weights as it ran
-        if is_largest and first is not None:
+        copies = 1 if first is None else torch_compat.vmap_size(first)
+        size *= copies
+        self.is_vmapped |= copies != 1
+        self.training = self.training or getattr(module, "training", False)  # a frozen scripted module has no mode
+        if first is not None and size > self.output_bytes:
+            if not member.is_settled or (not member.weights and torch_compat.own_parameters(module)):
+                member.read_settings(module)  # it may have made its weights as it ran
             self.output_bytes, self.device = size, first.device
             self.output_shape = None if first.is_nested else tuple(first.shape)
-        formula = member.formula
+        self._add_macs(args, kwargs, output, copies)
+        is_plain = not callable(member.formula) and not self.is_vmapped and (member.is_settled or member.is_opaque)
+        self.plain_type = sys.modules["torch"].Tensor if is_plain else None
+        if not records_graph or first is None or size <= self.recorded_bytes:
+            return False
+        self.recorded_bytes = size
+        return True
+
+    def _add_macs(self, args: tuple[object, ...], kwargs: dict[str, object], output: object, copies: int) -> None:
+        """Each count is found before its sum is read, because another thread may add to the sum during a call."""
+        formula = self.member.formula
         self.macs_per_output = formula if isinstance(formula, int) else 0
         try:
             if formula is None or self.formula_macs is None:
                 self.formula_macs = None
             elif callable(formula):
-                self.formula_macs += formula(args, kwargs)
+                macs = copies * formula(args, kwargs)
+                self.formula_macs += macs
             elif formula:
-                self.output_elements += output.numel()  # type: ignore[attr-defined]
+                elements = copies * output.numel()  # type: ignore[attr-defined]
+                self.output_elements += elements
         except (AttributeError, LookupError, RuntimeError):  # ragged inputs, or a hook that changed the output
             self.formula_macs = None
-        self.is_plain = not callable(formula) and (member.is_settled or member.is_opaque)
-        return is_largest
 
     def macs(self) -> int | None:
         return None if self.formula_macs is None else self.formula_macs + self.macs_per_output * self.output_elements

@@ -44,7 +44,7 @@ class Tracer(Protocol):
 def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
     """A `Module.__call__` that counts and times the call. Whatever it needs is looked up here, once."""
     torch = sys.modules["torch"]
-    tensor_type, is_grad_enabled = torch.Tensor, torch.is_grad_enabled
+    is_grad_enabled = torch.is_grad_enabled
     is_dynamo_tracing = torch.compiler.is_dynamo_compiling
     compiler_callback = torch_compat.COMPILER_CALLBACK.get(type(None))
     jit_state = torch_compat.JIT_TRACING_STATE.get(type(None))
@@ -120,16 +120,19 @@ def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
                     if tracer.span_room > 0:
                         tracer.span_room -= 1
                         spans.extend((site, began, ended, thread.number))
-                    if own["training"]:
-                        site.training = True
                     try:
-                        is_usual = site.is_plain and type(output) is tensor_type and output.nbytes <= site.output_bytes
-                    except RuntimeError:  # a sparse tensor has no `nbytes`
+                        if own["training"]:
+                            site.training = True
+                        is_usual = type(output) is site.plain_type and output.nbytes <= (
+                            site.recorded_bytes if records_graph else site.output_bytes
+                        )
+                    except (KeyError, RuntimeError):  # a scripted module, or a sparse tensor
                         is_usual = False
                     if is_usual:
                         if site.macs_per_output:
-                            site.output_elements += output.numel()
-                    elif output is not None and site.add_output(self, args, kwargs, output):
+                            # With `+=`, another thread's addition during the call would be lost.
+                            site.output_elements = output.numel() + site.output_elements
+                    elif output is not None and site.add_output(self, args, kwargs, output, records_graph):
                         thread.has_new_output = True
                     if records_graph:
                         tracer.end_recorded_call(thread, site, caller, args, output)

@@ -167,6 +167,7 @@ class LayerTracer(Listener):
         """A call that autograd recorded has ended."""
         if not site.requires_grad:
             site.note_gradients(output)
+            thread.has_new_output |= site.requires_grad  # a layer that was frozen until now has kept nothing yet
         if caller.caller is not None:
             self.owners.note(thread, caller)
             return

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 import threading
 
 import pytest
@@ -225,3 +226,48 @@ def test_a_benchmark_shares_the_counts_of_a_shared_layer_among_its_callers():
     model = nn.Sequential(nn.Sequential(shared), nn.Sequential(shared, shared))
     table = by_layer(gp.benchmark(model, torch.ones(3, 4), iterations=3, energy=False))
     assert table.macs[["0.0", "1.0"]].tolist() == [3 * 16, 2 * 3 * 16]
+
+
+def test_threads_that_share_a_model_lose_no_macs():
+    model, x, interval_s = nn.Sequential(nn.Linear(4, 4), nn.RNNCell(4, 4)), torch.ones(2, 4), sys.getswitchinterval()
+    serve = torch.no_grad()(lambda: [model(x) for _ in range(1000)])
+    threads = [threading.Thread(target=serve) for _ in range(4)]
+    with contextlib.ExitStack() as undo, gp.profile() as run:
+        undo.callback(sys.setswitchinterval, interval_s)
+        sys.setswitchinterval(1e-6)
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+    assert list(run.layers.macs[1:]) == [4000 * 2 * 16, 4000 * 2 * (16 + 16)]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_model_has_its_mode_and_its_output():
+    training, evaluating = (torch.jit.script(nn.Linear(4, 2).train(mode)) for mode in (True, False))
+    frozen = torch.jit.freeze(evaluating)
+    with gp.profile() as run:
+        for model in (training, evaluating, frozen):
+            model(batch(3))
+    assert run.notes == []
+    assert run.layers[["training", "output_bytes"]].values.tolist() == [[True, 24], [False, 24], [False, 24]]
+
+
+def test_gradients_per_sample_count_every_sample():
+    model = nn.Sequential(nn.Linear(4, 2), nn.ConvTranspose1d(1, 1, 3))
+    per_sample = torch.func.vmap(torch.func.grad(lambda x: model(x).sum()))
+    with gp.profile() as run:
+        for samples in (10, 5):
+            per_sample(torch.ones(samples, 1, 4))
+    assert list(run.layers.macs[1:]) == [15 * 4 * 2, 15 * 2 * 3]
+    assert run.layers.output_bytes[1] == 10 * 2 * 4
+
+
+def test_saved_bytes_are_the_largest_training_calls_whatever_ran_before():
+    generator, critic = (nn.Sequential(nn.Linear(4, 4)) for _ in range(2))
+    with gp.profile() as run:
+        with torch.no_grad():
+            generator(batch(64))
+        critic.requires_grad_(False)(torch.ones(8, 4))
+        for size in (2, 8, 4):
+            generator(batch(size)).sum().backward()
+        critic.requires_grad_(True)(torch.ones(8, 4)).sum().backward()
+    assert list(run.layers[run.layers.type == "Linear"].saved_bytes) == [8 * 4 * 4] * 2
