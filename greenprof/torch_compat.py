@@ -40,6 +40,9 @@ class Private(NamedTuple):
 
 RUN_BACKWARD = Private("autograd._engine_run_backward", "backward passes count as other time, with no time per layer")
 NEXT_NODE_NUMBER = Private("autograd._get_sequence_nr", "backward time and saved bytes per layer are unknown")
+QUEUE_AFTER_BACKWARD = Private(
+    "autograd.Variable._execution_engine.queue_callback", "waiting for other ranks counts as a layer's backward time"
+)
 NEXT_BATCH = Private("utils.data.dataloader._BaseDataLoaderIter.__next__", "waiting for data counts as other time")
 START_LOADER = Private("utils.data.DataLoader._get_iterator", "starting a DataLoader's workers counts as other time")
 JIT_TRACING_STATE = Private("_C._get_tracing_state", "calls that torch.jit.trace makes count as layer calls")
@@ -62,6 +65,7 @@ def missing() -> list[Private]:
     needed = (
         RUN_BACKWARD,
         NEXT_NODE_NUMBER,
+        QUEUE_AFTER_BACKWARD,
         NEXT_BATCH,
         START_LOADER,
         JIT_TRACING_STATE,
@@ -213,6 +217,12 @@ def values_of_jagged(tensor: Any) -> torch.Tensor:
 def number_of(node: Node) -> int:
     """Each thread numbers its nodes as it makes them."""
     return node._sequence_nr()
+
+
+def call_after_last_node(function: Callable[[], None]) -> None:
+    """Call it during a backward pass. Such functions run in the order in which they were given."""
+    if queue := QUEUE_AFTER_BACKWARD.get():
+        queue(function)
 
 
 class SavedTensorsHidden(Exception):

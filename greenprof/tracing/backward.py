@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from greenprof import torch_compat
 from greenprof.tracing.call_tree import Site
 from greenprof.tracing.gpu_sampling import Timesheet
 
@@ -29,12 +30,16 @@ class BackwardPass:
         sheet: Timesheet | None,
         runs_in_this_thread: Callable[[BackwardPass], None],
         failed: Callable[[Exception], None],
+        note_maker: Callable[[Site | None], None] | None,
     ) -> None:
+        """`note_maker` is told whose turn it is, in a pass that makes a graph for a second derivative."""
         self.sheet = sheet
         self.is_open = True
         self._now, self._runs_in_this_thread, self._failed = now, runs_in_this_thread, failed
+        self._note_maker = note_maker
         self._owner: Site | None = None
-        self._paused_owner: Site | None = None
+        self.paused_owner: Site | None = None
+        self._has_begun = False
         self._since = now()
         self._handles: list[RemovableHandle] = []
 
@@ -50,11 +55,11 @@ class BackwardPass:
 
     def pause(self) -> None:
         """For a forward pass that a checkpoint repeats, or a backward pass inside this one. They count on their own."""
-        self._paused_owner = self._owner
+        self.paused_owner = self._owner
         self._switch(None)
 
     def resume(self) -> None:
-        self._switch(self._paused_owner)
+        self._switch(self.paused_owner)
 
     def end(self) -> None:
         self.is_open = False
@@ -67,10 +72,17 @@ class BackwardPass:
         try:  # an error here would surface in the user's `backward()`
             if self.sheet is not None:  # autograd runs a GPU's nodes in a thread of its own
                 self._runs_in_this_thread(self)
+            if not self._has_begun:
+                self._has_begun = True
+                torch_compat.call_after_last_node(self._last_node_ended)
             if owner is not self._owner:
                 self._switch(owner)
         except Exception as error:
             self._failed(error)
+
+    def _last_node_ended(self) -> None:
+        """What follows, such as DistributedDataParallel's wait for the other ranks, is no layer's."""
+        self._reached(None, ())
 
     def _switch(self, owner: Site | None) -> None:
         previous, self._owner = self._owner, owner
@@ -81,3 +93,5 @@ class BackwardPass:
         if previous is not None:
             previous.backward_s = (previous.backward_s or 0.0) + now - self._since
         self._since = now
+        if self._note_maker:
+            self._note_maker(owner)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from greenprof import torch_compat
@@ -24,7 +25,7 @@ class Site:
     __slots__ = """member module key caller outermost steps callees sites is_direct is_recursive needs_care
     calls gross_s children_s reentered_s backward_s is_sampled formula_macs macs_per_output output_elements plain_type
     is_vmapped output_bytes recorded_bytes output_shape device gpu training requires_grad saved_bytes
-    allocated_growth_bytes""".split()  # noqa: SIM905
+    allocated_growth_bytes original""".split()  # noqa: SIM905
 
     member: Member
     module: weakref.ref[Module]
@@ -34,6 +35,7 @@ class Site:
         self.caller = caller
         self.outermost: Site = caller.outermost if caller and caller.caller else self
         self.steps: tuple[str, ...] | None = None  # its path from its caller, if the caller holds it
+        self.original: Site | None = None  # the site whose calls a checkpoint repeats here
         self.sites: dict[Member, Site] = {}
         self.callees: dict[int, Site] = {}  # the same sites, by the `id` of the latest module, for the hot path
         self.key = 0
@@ -110,6 +112,7 @@ class CallTree:
         self.gpu_top = Site()  # calls on a GPU are timed on another clock, so their sums are kept apart
         self.sites: list[Site] = []  # a caller comes before its callees
         self._called: set[Member] = set()
+        self._repeats: dict[tuple[Site, Site], Site] = {}  # by the outermost site and the original
         self._lock = threading.RLock()
 
     def site_for(self, module: Module, caller: Site, depths: dict[Site, int]) -> Site | None:
@@ -129,6 +132,21 @@ class CallTree:
             site.is_direct = torch_compat.only_runs_hooks(module)
             caller.callees[site.key] = site
         return site
+
+    def site_of_repeat(self, outermost: Site, owner: Site) -> Site:
+        """A checkpoint repeats a call during the backward pass of `owner`, with no parent on the stack.
+
+        Where the module alone does not tell who its parent was, the nearest caller of it around `owner` does.
+        """
+        member = outermost.member
+        original = next((site.sites[member] for site in _chain_up_from(owner) if member in site.sites), None)
+        if original is None or outermost.caller is None or _has_only_one_path(original):
+            return outermost
+        with self._lock:
+            if (repeat := self._repeats.get((outermost, original))) is None:
+                repeat = self._repeats[outermost, original] = self._new_site(member, outermost.caller)
+                repeat.original = original
+        return repeat
 
     def known_site(self, modules: list[Module]) -> Site | None:
         """The site of the last of `modules`, when each of them was called by the one before."""
@@ -150,11 +168,22 @@ class CallTree:
         return site
 
 
+def _chain_up_from(site: Site) -> Iterator[Site]:
+    """The site and its callers, as far as the outermost."""
+    while site.caller is not None:
+        yield site
+        site = site.caller
+
+
+def _has_only_one_path(site: Site) -> bool:
+    inner = (link for link in _chain_up_from(site) if link.outermost is not link)
+    return not site.outermost.original and all(link.steps and len(link.member.holders) == 1 for link in inner)
+
+
 def _reentered(member: Member, caller: Site, depths: dict[Site, int]) -> Site | None:
     """A module that is called from inside its own call keeps its site, so that recursion does not grow the tree."""
     chain = []
-    site = caller
-    while site.caller is not None:
+    for site in _chain_up_from(caller):
         chain.append(site)
         if site.member is member:
             for link in chain:
@@ -162,5 +191,4 @@ def _reentered(member: Member, caller: Site, depths: dict[Site, int]) -> Site | 
                     link.is_recursive = link.needs_care = True
                     depths[link] = 1
             return site
-        site = site.caller
     return None

@@ -46,7 +46,8 @@ class LayerTable:
 
         places: dict[Site, _Place] = {}
         for site in sites:
-            places[site] = place = self._place_of(site, places.get(site.caller) if site.caller else None)
+            caller = places.get(site.caller) if site.caller else None
+            places[site] = place = places[site.original] if site.original else self._place_of(site, caller)
             if site.calls:
                 place.sites.append(site)
         in_use = {place.model for place in places.values() if place.sites}

@@ -102,6 +102,7 @@ class LayerTracer(Listener):
                 thread.sheet = None
                 if thread.backward_pass is not None and thread.backward_pass.is_open:
                     thread.backward_pass.pause()
+                    site = self._site_if_repeated(thread, site)
                 if records_graph:
                     thread.first_node = self.owners.next_number()
                 if self._is_cuda_initialized():
@@ -120,12 +121,17 @@ class LayerTracer(Listener):
             self._phases.change(FORWARD, now)
         return site, now
 
+    def _site_if_repeated(self, thread: ThreadState, site: Site) -> Site:
+        backward_pass = thread.backward_pass
+        owner = backward_pass.paused_owner if backward_pass is not None and backward_pass.is_open else None
+        return site if owner is None else self.calls.site_of_repeat(site, owner)
+
     def _begin_if_on_gpu(
         self, thread: ThreadState, site: Site, module: Module, inputs: list[object], records_graph: bool
     ) -> tuple[Site, Mark | None]:
         if not self._gpu.runs_on_gpu(module, site.member, inputs):
             return site, None
-        site = self.calls.site_for(module, self.calls.gpu_top, thread.depths) or site
+        site = self._site_if_repeated(thread, self.calls.site_for(module, self.calls.gpu_top, thread.depths) or site)
         mark = self._timeline.mark_all()
         thread.sheet = self._gpu.open_forward(site, module, inputs, records_graph)
         self._gpu.enter(thread.sheet, site, module, inputs, mark)
@@ -202,7 +208,9 @@ class LayerTracer(Listener):
         models = {owner.outermost for _, _, owner in nodes if owner}
         is_on_gpu = any(model.caller is self.calls.gpu_top for model in models)
         sheet = self._gpu.open_backward(models) if is_on_gpu else None
-        this_pass = BackwardPass(self.now, sheet, self._note_backward_thread, self.failed)
+        makes_graph = call.args[3] if len(call.args) > 3 else call.kwargs.get("create_graph")
+        note_maker = self._note_maker if makes_graph else None
+        this_pass = BackwardPass(self.now, sheet, self._note_backward_thread, self.failed, note_maker)
         wanted = call.args[4] if len(call.args) > 4 else call.kwargs.get("inputs")  # autograd then skips some nodes
         this_pass.hook(nodes, runs_in_order=not wanted and not self.owners.has_labels)
         self._has_backward = True
@@ -224,6 +232,8 @@ class LayerTracer(Listener):
         def end() -> None:
             thread.backward_pass, thread.site, thread.sheet = pass_before, site_before, sheet_before
             this_pass.end()
+            if site_before.caller is not None:
+                self.owners.note(thread, site_before)
             site_before.children_s += self.now() - began_at
             mark = self._change_phases(thread, phases_before)
             if sheet is not None:
@@ -234,6 +244,9 @@ class LayerTracer(Listener):
                 outer.resume()
 
         return end
+
+    def _note_maker(self, owner: Site | None) -> None:
+        self.owners.note(self.local.thread, owner)
 
     def _note_backward_thread(self, backward_pass: BackwardPass) -> None:
         self.local.thread.backward_pass = backward_pass

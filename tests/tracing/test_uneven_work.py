@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import greenprof as gp
 from tests.support.basics import by_layer
@@ -271,3 +272,56 @@ def test_saved_bytes_are_the_largest_training_calls_whatever_ran_before():
             generator(batch(size)).sum().backward()
         critic.requires_grad_(True)(torch.ones(8, 4)).sum().backward()
     assert list(run.layers[run.layers.type == "Linear"].saved_bytes) == [8 * 4 * 4] * 2
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_repeats_a_shared_layer_under_the_parent_that_called_it(work, reentrant):
+    shared, helper = Timed(work, 1), Timed(work, 10)
+
+    class Block(Timed):
+        def forward(self, x):
+            return checkpoint(lambda x: helper(self.parts[0](x)).exp(), x, use_reentrant=reentrant)
+
+    model = nn.Sequential(Block(work, 0, shared), Block(work, 0, shared))
+    with gp.profile() as run:
+        model(batch()).sum().backward()
+    rows = run.layers[run.layers.type == "Timed"]
+    assert list(rows.layer) == ["0.parts.0", "0.<Timed>", "1.parts.0", "1.<Timed>"]
+    assert rows[["calls", "self_s", "backward_s"]].values.tolist() == [[2, 2, 2], [2, 20, 20]] * 2
+
+
+@pytest.mark.parametrize("inside_a_module", [False, True])
+def test_a_gradient_penaltys_second_derivative_is_its_layers(work, inside_a_module):
+    class SlowSecondDerivative(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return critic[0].spend(gradient * context.saved_tensors[0])
+
+    class Layer(Timed):
+        def forward(self, x):
+            return SlowSecondDerivative.apply(x)
+
+    class Penalty(Timed):
+        def forward(self, x):
+            return self.spend(torch.autograd.grad(self.parts[0](x).sum(), x, create_graph=True)[0])
+
+    critic = nn.Sequential(Layer(work, 10))
+    penalty = Penalty(work, 1, critic)
+    with gp.profile() as run:
+        (penalty if inside_a_module else penalty.forward)(batch()).sum().backward()
+    backward_s = run.layers.set_index("type").backward_s
+    assert (backward_s["Layer"], backward_s.sum()) == (10 + 20, 30 + 2 * inside_a_module)
+
+
+def test_a_wait_after_the_last_node_is_no_layers(work):
+    model, x = nn.Sequential(Timed(work, 1), Timed(work, 1)), batch()
+    engine = torch.autograd.Variable._execution_engine  # DistributedDataParallel waits for the other ranks this way
+    x.register_hook(lambda _: engine.queue_callback(lambda: work.sleep(100)))
+    with gp.profile() as run:
+        model(x).sum().backward()
+    assert (list(run.layers.backward_s), run.backward_s) == ([0, 2, 2], 104)
