@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -129,11 +128,12 @@ def module_call_known_to_dynamo() -> object:
     return getattr(sys.modules.get(_KEEPERS_OF_MODULE_CALL[0]), "unpatched_nn_module_call", None)
 
 
-def hide_from_dynamo(function: FunctionType) -> None:
+def hide_from_dynamo(function: Callable[..., object], *, with_callees: bool = False) -> None:
     """After a graph break our wrapper runs as plain Python, and dynamo would try to compile it."""
     frames = COMPILER_CALLBACK.owner()
     if hasattr(frames, "set_code_exec_strategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        actions = frames._FrameAction
+        strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if with_callees else actions.DEFAULT)
         frames.set_code_exec_strategy(function.__code__, strategy)
     elif hasattr(frames, "skip_code"):  # before torch 2.7
         frames.skip_code(function.__code__)

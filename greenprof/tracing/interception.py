@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from greenprof import torch_compat
 from greenprof.tracing.imports import ImportWatcher
@@ -81,7 +81,7 @@ def capture_check() -> Callable[[], bool]:
     def is_capturing() -> bool:
         return compiler_callback() is not None or compiler.get(flag, False) or jit_state() is not None
 
-    torch_compat.hide_from_dynamo(cast(FunctionType, is_capturing))
+    torch_compat.hide_from_dynamo(is_capturing)
     return is_capturing
 
 
@@ -138,7 +138,7 @@ class Interception:
 
     def _wrapped(self, listener: Listener, inner: ModuleCall) -> ModuleCall:
         wrapper = listener.wrap(inner)
-        torch_compat.hide_from_dynamo(cast(FunctionType, wrapper))
+        torch_compat.hide_from_dynamo(wrapper)
         self._wrappers[wrapper] = (listener, inner)
         return wrapper
 

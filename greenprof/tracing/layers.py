@@ -191,7 +191,7 @@ class LayerTracer(Listener):
         thread = self.local.thread
         if phase == "backward":
             return self._begin_backward(thread, cast(Arguments, subject))
-        if phase == "data" and not thread.is_home:  # another thread's wait holds nobody up
+        if phase == "data" and not thread.is_home and not thread.trains:  # a thread that prefetches holds nobody up
             return None
         before = thread.phases
         during = {"data": before | DATA, "optimizer": before | OPTIMIZER, "closure": before & ~OPTIMIZER}
@@ -213,7 +213,7 @@ class LayerTracer(Listener):
         this_pass = BackwardPass(self.now, sheet, self._note_backward_thread, self.failed, note_maker)
         wanted = call.args[4] if len(call.args) > 4 else call.kwargs.get("inputs")  # autograd then skips some nodes
         this_pass.hook(nodes, runs_in_order=not wanted and not self.owners.has_labels)
-        self._has_backward = True
+        self._has_backward = thread.trains = True
         self._slow_path_s += self.now() - began_at
 
         # Inside a forward pass, as for a gradient penalty, this counts as a child of the calling layer.

@@ -4,12 +4,18 @@ import contextlib
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import CodeType, ModuleType
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from greenprof import torch_compat
 from greenprof.tracing.tracebacks import hide_this_frame
+
+if TYPE_CHECKING:
+    from torch.utils.hooks import RemovableHandle
+
+_HOOK_KEY = -1  # torch counts up from 0
 
 Phase = Literal["backward", "data", "optimizer", "closure"]
 Ending = Callable[[], object]  # calling one twice does no harm
@@ -17,7 +23,7 @@ Announce = Callable[[Phase, object], Ending]
 
 
 class Arguments(NamedTuple):
-    """The subject of a backward pass or a wait for data: what torch's function was called with."""
+    """The subject of a backward pass, a wait for data or a closure: what the function was called with."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -25,7 +31,14 @@ class Arguments(NamedTuple):
 
 class _OpenSteps(threading.local):
     def __init__(self) -> None:
-        self.endings: list[Ending] = []
+        self.endings: dict[int, Ending] = {}  # by the `id` of the frame of torch's wrapper round the step
+
+    def end_those_that_raised(self) -> None:
+        """An exception that is kept also keeps its step's frame, but that frame is no longer on the stack."""
+        running = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
+        for frame_id, end in reversed(list(self.endings.items())):
+            if frame_id not in running:
+                end()
 
 
 class PhaseHooks:
@@ -45,8 +58,11 @@ class PhaseHooks:
         self._wrap(torch_compat.NEXT_BATCH, "data", undo)
         self._wrap(torch_compat.START_LOADER, "data", undo)
         optimizers = sys.modules["torch.optim.optimizer"]
-        undo.enter_context(optimizers.register_optimizer_step_pre_hook(self._step_begins))
-        undo.enter_context(optimizers.register_optimizer_step_post_hook(self._step_ends))
+        _keep_under_our_key(optimizers.register_optimizer_step_pre_hook(self._step_begins), undo)
+        _keep_under_our_key(optimizers.register_optimizer_step_post_hook(self._step_ends), undo)
+        for function in (PhaseHooks._step_begins, PhaseHooks._step_ends, _StepKeywords.__del__, _begin, _end):
+            torch_compat.hide_from_dynamo(function, with_callees=True)
+        torch_compat.hide_from_dynamo(_Closure.__call__)
 
     def remove(self) -> None:
         if self._undo is not None:
@@ -62,44 +78,65 @@ class PhaseHooks:
         def wrapper(*args: object, **kwargs: object) -> object:
             if is_compiling():
                 return original(*args, **kwargs)
-            end = announce(phase, Arguments(args, kwargs))
+            end = _begin(announce, phase, args, kwargs)
             try:
                 return original(*args, **kwargs)
             except BaseException as error:
                 hide_this_frame(error)
                 raise
             finally:
-                end()
+                _end(end)
 
         def put_back() -> None:
             if function.get() is wrapper:  # somebody may have wrapped ours in turn
                 setattr(function.owner(), function.name, original)
 
+        torch_compat.hide_from_dynamo(wrapper)
         undo.callback(put_back)
         setattr(function.owner(), function.name, wrapper)
 
     def _step_begins(self, optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         if self._is_compiling():
             return None
-        kwargs = watched = _StepKeywords(kwargs)
-        if callable(kwargs.get("closure")):
-            kwargs["closure"] = _Closure(kwargs["closure"], self._announce)
-        elif len(args) == 2 and callable(args[1]) and _takes_closure(optimizer):
-            args = (args[0], _Closure(args[1], self._announce))
-        endings, end = self._steps.endings, self._announce("optimizer", None)
+        endings, frame_id = self._steps.endings, id(sys._getframe(1))
+        if endings:
+            self._steps.end_those_that_raised()
 
         def end_step() -> None:
-            if end_step in endings:
-                endings.remove(end_step)
+            if endings.get(frame_id) is end_step:
+                del endings[frame_id]
                 end()
 
-        endings.append(end_step)
+        kwargs = watched = _StepKeywords(kwargs)
+        if callable(kwargs.get("closure")):
+            kwargs["closure"] = _Closure(kwargs["closure"], self._announce, end_step)
+        elif len(args) == 2 and callable(args[1]) and _takes_closure(optimizer):
+            args = (args[0], _Closure(args[1], self._announce, end_step))
+        end = self._announce("optimizer", None)
+        endings[frame_id] = end_step
         watched.step_code, watched.end_step = sys._getframe(1).f_code, end_step
         return args, kwargs
 
     def _step_ends(self, *_: object) -> None:
         if not self._is_compiling() and self._steps.endings:
-            self._steps.endings[-1]()
+            next(reversed(self._steps.endings.values()))()
+
+
+def _keep_under_our_key(handle: "RemovableHandle", undo: contextlib.ExitStack) -> None:
+    """Compiled code depends on the hooks' keys, so a new key for each profile would compile a step again each time."""
+    hooks = handle.hooks_dict_ref()
+    assert hooks is not None
+    hooks[_HOOK_KEY] = hooks.pop(handle.id)
+    undo.callback(hooks.pop, _HOOK_KEY, None)
+
+
+def _begin(announce: Announce, phase: Phase, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending:
+    """This and `_end` are where dynamo is told to leave our work alone, while it still compiles the user's."""
+    return announce(phase, Arguments(args, kwargs))
+
+
+def _end(end: Ending) -> None:
+    end()
 
 
 def _takes_closure(optimizer: Any) -> bool:
@@ -127,18 +164,20 @@ class _StepKeywords(dict[str, Any]):
 class _Closure:
     """Stands in for the function that `optimizer.step(closure)` calls, whose work is not the optimizer's."""
 
-    def __init__(self, closure: Callable[..., object], announce: Announce) -> None:
-        self.__wrapped__, self._announce = closure, announce
+    def __init__(self, closure: Callable[..., object], announce: Announce, end_step: Ending) -> None:
+        self.__wrapped__, self._announce, self._end_step = closure, announce, end_step
 
     def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        end = self._announce("closure", None)
+        end = _begin(self._announce, "closure", args, kwargs)
         try:
             return self.__wrapped__(*args, **kwargs)
         except BaseException as error:
+            _end(end)
+            _end(self._end_step)  # the error ends the step too
             hide_this_frame(error)
             raise
         finally:
-            end()
+            _end(end)

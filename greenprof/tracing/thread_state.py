@@ -14,10 +14,12 @@ _numbers = itertools.count()
 class ThreadState:
     """Where one thread is."""
 
-    __slots__ = "backward_pass depths first_node has_new_output is_home number numbers owners phases sheet site".split()  # noqa: SIM905
+    __slots__ = """backward_pass depths first_node has_new_output is_home number numbers owners phases sheet site
+    trains""".split()  # noqa: SIM905
 
     def __init__(self, top: Site, *, is_home: bool) -> None:
         self.is_home = is_home  # whether it is the thread that began the profile
+        self.trains = False  # whether it has run a backward pass
         self.number = next(_numbers)  # the system reuses the ids of threads that have ended
         self.site = top
         self.phases = 0

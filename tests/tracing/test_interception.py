@@ -164,6 +164,28 @@ def test_export_and_compile_make_the_graphs_that_they_make_unprofiled():
     assert len(set(printed.splitlines())) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_training_step_is_not_compiled_again_for_each_profile():
+    model, compiled = nn.Linear(4, 4), []
+    optimizer = torch.optim.SGD(model.parameters())
+
+    @torch.compile(backend="eager")
+    def step(x):
+        model(x).sum().backward()
+        optimizer.step()
+
+    with torch._dynamo.convert_frame.register_bytecode_hook(lambda code, _: compiled.append(code.co_filename)):
+        counts = []
+        for _ in range(3):
+            with gp.profile():
+                step(batch())
+            counts.append(len(compiled))
+    torch._dynamo.reset()
+    assert counts[0] == counts[-1] > 0
+    assert not [name for name in compiled if name.startswith(str(ROOT / "greenprof"))]
+
+
 def test_a_missing_private_name_costs_one_figure_and_says_which(work, monkeypatch):
     monkeypatch.delattr(torch.autograd, "_get_sequence_nr")
     with gp.profile() as run:

@@ -325,3 +325,35 @@ def test_a_wait_after_the_last_node_is_no_layers(work):
     with gp.profile() as run:
         model(x).sum().backward()
     assert (list(run.layers.backward_s), run.backward_s) == ([0, 2, 2], 104)
+
+
+def test_a_thread_that_trains_waits_for_its_data(work):
+    model = Timed(work, 1)
+
+    def train():
+        model(batch()).sum().backward()
+        for x in torch.utils.data.DataLoader(range(3), collate_fn=lambda _: work.sleep(10) or batch()):
+            model(x).sum().backward()
+
+    with gp.profile() as run:
+        (thread := threading.Thread(target=train)).start()
+        thread.join()
+    assert (run.data_s, run.other_s) == (30, 0)
+
+
+def test_an_error_that_is_kept_does_not_keep_its_step_open(work):
+    errors = []
+
+    def attempt(step):
+        try:
+            step()
+        except (ValueError, ZeroDivisionError) as error:
+            errors.append(error)
+
+    with gp.profile() as run:
+        attempt(lambda: Stepper(work).step(lambda: 1 / 0))
+        work.sleep(100)
+        attempt(Stepper(work, ValueError()).step)
+        Stepper(work).step()
+        work.sleep(100)
+    assert (len(errors), run.optimizer_s, run.other_s) == (2, 1 + 1 + 2, 200)
