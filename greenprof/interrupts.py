@@ -18,7 +18,7 @@ class HeldInterrupts:
 
     def __init__(self) -> None:
         self._handlers: dict[int, Handler] = {}
-        self._held: tuple[int, float] | None = None
+        self._held: dict[int, float] = {}  # when each signal first came
         self._is_holding = False
 
     def __enter__(self) -> None:
@@ -41,8 +41,16 @@ class HeldInterrupts:
         except BaseException:  # an interrupt came as soon as its own handler was back
             self._put_handlers_back()
             raise
+        self._deliver(None)
+
+    def _deliver(self, frame: FrameType | None) -> None:
+        """Each held signal reaches its handler, even if an earlier one's handler raises."""
         if self._held:
-            self._handlers[self._held[0]](self._held[0], None)
+            del self._held[number := next(iter(self._held))]
+            try:
+                self._handlers[number](number, frame)
+            finally:
+                self._deliver(frame)
 
     def _put_handlers_back(self) -> None:
         self._is_holding = False
@@ -51,8 +59,7 @@ class HeldInterrupts:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
-        self._held = self._held or (number, now)
-        if not self._is_holding or now - self._held[1] > _PATIENCE_S:
-            self._held = None
+        self._held.setdefault(number, now)
+        if not self._is_holding or now - min(self._held.values()) > _PATIENCE_S:
             self._put_handlers_back()
-            self._handlers[number](number, frame)
+            self._deliver(frame)

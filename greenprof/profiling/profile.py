@@ -61,6 +61,10 @@ class Profiler:
         self._next = threading.local()
         self._entered_by_hand: list[_Entry] = []
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """A copy has the settings, and none of the open entries."""
+        return Profiler, (self._name, self._options, self._source)
+
     def __enter__(self) -> Run:
         caller = sys._getframe(1)
         if caller.f_globals is globals() and caller.f_code.co_name == "__aenter__":
@@ -149,21 +153,26 @@ class Profiler:
                 raise
 
         async def async_generator(*args: Any, **kwargs: Any) -> Any:
-            with block():
-                source = function(*args, **kwargs)
-                step = source.asend(None)
-                while True:
-                    try:
-                        item = await step
-                    except StopAsyncIteration:
-                        return
-                    try:
-                        step = source.asend((yield item))
-                    except GeneratorExit:
-                        await source.aclose()
-                        raise
-                    except BaseException as thrown:
-                        step = source.athrow(thrown)
+            try:
+                with block():
+                    source = function(*args, **kwargs)
+                    step = source.asend(None)
+                    while True:
+                        try:
+                            item = await step
+                        except StopAsyncIteration:
+                            return
+                        try:
+                            step = source.asend((yield item))
+                        except GeneratorExit:
+                            await source.aclose()
+                            raise
+                        except BaseException as thrown:
+                            hide_this_frame(thrown)
+                            step = source.athrow(thrown)
+            except BaseException as error:
+                hide_this_frame(error)
+                raise
 
         wrappers: list[tuple[Callable[[Any], bool], Callable[..., Any]]] = [
             (inspect.iscoroutinefunction, coroutine),

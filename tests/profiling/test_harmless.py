@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import copy
+import pickle
 import signal
 import subprocess
 import sys
 import textwrap
 import threading
 import time
+import traceback
 
 import pytest
 import torch
@@ -154,3 +157,37 @@ def test_a_benchmark_puts_back_a_buffer_that_changes_in_place():
 
     gp.benchmark(counter := Counter(), torch.ones(1), iterations=3, energy=False)
     assert counter.calls == 7
+
+
+@pytest.mark.skipif(threading.current_thread() is not threading.main_thread(), reason="signals need the main thread")
+def test_two_different_signals_are_both_delivered():
+    seen = []
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: seen.append(number))
+    try:
+        with pytest.raises(KeyboardInterrupt), interrupts.HeldInterrupts():
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    assert seen == [signal.SIGTERM]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda block: pickle.loads(pickle.dumps(block))])
+def test_a_profiler_can_be_copied_with_the_object_that_holds_it(duplicate):
+    with duplicate(gp.profile("kept", items=3)) as run:
+        pass
+    assert (run.name, run.items) == ("kept", 3)
+
+
+def test_an_async_generators_traceback_has_none_of_our_frames():
+    @gp.profile
+    async def tokens():
+        yield 1
+        raise ValueError
+
+    async def read():
+        with pytest.raises(ValueError) as caught:
+            [token async for token in tokens()]
+        return {frame.filename for frame in traceback.extract_tb(caught.tb)}
+
+    assert asyncio.run(read()) == {__file__}
