@@ -1,10 +1,12 @@
-"""A progress bar that appears only once work has gone on for a while."""
+"""A progress bar that appears only once work has gone on for a while, and leaves nothing behind."""
 
 import contextlib
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
+from html import escape
 from typing import Any
 
 SHOW_AFTER_S, UPDATE_EVERY_S = 1.5, 0.25
@@ -13,37 +15,76 @@ Report = Callable[[float, str], None]  # the share that is done, and what is und
 _outermost = threading.Lock()
 
 
-def _has_audience() -> bool:
+class _NotebookBar:
+    """An output that is emptied at the end. A widget's first text would stay in the saved notebook."""
+
+    def __init__(self, title: str, shell: Any) -> None:
+        self._title, self._publisher = title, shell.display_pub
+        self._id, self._is_shown = uuid.uuid4().hex, False
+        self._started_at = time.perf_counter()
+
+    def draw(self, share: float, step: str) -> None:
+        minutes, seconds = divmod(int(time.perf_counter() - self._started_at), 60)
+        status = f"{minutes:02}:{seconds:02}, {step}".removesuffix(", ")
+        bar = f'<progress value="{share:.3f}" style="width:min(300px,40%);vertical-align:middle"></progress>'
+        markup = f'<div class="tex2jax_ignore mathjax_ignore">{escape(self._title)} {bar} {escape(status)}</div>'
+        self._publish({"text/html": markup, "text/plain": f"{self._title} {share:.0%} {status}"})
+
+    def close(self) -> None:
+        if self._is_shown:
+            self._publish({})
+
+    def _publish(self, data: dict[str, str]) -> None:
+        is_update, self._is_shown = self._is_shown, True
+        self._publisher.publish(data, transient={"display_id": self._id}, update=is_update)
+
+
+class _TerminalBar:
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._bar: Any = None
+
+    def draw(self, share: float, step: str) -> None:
+        with contextlib.suppress(ImportError):
+            if self._bar is None:
+                from tqdm import tqdm
+
+                without_thread = type("Bar", (tqdm,), {"monitor_interval": 0})
+                layout = "{desc} {bar} {elapsed}{postfix}"
+                self._bar = without_thread(total=1.0, desc=self._title, leave=False, bar_format=layout)
+            self._bar.n = share
+            self._bar.set_postfix_str(step)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _bar_for_the_audience(title: str) -> _NotebookBar | _TerminalBar | None:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return getattr(shell, "kernel", None) is not None or bool(sys.stderr and sys.stderr.isatty())
+    if getattr(shell, "kernel", None) is not None:
+        return _NotebookBar(title, shell)
+    return _TerminalBar(title) if sys.stderr and sys.stderr.isatty() else None
 
 
 @contextlib.contextmanager
 def progress(title: str) -> Iterator[Report]:
-    if not _has_audience() or not _outermost.acquire(blocking=False):
+    bar = _bar_for_the_audience(title)
+    if bar is None or not _outermost.acquire(blocking=False):
         yield lambda share, step: None
         return
-    bar: Any = None  # its class is made below
+    shown_step: str | None = None
     next_at = time.perf_counter() + SHOW_AFTER_S
 
     def report(share: float, step: str) -> None:
-        nonlocal bar, next_at
-        if time.perf_counter() < next_at and (bar is None or bar.postfix == step):
+        nonlocal shown_step, next_at
+        if time.perf_counter() < next_at and shown_step in (None, step):
             return
-        with contextlib.suppress(ImportError):
-            if bar is None:
-                from tqdm.auto import tqdm
-
-                without_thread = type("Bar", (tqdm,), {"monitor_interval": 0})
-                bar = without_thread(total=1.0, desc=title, leave=False, bar_format="{desc} {bar} {elapsed}{postfix}")
-            bar.n = min(1.0, share)
-            bar.set_postfix_str(step)
-        next_at = time.perf_counter() + UPDATE_EVERY_S
+        bar.draw(min(1.0, share), step)
+        shown_step, next_at = step, time.perf_counter() + UPDATE_EVERY_S
 
     try:
         yield report
     finally:
         _outermost.release()
-        if bar is not None:
-            bar.n = bar.total  # a notebook keeps a bar that was left unfinished
-            bar.close()
+        bar.close()

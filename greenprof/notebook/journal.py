@@ -1,97 +1,100 @@
-"""Which cell made which result, for `%greenprof` and `%greenreport`."""
+"""The cells that this kernel has run, and the results that each made, for `%greenprof` and `%greenreport`."""
 
-import os
+import time
 import weakref
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from greenprof.files import write_atomically
-from greenprof.results import embedding as packing
-from greenprof.results.frames import PlainRow as Row
+import psutil
+
+from greenprof.notebook.cell_costs import CellCost, cost_of
 from greenprof.results.history import runs
-from greenprof.views import report
-from greenprof.views.page import Grid, known_columns
+from greenprof.results.result import Result
 
-_COSTS = ("wall_s", "cpu_s", "peak_rss_delta_bytes", "energy_j")
-_MOST_CELLS = 5000
+_MOST_CELLS, _MOST_EDITS = 5000, 20
 
 
-@dataclass(frozen=True)
-class _Origin:
-    cell_id: str | None
+@dataclass(eq=False)
+class Execution:
+    """One run of one cell. Its times are by the calendar, so that they compare with a file's."""
+
+    cell_id: str | None  # not every front end sends one
     source: str
-    number: int | None
+    started_at: float
+    ended_at: float | None = None
+    number: int | None = None
+    earlier_sources: tuple[str, ...] = ()  # what ran under the same id before, latest first
 
 
 class Journal:
-    def __init__(self) -> None:
-        self._origins: weakref.WeakKeyDictionary[Any, _Origin | None] = weakref.WeakKeyDictionary(dict.fromkeys(runs()))
-        self._costs: dict[Any, Row] = {}
+    def __init__(self, history: list[str]) -> None:
+        """IPython's `history` has the cells from before greenprof was loaded."""
+        born_at = psutil.Process().create_time()
+        self._executions: dict[object, Execution] = {
+            number: Execution(None, source, born_at, born_at, number)
+            for number, source in enumerate(history)
+            if source.strip()
+        }
+        self._running: Execution | None = None
+        self._makers: weakref.WeakKeyDictionary[Result, Execution | None] = weakref.WeakKeyDictionary()
+        self._costs: dict[object, CellCost] = {}
+        self._claim_new_results()
 
-    def cell_ended(self, outcome: Any) -> None:
-        origin = _Origin(getattr(outcome.info, "cell_id", None), outcome.info.raw_cell, outcome.execution_count)
-        new = [result for result in runs() if result not in self._origins]
-        self._origins.update(dict.fromkeys(new, origin))
-        if whole := max((one for one in new if one.kind == "run"), key=lambda run: run.wall_s, default=None):
-            lines = [line.strip() for line in origin.source.splitlines() if line.strip() and not line.startswith("%%")]
-            row = {"cell": f"[{origin.number}]", "code": (lines or [""])[0][:48]} | {
-                t: getattr(whole, t) for t in _COSTS
-            }
-            self._costs[origin.cell_id or object()] = row  # a cell that is run again keeps one row
-            if len(self._costs) > _MOST_CELLS:
-                del self._costs[next(iter(self._costs))]
+    def cell_began(self, info: Any) -> None:
+        self._running = None
+        self._claim_new_results()  # a thread or a widget made these, between cells
+        self._open(info, time.time())
 
-    def costs(self) -> Grid | None:
-        total_s = sum(row["wall_s"] for row in self._costs.values())
-        rows = [row | {"share": row["wall_s"] / total_s} for row in self._costs.values()]
-        columns = known_columns(["cell", "code", "wall_s", "share", *_COSTS[1:]], rows)
-        return Grid("Cost by cell", columns, rows) if rows else None
+    def cell_ended(self, info: Any, number: int | None, error: BaseException | None, *, is_profiled: bool) -> None:
+        """`is_profiled` says that one run covers the whole cell."""
+        if self._running is None and info is None:
+            return
+        execution = self._running or self._adopt(info)
+        execution.number, execution.ended_at = number, time.time()
+        made = self.results_of(execution)
+        self._running = None
+        if cost := cost_of(number, execution.source, made, error, is_profiled_whole=is_profiled):
+            _keep(self._costs, execution.cell_id or execution, cost)
 
-    def write_report(self, notebook: Path | None, target: Path) -> list[str]:
-        """The saved notebook, with the results that it does not hold yet. Gives what the user should know."""
-        from greenprof.notebook import report_html as export
+    def executions(self) -> list[Execution]:
+        """Oldest first. A cell with an id is here once, with its latest run."""
+        return sorted(self._executions.values(), key=lambda execution: execution.started_at)
 
-        if notebook is None:
-            note = (
-                "The notebook's file was not found, so this holds only the kernel's results. Name it with --notebook."
-            )
-            write_atomically(target, report.of_results("greenprof report", runs(), [note]))
-            return [note]
-        saved = export.read(notebook)
-        held = {packing.fingerprint(result) for cell in saved.cells for result in export.results_in(cell)}
-        latest = {origin.cell_id: origin for result in runs() if (origin := self._origins.get(result))}
-        missing: dict[_Origin | None, list[Any]] = {}
-        for result in runs():
-            origin = self._origins.get(result)
-            is_superseded = origin is not None and origin.cell_id is not None and latest[origin.cell_id] is not origin
-            if packing.fingerprint(result) not in held and not is_superseded:
-                missing.setdefault(origin, []).append(result)
-        for origin, results in missing.items():
-            _add(saved, origin, results)
-        count = sum(map(len, missing.values()))
-        notes = [f"Results that the saved notebook does not hold come from the kernel: {count}."] * bool(count)
-        write_atomically(target, export.render(saved, notebook.stem, notebook.parent, notes))
-        return notes
+    def results_of(self, execution: Execution | None) -> list[Result]:
+        """Those that `runs()` still has. `None` gives the results that no cell is known to have made."""
+        self._claim_new_results()
+        return [result for result in runs() if self._makers.get(result) is execution]
 
+    def results(self) -> list[Result]:
+        """Without those of a cell that has been run again since."""
+        self._claim_new_results()
+        latest = {None, *self._executions.values()}
+        return [result for result in runs() if self._makers.get(result) in latest]
 
-def _add(notebook: Any, origin: _Origin | None, results: list[Any]) -> None:
-    from nbformat import v4
+    def costs(self) -> list[CellCost]:
+        return list(self._costs.values())
 
-    cell = next((c for c in notebook.cells if origin and origin.cell_id and c.get("id") == origin.cell_id), None)
-    if cell is None or cell.cell_type != "code":
-        notebook.cells.append(cell := v4.new_code_cell())
-    if origin and (cell.source, cell.execution_count) != (origin.source, origin.number):
-        cell.source, cell.outputs = origin.source, []  # what was saved is from an earlier run of the cell
-    cell.outputs += [v4.new_output("display_data", {packing.MIME: packing.pack(result)}) for result in results]
+    def _open(self, info: Any, started_at: float) -> Execution:
+        self._running = execution = Execution(getattr(info, "cell_id", None), info.raw_cell, started_at)
+        if previous := self._executions.get(execution.cell_id):
+            execution.earlier_sources = tuple(dict.fromkeys([previous.source, *previous.earlier_sources]))[:_MOST_EDITS]
+        _keep(self._executions, execution.cell_id or execution, execution)
+        return execution
+
+    def _adopt(self, info: Any) -> Execution:
+        """The cell that loaded greenprof began unseen, so it is known only from IPython's history, without its id."""
+        key, last = next(reversed(self._executions.items()), (None, None))
+        if last is None or last.source.strip() != info.raw_cell.strip():
+            return self._open(info, time.time())
+        del self._executions[key]
+        return self._open(info, last.started_at)
+
+    def _claim_new_results(self) -> None:
+        new = [result for result in runs() if result not in self._makers]
+        self._makers.update(dict.fromkeys(new, self._running))
 
 
-def notebook_path(shell: Any) -> Path | None:
-    """Front ends name it in different places, and none follows a rename."""
-    names = [
-        shell.user_ns.get("__vsc_ipynb_file__"),
-        shell.user_ns.get("__session__"),
-        os.environ.get("JPY_SESSION_NAME"),
-    ]
-    paths = (path for name in names if isinstance(name, str) for path in (Path(name), Path(Path(name).name)))
-    return next((path for path in paths if path.suffix == ".ipynb" and path.is_file()), None)
+def _keep(entries: dict[object, Any], key: object, entry: object) -> None:
+    entries[key] = entry
+    if len(entries) > _MOST_CELLS:
+        del entries[next(iter(entries))]

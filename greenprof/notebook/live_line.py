@@ -14,8 +14,11 @@ class LiveLine:
 
     def __init__(self, shell: Any) -> None:
         self._publisher = shell.display_pub  # taken now: a stacked %%capture is about to replace it
-        self._id: str | None = None
+        self._id = uuid.uuid4().hex
+        self._is_shown = False
         self._next_update_s = SHOW_AFTER_S
+        # Its place is taken before the cell prints. An output that came later would split a line that is being redrawn.
+        self._publish({}, update=False)
 
     def update(self, progress: Progress) -> None:
         if progress.elapsed_s < self._next_update_s:
@@ -23,12 +26,12 @@ class LiveLine:
         self._next_update_s = progress.elapsed_s + UPDATE_EVERY_S
         line = f"Profiling: {quantity(progress.elapsed_s, 's')} · memory {quantity(progress.rss_bytes, 'B')}"
         line += " · power not measured" if progress.power_w is None else f" · {quantity(progress.power_w, 'W')}"
+        self._is_shown = True
         self._publish({"text/plain": line})
 
     def clear(self) -> None:
-        if self._id:
+        if self._is_shown:
             self._publish({})
 
-    def _publish(self, data: dict[str, str]) -> None:
-        is_update, self._id = self._id is not None, self._id or uuid.uuid4().hex
-        self._publisher.publish(data, transient={"display_id": self._id}, update=is_update)
+    def _publish(self, data: dict[str, str], *, update: bool = True) -> None:
+        self._publisher.publish(data, transient={"display_id": self._id}, update=update)

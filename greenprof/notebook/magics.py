@@ -5,7 +5,6 @@ import contextlib
 import re
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -13,8 +12,8 @@ from IPython.core.magic import needs_local_scope, no_var_expand
 
 from greenprof.errors import GreenprofError
 from greenprof.interrupts import HeldInterrupts
-from greenprof.notebook import flags
-from greenprof.notebook.journal import Journal, notebook_path
+from greenprof.notebook import cell_costs, flags
+from greenprof.notebook.journal import Journal
 from greenprof.notebook.live_line import LiveLine
 from greenprof.notebook.rewriting import StopAfterBody, restore_header, rewrite_header
 from greenprof.profiling.recording import Recording
@@ -22,6 +21,9 @@ from greenprof.results.result import is_finished
 from greenprof.tracing.source import Source
 from greenprof.tracing.tracebacks import hide_this_frame
 from greenprof.views import display
+
+# A cell that has its own header, or that steers or reports the profiling. `%greenprofile` on a line is neither.
+_NOT_PROFILED_UNASKED = re.compile(r"^\s*(%%greenprofile|%greenprof|%greenreport)\b", re.MULTILINE)
 
 
 @dataclass(eq=False)
@@ -40,12 +42,15 @@ class CellProfiler:
         self._shell = shell
         self._open: list[_OpenProfile] = []
         self._depth = 0  # %%capture and its like run a cell within the cell
-        self._journal = Journal()
-        self._profiles_every_cell = self._is_due = False
-        self.undo = contextlib.ExitStack()
+        self._journal = Journal(shell.history_manager.input_hist_raw)
+        self._profiles_every_cell = self._is_due = self._covers_the_cell = False
+        self._late_interrupt: KeyboardInterrupt | None = None
+        self._undo = contextlib.ExitStack()
+        self._detached_in: int | None = None
 
     def attach(self) -> None:
-        shell, undo = self._shell, self.undo
+        shell, undo = self._shell, self._undo
+        self._detached_in = None
         for registry, item in [
             (shell.input_transformers_cleanup, rewrite_header),
             (shell.ast_transformers, StopAfterBody(shell, self._takes_next_cell)),
@@ -63,11 +68,21 @@ class CellProfiler:
             undo.callback(shell.magics_manager.magics["line"].pop, name, None)
         undo.callback(self._finish_down_to, 0, None)
 
+    def detach(self) -> None:
+        if self._detached_in is None:
+            self._detached_in = self._shell.execution_count
+        self._undo.close()
+
+    @property
+    def is_being_reloaded(self) -> bool:
+        return bool(self._detached_in == self._shell.execution_count)
+
     def start(self, line: str | None = None) -> None:
         """Without a header's `line`, this is `%greenprof on` at work."""
         filename = sys._getframe(1).f_code.co_filename
         given = flags.parse(line or "")
         restore_header(filename, line or "")
+        self._covers_the_cell = True
         self._begin(given, Source.of_file(filename, 1 if line is None else 2), is_brief=line is None)
 
     def _begin(self, given: flags.Flags, source: Source, *, is_brief: bool = False) -> None:
@@ -109,6 +124,7 @@ class CellProfiler:
         # A cell comes this way only when it is not rewritten: under another magic, or from run_cell_magic.
         line, source = flags.split_statement(line) if cell is None else (line, cell)
         steps = self._compile(source)
+        self._covers_the_cell |= cell is not None
         given, already_open, value = flags.parse(line), len(self._open), None
         try:
             self._begin(given, Source.of_file(steps[0].co_filename))
@@ -129,24 +145,23 @@ class CellProfiler:
             raise UsageError(f"%greenprof takes on, off or nothing, not {word!r}.")
         if word:
             self._profiles_every_cell = word == "on"
-        elif table := self._journal.costs():
-            display.show_table(table)
+        elif costs := self._journal.costs():
+            display.show_table(cell_costs.table(costs))
         else:
             print("No cell has been profiled yet. Use %greenprof on, or %%greenprofile.")
 
     def greenreport(self, line: str) -> None:
-        """Write this notebook as one HTML file, with results newer than the last save too.
+        """Write this notebook as one HTML file, with results newer than the last save too. Save it first.
 
         %greenreport [FILE.html] [--notebook PATH]
         """
+        from greenprof.notebook import kernel_report  # it imports nbconvert, which is slow
+
         target, notebook = flags.parse_report(line)
-        notebook = notebook or notebook_path(self._shell)
-        target = target or (notebook.with_suffix(".html") if notebook else Path("report.html"))
         try:
-            notes = self._journal.write_report(notebook, target)
+            print(kernel_report.write(self._shell, self._journal, notebook, target))
         except GreenprofError as error:
             raise UsageError(str(error)) from None
-        print(f"Wrote {target}.", *notes)
 
     def _takes_next_cell(self) -> bool:
         is_due, self._is_due = self._is_due, False
@@ -177,21 +192,42 @@ class CellProfiler:
 
     def _before_cell(self, info: Any) -> None:
         self._depth += 1
-        is_ours = re.search(r"^\s*%+green(prof|report)", info.raw_cell, re.MULTILINE)
-        self._is_due = self._profiles_every_cell and self._depth == 1 and not is_ours
+        is_outermost = self._depth == 1
+        self._is_due = self._profiles_every_cell and is_outermost and not _NOT_PROFILED_UNASKED.search(info.raw_cell)
+        if is_outermost:
+            self._covers_the_cell = False
+            self._journal.cell_began(info)
 
     def _after_cell(self, result: Any) -> None:
         # A blank cell has no pre_run_cell. A cancelled `await` has no result.
         if result is not None and not result.info.raw_cell.strip():
             return
         depth, self._depth = self._depth, max(0, self._depth - 1)
-        self._finish_down_to(depth, KeyboardInterrupt() if result is None else result.error_in_exec)
-        if result is not None and not self._depth:
-            self._journal.cell_ended(result)
+        error = KeyboardInterrupt() if result is None else result.error_in_exec
+        try:
+            self._finish_down_to(depth, error)
+        except KeyboardInterrupt as interrupt:  # IPython would print it as our failure, and go on to the next cell
+            self._late_interrupt = interrupt.with_traceback(None)
+        if not self._depth:
+            self._end_outermost_cell(result, error)
+
+    def _end_outermost_cell(self, result: Any, error: BaseException | None) -> None:
+        interrupt, self._late_interrupt = self._late_interrupt, None
+        if result is None:
+            info, number = None, len(self._shell.history_manager.input_hist_raw) - 1
+        else:
+            info, number = result.info, result.execution_count
+            if interrupt and result.success:
+                result.error_in_exec = interrupt  # the kernel reads this for its reply, and so Run All stops
+                self._shell.showtraceback((KeyboardInterrupt, interrupt, None), exception_only=True)
+        self._journal.cell_ended(info, number, error, is_profiled=self._covers_the_cell)
 
     def _finish_down_to(self, depth: int, error: BaseException | None) -> None:
-        while self._open and self._open[-1].depth >= depth:
-            self._finish(error)
+        if self._open and self._open[-1].depth >= depth:
+            try:
+                self._finish(error)
+            finally:  # an interrupt while one run is drawn must not leave the next one open
+                self._finish_down_to(depth, error)
 
     def _finish(self, error: BaseException | None) -> None:
         profile = self._open[-1]
@@ -227,10 +263,12 @@ def _remove_if_there(registry: list[Any], item: Any) -> None:
 
 def install(shell: Any) -> None:
     uninstall(shell)
-    shell._greenprof = CellProfiler(shell)
+    # After %reload_ext, `%greenprof on` still holds, and so do the costs so far.
+    if not (hasattr(shell, "_greenprof") and shell._greenprof.is_being_reloaded):
+        shell._greenprof = CellProfiler(shell)
     shell._greenprof.attach()
 
 
 def uninstall(shell: Any) -> None:
     if profiler := getattr(shell, "_greenprof", None):
-        profiler.undo.close()
+        profiler.detach()

@@ -49,11 +49,13 @@ def report(
 
 
 def _of_notebook(source: Path, target: Path, title: str | None, execute: bool, profile_all: bool) -> Path:
-    from greenprof.notebook import report_html as export
+    from greenprof.notebook import notebook_file, report_html
 
-    notebook = export.read(source)
-    failure = export.execute(notebook, source.parent, profile_all=profile_all) if execute else None
-    write_atomically(target, export.render(notebook, title or source.stem, source.parent, [failure] if failure else []))
+    notebook = notebook_file.read(source)
+    failure = notebook_file.execute(notebook, source.parent, profile_all=profile_all) if execute else None
+    write_atomically(
+        target, report_html.render(notebook, title or source.stem, source.parent, [failure] if failure else [])
+    )
     if failure:
         raise GreenprofError(f"{failure} The report up to there is in {target}.")
     return target

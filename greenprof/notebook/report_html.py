@@ -1,95 +1,111 @@
-"""A notebook as a report, through nbconvert."""
+"""A notebook as a report: its cells in order, under a summary of the results that they hold."""
 
-import copy
-import json
+import contextlib
 import warnings
 from collections.abc import Sequence
+from html import escape
 from pathlib import Path
 from typing import Any
 
-import nbformat
-from nbconvert import HTMLExporter
+from nbconvert.filters import Highlight2HTML
+from nbconvert.preprocessors import HighlightMagicsPreprocessor
 from pygments.formatters import HtmlFormatter
 
-from greenprof.errors import FileError, GreenprofError, describe, require
-from greenprof.files import decoded, read_bytes
-from greenprof.notebook import report_outputs as outputs
+from greenprof.errors import FileError, describe
+from greenprof.notebook.static_html import streams
+from greenprof.notebook.static_html.outputs import Renderer
+from greenprof.notebook.static_html.placeholders import placeholder
 from greenprof.results import embedding as packing
+from greenprof.results.nesting import outermost
+from greenprof.results.run import Run
 from greenprof.views import html, report
 from greenprof.views.page import Note
 
 
-def read(path: Path) -> Any:
-    try:
-        text = decoded(read_bytes(path))
-        with warnings.catch_warnings(action="ignore"):
-            notebook = nbformat.convert(nbformat.reader.reads(text), 4)
-            nbformat.validate(nbformat.validator.normalize(notebook)[1], relax_add_props=True)
-    except GreenprofError:
-        raise
-    except Exception as error:
-        cause = "it is not valid JSON" if isinstance(error.__cause__, json.JSONDecodeError) else describe(error)
-        raise FileError(f"{path} is not a notebook, or is damaged: {cause}.") from error
-    return notebook
-
-
-def execute(notebook: Any, folder: Path, *, profile_all: bool) -> str | None:
-    """Run the notebook in memory. Gives why it stopped, if it did."""
-    nbclient = require("nbclient", "nbclient")
-    from jupyter_client.kernelspec import find_kernel_specs
-
-    for cell in notebook.cells:
-        if cell.cell_type == "code":
-            cell.outputs, cell.execution_count = [], None
-    name = notebook.metadata.get("kernelspec", {}).get("name")
-    lines = ["%load_ext greenprof", "%greenprof on"] * profile_all
-    client = nbclient.NotebookClient(
-        notebook,
-        kernel_name=name if name in find_kernel_specs() else "python3",
-        extra_arguments=[f"--IPKernelApp.exec_lines={line}" for line in lines],
-        store_widget_state=False,
-        timeout=None,
-    )
-    try:
-        client.execute(cwd=str(folder))
-    except (nbclient.exceptions.CellExecutionError, nbclient.exceptions.DeadKernelError) as error:
-        number = max((cell.get("execution_count") or 0 for cell in notebook.cells), default=0)
-        cause = f"{error.ename}: {error.evalue}" if hasattr(error, "ename") else "the kernel died"
-        return f"The notebook stopped at cell {number} ({cause.splitlines()[0][:200]})."
-    return None
-
-
 def results_in(cell: Any) -> list[Any]:
-    return [packing.unpack(o.data[packing.MIME]) for o in cell.get("outputs", []) if packing.MIME in o.get("data", {})]
+    return [packing.unpack(packed) for packed in _packed_in(cell)]
+
+
+def identities_in(cell: Any) -> set[str]:
+    """The fingerprints of the results that can be read."""
+    identities = set()
+    for packed in _packed_in(cell):
+        with contextlib.suppress(FileError):
+            identities.add(packing.fingerprint(packing.unpack(packed)))
+    return identities
+
+
+def _packed_in(cell: Any) -> list[str]:
+    return [o.data[packing.MIME] for o in cell.get("outputs", []) if packing.MIME in o.get("data", {})]
 
 
 def render(notebook: Any, title: str, folder: Path, notes: Sequence[str] = ()) -> str:
-    notebook = copy.deepcopy(notebook)
-    items: dict[str, report.Item] = {}
-    notebook.metadata.pop("widgets", None)
-    for number, cell in enumerate((cell for cell in notebook.cells if cell.cell_type == "code"), 1):
-        cell.metadata["greenprof_place"] = f"Cell {number}"
+    body = _Body(notebook, folder)
+    with warnings.catch_warnings(action="ignore"):
+        cells = "".join(map(body.cell, notebook.cells))
+    return report.render(title, body.counted(), f"<h2>Notebook</h2>{cells}", notes, _code_colours())
 
-    def rich_output(output: Any, cell: Any) -> str:
-        if packing.MIME not in output.data:
-            return outputs.rich(output.data)
+
+class _Body:
+    """Turns cells into HTML, and gathers the results that it meets."""
+
+    def __init__(self, notebook: Any, folder: Path) -> None:
+        language = notebook.metadata.get("language_info", {})
+        self._highlight = Highlight2HTML(language.get("pygments_lexer", language.get("name")))
+        self._magics = HighlightMagicsPreprocessor()
+        self._renderer = Renderer(notebook, folder)
+        self._items: dict[str, report.Item] = {}
+        self._code_cells = 0
+
+    def counted(self) -> list[report.Item]:
+        """A run inside another is shown in its cell, but the summary would add its time twice."""
+        items = list(self._items.values())
+        summed = set(outermost([item.result for item in items if isinstance(item.result, Run)]))
+        return [item for item in items if item.result in summed or not isinstance(item.result, Run)]
+
+    def cell(self, cell: Any) -> str:
+        if cell.cell_type == "code":
+            return self._code_cell(cell)
+        if cell.cell_type == "markdown":
+            return f'<div class="nb-cell nb-text">{self._renderer.markdown_cell(cell)}</div>'
+        return f'<div class="nb-cell"><pre>{escape(cell.get("source", ""))}</pre></div>'
+
+    def _code_cell(self, cell: Any) -> str:
+        self._code_cells += 1
+        place = f"Cell {self._code_cells}"
+        outputs = "".join(self._output(output, place) for output in streams.joined(cell.outputs))
+        if not cell.source.strip():
+            return f'<div class="nb-cell">{outputs}</div>' if outputs else ""
+        state = "" if cell.metadata.get("jupyter", {}).get("source_hidden") else " open"
+        source = f'<details class="nb-code"{state}><summary>{place}</summary>{self._code(cell.source)}</details>'
+        return f'<div class="nb-cell">{source}{outputs}</div>'
+
+    def _code(self, source: str) -> str:
+        if source.startswith("%%greenprofile"):  # the lexer leaves the body of a magic that it does not know plain
+            return str(self._highlight(source[1:])).replace("%", "%%", 1)
+        return str(self._highlight(source, self._magics.which_magic_language(source)))
+
+    def _output(self, output: Any, place: str) -> str:
+        marks = output.get("metadata", {}).get(packing.MIME, {})
+        if marks.get("viewer"):  # the report draws its own, from the data in the result's first output
+            return ""
+        if packing.MIME not in output.get("data", {}):
+            return self._foreign(output)
         try:
             result = packing.unpack(output.data[packing.MIME])
         except FileError as error:
-            return html.wrap(html.note(Note(str(error), is_warning=True))) + outputs.rich(output.data)
+            return html.wrap(html.note(Note(str(error), is_warning=True))) + self._foreign(output)
         key = packing.fingerprint(result)
-        is_repeat = key in items  # shown twice, it still counts once
-        item = items.setdefault(key, report.Item(result, cell.metadata["greenprof_place"], f"result-{len(items)}"))
-        is_brief = output.metadata.get(packing.MIME, {}).get("brief", False)
-        return report.result_html(report.Item(result) if is_repeat else item, is_folded=is_repeat or is_brief)
+        if key in self._items:  # shown twice, it still counts once
+            return report.result_html(report.Item(result), is_folded=True)
+        self._items[key] = report.Item(result, place, f"result-{len(self._items)}")
+        return report.result_html(self._items[key], is_folded=marks.get("brief", False))
 
-    exporter = HTMLExporter(raw_template=html.asset("notebook.html.j2"), template_name="basic", embed_images=True)
-    for name, function in [("offline", outputs.offline), ("last_of_each_line", outputs.last_of_each_line)]:
-        exporter.register_filter(name, function)
-    exporter.register_filter("rich_output", rich_output)
-    with warnings.catch_warnings(action="ignore"):
-        body, _ = exporter.from_notebook_node(notebook, {"metadata": {"path": str(folder)}})
-    return report.render(title, list(items.values()), f"<h2>Notebook</h2>{body}", notes, _code_colours())
+    def _foreign(self, output: Any) -> str:
+        try:
+            return self._renderer.output(output)
+        except Exception as error:  # any library may have written it, and it must cost only its own place
+            return placeholder(f"An output is left out, since it could not be read ({describe(error)}).")
 
 
 def _code_colours() -> str:

@@ -10,9 +10,11 @@ import zlib
 from greenprof.errors import FileError
 from greenprof.results.loading import from_json
 from greenprof.results.result import Result, contents_of
+from greenprof.results.run import Run
 
 MIME = "application/vnd.greenprof.result"
 _LARGEST = 256 << 20
+_CHANGEABLE = ("name", "notes", "note_details", "grid", "greenprof_version")
 
 
 def squeezed(text: str) -> str:
@@ -38,5 +40,13 @@ def unpack(text: str | list[str]) -> Result:
 
 
 def fingerprint(result: Result) -> str:
-    """The same for a result and its saved copy."""
-    return hashlib.sha256(_text(result).encode()).hexdigest()[:16]
+    """The same for a result and its saved copy, even if the user has renamed one, or added a note."""
+    return hashlib.sha256(json.dumps(_identity(result)).encode()).hexdigest()[:16]
+
+
+def _identity(result: Result) -> object:
+    if isinstance(result, Run) and result.started_at is not None:  # without its tables, which are slow to build
+        return [float(value) for value in (result.started_at, result.wall_s, result.cpu_s)]
+    contents = {key: value for key, value in contents_of(result, leave_out="spans").items() if key not in _CHANGEABLE}
+    # An analysis measures nothing, so two models of one architecture differ only in name.
+    return [result.name, contents] if result.kind == "analysis" else contents

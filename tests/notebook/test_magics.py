@@ -142,9 +142,29 @@ def test_the_line_magic_gives_the_value_and_sees_locals(kernel):
 
 @pytest.mark.slow
 def test_a_long_cell_shows_its_progress_and_then_clears_it(kernel):
-    reply = kernel.run("%%greenprofile\ntime.sleep(3.2)")
-    assert re.match(r"Profiling: [\d.]+ s · memory \d+ MiB", reply.shown("text/plain")[0])
-    assert reply.contents("update_display_data")[-1]["data"] == {}
+    reply = kernel.run("%%greenprofile\nprint('\\r1/2', end='', flush=True)\ntime.sleep(3.2)\nprint('\\r2/2')")
+    updates = [content["data"] for content in reply.contents("update_display_data")]
+    assert re.match(r"Profiling: [\d.]+ s · memory \d+ MiB", updates[0]["text/plain"])
+    assert updates[-1] == {}
+    outputs = [message["msg_type"] for message in reply.messages if message["msg_type"] in ("stream", "display_data")]
+    assert outputs[:3] == ["display_data", "stream", "stream"]  # nothing comes between the two drafts of the line
+
+
+@pytest.mark.parametrize("outer", ["", "%%capture\n"])
+def test_an_interrupt_while_the_run_is_drawn_keeps_it_and_stops_the_queue(kernel, outer):
+    kernel.run("""from unittest import mock
+def interrupted(run):
+    time.sleep(0.2)  # for the next cell to reach the queue
+    raise KeyboardInterrupt
+stop = mock.patch("greenprof.views.display.show", interrupted)
+stop.start()
+drawn = None""")
+    drawing, queued = kernel.client.execute(f"{outer}%%greenprofile -o drawn\npass"), kernel.client.execute("1")
+    reply, after = kernel.collect(drawing), kernel.collect(queued)
+    kernel.run("stop.stop()")
+    assert (reply.status, after.status, reply.printed) == ("error", "aborted", "")
+    assert [error["ename"] for error in reply.contents("error")] == ["KeyboardInterrupt"]
+    assert kernel.value("[drawn.status, drawn is gp.runs()[-1]]") == ["ok", True]
 
 
 @pytest.mark.slow

@@ -111,16 +111,6 @@ def kernel(tmp_path):
 
 
 @pytest.mark.slow
-def test_greenreport_adds_what_is_newer_than_the_save_and_says_when_there_is_no_file(kernel, tmp_path):
-    kernel.run("%%greenprofile unsaved --quiet\npass")
-    assert "file was not found" in kernel.run("%greenreport").printed
-    assert "unsaved" in (tmp_path / "report.html").read_text()
-    nbformat.write(notebook_of("saved_source = 1"), tmp_path / "n.ipynb")
-    assert "Wrote n.html" in kernel.run("__session__ = 'n.ipynb'\n%greenreport").printed
-    assert all(text in (tmp_path / "n.html").read_text() for text in ("saved_source", "Cell 2: unsaved"))
-
-
-@pytest.mark.slow
 def test_every_cell(kernel):
     assert kernel.run("%greenprof on").shown("text/plain") == []
     reply = kernel.run("time.sleep(0.1)\ntime.sleep(0.3)\n7")

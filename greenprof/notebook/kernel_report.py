@@ -1,0 +1,60 @@
+"""`%greenreport`: the report of the notebook that this kernel runs."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import Any
+
+from greenprof.errors import ArgumentError, FileError
+from greenprof.files import write_atomically
+from greenprof.notebook import front_ends, notebook_file, own_notebook, report_html
+from greenprof.notebook.catching_up import catch_up
+from greenprof.notebook.journal import Journal
+from greenprof.notebook.static_html import widgets
+from greenprof.views import report
+
+_NO_FILE = "The notebook's file was not found, so this holds only the kernel's results. Name it with --notebook."
+
+
+def write(shell: Any, journal: Journal, source: Path | None, target: Path | None) -> str:
+    """Gives what the user should be told."""
+    if source is None and (notebook := _from_colab()):
+        name = notebook.metadata.get("colab", {}).get("name", "Notebook")
+        target = target or Path("report.html")
+        _write_notebook(notebook, math.inf, journal, Path(name), target)
+        return f"Wrote {target} from the notebook that is open in Colab."
+    source = source or own_notebook.find(shell, journal)
+    if source is None:
+        target = target or Path("report.html")
+        write_atomically(target, report.of_results("greenprof report", journal.results(), [_NO_FILE]))
+        return f"Wrote {target}. {_NO_FILE}"
+    target = target or source.with_suffix(".html")
+    if target.resolve() == source.resolve():
+        raise ArgumentError(f"The report would overwrite {source}. Give it a name that ends in .html.")
+    notebook = notebook_file.read(source)
+    behind = _write_notebook(notebook, source.stat().st_mtime, journal, source, target)
+    advice = f"\n{_lack(behind)} Save the notebook, and run %greenreport again." if behind else ""
+    return f"Wrote {_short(target)} from {_short(source)}.{advice}"
+
+
+def _from_colab() -> Any:
+    with contextlib.suppress(FileError):
+        if text := front_ends.open_in_colab():
+            return notebook_file.parse(text, "The notebook")
+    return None
+
+
+def _write_notebook(notebook: Any, saved_at: float, journal: Journal, source: Path, target: Path) -> int:
+    behind = catch_up(notebook, saved_at, journal)
+    widgets.add_live_state(notebook)
+    write_atomically(target, report_html.render(notebook, source.stem, source.parent, [_lack(behind)] * bool(behind)))
+    return behind
+
+
+def _lack(cells: int) -> str:
+    which = "1 cell" if cells == 1 else f"{cells} cells"
+    return f"The notebook was not saved after {which} ran, so outputs other than greenprof's results are missing."
+
+
+def _short(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,237 @@
+"""%greenreport: which notebook it takes for its own, and what it does when the saved file is behind the kernel."""
+
+import os
+import re
+import time
+import uuid
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, output_from_msg
+from playwright.sync_api import expect
+
+from tests.support.kernels import Kernel, jupyter_lab, lab_command, notebook_of, open_notebook
+
+pytestmark = pytest.mark.slow
+
+SAVE = "Save the notebook, and run %greenreport again."
+
+
+class Editor:
+    """Runs and saves a notebook as a front end does, with no server. `ids` is what it calls its cells."""
+
+    def __init__(self, kernel, path, ids):
+        self.kernel, self.path, self.ids = kernel, path, ids
+        self.notebook = notebook_of()
+        self.restart()
+
+    def restart(self):
+        """What a restart changes for greenprof, without the seconds that a new kernel takes to import it."""
+        self._execute(
+            f"""%cd {self.path.parent}
+shell = get_ipython()
+shell.extension_manager.unload_extension("greenprof")
+vars(shell).pop("_greenprof", None)
+shell.history_manager.input_hist_raw[1:] = []
+shell.execution_count, shell.starting_dir, __session__ = 1, {str(self.path.parent)!r}, {str(self.path)!r}
+__import__("greenprof.results.history").results.history._history.clear()""",
+            silent=True,
+        )
+
+    def add(self, *sources):
+        for source in sources:
+            self.notebook.cells.append(cell := new_code_cell(source))
+            self.run(cell)
+        return cell
+
+    def run(self, cell):
+        cell_id = {"the file's": cell.id, "its own": f"cell:{cell.id}", "none": None}[self.ids]
+        reply = self._execute(cell.source, cell_id)
+        kinds = ("stream", "display_data", "execute_result", "error")
+        cell.outputs = [output_from_msg(message) for message in reply.messages if message["msg_type"] in kinds]
+        cell.execution_count = reply.contents("execute_input")[0]["execution_count"]
+
+    def run_all(self):
+        for cell in self.notebook.cells:
+            self.run(cell)
+
+    def save(self, path=None):
+        nbformat.write(self.notebook, path or self.path)
+        os.utime(path or self.path, (time.time(),) * 2)  # a file system's own clock lags by milliseconds
+
+    def report(self, arguments=""):
+        return self._execute(f"%greenreport {arguments}", None if self.ids == "none" else uuid.uuid4().hex).printed
+
+    @property
+    def page(self):
+        return self.path.with_suffix(".html").read_text()
+
+    def _execute(self, code, cell_id=None, silent=False):
+        client, content = self.kernel.client, {"code": code, "silent": silent, "store_history": not silent}
+        message = client.session.msg("execute_request", content, metadata={"cellId": cell_id})
+        client.shell_channel.send(message)
+        return self.kernel.collect(message["header"]["msg_id"])
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    kernel = Kernel()
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture(params=["the file's", "its own", "none"])
+def editor(request, kernel, tmp_path):
+    editor = Editor(kernel, tmp_path / "work.ipynb", request.param)
+    editor.add("%load_ext greenprof\nimport greenprof as gp", "print('ordinary', 'output')")
+    editor.add("with gp.profile('first') as run: pass\nrun", "%%greenprofile second --quiet\npass", "run")
+    editor.save()
+    return editor
+
+
+def profiles_in(page):
+    return int(re.search(r"in (\d+) profiles?", page)[1])
+
+
+def test_a_saved_notebook_is_named_and_whole(editor):
+    assert editor.report() == "Wrote work.html from work.ipynb.\n"
+    assert (profiles_in(editor.page), "ordinary output" in editor.page) == (2, True)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_run_all_counts_each_result_once_and_asks_for_a_save(editor, restarts):
+    if restarts:
+        editor.restart()
+    editor.run_all()
+    assert SAVE in editor.report()
+    assert (profiles_in(editor.page), "was not saved" in editor.page) == (2, True)
+    editor.save()
+    assert SAVE not in editor.report()
+    assert (profiles_in(editor.page), "ordinary output" in editor.page) == (2, True)
+
+
+def test_an_edited_cell_keeps_only_its_last_result_and_a_deleted_one_none(editor):
+    cell = editor.notebook.cells[3]
+    cell.source = "%%greenprofile edited --quiet\npass"
+    editor.run(cell)
+    editor.add("%%greenprofile discarded --quiet\npass")
+    del editor.notebook.cells[-1]
+    editor.save()
+    assert SAVE not in editor.report()
+    assert (profiles_in(editor.page), "edited" in editor.page, "discarded" in editor.page) == (2, True, False)
+
+
+def test_cells_that_are_newer_than_the_save_bring_their_results(editor):
+    editor.run(editor.add("%%greenprofile newer --quiet\npass"))
+    if editor.ids != "none":  # without ids, an edited cell cannot be told from a new one
+        editor.notebook.cells[2].source = "with gp.profile('edited') as run: pass\nrun"
+        editor.run(editor.notebook.cells[2])
+        editor.run(editor.notebook.cells[4])
+    assert SAVE in editor.report()
+    assert (profiles_in(editor.page), "Cell 6: newer" in editor.page) == (3, True)
+
+
+def test_cells_with_one_source_each_keep_their_result(editor):
+    editor.add(*["with gp.profile('twin'): pass"] * 2)
+    editor.save()
+    editor.run_all()
+    editor.report()
+    assert profiles_in(editor.page) == 4
+
+
+def test_a_renamed_notebook_is_found_by_its_contents(editor):
+    editor.path.rename(editor.path.with_name("renamed.ipynb"))
+    nbformat.write(notebook_of("%load_ext greenprof", "private = 1"), editor.path)
+    assert editor.report("out.html") == "Wrote out.html from renamed.ipynb.\n"
+
+
+@pytest.mark.parametrize("doubt", ["moved away", "copied"])
+def test_it_refuses_when_it_is_unsure(editor, doubt):
+    if doubt == "copied":
+        editor.save(editor.path.with_name("copy.ipynb"))
+    else:
+        nbformat.write(notebook_of("%load_ext greenprof\nimport greenprof as gp", "private = 1"), editor.path)
+    assert "%greenreport --notebook PATH" in editor.report()
+    assert list(editor.path.parent.glob("*.html")) == []
+    assert "Wrote work.html from work.ipynb." in editor.report("--notebook work.ipynb")
+
+
+def test_a_notebook_that_cells_were_pasted_from_is_not_taken(kernel, tmp_path):
+    nbformat.write(notebook_of("shared = 1", "private = 1"), tmp_path / "private.ipynb")
+    editor = Editor(kernel, tmp_path / "new.ipynb", "none")
+    editor.save()
+    editor.add("%load_ext greenprof", "shared = 1")
+    assert "no report was written" in editor.report()
+
+
+def test_without_a_file_it_holds_the_kernels_results(editor):
+    editor.path.unlink()
+    assert "file was not found" in editor.report("work.html")
+    assert profiles_in(editor.page) == 2
+
+
+def test_a_progress_bar_gets_its_last_state_from_the_kernel(kernel, tmp_path):
+    editor = Editor(kernel, tmp_path / "work.ipynb", "none")
+    editor.add("%load_ext greenprof", "from tqdm.auto import trange\nfor _ in trange(17): pass")
+    editor.save()
+    editor.report()
+    assert "17/17" in editor.page
+
+
+def test_colab_is_asked_for_the_notebook(kernel, tmp_path):
+    editor = Editor(kernel, tmp_path / "work.ipynb", "none")
+    editor.add("%load_ext greenprof", "print('ordinary', 'output')")
+    editor.save(tmp_path / "in the browser")
+    kernel.run("""import json, sys, types
+answers = {"get_ipynb": {"ipynb": json.load(open("in the browser"))}}
+sys.modules["google.colab._message"] = types.SimpleNamespace(blocking_request=lambda kind, **_: answers[kind])""")
+    said = editor.report("work.html")
+    kernel.run("del sys.modules['google.colab._message']")
+    assert ("open in Colab" in said, "ordinary output" in editor.page) == (True, True)
+
+
+@pytest.mark.browser
+def test_run_all_a_restart_and_a_rename_in_jupyterlab(tab, tmp_path):
+    expect.set_options(timeout=120_000)
+    long_cell = """%%greenprofile bar
+import os, time, tqdm
+for _ in tqdm.trange(2):
+    time.sleep(0.2)
+    while not os.path.exists("go on"): time.sleep(0.05)"""
+    cells = ["%load_ext greenprof", long_cell, "print('ordinary', 'output')", "%greenreport out.html"]
+    nbformat.write(notebook_of(*cells), tmp_path / "work.ipynb")
+    (tmp_path / "elsewhere").mkdir()
+    out, said = tmp_path / "out.html", tab.locator(".jp-CodeCell").nth(3).locator(".jp-OutputArea")
+
+    def run(command):
+        out.unlink(missing_ok=True)
+        tab.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 3")
+        lab_command(tab, command)
+        expect(said).to_contain_text("Wrote")
+        return said.inner_text(), out.read_text()
+
+    with jupyter_lab(tmp_path) as address:
+        open_notebook(tab, address("work.ipynb"))
+        tab.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+        expect(tab.get_by_text("Profiling: ")).to_be_visible()
+        (tmp_path / "go on").touch()
+        expect(said).to_contain_text(SAVE)
+        expect(tab.locator(".jp-OutputArea-output", has_text="%|")).to_have_count(1)
+        expect(tab.get_by_text("Profiling: ")).to_have_count(0)
+        assert profiles_in(out.read_text()) == 1
+
+        lab_command(tab, "docmanager:save")
+        tab.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        text, page = run("notebook:run-all-cells")
+        assert (SAVE in text, profiles_in(page)) == (True, 1)
+
+        lab_command(tab, "docmanager:save")
+        tab.evaluate("jupyterapp.serviceManager.contents.rename('work.ipynb', 'elsewhere/moved.ipynb')")
+        tab.wait_for_function("jupyterapp.shell.currentWidget.sessionContext.session.path === 'elsewhere/moved.ipynb'")
+        # The same cells under the old name, so that only the server can tell the two apart.
+        private = nbformat.read(tmp_path / "elsewhere/moved.ipynb", 4)
+        private.cells.append(new_code_cell("salaries = 1"))
+        nbformat.write(private, tmp_path / "work.ipynb")
+        text, page = run("notebook:run-cell")
+        assert text.strip() == "Wrote out.html from elsewhere/moved.ipynb."
+        assert (profiles_in(page), "ordinary output" in page, "salaries" in page) == (1, True, False)
