@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -11,6 +12,8 @@ from typing import BinaryIO
 from greenprof.errors import ArgumentError, FileError
 
 PathLike = str | os.PathLike[str]
+
+_WRITE_BITS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
 def as_path(path: PathLike) -> Path:
@@ -49,9 +52,17 @@ def decoded(content: bytes) -> str:
     return UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""
 
 
+def check_not_read_only(path: Path) -> None:
+    """A rename would replace even a read-only file. Its mode counts for root too, as whom containers often run."""
+    with contextlib.suppress(OSError):  # writing names any other problem
+        if path.is_file() and not (path.stat().st_mode & _WRITE_BITS and os.access(path, os.W_OK)):
+            raise FileError(f"Cannot write {path}: it is read-only. Give another path, or make it writable.")
+
+
 def write_atomically(path: PathLike, text: str | bytes) -> None:
     """Replace the file whole or not at all."""
     shown = as_path(path)
+    check_not_read_only(shown)
     content = text if isinstance(text, bytes) else text.encode("utf-8", "backslashreplace")
     target = Path(os.path.realpath(shown))  # write through a symlink, not over it
     draft = target.parent / f".greenprof-{os.urandom(6).hex()}.tmp"

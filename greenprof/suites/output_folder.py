@@ -4,7 +4,7 @@ import datetime
 import itertools
 from pathlib import Path
 
-from greenprof.files import write_atomically
+from greenprof.files import check_not_read_only, write_atomically
 from greenprof.results.records.notes import warning
 from greenprof.results.result import add_notes
 from greenprof.results.suite import Suite
@@ -19,6 +19,8 @@ _PLOTS = {"latency_plot.png": "median_s", "error_plot.png": "mean_abs_error"}
 def check_writable(folder: Path) -> None:
     write_atomically(probe := folder / ".greenprof-probe", "")
     probe.unlink()
+    for name in ("summary.csv", "report.md", "suite.json", *_PLOTS):
+        check_not_read_only(folder / name)
 
 
 def write(result: Suite, source: str, *, keep: bool) -> Path:
