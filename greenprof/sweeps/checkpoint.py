@@ -39,6 +39,8 @@ class Checkpoint:
         self._path = None if path is None else as_path(path)
         if self._path and self._path.exists() and (self._path.is_dir() or self._path.stat().st_size):
             self._resume(self._path)
+        if self.is_complete:
+            self._path = None  # there is nothing to add, and the file may be read-only
         self.save()  # a checkpoint that cannot be written shows before any trial
 
     def is_hopeless(self, position: Position) -> bool:
@@ -50,7 +52,8 @@ class Checkpoint:
 
     def withdraw(self, position: Position) -> None:
         """An interrupt is not the trial's fault."""
-        self.attempts[position] -= 1
+        if self.attempts.get(position):  # it may have come before `begin`
+            self.attempts[position] -= 1
 
     def finish(self, position: Position, trial: Trial) -> None:
         self.attempts.pop(position, None)

@@ -12,7 +12,7 @@ from greenprof.errors import ArgumentError
 from greenprof.files import PathLike
 from greenprof.results.history import remember
 from greenprof.results.sweep import Sweep, Trial
-from greenprof.sweeps import final_round, runners, strategies
+from greenprof.sweeps import final_round, interruption, runners, strategies
 from greenprof.sweeps.checkpoint import FINAL, Checkpoint
 from greenprof.sweeps.objective import Goal
 from greenprof.sweeps.parameters import Builder, Items
@@ -103,6 +103,9 @@ def sweep(
                 report(1, "measuring the best trials again")
                 final_round.run(parameters, goal, jobs, runner, state)
                 state.is_complete = True
+        except KeyboardInterrupt as interrupt:
+            interruption.explain(interrupt, state.result(), checkpoint)
+            raise
         finally:
             for position in runner.running:
                 state.withdraw(position)
