@@ -1,12 +1,15 @@
 """What differs between results: their layers, and the conditions that they were measured in."""
 
+import itertools
 from collections.abc import Mapping
 
 from greenprof.results.analysis import Analysis
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.comparison import Comparable, LayerChange
 from greenprof.results.metered import sensors_of
+from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import Note, warning
+from greenprof.results.units import shown
 
 SENSORS_DIFFER = "sensors_differ"
 
@@ -23,12 +26,10 @@ def warnings(results: Mapping[str, Comparable]) -> list[Note]:
             notes.append(
                 warning("machines_differ", f"{first} and {name} were measured on different machines ({facts}).")
             )
-        before, after = _work_of(baseline), _work_of(result)
-        if before and after and before != after:
-            notes.append(
-                warning("inputs_differ", f"{first} and {name} had different inputs ({before} against {after}).")
-            )
-        if getattr(baseline, "items", None) != getattr(result, "items", None):
+        if evidence := _unlike_inputs(baseline, result):
+            notes.append(warning("inputs_differ", f"{first} and {name} had different inputs ({evidence})."))
+        items = [getattr(one, "items", None) for one in (baseline, result)]
+        if all(items) and items[0] != items[1]:
             text = f"{first} and {name} handle different numbers of items, so compare their throughput, not their time."
             notes.append(warning("items_differ", text))
         if sensors_of(baseline) != sensors_of(result):
@@ -74,13 +75,34 @@ def layer_changes(name: str, baseline: Comparable, result: Comparable) -> list[L
     return sorted(changes, key=lambda row: -abs(row.change))
 
 
-def _work_of(result: Comparable) -> str | None:
+def _unlike_inputs(baseline: Comparable, result: Comparable) -> str | None:
+    """What shows that their inputs differed, if anything does."""
+    before, after = _inputs_of(baseline), _inputs_of(result)
+    if before and after:
+        return f"{before} against {after}" if before != after else None
+    # A run does not record its inputs, but the output of its first layer follows them.
+    old, new = _first_layer_of(baseline), _first_layer_of(result)
+    if not (old and new and old.output_shape and new.output_shape):
+        return None
+    is_same_layer = (old.layer, old.type, old.params) == (new.layer, new.type, new.params)
+    axes = None if is_same_layer else 1  # unlike layers have only the batch in common
+    if old.output_shape[:axes] == new.output_shape[:axes]:
+        return None
+    shapes = (shown("output_shape", row.output_shape) for row in (old, new))
+    return f"their first layers gave {' against '.join(shapes)}"
+
+
+def _inputs_of(result: Comparable) -> str | None:
     if isinstance(result, Analysis):
         return str(list(result.input_shapes.values()))
-    if isinstance(result, Benchmark):
-        return result.inputs
-    # A run does not record inputs, but the shape of its model's output follows them.
-    return next((f"output {row.output_shape}" for row in result.records.layers if row.output_shape), None)
+    return result.inputs if isinstance(result, Benchmark) else None
+
+
+def _first_layer_of(result: Comparable) -> LayerRow | None:
+    """The first module that has no children. The rows of an ONNX model are kernels, which have no parameter totals."""
+    rows = [] if isinstance(result, Analysis) else list(result.records.layers)
+    leaves = (row for row, after in itertools.zip_longest(rows, rows[1:]) if not after or after.depth <= row.depth)
+    return next((row for row in leaves if row.output_shape and row.total_params is not None), None)
 
 
 def _by_path(result: Comparable) -> dict[str, tuple[str, float]]:
