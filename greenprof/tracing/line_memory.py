@@ -40,13 +40,13 @@ class LineMemory:
         self._add(max(self._place, place - 1), rss_bytes)
         self._place = place
 
-    def explain_by_repetition(self, frame: FrameType, rss_bytes: int) -> int | None:
+    def explain_by_repetition(self, frame: FrameType, latest_line: int, rss_bytes: int) -> int | None:
         """The line of a statement such as `kept = [0] * n`, if the size of its variable is the latest growth.
 
         Python lets no other thread run during such a statement, so no reading can fall inside it.
         """
         growth = self.growth_since_last(rss_bytes)
-        for place in range(self._place, min(self._place_of(frame.f_lineno) + 1, len(self._statements))):
+        for place in range(self._place, min(self._place_of(latest_line) + 1, len(self._statements))):
             match self._statements[place]:
                 case ast.Assign(targets=[ast.Name(id=name)], value=ast.BinOp(op=ast.Mult())):
                     value = locals_of(frame).get(name)

@@ -63,10 +63,10 @@ class LineSampler:
             if self._source is None:
                 return
             # Reading memory lets the work go on, so the reading lies somewhere between these two lines.
-            line_before, rss_bytes, line = self._running_line(), self._read_rss(), self._running_line()
+            line_before, rss_bytes, line = self._running_line(), self._read_rss(), self._latest_line()
             now, growth = self._now(), self._memory.growth_since_last(rss_bytes)
             frame = self._source.running_frame(self._owner) if growth > LARGE_BYTES else None
-            repeating = frame and self._memory.explain_by_repetition(frame, rss_bytes)
+            repeating = frame and self._memory.explain_by_repetition(frame, line, rss_bytes)
             if (repeating or line_before) != self._line:  # on average it changed halfway; any delay was the new line's
                 self._credit(self._line, self._sampled_at + min(now - self._sampled_at, self._planned_s) / 2)
             self._credit(repeating or line_before, now)
@@ -105,9 +105,16 @@ class LineSampler:
                 self._has_gpu = bool(torch_devices.cuda_devices_in_use())
 
     def _running_line(self) -> int:
+        return self._line_in_source() or self._line
+
+    def _latest_line(self) -> int:
+        """A block that is being left, or is suspended, may have run any of its lines since the last sample."""
+        return self._line_in_source() or max(self._text, default=self._line)
+
+    def _line_in_source(self) -> int | None:
         frame = self._source.running_frame(self._owner) if self._source else None
         line = frame.f_lineno if frame else None
-        return line if line and (line in self._text or not self._text) else self._line
+        return line if line in self._text or not self._text else None
 
     def _credit(self, line: int, until: float) -> None:
         self._gpu.then(functools.partial(self._advance, line, until))

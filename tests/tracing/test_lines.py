@@ -7,7 +7,11 @@ import time
 import pytest
 
 import greenprof as gp
+from greenprof import clocks
+from greenprof.tracing.gpu_timeline import GpuTimeline
 from greenprof.tracing.line_memory import LineMemory
+from greenprof.tracing.lines import LineSampler
+from greenprof.tracing.source import Source
 from tests.support.basics import MIB, fresh_pages, linux_only
 
 
@@ -55,6 +59,25 @@ def test_growth_between_readings_in_two_statements_is_unknown():
     for line, rss_mib in [(1, 1), (2, 50), (2, 60), (3, 60), (3, 90)]:
         memory.read_between(line, line, rss_mib * MIB)
     assert memory.by_line() == {1: None, 2: None, 3: 30 * MIB}
+
+
+def test_a_sample_taken_while_the_block_is_left_does_not_charge_an_earlier_line():
+    rss_bytes = [0]
+
+    class Block:
+        def __enter__(self):
+            source = Source.of_block(sys._getframe(1))
+            self.lines = LineSampler(source, lambda: rss_bytes[0], clocks.current, GpuTimeline(clocks.current))
+            return self.lines
+
+        def __exit__(self, *_):
+            self.lines.sample()
+            self.lines.end(clocks.current.now())
+
+    with Block() as lines:
+        lines.sample()
+        rss_bytes[0] = 80 * MIB
+    assert [row.rss_growth_bytes for row in lines.rows()] == [None, None]
 
 
 def test_a_string_without_indentation_does_not_end_the_block():
