@@ -17,6 +17,8 @@ _BADGE_COLOURS = {
     "off": "128,136,146",
 }
 _CAUTION_COLOUR = "227,154,45"
+_UNBROKEN_LENGTH = 16
+_SHORT = ' class="gp-short"'
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -122,7 +124,10 @@ def table(grid: Grid) -> str:
     head = "".join(f"<th{kind}>{text(title)}</th>" for kind, title in zip(kinds, grid.headings(), strict=True))
 
     def line(row: Row) -> str:
-        cells = (f"<td{kind}>{_cell(grid, row, column)}</td>" for kind, column in zip(kinds, grid.columns, strict=True))
+        cells = []
+        for kind, column in zip(kinds, grid.columns, strict=True):
+            is_short = len(grid.cell(row, column)) <= _UNBROKEN_LENGTH
+            cells.append(f"<td{kind or _SHORT * is_short}>{_cell(grid, row, column)}</td>")
         return f"<tr>{''.join(cells)}</tr>"
 
     footer = f'<div class="gp-dim gp-foot">{prose(grid.footer)}</div>' if grid.footer else ""

@@ -4,7 +4,7 @@ from greenprof.results.frames import PlainRow as Row
 from greenprof.views.page import Grid, Tree, known_columns
 from greenprof.views.time_split import sampling_mark, type_colours
 
-_COLUMNS = """name type calls time_s share forward_s backward_s self_s total_params macs output_shape saved_bytes
+_COLUMNS = """name time_s share forward_s backward_s self_s type calls total_params macs output_shape saved_bytes
 allocated_growth_bytes"""
 _LABELS = {
     "name": "Layer",

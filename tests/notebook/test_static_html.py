@@ -206,7 +206,7 @@ def test_a_result_counts_once_when_it_is_renamed_or_lies_inside_another(report, 
 @pytest.mark.browser
 def test_looks_are_kept_while_nothing_runs_loads_or_leaves_its_place(report, tab):
     styled = pd.DataFrame({"a": [1, 22]}).style.highlight_max(color="rgb(1, 2, 3)").to_html()
-    text = f"""- [x] done
+    text = """- [x] done
 
 [Down](#Größe) <img alt="sized" src="attachment:a.png" width="300">
 <svg viewBox="0 0 2 1" width="80"><rect width="2" height="1" fill="red"/></svg>

@@ -61,7 +61,7 @@ def axis_unit(metric: str, largest: float) -> tuple[float, str]:
 
 def shortened(text: str, length: int) -> str:
     text = printable(text)
-    return text if len(text) <= length else "…" + text[-(length - 1) :]
+    return text if len(text) <= length else "…" + text[-(length - 1) :].lstrip(".")
 
 
 def text_px(text: str) -> float:

@@ -56,7 +56,7 @@ def layers(points: Sequence[tuple[float, float]], texts: Sequence[str]) -> list[
     pixels = {"x": alt.X("across:Q", scale=None), "y": alt.Y("down:Q", scale=None)}
     found = []
     if lines:
-        rules = alt.Chart(data(lines)).mark_rule(color=INK, opacity=0.5, aria=False)
+        rules = alt.Chart(data(lines)).mark_rule(color=INK, opacity=0.8, aria=False)
         found.append(rules.encode(x2="end_across:Q", y2="end_down:Q", **pixels))
     if words:
         found.append(alt.Chart(data(words)).mark_text(baseline="middle", aria=False).encode(text="text:N", **pixels))

@@ -32,20 +32,20 @@ export function createIcicle(tree, scales) {
     return lines.join("\n");
   }
 
-  function label(row, width) {
+  // The style sheet hides whichever part of a label its box is too narrow for.
+  function label(row) {
     const step = /^\d+$/.test(tree.steps[row]) ? `${tree.steps[row]} ${types[row]}` : tree.steps[row];
-    if (width < 0.035) return "";
-    return width > 0.02 + 0.009 * (step.length + 9) ? `${step} · ${time(times[row])}` : step;
+    return [element("span", {}, step), element("span", {}, time(times[row]))];
   }
 
   function zoom(top, focused) {
     const boxes = [];
     let levels = 0;
 
-    function add(level, left, width, text, tip, background, target) {
+    function add(level, left, width, parts, tip, background, target) {
       const style = `top:${level * LEVEL_PX}px;left:${100 * left}%;width:${100 * width}%;background:${background}`;
       const onclick = () => zoom(target, target ?? top);
-      boxes.push(element("button", { style, onclick, tabindex: -1, "data-tip": tip, "aria-label": tip }, text));
+      boxes.push(element("button", { style, onclick, tabindex: -1, "data-tip": tip, "aria-label": tip }, element("div", {}, parts)));
       levels = Math.max(levels, level + 1);
       return boxes.at(-1);
     }
@@ -56,7 +56,7 @@ export function createIcicle(tree, scales) {
     path.forEach((row, level) => {
       // The module that fills the width zooms back out, and those above it zoom to themselves.
       const target = row === top ? tree.parents[row] : row;
-      placed.set(row, add(level, 0, 1, label(row, 1), describe(row), fill(row), target));
+      placed.set(row, add(level, 0, 1, label(row), describe(row), fill(row), target));
     });
 
     const whole = (top === null ? timeOf(children.get(null)) : times[top]) || 1;
@@ -66,13 +66,13 @@ export function createIcicle(tree, scales) {
       const thin = children.get(parent).filter((row) => times[row] / whole < THINNEST);
       for (const row of children.get(parent).filter((row) => times[row] / whole >= THINNEST)) {
         const width = times[row] / whole;
-        placed.set(row, add(level, left, width, label(row, width), describe(row), fill(row), row));
+        placed.set(row, add(level, left, width, label(row), describe(row), fill(row), row));
         queue.push([row, left, level + 1]);
         left += width;
       }
       const width = timeOf(thin) / whole;
       const text = `${thin.length.toLocaleString("en-US")} smaller · ${time(timeOf(thin))}`;
-      if (width >= THINNEST) add(level, left, width, width > 0.12 ? text : "", text, `${NEUTRAL}33`, parent);
+      if (width >= THINNEST) add(level, left, width, element("span", {}, text), text, `${NEUTRAL}33`, parent);
     }
 
     root.replaceChildren(...boxes);
