@@ -17,7 +17,7 @@ _BADGE_COLOURS = {
     "off": "128,136,146",
 }
 _CAUTION_COLOUR = "227,154,45"
-_UNBROKEN_LENGTH = 16
+_UNBROKEN_LENGTH = 24
 _SHORT = ' class="gp-short"'
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
@@ -126,7 +126,7 @@ def table(grid: Grid) -> str:
     def line(row: Row) -> str:
         cells = []
         for kind, column in zip(kinds, grid.columns, strict=True):
-            is_short = len(grid.cell(row, column)) <= _UNBROKEN_LENGTH
+            is_short = column != "name" and len(grid.cell(row, column)) <= _UNBROKEN_LENGTH
             cells.append(f"<td{kind or _SHORT * is_short}>{_cell(grid, row, column)}</td>")
         return f"<tr>{''.join(cells)}</tr>"
 

@@ -158,7 +158,7 @@ def test_rankings_shares_and_advice_count_backward_time(work):
     with gp.profile() as run:
         model(batch()).sum().backward()
         work.sleep(2)
-    first_row = repr(run).partition("Top layers by forward and backward time")[2].splitlines()[2]
+    first_row = repr(run).partition("Top layers")[2].splitlines()[2]
     assert "SlowBackward" in first_row and "80%" in first_row.replace(".0%", "%")
     assert run.advice.evidence[0].startswith("12 (SlowBackward) takes 80")
 

@@ -116,7 +116,7 @@ def roofline(layers: Sequence[RooflineLayer], peak_flops_per_s: float, peak_byte
         for layer in layers
     ]
     bottom, top = _decades([row["y"] for row in [*roof, *rows]])
-    axis = alt.Axis(format="~g", values=[10.0**power for power in range(-6, 8)])
+    axis = alt.Axis(format=",.1~r", values=[10.0**power for power in range(-6, 8)])
     x = alt.X("x:Q", title="FLOPs per byte moved", scale=alt.Scale(type="log", domain=[left, right]), axis=axis)
     y = alt.Y("y:Q", title="GFLOP/s", scale=alt.Scale(type="log", domain=[bottom, top]), axis=axis)
     colour = colours((layer.bound for layer in layers), ["compute", "memory", "python"])

@@ -135,7 +135,7 @@ def distributions(samples: Mapping[str, Sequence[float]]) -> Any:
             bins.append(sides | heights | {"colour": PALETTE[band % len(PALETTE)], "tip": tip})
     kind = "log" if is_logarithmic else "linear"
     scale = alt.Scale(type=kind, domain=[start / divisor, end / divisor], nice=False, zero=False)
-    x = alt.X("from:Q", title=title, scale=scale, axis=alt.Axis(grid=False, format="~g" if is_logarithmic else ""))
+    x = alt.X("from:Q", title=title, scale=scale, axis=alt.Axis(grid=False, format=",.4~r"))
     y = alt.Y("top:Q", axis=None, scale=alt.Scale(domain=[len(samples), 0], nice=False))
     colour = alt.Color("colour:N", scale=None)
     layers = [alt.Chart(data(bins)).mark_rect().encode(x=x, x2="to:Q", y=y, y2="bottom:Q", color=colour, **tips())]

@@ -16,7 +16,7 @@ function cellContent(column, row, scales) {
   }
   if (column.isNumeric) return text;
   const pieces = column.tag === "name" ? text.split(/(?<=\.)/).flatMap((piece) => [piece, element("wbr")]) : text;
-  return element("span", { class: text.length > 40 ? "gp-long" : text.length <= 16 ? "gp-short" : null }, pieces);
+  return element("span", { class: text.length > 40 ? "gp-long" : text.length <= 24 ? "gp-short" : null }, pieces);
 }
 
 // Amounts sort largest first, and text from A. A third click restores the original order.

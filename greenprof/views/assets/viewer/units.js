@@ -30,7 +30,8 @@ export function quantity(value, unit, scales) {
   if (name === "%") return scaled > 0 && scaled < 0.05 ? "<0.1%" : `${scaled.toFixed(size < 99.95 ? 1 : 0)}%`;
   if (unit === "" && (size < 0.01 || size >= 1e6)) return general(scaled, 2);
   if (name === "×") return `${scaled >= 0.1 && scaled < 100 ? scaled.toFixed(2) : general(scaled, 3)}×`;
-  const digits = name === "B" || scaled === 0 || size >= 99.95 ? whole(scaled) : scaled.toPrecision(3);
+  if (name === "B" || scaled === 0 || size >= 99.95) return `${whole(scaled)} ${name}`.trim();
+  const digits = size < 1e-4 ? scaled.toExponential(2).replace(/-(\d)$/, "-0$1") : scaled.toPrecision(3);
   return `${digits} ${name}`.trim();
 }
 
