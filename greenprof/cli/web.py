@@ -13,6 +13,7 @@ import nbformat
 
 from greenprof.cli.output import say
 from greenprof.errors import ArgumentError, require
+from greenprof.views import html
 
 _HOST = "127.0.0.1"
 
@@ -24,27 +25,12 @@ def serve(port: int, folder: Path, *, opens_browser: bool) -> int:
             port = trial.getsockname()[1]
     except OSError as error:
         raise ArgumentError(f"Port {port} cannot be used ({error.strerror}). Give another with --port.") from error
-    source = f"import os, greenprof\nos.chdir({os.getcwd()!r})\ngreenprof.suite(output_dir={str(folder)!r})"
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}, "title": "greenprof"}
     token = secrets.token_hex(16)  # other users of this machine can reach the port too
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="greenprof-") as home:
-        nbformat.write(
-            nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)], metadata=kernel), f"{home}/form.ipynb"
-        )
-        options = [
-            f"--Voila.ip={_HOST}",
-            f"--port={port}",
-            "--Voila.port_retries=0",
-            "--token",
-            "--Application.log_level=40",
-        ]
-        # Voilà's page would fetch icons from elsewhere.
-        policy = (
-            f"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob: ws://{_HOST}:{port} ws://localhost:{port}"
-        )
-        options.append(f"--Voila.tornado_settings={ {'headers': {'Content-Security-Policy': policy}} }")
-        command = [sys.executable, "-m", "voila", "form.ipynb", *options, *["--no-browser"] * (not opens_browser)]
+        nbformat.write(_notebook(folder), f"{home}/form.ipynb")
+        options = ["form.ipynb", "--token", *([] if opens_browser else ["--no-browser"])]
+        command = [sys.executable, "-m", "greenprof.cli.web_server", _HOST, str(port), *options]
         say(f"Serving the form at http://{_HOST}:{port}/?token={token}  (Ctrl-C stops it)")
         with subprocess.Popen(command, cwd=home, env=os.environ | {"JUPYTER_TOKEN": token}) as server:
             try:
@@ -52,3 +38,13 @@ def serve(port: int, folder: Path, *, opens_browser: bool) -> int:
             except KeyboardInterrupt:
                 server.terminate()
                 return 0
+
+
+def _notebook(folder: Path) -> nbformat.NotebookNode:
+    style = f"%%html\n<style>{html.asset('web.css')}</style>"
+    form = f"import os, greenprof\nos.chdir({os.getcwd()!r})\ngreenprof.suite(output_dir={str(folder)!r})"
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    return nbformat.v4.new_notebook(
+        cells=[nbformat.v4.new_code_cell(source) for source in (style, form)],
+        metadata={"kernelspec": kernel, "title": "Run a suite · greenprof"},
+    )

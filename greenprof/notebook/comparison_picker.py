@@ -2,126 +2,198 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
-from greenprof.benchmarking import verdicts as comparing
+from greenprof.benchmarking import verdicts
 from greenprof.errors import GreenprofError
 from greenprof.files import write_atomically
 from greenprof.importing.load import load, parse
 from greenprof.names import distinct
+from greenprof.results.analysis import Analysis
+from greenprof.results.benchmark import Benchmark
+from greenprof.results.comparison import Comparable, Comparison
 from greenprof.results.history import runs
 from greenprof.results.metrics import label_of
-from greenprof.views import document, html, panel
+from greenprof.results.result import Result
+from greenprof.results.units import shown
+from greenprof.views import controls, document, panel
 from greenprof.views.comparison_page import comparison_page, default_axes, metrics_of
-from greenprof.views.controls import button, dropdown, errors_shown_in
-from greenprof.views.page import Note
-
-_COMPARABLE = ("run", "benchmark", "analysis")
+from greenprof.views.page import Page
 
 
-class Picker(widgets.VBox):
+class Picker(controls.TitledForm):
     """`comparison` is the `Comparison` that it shows now, or None."""
 
     def __init__(self) -> None:
-        self.comparison: Any = None
-        self._results: dict[str, Any] = {}
+        self.comparison: Comparison | None = None
+        self._page: Page | None = None
+        self._results: dict[str, Comparable] = {}  # oldest first
         self._is_updating = False
-        self._choice = widgets.SelectMultiple(rows=6, layout={"width": "270px"})
-        self._baseline, self._metric, self._x, self._y = map(dropdown, ("Baseline", "Metric", "Pareto x", "Pareto y"))
-        self._path = widgets.Text(placeholder="Path of a saved result", layout={"width": "200px"})
-        self._upload = widgets.FileUpload(multiple=True, layout={"width": "120px"})
-        self._message, self._view = widgets.HTML(), panel.ResultView()
-        settings = widgets.VBox([widgets.HBox([self._baseline, self._metric]), widgets.HBox([self._x, self._y])])
-        actions = [button("Load", self._load), self._upload, button("Refresh", self._refresh)]
-        heading = html.heading("Compare results", "Ctrl-click or ⌘-click to pick several.")
-        super().__init__(
-            [
-                widgets.HTML(html.style() + html.wrap(heading)),
-                widgets.HBox([self._choice, settings]),
-                widgets.HBox([self._path, *actions, button("Export HTML", self._export)]),
-                self._message,
-                self._view,
-            ]
+
+        self._message, self._view = controls.Message(), panel.ResultView()
+        self._choice = controls.Checklist(label="Results, newest first")
+        self._path = widgets.Text(placeholder="Path of a saved result", continuous_update=False)
+        self._path.on_msg(lambda *_: self._load())  # its only message is the Enter key
+        sources = controls.row(
+            controls.field(self._path, is_wide=True),
+            controls.row(
+                controls.Button("Load", self._load),
+                controls.Upload("Upload", self._take_uploads, self._message, multiple=True),
+                controls.Button("Refresh", self._refresh),
+            ),
         )
-        self.add_class("gp-panel")
-        for control in (self._choice, self._baseline, self._metric, self._x, self._y):
-            control.observe(lambda _: self._draw(), "value")
-        self._upload.observe(lambda _: self._take_uploads(), "value")
+        dropdowns = [controls.dropdown(label) for label in ("Baseline", "Metric", "Pareto x", "Pareto y")]
+        self._baseline, self._metric, self._x, self._y = dropdowns
+        self._settings = controls.section(controls.row(*dropdowns, controls.Button("Export HTML", self._export)))
+        super().__init__(
+            "Compare results",
+            "Tick runs and benchmarks, or analyses. Refresh adds this notebook's newer ones.",
+            [self._choice, sources, self._settings, self._message, self._view],
+        )
+        for control in (self._choice, *dropdowns):
+            control.observe(self._on_change, "value")
         self._refresh()
 
     def __repr__(self) -> str:
         return "(A widget for comparing results. It needs a running notebook; elsewhere, give compare() a list.)"
 
+    def _on_change(self, change: Any) -> None:
+        if not self._is_updating:
+            with self._message.showing_errors():
+                self._draw()
+
     def _refresh(self) -> None:
-        self._offer(runs(), select=not self._choice.value)
+        with self._message.showing_errors():
+            names = self._add(member for result in runs() for member in _members_of(result))
+            self._tick([] if self._choice.value else self._alike(names)[-2:])
 
     def _load(self) -> None:
-        with self._reporting():
-            self._offer([load(self._path.value.strip())], select=True)
+        with self._message.showing_errors():
+            if not (path := self._path.value.strip()):
+                raise GreenprofError("Type the path of a file that `save` wrote, or upload one.")
+            self._tick(self._add(_members_of_file(load(path), path)))
 
-    def _take_uploads(self) -> None:
-        with self._reporting():
-            self._offer([parse(bytes(file.content), file.name) for file in self._upload.value], select=True)
+    def _take_uploads(self, files: Mapping[str, bytes]) -> None:
+        names, problems = [], []
+        for name, content in files.items():
+            try:
+                names += self._add(_members_of_file(parse(content, name), name))
+            except GreenprofError as error:  # one wrong file must not cost the others
+                problems.append(str(error))
+        self._tick(names)
+        if problems:
+            self._message.say(*problems, is_warning=True)
 
-    def _offer(self, results: list[Any], *, select: bool) -> None:
-        members = [one for result in results for one in getattr(result, "results", {"": result}).values()]
-        new = [one for one in members if one.kind in _COMPARABLE and one not in self._results.values()]
-        names = distinct([*self._results, *(result.name for result in new)])[len(self._results) :]
-        self._results |= dict(zip(names, new, strict=True))
-        alike = [
-            n for n, one in zip(names, new, strict=True) if (one.kind == "analysis") == (new[-1].kind == "analysis")
-        ]
-        chosen, self._is_updating = (*self._choice.value, *(alike[-2:] if select else ())), True
-        self._choice.options = list(self._results)
-        self._choice.value, self._is_updating = chosen, False
+    def _add(self, results: Iterable[Comparable]) -> list[str]:
+        """Lists those that are new, and gives the name that each is listed under."""
+        names = []
+        for result in results:
+            name = next((name for name, listed in self._results.items() if _are_same(listed, result)), None)
+            if name is None:
+                # A browser cannot be sent a lone surrogate.
+                name = distinct([*self._results, result.name.encode("utf-8", "replace").decode()])[-1]
+                self._results[name] = result
+            names.append(name)
+        self._choice.options = [_option(name, result) for name, result in reversed(self._results.items())]
+        return names
+
+    def _alike(self, names: list[str]) -> list[str]:
+        """Those that can be compared with the last."""
+        is_analysis = {name: isinstance(self._results[name], Analysis) for name in names}
+        return [name for name in is_analysis if is_analysis[name] == is_analysis[names[-1]]]
+
+    def _tick(self, names: list[str]) -> None:
+        if names:
+            with self._updating():
+                self._choice.value = self._alike([*self._choice.value, *names])
         self._draw()
 
     def _draw(self) -> None:
-        if self._is_updating:
-            return
-        self.comparison, self._message.value = None, ""
-        self._is_updating = True
-        with self._reporting():
-            chosen = list(self._choice.value)
-            if len(chosen) < 2:
-                self._baseline.options = []
+        self.comparison = self._page = None
+        try:
+            chosen = [name for name in self._results if name in self._choice.value]
+            if len(chosen) >= 2:
+                self.comparison, self._page = self._compare(chosen)
+            elif len(self._results) >= 2:
+                self._message.say("Pick two or more results.")
+            else:
+                self._message.say("Pick two or more results. Profile some cells and press Refresh, or load saved ones.")
+        finally:
+            controls.set_visible(self._settings, self._page is not None)
+            if self._page is None:
                 self._view.clear()
-                raise GreenprofError("Pick two or more results. Profile some cells, or load saved ones.")
+            else:
+                self._view.show(self._page)
+
+    def _compare(self, chosen: list[str]) -> tuple[Comparison, Page]:
+        with self._updating():
             _set_options(self._baseline, {name: name for name in chosen}, chosen[0])
-            self.comparison = comparing.of_results(
-                {name: self._results[name] for name in (self._baseline.value, *chosen)}
-            )
-            metrics = metrics_of(self.comparison)
-            for control, default in zip(
-                (self._metric, self._x, self._y), (metrics[0], *default_axes(metrics)), strict=True
-            ):
+            comparison = verdicts.of_results({name: self._results[name] for name in (self._baseline.value, *chosen)})
+            metrics = metrics_of(comparison)
+            defaults = (metrics[0], *default_axes(metrics))
+            for control, default in zip((self._metric, self._x, self._y), defaults, strict=True):
                 _set_options(control, {label_of(tag): tag for tag in metrics}, default)
-            self._page = comparison_page(self.comparison, self._metric.value, (self._x.value, self._y.value))
-            self._view.show(self._page)
+        return comparison, comparison_page(comparison, self._metric.value, (self._x.value, self._y.value))
 
     def _export(self) -> None:
-        with self._reporting():
-            if self.comparison is None:
+        with self._message.showing_errors():
+            if self._page is None:
                 raise GreenprofError("There is nothing to export yet.")
             paths = (Path(f"comparison{f'-{n}' if n > 1 else ''}.html") for n in itertools.count(1))
             path = next(path for path in paths if not path.exists())
             write_atomically(path, document.render(self._page))
-            self._message.value = html.wrap(html.note(Note(f"Saved as {path.resolve()}")))
+            self._message.say(f"Saved as {path.resolve()}")
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _updating(self) -> Iterator[None]:
+        """Our own changes to the controls must not redraw as the user's do."""
+        self._is_updating = True
         try:
-            with errors_shown_in(self._message):
-                yield
+            yield
         finally:
             self._is_updating = False
 
 
+def _members_of(result: Result) -> list[Comparable]:
+    if isinstance(result, Comparison):
+        return list(result.results.values())
+    return [result] if isinstance(result, Comparable) else []
+
+
+def _members_of_file(result: Result, source: str) -> list[Comparable]:
+    if members := _members_of(result):
+        return members
+    raise GreenprofError(
+        f"{source} holds a {result.kind}, and only runs, benchmarks and analyses can be compared here. "
+        "Show it with `gp.load`."
+    )
+
+
+def _are_same(first: Comparable, second: Comparable) -> bool:
+    """A result and its saved copy are the same."""
+    if (first.name, first.created) != (second.name, second.created):
+        return False
+    return first is second or first.to_dict() == second.to_dict()
+
+
+def _option(name: str, result: Comparable) -> dict[str, object]:
+    kind = result.kind
+    if isinstance(result, Analysis):
+        cost = f"{shown('flops', result.flops)} FLOPs"
+    elif isinstance(result, Benchmark):
+        cost = f"{shown('median_s', result.median_s)} per call"
+    else:
+        cost = shown("wall_s", result.wall_s)
+        kind += "" if result.status == "ok" else f" ({result.status})"
+    return controls.option(name, kind, cost, created=result.created)
+
+
 def _set_options(control: widgets.Dropdown, options: dict[str, str], default: str) -> None:
+    """The user's choice stays while it is among them."""
     value = control.value if control.value in options.values() else default
     if list(options.items()) != list(control.options):
         control.options = list(options.items())

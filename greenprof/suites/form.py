@@ -1,12 +1,12 @@
 """The widget that `suite()` shows when given nothing."""
 
 import base64
-import contextlib
 import io
 import shlex
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import ipywidgets as widgets
 
@@ -14,116 +14,146 @@ from greenprof.errors import GreenprofError
 from greenprof.files import decoded
 from greenprof.results.history import remember
 from greenprof.results.suite import Suite
-from greenprof.suites import drafts, folder_comparison, output_folder, running
-from greenprof.suites import suite_file as plans
+from greenprof.suites import drafts, folder_comparison, output_folder, running, suite_file
 from greenprof.suites.backends import RUNNABLE
 from greenprof.suites.cases import FAMILY, PRECISIONS
 from greenprof.suites.presets import PRESETS
-from greenprof.views import html, panel
-from greenprof.views.controls import button, dropdown, errors_shown_in
+from greenprof.views import controls, html, panel
 from greenprof.views.pages import page_of
 
 
-def _choice(
-    title: str, options: Iterable[str], chosen: tuple[str, ...], width: int
-) -> tuple[widgets.SelectMultiple, widgets.VBox]:
-    control = widgets.SelectMultiple(options=list(options), value=chosen, rows=6, layout={"width": f"{width}px"})
-    return control, widgets.VBox([widgets.HTML(html.wrap(html.heading(title))), control])
+class _Choices(widgets.VBox):
+    """The controls from which a suite file is drafted."""
+
+    def __init__(self) -> None:
+        self._presets = _checklist("Presets", PRESETS, ["tiny_cnn"])
+        self._precisions = _checklist("Precisions", PRECISIONS, ["fp32", "int8_sim"])
+        self._backends = _checklist("Backends", RUNNABLE, ["cpu"])
+        operators = [("none", ""), *((name, name) for name in sorted(FAMILY))]
+        self._operator = controls.field(widgets.Dropdown(description="Operator", options=operators, value=""))
+        self._sizes = controls.field(widgets.Text(description="Sizes", continuous_update=False), is_wide=True)
+        self._runs = controls.field(widgets.BoundedIntText(5, min=1, max=10**6, description="Timed runs"))
+        self._hint = widgets.HTML()
+        self.inputs = [self._presets, self._precisions, self._backends, self._operator, self._sizes, self._runs]
+        super().__init__([*self.inputs[:3], controls.row(*self.inputs[3:]), self._hint])
+        self.add_class("gp-form-section")
+        self._operator.observe(lambda _: self._offer_sizes(), "value")
+        self._offer_sizes()
+
+    def draft(self, folder: Path) -> str:
+        cases = [drafts.case_of(self._operator.value, self._sizes.value)] if self._operator.value else []
+        settings = self._precisions.value, self._backends.value, self._runs.value
+        return drafts.text_of(self._presets.value, cases, *settings, str(folder))
+
+    def _offer_sizes(self) -> None:
+        meaning, self._sizes.value = drafts.usual_sizes(self._operator.value) if self._operator.value else ("", "")
+        self._hint.value = controls.hint(meaning and f"The sizes are {meaning}.")
+        controls.set_visible(self._sizes, bool(meaning))
 
 
-class Form(widgets.VBox):
+class Form(controls.TitledForm):
     """`result` is the `Suite` that it shows now, or None. Every run is kept under `folder`, whatever the file says."""
 
     def __init__(self, folder: Path) -> None:
         self.result: Suite | None = None
         self._folder = folder
-        self._presets, presets = _choice("Presets", PRESETS, ("tiny_cnn",), 260)
-        self._precisions, precisions = _choice("Precisions", PRECISIONS, ("fp32", "int8_sim"), 150)
-        self._backends, backends = _choice("Backends", RUNNABLE, ("cpu",), 210)
-        self._operator, self._before, self._after = map(dropdown, ("Operator", "Baseline", "Candidate"))
-        self._operator.options = [("none", ""), *((name, name) for name in sorted(FAMILY))]
-        self._operator.value = ""
-        self._sizes = widgets.Text(
-            description="Sizes", disabled=True, style={"description_width": "40px"}, layout={"width": "220px"}
+        self._drafted: str | None = ""  # None while the text is the user's own, which no choice may replace
+
+        self._message, self._view = controls.Message(), panel.ResultView()
+        self._choices = _Choices()
+        self._origin, self._progress, self._download = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self._own_text = controls.row(
+            self._origin, controls.Button("Discard it and use the choices", self._use_choices)
         )
-        self._runs = widgets.BoundedIntText(
-            5, min=1, max=10**6, description="Runs", style={"description_width": "40px"}, layout={"width": "130px"}
+        self._text = controls.field(widgets.Textarea(description="Suite file", rows=10, continuous_update=False))
+        actions = controls.row(
+            controls.Button("Run", self._run, is_main=True),
+            controls.Upload("Upload YAML", self._take_upload, self._message, accept=".yaml,.yml"),
+            self._progress,
         )
-        self._text = widgets.Textarea(rows=8, layout={"width": "650px", "max_width": "98%"}).add_class("gp-yaml")
-        self._upload = widgets.FileUpload(accept=".yaml,.yml", description="Upload YAML", layout={"width": "170px"})
-        self._bar = widgets.FloatProgress(max=1, layout={"visibility": "hidden"})
-        self._hint, self._message, self._view = (widgets.HTML(), widgets.HTML(), panel.ResultView())
-        self._run_button = button("Run", self._run)
-        self._run_button.button_style = "success"
+        self._before, self._after = controls.dropdown("Baseline"), controls.dropdown("Candidate")
+        self._history = controls.section(
+            controls.row(self._before, self._after, controls.Button("Compare", self._compare))
+        )
         super().__init__(
+            "Run a suite",
+            "Time operators and small networks in each precision and on each backend. Choose below, or upload a file.",
             [
-                widgets.HTML(
-                    html.style() + html.wrap(html.heading("Run a suite", "Ctrl-click or ⌘-click to pick several."))
-                ),
-                widgets.HBox([presets, precisions, backends]),
-                widgets.HBox([self._operator, self._sizes, self._runs]),
-                self._hint,
-                self._text,
-                widgets.HBox([self._run_button, self._upload, self._bar]),
-                widgets.HBox([self._before, self._after, button("Compare", self._compare)]),
-                self._message,
+                self._choices,
+                controls.section(self._text, self._own_text, actions, self._message),
+                self._history,
+                self._download,
                 self._view,
-            ]
+            ],
         )
-        self.add_class("gp-panel")
-        for control in (self._presets, self._precisions, self._backends, self._sizes, self._runs):
-            control.observe(lambda _: self._draft(), "value")
-        self._operator.observe(lambda _: self._offer_sizes(), "value")
-        self._upload.observe(lambda _: self._take_upload(), "value")
-        self._draft()
+        for control in self._choices.inputs:
+            control.observe(self._on_choice, "value")
+        self._text.observe(self._on_edit, "value")
+        self._use_choices()
         self._offer_runs()
 
     def __repr__(self) -> str:
         return "(A widget for running suites. It needs a running notebook; elsewhere, give suite() a file.)"
 
-    def _offer_sizes(self) -> None:
-        meaning, self._sizes.value = drafts.usual_sizes(self._operator.value) if self._operator.value else ("", "")
-        self._sizes.disabled, self._hint.value = (
-            not meaning,
-            meaning and html.wrap(html.heading("", f"Sizes are {meaning}.")),
-        )
-        self._draft()
+    def _on_choice(self, change: Any) -> None:
+        with self._message.showing_errors():
+            self._draft()
+
+    def _on_edit(self, change: Any) -> None:
+        if self._text.value != self._drafted:
+            self._set_origin("You have edited this file, so the choices above are off.")
+
+    def _take_upload(self, files: Mapping[str, bytes]) -> None:
+        for name, content in files.items():
+            self._text.value = decoded(content)
+            self._set_origin(f"This file is {name}, so the choices above are off.")
+            suite_file.parse(self._text.value, name, Path())
+
+    def _use_choices(self) -> None:
+        with self._message.showing_errors():
+            self._set_origin("")
+            self._draft()
+
+    def _set_origin(self, origin: str) -> None:
+        """`origin` says where the user's own text came from. Without one, the text follows the choices."""
+        self._drafted = None if origin else ""
+        self._origin.value = controls.hint(origin)
+        controls.set_visible(self._own_text, bool(origin))
+        for control in self._choices.inputs:
+            control.disabled = bool(origin)
 
     def _draft(self) -> None:
-        with self._reporting():
-            cases = [drafts.case_of(self._operator.value, self._sizes.value)] if self._operator.value else []
-            choices = self._precisions.value, self._backends.value, self._runs.value
-            self._text.value = drafts.text_of(self._presets.value, cases, *choices, str(self._folder))
-
-    def _take_upload(self) -> None:
-        with self._reporting():
-            for file in self._upload.value:
-                self._text.value = decoded(bytes(file.content))
-                plans.parse(self._text.value, file.name, Path())
+        if self._drafted is not None:
+            self._drafted = self._choices.draft(self._folder)
+            self._text.value = self._drafted
 
     def _offer_runs(self) -> None:
         runs = [(path.name, path) for path in output_folder.earlier(self._folder)]
-        for control, place in [(self._after, 0), (self._before, 1)]:
-            control.options = runs
-            control.index = min(place, len(runs) - 1) if runs else None
+        controls.set_visible(self._history, len(runs) >= 2)
+        if len(runs) >= 2:
+            self._after.options = self._before.options = runs
+            self._after.index, self._before.index = 0, 1
 
     def _run(self) -> None:
-        self._run_button.disabled, self._bar.layout.visibility = True, "visible"
-        try:
-            with self._reporting():
-                plan = plans.parse(text := self._text.value, "The suite", Path())
-                command = shlex.join(["greenprof", "suite", "suite.yaml", "--output-dir", str(self._folder)])
-                result = running.run(
-                    plan, "suite", self._folder, command, True, lambda share, _: setattr(self._bar, "value", share)
-                )
+        with self._message.showing_errors():
+            self._draft()  # a wrong choice must stop the run, or an older draft would run in its place
+            text = self._text.value
+            plan = suite_file.parse(text, "The suite", Path())
+            command = shlex.join(["greenprof", "suite", "suite.yaml", "--output-dir", str(self._folder)])
+            try:
+                result = running.run(plan, "suite", self._folder, command, True, self._report)
+                self._report(1, "Writing the files")
                 self._show(result, output_folder.write(result, text, keep=True))
-                self._offer_runs()
-        finally:
-            self._run_button.disabled, self._bar.layout.visibility = False, "hidden"
+            finally:
+                self._progress.value = ""
+            self._offer_runs()
+
+    def _report(self, share: float, step: str) -> None:
+        self._progress.value = html.wrap(f'<progress value="{share:.3f}"></progress>{html.text(step)}')
 
     def _compare(self) -> None:
-        with self._reporting():
-            if self._before.value is None or self._before.value == self._after.value:
+        with self._message.showing_errors():
+            if self._before.value == self._after.value:
                 raise GreenprofError("Pick two different runs. Each run that you make here is kept.")
             result = folder_comparison.compare_folders(self._before.value, self._after.value)
             folder_comparison.write_comparison(result, self._after.value)
@@ -131,18 +161,19 @@ class Form(widgets.VBox):
 
     def _show(self, result: Suite, folder: Path) -> None:
         remember(result)
-        archive, page = io.BytesIO(), page_of(result)
-        with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as files:
-            for path in sorted(folder.iterdir()):
-                files.write(path, path.name)
-        address = f"data:application/zip;base64,{base64.b64encode(archive.getvalue()).decode()}"
-        link = f'<a class="gp-download" download="suite.zip" href="{address}">Download ZIP</a>'
-        self._message.value = html.wrap(f'{link} <span class="gp-dim">Kept in {html.text(str(folder))}</span>')
         self.result = result
-        self._view.show(page)
+        link = f'<a class="gp-button" download="suite.zip" href="{_zip_address(folder)}">Download ZIP</a>'
+        self._download.value = f'<div class="gp-form-download">{link}{controls.hint(f"Kept in {folder}")}</div>'
+        self._view.show(page_of(result))
 
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        self._message.value = ""
-        with errors_shown_in(self._message):
-            yield
+
+def _checklist(label: str, names: Iterable[str], ticked: list[str]) -> controls.Checklist:
+    return controls.Checklist(label=label, options=list(map(controls.option, names)), value=ticked)
+
+
+def _zip_address(folder: Path) -> str:
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as files:
+        for path in sorted(folder.iterdir()):
+            files.write(path, path.name)
+    return f"data:application/zip;base64,{base64.b64encode(archive.getvalue()).decode()}"
