@@ -49,7 +49,7 @@ result = gp.sweep(lambda ms: lambda: pause(ms), {"ms": [20, 2]}, isolate=True, i
         assert kernel.value("result.best") == {"ms": 2}
     finally:
         kernel.close()
-    live, final = reply.shown("text/html")[0], reply.shown("text/html")[-1]
+    live, *_, final, _tabs = reply.shown("text/html")
     assert "so far" in live and "<svg" in live and "ms=2<" not in live and "ms=2<" in final
 
 
