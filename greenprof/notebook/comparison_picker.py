@@ -37,7 +37,8 @@ class Picker(controls.TitledForm):
         self._message, self._view = controls.Message(), panel.ResultView()
         self._choice = controls.Checklist(label="Results, newest first")
         self._path = widgets.Text(placeholder="Path of a saved result", continuous_update=False)
-        self._path.on_msg(lambda *_: self._load())  # its only message is the Enter key
+        # Enter sends the text, but only after its own message, so that message would load the text before it.
+        self._path.observe(lambda change: change.new.strip() and self._load(), "value")
         sources = controls.row(
             controls.field(self._path, is_wide=True),
             controls.row(
@@ -51,8 +52,8 @@ class Picker(controls.TitledForm):
         self._settings = controls.section(controls.row(*dropdowns, controls.Button("Export HTML", self._export)))
         super().__init__(
             "Compare results",
-            "Tick runs and benchmarks, or analyses. Refresh adds this notebook's newer ones.",
-            [self._choice, sources, self._settings, self._message, self._view],
+            "Tick two or more runs and benchmarks, or two or more analyses. Refresh lists newer results.",
+            [self._choice, sources, self._message, self._settings, self._view],
         )
         for control in (self._choice, *dropdowns):
             control.observe(self._on_change, "value")

@@ -30,7 +30,7 @@ class _Choices(widgets.VBox):
         self._precisions = _checklist("Precisions", PRECISIONS, ["fp32", "int8_sim"])
         self._backends = _checklist("Backends", RUNNABLE, ["cpu"])
         operators = [("none", ""), *((name, name) for name in sorted(FAMILY))]
-        self._operator = controls.field(widgets.Dropdown(description="Operator", options=operators, value=""))
+        self._operator = controls.field(widgets.Dropdown(description="One more operator", options=operators, value=""))
         self._sizes = controls.field(widgets.Text(description="Sizes", continuous_update=False), is_wide=True)
         self._runs = controls.field(widgets.BoundedIntText(5, min=1, max=10**6, description="Timed runs"))
         self._hint = widgets.HTML()
@@ -54,9 +54,9 @@ class _Choices(widgets.VBox):
 class Form(controls.TitledForm):
     """`result` is the `Suite` that it shows now, or None. Every run is kept under `folder`, whatever the file says."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, energy: bool) -> None:
         self.result: Suite | None = None
-        self._folder = folder
+        self._folder, self._energy = folder, energy
         self._drafted: str | None = ""  # None while the text is the user's own, which no choice may replace
 
         self._message, self._view = controls.Message(), panel.ResultView()
@@ -71,7 +71,10 @@ class Form(controls.TitledForm):
             controls.Upload("Upload YAML", self._take_upload, self._message, accept=".yaml,.yml"),
             self._progress,
         )
-        self._before, self._after = controls.dropdown("Baseline"), controls.dropdown("Candidate")
+        self._before, self._after = (
+            controls.field(widgets.Dropdown(description=label), is_wide=True)
+            for label in ("Baseline run", "Candidate run")
+        )
         self._history = controls.section(
             controls.row(self._before, self._after, controls.Button("Compare", self._compare))
         )
@@ -80,7 +83,8 @@ class Form(controls.TitledForm):
             "Time operators and small networks in each precision and on each backend. Choose below, or upload a file.",
             [
                 self._choices,
-                controls.section(self._text, self._own_text, actions, self._message),
+                # What an edit brings up comes after Run, which would otherwise move from under a click.
+                controls.section(self._text, actions, self._own_text, self._message),
                 self._history,
                 self._download,
                 self._view,
@@ -139,9 +143,10 @@ class Form(controls.TitledForm):
             self._draft()  # a wrong choice must stop the run, or an older draft would run in its place
             text = self._text.value
             plan = suite_file.parse(text, "The suite", Path())
-            command = shlex.join(["greenprof", "suite", "suite.yaml", "--output-dir", str(self._folder)])
+            options = ["--output-dir", str(self._folder), *([] if self._energy else ["--no-energy"])]
+            command = shlex.join(["greenprof", "suite", "suite.yaml", *options])
             try:
-                result = running.run(plan, "suite", self._folder, command, True, self._report)
+                result = running.run(plan, "suite", self._folder, command, self._energy, self._report)
                 self._report(1, "Writing the files")
                 self._show(result, output_folder.write(result, text, keep=True))
             finally:

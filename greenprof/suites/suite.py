@@ -25,7 +25,7 @@ def suite(
     if path is None:
         from greenprof.suites.form import Form
 
-        return Form(as_path(output_dir or "results"))
+        return Form(as_path(output_dir or "results"), energy)
     path = as_path(path)
     with opened(path) as file:
         text = decoded(file.read(4 * MOST_BYTES + 4))

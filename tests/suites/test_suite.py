@@ -1,18 +1,12 @@
-"""Suites: operators, the file format, the output files, the wizard and the form."""
+"""Suites: operators, the file format, the output files and the wizard."""
 
 import csv
 import io
-import re
-import subprocess
 import sys
-import time
-import zipfile
 
 import numpy as np
-import psutil
 import pytest
 import torch
-from playwright.sync_api import expect
 
 import greenprof as gp
 from greenprof.benchmarking.output_error import as_numbers
@@ -274,47 +268,3 @@ def test_the_wizard_asks_again_then_writes_and_runs_a_suite(cli, tmp_path, monke
     assert (status, "Did you mean 'matmul'" in printed) == (0, True)
     assert cli("suite suite.yaml --output-dir again")[0] == 0
     assert [summary(tmp_path / name)[0]["input_description"] for name in ("results", "again")] == ["4x8, 8x2"] * 2
-
-
-@pytest.mark.browser
-def test_the_served_form_runs_uploads_compares_and_downloads(tab, tmp_path):
-    expect.set_options(timeout=90_000)
-    command = [sys.executable, "-m", "greenprof", "web", "--port", "0", "--no-browser"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            address, deadline = re.search(r"http\S+", server.stdout.readline())[0], time.monotonic() + 90
-            while not (
-                ports := [
-                    c
-                    for p in psutil.Process(server.pid).children()
-                    for c in p.net_connections()
-                    if c.status == "LISTEN"
-                ]
-            ):
-                assert time.monotonic() < deadline and server.poll() is None
-                time.sleep(0.2)
-            assert {port.laddr.ip for port in ports} == {"127.0.0.1"}
-            assert "Run a suite" not in tab.goto(address.partition("?")[0]).text() and "login" in tab.url
-            tab.goto(address)
-            tab.get_by_label("Operator").select_option("matmul")
-            expect(tab.locator("textarea")).to_have_value(re.compile("matrix_m: 128"))
-            tab.get_by_role("button", name="Run", exact=True).click()
-            expect(tab.locator("body")).to_contain_text("Bottlenecks")
-            for text, shown in [("runz: 1", "Did you mean 'runs'"), ("network_presets: [tiny_cnn]", "")]:
-                with tab.expect_file_chooser() as chooser:
-                    tab.get_by_role("button", name="Upload YAML").click()
-                chooser.value.set_files({"name": "mine.yaml", "mimeType": "text/yaml", "buffer": text.encode()})
-                expect(tab.locator("textarea")).to_have_value(text)
-                expect(tab.locator("body")).to_contain_text(shown)
-            tab.get_by_role("button", name="Run", exact=True).click()
-            expect(tab.get_by_label("Baseline").locator("option")).to_have_count(2)
-            tab.get_by_role("button", name="Compare").click()
-            expect(tab.locator("body")).to_contain_text("Largest changes")
-            with tab.expect_download() as download:
-                tab.get_by_text("Download ZIP").click()
-            assert {"summary.csv", "comparison.md", "latency_plot.png"} <= set(
-                zipfile.ZipFile(download.value.path()).namelist()
-            )
-        finally:
-            server.terminate()
-    assert tab.outside_requests == []

@@ -21,3 +21,15 @@ def upload(place, label, texts):
         place.get_by_role("button", name=label, exact=True).click()
     files = [{"name": name, "mimeType": "text/plain", "buffer": text.encode()} for name, text in texts.items()]
     chooser.value.set_files(files)
+
+
+def overflow(place):
+    """The controls that stick out of the place, or out of the window."""
+    return place.evaluate(
+        """(place) => {
+            const edge = Math.min(place.getBoundingClientRect().right, innerWidth) + 1;
+            const controls = [...place.querySelectorAll("button, input, select, textarea, label, a")];
+            const outside = (one) => !one.closest(".gp-scroll") && one.getBoundingClientRect().right > edge;
+            return controls.filter(outside).map((one) => one.outerHTML);
+        }"""
+    )
