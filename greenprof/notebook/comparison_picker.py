@@ -32,6 +32,7 @@ class Picker(controls.TitledForm):
         self.comparison: Comparison | None = None
         self._page: Page | None = None
         self._results: dict[str, Comparable] = {}  # oldest first
+        self._picked: dict[widgets.Widget, Any] = {}  # what the user last chose in each control
         self._is_updating = False
 
         self._message, self._view = controls.Message(), panel.ResultView()
@@ -64,6 +65,7 @@ class Picker(controls.TitledForm):
 
     def _on_change(self, change: Any) -> None:
         if not self._is_updating:
+            self._picked[change.owner] = change.new
             with self._message.showing_errors():
                 self._draw()
 
@@ -132,13 +134,19 @@ class Picker(controls.TitledForm):
 
     def _compare(self, chosen: list[str]) -> tuple[Comparison, Page]:
         with self._updating():
-            _set_options(self._baseline, {name: name for name in chosen}, chosen[0])
+            self._offer(self._baseline, {name: name for name in chosen}, chosen[0])
             comparison = verdicts.of_results({name: self._results[name] for name in (self._baseline.value, *chosen)})
             metrics = metrics_of(comparison)
             defaults = (metrics[0], *default_axes(metrics))
             for control, default in zip((self._metric, self._x, self._y), defaults, strict=True):
-                _set_options(control, {label_of(tag): tag for tag in metrics}, default)
+                self._offer(control, {label_of(tag): tag for tag in metrics}, default)
         return comparison, comparison_page(comparison, self._metric.value, (self._x.value, self._y.value))
+
+    def _offer(self, control: widgets.Dropdown, options: dict[str, str], default: str) -> None:
+        """The user's choice stays while it is among them."""
+        if list(options.items()) != list(control.options):
+            control.options = list(options.items())
+        control.value = picked if (picked := self._picked.get(control)) in options.values() else default
 
     def _export(self) -> None:
         with self._message.showing_errors():
@@ -191,11 +199,3 @@ def _option(name: str, result: Comparable) -> dict[str, object]:
         cost = shown("wall_s", result.wall_s)
         kind += "" if result.status == "ok" else f" ({result.status})"
     return controls.option(name, kind, cost, created=result.created)
-
-
-def _set_options(control: widgets.Dropdown, options: dict[str, str], default: str) -> None:
-    """The user's choice stays while it is among them."""
-    value = control.value if control.value in options.values() else default
-    if list(options.items()) != list(control.options):
-        control.options = list(options.items())
-    control.value = value

@@ -11,7 +11,7 @@ def open_tab(place, title):
 
 def press(place, label):
     """Waits until the kernel has done the button's work."""
-    button = place.get_by_role("button", name=label, exact=True)
+    button = place.get_by_role("button", name=label, exact=True, include_hidden=True)
     button.click()
     expect(button).not_to_have_attribute("aria-disabled", "true")
 
