@@ -8,9 +8,11 @@ import time
 import nbclient
 import nbformat
 import pytest
+import vl_convert
 from IPython.core.error import UsageError
 
 from greenprof.notebook import flags
+from greenprof.results.embedding import MIME
 from tests.support.kernels import WIDGET, Kernel, notebook_of
 
 
@@ -144,35 +146,44 @@ def test_the_line_magic_gives_the_value_and_sees_locals(kernel):
 def test_a_long_cell_shows_its_progress_and_then_clears_it(kernel):
     reply = kernel.run("%%greenprofile\nprint('\\r1/2', end='', flush=True)\ntime.sleep(3.2)\nprint('\\r2/2')")
     updates = [content["data"] for content in reply.contents("update_display_data")]
-    assert re.match(r"Profiling: [\d.]+ s · memory \d+ MiB", updates[0]["text/plain"])
+    assert re.match(r"Profiling: [\d.]+ s · memory [\d.]+ MiB", updates[0]["text/plain"])
     assert updates[-1] == {}
     outputs = [message["msg_type"] for message in reply.messages if message["msg_type"] in ("stream", "display_data")]
     assert outputs[:3] == ["display_data", "stream", "stream"]  # nothing comes between the two drafts of the line
 
 
-@pytest.mark.parametrize("outer", ["", "%%capture\n"])
-def test_an_interrupt_while_the_run_is_drawn_keeps_it_and_stops_the_queue(kernel, outer):
-    kernel.run("""from unittest import mock
-def interrupted(run):
-    time.sleep(0.2)  # for the next cell to reach the queue
-    raise KeyboardInterrupt
-stop = mock.patch("greenprof.views.display.show", interrupted)
-stop.start()
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "header", ["%%greenprofile -o drawn\n", "%%capture\n%%greenprofile -o drawn\n", "%greenprofile -o drawn "]
+)
+@pytest.mark.parametrize("step", ["display.page_of", "charts.drawing.Worker._exchange"])
+def test_stop_while_the_run_is_drawn_keeps_it_and_stops_the_queue(kernel, header, step, tmp_path):
+    kernel.run(f"""from unittest import mock
+def stalled(*arguments):
+    open({str(tmp_path / "drawing")!r}, "w").close()
+    while True: time.sleep(0.05)
+stall = mock.patch("greenprof.views.{step}", stalled)
+stall.start()
 drawn = None""")
-    drawing, queued = kernel.client.execute(f"{outer}%%greenprofile -o drawn\npass"), kernel.client.execute("1")
+    drawing, queued = kernel.client.execute(f"{header}time.sleep(0.3)"), kernel.client.execute("1")
+    deadline = time.monotonic() + 120
+    while not (tmp_path / "drawing").exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    kernel.manager.interrupt_kernel()
     reply, after = kernel.collect(drawing), kernel.collect(queued)
-    kernel.run("stop.stop()")
+    kernel.run("stall.stop()")
     assert (reply.status, after.status, reply.printed) == ("error", "aborted", "")
     assert [error["ename"] for error in reply.contents("error")] == ["KeyboardInterrupt"]
     assert kernel.value("[drawn.status, drawn is gp.runs()[-1]]") == ["ok", True]
+    assert panels(kernel.run("%%greenprofile\npass")) == 1
 
 
 @pytest.mark.slow
-def test_twenty_cells_carry_no_chart_library():
-    notebook = notebook_of("%load_ext greenprof", *["%%greenprofile\nsum(range(10**5))"] * 20)
-    saved = nbformat.writes(nbclient.execute(notebook))
-    assert saved.count("application/vnd.vegalite.v5+json") >= 20
-    assert len(saved) < 800_000  # one copy of the library is 900 kB
+def test_a_notebook_carries_no_chart_library():
+    notebook = nbclient.execute(notebook_of("%load_ext greenprof", *["%%greenprofile\nsum(range(10**6))"] * 3))
+    saved = nbformat.writes(notebook)
+    assert saved.count(f'"{MIME}": "') == 3
+    assert len(saved) < len(vl_convert.javascript_bundle()) / 2
 
 
 def test_a_terminal_gets_text(tmp_path, monkeypatch):
@@ -180,7 +191,7 @@ def test_a_terminal_gets_text(tmp_path, monkeypatch):
     typed = "%load_ext greenprof\n%%greenprofile typed\nx = 6\nx * 7\n\n\n"
     command = [sys.executable, "-m", "IPython", "--simple-prompt", "--no-banner", "--colors=nocolor"]
     shown = subprocess.run(command, input=typed, capture_output=True, text=True, timeout=120).stdout
-    assert re.search(r"Out\[2\]: 42\s+typed .*\n\s+Wall time", shown)
+    assert re.search(r"Out\[2\]: 42\s+typed .*\n\s+Wall time", shown, re.DOTALL)
     assert "Tabs" not in shown
 
 

@@ -9,6 +9,7 @@ import torch
 from playwright.sync_api import expect
 
 import greenprof as gp
+from greenprof.results.embedding import MIME
 from tests.support.basics import HOSTILE
 from tests.support.kernels import Kernel, notebook_of
 
@@ -41,17 +42,21 @@ def test_a_saved_notebook_is_reported_offline_without_running_again(tab, tmp_pat
     tab.goto(gp.report(tmp_path / "saved.ipynb").as_uri())
 
     expect(tab.locator(".gp").first).to_contain_text("in 1 profile")
-    expect(tab.locator(".gp-chart svg").first).to_contain_text("Cell 2: </script><b>x")
+    expect(tab.get_by_role("cell", name="Cell 2: </script><b>x").first).to_be_visible()
     expect(tab.locator(".nb-text em")).to_have_text("why")
     expect(tab.locator(".nb-cell > .gp-chart .mark-symbol path")).to_have_count(2)
-    assert tab.locator(".gp-result").count() == 5
-    for button in tab.locator(".gp-tabs button:visible").all():
-        button.click()
-        expect(button.locator("xpath=../following-sibling::div/div")).to_be_visible()
+    expect(tab.locator(".gp-result .gp-viewer [role=tablist]")).to_have_count(5)  # one of them is the folded repeat
+    expect(tab.locator(".gp-viewer")).to_have_count(5)
+    for viewer in tab.locator(".gp-viewer:visible").all():
+        for button in viewer.get_by_role("tab").all():
+            button.click()
+            expect(viewer.locator(".gp-pane:visible")).to_have_attribute("aria-label", button.inner_text())
+    expect(tab.locator(".gp-chart:not(:has(svg))")).to_have_count(0)
     first = tab.locator(".gp-result").first
     first.get_by_role("tab", name="Layers").click()
-    first.get_by_placeholder("Filter").last.fill("script")
-    expect(first.locator(".gp-explorer").last.locator("tbody tr:visible")).to_contain_text([HOSTILE])
+    layers = first.locator(".gp-pane.gp-open .gp-explorer").last
+    layers.get_by_placeholder("Filter").fill("script")
+    expect(layers.locator("tbody tr:visible")).to_contain_text([HOSTILE])
     with tab.expect_download() as download:
         first.get_by_text("Download data").click()
     assert gp.load(download.value.path()).wall_s >= 0.1
@@ -118,7 +123,7 @@ def test_every_cell(kernel):
     assert (reply.values, footer.startswith("Wall time"), "\n" in footer) == (["7"], True, False)
     first, second = kernel.value("list(gp.runs()[-1].lines.wall_s)")[:2]
     assert second >= 0.3 > first >= 0.1
-    assert len(kernel.run("%%greenprofile\npass").shown("text/html")) == 1
+    assert len(kernel.run("%%greenprofile\npass").shown(MIME)) == 1
     assert kernel.run("1 / 0").status == "error"
     kernel.run("%greenprof off")
     assert kernel.run("1").shown("text/plain") == []
@@ -129,7 +134,7 @@ def test_every_cell(kernel):
 def test_many_profiled_cells_leak_nothing(kernel):
     kernel.run("""import json, threading, ipywidgets, psutil, torch
 from greenprof.views import panel
-panel.HISTORY_LENGTH = 3
+panel.MOST_OPEN = 3
 def held():
     widgets = sys.modules["ipywidgets.widgets.widget"]._instances
     hooks = torch.nn.modules.module._global_forward_hooks

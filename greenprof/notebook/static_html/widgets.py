@@ -1,5 +1,6 @@
 """ipywidgets, as they last stood. A widget's output holds only its first text, which for a progress bar is 0%."""
 
+import contextlib
 import re
 import sys
 from collections.abc import Callable
@@ -36,7 +37,10 @@ def add_live_state(notebook: Any) -> None:
     outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
     names = [f"{_REFERENCE}{o.data[VIEW].get('model_id')}" for o in outputs if VIEW in o.get("data", {})]
     live = [widget for widget in widget_serialization["from_json"](names, None) if isinstance(widget, Widget)]
-    state = _models(notebook) | dependency_state(live, drop_defaults=False)
+    state = _models(notebook)
+    for widget in live:
+        with contextlib.suppress(Exception):  # another library's widget may fail to say, and then has a placeholder
+            state |= dependency_state(widget, drop_defaults=False)
     notebook.metadata["widgets"] = {_STATE: {"state": state}}
 
 
