@@ -207,7 +207,7 @@ def leaks(targets):
         counts = threading.active_count(), process.num_fds(), len(widgets)
         return dict(zip(("threads", "file descriptors", "widgets"), counts, strict=True))
 
-    first, last = held_after(110), held_after(1000)  # the last 100 panels are kept on purpose
+    first, last = held_after(30), held_after(1000)  # the last 20 panels are kept on purpose
     for kind in first:
         targets.at_most(f"{kind} added by a thousand cells", last[kind] - first[kind], 0)
 
