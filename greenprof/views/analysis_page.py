@@ -47,6 +47,7 @@ def analysis_page(analysis: Analysis) -> Page:
         title=analysis.name,
         subtitle=" · ".join([analysis.model_format, *inputs[:4], *([f"{len(inputs) - 4} more"] if inputs[4:] else [])]),
         answer=f"{_dominant(analysis, split, layers)} {next_step}".strip(),
+        answer_quotes_code=True,
         figures=figures,
         split=split,
         notes=notes + advice,

@@ -45,6 +45,7 @@ def benchmark_page(result: Benchmark) -> Page:
         title=result.name,
         subtitle=" · ".join(filter(None, [*setting, machine_blocks.subtitle(result.system, result.created)])),
         answer=" ".join(filter(None, sentences)),
+        answer_quotes_code=True,
         figures=figures,
         split=split,
         notes=notes + advice,

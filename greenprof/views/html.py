@@ -57,7 +57,8 @@ def summary(page: Page) -> str:
     title = f'<b style="font-size:1.15em">{text(page.title)}</b> <span class="gp-dim">{text(page.subtitle)}</span>'
     parts = [f'<div class="gp-head">{title}</div>']
     if page.answer:
-        parts.append(f'<div class="gp-answer" style="margin:4px 0 10px">{prose(page.answer)}</div>')
+        answer = prose(page.answer) if page.answer_quotes_code else text(page.answer)
+        parts.append(f'<div class="gp-answer" style="margin:4px 0 10px">{answer}</div>')
     figures = "".join(map(_figure, page.figures))
     parts.append(f'<div class="gp-figures" style="display:flex;flex-wrap:wrap;gap:8px">{figures}</div>')
     if page.split:

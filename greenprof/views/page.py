@@ -127,6 +127,7 @@ class Page:
     tabs: list[Tab]
     answer: str = ""  # what dominates, and the best next step
     split: Split | None = None
+    answer_quotes_code: bool = False  # between backticks. Otherwise they belong to a name that the user chose.
 
     def tables(self) -> list[Grid]:
         """For a view that has no pictures."""

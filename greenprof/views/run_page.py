@@ -38,6 +38,7 @@ def run_page(run: Run) -> Page:
         title=run.name,
         subtitle=machine_blocks.subtitle(run.system, run.created),
         answer=f"{dominant} {next_step}".strip(),
+        answer_quotes_code=True,
         figures=figures,
         split=split,
         lead=[*depth_blocks.ranks(run), *([layer_blocks.top_layers(layers)] if layers else [])],

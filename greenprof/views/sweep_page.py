@@ -60,7 +60,9 @@ def _answer(sweep: Sweep, ranked: list[Row], aim: str) -> str:
         terms = " within the constraints" * bool(sweep.constraints) + " so far" * (not sweep.complete)
         sentences = [f"The best {aim}{terms} is {values}, with {ranked[0]['name']}."]
     if sweep.ties:
-        sentences.append(f"The measurements cannot tell it from {len(sweep.ties)} more, which `ties` lists.")
+        sentences.append(
+            f"The measurements cannot tell it from {len(sweep.ties)} more, which its ties attribute lists."
+        )
     return " ".join(sentences)
 
 

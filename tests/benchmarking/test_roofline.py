@@ -14,4 +14,4 @@ def test_the_roofline_says_what_bounds_each_layer():
     model.insert(3, nn.Flatten(1))
     result = gp.benchmark(model, (1024, 1024), iterations=1, roofline=True)
     assert list(by_layer(result).bound[["0", "1", "5"]]) == ["compute", "memory", "python"]
-    assert "Roofline" in result.to_html()
+    assert "Roofline" in result.charts
