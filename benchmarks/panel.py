@@ -53,7 +53,9 @@ class Kernel:
         return messages
 
     def value(self, expression):
-        return json.loads(next(m["content"]["text"] for m in self.run(f"print({expression})") if "text" in m["content"]))
+        return json.loads(
+            next(m["content"]["text"] for m in self.run(f"print({expression})") if "text" in m["content"])
+        )
 
     def cost(self, code):
         """The CPU time of the cell, and its messages."""
