@@ -33,10 +33,11 @@ WORK = """with torch.inference_mode():
     for _ in range(5):
         model(torch.ones(1, 3, 224, 224))"""
 REPORTING = """import sys, time, greenprof as gp
-runs = [gp.load(sys.argv[1]) for _ in range(int(sys.argv[2]))]
-began = time.perf_counter()
-gp.report(runs, "report.html")
-print(time.perf_counter() - began)"""
+for count in (1, 1, int(sys.argv[2])):
+    runs = [gp.load(sys.argv[1]) for _ in range(count)]
+    began = time.perf_counter()
+    gp.report(runs, "report.html")
+    print(time.perf_counter() - began)"""
 
 
 class Kernel:
@@ -114,7 +115,8 @@ def panels(package, folder, set_up):
 def report(package, folder):
     command = [sys.executable, "-c", REPORTING, "run.json", str(RESULTS)]
     printed = subprocess.check_output(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(package)})
-    return {"seconds_per_result": float(printed) / RESULTS}
+    first_s, one_s, many_s = map(float, printed.split())
+    return {"start_s": first_s - one_s, "seconds_per_result": many_s / RESULTS, "whole_s": first_s - one_s + many_s}
 
 
 def measured(candidates):
@@ -149,9 +151,12 @@ def check_panels(targets, release, folder, model):
 
 
 def check_report(targets, release, folder):
-    print(f"A report of {RESULTS} profiles of ResNet-50, in a fresh process")
+    print(
+        f"A report of {RESULTS} profiles of ResNet-50. A process pays the start once, to import and bundle the charts."
+    )
     old, new = measured({"0.1": lambda: report(release, folder), "now": lambda: report(ROOT, folder)})
     targets.at_most("report's time per result / 0.1", new["seconds_per_result"] / old["seconds_per_result"], 0.3)
+    targets.at_most("the same with the start", new["whole_s"] / old["whole_s"], 0.3)
 
 
 if __name__ == "__main__":

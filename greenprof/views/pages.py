@@ -27,8 +27,12 @@ def page_of(result: Any) -> Page:
 
 
 def headline(result: Any) -> str:
-    """A result's main figures on one line."""
-    figures = (figure for figure in page_of(result).figures[:5] if figure.value != UNKNOWN)
+    return one_line(page_of(result))
+
+
+def one_line(page: Page) -> str:
+    """A page's main figures."""
+    figures = (figure for figure in page.figures[:5] if figure.value != UNKNOWN)
     marks = {"estimated": " (estimated)", "partial": " (partial)"}
     return " · ".join(f"{figure.label} {figure.value}{marks.get(figure.badge, '')}" for figure in figures)
 

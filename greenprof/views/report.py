@@ -1,5 +1,6 @@
 """Many results as one HTML file: a summary, then each result with its tabs and its data."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from greenprof.results.result import now
 from greenprof.results.units import UNKNOWN, quantity
 from greenprof.views import advice_blocks, document, html, machine_blocks, viewer
 from greenprof.views.page import Figure, Grid, Note, Page, known_columns
-from greenprof.views.pages import headline, page_of
+from greenprof.views.pages import one_line, page_of
 
 _MOST_COSTS = 20
 _METHOD = (
@@ -28,15 +29,19 @@ class Item:
     place: str = ""  # its cell
     anchor: str = ""
 
+    @functools.cached_property
+    def page(self) -> Page:
+        return page_of(self.result)
+
 
 def result_html(item: Item, *, is_folded: bool = False) -> str:
-    page = page_of(item.result)
+    page = item.page
     file = re.sub(r"[^\w.-]+", "-", item.result.name).strip("-.")[:60] or "result"
     link = f'href="data:," download="{escape(file)}.json" data-packed="{packing.pack(item.result)}"'
     download = f'<a class="gp-data" {link}>Download data</a>'
     body = html.summary(page) + viewer.holder(viewer.pack(page.tabs, viewer.as_specification)) + download
     if is_folded:
-        body = f"<details><summary>{html.text(headline(item.result))}</summary>{body}</details>"
+        body = f"<details><summary>{html.text(one_line(item.page))}</summary>{body}</details>"
     return f'<section class="gp-result" id="{item.anchor}">{body}</section>'
 
 
@@ -59,7 +64,7 @@ def _summary(items: Sequence[Item], notes: Sequence[str]) -> str:
         blocks.append(Note("No greenprof result was found. `greenprof report NOTEBOOK --profile-all` makes some."))
     entries = "".join(
         f'<li><a href="#{item.anchor}">{html.text(_label(item))}</a> '
-        f'<span class="gp-dim">{html.text(headline(item.result))}</span></li>'
+        f'<span class="gp-dim">{html.text(one_line(item.page))}</span></li>'
         for item in items
     )
     index = (

@@ -43,8 +43,8 @@ def bars(items: Sequence[Bar], metric: str, *, reference: float | None = None, t
     x = alt.X("value:Q", title=title or axis_title, axis=alt.Axis(grid=False))
     layers = [
         base.mark_bar(cornerRadius=2, height=12, yOffset=7).encode(x=x, color=colour, **tips()),
-        base.mark_rule(color=INK, strokeWidth=2.5, yOffset=7, aria=False).encode(x="low:Q", x2="high:Q"),
-        base.mark_text(align="left", dy=-7, aria=False).encode(x=alt.value(0), text="text:N"),
+        base.mark_rule(color=INK, strokeWidth=2.5, yOffset=7, aria=False).encode(x=alt.X("low:Q"), x2=alt.X2("high:Q")),
+        base.mark_text(align="left", dy=-7, aria=False).encode(x=alt.XValue(0), text=alt.Text("text:N")),
     ]
     if reference is not None:
         rule = alt.Chart(data([{"value": reference / divisor}])).mark_rule(color=GREY, strokeDash=[3, 3], aria=False)

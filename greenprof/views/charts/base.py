@@ -48,9 +48,10 @@ def data(rows: Sequence[dict[str, Any]]) -> Any:
     return {"values": text.getvalue(), "format": {"type": "csv", "parse": kinds}}
 
 
-def tips() -> dict[str, str]:
+def tips() -> dict[str, Any]:
     """The encodings that show a row's `tip`. In a static image, the description becomes the tooltip."""
-    return {"tooltip": "tip:N", "description": "tip:N"}
+    alt = altair()  # it takes 10 ms to turn a bare "tip:N" into a channel, so every chart names its channels
+    return {"tooltip": alt.Tooltip("tip:N"), "description": alt.Description("tip:N")}
 
 
 def axis_unit(metric: str, largest: float) -> tuple[float, str]:

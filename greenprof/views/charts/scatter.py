@@ -91,11 +91,11 @@ def _limit_line(text: str, place: dict[str, float], **encoding: Any) -> list[Any
     alt = altair()
     chart = alt.Chart(data([place | {"tip": text}])).encode(**encoding)
     words = (
-        chart.mark_text(baseline="bottom", dy=-2, color=RED, aria=False).encode(y=alt.value(0))
+        chart.mark_text(baseline="bottom", dy=-2, color=RED, aria=False).encode(y=alt.YValue(0))
         if "x" in place
-        else chart.mark_text(align="right", dy=-7, color=RED, aria=False).encode(x=alt.value(WIDTH))
+        else chart.mark_text(align="right", dy=-7, color=RED, aria=False).encode(x=alt.XValue(WIDTH))
     )
-    return [chart.mark_rule(color=RED, strokeDash=[4, 3]).encode(**tips()), words.encode(text="tip:N")]
+    return [chart.mark_rule(color=RED, strokeDash=[4, 3]).encode(**tips()), words.encode(text=alt.Text("tip:N"))]
 
 
 def roofline(layers: Sequence[RooflineLayer], peak_flops_per_s: float, peak_bytes_per_s: float) -> Any:

@@ -55,13 +55,13 @@ def timeline(series: Mapping[str, Sequence[Reading]], metric: str, end_s: float,
     scale = alt.Scale(domain=[0, end_s / time_divisor], nice=False)
     base = alt.Chart(data(rows)).encode(
         x=alt.X("time:Q", title=time_title, scale=scale),
-        color=colours(series, list(series)) if len(series) > 1 else alt.value(colour),
+        color=colours(series, list(series)) if len(series) > 1 else alt.ColorValue(colour),
     )
     return alt.layer(
         base.mark_area(opacity=0.16, interpolate="step-before", aria=False).encode(
             y=alt.Y("peak:Q", title=unit_name, stack=None)
         ),
-        base.mark_line(strokeWidth=1.8, interpolate="step-before", aria=False).encode(y="value:Q"),
+        base.mark_line(strokeWidth=1.8, interpolate="step-before", aria=False).encode(y=alt.Y("value:Q")),
         *_hover_strips(strips),
     ).properties(width=WIDTH, height=_HEIGHT)
 
@@ -105,8 +105,8 @@ def in_order(times_s: Sequence[float]) -> Any:
     scale = alt.Scale(nice=False, zero=False)
     base = alt.Chart(data(rows)).encode(x=alt.X("sample:Q", title="Sample", scale=scale, axis=alt.Axis(tickMinStep=1)))
     return alt.layer(
-        base.mark_area(color=GREEN, opacity=0.2, aria=False).encode(y=alt.Y("low:Q", title=title), y2="high:Q"),
-        base.mark_line(color=GREEN, strokeWidth=1.4, aria=False).encode(y="time:Q"),
+        base.mark_area(color=GREEN, opacity=0.2, aria=False).encode(y=alt.Y("low:Q", title=title), y2=alt.Y2("high:Q")),
+        base.mark_line(color=GREEN, strokeWidth=1.4, aria=False).encode(y=alt.Y("time:Q")),
         *_hover_strips(strips),
     ).properties(width=WIDTH, height=_HEIGHT)
 
@@ -138,12 +138,16 @@ def distributions(samples: Mapping[str, Sequence[float]]) -> Any:
     x = alt.X("from:Q", title=title, scale=scale, axis=alt.Axis(grid=False, format=",.4~r"))
     y = alt.Y("top:Q", axis=None, scale=alt.Scale(domain=[len(samples), 0], nice=False))
     colour = alt.Color("colour:N", scale=None)
-    layers = [alt.Chart(data(bins)).mark_rect().encode(x=x, x2="to:Q", y=y, y2="bottom:Q", color=colour, **tips())]
+    layers = [
+        alt.Chart(data(bins))
+        .mark_rect()
+        .encode(x=x, x2=alt.X2("to:Q"), y=y, y2=alt.Y2("bottom:Q"), color=colour, **tips())
+    ]
     if names := [{"top": band, "name": shortened(name, 56)} for band, name in enumerate(samples) if name]:
         bands = alt.Chart(data(names)).encode(y=y)
         layers.append(bands.mark_rule(color=INK, opacity=0.3, aria=False))
         words = bands.mark_text(align="left", baseline="top", dy=5, aria=False)
-        layers.append(words.encode(x=alt.value(2), text="name:N"))
+        layers.append(words.encode(x=alt.XValue(2), text=alt.Text("name:N")))
     return alt.layer(*layers).properties(width=WIDTH + 30, height=max(_HEIGHT, 48 * len(samples)))
 
 
@@ -173,5 +177,6 @@ def _hover_strips(strips: list[dict[str, Any]]) -> list[Any]:
     """A line has one tooltip for its whole length, so invisible strips over it carry one each."""
     if not strips:
         return []
-    chart = altair().Chart(data(strips)).mark_rect(fill=INK, fillOpacity=0)
-    return [chart.encode(x="from:Q", x2="to:Q", **tips())]
+    alt = altair()
+    chart = alt.Chart(data(strips)).mark_rect(fill=INK, fillOpacity=0)
+    return [chart.encode(x=alt.X("from:Q"), x2=alt.X2("to:Q"), **tips())]
