@@ -39,7 +39,7 @@ class Picker(controls.TitledForm):
         self._choice = controls.Checklist(label="Results, newest first")
         self._path = widgets.Text(placeholder="Path of a saved result", continuous_update=False)
         # Enter sends the text, but only after its own message, so that message would load the text before it.
-        self._path.observe(lambda change: change.new.strip() and self._load(), "value")
+        self._path.observe(self._on_path, "value")
         sources = controls.row(
             controls.field(self._path, is_wide=True),
             controls.row(
@@ -73,6 +73,10 @@ class Picker(controls.TitledForm):
         with self._message.showing_errors():
             names = self._add(member for result in runs() for member in _members_of(result))
             self._tick([] if self._choice.value else self._alike(names)[-2:])
+
+    def _on_path(self, change: Any) -> None:
+        if change.new.strip():
+            self._load()
 
     def _load(self) -> None:
         with self._message.showing_errors():

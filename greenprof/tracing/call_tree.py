@@ -49,7 +49,7 @@ class Site:
         self.is_sampled = False
         self.formula_macs: int | None = 0
         self.macs_per_output = self.output_elements = 0  # of a layer whose MACs follow from its output's size
-        self.plain_type: type | None = None  # `Tensor`, if the hot path can account for an output that is one tensor
+        self.plain_type: type[torch.Tensor] | None = None  # set if the hot path can account for a lone tensor
         self.is_vmapped = False
         self.output_bytes = self.recorded_bytes = -1  # the largest output, and the largest with autograd on
         self.output_shape: tuple[int, ...] | None = None
