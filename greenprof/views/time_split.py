@@ -75,7 +75,7 @@ def _by_phase(run: Run, layers: list[Row]) -> tuple[Split, str]:
     if top in ("forward_s", "backward_s") and (model_s := sum(by_type.values())):
         kind, time_s = next(iter(by_type.items()))
         subject = _layers_take(kind, layers).replace("The ", "the ", 1)
-        sentence += f", and {subject} {_share(time_s, model_s)} of the model's{sampling_mark(layers)}"
+        sentence += f", and {subject} {_share(time_s, model_s)} of the model's time{sampling_mark(layers)}"
     return Split(_TITLE, "time_s", parts), sentence + "."
 
 

@@ -54,7 +54,7 @@ function treeView(tree, redraw) {
       const name = keptUnder(row).length
         ? element("button", { onclick: toggle, "aria-expanded": isOpen(row), "data-key": `row ${row}` }, tree.steps[row])
         : element("span", {}, tree.steps[row]);
-      const style = `padding-left:${9 * depths.get(row)}px`;
+      const style = `--gp-depth:${depths.get(row)}`;
       return element("div", { class: "gp-step", style, "data-tip": tree.columns[0].values[row] }, name);
     }
     return { columns: tree.columns, rows: [...depths.keys()], footer: tree.footer, firstCell };
