@@ -2,6 +2,7 @@
 
 import base64
 import io
+import unicodedata
 
 import bs4
 import nbformat
@@ -234,3 +235,51 @@ def test_looks_are_kept_while_nothing_runs_loads_or_leaves_its_place(report, tab
     tab.set_viewport_size({"width": 390, "height": 800})
     assert tab.evaluate("document.documentElement.scrollWidth") == 390
     assert (tab.outside_requests, tab.errors) == ([], [])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "<!-- <b>private</b> -->",
+        "<!-- private -> $x$ -->",
+        '<div>\n<!--\n<img src="a">\nprivate\n-->\n</div>',
+        '<div title="a > private">$x$</div>',
+    ],
+)
+def test_comments_and_attributes_stay_unseen(shown, source):
+    text = shown(new_markdown_cell(f"{source}\n\npublic")).text
+    assert ("private" in text, "public" in text) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("tex", "names"),
+    [
+        (r"\boldsymbol{\theta 2}", ["MATHEMATICAL BOLD ITALIC SMALL THETA", "MATHEMATICAL BOLD DIGIT TWO"]),
+        (r"\mathbf{Wx}", ["MATHEMATICAL BOLD CAPITAL W", "MATHEMATICAL BOLD SMALL X"]),
+        (r"\mathbb R \mathbb{1}", ["DOUBLE-STRUCK CAPITAL R", "MATHEMATICAL DOUBLE-STRUCK DIGIT ONE"]),
+        (r"\& \backslash", ["AMPERSAND", "REVERSE SOLIDUS"]),
+    ],
+)
+def test_a_formulas_fonts_are_unicode_letters(shown, tex, names):
+    assert list(map(unicodedata.name, shown(new_markdown_cell(f"${tex}$")).math.text)) == names
+
+
+@pytest.mark.parametrize("tex", [r"\unknown{x}", r"\begin{tabular}{lr} a & b \end{tabular}"])
+def test_a_formula_with_an_unknown_command_is_shown_as_its_source(shown, tex):
+    page = shown(new_markdown_cell(f"$${tex}$$"))
+    assert (page.code.text, "could not be typeset" in missing(page)) == (tex, True)
+
+
+@pytest.mark.parametrize(
+    ("data", "selector"),
+    [
+        ({"text/html": '<div style="height:9px;background:red"></div>'}, "[style*=red]"),
+        ({"text/html": "<p>Loss $x^2$</p>"}, "p msup"),
+        ({"text/html": "<button>Go</button> on"}, ".nb-missing"),
+        ({"text/html": "<svg><foreignObject><div>label</div></foreignObject></svg>"}, ".nb-missing"),
+        ({"application/pdf": "AAAA", "text/plain": "<Figure size 640x480 with 1 Axes>"}, ".nb-missing"),
+        ({"text/html": "<style>.a {display: none}</style><p class=a>x</p><p>y</p>"}, "p[style='display:none']"),
+    ],
+)
+def test_an_output_is_shown_as_in_jupyter_or_said_to_be_left_out(shown, data, selector):
+    assert len(shown(displaying(data)).select(selector)) == 1

@@ -69,6 +69,8 @@ def clean(markup: str, pictures: Pictures) -> str:
     styles.inline_sheets(soup)
     for tag in soup.find_all(["img", "audio", "video", "input", "button", "head", *_NEEDS_A_PAGE]):
         _embed_or_replace(tag, pictures)
+    for image in soup.select("svg:has(foreignobject)"):
+        image.insert_after(_placeholder("The HTML inside this picture is left out."))
     return nh3.clean(
         str(soup),
         tags=_TAGS,
@@ -84,6 +86,8 @@ def has_script(markup: str) -> bool:
 
 
 def is_blank(cleaned: str) -> bool:
+    if re.search(r'style="[^"]*background', cleaned):  # a swatch or a heat map needs no text
+        return False
     return not nh3.clean(cleaned, tags={"img", "svg", "progress", "audio", "video", "input", "hr"}).strip()
 
 
@@ -98,6 +102,8 @@ def _embed_or_replace(tag: Tag, pictures: Pictures) -> None:
         source = source or next((str(one["src"]) for one in tag.find_all("source", src=True)), "")
         if not source.startswith(f"data:{tag.name}/"):
             _replace(tag, "A recording", source)
+    elif tag.name == "button" and (label := tag.get_text().strip()):  # one that is only an icon goes unmentioned
+        _replace(tag, f'The button "{label}"', "")
     elif tag.name in ("button", "head") or tag.get("type") == "hidden":
         tag.extract()
     elif tag.name != "input" or tag.get("type") != "checkbox":
@@ -106,7 +112,11 @@ def _embed_or_replace(tag: Tag, pictures: Pictures) -> None:
 
 def _replace(tag: Tag, what: str, source: str) -> None:
     where = f": {unquote(source)[:120]}" if source and not source.startswith("data:") else "."
-    tag.replace_with(BeautifulSoup(placeholders.placeholder(f"{what} is left out{where}"), "html.parser"))
+    tag.replace_with(_placeholder(f"{what} is left out{where}"))
+
+
+def _placeholder(text: str) -> BeautifulSoup:
+    return BeautifulSoup(placeholders.placeholder(text), "html.parser")
 
 
 def _kept(tag: str, attribute: str, value: str) -> str | None:

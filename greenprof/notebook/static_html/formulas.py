@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 from latex2mathml.converter import convert_to_element
 
+from greenprof.notebook.static_html import math_styles
 from greenprof.notebook.static_html.placeholders import placeholder
 
 _DELIMITED = re.compile(
@@ -26,6 +27,12 @@ _DEFINITION = re.compile(
 _ALIGNED = re.compile(r"\\(begin|end)\{(?:align|aligned|eqnarray|flalign)\*?\}")
 _CENTRED = re.compile(r"\\(begin|end)\{(?:gather|gathered|multline)\*?\}")
 _UNSEEN = re.compile(r"\\(?:begin|end)\{(?:equation|displaymath)\*?\}|\\label\{[^{}]*\}|\\nonumber\b")
+_NOT_PROSE = re.compile(
+    r"(<!--.*?(?:-->|\Z)"
+    r"|<(?:pre|code|script|style|svg|math)\b.*?</(?:pre|code|script|style|svg|math)>"
+    r"""|</?[a-zA-Z!](?:=\s*"[^"]*"|=\s*'[^']*'|[^<>])*+>)""",
+    re.DOTALL,
+)
 
 
 class Typesetter:
@@ -72,6 +79,12 @@ class Typesetter:
             position = match.end()
         return "".join(parts) + escape(text[position:])
 
+    def in_html(self, markup: str) -> str:
+        """The markup may leave tags open, as a block in Markdown does, so it cannot be parsed as a tree."""
+        parts = _NOT_PROSE.split(markup)
+        parts[::2] = (self.in_text(unescape(text)) if _DELIMITED.search(text) else text for text in parts[::2])
+        return "".join(parts)
+
 
 def _mathml(tex: str, *, is_block: bool) -> str | None:
     braces = re.findall(r"\\.|[{}]", tex)
@@ -82,7 +95,10 @@ def _mathml(tex: str, *, is_block: bool) -> str | None:
     except Exception:  # its errors have no common base
         return None
     for element in tree.iter():
+        if element.tag == "mi" and re.fullmatch(r"\\.+|&", element.text or ""):  # it passes on what it does not know
+            return None
         element.text = element.text and unescape(element.text)
+        math_styles.apply(element)
         for name, argument in itertools.pairwise(element):
             if name.tag == argument.tag == "mi" and re.fullmatch("[a-z]{2,}", name.text or ""):
                 name.set("style", "margin-right:.17em")  # as in "log p"

@@ -9,8 +9,6 @@ from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from greenprof.notebook.static_html.formulas import Typesetter, is_prices
 from greenprof.notebook.static_html.placeholders import placeholder
 
-_NOT_PROSE = re.compile(r"(<(?:pre|code|script|style)\b.*?</(?:pre|code|script|style)>|</?[a-zA-Z!][^<>]*>)", re.DOTALL)
-
 
 def as_html(source: str, typesetter: Typesetter) -> str:
     return MarkdownWithMath(renderer=_Renderer(typesetter)).render(source)
@@ -32,9 +30,7 @@ class _Renderer(IPythonRenderer):
 
     def block_html(self, html: str) -> str:
         """Jupyter typesets formulas inside HTML too."""
-        parts = _NOT_PROSE.split(html)
-        parts[::2] = (self._typesetter.in_text(unescape(text)) for text in parts[::2])
-        return "".join(parts) + "\n"
+        return self._typesetter.in_html(html) + "\n"
 
     def block_mermaidjs(self, code: str) -> str:
         return f"<pre>{escape(code)}</pre>{placeholder('This Mermaid diagram is shown as its source.')}"

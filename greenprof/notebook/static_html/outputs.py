@@ -48,6 +48,8 @@ class Renderer:
     def _rich(self, data: dict[str, Any], metadata: dict[str, Any]) -> str:
         markup, picture = data.get("text/html", ""), _picture(data, metadata)
         has_script = cleaning.has_script(markup)
+        if "mathjax_ignore" not in markup and "tex2jax_ignore" not in markup:
+            markup = self._typesetter.in_html(markup)
         if not picture and (stand_in := plots.stand_in(data)):
             return _boxed(stand_in)
         if "-repr-fallback" in markup and "text/plain" in data:  # scikit-learn and xarray mark their plain form so
@@ -104,6 +106,6 @@ def _plain(data: dict[str, Any], *, has_script: bool) -> str:
     shown = "" if is_stand_in else streams.as_html(text)
     if has_script or "application/javascript" in data:
         return shown + placeholder(_SCRIPT)
-    if richer and not shown:
-        return placeholder(f"An output of type {richer[0]} is left out.")
+    if richer and (not shown or text.startswith("<")):  # such as "<Figure size 640x480>" for a PDF
+        return shown + placeholder(f"An output of type {richer[0]} is left out.")
     return shown

@@ -14,8 +14,8 @@ _PROPERTY = re.compile(
 _FUNCTIONS = {"rgb", "rgba", "hsl", "hsla", "calc", "linear-gradient", "radial-gradient", "rotate", "translate"}
 _FUNCTIONS |= {"scale", "matrix", "skewx", "skewy"}
 _REFERENCE = re.compile(r"""url\(\s*["']?#([\w.:-]+)["']?\s*\)""")
-# Libraries hide their plain form with these, and show one that works only with the whole sheet.
-_LAYOUT = re.compile(r"\s*(display|visibility|overflow|(min-|max-)?height)")
+# Libraries fold their parts with these, and unfold them with rules for clicks, which are not kept.
+_LAYOUT = re.compile(r"\s*(overflow|(min-|max-)?height)")
 _SKIPPED = re.compile(r"/\*.*?\*/|@[^{};]*;|@[^{};]*\{(?:[^{}]|\{[^{}]*\})*+\}", re.DOTALL)
 
 ID_PREFIX = "nb-"  # keeps a notebook's ids apart from the report's, and from its scripts' global names
