@@ -1,5 +1,6 @@
 """Brings a saved notebook up to date, in memory, with what the kernel has run since. Each result is in it once."""
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -29,12 +30,15 @@ def catch_up(notebook: Any, saved_at: float, journal: Journal) -> int:
             if made:
                 cells[execution] = v4.new_code_cell(execution.source)
                 notebook.cells.append(cells[execution])
+        elif _was_cleared(cell, execution, saved_at):
+            del cells[execution]  # its results may hold source lines that the user has removed
+            continue
         elif _is_saved(cell, execution, saved_at, made, from_this_kernel):
             continue
         is_over = execution.ended_at is not None  # the one that is not is writing the report
         behind += is_over and execution.number is not None
         if execution in cells:
-            _reset(cells[execution], execution, says_so=is_over)
+            _reset(cells[execution], execution, saved_at)
 
     held = {identity for cell in notebook.cells for identity in identities_in(cell)}
     for execution, cell in cells.items():
@@ -75,6 +79,12 @@ def _latest(executions: list[Execution], cells: dict[Execution, Any]) -> list[Ex
     return [one for one in executions if one in cells or one.cell_id or last_of_source[one.source.strip()] is one]
 
 
+def _was_cleared(cell: Any, execution: Execution, saved_at: float) -> bool:
+    """Clearing a cell's output also takes its number away."""
+    is_blank = cell.execution_count is None and not cell.outputs
+    return is_blank and execution.ended_at is not None and saved_at >= execution.ended_at
+
+
 def _is_saved(cell: Any, execution: Execution, saved_at: float, made: list[Result], from_this_kernel: set[str]) -> bool:
     """The number alone cannot tell: after a restart, Run All gives each cell its old number."""
     if execution.ended_at is None or cell.execution_count != execution.number:
@@ -86,10 +96,13 @@ def _is_saved(cell: Any, execution: Execution, saved_at: float, made: list[Resul
     return saved_at >= execution.ended_at and not is_from_before_a_restart
 
 
-def _reset(cell: Any, execution: Execution, *, says_so: bool) -> None:
+def _reset(cell: Any, execution: Execution, saved_at: float) -> None:
     was_silent = cell.execution_count and not cell.outputs and cell.source.strip() == execution.source.strip()
-    cell.source, cell.execution_count = execution.source, execution.number
-    cell.outputs = [as_output(_UNSAVED)] if says_so and not was_silent else []
+    if saved_at < execution.started_at:  # otherwise the file has the newer source
+        cell.source = execution.source
+    cell.execution_count = execution.number
+    only_reports = re.fullmatch(r"\s*(%(load_ext|greenreport)\b.*\s*)+", execution.source)
+    cell.outputs = [] if was_silent or only_reports else [as_output(_UNSAVED)]
 
 
 def _outputs(results: list[Result], held: set[str]) -> list[Any]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from greenprof.results.history import HISTORY_LENGTH
 from greenprof.results.nesting import outermost
 from greenprof.results.result import Result
 from greenprof.results.run import Run
@@ -26,13 +27,20 @@ class CellCost:
     energy_j: float | None
     is_profiled_whole: bool
     is_energy_whole: bool
+    is_cut: bool  # the cell made more results than the history keeps
 
 
 def cost_of(
-    number: int | None, source: str, made: Sequence[Result], error: BaseException | None, *, is_profiled_whole: bool
+    number: int | None,
+    source: str,
+    made: Sequence[Result],
+    error: BaseException | None,
+    *,
+    is_profiled_whole: bool,
+    is_cut: bool = False,
 ) -> CellCost | None:
-    """The sum of the runs that a cell made. A run inside another is not added again."""
-    runs = [result for result in made if isinstance(result, Run)]
+    """The sum of the runs that a cell made. A run inside another is not added again, and nor is a merge."""
+    runs = [result for result in made if isinstance(result, Run) and not result.records.ranks]
     if not (summed := outermost(runs)):
         return None
     names = dict.fromkeys(run.name for run in runs if not re.fullmatch(r"(cell|run) \d+", run.name))
@@ -40,7 +48,7 @@ def cost_of(
     peaks = [run.peak_rss_delta_bytes for run in summed if run.peak_rss_delta_bytes is not None]
     joules = [run.energy_j for run in summed if run.energy_j is not None]
     ending = None if error is None else "failed" if isinstance(error, Exception) else "interrupted"
-    marks = [ending, None if is_profiled_whole else "part"]
+    marks = [ending, None if is_profiled_whole else "part", f"last {HISTORY_LENGTH}" if is_cut else None]
     return CellCost(
         cell=f"[{number or ' '}]",
         name=_shortened(", ".join(names)) or None,
@@ -52,6 +60,7 @@ def cost_of(
         energy_j=sum(joules) if joules else None,
         is_profiled_whole=is_profiled_whole,
         is_energy_whole=all(run.energy_status == "measured" for run in summed),
+        is_cut=is_cut,
     )
 
 
@@ -74,6 +83,9 @@ def _footer(costs: Sequence[CellCost]) -> str:
     footer = f"Total: {', '.join(totals)}."
     if not all(cost.is_profiled_whole for cost in costs):
         footer += ' In a cell marked "part", only the profiled statements count.'
+    if any(cost.is_cut for cost in costs):
+        footer += f" Only a cell's last {HISTORY_LENGTH} results are kept, so the true total is higher."
+        footer += " To count all of such a cell, put %%greenprofile on it."
     return footer
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from greenprof.notebook.cell_costs import CellCost, cost_of
-from greenprof.results.history import runs
+from greenprof.results.history import HISTORY_LENGTH, origin_of, runs
 from greenprof.results.result import Result
 
 _MOST_CELLS, _MOST_EDITS = 5000, 20
@@ -29,20 +29,27 @@ class Execution:
 class Journal:
     def __init__(self, history: list[str]) -> None:
         """IPython's `history` has the cells from before greenprof was loaded."""
-        born_at = psutil.Process().create_time()
-        self._executions: dict[object, Execution] = {
-            number: Execution(None, source, born_at, born_at, number)
-            for number, source in enumerate(history)
-            if source.strip()
-        }
+        self._executions: dict[object, Execution] = {}
         self._running: Execution | None = None
         self._makers: weakref.WeakKeyDictionary[Result, Execution | None] = weakref.WeakKeyDictionary()
         self._costs: dict[object, CellCost] = {}
-        self._claim_new_results()
+        self._serial_before_cell = _last_serial()
+        self._recall(history)
+
+    def _recall(self, history: list[str]) -> None:
+        """IPython keeps no times, so such a cell is dated by the last result that was made up to its end."""
+        made_at = {origin_of(result).cell_number: origin_of(result).made_at for result in runs()}
+        known_at = psutil.Process().create_time()
+        for number, source in enumerate(history):
+            known_at = made_at.get(number, known_at)
+            if source.strip():
+                self._executions[number] = Execution(None, source, known_at, known_at, number)
+        self._makers.update({result: self._executions.get(origin_of(result).cell_number) for result in runs()})
 
     def cell_began(self, info: Any) -> None:
         self._running = None
         self._claim_new_results()  # a thread or a widget made these, between cells
+        self._serial_before_cell = _last_serial()
         self._open(info, time.time())
 
     def cell_ended(self, info: Any, number: int | None, error: BaseException | None, *, is_profiled: bool) -> None:
@@ -53,7 +60,9 @@ class Journal:
         execution.number, execution.ended_at = number, time.time()
         made = self.results_of(execution)
         self._running = None
-        if cost := cost_of(number, execution.source, made, error, is_profiled_whole=is_profiled):
+        # A run that covers the whole cell ends last, so the history still has it.
+        is_cut = not is_profiled and _last_serial() - self._serial_before_cell > HISTORY_LENGTH
+        if cost := cost_of(number, execution.source, made, error, is_profiled_whole=is_profiled, is_cut=is_cut):
             _keep(self._costs, execution.cell_id or execution, cost)
 
     def executions(self) -> list[Execution]:
@@ -87,11 +96,17 @@ class Journal:
         if last is None or last.source.strip() != info.raw_cell.strip():
             return self._open(info, time.time())
         del self._executions[key]
-        return self._open(info, last.started_at)
+        adopted = self._open(info, last.started_at)
+        self._makers.update(dict.fromkeys([result for result in runs() if self._makers.get(result) is last], adopted))
+        return adopted
 
     def _claim_new_results(self) -> None:
         new = [result for result in runs() if result not in self._makers]
         self._makers.update(dict.fromkeys(new, self._running))
+
+
+def _last_serial() -> int:
+    return max((origin_of(result).serial for result in runs()[-1:]), default=0)
 
 
 def _keep(entries: dict[object, Any], key: object, entry: object) -> None:

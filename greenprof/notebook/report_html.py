@@ -16,8 +16,6 @@ from greenprof.notebook.static_html import streams
 from greenprof.notebook.static_html.outputs import Renderer
 from greenprof.notebook.static_html.placeholders import placeholder
 from greenprof.results import embedding as packing
-from greenprof.results.nesting import outermost
-from greenprof.results.run import Run
 from greenprof.views import html, report
 from greenprof.views.page import Note
 
@@ -43,7 +41,7 @@ def render(notebook: Any, title: str, folder: Path, notes: Sequence[str] = ()) -
     body = _Body(notebook, folder)
     with warnings.catch_warnings(action="ignore"):
         cells = "".join(map(body.cell, notebook.cells))
-    return report.render(title, body.counted(), f"<h2>Notebook</h2>{cells}", notes, _code_colours())
+    return report.render(title, body.items(), f"<h2>Notebook</h2>{cells}", notes, _code_colours())
 
 
 class _Body:
@@ -57,11 +55,8 @@ class _Body:
         self._items: dict[str, report.Item] = {}
         self._code_cells = 0
 
-    def counted(self) -> list[report.Item]:
-        """A run inside another is shown in its cell, but the summary would add its time twice."""
-        items = list(self._items.values())
-        summed = set(outermost([item.result for item in items if isinstance(item.result, Run)]))
-        return [item for item in items if item.result in summed or not isinstance(item.result, Run)]
+    def items(self) -> list[report.Item]:
+        return list(self._items.values())
 
     def cell(self, cell: Any) -> str:
         if cell.cell_type == "code":

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import builtins
+import itertools
+import time
+import weakref
 from collections import deque
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.results import upward
@@ -14,7 +18,16 @@ if TYPE_CHECKING:
 
 HISTORY_LENGTH = 100
 
+
+class Origin(NamedTuple):
+    serial: int  # counts every result of the process, also those that the history has dropped
+    made_at: float
+    cell_number: int | None  # in IPython's history
+
+
 _history: deque[Result] = deque(maxlen=HISTORY_LENGTH)
+_origins: weakref.WeakKeyDictionary[Result, Origin] = weakref.WeakKeyDictionary()
+_serials = itertools.count(1)
 
 
 class RunList(list[Any]):
@@ -31,7 +44,19 @@ class RunList(list[Any]):
 
 
 def remember(result: Result) -> None:
+    _origins[result] = Origin(next(_serials), time.time(), _running_cell())
     _history.append(result)
+
+
+def origin_of(result: Result) -> Origin:
+    """For a result in the history. With this, the extension can place results from before it was loaded."""
+    return _origins[result]
+
+
+def _running_cell() -> int | None:
+    get_ipython = getattr(builtins, "get_ipython", None)  # IPython puts it there while a cell runs
+    history = getattr(get_ipython and get_ipython(), "history_manager", None)
+    return len(history.input_hist_raw) - 1 if history else None
 
 
 @overload

@@ -62,7 +62,7 @@ def describe_system(gpus: Sequence[nvidia.Gpu] | None = None) -> Facts:
     """Versions are those of the libraries that the process has imported."""
     gpus = nvidia.visible_gpus() if gpus is None else gpus
     facts = dict(_machine())
-    facts["usable_cores"] = usable_cores()
+    facts |= {"usable_cores": usable_cores(), "process_id": os.getpid()}
     if names := [gpu.name for gpu in gpus if gpu.name]:
         facts |= {"gpus": ", ".join(names), "nvidia_driver": nvidia.driver_version()}
     for library in _LIBRARIES:

@@ -9,6 +9,7 @@ from typing import Any
 
 from greenprof.advice import findings
 from greenprof.results import embedding as packing
+from greenprof.results.nesting import outermost
 from greenprof.results.result import now
 from greenprof.results.units import UNKNOWN, quantity
 from greenprof.views import advice_blocks, document, html, machine_blocks, viewer
@@ -56,7 +57,7 @@ def of_results(title: str, results: Sequence[Any], notes: Sequence[str] = ()) ->
 
 
 def _summary(items: Sequence[Item], notes: Sequence[str]) -> str:
-    runs = [item for item in items if item.result.kind == "run"]
+    runs = _summed(items)
     systems = [one.system for item in items for one in _measured(item.result)]
     page = Page("Summary", now()[:10], _totals(runs) if runs else [], [Note(text, True) for text in notes], [], [])
     blocks: list[Note | Grid] = [*cost_blocks(runs), *_findings(items)]
@@ -67,13 +68,19 @@ def _summary(items: Sequence[Item], notes: Sequence[str]) -> str:
         f'<span class="gp-dim">{html.text(one_line(item.page))}</span></li>'
         for item in items
     )
-    index = (
-        f"<details {'open' * (len(items) <= 8)}><summary>All {len(items)} results</summary><ol>{entries}</ol></details>"
-    )
+    count = "1 result" if len(items) == 1 else f"All {len(items)} results"
+    index = f"<details {'open' * (len(items) <= 8)}><summary>{count}</summary><ol>{entries}</ol></details>"
     machines = dict.fromkeys(machine_blocks.in_brief(system) for system in systems if system)
     method = [Note(f"Measured on {machine}.") for machine in machines] + [Note(_METHOD)]
     ending = html.heading("Machine and method") + document.blocks(method)
     return html.summary(page) + html.wrap(document.blocks(blocks) + index * bool(items) + ending)
+
+
+def _summed(items: Sequence[Item]) -> list[Item]:
+    """Each run once, and none whose cost another already holds."""
+    distinct = {packing.fingerprint(item.result): item for item in items if item.result.kind == "run"}
+    kept = set(outermost([item.result for item in distinct.values()]))
+    return [item for item in distinct.values() if item.result in kept]
 
 
 def _measured(result: Any) -> list[Any]:

@@ -69,3 +69,12 @@ def test_the_total_adds_each_second_once_and_marks_incomplete_energy(clock):
     grid = cell_costs.table([cell_costs.cost_of(1, "x", made, None, is_profiled_whole=True) for made in cells])
     assert [(row["wall_s"], row["share"]) for row in grid.rows] == [(4, 0.5), (4, 0.5)]
     assert grid.footer == "Total: wall time 8.00 s, CPU time 3.00 s, energy at least 40.0 J."
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("header", "count", "is_cut"), [("", 100, False), ("", 101, True), ("%%greenprofile --quiet\n", 101, False)]
+)
+def test_a_cell_with_more_runs_than_are_kept_says_so(kernel, header, count, is_cut):
+    kernel.run(f"{header}for _ in range({count}):\n    with gp.profile(): pass")
+    assert ("the true total is higher" in table_of(kernel)) == is_cut

@@ -189,3 +189,34 @@ sys.modules["google.colab._message"] = types.SimpleNamespace(blocking_request=la
     said = editor.report("work.html")
     kernel.run("del sys.modules['google.colab._message']")
     assert ("open in Colab" in said, "ordinary output" in editor.page) == (True, True)
+
+
+def test_a_cell_that_was_edited_and_cleared_before_the_save_stays_so(editor):
+    cell = editor.add("with gp.profile('private-name'): token = 'private-token'")
+    cell.source, cell.outputs, cell.execution_count = "token = ...", [], None
+    editor.save()
+    assert SAVE not in editor.report()
+    assert (profiles_in(editor.page), "private-" in editor.page) == (2, False)
+
+
+@pytest.mark.parametrize("ids", ["the file's", "its own", "none"])
+def test_results_from_before_the_extension_was_loaded_count_once(kernel, tmp_path, ids):
+    editor = Editor(kernel, tmp_path / "work.ipynb", ids)
+    cell = editor.add("import greenprof as gp", "with gp.profile('early') as run: pass\nrun")
+    editor.run(cell)
+    editor.add("with gp.profile('beside'): pass\n%load_ext greenprof")
+    editor.save()
+    assert (SAVE in editor.report(), profiles_in(editor.page)) == (False, 2)
+    editor.restart()
+    editor.run_all()
+    editor.save()
+    editor.restart()
+    editor.run_all()
+    assert (SAVE in editor.report(), profiles_in(editor.page)) == (True, 2)
+
+
+def test_without_a_file_a_profile_inside_another_is_listed_but_not_added(editor):
+    editor.add("%%greenprofile outer --quiet\nwith gp.profile('inner'): __import__('time').sleep(0.05)")
+    editor.path.unlink()
+    editor.report("work.html")
+    assert (profiles_in(editor.page), "All 4 results" in editor.page) == (3, True)
