@@ -46,6 +46,7 @@ def benchmark_page(result: Benchmark) -> Page:
         subtitle=" · ".join(filter(None, [*setting, machine_blocks.subtitle(result.system, result.created)])),
         answer=" ".join(filter(None, sentences)),
         answer_quotes_code=True,
+        without_tabs=energy_blocks.why_unmeasured(result),
         figures=figures,
         split=split,
         notes=notes + advice,

@@ -38,7 +38,7 @@ def figures(result: Any, detail: str) -> list[Figure]:
             found.append(Figure("CO2e", f"≈ {quantity(result.carbon_estimate_g, 'g')}", "estimated", place))
     if result.energy_status == "off":
         return found or [Figure("Energy", UNKNOWN, "off")]
-    return found or [Figure("Energy", UNKNOWN, "unknown", "The Energy tab says why.")]
+    return found or [Figure("Energy", UNKNOWN, "unknown", "no sensor could be read")]
 
 
 def warnings(result: Any) -> list[coded.Note]:
@@ -47,6 +47,13 @@ def warnings(result: Any) -> list[coded.Note]:
         return []
     caveat = energy_caveat("partial", result.records.energy, with_fix=False)
     return [coded.warning("energy_partial", f"Energy is incomplete. {caveat}")]
+
+
+def why_unmeasured(result: Any) -> str:
+    if result.energy_status != "unavailable":
+        return ""
+    caveat = energy_caveat("unavailable", result.records.energy, with_fix=False)
+    return f"Energy was not measured. {caveat} The result's `energy` table says how to get a sensor."
 
 
 def blocks(result: Any, layers: list[Row]) -> list[Block]:

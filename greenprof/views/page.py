@@ -128,6 +128,7 @@ class Page:
     answer: str = ""  # what dominates, and the best next step
     split: Split | None = None
     answer_quotes_code: bool = False  # between backticks. Otherwise they belong to a name that the user chose.
+    without_tabs: str = ""  # what a terminal must be told, since it has no tabs
 
     def tables(self) -> list[Grid]:
         """For a view that has no pictures."""

@@ -39,6 +39,7 @@ def run_page(run: Run) -> Page:
         subtitle=machine_blocks.subtitle(run.system, run.created),
         answer=f"{dominant} {next_step}".strip(),
         answer_quotes_code=True,
+        without_tabs=energy_blocks.why_unmeasured(run),
         figures=figures,
         split=split,
         lead=[*depth_blocks.ranks(run), *([layer_blocks.top_layers(layers)] if layers else [])],
@@ -58,10 +59,10 @@ def _of_slowest_rank(run: Run, layers: list[Row]) -> list[Row]:
 def _usual_next_step(run: Run, layers: list[Row], lines: list[Row]) -> str:
     """For a run in which no rule found anything."""
     if run.backward_s and layers:
-        return "The Layers tab shows each module's forward and backward time."
+        return "Each module's forward and backward time is in the Layers tab and in `.layers`."
     if sum(row["time_s"] for row in layers) > run.wall_s / 2:
         return "To learn which speed-ups pay on this machine, try `gp.optimize(model, inputs)`."
-    return "The Lines tab shows the time of each line." if len(lines) > 1 else ""
+    return "The time of each line is in the Lines tab and in `.lines`." if len(lines) > 1 else ""
 
 
 def _notes(run: Run, layers: list[Row]) -> list[coded.Note]:

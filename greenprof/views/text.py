@@ -23,6 +23,7 @@ def render(page: Page) -> str:
     parts += (_paragraph(note.whole) for note in page.figure_warnings())
     parts += map(table, page.tables())
     parts += (_paragraph(note.whole) for note in page.notes)
+    parts.append(_paragraph(page.without_tabs))
     return "\n\n".join(filter(None, parts))
 
 

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import altair
 import pytest
+import vl_convert
 
 from greenprof.views import viewer
 from greenprof.views.charts import labels, scatter, series
@@ -71,3 +72,12 @@ def test_labels_cover_no_point_and_no_other_label():
     for label, (x, y) in itertools.product(found, points):
         assert not (label.box.left <= x <= label.box.right and label.box.top <= y <= label.box.bottom)
     assert not any(one.box.meets(other.box) for one, other in itertools.combinations(found, 2))
+
+
+def test_labels_follow_their_points_when_a_chart_is_resized():
+    points = [scatter.Point("quick", 1.0, 1.0, True), scatter.Point("slow", 2.0, 2.0, True)]
+    chart = scatter.trade_offs(points, "median_s", "items_per_s").properties(width=1000)
+    image = ElementTree.fromstring(vl_convert.vegalite_to_svg(chart.to_dict()))
+    (label,) = (text for text in image.iter(SVG + "text") if text.text == "slow")
+    # The axis runs from 0.9 to 2.1.
+    assert float(re.search(r"\(([\d.]+),", label.get("transform"))[1]) == pytest.approx(1000 * 1.1 / 1.2, abs=80)

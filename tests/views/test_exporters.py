@@ -64,3 +64,13 @@ def test_names_stay_text_in_markdown(run):
 
 def test_names_cannot_drive_a_terminal(run):
     assert "\x1b" not in repr(run) + repr(gp.runs())
+
+
+def test_a_terminal_is_told_why_energy_is_unknown_and_a_panels_headline_is_not(tmp_path, monkeypatch):
+    monkeypatch.setenv("GREENPROF_POWERCAP_ROOT", str(tmp_path))
+    with gp.profile() as run:
+        pass
+    if run.energy_status != "unavailable":
+        pytest.skip("This machine has another sensor.")
+    assert "Energy was not measured" in str(run)
+    assert "Energy was not measured" not in run.to_html()

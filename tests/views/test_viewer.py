@@ -140,7 +140,7 @@ def test_print_shows_every_tab_and_every_row(show, tab, work):
     model = nn.Sequential(*(Timed(work, 1) for _ in range(60)))
     with gp.profile() as run:
         model(batch())
-    show(run)
+    show(run, "Layers").get_by_label("Filter").fill("59")
     tab.emulate_media(media="print")
     expect(tab.locator(".gp-pane:visible")).to_have_count(tab.locator("[role=tab]").count())
     expect(tab.locator(".gp-explorer tbody tr:visible")).to_have_count(61)

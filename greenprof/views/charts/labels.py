@@ -45,7 +45,8 @@ def placed(points: Sequence[tuple[float, float]], texts: Sequence[str]) -> list[
     return found
 
 
-def layers(points: Sequence[tuple[float, float]], texts: Sequence[str]) -> list[Any]:
+def over(chart: Any, points: Sequence[tuple[float, float]], texts: Sequence[str]) -> Any:
+    """The chart with its labels. They have scales of their own, so they follow their points when it is resized."""
     alt = altair()
     words, lines = [], []
     for text, box, (x, y) in placed(points, texts):
@@ -53,14 +54,19 @@ def layers(points: Sequence[tuple[float, float]], texts: Sequence[str]) -> list[
         end = min(max(x, box.left), box.right), min(max(y, box.top), box.bottom)
         if math.dist((x, y), end) > 1.5 * _DISTANCES_PX[0]:
             lines.append({"across": x, "down": y, "end_across": end[0], "end_down": end[1]})
-    pixels = {"x": alt.X("across:Q", scale=None), "y": alt.Y("down:Q", scale=None)}
+    pixels = {
+        "x": alt.X("across:Q", scale=alt.Scale(domain=[0, WIDTH], nice=False), axis=None),
+        "y": alt.Y("down:Q", scale=alt.Scale(domain=[HEIGHT, 0], nice=False), axis=None),
+    }
     found = []
     if lines:
         rules = alt.Chart(data(lines)).mark_rule(color=INK, opacity=0.8, aria=False)
         found.append(rules.encode(x2="end_across:Q", y2="end_down:Q", **pixels))
     if words:
         found.append(alt.Chart(data(words)).mark_text(baseline="middle", aria=False).encode(text="text:N", **pixels))
-    return found
+    if found:
+        chart = alt.layer(chart, alt.layer(*found)).resolve_scale(x="independent", y="independent")
+    return chart.properties(width=WIDTH, height=HEIGHT)
 
 
 def _places_round(x: float, y: float, width: float) -> Iterator[Box]:

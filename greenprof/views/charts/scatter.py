@@ -74,8 +74,7 @@ def trade_offs(points: Sequence[Point], x: str, y: str, limits: Sequence[Limit] 
     colour = colours((point.kind for point in points), [_FRONT, _REST])
     layers.append(chart_of(points).mark_circle(size=70, opacity=1).encode(color=colour, **tips()))
     pixels = [(WIDTH * (p.x - left) / (right - left), HEIGHT * (top - p.y) / (top - bottom)) for p in points]
-    layers += labels.layers(pixels, [point.name for point in points[:_MOST_LABELS]])
-    return alt.layer(*layers).properties(width=WIDTH, height=HEIGHT)
+    return labels.over(alt.layer(*layers), pixels, [point.name for point in points[:_MOST_LABELS]])
 
 
 def _padded(values: Sequence[float], limits: Sequence[float]) -> tuple[float, float]:
@@ -93,7 +92,7 @@ def _limit_line(text: str, place: dict[str, float], **encoding: Any) -> list[Any
     words = (
         chart.mark_text(baseline="bottom", dy=-2, color=RED, aria=False).encode(y=alt.YValue(0))
         if "x" in place
-        else chart.mark_text(align="right", dy=-7, color=RED, aria=False).encode(x=alt.XValue(WIDTH))
+        else chart.mark_text(align="right", dy=-7, color=RED, aria=False).encode(x=alt.XValue("width"))
     )
     return [chart.mark_rule(color=RED, strokeDash=[4, 3]).encode(**tips()), words.encode(text=alt.Text("tip:N"))]
 
@@ -125,11 +124,11 @@ def roofline(layers: Sequence[RooflineLayer], peak_flops_per_s: float, peak_byte
         (WIDTH * math.log(row["x"] / left, right / left), HEIGHT * math.log(top / row["y"], top / bottom))
         for row in rows
     ]
-    return alt.layer(
+    chart = alt.layer(
         alt.Chart(data(roof)).mark_line(color=INK, aria=False).encode(x=x, y=y),
         alt.Chart(data(rows)).mark_circle(opacity=0.65).encode(x=x, y=y, color=colour, size=size, **tips()),
-        *labels.layers(pixels, [layer.name for layer in layers[:_MOST_LABELS]]),
-    ).properties(width=WIDTH, height=HEIGHT)
+    )
+    return labels.over(chart, pixels, [layer.name for layer in layers[:_MOST_LABELS]])
 
 
 def _decades(values: Sequence[float]) -> tuple[float, float]:

@@ -13,7 +13,8 @@ def render(page: Page) -> str:
         {"figure": figure.label, "value": figure.value, "source": figure.badge, "detail": figure.detail}
         for figure in page.figures
     ]
-    parts = [f"# {_escaped(page.title)}", _escaped(page.subtitle), _escaped(page.answer)]
+    answer = _with_code(page.answer) if page.answer_quotes_code else _escaped(page.answer)
+    parts = [f"# {_escaped(page.title)}", _escaped(page.subtitle), answer]
     parts.append(_block(Grid("", ["figure", "value", "source", "detail"], figures)))
     headline: list[Block] = [*page.figure_warnings(), *page.tables(), *page.notes]
     parts += map(_block, headline)
@@ -26,6 +27,12 @@ def render(page: Page) -> str:
 def _escaped(value: str) -> str:
     value = printable(value).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"([\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", value)
+
+
+def _with_code(value: str) -> str:
+    parts = re.split(r"(`[^`<]+`)", printable(value))
+    parts[::2] = map(_escaped, parts[::2])
+    return "".join(parts)
 
 
 def _block(block: Block) -> str:

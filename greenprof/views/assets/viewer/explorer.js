@@ -83,7 +83,9 @@ export function createExplorer({ list, tree, groups, order }, scales) {
     return element("button", { onclick, "aria-pressed": view === chosen }, title);
   });
   const firstOrder = order ? { tag: order, isDescending: true } : null;
-  const table = createTable((...rest) => view(filter.value.trim(), ...rest), scales, firstOrder);
+  // A printed page has no filter box, so it gets every row.
+  const filtered = (order, isWhole) => view(isWhole ? "" : filter.value.trim(), order, isWhole);
+  const table = createTable(filtered, scales, firstOrder);
   const choices = views.size > 1 && element("div", { class: "gp-choices" }, buttons);
   const top = tree ? [heading(tree.title, tree.caption), createIcicle(tree, scales)] : heading(list.title);
   return element("div", { class: "gp-explorer" }, top, element("div", { class: "gp-controls" }, filter, choices), table.root);
