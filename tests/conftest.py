@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -13,6 +14,9 @@ from tests.support.simulated_work import WorkClock
 
 # On busy cores, OpenMP threads that spin make every torch operator last a scheduler's slice, however small it is.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+# A shell starts a background job with SIGINT ignored, and the tests of interrupts would never get one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
