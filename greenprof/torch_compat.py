@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 if TYPE_CHECKING:
     import torch
@@ -126,6 +126,25 @@ def tell_dynamo_of_module_call(call: Callable[..., object]) -> None:
 
 def module_call_known_to_dynamo() -> object:
     return getattr(sys.modules.get(_KEEPERS_OF_MODULE_CALL[0]), "unpatched_nn_module_call", None)
+
+
+def compiler_callback_reader() -> Callable[[], object]:
+    """A function that gives None, unless dynamo is watching this thread's frames."""
+    read = COMPILER_CALLBACK.get()
+    if read is None:
+        return type(None)
+    if sys.modules["torch"].__version__ >= (2, 9):
+        return cast("Callable[[], object]", read)
+    # Older versions return a reference that they do not own, so each read would bring a crash nearer.
+    swap = COMPILER_CALLBACK.owner().set_eval_frame
+
+    def read_by_swapping() -> object:
+        callback = swap(None)
+        swap(callback)
+        return callback
+
+    hide_from_dynamo(read_by_swapping)
+    return read_by_swapping
 
 
 def hide_from_dynamo(function: Callable[..., object], *, with_callees: bool = False) -> None:

@@ -46,7 +46,7 @@ def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
     torch = sys.modules["torch"]
     is_grad_enabled = torch.is_grad_enabled
     is_dynamo_tracing = torch.compiler.is_dynamo_compiling
-    compiler_callback = torch_compat.COMPILER_CALLBACK.get(type(None))
+    compiler_callback = torch_compat.compiler_callback_reader()
     jit_state = torch_compat.JIT_TRACING_STATE.get(type(None))
     compiler, compiling_flag = vars(torch_compat.COMPILING_FLAG.owner()), torch_compat.COMPILING_FLAG.name
     hooks_1, hooks_2, hooks_3, hooks_4 = torch_compat.HOOK_TABLES

@@ -74,7 +74,7 @@ class Listener:
 
 def capture_check() -> Callable[[], bool]:
     """A function that says whether torch is capturing a graph, or running the Python between a graph's parts."""
-    compiler_callback = torch_compat.COMPILER_CALLBACK.get(type(None))
+    compiler_callback = torch_compat.compiler_callback_reader()
     jit_state = torch_compat.JIT_TRACING_STATE.get(type(None))
     compiler, flag = vars(torch_compat.COMPILING_FLAG.owner()), torch_compat.COMPILING_FLAG.name
 

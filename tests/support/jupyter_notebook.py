@@ -13,7 +13,9 @@ import nbformat
 
 from tests.support.kernels import lab_command, notebook_of, open_notebook
 
-IS_CLASSIC = importlib.metadata.version("notebook").startswith("6.")
+
+def _is_classic():
+    return importlib.metadata.version("notebook").startswith("6.")
 
 
 class Notebook:
@@ -30,7 +32,7 @@ class Notebook:
         self._do("Jupyter.notebook.execute_all_cells()", "notebook:run-all-cells", waits=False)
 
     def open(self):
-        if not IS_CLASSIC:
+        if not _is_classic():
             return open_notebook(self._tab, self._address)
         self._tab.goto(self._address)
         return self._tab.wait_for_function(
@@ -40,7 +42,7 @@ class Notebook:
     def restart(self):
         self._tab.evaluate(
             "() => new Promise((done) => Jupyter.notebook.kernel.restart(() => done()))"
-            if IS_CLASSIC
+            if _is_classic()
             else "async () => { await jupyterapp.shell.currentWidget.sessionContext.restartKernel() }"
         )
 
@@ -48,7 +50,7 @@ class Notebook:
         self._do("await Jupyter.notebook.save_notebook()", "docmanager:save", waits=True)
 
     def _do(self, classic_code, command, *, waits):
-        if IS_CLASSIC:
+        if _is_classic():
             self._tab.evaluate(f"async () => {{ {classic_code} }}")
         elif waits:
             lab_command(self._tab, command)
@@ -67,7 +69,7 @@ def jupyter_notebook(tab, folder):
     environment = os.environ | {name: str(home / place) for name, place in places.items()} | {"JUPYTER_TOKEN": token}
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1"]
     # The classic server cannot be asked for any free port, but tries others when its own is taken.
-    options += [] if IS_CLASSIC else ["--port=0", "--expose-app-in-browser"]
+    options += [] if _is_classic() else ["--port=0", "--expose-app-in-browser"]
     with (home / "log").open("w") as log:
         command = [sys.executable, "-m", "notebook", *options]
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)

@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 import greenprof as gp
 from tests.fakes.layers import Sleep
 from tests.support.basics import by_layer
+from tests.support.torch_features import needs_saved_tensors
 
 PHASES = ("forward_s", "backward_s", "optimizer_s", "data_s", "other_s")
-SHOWS_SAVED_TENSORS = hasattr(torch.ones(1, requires_grad=True).exp().grad_fn._raw_saved_result, "unpack_hook")
 
 
 class Delay(torch.autograd.Function):
@@ -84,7 +84,7 @@ def test_several_passes_add_up_frozen_layers_have_none_and_no_hook_stays():
     }
 
 
-@pytest.mark.skipif(not SHOWS_SAVED_TENSORS, reason="this torch does not show saved tensors")
+@needs_saved_tensors
 def test_saved_bytes_are_what_saved_tensor_hooks_see():
     model, batch = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 4), nn.Tanh()), torch.ones(5, 8)
     sizes = []

@@ -14,6 +14,7 @@ from torch import nn
 import greenprof as gp
 from greenprof import clocks
 from tests.support.simulated_work import Timed, WorkClock, batch
+from tests.support.torch_features import SHOWS_SAVED_TENSORS
 
 
 class Node(Timed):
@@ -83,7 +84,7 @@ def test_the_profile_equals_what_the_layers_recorded(seed):
     with mock.patch.object(clocks, "current", clock), gp.profile(energy=False) as run:
         truth = run_schedule(clock, draw, nodes)
     rows = run.records.layers
-    assert run.notes == []
+    assert [note for note in run.notes if SHOWS_SAVED_TENSORS or "`saved_bytes`" not in note] == []
     for node in nodes:
         own = [row for row in rows if row.type == type(node).__name__]
         assert sum(row.calls for row in own) == node.calls

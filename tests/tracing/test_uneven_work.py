@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import greenprof as gp
 from tests.support.basics import by_layer
 from tests.support.simulated_work import Timed, batch
+from tests.support.torch_features import needs_saved_tensors
 
 
 def test_a_branch_that_is_taken_only_at_first():
@@ -262,6 +263,7 @@ def test_gradients_per_sample_count_every_sample():
     assert run.layers.output_bytes[1] == 10 * 2 * 4
 
 
+@needs_saved_tensors
 def test_saved_bytes_are_the_largest_training_calls_whatever_ran_before():
     generator, critic = (nn.Sequential(nn.Linear(4, 4)) for _ in range(2))
     with gp.profile() as run:
