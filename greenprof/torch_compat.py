@@ -133,7 +133,7 @@ def compiler_callback_reader() -> Callable[[], object]:
     read = COMPILER_CALLBACK.get()
     if read is None:
         return type(None)
-    if sys.modules["torch"].__version__ >= (2, 9):
+    if sys.modules["torch"].__version__ >= (2, 8):
         return cast("Callable[[], object]", read)
     # Older versions return a reference that they do not own, so each read would bring a crash nearer.
     swap = COMPILER_CALLBACK.owner().set_eval_frame

@@ -46,8 +46,7 @@ def holder(packed: str) -> str:
 
 def starter() -> str:
     """A script that mounts the viewers beside it. It leaves those of another release to their own script."""
-    place = "document.currentScript?.parentElement ?? document"
-    return f'<script>(() => {{\n{script()}\nmountAll({place}, "{_version()}");\n}})()</script>'
+    return f'<script>(() => {{\n{script()}\nmountBesideScript("{_version()}");\n}})()</script>'
 
 
 def style() -> str:

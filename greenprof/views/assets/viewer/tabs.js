@@ -54,7 +54,7 @@ function showTabs(root, { tabs, scales }) {
   watchPrinting();
 }
 
-export function mountAll(place, version) {
+function mountAll(place, version) {
   for (const root of place.querySelectorAll(`.gp-viewer[data-script="${version}"][data-packed]`)) {
     unpacked(root.dataset.packed).json().then((content) => showTabs(root, content));
     delete root.dataset.packed;
@@ -66,6 +66,13 @@ export function mountAll(place, version) {
   for (const link of place.querySelectorAll("a.gp-data")) {
     unpacked(link.dataset.packed).blob().then((blob) => (link.href = URL.createObjectURL(blob)));
   }
+}
+
+export function mountBesideScript(version) {
+  const parent = document.currentScript?.parentElement;
+  // The classic Notebook runs a copy of the script in the page's head. An untrusted output has no script beside it.
+  const places = parent && parent !== document.head ? [parent] : document.querySelectorAll("div:has(>script)");
+  for (const place of places) mountAll(place, version);
 }
 
 export function renderWidget({ model, el }) {
