@@ -38,7 +38,7 @@ def figures(result: Any, detail: str) -> list[Figure]:
             found.append(Figure("CO2e", f"≈ {quantity(result.carbon_estimate_g, 'g')}", "estimated", place))
     if result.energy_status == "off":
         return found or [Figure("Energy", UNKNOWN, "off")]
-    return found or [Figure("Energy", UNKNOWN, "unknown", "no sensor could be read")]
+    return found or [Figure("Energy", UNKNOWN, "unknown", "The Energy tab says why.")]
 
 
 def warnings(result: Any) -> list[coded.Note]:
@@ -53,7 +53,8 @@ def why_unmeasured(result: Any) -> str:
     if result.energy_status != "unavailable":
         return ""
     caveat = energy_caveat("unavailable", result.records.energy, with_fix=False)
-    return f"Energy was not measured. {caveat} The result's `energy` table says how to get a sensor."
+    has_fix = any(row.fix for row in result.records.energy)
+    return f"Energy was not measured. {caveat}" + " The result's `energy` table says how to get a sensor." * has_fix
 
 
 def blocks(result: Any, layers: list[Row]) -> list[Block]:

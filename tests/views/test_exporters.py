@@ -74,3 +74,9 @@ def test_a_terminal_is_told_why_energy_is_unknown_and_a_panels_headline_is_not(t
         pytest.skip("This machine has another sensor.")
     assert "Energy was not measured" in str(run)
     assert "Energy was not measured" not in run.to_html()
+
+
+def test_an_imported_file_without_energy_is_not_said_to_lack_a_sensor(tmp_path):
+    (tmp_path / "phone.csv").write_text("latency_ms\n12\n13\n")
+    text = str(gp.load(tmp_path / "phone.csv"))
+    assert ("The file has no energy" in text, "sensor" in text) == (True, False)
