@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from greenprof.notebook.cell_costs import CellCost, cost_of
-from greenprof.results.history import HISTORY_LENGTH, origin_of, runs
+from greenprof.results.history import HISTORY_LENGTH, origin_of, runs, total_made
 from greenprof.results.result import Result
 
 _MOST_CELLS, _MOST_EDITS = 5000, 20
@@ -33,7 +33,7 @@ class Journal:
         self._running: Execution | None = None
         self._makers: weakref.WeakKeyDictionary[Result, Execution | None] = weakref.WeakKeyDictionary()
         self._costs: dict[object, CellCost] = {}
-        self._serial_before_cell = _last_serial()
+        self._made_before_cell = total_made()
         self._recall(history)
 
     def _recall(self, history: list[str]) -> None:
@@ -49,7 +49,7 @@ class Journal:
     def cell_began(self, info: Any) -> None:
         self._running = None
         self._claim_new_results()  # a thread or a widget made these, between cells
-        self._serial_before_cell = _last_serial()
+        self._made_before_cell = total_made()
         self._open(info, time.time())
 
     def cell_ended(self, info: Any, number: int | None, error: BaseException | None, *, is_profiled: bool) -> None:
@@ -61,7 +61,7 @@ class Journal:
         made = self.results_of(execution)
         self._running = None
         # A run that covers the whole cell ends last, so the history still has it.
-        is_cut = not is_profiled and _last_serial() - self._serial_before_cell > HISTORY_LENGTH
+        is_cut = not is_profiled and total_made() - self._made_before_cell > HISTORY_LENGTH
         if cost := cost_of(number, execution.source, made, error, is_profiled_whole=is_profiled, is_cut=is_cut):
             _keep(self._costs, execution.cell_id or execution, cost)
 
@@ -103,10 +103,6 @@ class Journal:
     def _claim_new_results(self) -> None:
         new = [result for result in runs() if result not in self._makers]
         self._makers.update(dict.fromkeys(new, self._running))
-
-
-def _last_serial() -> int:
-    return max((origin_of(result).serial for result in runs()[-1:]), default=0)
 
 
 def _keep(entries: dict[object, Any], key: object, entry: object) -> None:

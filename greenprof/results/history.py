@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import itertools
 import time
 import weakref
 from collections import deque
@@ -20,14 +19,13 @@ HISTORY_LENGTH = 100
 
 
 class Origin(NamedTuple):
-    serial: int  # counts every result of the process, also those that the history has dropped
     made_at: float
     cell_number: int | None  # in IPython's history
 
 
 _history: deque[Result] = deque(maxlen=HISTORY_LENGTH)
 _origins: weakref.WeakKeyDictionary[Result, Origin] = weakref.WeakKeyDictionary()
-_serials = itertools.count(1)
+_total_made = 0
 
 
 class RunList(list[Any]):
@@ -44,8 +42,15 @@ class RunList(list[Any]):
 
 
 def remember(result: Result) -> None:
-    _origins[result] = Origin(next(_serials), time.time(), _running_cell())
+    global _total_made
+    _total_made += 1
+    _origins[result] = Origin(time.time(), _running_cell())
     _history.append(result)
+
+
+def total_made() -> int:
+    """The number of this process's results, with those that the history has dropped."""
+    return _total_made
 
 
 def origin_of(result: Result) -> Origin:

@@ -10,7 +10,7 @@ from greenprof.views import html, text, viewer
 from greenprof.views.charts.base import safe
 from greenprof.views.charts.drawing import DrawingError
 from greenprof.views.page import Chart, Grid, Page
-from greenprof.views.pages import headline, history_table, page_of
+from greenprof.views.pages import history_table, one_line, page_of
 
 _VIEWER_METADATA = {MIME: {"viewer": True}}  # a report makes its own tabs, from the headline's data
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
@@ -74,7 +74,7 @@ def _twin(packed: str) -> dict[str, Any] | None:
 def show_briefly(result: Any) -> None:
     from IPython.display import display
 
-    line = headline(result)
+    line = one_line(page_of(result))
     markup = f'<div style="font-size:11.5px;opacity:.7">{html.text(line)}</div>'
     display({"text/html": markup, "text/plain": line, **_data(result)}, metadata={MIME: {"brief": True}}, raw=True)
 

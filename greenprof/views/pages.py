@@ -26,10 +26,6 @@ def page_of(result: Any) -> Page:
     return _PAGES[type(result).kind](result)
 
 
-def headline(result: Any) -> str:
-    return one_line(page_of(result))
-
-
 def one_line(page: Page) -> str:
     """A page's main figures."""
     figures = (figure for figure in page.figures[:5] if figure.value != UNKNOWN)

@@ -48,13 +48,11 @@ class Renderer:
     def _rich(self, data: dict[str, Any], metadata: dict[str, Any]) -> str:
         markup, picture = data.get("text/html", ""), _picture(data, metadata)
         has_script = cleaning.has_script(markup)
-        if "mathjax_ignore" not in markup and "tex2jax_ignore" not in markup:
-            markup = self._typesetter.in_html(markup)
         if not picture and (stand_in := plots.stand_in(data)):
             return _boxed(stand_in)
         if "-repr-fallback" in markup and "text/plain" in data:  # scikit-learn and xarray mark their plain form so
             return _boxed(streams.as_html(data["text/plain"]) + placeholder("This output's diagram is left out."))
-        if markup and not (has_script and picture) and not cleaning.is_blank(cleaned := self._clean(markup)):
+        if markup and not (has_script and picture) and not cleaning.is_blank(cleaned := self._html(markup)):
             # Colours that an output sets for itself were chosen for a light page.
             shown = _boxed(cleaned, "nb-paper" if _SETS_COLOURS.search(cleaned) else "")
             return shown + _boxed(placeholder(_SCRIPT)) * has_script
@@ -68,6 +66,10 @@ class Renderer:
             text = json.dumps(data["application/json"], indent=2, ensure_ascii=False)
             return _boxed(Highlight2HTML("json")(text))
         return _boxed(_plain(data, has_script=has_script))
+
+    def _html(self, markup: str) -> str:
+        has_opted_out = "mathjax_ignore" in markup or "tex2jax_ignore" in markup
+        return self._clean(markup if has_opted_out else self._typesetter.in_html(markup))
 
     def _latex(self, text: str) -> str:
         markup = self._typesetter.in_text(text)

@@ -61,9 +61,10 @@ def over(chart: Any, points: Sequence[tuple[float, float]], texts: Sequence[str]
     found = []
     if lines:
         rules = alt.Chart(data(lines)).mark_rule(color=INK, opacity=0.8, aria=False)
-        found.append(rules.encode(x2="end_across:Q", y2="end_down:Q", **pixels))
+        found.append(rules.encode(x2=alt.X2("end_across:Q"), y2=alt.Y2("end_down:Q"), **pixels))
     if words:
-        found.append(alt.Chart(data(words)).mark_text(baseline="middle", aria=False).encode(text="text:N", **pixels))
+        names = alt.Chart(data(words)).mark_text(baseline="middle", aria=False)
+        found.append(names.encode(text=alt.Text("text:N"), **pixels))
     if found:
         chart = alt.layer(chart, alt.layer(*found)).resolve_scale(x="independent", y="independent")
     return chart.properties(width=WIDTH, height=HEIGHT)
