@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from greenprof.notebook.report import report
     from greenprof.profiling.merge import merge
     from greenprof.profiling.profile import profile
+    from greenprof.profiling.recording import step
     from greenprof.results.analysis import Analysis
     from greenprof.results.benchmark import Benchmark
     from greenprof.results.comparison import Comparison
@@ -52,6 +53,7 @@ __all__ = [
     "register_sensor",
     "report",
     "runs",
+    "step",
     "suite",
     "sweep",
     "transform",
@@ -78,6 +80,7 @@ _HOMES = {
     "profile": "profiling.profile",
     "report": "notebook.report",
     "runs": "results.history",
+    "step": "profiling.recording",
     "transform": "benchmarking.optimize",
 }
 

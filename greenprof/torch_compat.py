@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -284,3 +285,58 @@ def composite_kernel(operator: Operator) -> Callable[..., object] | None:
     if not operator.has_kernel_for_dispatch_key(key):
         return None
     return lambda *args, **kwargs: operator._op_dk(key, *args, **kwargs)
+
+
+def has_device_kernel(operator: Operator) -> bool:
+    keys = sys.modules["torch"]._C.DispatchKey
+    return any(map(operator.has_kernel_for_dispatch_key, (keys.CPU, keys.CUDA, keys.MPS)))
+
+
+def is_higher_order(operator: Operator) -> bool:
+    """Such as `flex_attention` or `cond`. It runs functions, and has no schema."""
+    return not hasattr(operator, "_schema")
+
+
+def quiet_dispatch_mode_class() -> Any:
+    """The base of a mode that leaves compiled code as it is, and does not import the compiler."""
+
+    class QuietMode(dispatch_mode_class()):  # type: ignore[misc]
+        supports_higher_order_operators = True
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True
+
+    return QuietMode
+
+
+def place_dispatch_mode(mode: object, is_on: bool) -> bool:
+    """Put it at the bottom of this thread's stack, where it is in no `with` statement's way, or take it out."""
+    core = sys.modules["torch"]._C
+    stack = [core._get_dispatch_stack_at(place) for place in range(core._len_torch_dispatch_stack())]
+    was_on = any(other is mode for other in stack)
+    if was_on != is_on:
+        usual = [other for other in stack if not hasattr(other, "_mode_key")]  # torch's own have fixed places
+        for _ in usual:
+            core._pop_torch_dispatch_stack(None)
+        for other in [mode, *usual] if is_on else (other for other in usual if other is not mode):
+            core._push_on_torch_dispatch_stack(other)
+    return was_on
+
+
+def swap_compiler_callback(callback: object) -> object:
+    return COMPILER_CALLBACK.owner().set_eval_frame(callback)
+
+
+def is_in_compiled_code() -> bool:
+    """Whether the caller runs inside something that `torch.compile` returned."""
+    return DYNAMO in sys.modules and any(
+        frame.f_code.co_name in ("compile_wrapper", "_fn")
+        and frame.f_globals.get("__name__") == f"{DYNAMO}.eval_frame"
+        and "callback" in frame.f_code.co_freevars
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )

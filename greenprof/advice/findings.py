@@ -1,7 +1,7 @@
 """Applies every advice rule to a result."""
 
 # Importing a file of rules registers them.
-from greenprof.advice.rules import hardware, inference, layers, memory, phases  # noqa: F401
+from greenprof.advice.rules import hardware, inference, inputs, layers, memory, phases, steps  # noqa: F401
 from greenprof.advice.rules.registry import GRAPH_RULES, RULES, Work
 from greenprof.results.analysis import Analysis
 from greenprof.results.benchmark import Benchmark

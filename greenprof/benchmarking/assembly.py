@@ -18,7 +18,9 @@ from greenprof.results.records.energy import EnergyRow
 from greenprof.results.records.layers import with_attributed_energy
 from greenprof.results.records.notes import warning
 from greenprof.results.result import add_notes
+from greenprof.runtimes import module_layers
 from greenprof.runtimes.protocol import LayerTable
+from greenprof.system.ceilings import with_bounds
 
 _LAYER_PASS_S, _MOST_LAYER_CALLS = 0.3, 20
 
@@ -39,18 +41,19 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
     timer, tokens, energy_j = measured.timer, measured.tokens, measured.energy_per_call_j
     runtime, usage, calls = timer.workload.runtime, measured.repeated.usage, measured.repeated.calls
     latencies, facts = timer.latencies(options.items), runtime.facts(with_layers=options.layers)
-    table = _layer_table(timer, name) if options.layers else LayerTable()
+    table = _layer_table(timer, name, options) if options.layers else LayerTable()
     rows, layers_j, ceilings = table.rows, None, None
     if options.layer_energy:
         budget_s = layer_energy.DEFAULT_BUDGET_S if options.layer_energy is True else options.layer_energy
         rows, layers_j = layer_energy.measure(timer.workload, table, usage.energy, measured.periods, budget_s, report)
-    if options.roofline and (ceilings := roofline.ceilings_for(facts, runtime.notes)):
-        rows = [dataclasses.replace(row, bound=roofline.bound_of(row, ceilings, facts)) for row in rows]
+    if options.roofline and (ceilings := roofline.ceilings_for(facts, table, runtime.notes)):
+        rows = with_bounds(rows, ceilings, runs_from_python=facts.runs_layers_from_python)
     records = BenchmarkRecords(
         samples=latencies.samples,
         layers=with_attributed_energy(rows, energy_j, table.call_s),
         energy=[_with_energy_per_call(row, calls) for row in usage.energy.domains],
         grid=usage.energy.grid,
+        symptoms=table.symptoms,
         gpus=usage.gpus,
         timeline=usage.timeline,
         sampled_metrics=sampled_metrics(usage),
@@ -68,6 +71,10 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
         inter_token_s=tokens.inter_token_s if tokens else None,
         inter_token_p99_s=tokens.inter_token_p99_s if tokens else None,
         tokens_per_s=tokens.tokens_per_s if tokens else None,
+        prefill_s=tokens.prefill_per_call_s if tokens else None,
+        decode_s=tokens.decode_per_call_s if tokens else None,
+        tokens=tokens.tokens_per_call if tokens else None,
+        kv_cache_bytes=timer.workload.token_log.cache_bytes,
         device=facts.device,
         inputs=timer.workload.input_shapes(),
         model_bytes=facts.model_bytes,
@@ -97,12 +104,14 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
     return result
 
 
-def _layer_table(timer: Timer, name: str) -> LayerTable:
+def _layer_table(timer: Timer, name: str, options: BenchmarkOptions) -> LayerTable:
     workload = timer.workload
     calls = max(1, min(_MOST_LAYER_CALLS, int(_LAYER_PASS_S / timer.usual_s)))
     try:
         with workload.calling():
             table = workload.runtime.layers(workload.call_on_clean_inputs, calls, name)
+            if options.roofline and table.trace and all(row.flops is None for row in table.rows):
+                table = module_layers.with_operator_counts(table, workload.call_on_clean_inputs, workload.runtime.notes)
     except Exception as error:  # the timings are worth keeping without the layers
         workload.runtime.notes.append(warning("layers_missing", f"The layer table is missing ({describe(error)})."))
         return LayerTable()

@@ -4,7 +4,7 @@ import contextlib
 
 from greenprof import clocks
 from greenprof.arguments import check_name
-from greenprof.benchmarking import cost_per_call, latency
+from greenprof.benchmarking import cost_per_call
 from greenprof.benchmarking.assembly import Measurements, benchmark_from
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import progress
@@ -77,6 +77,5 @@ def measured(runtime: Runtime, options: BenchmarkOptions, name: str) -> tuple[Be
 
         repeated = cost_per_call.usage_during(make_calls, timer, options, periods, idle_w)
         report(1, "layers")
-        tokens = latency.token_rates(runtime.token_times)
-        measurements = Measurements(timer, periods, repeated, repeated.energy_per_call_j, tokens)
+        measurements = Measurements(timer, periods, repeated, repeated.energy_per_call_j, timer.token_rates())
         return benchmark_from(measurements, name, options, report), timer

@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from greenprof.benchmarking import cost_per_call, latency, output_error
+from greenprof.benchmarking import cost_per_call, output_error
 from greenprof.benchmarking.assembly import Measurements, benchmark_from
 from greenprof.benchmarking.cost_per_call import RepeatedUsage
 from greenprof.benchmarking.options import BenchmarkOptions
@@ -52,7 +52,7 @@ class Interleaving:
 
     def run(self, report: Report, options: BenchmarkOptions | None = None) -> list[Candidate]:
         self._time(options or self._options, report)
-        tokens = {name: latency.token_rates(t.workload.runtime.token_times) for name, t in self.timers.items()}
+        tokens = {name: timer.token_rates() for name, timer in self.timers.items()}
         periods = cost_per_call.sensor_periods(self._options)
         for name, windows in self._windows(periods, report).items():
             if name not in self.timers:

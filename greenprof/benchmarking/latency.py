@@ -10,7 +10,6 @@ from greenprof.results.benchmark import Sample
 from greenprof.results.records import record
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.units import quantity
-from greenprof.runtimes.protocol import TokenTimes
 
 # Interleaving cancels both of these, so a comparison leaves their notes out.
 NOISY, DRIFTING = "noisy_times", "drifting_times"
@@ -50,6 +49,8 @@ class TokenRates:
     inter_token_p99_s: float | None
     tokens_per_s: float
     tokens_per_call: float
+    prefill_per_call_s: float
+    decode_per_call_s: float
 
 
 def summarised(timings: Sequence[Timing], items: float) -> Latencies:
@@ -84,18 +85,20 @@ def one_after_another(times_s: Sequence[float]) -> list[Timing]:
     return [Timing(at, time_s, 1) for at, time_s in zip(itertools.accumulate([0.0, *times_s]), times_s, strict=False)]
 
 
-def token_rates(calls: Sequence[TokenTimes]) -> TokenRates | None:
-    calls = [times for times in calls if len(times) > 1]
-    if not calls:
+def token_rates(generations: Sequence[Sequence[float]], tokens: int, calls: int) -> TokenRates | None:
+    """Each generation is the time at which it began, and then those at which its tokens came."""
+    generations = [times for times in generations if len(times) > 1]
+    if not generations or not tokens or not calls:
         return None
-    gaps = [later - earlier for times in calls for (earlier, _), (later, _) in itertools.pairwise(times[1:])]
-    tokens = sum(count for times in calls for _, count in times)
+    gaps = [later - earlier for times in generations for earlier, later in itertools.pairwise(times[1:])]
     return TokenRates(
-        first_token_s=statistics.median(times[1][0] - times[0][0] for times in calls),
+        first_token_s=statistics.median(times[1] - times[0] for times in generations),
         inter_token_s=statistics.fmean(gaps) if gaps else None,
         inter_token_p99_s=quantile(gaps, 0.99) if gaps else None,
-        tokens_per_s=tokens / sum(times[-1][0] - times[0][0] for times in calls),
-        tokens_per_call=tokens / len(calls),
+        tokens_per_s=tokens / max(1e-9, sum(times[-1] - times[0] for times in generations)),
+        tokens_per_call=tokens / calls,
+        prefill_per_call_s=sum(times[1] - times[0] for times in generations) / calls,
+        decode_per_call_s=sum(gaps) / calls,
     )
 
 

@@ -5,7 +5,7 @@ import math
 import statistics
 
 from greenprof.benchmarking import latency, output_error
-from greenprof.benchmarking.latency import Latencies, Timing
+from greenprof.benchmarking.latency import Latencies, Timing, TokenRates
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.workload import Workload
 from greenprof.system import torch_devices
@@ -32,6 +32,11 @@ class Timer:
     def latencies(self, items: float) -> Latencies:
         return latency.summarised(self.samples, items)
 
+    def token_rates(self) -> TokenRates | None:
+        """Call it straight after the samples have been taken."""
+        log = self.workload.token_log
+        return latency.token_rates(log.generations, log.tokens(), sum(sample.calls for sample in self.samples))
+
     def take(self) -> Timing:
         if self.workload.changes_inputs:
             self.workload.renew_inputs()
@@ -55,7 +60,7 @@ class Timer:
         if options.iterations is None and not self.workload.changes_inputs:
             shortest_s = max(_SHORTEST_SAMPLE_S, (options.seconds or 0) / MOST_SAMPLES)
             self.batch = max(1, int(shortest_s / self.usual_s))
-        self.workload.runtime.token_times.clear()
+        self.workload.token_log.clear()
 
     def _call_until_settled(self, longest_s: float) -> None:
         """Until a few calls are no faster than the few before them."""

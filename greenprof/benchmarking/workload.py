@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from greenprof import nested
 from greenprof.benchmarking import output_error
+from greenprof.benchmarking.token_log import TokenLog
 from greenprof.clocks import Clock
 from greenprof.errors import ArgumentError, require
 from greenprof.results.records.notes import warning
@@ -23,6 +24,7 @@ class Workload:
     def __init__(self, runtime: Runtime, clock: Clock, threads: int | None = None) -> None:
         self.runtime, self.clock = runtime, clock
         self.changes_inputs = False
+        self.token_log = TokenLog(clock, runtime.notes)
         self._function = runtime.function
         self._threads = threads
         self._thread_pools = require("threadpoolctl", "threadpoolctl").ThreadpoolController() if threads else None
@@ -49,6 +51,7 @@ class Workload:
                 output, self._function = self._drained(output, began), self._call_and_drain
             synchronize()
             elapsed_s = self.clock.now() - began
+        self.token_log.is_first_call = False
         self.changes_inputs = not output_error.are_equal(self.runtime.inputs, self._inputs)
         if self.changes_inputs:
             text = "It changes its input in place, so each call got a fresh copy. The copying was not timed."
@@ -66,6 +69,7 @@ class Workload:
                     torch.set_num_threads(self._threads)
                 undo.enter_context(self._thread_pools.limit(limits=self._threads))
             undo.enter_context(self.runtime.calling())
+            undo.enter_context(self.token_log.listening())
             yield
 
     def input_shapes(self) -> str | None:
@@ -77,9 +81,9 @@ class Workload:
         return self._drained(self.runtime.function(*args, **kwargs), self.clock.now())  # type: ignore[arg-type]
 
     def _drained(self, generator: Iterator[object], began: float) -> list[object]:
-        times, items = [(began, 0)], []
+        times, items = [began], []
         for item in generator:
-            times.append((self.clock.now(), 1))
+            times.append(self.clock.now())
             items.append(item)
-        self.runtime.token_times.append(times)
+        self.token_log.add_yielded(times)
         return items

@@ -171,6 +171,7 @@ def run(
     context: typer.Context,
     script: Annotated[Path, Argument(help="A Python script. What follows it is passed to the script.")],
     layers: Annotated[bool, Option(help="Time torch modules.")] = True,
+    roofline: Annotated[bool, Option(help="Count FLOPs, and give the MFU and what bounds each layer.")] = False,
     energy: Energy = True,
     output: Output = None,
     form: AsFormat = None,
@@ -179,7 +180,7 @@ def run(
     from greenprof.cli import run_script as scripts
 
     with data_only(None if output else form):
-        result, status = scripts.profile(script, context.args, layers=layers, energy=energy)
+        result, status = scripts.profile(script, context.args, layers=layers, energy=energy, roofline=roofline)
     deliver(result, output, form)
     raise typer.Exit(status)
 

@@ -12,12 +12,12 @@ from greenprof.results.run import Run
 from greenprof.tracing.source import Source
 
 
-def profile(script: Path, arguments: list[str], *, layers: bool, energy: bool) -> tuple[Run, int]:
+def profile(script: Path, arguments: list[str], *, layers: bool, energy: bool, roofline: bool) -> tuple[Run, int]:
     if not script.is_file():
         raise FileError(f"{script} is not a file.")
     sys.argv, sys.path[0], folder = [str(script), *arguments], str(script.resolve().parent), os.getcwd()
     path, failure = str(script.absolute()), None
-    recording = Recording(script.name, ProfileOptions(layers=layers, energy=energy))
+    recording = Recording(script.name, ProfileOptions(layers=layers, energy=energy, roofline=roofline))
     try:
         recording.start(source=Source.of_file(path))
         runpy.run_path(path, run_name="__main__")

@@ -2,6 +2,7 @@
 
 import argparse
 import keyword
+import math
 import re
 import shlex
 from dataclasses import dataclass
@@ -12,9 +13,9 @@ from IPython.core.error import UsageError
 
 from greenprof.profiling.recording import ProfileOptions
 
-_FLAGS = "[-o VARIABLE] [--exact] [--no-layers] [--no-energy] [--ops] [--idle] [--quiet]"
+_FLAGS = "[-o VARIABLE] [--exact] [--no-layers] [--no-energy] [--ops] [--roofline] [--items N] [--idle] [--quiet]"
 USAGE = f"%%greenprofile [NAME] {_FLAGS}\n       %greenprofile {_FLAGS} STATEMENT"
-_LEADING_FLAGS = re.compile(r"(?:\s*(?:-o\s+\S+|--[a-z][\w=-]*|-[a-z](?=\s+\w))(?=\s|$))*")
+_LEADING_FLAGS = re.compile(r"(?:\s*(?:(?:-o|--items)\s+\S+|--[a-z][\w=-]*|-[a-z](?=\s+\w))(?=\s|$))*")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class _Parser(argparse.ArgumentParser):
 _parser = _Parser(usage=USAGE.replace("%", "%%"), add_help=False, allow_abbrev=False)
 _parser.add_argument("name", nargs="*")
 _parser.add_argument("-o", dest="variable")
-for _switch in ("--exact", "--no-layers", "--no-energy", "--ops", "--idle", "--quiet"):
+_parser.add_argument("--items", type=float)
+for _switch in ("--exact", "--no-layers", "--no-energy", "--ops", "--roofline", "--idle", "--quiet"):
     _parser.add_argument(_switch, action="store_true")
 
 
@@ -45,12 +47,18 @@ def parse(line: str) -> Flags:
         _parser.error("--idle measures energy, so it cannot go with --no-energy")
     if given.exact and given.no_layers:
         _parser.error("--exact times layers, so it cannot go with --no-layers")
+    if given.roofline and given.no_layers:
+        _parser.error("--roofline follows the calls of models, so it cannot go with --no-layers")
+    if given.items is not None and not 0 < given.items < math.inf:
+        _parser.error(f"--items needs a number above zero, not {given.items:g}")
     name = " ".join(map(_unquoted, given.name))
     options = ProfileOptions(
         layers="exact" if given.exact else not given.no_layers,
         energy=not given.no_energy,
         ops=given.ops,
         idle=given.idle,
+        items=given.items,
+        roofline=given.roofline,
     )
     return Flags(name or None, given.variable, given.quiet, options)
 

@@ -108,8 +108,8 @@ class CellProfiler:
     def greenprofile(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
         """Measure the time, memory and energy of a cell or a statement, down to the PyTorch layer.
 
-            %%greenprofile [NAME] [-o VARIABLE] [--exact] [--no-layers] [--no-energy] [--ops] [--idle] [--quiet]
-            %greenprofile [-o VARIABLE] [--exact] [--no-layers] [--no-energy] [--ops] [--idle] [--quiet] STATEMENT
+            %%greenprofile [NAME] [OPTIONS]
+            %greenprofile [OPTIONS] STATEMENT
 
         NAME          what greenprof.runs(NAME) finds the run by
         -o VARIABLE   store the run in this variable
@@ -117,6 +117,8 @@ class CellProfiler:
         --no-layers   do not time torch modules
         --no-energy   do not read the energy sensors
         --ops         also record torch's operators, which is slow
+        --roofline    count FLOPs, and give the MFU and what bounds each layer
+        --items N     how many samples or tokens the code handles
         --idle        first measure idle power for a second
         --quiet       show nothing
         """

@@ -195,6 +195,7 @@ def profile(
     items: float | None = None,
     ops: bool = False,
     idle: bool = False,
+    roofline: bool = False,
 ) -> Profiler: ...
 def profile(
     name: Any = None,
@@ -205,6 +206,7 @@ def profile(
     items: float | None = None,
     ops: bool = False,
     idle: bool = False,
+    roofline: bool = False,
 ) -> Any:
     """Measure the time, memory and energy of a block, or of each call of a function.
 
@@ -218,8 +220,9 @@ def profile(
     items: how many samples or tokens the block handles, for throughput and energy per item.
     ops: also record torch's operators, under the layers that call them. This slows the work.
     idle: first measure idle power for a second, to give energy above idle.
+    roofline: count the FLOPs of every operator, and set them against this machine's peak. This slows some steps.
     """
-    options = ProfileOptions(layers, energy, estimate, items, ops, idle)
+    options = ProfileOptions(layers, energy, estimate, items, ops, idle, roofline)
     if callable(name):
         return Profiler(None, options)(name)
     check_name(name)

@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import dataclasses
+import functools
 import itertools
 import mmap
 import os
@@ -11,21 +13,33 @@ from dataclasses import dataclass
 from typing import Literal
 
 from greenprof import clocks
+from greenprof.advice.forecast import energy_per_token_j
 from greenprof.arguments import check_flag, check_idle, check_positive
 from greenprof.energy import idle
-from greenprof.errors import describe
+from greenprof.errors import ArgumentError, describe
 from greenprof.interrupts import HeldInterrupts
+from greenprof.profiling.hardware_use import HardwareUse, hardware_use
 from greenprof.profiling.window import EnergyOptions, Progress, Window
+from greenprof.results import step_summary
 from greenprof.results.history import remember
 from greenprof.results.metered import metered_fields, sampled_metrics
 from greenprof.results.records.deferred import Deferred
-from greenprof.results.records.layers import with_attributed_energy
+from greenprof.results.records.layers import LayerRow, with_attributed_energy
+from greenprof.results.records.steps import Generation, Symptoms
+from greenprof.results.records.usage import Usage
 from greenprof.results.run import Run, RunRecords, RunStatus, finish_run, unfinished_run
 from greenprof.system import torch_devices
+from greenprof.system.ceilings import with_bounds
+from greenprof.tracing.functions.sampler import StackSampler
+from greenprof.tracing.functions.tables import tables_of
 from greenprof.tracing.gpu_timeline import GpuTimeline
 from greenprof.tracing.layers import LayerTracer
 from greenprof.tracing.operators import OperatorTracer
 from greenprof.tracing.source import Source
+from greenprof.tracing.steps.finder import StepFinder
+from greenprof.tracing.steps.generated import GenerationTracer
+from greenprof.tracing.steps.recorder import StepRecorder
+from greenprof.tracing.trace import Trace
 
 _RESERVE_BYTES = 32 << 20
 
@@ -41,6 +55,7 @@ class ProfileOptions:
     items: float | None = None
     ops: bool = False
     idle: bool = False
+    roofline: bool = False
 
     def __post_init__(self) -> None:
         check_flag("layers", self.layers, also=("exact",))
@@ -48,6 +63,9 @@ class ProfileOptions:
         check_flag("energy", self.energy)
         check_flag("estimate", self.estimate)
         check_idle(self.idle, self.energy)
+        check_flag("roofline", self.roofline)
+        if self.roofline and not self.layers:
+            raise ArgumentError("roofline=True follows the calls of models, so layers cannot be False.")
         if self.items is not None:
             check_positive("items", self.items)
 
@@ -69,6 +87,9 @@ class Recording:
         self._gpu = GpuTimeline(self._clock)
         self._tracer: LayerTracer | None = None
         self._operators: OperatorTracer | None = None
+        self._steps = StepRecorder(self._clock, self._gpu)
+        self._generation = GenerationTracer(self._steps)
+        self._stacks: StackSampler | None = None
         self._window: Window | None = None
         self._is_stopped = False
         self._reserve: mmap.mmap | None = None
@@ -88,7 +109,9 @@ class Recording:
             try:
                 self._attach()
                 energy = EnergyOptions(options.estimate, idle_w) if options.energy else None
-                self._window = Window(self._clock, energy, on_progress, source, self._gpu)
+                self._stacks = StackSampler(self._clock, self._tracer.is_home_in_a_phase if self._tracer else bool)
+                self._window = Window(self._clock, energy, on_progress, source, self._gpu, self._stacks)
+                self._steps.begin(self._window.started_at)
             except BaseException:
                 self._detach()
                 raise
@@ -98,7 +121,11 @@ class Recording:
     def _attach(self) -> None:
         options = self._options
         if options.layers:
-            self._tracer = LayerTracer(self._clock, self._gpu, is_exact=options.layers == "exact" or options.ops)
+            is_exact = options.layers == "exact" or options.ops or options.roofline
+            self._tracer = LayerTracer(
+                self._clock, self._gpu, self._steps, is_exact=is_exact, counts_flops=options.roofline
+            )
+            self._generation.attach()
         if options.ops:  # its wrapper goes inside the layer tracer's, which then knows the current layer
             self._operators = OperatorTracer(self._tracer.current_site if self._tracer else None)
             self._operators.attach()
@@ -109,6 +136,13 @@ class Recording:
         if self._window and self._window.lines:
             with self._window.failures.contained("Timing lines"):
                 self._window.lines.statement_begins(line)
+
+    def end_step(self) -> None:
+        if self._window and not self._is_stopped and os.getpid() == self._pid:
+            try:
+                self._steps.at_this_point(StepFinder.mark)
+            except Exception as error:
+                self._window.failures.add("Marking a step", error)
 
     def stop(self) -> None:
         """End the measurement. Later calls do nothing."""
@@ -129,7 +163,7 @@ class Recording:
                     self._detach()
 
     def _detach(self) -> None:
-        for tracer in (self._tracer, self._operators):
+        for tracer in (self._tracer, self._operators, self._generation):
             if tracer:
                 tracer.detach()
 
@@ -144,7 +178,7 @@ class Recording:
                     finish_run(self.run, self._measured(self._window, error))
                     remember(self.run)
                 # Freeing these runs finalizers, in which Python would drop an interrupt.
-                self._window = self._tracer = self._operators = None
+                self._window = self._tracer = self._operators = self._stacks = None
         return self.run
 
     def _measured(self, window: Window, error: BaseException | None) -> Run:
@@ -157,8 +191,23 @@ class Recording:
         energy_j = usage.energy.energy_j
         items = None if self._options.items is None else float(self._options.items)
         handled = items if status == "ok" else None  # a block that stopped early did not handle them all
+        steps = self._steps.rows(has_phases=trace is not None, has_flops=self._options.roofline)
+        use = hardware_use(trace, steps, may_measure=status == "ok") if trace else HardwareUse()
+        generation = symptoms = None
+        with window.failures.contained("Reading the counts of tokens and padding"):  # they may be on a GPU
+            generation, symptoms = self._generation.totals(), self._symptoms()
+        usage = dataclasses.replace(usage, notes=list(dict.fromkeys([*usage.notes, *window.failures.notes])))
+        assert self._stacks
+        function_tables = functools.cache(functools.partial(tables_of, self._stacks))
         records = RunRecords(
-            layers=Deferred(lambda: with_attributed_energy(trace.rows, energy_j, usage.wall_s)) if trace else (),
+            layers=Deferred(functools.partial(_layer_rows, trace, use, usage)) if trace else (),
+            steps=steps,
+            functions=Deferred(lambda: function_tables()[0]),
+            call_paths=Deferred(lambda: function_tables()[1]),
+            stack_samples=self._stacks.count,
+            generation=generation,
+            symptoms=symptoms,
+            flops_exactness=use.exactness,
             spans=Deferred(trace.spans) if trace else (),
             ops=operators.rows(trace.row_at if trace else lambda _: None) if operators else (),
             lines=lines.rows() if lines else (),
@@ -172,10 +221,12 @@ class Recording:
                 *(trace.notes if trace else ()),
                 *(operators.notes if operators else ()),
                 *(lines.notes() if lines else ()),
+                *self._generation.notes,
+                *use.notes,
             ],
         )
         overhead_s = window.started_at - self._entered_at + window.sampler.cpu_s + (trace.overhead_s if trace else 0.0)
-        return Run(
+        run = Run(
             name=self.run.name,
             status=status,
             error=describe(error) if error is not None and status != "ok" else None,
@@ -195,10 +246,57 @@ class Recording:
             items_per_s=handled / usage.wall_s if handled else None,
             energy_j=energy_j,
             energy_per_item_j=energy_j / handled if handled and energy_j is not None else None,
+            step_s=step_summary.mean_s(step_summary.steady_steps(steps)),
+            flops=use.flops,
+            mfu=use.mfu,
+            peak_flops_per_s=use.ceilings.flops_per_s if use.ceilings else None,
+            peak_bytes_per_s=use.ceilings.bytes_per_s if use.ceilings else None,
             overhead_s=overhead_s + self._clock.now() - began_at,
             records=records,
             **metered_fields(usage),
         )
+        return self._with_token_figures(run, generation) if generation else run
+
+    def _with_token_figures(self, run: Run, generation: Generation) -> Run:
+        has_tokens = generation.tokens and generation.wall_s
+        return dataclasses.replace(
+            run,
+            first_token_s=self._generation.first_token_s(),
+            inter_token_s=generation.decode_s / generation.decode_steps if generation.decode_steps else None,
+            prefill_s=generation.prefill_s,
+            decode_s=generation.decode_s,
+            tokens=generation.tokens,
+            tokens_per_s=generation.tokens / generation.wall_s if has_tokens else None,
+            energy_per_token_j=energy_per_token_j(run)[0],
+            kv_cache_bytes=self._generation.cache_bytes,
+        )
+
+    def _symptoms(self) -> Symptoms | None:
+        if (tracer := self._tracer) is None:
+            return None
+        return Symptoms(
+            positions=tracer.inputs.positions,
+            padded_positions=tracer.inputs.padded_positions(),
+            cached_calls=tracer.inputs.cached_calls,
+            evaluations_with_graph=self._steps.evaluations_with_graph,
+            evaluation_with_graph_s=self._steps.evaluation_with_graph_s,
+            worker_starts=tracer.workers.count,
+            worker_start_s=tracer.workers.seconds,
+        )
+
+
+def _layer_rows(trace: Trace, use: HardwareUse, usage: Usage) -> list[LayerRow]:
+    rows = with_bounds(trace.rows, use.ceilings) if use.ceilings else trace.rows
+    return with_attributed_energy(rows, usage.energy.energy_j, usage.wall_s)
+
+
+def step() -> None:
+    """End a step in every open profile. Call it at the end of each pass of a loop that greenprof cannot see.
+
+    Steps of training, evaluation and `generate` are found without it. Outside a profile it does nothing.
+    """
+    for recording in _open[:]:
+        recording.end_step()
 
 
 @atexit.register

@@ -21,6 +21,7 @@ from greenprof.system.machine import describe_system
 from greenprof.system.process_memory import PeakMemory
 from greenprof.system.sampling_thread import Job, SamplingThread
 from greenprof.system.timeline import Timeline
+from greenprof.tracing.functions.sampler import StackSampler
 from greenprof.tracing.gpu_timeline import GpuTimeline
 from greenprof.tracing.lines import LineSampler
 from greenprof.tracing.source import Source
@@ -53,6 +54,7 @@ class Window:
         on_progress: Callable[[Progress], None] | None = None,
         source: Source | None = None,
         gpu: GpuTimeline | None = None,
+        stacks: StackSampler | None = None,
     ) -> None:
         self._clock, self._energy_options, self._on_progress = clock, energy, on_progress
         self.failures = Failures()
@@ -61,6 +63,7 @@ class Window:
         self._gpus = Gpus(clock)
         self._memory: PeakMemory | None = None
         self.lines: LineSampler | None = None
+        self._stacks = stacks
 
         with self.failures.contained("Reading the GPUs"):
             self._gpus.start()
@@ -78,7 +81,10 @@ class Window:
         jobs = [Job(self._sample, _interval_s)]
         if lines := self.lines:
             lines.begin(self.started_at)
-            jobs.insert(0, Job(lambda _: lines.sample(), lines.interval_s))
+            jobs.insert(0, Job(lambda _: lines.sample(), lines.interval_s, is_punctual=True))
+        if stacks:
+            stacks.begin(self.started_at)
+            jobs.insert(0, Job(lambda _: stacks.sample(), stacks.interval_s))
         self.sampler.begin(jobs, self.started_at)
 
     def wait_for_gpus(self) -> None:
@@ -92,6 +98,8 @@ class Window:
         finally:
             self.stopped_at = self._clock.now()
             self._cpu.stop()
+            if self._stacks:
+                self._stacks.end(self.stopped_at)
             if self.lines:
                 with self.failures.contained("Sampling"):
                     self.lines.end(self.stopped_at)

@@ -56,7 +56,11 @@ class Benchmark(Metered):
     first_token_s: float | None = None
     inter_token_s: float | None = None
     inter_token_p99_s: float | None = None
+    prefill_s: float | None = None
+    decode_s: float | None = None
+    tokens: float | None = None
     tokens_per_s: float | None = None
+    kv_cache_bytes: int | None = None
     model_bytes: int | None = None
     params: int | None = None
     macs: int | None = None

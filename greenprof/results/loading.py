@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 KINDS: dict[str, type[Result]] = {kind.kind: kind for kind in (Run, Benchmark, Comparison, Analysis, Sweep, Suite)}
 
 # A file may lack these. A table that is added to a result goes here, since earlier files do not have it.
-_OPTIONAL_TABLES = {"lines", "ops", "spans", "ranks"}
+_OPTIONAL_TABLES = {"lines", "ops", "spans", "ranks", "steps", "functions"}
 
 # Files from version 0.1 have no `sampled_metrics`, and mark a sampled peak with exactly this text.
 _SAMPLED_PEAK_IN_0_1 = "Sampled, so a short spike may be missed: only Linux can reset the high-water mark."

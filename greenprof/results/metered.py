@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from greenprof.results import upward
+from greenprof.results.blocks import BlockRow, blocks_of
 from greenprof.results.frames import Frame
 from greenprof.results.records import Facts, record
 from greenprof.results.records.energy import EnergyRow, EnergyStatus, FootprintRow, Grid, sensors_in
 from greenprof.results.records.layers import LayerRow
+from greenprof.results.records.steps import Symptoms
 from greenprof.results.records.usage import GpuRow, TimelinePoint, Usage
 from greenprof.results.result import Advised, Records, Result, SummaryRow, result_class
 
@@ -25,6 +27,7 @@ class MeteredRecords(Records):
     gpus: Sequence[GpuRow] = ()
     timeline: Sequence[TimelinePoint] = ()
     grid: Grid | None = None
+    symptoms: Symptoms | None = None
     sampled_metrics: Sequence[str] = ()  # those that come from samples here, although they are usually exact
 
 
@@ -70,6 +73,11 @@ class Metered(Advised):
         grid, energy_j = self.records.grid, self._measured_j()
         return grid.cost(energy_j) if grid and energy_j else None
 
+    @property
+    def blocks(self) -> pd.DataFrame:
+        """A row per repeated module, such as `model.layers.*.mlp`, summed over its copies and with its children."""
+        return Frame(BlockRow).of(blocks_of(self.records.layers))
+
     def footprint(
         self,
         *,
@@ -83,6 +91,9 @@ class Metered(Advised):
         frame = Frame(FootprintRow, index="per").of(footprint_of(self, grid))
         frame.attrs["method"] = grid.describe()
         return frame
+
+    def _frame_names(self) -> list[str]:
+        return [*super()._frame_names(), "blocks"]
 
     def _measured_j(self) -> float | None:
         raise NotImplementedError
@@ -105,7 +116,8 @@ class Metered(Advised):
         return rows
 
     def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
-        return {"grid": self.grid, "sampled_metrics": list(self.records.sampled_metrics)}
+        symptoms = self.records.symptoms and dict(vars(self.records.symptoms))
+        return {"grid": self.grid, "sampled_metrics": list(self.records.sampled_metrics), "symptoms": symptoms}
 
 
 def measured_energy_j(result: Metered) -> float | None:

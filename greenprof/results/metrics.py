@@ -32,6 +32,12 @@ METRICS = {
         Metric("optimizer_s", "Optimizer step", "s"),
         Metric("data_s", "Waiting for data", "s"),
         Metric("other_s", "Everything else", "s"),
+        # Steps and functions
+        Metric("step_s", "Time per step", "s", aggregation="mean"),
+        Metric("count", "Steps", "count", None, source="counted"),
+        Metric("mfu", "MFU", "share", "higher", "mean"),
+        Metric("error_s", "Sampling error (±)", "s", source="estimated"),
+        Metric("copies", "Copies", "count", None, source="counted"),
         # Repeated calls
         Metric("latency_s", "Time per call", "s", aggregation="mean"),
         Metric("median_s", "Median", "s", aggregation="mean"),
@@ -50,6 +56,10 @@ METRICS = {
         Metric("inter_token_s", "Between tokens", "s", aggregation="mean"),
         Metric("inter_token_p99_s", "Between tokens, p99", "s", aggregation="mean"),
         Metric("tokens_per_s", "Tokens", "tokens/s", "higher", "mean"),
+        Metric("prefill_s", "Prefill", "s"),
+        Metric("decode_s", "Decoding", "s"),
+        Metric("tokens", "Tokens generated", "count", None, source="counted"),
+        Metric("kv_cache_bytes", "KV cache", "B", aggregation="max", source="counted"),
         Metric("model_bytes", "Model size", "B", source="counted"),
         Metric("accuracy", "Accuracy", "", "higher", "mean"),
         # Comparisons and advice

@@ -1,19 +1,33 @@
 """The result of profiling one block or cell."""
 
+import dataclasses
+import warnings
 from collections.abc import Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+from greenprof.arguments import check_count
+from greenprof.errors import NotApplicableError
 from greenprof.files import PathLike
 from greenprof.results import upward
 from greenprof.results.frames import Frame
 from greenprof.results.metered import Metered, MeteredRecords
 from greenprof.results.records import record
+from greenprof.results.records.advice import ForecastRow
 from greenprof.results.records.energy import EnergyRow, energy_caveat
-from greenprof.results.records.layers import LayerRow, LineRow, OperatorRow, Span
+from greenprof.results.records.functions import CallPath, FunctionRow
+from greenprof.results.records.layers import Exactness, LayerRow, LineRow, OperatorRow, Span
+from greenprof.results.records.steps import Generation, StepRow
 from greenprof.results.records.usage import GpuRow, TimelinePoint
-from greenprof.results.result import result_class
+from greenprof.results.result import SummaryRow, result_class
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 RunStatus = Literal["ok", "error", "interrupted"]
+_FLOPS_FROM_FORMULAS = (
+    "These are only the forward passes of the layers that have a formula. To count every operator, backward too, "
+    "use `%%greenprofile --roofline` or `profile(roofline=True)`."
+)
 
 
 @record
@@ -36,6 +50,13 @@ class RunRecords(MeteredRecords):
     ops: Sequence[OperatorRow] = ()
     spans: Sequence[Span] = ()
     ranks: Sequence[RankRow] = ()
+    steps: Sequence[StepRow] = ()
+    functions: Sequence[FunctionRow] = ()
+    # These have no frame.
+    call_paths: Sequence[CallPath] = ()
+    stack_samples: int | None = None
+    generation: Generation | None = None
+    flops_exactness: Exactness | None = None
 
 
 @result_class
@@ -61,18 +82,49 @@ class Run(Metered):
     children_peak_rss_bytes: int | None = None
     energy_j: float | None = None
     energy_per_item_j: float | None = None
+    step_s: float | None = None
+    first_token_s: float | None = None
+    inter_token_s: float | None = None
+    prefill_s: float | None = None
+    decode_s: float | None = None
+    tokens: int | None = None
+    tokens_per_s: float | None = None
+    energy_per_token_j: float | None = None
+    kv_cache_bytes: int | None = None
+    flops: int | None = None
+    mfu: float | None = None
+    peak_flops_per_s: float | None = None
+    peak_bytes_per_s: float | None = None
     overhead_s: float
     traced_share: float | None = None
     records: RunRecords
 
     energy = Frame(EnergyRow, without=["energy_per_call_j"])
-    layers = Frame(LayerRow, without=["bound", "energy_per_call_j", "uncertainty_j", "power_w"])
+    layers = Frame(LayerRow, without=["energy_per_call_j", "uncertainty_j", "power_w"])
     lines = Frame(LineRow)
+    functions = Frame(FunctionRow)
+    steps = Frame(StepRow)
     ops = Frame(OperatorRow)
     spans = Frame(Span)
     ranks = Frame(RankRow)
     gpus = Frame(GpuRow)
     timeline = Frame(TimelinePoint)
+
+    def forecast(self, *, steps: int) -> "pd.DataFrame":
+        """The time, energy, carbon and cost of the same job with this many steps in all, each with an interval.
+
+        It warns if the run had too few steady steps, or if they had not settled.
+        """
+        check_count("steps", steps)
+        if not self.records.steps:
+            raise NotApplicableError(
+                "This run has no steps to forecast from. They are found from optimizer steps, from calls of a model "
+                "and from `generate`. In any other loop, call `gp.step()` at the end of each pass."
+            )
+        forecast = upward.forecast(self, int(steps))
+        for doubt in forecast.doubts:
+            warnings.warn(doubt, stacklevel=2)
+        return Frame(ForecastRow, index="metric").of(forecast.rows)
 
     def to_trace(self, path: PathLike | None = None) -> str:
         """Layer calls, memory and power as JSON that Perfetto opens. Also written to `path` if given."""
@@ -91,7 +143,33 @@ class Run(Metered):
             return energy_caveat(self.energy_status, self.records.energy)
         if tag == "outside_s" and self.outside_s is None:
             return "Layers were not traced."
+        if tag == "flops" and self.flops is not None and self.peak_flops_per_s is None:
+            return _FLOPS_FROM_FORMULAS if self.records.flops_exactness == "lower bound" else None
+        if tag == "energy_per_token_j" and self.tokens:
+            attributed = "It is the power while generating, times the time per token."
+            return energy_caveat(self.energy_status, self.records.energy) or attributed
+        if tag == "mfu":
+            return next((note.text for note in self.records.note_details if note.code == "mfu_unknown"), None)
         return super()._caveat(tag)
+
+    def _summary_rows(self) -> list[SummaryRow]:
+        sources = {"energy_per_token_j": "attributed"}
+        if (exactness := self.records.flops_exactness) in ("lower bound", "estimated"):
+            sources |= {"flops": exactness, "mfu": exactness}
+        rows = super()._summary_rows()
+        return [
+            row if row.value is None else dataclasses.replace(row, source=sources.get(row.metric, row.source))
+            for row in rows
+        ]
+
+    def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
+        records = self.records
+        return super()._extra_contents(leave_out) | {
+            "call_paths": [vars(path) for path in records.call_paths],
+            "stack_samples": records.stack_samples,
+            "generation": records.generation and vars(records.generation),
+            "flops_exactness": records.flops_exactness,
+        }
 
 
 def unfinished_run(name: str) -> Run:

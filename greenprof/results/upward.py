@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from greenprof.files import PathLike
     from greenprof.results.benchmark import Benchmark
-    from greenprof.results.records.advice import Finding, ScorePart
+    from greenprof.results.records.advice import Finding, Forecast, ScorePart
     from greenprof.results.records.energy import Grid
     from greenprof.results.result import Result
+    from greenprof.results.run import Run
 
 
 def export(result: Result, file_format: str, path: PathLike | None, table: str = "summary") -> str:
@@ -57,6 +58,12 @@ def findings(result: Result) -> list[Finding]:
     from greenprof.advice import findings
 
     return findings.of(result)
+
+
+def forecast(run: Run, steps: int) -> Forecast:
+    from greenprof.advice import forecast
+
+    return forecast.forecast_of(run, steps)
 
 
 def score_parts(benchmark: Benchmark) -> list[ScorePart]:

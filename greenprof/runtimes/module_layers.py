@@ -15,6 +15,7 @@ from greenprof.interrupts import HeldInterrupts
 from greenprof.results.analysis import Analysis, NodeRow
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import Note
+from greenprof.results.records.steps import Symptoms
 from greenprof.runtimes.protocol import LayerTable
 from greenprof.system.torch_devices import synchronize
 from greenprof.tracing.gpu_timeline import GpuTimeline
@@ -26,10 +27,10 @@ if TYPE_CHECKING:
 _NEVER = 1 << 30
 
 
-def traced(call: Callable[[], object], calls: int, notes: list[Note]) -> LayerTable:
+def traced(call: Callable[[], object], calls: int, notes: list[Note], *, counts_flops: bool = False) -> LayerTable:
     clock = clocks.current
     gpu = GpuTimeline(clock)
-    tracer = LayerTracer(clock, gpu, is_exact=True)
+    tracer = LayerTracer(clock, gpu, is_exact=True, counts_flops=counts_flops)
     with without_full_collections():
         try:
             tracer.attach()
@@ -54,7 +55,25 @@ def traced(call: Callable[[], object], calls: int, notes: list[Note]) -> LayerTa
         outside_s=trace.outside_s and trace.outside_s / calls,
         backward_s=backward_s and backward_s / calls,
         trace=trace,
+        symptoms=Symptoms(
+            positions=tracer.inputs.positions // calls, padded_positions=tracer.inputs.padded_positions() // calls
+        ),
     )
+
+
+def with_operator_counts(table: LayerTable, call: Callable[[], object], notes: list[Note]) -> LayerTable:
+    """For work that cannot be analysed without running it, such as a training step. It makes one more call."""
+    watched = traced(call, 1, [], counts_flops=True)
+    counts = {(row.model, row.layer): row for row in watched.rows}
+    rows = [
+        dataclasses.replace(row, flops=twin.flops, moved_bytes=twin.moved_bytes)
+        if (twin := counts.get((row.model, row.layer)))
+        else row
+        for row in table.rows
+    ]
+    counted = watched.trace.counted if watched.trace else None
+    notes += counted.notes if counted else ()
+    return dataclasses.replace(table, rows=rows, counted=counted)
 
 
 def with_counts(table: LayerTable, analysis: Analysis | None, model: Module, name: str) -> LayerTable:

@@ -12,6 +12,7 @@ from greenprof.errors import ArgumentError, describe
 from greenprof.results.analysis import Analysis
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import Note, warning
+from greenprof.results.records.steps import Symptoms
 from greenprof.static.analyze import counted
 from greenprof.static.example_inputs import Arguments
 
@@ -19,9 +20,8 @@ if TYPE_CHECKING:
     import torch
 
     from greenprof.runtimes.recipes.protocol import Recipes
+    from greenprof.tracing.flop_counter import FlopCount
     from greenprof.tracing.trace import Trace
-
-TokenTimes = list[tuple[float, int]]  # when a call began, and then when each batch of tokens came and how many
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class LayerTable:
     outside_s: float | None = None
     backward_s: float | None = None
     trace: Trace | None = None
+    symptoms: Symptoms | None = None
+    counted: FlopCount | None = None  # set where the rows' FLOPs come from watching a call's operators
 
 
 class Runtime(abc.ABC):
@@ -54,7 +56,6 @@ class Runtime(abc.ABC):
 
     def __init__(self, model: object, inputs: object, device: str | None) -> None:
         self.notes: list[Note] = []
-        self.token_times: list[TokenTimes] = []
 
     @staticmethod
     @abc.abstractmethod

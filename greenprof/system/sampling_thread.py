@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from greenprof.clocks import Clock
 from greenprof.results.records.notes import Failures
 
+_SHORTEST_WAIT_S = 5e-4
+
 
 @dataclass(frozen=True)
 class Job:
@@ -17,10 +19,11 @@ class Job:
 
     sample: Callable[[float], None]
     interval_s: Callable[[float], float]
+    is_punctual: bool = False  # the thread wakes for it; another job waits for the next waking
 
 
 class SamplingThread:
-    """Wakes at the first job's intervals, and then also runs the other jobs that are due.
+    """Runs the first job each time that it wakes, and then the other jobs that are due.
 
     Each waking takes the GIL and a core from the work, so the jobs share them.
     """
@@ -52,10 +55,14 @@ class SamplingThread:
         start_cpu_s, elapsed_s = time.thread_time(), 0.0
         first, *others = self._jobs
         due_at_s = [job.interval_s(0.0) for job in others]
-        while self._clock.receive(self._inbox, first.interval_s(elapsed_s)) is None:
+        punctual = [number for number, job in enumerate(others) if job.is_punctual]
+        while True:
+            wait_s = min([first.interval_s(elapsed_s), *(due_at_s[number] - elapsed_s for number in punctual)])
+            if self._clock.receive(self._inbox, max(wait_s, _SHORTEST_WAIT_S)) is not None:
+                return
             elapsed_s = self._take(first)
             for number, job in enumerate(others):
-                if elapsed_s >= due_at_s[number]:
+                if elapsed_s >= due_at_s[number] - _SHORTEST_WAIT_S:
                     due_at_s[number] = self._take(job) + job.interval_s(elapsed_s)
             self.cpu_s = time.thread_time() - start_cpu_s
 

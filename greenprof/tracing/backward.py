@@ -37,7 +37,7 @@ class BackwardPass:
         self.is_open = True
         self._now, self._runs_in_this_thread, self._failed = now, runs_in_this_thread, failed
         self._note_maker = note_maker
-        self._owner: Site | None = None
+        self.owner: Site | None = None
         self.paused_owner: Site | None = None
         self._has_begun = False
         self._since = now()
@@ -55,7 +55,7 @@ class BackwardPass:
 
     def pause(self) -> None:
         """For a forward pass that a checkpoint repeats, or a backward pass inside this one. They count on their own."""
-        self.paused_owner = self._owner
+        self.paused_owner = self.owner
         self._switch(None)
 
     def resume(self) -> None:
@@ -75,7 +75,7 @@ class BackwardPass:
             if not self._has_begun:
                 self._has_begun = True
                 torch_compat.call_after_last_node(self._last_node_ended)
-            if owner is not self._owner:
+            if owner is not self.owner:
                 self._switch(owner)
         except Exception as error:
             self._failed(error)
@@ -85,7 +85,7 @@ class BackwardPass:
         self._reached(None, ())
 
     def _switch(self, owner: Site | None) -> None:
-        previous, self._owner = self._owner, owner
+        previous, self.owner = self.owner, owner
         if self.sheet is not None:
             self.sheet.switch(owner)
             return

@@ -25,7 +25,7 @@ class Site:
     __slots__ = """member module key caller outermost steps callees sites is_direct is_recursive needs_care
     calls gross_s children_s reentered_s backward_s is_sampled formula_macs macs_per_output output_elements plain_type
     is_vmapped output_bytes recorded_bytes output_shape device gpu training requires_grad saved_bytes
-    allocated_growth_bytes original""".split()  # noqa: SIM905
+    allocated_growth_bytes original has_telling_inputs""".split()  # noqa: SIM905
 
     member: Member
     module: weakref.ref[Module]
@@ -41,6 +41,7 @@ class Site:
         self.key = 0
         self.is_direct = False  # whether its `forward` may be called in place of torch's own call
         self.is_recursive = False
+        self.has_telling_inputs = True  # until its first call shows that it takes no mask and no cache
         self.needs_care = self.outermost is self  # the hot path leaves outermost and recursive calls to other code
 
         self.calls = 0

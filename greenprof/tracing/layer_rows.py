@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from greenprof.results.records.layers import LayerRow
 from greenprof.tracing.call_tree import Site
+from greenprof.tracing.flop_counter import Work
 from greenprof.tracing.module_tree import Member
 
 Number = TypeVar("Number", int, float)
@@ -35,10 +36,10 @@ class _Place:
 class LayerTable:
     """`rows` has each model in the order of its tree, and `row_of` gives the number of a site's row."""
 
-    def __init__(self, sites: Sequence[Site], *, has_backward: bool) -> None:
+    def __init__(self, sites: Sequence[Site], counted: Mapping[Site, Work] | None, *, has_backward: bool) -> None:
         self.rows: list[LayerRow] = []
         self.row_of: dict[Site, int] = {}
-        self._has_backward = has_backward
+        self._has_backward, self._counted = has_backward, counted
         self._models: dict[Member, _Place] = {}
         self._weights: dict[Member, Weights] = {}
         self._site_counts = Counter(site.member for site in sites if site.outermost is not site)
@@ -133,6 +134,7 @@ class LayerTable:
         self_s = max(0.0, site.gross_s - site.children_s)
         has_output = site.output_bytes >= 0
         macs = site.macs() if has_output else None
+        work = None if self._counted is None else [self._counted.get(one, Work()) for one in sites]
         self.rows.append(
             LayerRow(
                 model=model,
@@ -150,6 +152,8 @@ class LayerTable:
                 saved_bytes=site.saved_bytes,
                 allocated_growth_bytes=site.allocated_growth_bytes,
                 macs=macs,
+                flops=None if work is None else sum(part.flops for part in work),
+                moved_bytes=None if work is None else sum(part.moved_bytes for part in work),
                 flops_per_s=2 * macs / self_s if macs and self_s else None,
                 device=str(site.device or "cpu"),
                 training=site.training if has_output else None,

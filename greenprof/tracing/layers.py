@@ -16,18 +16,25 @@ from greenprof.nested import tensors_in
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.tracing.backward import BackwardPass
 from greenprof.tracing.call_tree import CallTree, Site
+from greenprof.tracing.flop_counter import FlopCounter
 from greenprof.tracing.gpu_layers import GpuLayers
 from greenprof.tracing.gpu_timeline import GpuTimeline, Mark
 from greenprof.tracing.hot_path import MOST_SPANS, counting_call
 from greenprof.tracing.interception import INTERCEPTION, Listener, ModuleCall
 from greenprof.tracing.layer_rows import LayerTable
+from greenprof.tracing.model_inputs import InputWatch
 from greenprof.tracing.node_owners import LONGEST_LOG, NodeOwners
+from greenprof.tracing.onnx_sessions import SessionTracer
 from greenprof.tracing.phase_hooks import Arguments, Ending, Phase
 from greenprof.tracing.phases import BACKWARD, DATA, FORWARD, OPTIMIZER, PhaseClock
 from greenprof.tracing.saved_tensors import count_saved_bytes
 from greenprof.tracing.spans import spans_from
+from greenprof.tracing.step_feed import StepFeed
+from greenprof.tracing.steps.finder import MOST_REPEATS, Call
+from greenprof.tracing.steps.recorder import StepRecorder
 from greenprof.tracing.thread_state import ThreadState, ThreadStates
 from greenprof.tracing.trace import Trace
+from greenprof.tracing.worker_starts import WorkerStarts
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -36,10 +43,20 @@ if TYPE_CHECKING:
 class LayerTracer(Listener):
     """Listens from `attach` until `detach`. `hot_path` handles the usual call, and comes here for the rest."""
 
-    def __init__(self, clock: clocks.Clock, gpu_timeline: GpuTimeline, *, is_exact: bool) -> None:
+    def __init__(
+        self,
+        clock: clocks.Clock,
+        gpu_timeline: GpuTimeline,
+        steps: StepRecorder | None = None,
+        *,
+        is_exact: bool,
+        counts_flops: bool = False,
+    ) -> None:
         self.now: Callable[[], float] = clock.now
         self.calls = CallTree()
-        self.local = ThreadStates(self.calls.top, threading.get_ident())
+        self.local = ThreadStates(
+            self.calls.top, threading.get_ident(), (steps or StepRecorder(clock, gpu_timeline)).finder
+        )
         self.spans: list[object] = []  # flat, because a tuple for each call would wake the garbage collector
         self.span_room = MOST_SPANS
         # Told when the profile's own thread enters or leaves the phases, if a GPU is in use.
@@ -49,6 +66,10 @@ class LayerTracer(Listener):
         self._gpu = GpuLayers(gpu_timeline, is_exact=is_exact)
         self._phases = PhaseClock(self.now())
         self.owners = NodeOwners(int)
+        self._steps = StepFeed(gpu_timeline, self.owners)
+        self.inputs, self.workers = InputWatch(), WorkerStarts(self.now)
+        self._sessions = SessionTracer(self)
+        self._counter = FlopCounter(self.calls, self._site_at_work, self._credit_flops) if counts_flops else None
         self._notes: list[Note] = []
         self._failure: str | None = None
         self._has_backward = self._are_saved_tensors_hidden = False
@@ -56,9 +77,13 @@ class LayerTracer(Listener):
 
     def attach(self) -> None:
         INTERCEPTION.subscribe(self)
+        self._sessions.attach()
 
     def detach(self) -> None:
         INTERCEPTION.unsubscribe(self)
+        self._sessions.detach()
+        if self._counter:
+            self._counter.stop()
 
     def prepare(self, torch: ModuleType) -> None:
         self._is_cuda_initialized = torch.cuda.is_initialized
@@ -66,6 +91,8 @@ class LayerTracer(Listener):
         for private in torch_compat.missing():
             text = f"torch {torch.__version__} lacks `torch.{private.path}`, so {private.loss}. Upgrade greenprof."
             self._notes.append(warning("torch_name_missing", text))
+        if self._counter:
+            self._counter.start()
 
     def wrap(self, inner: ModuleCall) -> ModuleCall:
         return counting_call(self, inner)
@@ -75,6 +102,19 @@ class LayerTracer(Listener):
 
     def current_site(self) -> Site:
         return self.local.thread.site
+
+    def is_home_in_a_phase(self) -> bool:
+        """Any thread may ask."""
+        return bool(self._home.phases)
+
+    def _site_at_work(self) -> Site | None:
+        thread = self.local.thread
+        if thread.site.caller is not None:
+            return thread.site
+        return thread.backward_pass.owner if thread.backward_pass else None
+
+    def _credit_flops(self, flops: int, was_counted: bool) -> None:
+        self._steps.add_flops(self.local.thread, flops, was_counted)
 
     def site_for(self, module: Module, thread: ThreadState) -> Site | None:
         began_at = self.now()
@@ -107,6 +147,10 @@ class LayerTracer(Listener):
                     thread.first_node = self.owners.next_number()
                 if self._is_cuda_initialized():
                     site, mark = self._begin_if_on_gpu(thread, site, module, [*args, *kwargs.values()], records_graph)
+                if site.has_telling_inputs:
+                    self.inputs.look(site, module, args, kwargs)
+                if thread.steps.repeating is not site.member or records_graph or self._timeline.is_in_use:
+                    self._begin_unlike_the_last(thread, site, module, args, kwargs, records_graph)
             elif thread.sheet is not None and thread.sheet.weight:
                 self._gpu.enter(thread.sheet, site, module, [*args, *kwargs.values()], None)
             if site.is_recursive:
@@ -119,7 +163,25 @@ class LayerTracer(Listener):
         elif is_outermost:  # the usual case, without the extra call
             thread.phases = FORWARD
             self._phases.change(FORWARD, now)
+            if thread.steps.repeating is site.member and not records_graph:
+                thread.steps.repeats.append(now)
+            else:
+                thread.steps.phases_change(FORWARD, now)
         return site, now
+
+    def _begin_unlike_the_last(
+        self,
+        thread: ThreadState,
+        site: Site,
+        module: Module,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        records_graph: bool,
+    ) -> None:
+        self._steps.call_begins(thread, site, module, records_graph)
+        is_in_backward = thread.backward_pass is not None and thread.backward_pass.is_open
+        if self._counter and not is_in_backward and not thread.phases & DATA:
+            thread.end_count = self._counter.call_begins(site, module, args, kwargs)
 
     def _site_if_repeated(self, thread: ThreadState, site: Site) -> Site:
         backward_pass = thread.backward_pass
@@ -147,9 +209,13 @@ class LayerTracer(Listener):
                 sheet.switch(caller, self._timeline.mark(site.gpu))
                 self._gpu.note_memory(site)
             return
-        if thread.phases == FORWARD and sheet is None and not self._timeline.is_in_use:  # the usual case
+        steps = thread.steps
+        if steps.repeating is not None and len(steps.repeats) & 1 and not self._timeline.is_in_use:  # a plain loop
             thread.phases = 0
             self._phases.change(-FORWARD, ended)
+            steps.repeats.append(ended)
+            if len(steps.repeats) >= MOST_REPEATS:
+                steps.make_room_for_repeats()
         else:
             self._end_outermost(thread, site, ended)
         if thread.backward_pass is not None and thread.backward_pass.is_open:
@@ -160,12 +226,34 @@ class LayerTracer(Listener):
 
     def _end_outermost(self, thread: ThreadState, site: Site, ended: float) -> None:
         sheet, thread.sheet, mark = thread.sheet, None, None
+        end_count, thread.end_count = thread.end_count, None
         try:
+            if end_count is not None:
+                end_count()
             if sheet is not None:
                 self._gpu.forward.close(sheet, mark := self._timeline.mark_all())
                 self._gpu.note_memory(site)
         finally:
             self._set_phases(thread, thread.phases & ~FORWARD, ended, mark)
+            self._steps.call_ended(thread)
+
+    def other_model_begins(self, model: object) -> Callable[[], float]:
+        """A call of a model that is not torch's. Gives what to call at its end, which gives its time."""
+        thread, began_at = self.local.thread, self.now()
+        before, caller = thread.phases, thread.site
+        if not before:
+            thread.call = Call(model, True, None)
+        self._change_phases(thread, before | FORWARD, began_at)
+
+        def end() -> float:
+            ended_at = self.now()
+            caller.children_s += ended_at - began_at
+            self._change_phases(thread, before, ended_at)
+            if not before:
+                self._steps.call_ended(thread)
+            return ended_at - began_at
+
+        return end
 
     def end_recorded_call(
         self, thread: ThreadState, site: Site, caller: Site, args: tuple[object, ...], output: object
@@ -196,7 +284,17 @@ class LayerTracer(Listener):
         before = thread.phases
         during = {"data": before | DATA, "optimizer": before | OPTIMIZER, "closure": before & ~OPTIMIZER}
         self._change_phases(thread, during[phase])
-        return functools.partial(self._change_phases, thread, before)
+        resume_count = self._counter.watch_outside(phase == "closure") if self._counter else bool
+        end_wait = self.workers.wait_begins(cast(Arguments, subject).args[0]) if phase == "data" else bool
+
+        def end() -> None:
+            self._change_phases(thread, before)
+            resume_count()
+            end_wait()
+            if phase == "optimizer" and not before & OPTIMIZER:  # one that wraps another makes one step
+                self._steps.optimizer_ended(thread, subject)
+
+        return end
 
     def _begin_backward(self, thread: ThreadState, call: Arguments) -> Ending:
         began_at, phases_before = self.now(), thread.phases
@@ -222,6 +320,12 @@ class LayerTracer(Listener):
         if outer is not None:
             outer.pause()
         self._change_phases(thread, phases_before | BACKWARD, began_at)
+        is_of_a_step = not phases_before & (FORWARD | BACKWARD) and outer is None
+        if is_of_a_step:
+            self._steps.backward_begins(thread, nodes, models)
+        end_count: Ending = bool
+        if self._counter and outer is None:
+            end_count = self._counter.backward_begins((*(node.name() for _, node, _ in nodes), len(wanted or ())))
         pass_before, thread.backward_pass, thread.site, thread.sheet = (
             thread.backward_pass,
             this_pass,
@@ -232,10 +336,13 @@ class LayerTracer(Listener):
         def end() -> None:
             thread.backward_pass, thread.site, thread.sheet = pass_before, site_before, sheet_before
             this_pass.end()
+            end_count()
             if site_before.caller is not None:
                 self.owners.note(thread, site_before)
             site_before.children_s += self.now() - began_at
             mark = self._change_phases(thread, phases_before)
+            if is_of_a_step:
+                self._steps.backward_ended(thread)
             if sheet is not None:
                 self._gpu.backward.close(sheet, mark or Mark(self.now()))
             if sheet_before is not None:
@@ -264,8 +371,14 @@ class LayerTracer(Listener):
         before, thread.phases = thread.phases, phases
         if not self._timeline.is_in_use:
             self._phases.change(phases - before, now)
+            thread.steps.phases_change(phases, now)
             return
-        self._timeline.then(lambda: self._phases.change(phases - before, mark.at if mark else now))
+
+        def change() -> None:
+            self._phases.change(phases - before, mark.at if mark else now)
+            thread.steps.phases_change(phases, mark.at if mark else now)
+
+        self._timeline.then(change)
         try:
             if mark and thread.is_home and self.on_gpu_work and bool(before) != bool(phases):
                 self.on_gpu_work(mark, bool(phases))
@@ -284,14 +397,20 @@ class LayerTracer(Listener):
         self._phases.change(0, stopped_at)
         has_backward_by_layer = self._has_backward and self.owners.next_number is not int
         calls = sum(site.calls for site in sites)
+        counted = self._counter.count() if self._counter else None
+        macs = [macs for site in sites if site.output_bytes >= 0 and (macs := site.macs())]
+        by_site = counted.by_site if counted else None
         return Trace(
             outside_s=None if self._failure and not calls else max(0.0, wall_s - self._phases.in_models_s()),
             phases=self._phases.totals(wall_s),
             traced_share=self._gpu.share_sampled(),
             overhead_s=self._slow_path_s + self._timeline.cost_s + (calls and calls * _cost_per_call_s()),
             notes=[*self._notes, *self._gpu.notes(), *self._notes_on({site.device for site in sites})],
+            formula_macs=sum(macs) if macs else None,
+            counted=counted,
             calls=self.calls,
-            make_table=functools.partial(LayerTable, sites, has_backward=has_backward_by_layer),
+            make_table=functools.partial(LayerTable, sites, by_site, has_backward=has_backward_by_layer),
+            make_other_rows=self._sessions.rows,
             make_spans=functools.partial(spans_from, self.spans.copy(), self._home.number, started_at),
         )
 
@@ -325,4 +444,6 @@ def _cost_per_call_s() -> float:
     module, value = torch.nn.Identity(), torch.empty(1, device="cpu")
     call = tracer.wrap(lambda _, output: output)
     with torch.no_grad():
+        for _ in range(80):  # the first calls of a loop cost more
+            call(module, value)
         return min(timeit.repeat(lambda: call(module, value), number=10, repeat=5)) / 10

@@ -112,7 +112,7 @@ class PhaseHooks:
             kwargs["closure"] = _Closure(kwargs["closure"], self._announce, end_step)
         elif len(args) == 2 and callable(args[1]) and _takes_closure(optimizer):
             args = (args[0], _Closure(args[1], self._announce, end_step))
-        end = self._announce("optimizer", None)
+        end = self._announce("optimizer", optimizer)
         endings[frame_id] = end_step
         watched.step_code, watched.end_step = sys._getframe(1).f_code, end_step
         return args, kwargs

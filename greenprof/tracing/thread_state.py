@@ -3,10 +3,12 @@
 import itertools
 import threading
 from array import array
+from collections.abc import Callable
 
 from greenprof.tracing.backward import BackwardPass
 from greenprof.tracing.call_tree import Site
 from greenprof.tracing.gpu_sampling import Timesheet
+from greenprof.tracing.steps.finder import Call, StepFinder
 
 _numbers = itertools.count()
 
@@ -14,10 +16,10 @@ _numbers = itertools.count()
 class ThreadState:
     """Where one thread is."""
 
-    __slots__ = """backward_pass depths first_node has_new_output is_home number numbers owners phases sheet site
-    trains""".split()  # noqa: SIM905
+    __slots__ = """backward_pass call depths end_count first_node has_new_output is_home number numbers owners phases
+    sheet site steps trains""".split()  # noqa: SIM905
 
-    def __init__(self, top: Site, *, is_home: bool) -> None:
+    def __init__(self, top: Site, steps: StepFinder, *, is_home: bool) -> None:
         self.is_home = is_home  # whether it is the thread that began the profile
         self.trains = False  # whether it has run a backward pass
         self.number = next(_numbers)  # the system reuses the ids of threads that have ended
@@ -31,10 +33,13 @@ class ThreadState:
         self.owners: list[Site | None] = [None]
         self.first_node = 0  # of the outermost call
         self.has_new_output = False
+        self.steps = steps
+        self.call: Call | None = None  # the outermost, if it may be a step
+        self.end_count: Callable[[], object] | None = None  # ends the count of the outermost call's FLOPs
 
 
 class ThreadStates(threading.local):
     """Reading a thread-local attribute is slow, so there is only one."""
 
-    def __init__(self, top: Site, home: int) -> None:
-        self.thread = ThreadState(top, is_home=threading.get_ident() == home)
+    def __init__(self, top: Site, home: int, finder: Callable[[], StepFinder]) -> None:
+        self.thread = ThreadState(top, finder(), is_home=threading.get_ident() == home)

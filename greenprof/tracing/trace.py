@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from greenprof.results.records.layers import LayerRow, Span
 from greenprof.results.records.notes import Note
 from greenprof.tracing.call_tree import CallTree, Site
+from greenprof.tracing.flop_counter import FlopCount
 from greenprof.tracing.layer_rows import LayerTable
 
 if TYPE_CHECKING:
@@ -25,13 +26,17 @@ class Trace:
     traced_share: float
     overhead_s: float
     notes: list[Note]
+    formula_macs: int | None  # forward only, and only of the layers that have a formula
+    counted: FlopCount | None
     calls: CallTree
     make_table: Callable[[], LayerTable]
+    make_other_rows: Callable[[set[str]], list[LayerRow]]  # given the names that torch's models have taken
     make_spans: Callable[[dict[Site, int]], list[Span]]
 
-    @property
+    @functools.cached_property
     def rows(self) -> list[LayerRow]:
-        return self._table.rows
+        rows = self._table.rows
+        return rows + self.make_other_rows({row.model for row in rows})
 
     def spans(self) -> list[Span]:
         return self.make_spans(self._table.row_of)

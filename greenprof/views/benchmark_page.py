@@ -7,11 +7,13 @@ from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.units import quantity, shown
 from greenprof.views import (
     advice_blocks,
+    block_split,
     cautions,
     energy_blocks,
     layer_blocks,
     machine_blocks,
     roofline_blocks,
+    step_blocks,
     time_split,
 )
 from greenprof.views.charts import series
@@ -26,16 +28,20 @@ def benchmark_page(result: Benchmark) -> Page:
     layers = layer_blocks.labelled(rows, call_s)
     setting = [result.device, result.inputs and f"inputs {result.inputs}"]
     figures, notes = cautions.placed(_figures(result), [*notes_of(result), *energy_blocks.warnings(result)])
-    split, dominant = time_split.by_type(layers, call_s)
+    records = result.records.layers
+    blocks = block_split.parts_of(records)
+    split, dominant = time_split.of_model(layers, blocks, call_s)
+    top = layer_blocks.top_blocks(records, layers, call_s) if blocks else layer_blocks.top_layers(layers)
     usual = "To learn which speed-ups pay on this machine, try `gp.optimize(model, inputs)`." if layers else ""
     next_step, advice = advice_blocks.next_step_and_notes(result, split, usual)
     sentences = [
         dominant or f"A call takes {quantity(result.median_s, 's')}.",
+        _generation_sentence(result),
         roofline_blocks.bound(layers),
         next_step,
     ]
     tabs = [Tab("Samples", lambda: _sample_blocks(result))]
-    tabs.append(Tab("Layers", lambda: layer_blocks.blocks(layers, result.outside_s)))
+    tabs.append(Tab("Layers", lambda: layer_blocks.blocks(records, layers, call_s, result.outside_s)))
     if (flops_per_s := result.peak_flops_per_s) and (bytes_per_s := result.peak_bytes_per_s):
         tabs.append(Tab("Roofline", partial(roofline_blocks.blocks, layers, flops_per_s, bytes_per_s)))
     tabs.append(Tab("Energy", lambda: energy_blocks.blocks(result, layers)))
@@ -50,7 +56,7 @@ def benchmark_page(result: Benchmark) -> Page:
         figures=figures,
         split=split,
         notes=notes + advice,
-        lead=[_times(result), *([layer_blocks.top_layers(layers)] if layers else [])],
+        lead=[_times(result), *([top] if layers else [])],
         tabs=tabs,
     )
 
@@ -62,6 +68,7 @@ def _figures(result: Benchmark) -> list[Figure]:
         between = f"{quantity(result.inter_token_s, 's')} apart, p99 {quantity(result.inter_token_p99_s, 's')}"
         figures.append(Figure("First token", quantity(result.first_token_s, "s"), "measured"))
         figures.append(Figure("Tokens", f"{quantity(result.tokens_per_s, 'count')}/s", "measured", between))
+        figures += step_blocks.cache_figure(result.kv_cache_bytes)
     else:
         detail = "calls" if result.items == 1 else f"items, {result.items:g} a call"
         figures.append(Figure("Throughput", f"{quantity(result.items_per_s, 'count')}/s", "measured", detail))
@@ -71,7 +78,16 @@ def _figures(result: Benchmark) -> list[Figure]:
         figures.append(Figure("Model size", quantity(result.model_bytes, "B"), "counted", detail))
     per_token = result.energy_per_token_j and f"{quantity(result.energy_per_token_j, 'J')} per token"
     detail = per_token or f"per call, at {quantity(result.power_w, 'W')}"
-    return figures + energy_blocks.figures(result, detail)
+    estimated_per_token = ""
+    if result.tokens and result.energy_estimate_j:
+        estimated_per_token = f" · ≈ {quantity(result.energy_estimate_j / result.tokens, 'J')} per token"
+    return figures + energy_blocks.figures(result, detail, estimated_per_token)
+
+
+def _generation_sentence(result: Benchmark) -> str:
+    if result.kv_cache_bytes is None:  # a Python generator may yield anything
+        return ""
+    return step_blocks.prefill_against_decode(result.prefill_s, result.decode_s)
 
 
 def _times(result: Benchmark) -> Grid:

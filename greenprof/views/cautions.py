@@ -18,6 +18,7 @@ _LABELS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["energy_partial", "energy_includes_warm_up", "idle_unknown"], _ENERGY),
     **dict.fromkeys(["analysis_incomplete", "open_dims"], ("MACs",)),
     "carbon_settings_invalid": ("CO2e", *_ENERGY),
+    **dict.fromkeys(["flops_incomplete", "flops_estimated", "mfu_unknown"], ("MFU", "FLOPs")),
     "nothing_feasible": ("Best",),
 }
 

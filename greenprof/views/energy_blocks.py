@@ -15,7 +15,7 @@ def _estimate_range(result: Any) -> str:
     return f"{quantity(result.energy_estimate_low_j, 'J')} to {quantity(result.energy_estimate_high_j, 'J')}"
 
 
-def figures(result: Any, detail: str) -> list[Figure]:
+def figures(result: Any, detail: str, estimate_detail: str = "") -> list[Figure]:
     found, per = [], " a call" * (result.kind == "benchmark")
     if (energy_j := measured_energy_j(result)) is not None:
         counted = [row for row in plain_rows(result, "energy") if row["counted"] and row["energy_j"]]
@@ -27,7 +27,7 @@ def figures(result: Any, detail: str) -> list[Figure]:
         found.append(Figure("Above idle", quantity(result.above_idle_j, "J"), result.energy_status, idle))
     if result.energy_estimate_j is not None:
         value = f"≈ {quantity(result.energy_estimate_j, 'J')}"
-        found.append(Figure("CPU energy", value, "estimated", _estimate_range(result) + per))
+        found.append(Figure("CPU energy", value, "estimated", _estimate_range(result) + per + estimate_detail))
     if result.grid and found:
         is_default = result.records.grid.is_world_average
         place = "world average" if is_default else result.grid["country"] or "given intensity"

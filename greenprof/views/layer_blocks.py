@@ -1,14 +1,19 @@
 """The parts of a page about layers."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
+from greenprof.results.blocks import BlockRow, blocks_of, paths_down_to, pattern_of
 from greenprof.results.frames import PlainRow as Row
+from greenprof.results.records.layers import SESSION, LayerRow
 from greenprof.results.units import quantity
+from greenprof.views.block_split import composite_blocks
 from greenprof.views.layer_tree import tree_of
 from greenprof.views.page import Block, Explorer, Grid, Note, known_columns
 from greenprof.views.time_split import sampling_mark
 
 _TOP = 5
+_MOST_BLOCKS = 12
 _LABELS = {"name": "Layer", "output_shape": "Output", "params": "Params", "allocated_growth_bytes": "GPU growth"}
 
 
@@ -46,7 +51,44 @@ def top_layers(layers: list[Row]) -> Grid:
     return Grid("Top layers" + sampling_mark(layers), columns, ranked[:_TOP], labels, footer)
 
 
-def blocks(layers: list[Row], outside_s: float | None) -> list[Block]:
+def top_blocks(records: Sequence[LayerRow], layers: list[Row], wall_s: float) -> Grid:
+    """In place of hundreds of small layers: the outermost blocks, their parts, and large layers outside them."""
+    repeated = blocks_of(records)
+    patterns = {(block.model, block.block) for block in repeated}
+
+    def depth(model: str, pattern: str) -> int:
+        return sum((model, path) in patterns for path in paths_down_to(pattern))
+
+    rows = _block_rows([block for block in repeated if depth(block.model, block.block) <= 2], layers, wall_s)
+    rows += [
+        row | {"copies": 1, "total_s": row["self_s"]}
+        for row in layers
+        if not depth(row["model"], pattern_of(row["layer"]))
+    ]
+    rows = sorted(rows, key=lambda row: -row["time_s"])[:_TOP]
+    return _block_table(
+        "Top blocks", rows, layers, "A block's time includes its children's. A * stands for every copy."
+    )
+
+
+def _block_rows(repeated: Sequence[BlockRow], layers: list[Row], wall_s: float) -> list[Row]:
+    has_several_models = len({row["model"] for row in layers}) > 1
+    return [
+        vars(block)
+        | {"name": name_of({"model": block.model, "layer": block.block}, has_several_models)}
+        | {"time_s": block.time_s, "share": block.time_s / wall_s if wall_s else None}
+        for block in repeated
+    ]
+
+
+def _block_table(title: str, rows: list[Row], layers: list[Row], footer: str, *more: str) -> Grid:
+    passes = ["total_s", "backward_s"] if any(row["backward_s"] for row in layers) else []
+    labels = {"name": "Block", "total_s": "Forward", "time_s": "Time" if passes else "Forward time", "params": "Params"}
+    columns = ["name", "type", "copies", "time_s", "share", *passes, *more]
+    return Grid(title + sampling_mark(layers), columns, rows, labels, footer)
+
+
+def blocks(records: Sequence[LayerRow], layers: list[Row], wall_s: float, outside_s: float | None) -> list[Block]:
     if not layers:
         reason = "Layers were not traced." if outside_s is None else "No torch.nn.Module was called."
         return [Note(reason)]
@@ -62,9 +104,23 @@ def blocks(layers: list[Row], outside_s: float | None) -> list[Block]:
         tree_of(layers),
         order="time_s",
     )
-    uncounted = "A module without MACs here does its own arithmetic. `gp.analyze(model, inputs)` counts all of it."
-    has_uncounted = any(row["macs"] is None and row["training"] is not None for row in layers)
-    return [explorer, Note(uncounted)] if has_uncounted else [explorer]
+    found: list[Block] = [explorer]
+    if composite_blocks(records):
+        rows = sorted(_block_rows(blocks_of(records), layers, wall_s), key=lambda row: -row["time_s"])[:_MOST_BLOCKS]
+        footer = "Each repeated module, summed over its copies and with its children."
+        found.append(_block_table("Blocks", rows, layers, footer, "params"))
+    if any(row["macs"] is None and row["training"] is not None for row in layers):
+        text = "A module without MACs here does its own arithmetic. `gp.analyze(model, inputs)` counts all of it."
+        found.append(Note(text))
+    return found
+
+
+def sessions(layers: list[Row]) -> list[Note]:
+    names = [row["model"] for row in layers if row["type"] == SESSION]
+    if not names:
+        return []
+    name = names[0] if names[0].isidentifier() else "session"
+    return [Note(f"An ONNX Runtime session is one row. For the time of its nodes, use `gp.benchmark({name}, feeds)`.")]
 
 
 def grouped(rows: list[Row], key: str, metrics: list[str]) -> list[Row]:

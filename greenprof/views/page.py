@@ -17,6 +17,7 @@ class Figure:
     badge: str  # where the number came from
     detail: str = ""
     warnings: tuple[str, ...] = ()
+    is_detail: bool = False  # left out where there is room for only one line
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Tree:
 
     grid: Grid
     caption: str
+    colours_parents: bool = False  # otherwise only rows without children show their colour
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,9 @@ def page_of(result: Any) -> Page:
 
 def one_line(page: Page) -> str:
     """A page's main figures."""
-    figures = (figure for figure in page.figures[:5] if figure.value != UNKNOWN)
+    figures = (figure for figure in page.figures if figure.value != UNKNOWN and not figure.is_detail)
     marks = {"estimated": " (estimated)", "partial": " (partial)"}
-    return " · ".join(f"{figure.label} {figure.value}{marks.get(figure.badge, '')}" for figure in figures)
+    return " · ".join(f"{figure.label} {figure.value}{marks.get(figure.badge, '')}" for figure in list(figures)[:5])
 
 
 def history_table(results: list[Any]) -> Grid:

@@ -1,21 +1,31 @@
 """The page of a `Run`."""
 
+import dataclasses
+from functools import partial
+
+from greenprof.advice.forecast import energy_per_token_j
 from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import label_of
 from greenprof.results.records import notes as coded
+from greenprof.results.records.layers import LayerRow
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.run import Run
 from greenprof.results.units import quantity, shown
 from greenprof.views import (
     advice_blocks,
+    block_split,
     cautions,
     depth_blocks,
     energy_blocks,
+    function_blocks,
     layer_blocks,
     machine_blocks,
+    roofline_blocks,
+    step_blocks,
     time_split,
     timeline_blocks,
 )
+from greenprof.views.function_blocks import Spot
 from greenprof.views.page import Figure, Page, Tab
 
 
@@ -23,10 +33,31 @@ def run_page(run: Run) -> Page:
     layers = layer_blocks.labelled(plain_rows(run, "layers"), run.wall_s)
     lines, ops = plain_rows(run, "lines"), plain_rows(run, "ops")
     figures, notes = cautions.placed(_figures(run), _notes(run, layers))
-    split, dominant = time_split.of_run(run, _of_slowest_rank(run, layers), lines)
-    next_step, advice = advice_blocks.next_step_and_notes(run, split, _usual_next_step(run, layers, lines))
+    records = _of_slowest_rank(run)
+    own_layers = [row for row in layers if not records or row["rank"] == records[0].rank]
+    blocks, spots = block_split.parts_of(records), function_blocks.spots_outside_models(run)
+    split, dominant = time_split.of_run(run, own_layers, blocks, lines)
+    next_step, advice = advice_blocks.next_step_and_notes(run, split, _usual_next_step(run, layers, lines, spots))
+    sentences = [
+        dominant,
+        _generation_sentence(run),
+        function_blocks.sentence(run, spots),
+        roofline_blocks.bound(layers),
+    ]
+    lead = depth_blocks.ranks(run)
+    if layers:
+        lead.append(
+            layer_blocks.top_blocks(records, own_layers, run.wall_s) if blocks else layer_blocks.top_layers(layers)
+        )
+    lead += function_blocks.outside_models(run, spots, "Outside the model, by function" if layers else "Top functions")
     tabs = [Tab("Timeline", lambda: timeline_blocks.blocks(plain_rows(run, "timeline")))]
-    tabs.append(Tab("Layers", lambda: layer_blocks.blocks(layers, run.outside_s)))
+    if len(run.records.steps) > 1:
+        tabs.append(Tab("Steps", lambda: step_blocks.blocks(run)))
+    tabs.append(Tab("Layers", lambda: layer_blocks.blocks(run.records.layers, layers, run.wall_s, run.outside_s)))
+    if layers and (flops_per_s := run.peak_flops_per_s) and (bytes_per_s := run.peak_bytes_per_s):
+        tabs.append(Tab("Roofline", partial(roofline_blocks.blocks, layers, flops_per_s, bytes_per_s)))
+    if run.records.stack_samples is not None:
+        tabs.append(Tab("Functions", lambda: function_blocks.blocks(run)))
     if lines:
         tabs.append(Tab("Lines", lambda: depth_blocks.line_blocks(lines)))
     if ops:
@@ -37,31 +68,42 @@ def run_page(run: Run) -> Page:
     return Page(
         title=run.name,
         subtitle=machine_blocks.subtitle(run.system, run.created),
-        answer=f"{dominant} {next_step}".strip(),
+        answer=" ".join(filter(None, [*sentences, next_step])),
         answer_quotes_code=True,
         without_tabs=energy_blocks.why_unmeasured(run),
         figures=figures,
         split=split,
-        lead=[*depth_blocks.ranks(run), *([layer_blocks.top_layers(layers)] if layers else [])],
-        notes=notes + advice,
+        lead=lead,
+        notes=notes + layer_blocks.sessions(layers) + advice,
         tabs=tabs,
     )
 
 
-def _of_slowest_rank(run: Run, layers: list[Row]) -> list[Row]:
+def _of_slowest_rank(run: Run) -> list[LayerRow]:
     """A merged run's times are that rank's."""
-    if not run.records.ranks:
-        return layers
-    slowest = max(run.records.ranks, key=lambda rank: rank.wall_s)
-    return [row for row in layers if row["rank"] == slowest.rank]
+    slowest = max(run.records.ranks, key=lambda rank: rank.wall_s, default=None)
+    return [row for row in run.records.layers if slowest is None or row.rank == slowest.rank]
 
 
-def _usual_next_step(run: Run, layers: list[Row], lines: list[Row]) -> str:
+def _generation_sentence(run: Run) -> str:
+    generation = run.records.generation
+    if generation is None or generation.wall_s < run.wall_s / 4:
+        return ""
+    return step_blocks.prefill_against_decode(generation.prefill_s, generation.decode_s)
+
+
+def _usual_next_step(run: Run, layers: list[Row], lines: list[Row], spots: list[Spot]) -> str:
     """For a run in which no rule found anything."""
+    if run.tokens:
+        return "The time of each token is in the Steps tab and in `.steps`."
     if run.backward_s and layers:
         return "Each module's forward and backward time is in the Layers tab and in `.layers`."
     if sum(row["time_s"] for row in layers) > run.wall_s / 2:
         return "To learn which speed-ups pay on this machine, try `gp.optimize(model, inputs)`."
+    if spots:
+        return (
+            "The Functions tab shows what calls it, and what it calls." if function_blocks.sentence(run, spots) else ""
+        )
     return "The time of each line is in the Lines tab and in `.lines`." if len(lines) > 1 else ""
 
 
@@ -86,6 +128,8 @@ def _figures(run: Run) -> list[Figure]:
     cores = f"{run.cpu_s / run.wall_s:.1f} cores busy" if run.wall_s >= 1e-3 else ""
     figures = [
         figure("wall_s", f"{shown('items_per_s', run.items_per_s)}" if run.items_per_s else ""),
+        *(dataclasses.replace(one, is_detail=True) for one in step_blocks.figures(run)),
+        *roofline_blocks.figures(run),
         figure("cpu_s", cores),
         machine_blocks.memory_figure(run),
     ]
@@ -94,4 +138,7 @@ def _figures(run: Run) -> list[Figure]:
         figures.append(Figure("Child processes", size, "sampled", f"{quantity(run.children_cpu_s, 's')} of CPU"))
     figures += machine_blocks.gpu_figures(plain_rows(run, "gpus"))
     per_item = f"{quantity(run.energy_per_item_j, 'J')} per item" if run.energy_per_item_j else "whole device"
-    return figures + energy_blocks.figures(run, per_item)
+    per_token = f"{quantity(run.energy_per_token_j, 'J')} per token" if run.energy_per_token_j else ""
+    estimated = energy_per_token_j(run)[1]
+    estimated_per_token = f" · ≈ {quantity(estimated, 'J')} per token" if estimated else ""
+    return figures + energy_blocks.figures(run, per_token or per_item, estimated_per_token)

@@ -6,6 +6,7 @@ from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import label_of
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
+from greenprof.views.block_split import ATTENTION, MLP, BlockParts
 from greenprof.views.colours import AMBER, BLUE, GREEN, GREY, PALETTE, SAND, VIOLET
 from greenprof.views.page import Part, Split
 
@@ -14,6 +15,8 @@ _OUTSIDE = "Outside any model"
 _MOST_TYPES = 5
 _MOST_LINES = 4
 _LEAST_SHARE = 0.01  # a smaller part joins the rest
+_ROLE_COLOURS = {ATTENTION: BLUE, MLP: GREEN}
+_ROLE_WORDS = {ATTENTION: "attention", MLP: "the MLP"}
 
 # Each phase's colour, and its name as the subject of a sentence.
 _PHASES = {
@@ -41,15 +44,60 @@ def type_colours(layers: list[Row]) -> dict[str, str]:
     return dict(zip(times_by_type(layers), PALETTE[:_MOST_TYPES], strict=False))
 
 
-def of_run(run: Run, layers: list[Row], lines: list[Row]) -> tuple[Split | None, str]:
+def of_run(run: Run, layers: list[Row], blocks: BlockParts | None, lines: list[Row]) -> tuple[Split | None, str]:
     if run.backward_s or run.optimizer_s or run.data_s:
-        return _by_phase(run, layers)
+        return _by_phase(run, layers, blocks)
     if layers:
-        return by_type(layers, run.wall_s)
+        return of_model(layers, blocks, run.wall_s)
     return _by_line(run, lines)
 
 
-def by_type(layers: list[Row], wall_s: float) -> tuple[Split | None, str]:
+def of_model(layers: list[Row], blocks: BlockParts | None, wall_s: float) -> tuple[Split | None, str]:
+    """By the parts of its repeated blocks where it has such, and otherwise by type of layer."""
+    model_s, mark = sum(row["time_s"] for row in layers), sampling_mark(layers)
+    whole_s = max(wall_s, model_s)  # layers on several threads can add up to more
+    split, sentence = _by_type(layers, wall_s)
+    if blocks is None or not model_s:
+        return split, sentence
+    if blocks.times_s:
+        split = Split(_TITLE + mark, "time_s", _block_parts(blocks, model_s, whole_s))
+    if model_s >= whole_s / 2:
+        clause = _blocks_take(blocks, layers, whole_s, "the time")
+        sentence = f"{clause[0].upper()}{clause[1:]}{mark}."
+    return split, sentence
+
+
+def _block_parts(blocks: BlockParts, model_s: float, whole_s: float) -> list[Part]:
+    """A large layer outside the blocks, such as a language model's head, is a part too."""
+    times_s = dict(list(blocks.times_s.items())[:_MOST_TYPES])
+    for row in sorted(blocks.rest, key=lambda row: -row.time_s)[:2]:
+        if row.time_s >= 0.05 * whole_s:
+            times_s.setdefault(row.layer or row.model, row.time_s)
+    colours = [_ROLE_COLOURS[name] for name in times_s if name in _ROLE_COLOURS]
+    spare = (colour for colour in PALETTE if colour not in colours)
+    parts = [Part(name, time_s, _ROLE_COLOURS.get(name) or next(spare)) for name, time_s in times_s.items()]
+    parts += [Part("Other layers", model_s - sum(times_s.values()), SAND), Part(_OUTSIDE, whole_s - model_s, GREY)]
+    return [part for part in parts if part.value > 1e-9 * whole_s]
+
+
+def _blocks_take(blocks: BlockParts, layers: list[Row], whole_s: float, whole: str) -> str:
+    if not blocks.times_s:
+        kind, time_s = next(iter(times_by_type(layers).items()))
+        return (
+            f"the {blocks.copies:,} {blocks.type} blocks take {_share(blocks.time_s, whole_s)} of {whole}, "
+            f"and {kind} layers {_share(time_s, whole_s)}"
+        )
+    named = {_ROLE_WORDS.get(name) or _quoted(name): time_s for name, time_s in blocks.times_s.items()}
+    largest = max(blocks.rest, key=lambda row: row.time_s, default=None)
+    if largest and largest.layer and largest.time_s >= 0.15 * whole_s:
+        named[_quoted(largest.layer)] = largest.time_s
+    (first, first_s), *others = sorted(named.items(), key=lambda pair: -pair[1])[:3]
+    clauses = [f"{first} takes {_share(first_s, whole_s)} of {whole}"]
+    clauses += [f"{name} {_share(time_s, whole_s)}" for name, time_s in others]
+    return ", ".join(clauses)
+
+
+def _by_type(layers: list[Row], wall_s: float) -> tuple[Split | None, str]:
     times_s, mark = times_by_type(layers), sampling_mark(layers)
     model_s = sum(times_s.values())
     if not model_s:
@@ -66,13 +114,17 @@ def by_type(layers: list[Row], wall_s: float) -> tuple[Split | None, str]:
     return split, f"{_layers_take(top.name, layers)} {_share(top.value, whole_s)} of the time{mark}."
 
 
-def _by_phase(run: Run, layers: list[Row]) -> tuple[Split, str]:
+def _by_phase(run: Run, layers: list[Row], blocks: BlockParts | None) -> tuple[Split, str]:
     times_s = {tag: time_s for tag in _PHASES if (time_s := getattr(run, tag))}
     parts = [Part(label_of(tag), time_s, _PHASES[tag][0]) for tag, time_s in times_s.items()]
     top = max(times_s, key=times_s.__getitem__)
     sentence = f"{_PHASES[top][1]} takes {_share(times_s[top], sum(times_s.values()))} of the time"
     by_type = times_by_type(layers)
-    if top in ("forward_s", "backward_s") and (model_s := sum(by_type.values())):
+    model_s = sum(by_type.values())
+    if blocks and model_s >= 0.2 * run.wall_s:
+        clause = _blocks_take(blocks, layers, model_s, "the model's time")
+        sentence += f". {clause[0].upper()}{clause[1:]}{sampling_mark(layers)}"
+    elif top in ("forward_s", "backward_s") and model_s:
         kind, time_s = next(iter(by_type.items()))
         subject = _layers_take(kind, layers).replace("The ", "the ", 1)
         sentence += f", and {subject} {_share(time_s, model_s)} of the model's time{sampling_mark(layers)}"
@@ -98,6 +150,10 @@ def _by_line(run: Run, lines: list[Row]) -> tuple[Split | None, str]:
 def _layers_take(kind: str, layers: list[Row]) -> str:
     count = sum(row["type"] == kind for row in layers)
     return f"The {count:,} {kind} layers take" if count > 1 else f"The {kind} layer takes"
+
+
+def _quoted(name: str) -> str:
+    return "`" + name.replace("`", "'") + "`"
 
 
 def _share(part: float, whole: float) -> str:

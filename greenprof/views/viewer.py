@@ -100,7 +100,7 @@ def _explorer(explorer: Explorer) -> Model:
 
 def _tree(tree: Tree) -> Model:
     shape = {f"{key}s": [row[key] for row in tree.grid.rows] for key in ("parent", "step", "colour")}
-    return _table(tree.grid) | shape | {"caption": tree.caption}
+    return _table(tree.grid) | shape | {"caption": tree.caption, "coloursParents": tree.colours_parents}
 
 
 def _table(grid: Grid) -> Model:

@@ -1,8 +1,9 @@
-"""Rules about training settings that were left on for inference."""
+"""Rules about settings that suit training, and were left on for inference."""
 
 from greenprof.advice.rules.registry import Work, rule
 from greenprof.results.records.advice import Finding
 from greenprof.results.run import Run
+from greenprof.results.units import quantity
 
 _MODE_DEPENDENT = ("Dropout", "BatchNorm")
 
@@ -35,4 +36,36 @@ def train_mode_left_on(work: Work) -> Finding | None:
         evidence=f"{len(training):,} dropout or batch norm layers ran as in training, which also changes the outputs.",
         saving_s=sum(row.self_s for row in training),
         action="For inference, call `model.eval()`.",
+    )
+
+
+@rule
+def evaluation_with_autograd(work: Work) -> Finding | None:
+    """In a run that also trains. Without training, the rule above applies."""
+    count, time_s = work.symptoms.evaluations_with_graph, work.symptoms.evaluation_with_graph_s
+    if not work.has_model or not work.result.backward_s or not count or time_s < 0.02 * work.time_s:
+        return None
+    return Finding(
+        finding="Evaluation records gradients",
+        evidence=(
+            f"{count:,} {'call' if count == 1 else 'calls'} of the model, which took {quantity(time_s, 's')}, "
+            "kept their activations for a backward pass that never came."
+        ),
+        saving_bytes=sum(row.saved_bytes or 0 for row in work.layers) or None,
+        action="Put the evaluation inside `with torch.no_grad():`.",
+    )
+
+
+@rule
+def generation_without_cache(work: Work) -> Finding | None:
+    result = work.result
+    if result.kv_cache_bytes != 0 or result.inter_token_s is None:
+        return None
+    generation = result.records.generation if isinstance(result, Run) else None
+    decode_s = generation.decode_s if generation else work.time_s - (result.first_token_s or 0.0)
+    return Finding(
+        finding="Generation has no KV cache",
+        evidence=f"Each token ran the whole sequence again, and took {quantity(result.inter_token_s, 's')}.",
+        saving_s=max(0.0, decode_s),
+        action="Pass `use_cache=True` to `generate`. Gradient checkpointing in train mode also turns the cache off.",
     )

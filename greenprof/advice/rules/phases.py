@@ -9,7 +9,9 @@ from greenprof.results.units import quantity
 @rule
 def waiting_for_data(work: Work) -> Finding | None:
     data_s = work.result.data_s if isinstance(work.result, Run) else None
-    action = "Give the DataLoader `num_workers`, or prepare the data once before the loop."
+    data_s = data_s and data_s - work.symptoms.worker_start_s  # another rule covers that
+    workers = "more `num_workers`" if work.symptoms.worker_starts else "`num_workers`"
+    action = f"Give the DataLoader {workers}, or prepare the data once before the loop."
     return _if_large(work, data_s, 0.25, "The model waits for data", action)
 
 
@@ -26,7 +28,7 @@ def time_outside_the_model(work: Work) -> Finding | None:
     other_s = (result.outside_s or 0.0) - (result.backward_s or 0.0)
     if isinstance(result, Run):
         other_s -= (result.data_s or 0.0) + (result.optimizer_s or 0.0)
-    action = "A faster model cannot help much. Look at which lines take the time."
+    action = "A faster model cannot help much. Look at which functions and lines take the time."
     return _if_large(work, other_s, 0.5, "Most time is outside the model", action)
 
 

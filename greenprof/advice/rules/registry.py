@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from greenprof.results import step_summary
 from greenprof.results.analysis import Analysis
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.records.advice import Finding
+from greenprof.results.records.steps import Symptoms
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 
@@ -26,6 +28,9 @@ class Work:
             if result.records.ranks:  # a merged run's times are its slowest rank's
                 slowest = max(result.records.ranks, key=lambda rank: rank.wall_s)
                 self.layers = [row for row in self.layers if row.rank == slowest.rank]
+        self.steps = result.records.steps if isinstance(result, Run) else ()
+        self.steady_steps = step_summary.steady_steps(self.steps)
+        self.symptoms = result.records.symptoms or Symptoms()
         self.model_s = sum(row.time_s for row in self.layers)
         # Advice on a model is given only where one ran, and took long enough to care about.
         self.has_model = bool(self.layers) and (self.is_repeated or self.time_s >= WORTH_TIME_S)

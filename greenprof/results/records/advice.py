@@ -1,5 +1,7 @@
 """What the advice package says about a result."""
 
+from typing import NamedTuple
+
 from greenprof.results.records import record
 
 
@@ -21,3 +23,18 @@ class ScorePart:
     worst: float
     points: float
     most: float
+
+
+@record
+class ForecastRow:
+    metric: str
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    source: str
+    note: str
+
+
+class Forecast(NamedTuple):
+    rows: list[ForecastRow]
+    doubts: list[str]  # why it should not be trusted yet

@@ -6,6 +6,9 @@ from typing import Literal
 
 from greenprof.results.records import Shape, record
 
+SESSION = "InferenceSession"  # the type of an ONNX Runtime session's row
+Exactness = Literal["counted", "lower bound", "estimated"]  # of a count of FLOPs
+
 
 @record
 class LayerRow:

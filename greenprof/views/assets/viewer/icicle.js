@@ -1,11 +1,11 @@
-// A tree as nested bars: width is time, and a module's children lie under it. A click zooms in.
+// A tree as nested bars: width is time, and a row's children lie under it. A click zooms in.
 
 import { element, moveByArrows } from "./dom.js";
 import { childrenOf } from "./rows.js";
 import { quantity } from "./units.js";
 
 const LEVEL_PX = 21;
-const MOST_LEVELS = 16;
+const MOST_LEVELS = 20;
 const THINNEST = 0.003;
 const NEUTRAL = "#8a939d";
 const FORWARD = "#2e9e6b";
@@ -15,12 +15,12 @@ export function createIcicle(tree, scales) {
   const values = (wanted) => tree.columns.find(({ tag }) => tag === wanted)?.values;
   const [names, types, times, shares, backward] = ["name", "type", "time_s", "share", "backward_s"].map(values);
   const children = childrenOf(tree.parents);
-  const root = element("div", { class: "gp-icicle", role: "group", "aria-label": "Module tree" });
+  const root = element("div", { class: "gp-icicle", role: "group", "aria-label": tree.title });
   const time = (value) => quantity(value, "s", scales);
   const timeOf = (rows) => rows.reduce((sum, row) => sum + times[row], 0);
 
   function fill(row) {
-    const colour = !children.get(row).length && tree.colours[row];
+    const colour = (tree.coloursParents || !children.get(row).length) && tree.colours[row];
     if (!backward) return colour ? `${colour}a6` : `${NEUTRAL}4d`;
     const edge = 100 * (1 - (backward[row] ?? 0) / (times[row] || 1));
     return `linear-gradient(90deg,${FORWARD}8c ${edge}%,${BACKWARD}8c ${edge}%)`;

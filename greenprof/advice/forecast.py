@@ -1,0 +1,155 @@
+"""What a job of more steps would cost, from the steps that were seen."""
+
+import bisect
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from greenprof.results import step_summary
+from greenprof.results.records.advice import Forecast, ForecastRow
+from greenprof.results.records.energy import energy_caveat
+from greenprof.results.records.steps import StepRow
+from greenprof.results.run import Run
+from greenprof.results.step_summary import count_of, mean_during
+from greenprof.results.units import quantity
+
+FEWEST_STEPS = 5
+_T_95 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}  # Student's t, by the number of groups
+_WANDER = 0.05  # a machine's speed wanders by about this much over minutes, which a short run cannot show
+
+
+class _Range(NamedTuple):
+    value: float
+    low: float | None
+    high: float | None
+
+
+def forecast_of(run: Run, steps: int) -> Forecast:
+    """The run as it was, plus the steps that it lacks. So whatever happened once is counted once."""
+    main = step_summary.main_steps(run.records.steps)
+    usual = [row for row in main if row.steady] or main[-1:]
+    added_s, doubts = _added_time(run, main, usual, steps - count_of(main)), _doubts(main, usual)
+    method = (
+        f"The run's own {count_of(main):,} {main[0].kind} steps and one-off costs, and each further step at the "
+        f"{quantity(step_summary.mean_s(usual), 's')} of a steady one."
+    )
+    wall = _row("wall_s", _scaled(run.wall_s, 1.0, added_s), " ".join([*doubts, method]))
+    return Forecast([wall, *_energy_rows(run, usual, added_s, doubts)], doubts)
+
+
+def _added_time(run: Run, main: list[StepRow], usual: list[StepRow], further: int) -> _Range:
+    step_s = step_summary.mean_s(usual) or 0.0
+    recurring_s, doubtful_s = _interruptions_s(run.records.steps, main, step_s)
+    span_s = max(row.start_s + row.wall_s for row in main) - main[0].start_s
+    is_thinned = len(main) < count_of(main)
+    overlap = 1.0 if is_thinned else max(1.0, sum(row.wall_s for row in main) / (span_s or math.inf))  # in threads
+    each_s = (step_s + recurring_s / count_of(main)) / overlap
+    means_s = [step_summary.mean_s(group) or 0.0 for group in step_summary.in_parts(usual, max(_T_95))]
+    if len(means_s) < 2:
+        return _Range(further * each_s, None, None)
+    # Neighbouring steps are alike, so the error comes from the means of groups. The further steps scatter too.
+    error_s = _T_95[len(means_s)] * statistics.stdev(means_s) / math.sqrt(len(means_s))
+    error_s *= math.sqrt(1 + count_of(usual) / max(1, abs(further))) / overlap
+    margin_s = math.hypot(error_s, _WANDER * each_s, recurring_s / count_of(main) / 2)
+    ends_s = further * max(0.0, each_s - margin_s), further * (each_s + margin_s + doubtful_s / count_of(main))
+    return _Range(further * each_s, min(ends_s), max(ends_s))
+
+
+def _interruptions_s(steps: Sequence[StepRow], main: list[StepRow], step_s: float) -> tuple[float, float]:
+    """The time of outliers and of other work between the steps: what came again and again, and what came once."""
+    outliers = [row for row in main if row.reason == "outlier"]
+    excesses_s = sorted(row.wall_s - row.count * step_s for row in outliers)
+    # The worst outlier is of a recurring sort only if another comes near it.
+    is_unique = count_of(outliers) == len(outliers) > 0 and excesses_s[-1] > 3 * max([0.0, *excesses_s[:-1]])
+    once_s = excesses_s.pop() if is_unique else 0.0
+    again_s = sum(excesses_s) if count_of(outliers) - is_unique > 1 else 0.0
+
+    starts_s, others = [row.start_s for row in main], [row for row in steps if row.kind != main[0].kind]
+    places = {bisect.bisect(starts_s, row.start_s) for row in others}
+    if not places - {0, len(main)}:
+        return again_s, once_s
+    first_s = min(row.start_s for row in (main if main[0].kind != "decode" else steps))
+    end_s = max(max(row.start_s + row.wall_s for row in steps), first_s + sum(row.wall_s for row in steps))
+    between_s = max(0.0, end_s - first_s - sum(row.wall_s for row in main))
+    is_recurring = len(places - {0}) > 1 or main[0].kind == "decode"
+    return (again_s + between_s, once_s) if is_recurring else (again_s, once_s + between_s)
+
+
+def _doubts(main: list[StepRow], usual: list[StepRow]) -> list[str]:
+    if (steady := count_of([row for row in usual if row.steady])) < FEWEST_STEPS:
+        return [
+            f"There are too few steps for a sound forecast: {steady} of {count_of(main)} were steady. Profile about 20."
+        ]
+    if drift := step_summary.drift(usual):
+        early, late = (quantity(time_s, "s") for time_s in drift)
+        return [f"The steps have not settled: they went from {early} to {late}. Profile more of them."]
+    return []
+
+
+def _power_during(run: Run, steps: Sequence[StepRow]) -> tuple[float | None, float | None]:
+    """The measured power and the estimated power in these steps. Where the timeline cannot tell, the run's mean."""
+    timeline, measured_w, estimated_w = run.records.timeline, None, None
+    if run.energy_j is not None and run.wall_s:
+        powers_w = [mean_during(timeline, f"{row.domain}:power_w", steps) for row in run.records.energy if row.counted]
+        is_known = powers_w and None not in powers_w and not run.records.ranks
+        measured_w = sum(filter(None, powers_w)) if is_known else run.energy_j / run.wall_s
+    if run.energy_estimate_j is not None and run.cpu_s and run.wall_s:
+        percent = None if run.records.ranks else mean_during(timeline, "cpu_percent", steps)
+        cores = run.cpu_s / run.wall_s if percent is None else percent / 100
+        estimated_w = run.energy_estimate_j / run.cpu_s * cores
+    return measured_w, estimated_w
+
+
+def energy_per_token_j(run: Run) -> tuple[float | None, float | None]:
+    """From the measured power while generating, and from the estimated power."""
+    generation = run.records.generation
+    if generation is None or not generation.tokens or not run.records.steps:
+        return None, None
+    generated = [row for row in run.records.steps if row.kind in ("prefill", "decode")]
+    measured_w, estimated_w = _power_during(run, generated or run.records.steps)
+    token_s = generation.wall_s / generation.tokens
+    return measured_w and measured_w * token_s, estimated_w and estimated_w * token_s
+
+
+def _energy_rows(run: Run, usual: list[StepRow], added_s: _Range, doubts: list[str]) -> list[ForecastRow]:
+    measured_w, estimated_w = _power_during(run, usual)
+    measured = estimated = None
+    if run.energy_j is not None and measured_w is not None:
+        measured = _scaled(run.energy_j, measured_w, added_s)
+    if run.energy_estimate_j and estimated_w is not None:
+        value, low, high = _scaled(run.energy_estimate_j, estimated_w, added_s)
+        less = (run.energy_estimate_low_j or run.energy_estimate_j) / run.energy_estimate_j
+        more = (run.energy_estimate_high_j or run.energy_estimate_j) / run.energy_estimate_j
+        estimated = _Range(value, low and low * less, high and high * more)
+
+    partial = " Some devices were not measured, so it is a lower bound." * (run.energy_status == "partial")
+    of_measured = " ".join([*doubts, f"From the power that was measured in the steady steps.{partial}"])
+    of_estimate = " ".join([*doubts, "From the CPU energy estimate, and no measurement."])
+    unmeasured = energy_caveat(run.energy_status, run.records.energy) or "Energy was not measured."
+    rows = [
+        _row("energy_j", measured, of_measured if measured else unmeasured),
+        _row("energy_estimate_j", estimated, of_estimate if estimated else "This run has no CPU energy estimate."),
+    ]
+    grid, energy = run.records.grid, measured or estimated
+    if grid is None or energy is None:
+        return [*rows, *(_row(tag, None, unmeasured) for tag in ("carbon_g", "cost"))]
+    note = (of_measured + " The estimated CPU energy is left out." * bool(estimated)) if measured else of_estimate
+    carbon = _Range(grid.carbon_g(energy.value), *(end and grid.carbon_g(end) for end in energy[1:]))
+    rows.append(_row("carbon_g", carbon, f"{note} {grid.describe()}"))
+    if (cost := grid.cost(energy.value)) is None:
+        return [*rows, _row("cost", None, "No price is set. Call `gp.configure(price=0.3)` before you profile.")]
+    return [*rows, _row("cost", _Range(cost, *(end and grid.cost(end) for end in energy[1:])), note)]
+
+
+def _scaled(so_far: float, rate: float, added_s: _Range) -> _Range:
+    low, high = (None if time_s is None else max(0.0, so_far + rate * time_s) for time_s in added_s[1:])
+    return _Range(max(0.0, so_far + rate * added_s.value), low, high)
+
+
+def _row(metric: str, amounts: _Range | None, note: str) -> ForecastRow:
+    if amounts is None:
+        return ForecastRow(metric=metric, source="unknown", note=note)
+    return ForecastRow(
+        metric=metric, value=amounts.value, low=amounts.low, high=amounts.high, source="estimated", note=note
+    )

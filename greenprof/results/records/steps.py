@@ -1,0 +1,53 @@
+"""The steps of a run, and what the advice needs to know about them."""
+
+from typing import Literal
+
+from greenprof.results.records import record
+
+StepKind = Literal["train", "eval", "prefill", "decode", "marked"]
+Reason = Literal["warm-up", "outlier", "counted"]  # the last is a step that counting FLOPs slowed down
+
+
+@record
+class StepRow:
+    """One step, or in a thinned table several of one kind. The times and `flops` are sums over them."""
+
+    kind: StepKind
+    count: int
+    start_s: float
+    wall_s: float
+    forward_s: float | None = None
+    backward_s: float | None = None
+    optimizer_s: float | None = None
+    data_s: float | None = None
+    other_s: float | None = None
+    min_s: float
+    max_s: float
+    flops: int | None = None
+    steady: bool
+    reason: Reason | None = None
+
+
+@record
+class Generation:
+    """All of a run's calls of `generate`. The prefill ends with the first token, and the rest is decoding."""
+
+    calls: int
+    tokens: int
+    wall_s: float  # less than the sum of the next two, where threads generate at once
+    prefill_s: float
+    decode_s: float
+    decode_steps: int
+
+
+@record
+class Symptoms:
+    """Counts that only the advice reads."""
+
+    positions: int = 0  # in the attention masks that models were given
+    padded_positions: int = 0
+    cached_calls: int = 0  # of models that were given a KV cache, and so depend on the call before
+    evaluations_with_graph: int = 0
+    evaluation_with_graph_s: float = 0.0
+    worker_starts: int = 0  # how often a DataLoader started its worker processes
+    worker_start_s: float = 0.0

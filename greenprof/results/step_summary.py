@@ -1,0 +1,73 @@
+"""What a run's steps add up to: their main kind, their steady time, and whether that has settled."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from greenprof.results.records.steps import StepKind, StepRow
+from greenprof.results.records.usage import TimelinePoint
+
+_DRIFT = 0.15
+_FEWEST_FOR_DRIFT = 9
+
+
+def main_kind(steps: Sequence[StepRow]) -> StepKind | None:
+    """The user's own steps, or else training, or else whichever of generation and evaluation took longer."""
+    walls_s: dict[StepKind, float] = defaultdict(float)
+    for row in steps:
+        walls_s[row.kind] += row.wall_s
+    generated_s = walls_s.get("prefill", 0.0) + walls_s.get("decode", 0.0)
+    order: list[StepKind] = ["marked", "train", "decode", "prefill", "eval"]
+    if walls_s.get("eval", 0.0) > generated_s:
+        order.insert(2, "eval")
+    return next((kind for kind in order if kind in walls_s), None)
+
+
+def main_steps(steps: Sequence[StepRow]) -> list[StepRow]:
+    kind = main_kind(steps)
+    return [row for row in steps if row.kind == kind]
+
+
+def steady_steps(steps: Sequence[StepRow]) -> list[StepRow]:
+    """Of the main kind."""
+    return [row for row in main_steps(steps) if row.steady]
+
+
+def count_of(steps: Sequence[StepRow]) -> int:
+    return sum(row.count for row in steps)
+
+
+def mean_s(steps: Sequence[StepRow]) -> float | None:
+    return sum(row.wall_s for row in steps) / count_of(steps) if steps else None
+
+
+def in_parts(steps: Sequence[StepRow], parts: int) -> list[list[StepRow]]:
+    """In order, with about as many steps in each."""
+    whole, groups = count_of(steps), defaultdict(list)
+    for row, before in zip(steps, itertools.accumulate((row.count for row in steps), initial=0), strict=False):
+        groups[before * parts // whole].append(row)
+    return list(groups.values())
+
+
+def drift(steady: Sequence[StepRow]) -> tuple[float, float] | None:
+    """The step time in the first third and in the last, if it differs between them by more than their scatter."""
+    if len(steady) < _FEWEST_FOR_DRIFT or len(thirds := in_parts(steady, 3)) < 3:
+        return None
+    early, late = (sorted(row.wall_s / row.count for row in third) for third in (thirds[0], thirds[-1]))
+    low, high = sorted([early, late], key=lambda times: times[len(times) // 2])
+    are_apart = high[len(high) // 4] > low[3 * len(low) // 4]
+    is_large = high[len(high) // 2] > (1 + _DRIFT) * low[len(low) // 2]
+    return (early[len(early) // 2], late[len(late) // 2]) if are_apart and is_large else None
+
+
+def mean_during(timeline: Sequence[TimelinePoint], column: str, steps: Sequence[StepRow]) -> float | None:
+    """Of a rate, over the intervals that lie between the first of these steps and the last."""
+    start_s, end_s = steps[0].start_s, max(row.start_s + row.wall_s for row in steps)
+    inside = [
+        (point.time_s - before.time_s, value)
+        for before, point in itertools.pairwise(timeline)
+        if start_s <= before.time_s < point.time_s <= end_s and (value := point.metrics.get(column)) is not None
+    ]
+    covered_s = sum(length_s for length_s, _ in inside)
+    is_enough = inside and covered_s >= (end_s - start_s) / 4
+    return sum(length_s * value for length_s, value in inside) / covered_s if is_enough else None

@@ -1,0 +1,86 @@
+"""How fast this machine can compute, move memory and start an operation, and which of those bounds a layer."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from greenprof.errors import describe
+from greenprof.results.records.layers import LayerRow
+from greenprof.results.records.notes import Note, warning
+from greenprof.system import torch_devices
+
+if TYPE_CHECKING:
+    import torch
+
+_SLOW_PRODUCT_S = 0.01
+
+
+class Ceilings(NamedTuple):
+    flops_per_s: float
+    bytes_per_s: float
+    dispatch_s: float
+
+
+def ceilings_of(device: str, dtype: torch.dtype | None, notes: list[Note]) -> Ceilings | None:
+    """Measured once per process for each device, type and number of threads."""
+    torch = torch_devices.loaded_torch()
+    try:
+        if torch is None and device != "cpu":
+            raise RuntimeError("a GPU's ceilings are measured with torch, which is not imported")
+        return _measured(device, dtype, torch.get_num_threads() if torch else None)
+    except (RuntimeError, MemoryError, AssertionError) as error:  # torch asserts that it was built with CUDA
+        notes.append(warning("roofline_missing", f"The roofline is missing ({describe(error)})."))
+        return None
+
+
+def with_bounds(layers: Sequence[LayerRow], ceilings: Ceilings, *, runs_from_python: bool = True) -> list[LayerRow]:
+    return [dataclasses.replace(row, bound=_bound_of(row, ceilings, runs_from_python)) for row in layers]
+
+
+def _bound_of(row: LayerRow, ceilings: Ceilings, runs_from_python: bool) -> str | None:
+    """Which of the three sets the highest floor under a layer's time."""
+    if row.flops is None or not row.moved_bytes:
+        return None
+    floors = {
+        "compute": row.flops / ceilings.flops_per_s,
+        "memory": row.moved_bytes / ceilings.bytes_per_s,
+        "python": row.calls * ceilings.dispatch_s if runs_from_python else 0.0,
+    }
+    return max(floors, key=floors.__getitem__)
+
+
+@functools.cache
+def _measured(device: str, dtype: torch.dtype | None, threads: int | None) -> Ceilings:
+    side, elements = (1024, 32 << 20) if device == "cpu" else (4096, 64 << 20)
+    if torch := torch_devices.loaded_torch():
+        library, make = torch, functools.partial(torch.ones, device=device, dtype=dtype)
+    else:
+        import numpy
+
+        library, make = numpy, functools.partial(numpy.ones, dtype="float32")
+    small = make((side // 4, side // 4))
+    if _best_s(lambda: library.matmul(small, small), 0.0) > _SLOW_PRODUCT_S:  # the processor emulates this type
+        side //= 4
+    square, product = make((side, side)), make((side, side))
+    source, target = make((elements,)), make((elements,))
+    tiny_call = functools.partial(torch.nn.ReLU() if torch else library.abs, make((1,)))
+    return Ceilings(
+        flops_per_s=2 * side**3 / _best_s(lambda: library.matmul(square, square, out=product)),
+        bytes_per_s=2 * source.nbytes / _best_s(lambda: library.negative(source, out=target)),
+        dispatch_s=_best_s(lambda: [tiny_call() for _ in range(100)]) / 100,
+    )
+
+
+def _best_s(work: Callable[[], object], least_s: float = 0.3) -> float:
+    times: list[float] = []
+    end = time.perf_counter() + least_s
+    while len(times) < 3 or time.perf_counter() < end:
+        began = time.perf_counter()
+        work()
+        torch_devices.synchronize()
+        times.append(time.perf_counter() - began)
+    return min(times)

@@ -1,0 +1,255 @@
+"""Counts the FLOPs of forward and backward passes at operator level.
+
+Watching operators is slow. So a model's call or a backward pass is watched only the first time that its shape is
+seen, and later ones of that shape add the same count. Code outside them has no shape to go by, and is always watched.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from greenprof import torch_compat
+from greenprof.costs.torch_operators import cost_of
+from greenprof.errors import describe
+from greenprof.nested import is_array, is_leaf, is_tensor, leaves, tensors_in
+from greenprof.results.records.layers import Exactness
+from greenprof.results.records.notes import Note, warning
+from greenprof.tracing.call_tree import CallTree, Site
+from greenprof.tracing.operator_watch import OperatorWatch
+
+if TYPE_CHECKING:
+    import torch
+    from torch.nn import Module
+
+_MOST_SHAPES = 2048
+
+
+@dataclass
+class Work:
+    flops: int = 0
+    moved_bytes: int = 0
+
+
+@dataclass
+class _Tally:
+    """What one pass of some shape does."""
+
+    flops: int = 0
+    by_site: dict[Site, Work] = field(default_factory=lambda: defaultdict(Work))
+    by_type: Counter[tuple[str, torch.dtype]] = field(default_factory=Counter)
+    passes: int = 1
+    formula_macs: int = 0  # by the layers' formulas, which are applied in every call
+
+
+class FlopCount(NamedTuple):
+    flops: int
+    exactness: Exactness
+    by_site: dict[Site, Work]
+    device: str | None  # where most of them were computed
+    dtype: torch.dtype | None
+    has_several_gpus: bool
+    notes: list[Note]
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.pass_watch: OperatorWatch | None = None  # set during a model's call or a backward pass
+        # Since the last backward pass: the shapes of the calls, and the FLOPs outside them. They set its shape.
+        self.shapes: list[Hashable] = []
+        self.outside_flops = 0
+
+
+class _Watcher:
+    """Adds the operators of one pass to its tally, in whichever threads autograd runs them."""
+
+    def __init__(self, counter: FlopCounter, tally: _Tally | None) -> None:
+        self._counter = counter
+        self.failed: Callable[[Exception], None] = counter.failed
+        self.operator_ran: Callable[..., None] = functools.partial(counter.add_operator, tally)
+
+    @property
+    def is_listening(self) -> bool:
+        return self._counter.is_counting
+
+    def wants_whole(self, operator: torch_compat.Operator) -> bool:
+        return cost_of(operator).has_formula
+
+
+class FlopCounter:
+    """`current_site` gives the layer that is at work, and `credit` is told each pass's FLOPs as it ends."""
+
+    def __init__(
+        self, calls: CallTree, current_site: Callable[[], Site | None], credit: Callable[[int, bool], None]
+    ) -> None:
+        self.is_counting = False
+        self._calls, self._current_site, self._credit = calls, current_site, credit
+        self._thread = _ThreadState()
+        self._known: dict[Hashable, _Tally] = {}
+        self._rest = _Tally()  # of code outside any pass, and of passes whose shapes are not kept
+        self._uncounted: set[str] = set()
+        self._has_varied = False
+        self._failure: str | None = None
+        self._watch: OperatorWatch | None = None
+
+    def start(self) -> None:
+        self._watch, self.is_counting = OperatorWatch(_Watcher(self, None)), True
+        self._watch.switch(True)
+
+    def stop(self) -> None:
+        self.is_counting = False
+        for watch in filter(None, (self._watch, self._thread.pass_watch)):  # an interrupt may have left a pass open
+            watch.switch(False)
+        self._watch = self._thread.pass_watch = None
+
+    def failed(self, error: Exception) -> None:
+        self._failure = self._failure or describe(error)
+
+    def watch_outside(self, is_on: bool) -> Callable[[], object]:
+        """Loading data and an optimizer's step are not the model's work. Gives the function that undoes this."""
+        watch = self._watch
+        if watch is None or self._thread.pass_watch:
+            return bool
+        was_on = watch.switch(is_on)
+        return lambda: watch.switch(was_on and self.is_counting)
+
+    def call_begins(
+        self, site: Site, module: Module, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Callable[[], object]:
+        if self._thread.pass_watch:
+            return bool
+        shape = _shape_of_call(site, module, args, kwargs)
+        if sys.modules["torch"].is_grad_enabled() and len(self._thread.shapes) < _MOST_SHAPES:
+            self._thread.shapes.append(shape)
+        return self._pass_begins(shape, site)
+
+    def backward_begins(self, kinds_of_node: Hashable) -> Callable[[], object]:
+        thread = self._thread
+        if thread.pass_watch:
+            return bool
+        is_told = 0 < len(thread.shapes) < _MOST_SHAPES
+        shape = (tuple(thread.shapes), thread.outside_flops, kinds_of_node) if is_told else None
+        thread.shapes, thread.outside_flops = [], 0
+        return self._pass_begins(shape, None)
+
+    def _pass_begins(self, shape: Hashable, model: Site | None) -> Callable[[], object]:
+        if self._watch is None:
+            return bool
+        thread, known, tally = self._thread, self._known.get(shape), _Tally()
+        macs_before, handled = self._formula_macs(model), sys.exception()
+        resume = self.watch_outside(False)
+        watch = thread.pass_watch = OperatorWatch(_Watcher(self, tally))
+        watch.switch(known is None)
+
+        def end() -> None:
+            thread.pass_watch = None
+            watch.switch(False)
+            resume()
+            tally.formula_macs = self._formula_macs(model) - macs_before
+            has_raised = sys.exception() is not handled
+            if known is not None:
+                known.passes += not has_raised
+                self._has_varied |= known.formula_macs != tally.formula_macs and not has_raised
+            elif shape is None or has_raised or shape in self._known or len(self._known) >= _MOST_SHAPES:
+                _add(self._rest, tally)
+            else:
+                self._known[shape] = tally
+            self._credit(known.flops if known and not has_raised else tally.flops, known is None)
+
+        return end
+
+    def _formula_macs(self, model: Site | None) -> int:
+        """Of the layers inside it. Its own are added only after its call has ended."""
+        sites = self._calls.sites if model else ()
+        return sum(site.macs() or 0 for site in sites if site.outermost is model and site is not model)
+
+    def add_operator(
+        self,
+        in_pass: _Tally | None,
+        operator: torch_compat.Operator,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        result: object,
+    ) -> None:
+        if torch_compat.is_higher_order(operator):
+            self._uncounted.add(str(operator))
+            return
+        cost = cost_of(operator)
+        if not in_pass and not cost.may_have_products:
+            return
+        tally, macs = in_pass or self._rest, cost.macs(args, kwargs, result)
+        if macs is None:
+            self._uncounted.add(str(operator))
+        elif macs:
+            tally.flops += 2 * macs
+            operand = max(tensors_in(args), key=lambda tensor: tensor.dim())  # not the bias
+            tally.by_type[str(operand.device), operand.dtype] += 2 * macs
+            if torch_compat.is_in_compiled_code():
+                self._uncounted.add("the fused kernels of compiled code")
+            if not in_pass:
+                self._thread.outside_flops += 2 * macs
+                self._credit(2 * macs, False)
+        if in_pass and (site := self._current_site()):
+            tally.by_site[site].flops += 2 * (macs or 0)
+            tally.by_site[site].moved_bytes += cost.moved_bytes(args, kwargs, result)
+
+    def count(self) -> FlopCount:
+        whole = _Tally()
+        for tally in (self._rest, *self._known.values()):
+            _add(whole, tally)
+        exactness: Exactness = "counted"
+        notes = []
+        if self._uncounted or self._failure:
+            missing = ", ".join(sorted(self._uncounted)[:5]) or f"some operators ({self._failure})"
+            notes.append(
+                warning("flops_incomplete", f"The FLOPs and the MFU are lower bounds: they leave out {missing}.")
+            )
+            exactness = "lower bound"
+        if self._has_varied:
+            text = (
+                "The FLOPs and the MFU are estimates. Calls with inputs of one shape did different amounts of work, "
+                "and each was counted as the first of them."
+            )
+            notes.append(warning("flops_estimated", text))
+            exactness = "estimated"
+        device, dtype = max(whole.by_type, key=whole.by_type.__getitem__, default=(None, None))
+        devices = {device for device, _ in whole.by_type if device != "cpu"}
+        return FlopCount(whole.flops, exactness, dict(whole.by_site), device, dtype, len(devices) > 1, notes)
+
+
+def _add(whole: _Tally, tally: _Tally) -> None:
+    whole.flops += tally.passes * tally.flops
+    for site, work in list(tally.by_site.items()):
+        whole.by_site[site].flops += tally.passes * work.flops
+        whole.by_site[site].moved_bytes += tally.passes * work.moved_bytes
+    whole.by_type.update({kind: tally.passes * flops for kind, flops in tally.by_type.items()})
+
+
+def _shape_of_call(site: Site, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Hashable:
+    """Equal for calls that do the same work, unless that depends on the values in their tensors."""
+    torch = sys.modules["torch"]
+    records_graph = torch.is_grad_enabled()
+    trainable = bytes(weight.requires_grad for weight in module.parameters()) if records_graph else None
+    autocast = tuple(torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
+    inputs = tuple(map(_shape_of_value, leaves((args, kwargs), is_leaf)))
+    return site, module.training, trainable, autocast, tuple(kwargs), inputs
+
+
+def _shape_of_value(value: object, depth: int = 3) -> Hashable:
+    """It looks into objects too, because a KV cache's length sets the work of attention."""
+    if is_tensor(value):
+        is_dense = not value.is_nested and value.layout is sys.modules["torch"].strided
+        return (value.shape, value.dtype, value.device, value.requires_grad) if is_dense else object()
+    if isinstance(value, bool | int) or (isinstance(value, str) and value.isidentifier()):
+        return value
+    if isinstance(value, str):
+        return len(value)
+    if is_array(value):
+        return tuple(value.shape)
+    attributes = getattr(value, "__dict__", {}) if depth and not callable(value) else {}
+    return type(value).__qualname__, *(_shape_of_value(item, depth - 1) for item in leaves(attributes, is_leaf))

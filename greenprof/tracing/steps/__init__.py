@@ -1,0 +1,1 @@
+"""Finds the steps of training, evaluation and generation, and keeps them in a table of bounded size."""
