@@ -25,6 +25,7 @@ lab: .venv/ready
 benchmarks: .venv/ready
 	$(BIN)/python -m pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/answers.py
 	$(BIN)/python benchmarks/panel.py
 	$(BIN)/python benchmarks/static.py
 	$(BIN)/python benchmarks/compare.py

@@ -23,16 +23,17 @@ class InputWatch:
     def __init__(self) -> None:
         self.positions = self.cached_calls = 0
         self._padded: dict[object, Any] = {}  # on each device, since reading a count would wait for a GPU
-        self._parameters: dict[Site, tuple[str, ...]] = {}
+        self._argument_names: dict[Site, tuple[str, ...]] = {}
 
     def look(self, site: Site, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-        if site not in self._parameters:
-            code = getattr(inspect.unwrap(type(torch_compat.uncompiled(module)).forward), "__code__", None)
-            names = self._parameters[site] = code.co_varnames[1 : code.co_argcount] if code else ()
+        if site not in self._argument_names:
+            forward = inspect.getattr_static(type(torch_compat.uncompiled(module)), "forward", None)
+            code = getattr(inspect.unwrap(forward), "__code__", None) if inspect.isfunction(forward) else None
+            names = self._argument_names[site] = code.co_varnames[1 : code.co_argcount] if code else ()
             takes_mapping = bool(args) and isinstance(args[0], Mapping)
             site.has_telling_inputs = bool(kwargs) or takes_mapping or not {_MASK, _PADDING_MASK}.isdisjoint(names)
         mask: Any
-        named = dict(zip(self._parameters[site], args, strict=False)) | kwargs
+        named = dict(zip(self._argument_names[site], args, strict=False)) | kwargs
         if args and isinstance(args[0], Mapping):
             named[_MASK] = args[0].get(_MASK, named.get(_MASK))
         if any(named.get(name) is not None for name in _CACHES):  # its mask also covers the earlier calls' tokens

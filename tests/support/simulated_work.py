@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+import greenprof as gp
 from greenprof.clocks import Clock
 
 
@@ -56,3 +57,29 @@ class Timed(nn.Module):
 
 def batch(size=1):
     return torch.ones(size, 4, requires_grad=True)
+
+
+class TimedOptimizer(torch.optim.Optimizer):
+    """Its step takes `cost`, after the step of any optimizer that it wraps."""
+
+    def __init__(self, clock, cost, inner=None):
+        super().__init__([nn.Parameter(torch.ones(1))], {})
+        self.clock, self.cost, self.inner = clock, cost, inner
+
+    def step(self, closure=None):
+        if closure:
+            closure()
+        if self.inner:
+            self.inner.step()
+        self.clock.sleep(self.cost)
+
+
+def marked_run(clock, walls_s, *, before_s=0, after_s=0):
+    """A run of steps that take these times."""
+    with gp.profile() as run:
+        clock.sleep(before_s)
+        for wall_s in walls_s:
+            clock.sleep(wall_s)
+            gp.step()
+        clock.sleep(after_s)
+    return run

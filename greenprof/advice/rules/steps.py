@@ -77,7 +77,7 @@ def steps_slow_down(work: Work) -> Finding | None:
 @rule
 def gpu_waits_for_host(work: Work) -> Finding | None:
     steady, records = work.steady_steps, work.result.records
-    devices = {row.device for row in work.layers}
+    devices = {row.device.replace("cuda:", "gpu") for row in work.layers}
     used = [gpu.gpu for gpu in records.gpus if gpu.gpu in devices]
     if len(used) != 1 or count_of(steady) < 5:  # the GPUs of a split model wait for each other
         return None

@@ -58,6 +58,7 @@ class StepFinder:
         self._totals = list(Amounts(started_at))
         self._last_mark = self._now()
         self._trained: set[Hashable] = set()
+        self._call_has_generated = False
         self._begin_afresh()
 
     def begin(self, started_at: float) -> None:
@@ -86,6 +87,9 @@ class StepFinder:
         self._totals[-1] += was_counted
 
     def call_ended(self, call: Call) -> None:
+        if self._call_has_generated:  # its tokens were the steps
+            self._call_has_generated, self._opened = False, None
+            return
         now = self._now()
         self._waiting.append(_Waiting(call, self._opened or now, now))
         self._opened = None
@@ -167,6 +171,7 @@ class StepFinder:
         if since := self._generated_to:
             self._table.add(kind, since.wall_s, list(map(operator.sub, now, since)))
         self._generated_to, self._trained_to, self._evaluated_to = now, None, None
+        self._call_has_generated = bool(self.phases & FORWARD)
         self._stop_waiting()
 
     def mark(self, at: float) -> None:

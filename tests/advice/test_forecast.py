@@ -1,0 +1,92 @@
+"""A forecast from a short run, against the arithmetic of the long one."""
+
+import pytest
+import torch
+
+import greenprof as gp
+from tests.support.simulated_work import Timed, TimedOptimizer, batch, marked_run
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def wall(run, steps):
+    return run.forecast(steps=steps).loc["wall_s"]
+
+
+def test_set_up_warm_up_and_a_lone_outlier_count_once(work):
+    run = marked_run(work, [5, *[1] * 9, 11, *[1] * 9], before_s=30, after_s=20)
+    forecast = wall(run, 200)
+    assert forecast.value == 30 + 4 + 10 + 200 + 20
+    assert forecast.low < forecast.value < forecast.value + 9 * 10 < forecast.high  # the outlier may come again
+    assert (wall(run, 20).value, forecast.source) == (run.wall_s, "estimated")
+
+
+def test_outliers_that_come_again_scale_with_the_job(work):
+    assert wall(marked_run(work, [1, 1, 1, 1, 1, 1, 1, 1, 1, 6] * 2), 200).value == 200 + 20 * 5
+
+
+def training(work, steps, evaluates_every):
+    model, optimizer = Timed(work, 1), TimedOptimizer(work, 1)
+    with gp.profile() as run:
+        work.sleep(50)
+        for number in range(1, steps + 1):
+            model.train()(batch()).sum().backward()
+            optimizer.step()
+            with torch.no_grad():
+                for _ in range(0 if number % (evaluates_every or steps) else 6):
+                    model.eval()(batch())
+    return run
+
+
+@pytest.mark.parametrize("every", [5, None])
+def test_evaluation_scales_only_if_it_recurs(work, every):
+    assert wall(training(work, 20, every), 200).value == training(work, 200, every).wall_s
+
+
+def test_energy_follows_the_steady_power_and_not_that_of_the_set_up(powercap, clock, monkeypatch):
+    monkeypatch.setenv("GREENPROF_INTENSITY", "360")
+    monkeypatch.setenv("GREENPROF_PRICE", "0.36")
+    zone = powercap.zone("intel-rapl:0", "package-0")
+    with gp.profile() as run:
+        with powercap.drawing({zone: 10}):
+            clock.sleep(2)
+        with powercap.drawing({zone: 100}):
+            for _ in range(20):
+                clock.sleep(0.1)
+                gp.step()
+    forecast, energy_j = run.forecast(steps=1000), 2 * 10 + 1000 * 0.1 * 100
+    assert list(forecast.index) == ["wall_s", "energy_j", "energy_estimate_j", "carbon_g", "cost"]
+    expected = [102, energy_j, energy_j / 3.6e6 * 360, energy_j / 3.6e6 * 0.36]
+    assert list(forecast.value.dropna()) == pytest.approx(expected, rel=0.02)
+    assert (forecast.low < forecast.value).sum() == (forecast.value < forecast.high).sum() == 4
+
+
+def test_without_a_sensor_energy_is_unknown_with_a_reason_and_carbon_is_from_the_estimate(work):
+    forecast = marked_run(work, [1] * 10).forecast(steps=100)
+    assert forecast.value.isna().to_dict() == {
+        "wall_s": False,
+        "energy_j": True,
+        "energy_estimate_j": False,
+        "carbon_g": False,
+        "cost": True,
+    }
+    assert forecast.source["energy_j"] == "unknown" and "sensor" in forecast.note["energy_j"]
+    assert "estimate" in forecast.note["carbon_g"] and "price" in forecast.note["cost"]
+
+
+@pytest.mark.parametrize(
+    ("walls_s", "doubt"),
+    [([1], "too few steps"), ([4, 1, 1], "too few steps"), ([1 + n / 10 for n in range(20)], "not settled")],
+)
+def test_it_says_when_it_cannot_be_trusted(work, walls_s, doubt):
+    run = marked_run(work, walls_s)
+    with pytest.warns(UserWarning, match=doubt):
+        assert doubt in run.forecast(steps=100).note["wall_s"]
+
+
+def test_bad_requests(work):
+    with pytest.raises(gp.GreenprofError, match=r"no steps.*gp\.step\(\)"):
+        marked_run(work, []).forecast(steps=10)
+    for steps in (0, 2.5, "10", True):
+        with pytest.raises(gp.GreenprofError, match="steps must be a whole number"):
+            marked_run(work, [1]).forecast(steps=steps)
