@@ -3,6 +3,7 @@
 Name `functions` or `forecast` to run only that part.
 """
 
+import itertools
 import random
 import statistics
 import sys
@@ -47,7 +48,8 @@ def mixed_work(call_s, generator):
 
 def functions(targets):
     generator = random.Random(0)
-    for call_s in (0.1, 0.01, 0.002):
+    for threads, call_s in itertools.product((1, torch.get_num_threads()), (0.1, 0.01, 0.002)):
+        torch.set_num_threads(threads)
         points, covered = [], []
         for _ in range(10):
             with gp.profile() as run:
@@ -56,9 +58,10 @@ def functions(targets):
             errors_s = (rows.total_s - list(truth.values())).abs()
             points.append(100 * errors_s.max() / run.wall_s)
             covered += list(errors_s <= rows.error_s)
-        label = f"calls of {call_s * 1e3:g} ms"
+        label = f"calls of {call_s * 1e3:g} ms and {threads} of torch's threads"
         print(
-            f"{label}: {statistics.median(points):.1f} points at the median; the stated error held {sum(covered)} of {len(covered)}"
+            f"{label}: {statistics.median(points):.1f} points at the median. "
+            f"The stated error held {sum(covered)} of {len(covered)} times."
         )
         targets.at_most(f"worst share in ten runs of 2 s with {label}, in points", max(points), 5)
 

@@ -72,10 +72,25 @@ def python_loop():
     return Workload(loop, None, loop)
 
 
+def python_calls():
+    """Its stack keeps changing, so it is sampled at the highest rate."""
+
+    def remainder(number):
+        return number % 7
+
+    def loop():
+        total = 0
+        for number in range(700_000):
+            total += remainder(number)
+
+    return Workload(loop, None, loop)
+
+
 WORKLOADS = {
     "resnet": resnet,
     "training": training_step,
     "generation": generation,
     "mlp": mlp,
     "python": python_loop,
+    "calls": python_calls,
 }

@@ -12,7 +12,9 @@ from greenprof.tracing.functions import switch_interval
 _SHORTEST_S, _LONGEST_S = 0.003, 0.1
 _CALM_S = 0.03  # the interval while the stack stays the same
 _WANTED_SAMPLES = 400  # the interval grows with the run, since a longer one needs no more of them
-_MEMORY = 0.8  # of the averages over recent samples
+_RECENT_SAMPLES = 16
+_LATE_S = 5e-4
+_MEMORY = 0.8  # of the average over recent samples
 _MOST_NODES = 30_000
 _DEEPEST = 400
 
@@ -41,12 +43,14 @@ class StackSampler:
         self.root = Node(Function("", "", 0))
         self.count = 0
         self.squares = self.squares_at_changes = 0.0  # of the intervals, which the sampling error follows from
+        self.late_s = 0.0  # the time of the samples that came so late that they may have met other code
         self._now, self._owner = clock.now, threading.get_ident()
         self._is_in_a_phase: Callable[[], bool] | None = is_in_a_phase
         self._functions: dict[int, tuple[Function, CodeType]] = {}  # the code is kept so that its id stays its own
         self._nodes = 0
         self._latest: tuple[Node, bool] | None = None
-        self._change_rate = self._contention = self._phase = self._planned_s = 0.0
+        self._changes = 0  # a bit for each recent sample, set if the stack had changed
+        self._contention = self._phase = self._planned_s = 0.0
         self._other_threads: dict[int, tuple[int, int]] = {}
         self._lock = threading.Lock()
         self._sampled_at = self._now()
@@ -60,7 +64,8 @@ class StackSampler:
         """Short while the stack keeps changing. It varies, or it could fall into step with a loop."""
         self._phase = (self._phase + 0.618) % 1
         busy_s = min(max(elapsed_s / _WANTED_SAMPLES, _SHORTEST_S), _LONGEST_S)
-        usual_s = max(busy_s, min(_CALM_S, _SHORTEST_S * 0.1 / max(self._change_rate, 1e-3)))
+        is_calm = self._changes.bit_count() < 2  # one change is a new stretch of work, and no reason to hurry
+        usual_s = max(busy_s, min(_CALM_S, _SHORTEST_S + elapsed_s / 5)) if is_calm else busy_s
         self._planned_s = usual_s * (0.5 + self._phase)
         return self._planned_s
 
@@ -93,8 +98,8 @@ class StackSampler:
         self.count += 1
         self.squares += blind_s**2
         self.squares_at_changes += blind_s**2 if has_changed else 0.0
-        is_news = has_changed and self._latest is not None
-        self._change_rate = max(0.97 * self._change_rate, _MEMORY * self._change_rate + (1 - _MEMORY) * is_news)
+        self.late_s += blind_s if has_changed and elapsed_s > self._planned_s + _LATE_S else 0.0
+        self._changes = (self._changes << 1 | (has_changed and self._latest is not None)) % (1 << _RECENT_SAMPLES)
         self._latest, self._sampled_at = latest, now
 
     @staticmethod

@@ -7,7 +7,7 @@ A helper that runs for 3 ms before each matrix product would get no time at all.
 import os
 import sys
 
-_SHORT_S = 2e-4
+_SHORT_S = 2e-5
 
 _holders: set[object] = set()
 _usual_s = _ours_s = sys.getswitchinterval()

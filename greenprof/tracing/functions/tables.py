@@ -68,11 +68,14 @@ def tables_of(sampler: StackSampler) -> tuple[list[FunctionRow], list[CallPath]]
 
 
 def _error_s(sampler: StackSampler, share: float, whole_s: float) -> float:
-    """That of independent samples (Agresti and Coull), or less where the stack seldom changed from one to the next."""
+    """That of independent samples (Agresti and Coull), or less where the stack seldom changed from one to the next.
+
+    A sample that had to wait for a free core is biased towards code that gives one up, so such samples add to it.
+    """
     samples = whole_s**2 / sampler.squares if sampler.squares else 1.0
     share = (share * samples + 2) / (samples + 4)
     variance = min(share * (1 - share) * sampler.squares, sampler.squares_at_changes / 2)
-    return min(whole_s, _Z_95 * math.sqrt(variance))
+    return min(whole_s, _Z_95 * math.sqrt(variance) + sampler.late_s * min(1.0, 4 * share * (1 - share)))
 
 
 def _stacks(sampler: StackSampler) -> list[tuple[list[Function], Node]]:
