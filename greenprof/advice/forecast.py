@@ -15,6 +15,7 @@ from greenprof.results.step_summary import count_of, mean_during
 from greenprof.results.units import quantity
 
 FEWEST_STEPS = 5
+LATER_TOKENS = "It holds for sequences as long as these. In longer ones, each token takes more time."
 _T_95 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}  # Student's t, by the number of groups
 _WANDER = 0.05  # a machine's speed wanders by about this much over minutes, which a short run cannot show
 
@@ -34,13 +35,14 @@ def forecast_of(run: Run, steps: int) -> Forecast:
         f"The run's own {count_of(main):,} {main[0].kind} steps and one-off costs, and each further step at the "
         f"{quantity(step_summary.mean_s(usual), 's')} of a steady one."
     )
+    method += f" {LATER_TOKENS}" if main[0].kind == "decode" else ""
     wall = _row("wall_s", _scaled(run.wall_s, 1.0, added_s), " ".join([*doubts, method]))
     return Forecast([wall, *_energy_rows(run, usual, added_s, doubts)], doubts)
 
 
 def _added_time(run: Run, main: list[StepRow], usual: list[StepRow], further: int) -> _Range:
     step_s = step_summary.mean_s(usual) or 0.0
-    recurring_s, doubtful_s = _interruptions_s(run.records.steps, main, step_s)
+    recurring_s, doubtful_s = _interruptions_s(run, main, step_s)
     span_s = max(row.start_s + row.wall_s for row in main) - main[0].start_s
     is_thinned = len(main) < count_of(main)
     overlap = 1.0 if is_thinned else max(1.0, sum(row.wall_s for row in main) / (span_s or math.inf))  # in threads
@@ -56,7 +58,7 @@ def _added_time(run: Run, main: list[StepRow], usual: list[StepRow], further: in
     return _Range(further * each_s, min(ends_s), max(ends_s))
 
 
-def _interruptions_s(steps: Sequence[StepRow], main: list[StepRow], step_s: float) -> tuple[float, float]:
+def _interruptions_s(run: Run, main: list[StepRow], step_s: float) -> tuple[float, float]:
     """The time of outliers and of other work between the steps: what came again and again, and what came once."""
     outliers = [row for row in main if row.reason == "outlier"]
     excesses_s = sorted(row.wall_s - row.count * step_s for row in outliers)
@@ -65,6 +67,7 @@ def _interruptions_s(steps: Sequence[StepRow], main: list[StepRow], step_s: floa
     once_s = excesses_s.pop() if is_unique else 0.0
     again_s = sum(excesses_s) if count_of(outliers) - is_unique > 1 else 0.0
 
+    steps = run.records.steps
     starts_s, others = [row.start_s for row in main], [row for row in steps if row.kind != main[0].kind]
     places = {bisect.bisect(starts_s, row.start_s) for row in others}
     if not places - {0, len(main)}:
@@ -72,6 +75,9 @@ def _interruptions_s(steps: Sequence[StepRow], main: list[StepRow], step_s: floa
     first_s = min(row.start_s for row in (main if main[0].kind != "decode" else steps))
     end_s = max(max(row.start_s + row.wall_s for row in steps), first_s + sum(row.wall_s for row in steps))
     between_s = max(0.0, end_s - first_s - sum(row.wall_s for row in main))
+    if len(main) in places:  # what follows each evaluation, such as a checkpoint, also follows the last
+        gaps_s = max(0.0, between_s - sum(row.wall_s for row in others if row.start_s >= first_s))
+        between_s += min(max(0.0, run.wall_s - end_s), gaps_s / len(places - {0, len(main)}))
     is_recurring = len(places - {0}) > 1 or main[0].kind == "decode"
     return (again_s + between_s, once_s) if is_recurring else (again_s, once_s + between_s)
 

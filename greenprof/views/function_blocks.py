@@ -46,7 +46,7 @@ def blocks(run: Run) -> list[Block]:
     ]
     table = Grid("Functions", ["name", "time_s", "share", "error_s", "self_s", "type", "place"], rows, _LABELS, footer)
     nodes = [_node(path, functions[path.function], run) for path in paths]
-    folded = "A library's frames that only pass the call on are folded away. The List has them all."
+    folded = "A library's frames that only pass the call on are folded away. The List has them too."
     graph = Grid("Flame graph (sampled)", ["name", "time_s", "share", "type", "place"], nodes, _LABELS, folded)
     return [Explorer(table, tree=Tree(graph, caption, colours_parents=True), order="time_s")]
 
@@ -119,8 +119,10 @@ def _past_thin_callers(
 def outside_models(run: Run, spots: list[Spot], title: str) -> list[Grid]:
     if sum(spot.time_s for spot in spots) < _NOTABLE_SHARE * run.wall_s:
         return []
-    rows = [_row(spot.function, spot.time_s, run) for spot in spots[:_MOST_SPOTS]]
-    return [Grid(f"{title} (sampled)", ["name", "type", "time_s", "share"], rows, _LABELS)]
+    rows = [
+        _row(spot.function, spot.time_s, run) for spot in spots[:_MOST_SPOTS] if spot.time_s >= spots[0].time_s / 20
+    ]
+    return [Grid(f"{title} (sampled)", ["name", "time_s", "share", "type"], rows, _LABELS)]
 
 
 def sentence(run: Run, spots: list[Spot]) -> str:

@@ -66,6 +66,7 @@ def top_blocks(records: Sequence[LayerRow], layers: list[Row], wall_s: float) ->
         if not depth(row["model"], pattern_of(row["layer"]))
     ]
     rows = sorted(rows, key=lambda row: -row["time_s"])[:_TOP]
+    rows = [row for row in rows if row["time_s"] >= 0.02 * rows[0]["time_s"]]
     return _block_table(
         "Top blocks", rows, layers, "A block's time includes its children's. A * stands for every copy."
     )
@@ -84,7 +85,7 @@ def _block_rows(repeated: Sequence[BlockRow], layers: list[Row], wall_s: float) 
 def _block_table(title: str, rows: list[Row], layers: list[Row], footer: str, *more: str) -> Grid:
     passes = ["total_s", "backward_s"] if any(row["backward_s"] for row in layers) else []
     labels = {"name": "Block", "total_s": "Forward", "time_s": "Time" if passes else "Forward time", "params": "Params"}
-    columns = ["name", "type", "copies", "time_s", "share", *passes, *more]
+    columns = ["name", "time_s", "share", *passes, "type", "copies", *more]
     return Grid(title + sampling_mark(layers), columns, rows, labels, footer)
 
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from greenprof.advice.forecast import FEWEST_STEPS, forecast_of
+from greenprof.advice.forecast import FEWEST_STEPS, LATER_TOKENS, forecast_of
 from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import METRICS, label_of
 from greenprof.results.records.advice import ForecastRow
@@ -31,7 +31,7 @@ def figures(run: Run) -> list[Figure]:
     if count_of(steady) >= FEWEST_STEPS:
         (wall, *others), doubts = forecast_of(run, _PER)
         energy = next((row for row in others if row.value is not None), None)
-        detail = _interval(wall) + (f" · ≈ {_amount(energy.metric, energy.value)}" if energy else "")
+        detail = _interval(wall) + (f" · ≈\N{NO-BREAK SPACE}{_amount(energy.metric, energy.value)}" if energy else "")
         per = f"{_PER:,} calls" if main[0].kind == "eval" else f"{_PER:,} steps"
         found.append(Figure(per, f"≈ {_amount('wall_s', wall.value)}", "estimated", detail, tuple(doubts)))
     return found
@@ -103,6 +103,7 @@ def _forecast(run: Run) -> list[Block]:
     kind = main_steps(run.records.steps)[0].kind
     title = f"Forecast for {_PER:,} {_KINDS[kind].lower()} steps (estimated)"
     footer = "One-off costs are counted once. For your own number of steps, call .forecast(steps=N) on the run."
+    footer += f" {LATER_TOKENS}" if kind == "decode" else ""
     table = Grid(title, ["metric", "value", "interval"], rows, {"metric": "Figure"}, footer, formats={"value": str})
     return [table, *(Note(doubt, is_warning=True) for doubt in forecast.doubts)]
 

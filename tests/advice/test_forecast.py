@@ -35,6 +35,7 @@ def training(work, steps, evaluates_every):
             with torch.no_grad():
                 for _ in range(0 if number % (evaluates_every or steps) else 6):
                     model.eval()(batch())
+            work.sleep(0 if number % (evaluates_every or steps) else 7)  # a checkpoint
     return run
 
 

@@ -200,3 +200,16 @@ def test_exact_is_a_flag_and_no_part_of_the_name():
     assert (given.name, given.options.layers) == ("first try", "exact")
     with pytest.raises(UsageError, match="--no-layers"):
         flags.parse("--exact --no-layers")
+
+
+def test_items_and_roofline_are_flags_of_both_forms():
+    header, statement = flags.split_statement("--items 32 --roofline model(batch)")
+    options = flags.parse(header).options
+    assert (options.items, options.roofline, statement) == (32, True, "model(batch)")
+    for line, problem in [
+        ("--items 0", "above zero"),
+        ("--items many", "many"),
+        ("--roofline --no-layers", "cannot go"),
+    ]:
+        with pytest.raises(UsageError, match=problem):
+            flags.parse(line)

@@ -1,5 +1,6 @@
 """The viewer in a real browser. A notebook, a saved page and a report all run this one script."""
 
+import json
 import random
 import re
 
@@ -12,7 +13,7 @@ import greenprof as gp
 from greenprof.results.units import SCALES, quantity
 from greenprof.views import viewer
 from tests.support.basics import HOSTILE
-from tests.support.simulated_work import Timed, batch
+from tests.support.simulated_work import Timed, batch, marked_run
 
 pytestmark = pytest.mark.browser
 
@@ -167,3 +168,26 @@ def test_amounts_read_the_same_in_the_browser_as_in_python(tab):
     tab.add_script_tag(content=viewer.script())
     words = tab.evaluate("([cases, scales]) => cases.map((given) => quantity(...given, scales))", [cases, SCALES])
     assert words == [quantity(*case) for case in cases]
+
+
+def test_the_flame_graph_zooms_and_only_your_own_code_is_green(show, clock):
+    def helper(_):
+        clock.sleep(0.3)
+
+    with gp.profile() as run:
+        json.dumps(1j, default=helper)
+        clock.sleep(0.3)
+    pane = show(run, "Functions")
+    own, library = (pane.locator(".gp-icicle button", has_text=name) for name in ("helper", "dumps"))
+    assert "46, 158, 107" in own.evaluate("box => getComputedStyle(box).backgroundColor")
+    assert "46, 158, 107" not in library.evaluate("box => getComputedStyle(box).backgroundColor")
+    half = library.bounding_box()["width"]
+    library.click()
+    assert library.bounding_box()["width"] == pytest.approx(2 * half, rel=0.15)
+
+
+def test_the_steps_tab_tells_warm_up_from_outliers_and_has_the_forecast(show, work):
+    pane = show(marked_run(work, [9, *[1] * 10, 5, *[1] * 8]), "Steps")
+    expect(pane.locator(".gp-chart svg")).to_contain_text("warm-upoutlier")
+    expect(pane.get_by_role("row", name="Marked, steady")).to_contain_text("18")
+    expect(pane.get_by_role("row", name="Wall time")).to_contain_text(quantity(8 + 4 + 1000, "s"))

@@ -131,6 +131,8 @@ def _past_library_frames(call: _Call, caller: _Call) -> _Call:
             break
         if call.other_s == call.total_s and caller.other_s < caller.total_s:  # it names a piece of "everything else"
             break
+        if call.function.name.endswith(".forward") and not caller.function.name.endswith((".forward", ".__call__")):
+            break  # it names the model
         call, folded = callee, folded + 1 + callee.folded
     call.folded = folded
     return call
