@@ -169,6 +169,7 @@ def test_warm_up_and_outliers_are_told_apart(work):
     unsteady = run.steps[~run.steps.steady]
     assert dict(unsteady.reason) == {0: "warm-up", 1: "warm-up", 12: "outlier"}
     assert run.step_s == pytest.approx(1.05)
+    assert list(marked_run(work, [1.2, 1.2, *[1, 1.05] * 9]).steps.steady) == [False] * 2 + [True] * 18
 
 
 def test_uneven_batches_and_a_new_level_are_steady(work):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from greenprof.results.records.steps import Reason
 
-_WARM_UP_RATIO = 1.25  # a step is never set apart unless it differs from the median by this much
+_WARM_UP_RATIO, _MILD_WARM_UP_RATIO = 1.25, 1.1  # to the median
+_ENOUGH_TO_KNOW_THE_SLOWEST = 8
 _SLOW_RATIO, _FAST_RATIO = 1.5, 0.5
 _FEWEST_FOR_OUTLIERS = 4
 _LEVEL_SHIFT = 5  # so many unusual steps in a row are a new level, and no outliers
@@ -25,6 +26,8 @@ def _warm_up_length(walls_s: Sequence[float]) -> int:
         return 0
     low, median, high = _quartiles(walls_s[half:])
     fence_s = max(_WARM_UP_RATIO * median, high + 1.5 * (high - low))
+    if half >= _ENOUGH_TO_KNOW_THE_SLOWEST:  # the allocator goes on growing for a few steps, which slows them a little
+        fence_s = min(fence_s, max(_MILD_WARM_UP_RATIO * median, *walls_s[half:]))
     if walls_s[0] < min(median / _WARM_UP_RATIO, low - 1.5 * (high - low)) and walls_s[0] < walls_s[1] / _WARM_UP_RATIO:
         return 1  # the first step begins at its first call, so it lacks the code that runs between two steps
     return next((place for place in range(half) if walls_s[place] <= fence_s), half)
