@@ -1,6 +1,7 @@
 """What a job of more steps would cost, from the steps that were seen."""
 
 import bisect
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -43,29 +44,52 @@ def forecast_of(run: Run, steps: int) -> Forecast:
 def _added_time(run: Run, main: list[StepRow], usual: list[StepRow], further: int) -> _Range:
     step_s = step_summary.mean_s(usual) or 0.0
     recurring_s, doubtful_s = _interruptions_s(run, main, step_s)
-    span_s = max(row.start_s + row.wall_s for row in main) - main[0].start_s
-    is_thinned = len(main) < count_of(main)
-    overlap = 1.0 if is_thinned else max(1.0, sum(row.wall_s for row in main) / (span_s or math.inf))  # in threads
+    overlap = _overlap(main, usual)
     each_s = (step_s + recurring_s / count_of(main)) / overlap
     means_s = [step_summary.mean_s(group) or 0.0 for group in step_summary.in_parts(usual, max(_T_95))]
     if len(means_s) < 2:
         return _Range(further * each_s, None, None)
     # Neighbouring steps are alike, so the error comes from the means of groups. The further steps scatter too.
     error_s = _T_95[len(means_s)] * statistics.stdev(means_s) / math.sqrt(len(means_s))
-    error_s *= math.sqrt(1 + count_of(usual) / max(1, abs(further))) / overlap
+    unsure = further if further >= 0 else min(-further, count_of(main) + further)  # a shorter job has only its own
+    error_s *= math.sqrt(1 + count_of(usual) / max(1, unsure)) / overlap
     margin_s = math.hypot(error_s, _WANDER * each_s, recurring_s / count_of(main) / 2)
-    ends_s = further * max(0.0, each_s - margin_s), further * (each_s + margin_s + doubtful_s / count_of(main))
-    return _Range(further * each_s, min(ends_s), max(ends_s))
+    less_s, more_s = min(margin_s, each_s), margin_s + doubtful_s / count_of(main) * (further > 0)
+    return _Range(further * each_s, further * each_s - unsure * less_s, further * each_s + unsure * more_s)
+
+
+def _overlap(main: list[StepRow], usual: list[StepRow]) -> float:
+    """How many steps ran at once, in threads."""
+    if len(main) == count_of(main):
+        rows, span_s = main, max(row.start_s + row.wall_s for row in main) - main[0].start_s
+    else:  # a row of many steps does not tell when the last of them ended
+        rows, span_s = usual[:-1], usual[-1].start_s - usual[0].start_s
+    return max(1.0, sum(row.wall_s for row in rows) / (span_s or math.inf))
+
+
+def _outlier_after_the_last_step_s(run: Run, main: list[StepRow], step_s: float) -> float:
+    """A checkpoint counts in the step that follows it, so one that was due after the last step is in none."""
+    numbers = itertools.accumulate((row.count for row in main), initial=0)
+    excesses_s = {n: row.max_s - step_s for n, row in zip(numbers, main, strict=False) if row.reason == "outlier"}
+    worst_s = max(excesses_s.values(), default=0.0)
+    if worst_s <= 0:
+        return 0.0
+    *_, before, last = [0, *(number for number, excess_s in excesses_s.items() if excess_s > worst_s / 3)]
+    tail_s = run.wall_s - max(row.start_s + row.wall_s for row in run.records.steps)
+    is_due = count_of(main) - last == last - before
+    return min(tail_s, excesses_s[last]) if is_due and tail_s > excesses_s[last] / 3 else 0.0
 
 
 def _interruptions_s(run: Run, main: list[StepRow], step_s: float) -> tuple[float, float]:
     """The time of outliers and of other work between the steps: what came again and again, and what came once."""
     outliers = [row for row in main if row.reason == "outlier"]
-    excesses_s = sorted(row.wall_s - row.count * step_s for row in outliers)
+    unseen_s = _outlier_after_the_last_step_s(run, main, step_s)
+    excesses_s = sorted([row.wall_s - row.count * step_s for row in outliers] + [unseen_s] * bool(unseen_s))
+    count = count_of(outliers) + bool(unseen_s)
     # The worst outlier is of a recurring sort only if another comes near it.
-    is_unique = count_of(outliers) == len(outliers) > 0 and excesses_s[-1] > 3 * max([0.0, *excesses_s[:-1]])
+    is_unique = count == len(excesses_s) > 0 and excesses_s[-1] > 3 * max([0.0, *excesses_s[:-1]])
     once_s = excesses_s.pop() if is_unique else 0.0
-    again_s = sum(excesses_s) if count_of(outliers) - is_unique > 1 else 0.0
+    again_s = sum(excesses_s) if count - is_unique > 1 else 0.0
 
     steps = run.records.steps
     starts_s, others = [row.start_s for row in main], [row for row in steps if row.kind != main[0].kind]
@@ -75,9 +99,10 @@ def _interruptions_s(run: Run, main: list[StepRow], step_s: float) -> tuple[floa
     first_s = min(row.start_s for row in (main if main[0].kind != "decode" else steps))
     end_s = max(max(row.start_s + row.wall_s for row in steps), first_s + sum(row.wall_s for row in steps))
     between_s = max(0.0, end_s - first_s - sum(row.wall_s for row in main))
-    if len(main) in places:  # what follows each evaluation, such as a checkpoint, also follows the last
-        gaps_s = max(0.0, between_s - sum(row.wall_s for row in others if row.start_s >= first_s))
-        between_s += min(max(0.0, run.wall_s - end_s), gaps_s / len(places - {0, len(main)}))
+    if len(main) in places:  # what follows an evaluation, such as a checkpoint, may also follow the last
+        pairs = itertools.pairwise(row for row in steps if row.start_s >= first_s)
+        gaps_s = (later.start_s - row.start_s - row.wall_s for row, later in pairs if row.kind != main[0].kind)
+        between_s += max(0.0, min(run.wall_s - end_s, max(gaps_s, default=0.0)))
     is_recurring = len(places - {0}) > 1 or main[0].kind == "decode"
     return (again_s + between_s, once_s) if is_recurring else (again_s, once_s + between_s)
 

@@ -8,6 +8,7 @@ from greenprof.results.records.layers import Exactness
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.records.steps import StepRow
 from greenprof.system.ceilings import Ceilings, ceilings_of
+from greenprof.tracing.flop_counter import FlopCount
 from greenprof.tracing.trace import Trace
 
 
@@ -31,17 +32,22 @@ def hardware_use(trace: Trace, steps: Sequence[StepRow], *, may_measure: bool) -
     ceilings = ceilings_of(counted.device, counted.dtype, notes) if may_measure else None
     usual = step_summary.steady_steps(steps)
     flops, wall_s = sum(row.flops or 0 for row in usual), sum(row.wall_s for row in usual)
-    if reason := _why_no_rate(steps, flops, counted.has_several_gpus):
+    if reason := _why_no_rate(steps, flops, counted):
         notes.append(info("mfu_unknown", f"The MFU is unknown. {reason}"))
     mfu = flops / wall_s / ceilings.flops_per_s if ceilings and wall_s and not reason else None
     return HardwareUse(counted.flops, counted.exactness, mfu, ceilings, notes)
 
 
-def _why_no_rate(steps: Sequence[StepRow], steady_flops: int, has_several_gpus: bool) -> str:
-    if has_several_gpus:
+def _why_no_rate(steps: Sequence[StepRow], steady_flops: int, counted: FlopCount) -> str:
+    if counted.has_several_gpus:
         return "The work ran on several GPUs, and the peak is that of one. Profile one process per GPU."
     if not steps:
         return "It is a rate in the steady steps, and no steps were found. Call `gp.step()` at the end of each."
+    if not step_summary.steady_steps(steps) and counted.depends_on_values:
+        return (
+            "The model's work depends on the values in its tensors, so every step was counted, and slowed by that. "
+            "Divide `flops` by the time of a profile without the roofline."
+        )
     if not step_summary.steady_steps(steps):
         return (
             "Every step had a new shape, and so was slowed by counting. "

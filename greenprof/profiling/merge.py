@@ -11,7 +11,7 @@ from greenprof.profiling import shared_devices
 from greenprof.profiling.shared_devices import total
 from greenprof.results.history import remember
 from greenprof.results.loading import load_saved
-from greenprof.results.records.layers import LayerRow, OperatorRow
+from greenprof.results.records.layers import Exactness, LayerRow, OperatorRow
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import notes_of
 from greenprof.results.run import RankRow, Run
@@ -27,6 +27,8 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
     energy = shared_devices.energy_of(given)
     items = total(run.items for run in given)
     handled = None if failed else items
+    tokens = total(run.tokens for run in given)
+    generating_s = max((run.records.generation.wall_s for run in given if run.records.generation), default=None)
     records = dataclasses.replace(
         slowest.records,
         layers=_layers(ranks, energy.energy_j),
@@ -35,6 +37,7 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         ranks=[_rank_row(rank, run) for rank, run in ranks.items()],
         energy=energy.domains,
         gpus=shared_devices.gpus_of(given),
+        flops_exactness=_weakest(run.records.flops_exactness for run in given),
         note_details=_notes(ranks, slowest.system.get("world_size")),
     )
     merged = dataclasses.replace(
@@ -49,8 +52,8 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         cpu_share=None,
         overhead_s=sum(run.overhead_s for run in given),
         flops=total(run.flops for run in given),
-        tokens=total(run.tokens for run in given),
-        tokens_per_s=total(run.tokens_per_s for run in given),
+        tokens=tokens,
+        tokens_per_s=tokens / generating_s if tokens and generating_s else None,
         energy_per_token_j=None,  # each rank's holds the whole of a sensor that they share
         items=items,
         items_per_s=handled / slowest.wall_s if handled else None,
@@ -84,6 +87,14 @@ def _by_rank(runs: object) -> dict[int, Run]:
 
 def _largest(values: Iterable[int | None]) -> int | None:
     return max((value for value in values if value is not None), default=None)
+
+
+def _weakest(marks: Iterable[Exactness | None]) -> Exactness | None:
+    """A rank that counted no FLOPs makes the sum a lower bound."""
+    given = set(marks)
+    if len(given) == 1:
+        return given.pop()
+    return "estimated" if "estimated" in given else "lower bound"
 
 
 def _layers(ranks: Mapping[int, Run], energy_j: float | None) -> list[LayerRow]:

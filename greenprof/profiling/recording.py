@@ -25,7 +25,8 @@ from greenprof.results.history import remember
 from greenprof.results.metered import metered_fields, sampled_metrics
 from greenprof.results.records.deferred import Deferred
 from greenprof.results.records.layers import LayerRow, with_attributed_energy
-from greenprof.results.records.steps import Generation, Symptoms
+from greenprof.results.records.notes import Note, warning
+from greenprof.results.records.steps import Generation, StepRow, Symptoms
 from greenprof.results.records.usage import Usage
 from greenprof.results.run import Run, RunRecords, RunStatus, finish_run, unfinished_run
 from greenprof.system import torch_devices
@@ -223,6 +224,7 @@ class Recording:
                 *(lines.notes() if lines else ()),
                 *self._generation.notes,
                 *use.notes,
+                *self._notes_on(steps),
             ],
         )
         overhead_s = window.started_at - self._entered_at + window.sampler.cpu_s + (trace.overhead_s if trace else 0.0)
@@ -256,6 +258,19 @@ class Recording:
             **metered_fields(usage),
         )
         return self._with_token_figures(run, generation) if generation else run
+
+    def _notes_on(self, steps: list[StepRow]) -> list[Note]:
+        notes, kinds = [], {row.kind for row in steps}
+        if self._steps.has_training_in_no_step and kinds and kinds.isdisjoint(("train", "marked")):
+            text = (
+                "The steps leave out the training, because no optimizer's step followed its backward passes. "
+                "To count it, call `gp.step()` after each update of the weights."
+            )
+            notes.append(warning("training_in_no_step", text))
+        if any(row.reason == "counted" for row in steps if row.kind in ("prefill", "decode")):
+            text = "Counting FLOPs slowed the generation. For its true speed, profile it without the roofline."
+            notes.append(warning("tokens_slowed", text))
+        return notes
 
     def _with_token_figures(self, run: Run, generation: Generation) -> Run:
         has_tokens = generation.tokens and generation.wall_s

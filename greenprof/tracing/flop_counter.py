@@ -2,6 +2,7 @@
 
 Watching operators is slow. So a model's call or a backward pass is watched only the first time that its shape is
 seen, and later ones of that shape add the same count. Code outside them has no shape to go by, and is always watched.
+So is a call whose work turns out to depend on the values in its tensors.
 """
 
 from __future__ import annotations
@@ -17,11 +18,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from greenprof import torch_compat
 from greenprof.costs.torch_operators import cost_of
 from greenprof.errors import describe
-from greenprof.nested import is_array, is_leaf, is_tensor, leaves, tensors_in
+from greenprof.nested import tensors_in
 from greenprof.results.records.layers import Exactness
 from greenprof.results.records.notes import Note, warning
+from greenprof.tracing.backward import OwnedNode
 from greenprof.tracing.call_tree import CallTree, Site
 from greenprof.tracing.operator_watch import OperatorWatch
+from greenprof.tracing.pass_shapes import CallShapes, depends_on_values, shape_of_call
 
 if TYPE_CHECKING:
     import torch
@@ -44,6 +47,7 @@ class _Tally:
     by_site: dict[Site, Work] = field(default_factory=lambda: defaultdict(Work))
     by_type: Counter[tuple[str, torch.dtype]] = field(default_factory=Counter)
     passes: int = 1
+    depends_on_values: bool = False
     formula_macs: int = 0  # by the layers' formulas, which are applied in every call
 
 
@@ -54,15 +58,15 @@ class FlopCount(NamedTuple):
     device: str | None  # where most of them were computed
     dtype: torch.dtype | None
     has_several_gpus: bool
+    depends_on_values: bool
     notes: list[Note]
 
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.pass_watch: OperatorWatch | None = None  # set during a model's call or a backward pass
-        # Since the last backward pass: the shapes of the calls, and the FLOPs outside them. They set its shape.
-        self.shapes: list[Hashable] = []
-        self.outside_flops = 0
+        self.calls = CallShapes()
+        self.outside_flops = 0  # since the latest call of a model. A loss's are part of its backward pass's shape.
 
 
 class _Watcher:
@@ -93,7 +97,7 @@ class FlopCounter:
         self._known: dict[Hashable, _Tally] = {}
         self._rest = _Tally()  # of code outside any pass, and of passes whose shapes are not kept
         self._uncounted: set[str] = set()
-        self._has_varied = False
+        self._has_varied = self._depends_on_values = False
         self._failure: str | None = None
         self._watch: OperatorWatch | None = None
 
@@ -123,21 +127,24 @@ class FlopCounter:
     ) -> Callable[[], object]:
         if self._thread.pass_watch:
             return bool
-        shape = _shape_of_call(site, module, args, kwargs)
-        if sys.modules["torch"].is_grad_enabled() and len(self._thread.shapes) < _MOST_SHAPES:
-            self._thread.shapes.append(shape)
-        return self._pass_begins(shape, site)
+        shape, thread = shape_of_call(site, module, args, kwargs), self._thread
+        recorded = thread.calls.add(shape)
+        thread.outside_flops = 0 if thread.calls.is_first_since_backward else thread.outside_flops
+        end_pass = self._pass_begins(shape, site)
+        return lambda: recorded.end(has_fixed_work=end_pass())
 
-    def backward_begins(self, kinds_of_node: Hashable) -> Callable[[], object]:
+    def backward_begins(self, nodes: Sequence[OwnedNode], wanted_gradients: int) -> Callable[[], object]:
         thread = self._thread
         if thread.pass_watch:
             return bool
-        is_told = 0 < len(thread.shapes) < _MOST_SHAPES
-        shape = (tuple(thread.shapes), thread.outside_flops, kinds_of_node) if is_told else None
-        thread.shapes, thread.outside_flops = [], 0
-        return self._pass_begins(shape, None)
+        reached = thread.calls.shape_of_backward(nodes)
+        return self._pass_begins(reached and (reached, thread.outside_flops, wanted_gradients), None)
 
-    def _pass_begins(self, shape: Hashable, model: Site | None) -> Callable[[], object]:
+    def leave_out(self, work: str) -> None:
+        self._uncounted.add(work)
+
+    def _pass_begins(self, shape: Hashable, model: Site | None) -> Callable[[], bool]:
+        """Its ending gives whether passes of this shape all do the same work."""
         if self._watch is None:
             return bool
         thread, known, tally = self._thread, self._known.get(shape), _Tally()
@@ -146,20 +153,23 @@ class FlopCounter:
         watch = thread.pass_watch = OperatorWatch(_Watcher(self, tally))
         watch.switch(known is None)
 
-        def end() -> None:
+        def end() -> bool:
             thread.pass_watch = None
             watch.switch(False)
             resume()
             tally.formula_macs = self._formula_macs(model) - macs_before
             has_raised = sys.exception() is not handled
+            is_fixed = not has_raised and not tally.depends_on_values
+            self._depends_on_values |= tally.depends_on_values
             if known is not None:
                 known.passes += not has_raised
                 self._has_varied |= known.formula_macs != tally.formula_macs and not has_raised
-            elif shape is None or has_raised or shape in self._known or len(self._known) >= _MOST_SHAPES:
+            elif shape is None or not is_fixed or shape in self._known or len(self._known) >= _MOST_SHAPES:
                 _add(self._rest, tally)
             else:
                 self._known[shape] = tally
             self._credit(known.flops if known and not has_raised else tally.flops, known is None)
+            return is_fixed
 
         return end
 
@@ -180,6 +190,8 @@ class FlopCounter:
             self._uncounted.add(str(operator))
             return
         cost = cost_of(operator)
+        if in_pass and not in_pass.depends_on_values:
+            in_pass.depends_on_values = depends_on_values(operator, args, result)
         if not in_pass and not cost.may_have_products:
             return
         tally, macs = in_pass or self._rest, cost.macs(args, kwargs, result)
@@ -219,7 +231,10 @@ class FlopCounter:
             exactness = "estimated"
         device, dtype = max(whole.by_type, key=whole.by_type.__getitem__, default=(None, None))
         devices = {device for device, _ in whole.by_type if device != "cpu"}
-        return FlopCount(whole.flops, exactness, dict(whole.by_site), device, dtype, len(devices) > 1, notes)
+        by_site, has_several_gpus = dict(whole.by_site), len(devices) > 1
+        return FlopCount(
+            whole.flops, exactness, by_site, device, dtype, has_several_gpus, self._depends_on_values, notes
+        )
 
 
 def _add(whole: _Tally, tally: _Tally) -> None:
@@ -228,28 +243,3 @@ def _add(whole: _Tally, tally: _Tally) -> None:
         whole.by_site[site].flops += tally.passes * work.flops
         whole.by_site[site].moved_bytes += tally.passes * work.moved_bytes
     whole.by_type.update({kind: tally.passes * flops for kind, flops in tally.by_type.items()})
-
-
-def _shape_of_call(site: Site, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Hashable:
-    """Equal for calls that do the same work, unless that depends on the values in their tensors."""
-    torch = sys.modules["torch"]
-    records_graph = torch.is_grad_enabled()
-    trainable = bytes(weight.requires_grad for weight in module.parameters()) if records_graph else None
-    autocast = tuple(torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
-    inputs = tuple(map(_shape_of_value, leaves((args, kwargs), is_leaf)))
-    return site, module.training, trainable, autocast, tuple(kwargs), inputs
-
-
-def _shape_of_value(value: object, depth: int = 3) -> Hashable:
-    """It looks into objects too, because a KV cache's length sets the work of attention."""
-    if is_tensor(value):
-        is_dense = not value.is_nested and value.layout is sys.modules["torch"].strided
-        return (value.shape, value.dtype, value.device, value.requires_grad) if is_dense else object()
-    if isinstance(value, bool | int) or (isinstance(value, str) and value.isidentifier()):
-        return value
-    if isinstance(value, str):
-        return len(value)
-    if is_array(value):
-        return tuple(value.shape)
-    attributes = getattr(value, "__dict__", {}) if depth and not callable(value) else {}
-    return type(value).__qualname__, *(_shape_of_value(item, depth - 1) for item in leaves(attributes, is_leaf))

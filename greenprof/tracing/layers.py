@@ -241,6 +241,8 @@ class LayerTracer(Listener):
         """A call of a model that is not torch's. Gives what to call at its end, which gives its time."""
         thread, began_at = self.local.thread, self.now()
         before, caller = thread.phases, thread.site
+        if self._counter:
+            self._counter.leave_out("ONNX Runtime's sessions")
         if not before:
             thread.call = Call(model, True, None)
         self._change_phases(thread, before | FORWARD, began_at)
@@ -325,7 +327,7 @@ class LayerTracer(Listener):
             self._steps.backward_begins(thread, nodes, models)
         end_count: Ending = bool
         if self._counter and outer is None:
-            end_count = self._counter.backward_begins((*(node.name() for _, node, _ in nodes), len(wanted or ())))
+            end_count = self._counter.backward_begins(nodes, len(wanted or ()))
         pass_before, thread.backward_pass, thread.site, thread.sheet = (
             thread.backward_pass,
             this_pass,

@@ -24,7 +24,7 @@ class BlockParts(NamedTuple):
     copies: int
     time_s: float
     times_s: dict[str, float]
-    rest: list[LayerRow]  # the layers that are in no part
+    rest: list[LayerRow]  # the layers that are in no part, and hold no others
 
 
 def composite_blocks(layers: Sequence[LayerRow]) -> list[BlockRow]:
@@ -54,8 +54,13 @@ def parts_of(layers: Sequence[LayerRow]) -> BlockParts | None:
             times_s[name] += row.time_s
         else:
             rest.append(row)
+    holders = {(row.model, path) for row in layers for path in ["", *paths_down_to(row.layer)][:-1] if row.layer}
+    leaves = [row for row in layers if (row.model, row.layer) not in holders]
+    rest = [row for row in rest if (row.model, row.layer) not in holders]
     ranked = dict(sorted(times_s.items(), key=lambda pair: -pair[1]))
-    return BlockParts(*unit, ranked, rest) if has_attention or len(ranked) > 1 else BlockParts(*unit, {}, list(layers))
+    # A ResNet's block is nearly all one part, and then the types of its layers say more.
+    is_split = len(ranked) > 1 and list(ranked.values())[1] >= _LEAST_SHARE * max(ranked.values())
+    return BlockParts(*unit, ranked, rest) if has_attention or is_split else BlockParts(*unit, {}, leaves)
 
 
 def _unit(composite: list[BlockRow], model_s: float) -> tuple[str, int, float] | None:

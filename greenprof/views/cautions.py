@@ -19,6 +19,8 @@ _LABELS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["analysis_incomplete", "open_dims"], ("MACs",)),
     "carbon_settings_invalid": ("CO2e", *_ENERGY),
     **dict.fromkeys(["flops_incomplete", "flops_estimated", "mfu_unknown"], ("MFU", "FLOPs")),
+    "training_in_no_step": ("Model call", "Tokens"),
+    "tokens_slowed": ("Tokens",),
     "nothing_feasible": ("Best",),
 }
 

@@ -85,7 +85,7 @@ def _blocks_take(blocks: BlockParts, layers: list[Row], whole_s: float, whole: s
         kind, time_s = next(iter(times_by_type(layers).items()))
         return (
             f"the {blocks.copies:,} {blocks.type} blocks take {_share(blocks.time_s, whole_s)} of {whole}, "
-            f"and {kind} layers {_share(time_s, whole_s)}"
+            f"and the {_count_of(kind, layers)} {_share(time_s, whole_s)}"
         )
     named = {_ROLE_WORDS.get(name) or _quoted(name): time_s for name, time_s in blocks.times_s.items()}
     largest = max(blocks.rest, key=lambda row: row.time_s, default=None)
@@ -147,9 +147,14 @@ def _by_line(run: Run, lines: list[Row]) -> tuple[Split | None, str]:
     return Split(f"{_TITLE} (sampled)", "time_s", [part for part in parts if part.value > 0]), sentence
 
 
-def _layers_take(kind: str, layers: list[Row]) -> str:
+def _count_of(kind: str, layers: list[Row]) -> str:
     count = sum(row["type"] == kind for row in layers)
-    return f"The {count:,} {kind} layers take" if count > 1 else f"The {kind} layer takes"
+    return f"{count:,} {kind} layers" if count > 1 else f"{kind} layer"
+
+
+def _layers_take(kind: str, layers: list[Row]) -> str:
+    subject = _count_of(kind, layers)
+    return f"The {subject} {'take' if subject.endswith('layers') else 'takes'}"
 
 
 def _quoted(name: str) -> str:

@@ -1,9 +1,12 @@
 """A forecast from a short run, against the arithmetic of the long one."""
 
+import dataclasses
+
 import pytest
 import torch
 
 import greenprof as gp
+from greenprof.tracing.steps.table import Amounts, StepTable
 from tests.support.simulated_work import Timed, TimedOptimizer, batch, marked_run
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -14,7 +17,7 @@ def wall(run, steps):
 
 
 def test_set_up_warm_up_and_a_lone_outlier_count_once(work):
-    run = marked_run(work, [5, *[1] * 9, 11, *[1] * 9], before_s=30, after_s=20)
+    run = marked_run(work, [5, *[1] * 7, 11, *[1] * 11], before_s=30, after_s=20)
     forecast = wall(run, 200)
     assert forecast.value == 30 + 4 + 10 + 200 + 20
     assert forecast.low < forecast.value < forecast.value + 9 * 10 < forecast.high  # the outlier may come again
@@ -42,6 +45,32 @@ def training(work, steps, evaluates_every):
 @pytest.mark.parametrize("every", [5, None])
 def test_evaluation_scales_only_if_it_recurs(work, every):
     assert wall(training(work, 20, every), 200).value == training(work, 200, every).wall_s
+
+
+@pytest.mark.parametrize("every", [5, 10])
+def test_a_checkpoint_after_the_last_step_is_one_of_the_recurring_ones(work, every):
+    model, optimizer = Timed(work, 1), TimedOptimizer(work, 1)
+    with gp.profile() as run:
+        for number in range(1, 21):
+            model(batch()).sum().backward()
+            optimizer.step()
+            work.sleep(0 if number % every else 30)
+    assert wall(run, 200).value == 200 * 4 + 200 / every * 30
+
+
+@pytest.mark.parametrize("steps", [800, 1600])
+def test_steps_that_overlap_in_threads_are_not_added_up(work, steps):
+    table = StepTable()
+    for number in range(steps):
+        table.add("eval", number // 8, Amounts(1))
+    run = marked_run(work, [steps / 8])
+    run.records = dataclasses.replace(run.records, steps=table.rows(0, has_phases=False, has_flops=False))
+    assert [wall(run, wanted).value for wanted in (1000, 16_000)] == pytest.approx([125, 2000], rel=0.01)
+
+
+def test_a_job_shorter_than_the_run_has_an_interval_of_its_own_size(work):
+    forecast = wall(marked_run(work, [1] * 20_000), 1000)
+    assert (forecast.low, forecast.value, forecast.high) == pytest.approx((950, 1000, 1050))
 
 
 def test_energy_follows_the_steady_power_and_not_that_of_the_set_up(powercap, clock, monkeypatch):

@@ -51,6 +51,16 @@ def test_single_rows(work):
     assert has(profiled(lambda: [model(row) for row in rows]), "The model is called on one row")
 
 
+def test_prompts_one_at_a_time(work):
+    model = gpt2()
+    charge(work, model.lm_head, 1)
+
+    def answer(size):
+        return profiled(lambda: [model.generate(part, max_new_tokens=2) for part in prompt(16).split(size)])
+
+    check("The model is called on one row", answer(1), answer(16))
+
+
 def test_tokens_of_one_sequence_cannot_be_batched(work):
     model = gpt2()
     charge(work, model.lm_head, 1)

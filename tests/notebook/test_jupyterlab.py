@@ -24,10 +24,12 @@ def explore(tab):
     """Uses each kind of control, in the one viewer that must be visible."""
     viewer = tab.locator(".gp-viewer:visible")
     pane = viewer.locator(".gp-pane.gp-open")
-    rows = pane.locator("tbody tr")
+    rows = pane.locator("table").first.locator("tbody tr")
     expect(viewer).to_have_count(1)
     viewer.get_by_role("tab", name="Timeline").click()
     expect(pane.locator(".gp-chart svg")).to_have_count(2)
+    tab.keyboard.press("ArrowRight")
+    expect(pane).to_contain_text("Time per step")
     tab.keyboard.press("ArrowRight")
     assert pane.locator(".gp-icicle button").count() > 50
 

@@ -8,6 +8,7 @@ import pytest
 
 import greenprof as gp
 from tests.support.basics import by_domain, linux_only
+from tests.support.language_models import charge, gpt2, prompt
 
 RANK = """
 import sys, time, torch, torch.distributed as dist, greenprof as gp
@@ -52,3 +53,14 @@ def test_ranks_that_each_call_their_card_gpu0_are_both_counted(nvml, monkeypatch
     merged = gp.merge([first, second])
     assert merged.energy_j == first.energy_j + second.energy_j
     assert by_domain(merged).index.is_unique
+
+
+def test_ranks_generate_side_by_side_and_a_lower_bound_stays_one(work):
+    model = gpt2()
+    charge(work, model.lm_head, 1)
+    with gp.profile() as short:
+        model.generate(prompt(1), max_new_tokens=2)
+    with gp.profile(roofline=True) as long:
+        model.generate(prompt(1), max_new_tokens=8)
+    merged = gp.merge([short, long])
+    assert (merged.tokens_per_s, merged.summary.source["flops"]) == (10 / 8, "lower bound")

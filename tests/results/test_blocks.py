@@ -76,7 +76,7 @@ def test_blocks_without_named_parts_stand_beside_the_costliest_type(work):
     model = nn.Sequential(Timed(work, 1), *(Residual(Timed(work, 3), nn.ReLU()) for _ in range(3)))
     with gp.profile() as run, torch.no_grad():
         model(batch())
-    assert page_of(run).answer.startswith("The 3 Residual blocks take 90.0% of the time, and Timed layers 100%.")
+    assert page_of(run).answer.startswith("The 3 Residual blocks take 90.0% of the time, and the 4 Timed layers 100%.")
 
 
 def test_a_file_from_before_blocks_has_the_new_frames():

@@ -138,14 +138,61 @@ def test_without_the_option_it_is_the_formulas_lower_bound():
     assert "--roofline" in run.summary.note["flops"]
 
 
-def test_work_that_depends_on_the_data_is_marked():
-    class Gated(nn.Sequential):
+@pytest.mark.parametrize("pick", [lambda x: x[x[:, 0] > 0], lambda x: x[: int((x[:, 0] > 0).sum())]])
+def test_work_that_depends_on_the_data_is_counted_every_time(pick):
+    class Gated(nn.Linear):
         def forward(self, x):
-            return self[0](x[x[:, 0] > 0])
+            return pick(x) @ self.weight
 
-    model = Gated(nn.Linear(2, 2))
-    run = counted(lambda: [model(torch.tensor([[1.0, 0], [sign, 0]])) for sign in (1, -1)])
-    assert run.summary.source["flops"] == "estimated"
+    model = Gated(2, 2)
+    run = counted(lambda: [model(torch.tensor([[1.0, 0], [sign, 0]])).sum().backward() for sign in (-1, 1, 1)])
+    assert (run.flops, run.summary.source["flops"]) == (2 * 2 * 4 * (1 + 2 + 2), "counted")
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_that_skips_padding_counts_the_same_in_any_order():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+
+    def flops(*lengths):
+        masks = [torch.arange(9).expand(2, 9) >= length for length in lengths]
+        run = counted(torch.no_grad()(lambda: [model(torch.ones(2, 9, 8), src_key_padding_mask=one) for one in masks]))
+        assert "depends on the values" in run.summary.note["mfu"]
+        return run.flops
+
+    assert flops(2, 8, 8) == flops(8, 8, 2) == 2 * 2 * sum(n * (4 * 64 + 2 * 128 + 2 * n * 8) for n in (2, 8, 8))
+
+
+def test_work_that_varies_for_an_unseen_reason_is_marked():
+    class Sometimes(nn.Sequential):
+        def forward(self, x):
+            return self[0](x[: sizes.pop()])
+
+    model, sizes = Sometimes(nn.Linear(2, 2)), [1, 2]
+    assert counted(lambda: [model(torch.ones(2, 2)) for _ in range(2)]).summary.source["flops"] == "estimated"
+
+
+def test_each_backward_pass_has_the_shape_of_the_calls_that_it_reaches():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def work():
+        for picked in (0, 1, 1, 0, 1):
+            losses = [model(torch.ones(rows, 4)).sum() for rows in (1, 10, 100)]
+            losses[picked].backward()
+            losses[2].backward()
+            checkpoint(model, torch.ones(2, 4, requires_grad=True), use_reentrant=True).sum().backward()
+            optimizer.step()
+
+    run = counted(work)
+    assert run.flops == 2 * 16 * (5 * 111 + 32 + 5 * 100 + 5 * 4 * 2)
+    assert list(run.steps.reason == "counted") == [True, True, False, False, False]
+
+
+def test_generation_that_was_slowed_by_counting_says_so():
+    model = gpt2()
+    assert any(
+        "slowed the generation" in note for note in counted(lambda: model.generate(prompt(), max_new_tokens=2)).notes
+    )
 
 
 def test_an_operator_without_a_formula_makes_a_lower_bound():

@@ -12,6 +12,7 @@ from torch import nn
 import greenprof as gp
 from greenprof.tracing.steps.table import Amounts, StepTable
 from tests.fakes.cuda import FakeGpu, Kernel
+from tests.support.language_models import charge, gpt2, prompt
 from tests.support.simulated_work import Timed, TimedOptimizer, batch, marked_run
 
 PHASES = ["forward_s", "backward_s", "optimizer_s", "data_s", "other_s"]
@@ -162,6 +163,56 @@ def test_marks_end_a_step_in_every_open_profile_and_replace_the_steps_inside(wor
     assert kinds_and_times(inner) == [("marked", 100)] * 3
     assert kinds_and_times(outer) == [("marked", 110), ("marked", 100), ("marked", 100)]
     assert list(inner.steps.forward_s.fillna(-1)) == [100 if layers else -1] * 3
+
+
+def test_a_thread_for_each_request_marks_steps_that_do_not_overlap(work):
+    with gp.profile() as run:
+        for _ in range(100):
+            thread = threading.Thread(target=lambda: (work.sleep(1), gp.step()))
+            thread.start()
+            thread.join()
+    assert kinds_and_times(run) == [("marked", 1)] * 100
+
+
+def test_a_skipped_batch_joins_the_next_step(work):
+    model, optimizer = Timed(work, 1), TimedOptimizer(work, 4)
+    with gp.profile() as run:
+        for _ in range(3):
+            train(model, optimizer)
+            model(batch())
+            train(model, optimizer)
+    assert kinds_and_times(run) == [("train", 7), ("train", 8)] * 3
+    assert "Evaluation records gradients" not in set(run.advice.finding)
+
+
+def test_training_without_an_optimizer_is_named_where_other_steps_would_mislead(work):
+    model = Timed(work, 1)
+    with gp.profile() as run:
+        model(batch()).sum().backward()
+        evaluate(model.eval(), 8)
+    assert any("leave out the training" in note for note in run.notes)
+
+
+@pytest.mark.slow
+def test_a_trainer_with_accumulation_evaluation_and_checkpoints(work, tmp_path):
+    import transformers
+
+    class SlowSave(transformers.TrainerCallback):
+        def on_save(self, *args, **kwargs):
+            work.sleep(30)
+
+    def trained(steps):
+        model, rows = gpt2(), [{"input_ids": ids, "labels": ids} for ids in prompt(16)]
+        charge(work, model.lm_head, 1)
+        intervals = {"eval_strategy": "steps", "eval_steps": 5, "save_steps": 10, "gradient_accumulation_steps": 2}
+        arguments = transformers.TrainingArguments(str(tmp_path), max_steps=steps, use_cpu=True, **intervals)
+        with gp.profile() as run:
+            transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=[SlowSave]).train()
+        return run
+
+    run = trained(20)
+    assert kinds_and_times(run) == ([("train", 2)] * 5 + [("eval", 1)] * 2) * 4
+    assert run.forecast(steps=200).value["wall_s"] == pytest.approx(200 * 2 + 40 * 2 + 20 * 30, rel=0.1)
 
 
 def test_warm_up_and_outliers_are_told_apart(work):

@@ -44,8 +44,9 @@ def training(work):
 
 
 def column(pane, label):
-    headings = pane.locator("th").all_inner_texts()
-    return pane.locator(f"tbody td:nth-child({headings.index(label) + 1})").all_inner_texts()
+    table = pane.locator("table").first
+    headings = table.locator("th").all_inner_texts()
+    return table.locator(f"tbody td:nth-child({headings.index(label) + 1})").all_inner_texts()
 
 
 def click(pane, name):
@@ -144,7 +145,7 @@ def test_print_shows_every_tab_and_every_row(show, tab, work):
     show(run, "Layers").get_by_label("Filter").fill("59")
     tab.emulate_media(media="print")
     expect(tab.locator(".gp-pane:visible")).to_have_count(tab.locator("[role=tab]").count())
-    expect(tab.locator(".gp-explorer tbody tr:visible")).to_have_count(61)
+    expect(tab.locator(".gp-pane[aria-label=Layers] .gp-explorer tbody tr:visible")).to_have_count(61)
 
 
 def test_names_stay_text(show, tab):

@@ -11,19 +11,27 @@ _MANY_CALLS = 16
 
 @rule
 def single_rows(work: Work) -> Finding | None:
-    calls = [row for row in work.steps if row.kind == "eval"]
-    forward_s = sum(row.forward_s or 0.0 for row in calls)
-    if count_of(calls) < _MANY_CALLS or forward_s < max(0.3 * work.time_s, WORTH_TIME_S) or work.symptoms.cached_calls:
+    calls = [row for row in work.steps if row.kind == "eval" and not work.symptoms.cached_calls]
+    prompts = [row for row in work.steps if row.kind == "prefill"]
+    if count_of(prompts) > count_of(calls):
+        count, timed = count_of(prompts), [row for row in work.steps if row.kind in ("prefill", "decode")]
+    else:
+        count, timed = count_of(calls), calls
+    forward_s = sum(row.forward_s or 0.0 for row in timed)
+    if count < _MANY_CALLS or forward_s < max(0.3 * work.time_s, WORTH_TIME_S):
         return None
     # A row's shape is that of its largest output, so one call with a batch would show.
     weighted = [row for row in work.layers if row.output_shape and (row.params or row.type == SESSION)]
-    if not weighted or not all(map(_has_one_row, weighted)):
+    if not weighted or not all(map(_has_one_row, weighted)) or any(row.type.endswith("Cell") for row in weighted):
         return None
+    action = "If no call needs the result of another, stack the inputs and call the model on batches of 32 or more."
+    if timed is calls and any(row.type.endswith(("CausalLM", "LMHeadModel")) for row in work.layers):
+        action += " If each call adds a token to the one before, pass its `past_key_values` on, or use `generate`."
     return Finding(
         finding="The model is called on one row at a time",
-        evidence=f"{count_of(calls):,} calls each had a batch of one, and took {work.share(forward_s)} of the time.",
+        evidence=f"{count:,} calls each had a batch of one, and took {work.share(forward_s)} of the time.",
         saving_s=forward_s,
-        action="If no call needs the result of another, stack the inputs and call the model on batches of 32 or more.",
+        action=action,
     )
 
 

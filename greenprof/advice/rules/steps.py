@@ -21,6 +21,8 @@ def warm_up_dominates(work: Work) -> Finding | None:
     if excess_s - work.symptoms.worker_start_s <= max(_DOMINANT_SHARE * work.time_s, 2 * WORTH_TIME_S):
         return None
     first = "The first step" if count_of(warm_up) == 1 else f"The first {count_of(warm_up)} steps"
+    # The first marked step begins with the profile, so it holds whatever came before the loop.
+    remedy = "Do the set-up and one step" if main[0].kind == "marked" else "Run a step"
     return Finding(
         finding="Warm-up dominates this run",
         evidence=(
@@ -28,7 +30,7 @@ def warm_up_dominates(work: Work) -> Finding | None:
             f"time. A steady step takes {quantity(step_s, 's')}."
         ),
         saving_s=excess_s,
-        action="A long job pays this once. Run a step before you profile, or read `step_s` and `forecast` instead.",
+        action=f"A long job pays this once. {remedy} before you profile, or read `step_s` and `forecast` instead.",
     )
 
 

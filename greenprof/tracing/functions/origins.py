@@ -3,7 +3,9 @@
 import functools
 import os
 import re
+import sys
 import sysconfig
+from types import FrameType
 
 from greenprof.tracing.functions.sampler import Function
 
@@ -25,6 +27,19 @@ def package_of(file: str) -> str | None:
 
 def is_ours(function: Function) -> bool:
     return function.file.startswith(_OURS)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(file: str) -> bool:
+    return package_of(file) is None and not file.startswith(_OURS)
+
+
+def operators_caller() -> FrameType:
+    """From inside a dispatch mode, the frame whose line ran the operator."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    return frame
 
 
 def is_plumbing(function: Function) -> bool:

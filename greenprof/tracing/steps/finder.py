@@ -18,6 +18,7 @@ from greenprof.tracing.steps.table import Amounts, StepTable
 Moment = Amounts  # the running totals
 MOST_REPEATS = 4096  # the length of `repeats` at which they are taken in
 _LONG_EVALUATION = 8  # rounds of calls in a row are evaluation, whichever model they are of
+_MOST_SKIPPED = 2  # batches in a row whose backward pass was left out, as after a loss of NaN
 _MOST_WAITING = 64
 _MOST_WAITING_WITH_GRAPH = 8192  # an unrolled recurrent cell is called many times before its backward pass
 _COLUMNS = ((BACKWARD, 2), (DATA, 4), (FORWARD, 1), (OPTIMIZER, 3))  # in `Amounts`, in the phases' order of priority
@@ -64,6 +65,15 @@ class StepFinder:
     def begin(self, started_at: float) -> None:
         self._totals[0] = started_at
         self._last_mark = self._now()
+
+    @property
+    def last_marked_at(self) -> float:
+        return self._last_mark.wall_s
+
+    @property
+    def has_open_training(self) -> bool:
+        """Whether a backward pass has run since the last optimizer's step."""
+        return self._training is not None
 
     def _begin_afresh(self) -> None:
         self._opened: Moment | None = None  # when the first phase since the last event began
@@ -215,6 +225,10 @@ class StepFinder:
             is_between_steps = self._training is None and call.model in training_now
             return is_between_steps or (call.is_in_eval_mode and call.model in self._trained)
 
+        calls = [one.call for calls in rounds for one in calls if one.call.model in training_now]
+        is_like_training = calls and all(call.last_node and not call.is_in_eval_mode for call in calls)
+        if is_like_training and len(rounds) <= _MOST_SKIPPED and not self._is_evaluating:
+            return 0
         for count in range(len(rounds), 0, -1):
             if any(evaluates(one.call) for one in rounds[count - 1]):
                 return count

@@ -18,6 +18,7 @@ class StepRecorder:
 
     def __init__(self, clock: Clock, timeline: GpuTimeline) -> None:
         self.evaluations_with_graph, self.evaluation_with_graph_s = 0, 0.0
+        self.has_training_in_no_step = False
         self._timeline = timeline
         self._table = StepTable()
         self._finders: dict[threading.Thread, StepFinder] = {}
@@ -32,10 +33,12 @@ class StepRecorder:
         """The calling thread's."""
         thread = threading.current_thread()
         if thread not in self._finders:
-            if len(self._finders) >= _MANY_THREADS:  # a server may start one for each request
-                for ended in [other for other in list(self._finders) if not other.is_alive()]:
-                    self._timeline.then(functools.partial(self._close, self._finders.pop(ended, None)))
-            self._finders[thread] = StepFinder(self._table, self._started_at)
+            ended = {other: finder for other, finder in list(self._finders.items()) if not other.is_alive()}
+            # When this thread began is not known. One that takes over from others began after their last steps.
+            since = max([self._started_at, *(finder.last_marked_at for finder in ended.values())])
+            for other in ended if len(self._finders) >= _MANY_THREADS else ():  # a server may start one per request
+                self._timeline.then(functools.partial(self._close, self._finders.pop(other, None)))
+            self._finders[thread] = StepFinder(self._table, since)
         return self._finders[thread]
 
     def at_this_point(self, action: Callable[[StepFinder, float], None]) -> None:
@@ -53,5 +56,6 @@ class StepRecorder:
     def _close(self, finder: StepFinder | None) -> None:
         if finder is not None:
             finder.close()
+            self.has_training_in_no_step |= finder.has_open_training
             self.evaluations_with_graph += finder.evaluations_with_graph
             self.evaluation_with_graph_s += finder.evaluation_with_graph_s
