@@ -26,6 +26,7 @@ benchmarks: .venv/ready
 	$(BIN)/python -m pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/answers.py
+	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/panel.py
 	$(BIN)/python benchmarks/static.py
 	$(BIN)/python benchmarks/compare.py

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from greenprof.comparing import compare
     from greenprof.energy.carbon import configure
     from greenprof.energy.sensors.custom import register_sensor
+    from greenprof.holders.memory_in_use import memory_in_use
     from greenprof.importing.load import load
     from greenprof.notebook.report import report
     from greenprof.profiling.merge import merge
@@ -26,10 +27,13 @@ if TYPE_CHECKING:
     from greenprof.results.benchmark import Benchmark
     from greenprof.results.comparison import Comparison
     from greenprof.results.history import runs
+    from greenprof.results.memory_in_use import MemoryInUse
+    from greenprof.results.memory_plan import MemoryPlan
     from greenprof.results.run import Run
     from greenprof.results.suite import Suite
     from greenprof.results.sweep import Sweep
     from greenprof.static.analyze import analyze
+    from greenprof.static.planning.plan import plan_memory
     from greenprof.suites.suite import suite
     from greenprof.sweeps.sweep import sweep
 
@@ -38,6 +42,8 @@ __all__ = [
     "Benchmark",
     "Comparison",
     "GreenprofError",
+    "MemoryInUse",
+    "MemoryPlan",
     "Run",
     "Suite",
     "Sweep",
@@ -47,8 +53,10 @@ __all__ = [
     "compare",
     "configure",
     "load",
+    "memory_in_use",
     "merge",
     "optimize",
+    "plan_memory",
     "profile",
     "register_sensor",
     "report",
@@ -75,6 +83,10 @@ _HOMES = {
     "benchmark": "benchmarking.benchmark",
     "compare": "comparing",
     "load": "importing.load",
+    "MemoryInUse": "results.memory_in_use",
+    "MemoryPlan": "results.memory_plan",
+    "memory_in_use": "holders.memory_in_use",
+    "plan_memory": "static.planning.plan",
     "merge": "profiling.merge",
     "optimize": "benchmarking.optimize",
     "profile": "profiling.profile",

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import stat
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -57,6 +58,21 @@ def check_not_read_only(path: Path) -> None:
     with contextlib.suppress(OSError):  # writing names any other problem
         if path.is_file() and not (path.stat().st_mode & _WRITE_BITS and os.access(path, os.W_OK)):
             raise FileError(f"Cannot write {path}: it is read-only. Give another path, or make it writable.")
+
+
+def check_writable(path: Path) -> None:
+    """Before long work, whose result would otherwise be lost. It makes the file's folder, and no file."""
+    if path.is_dir():
+        raise FileError(f"Cannot write {path}: it is a folder.")
+    check_not_read_only(path)
+    if path.exists() and not path.is_file():  # a pipe or a device
+        return
+    try:
+        folder = Path(os.path.realpath(path)).parent
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise FileError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def write_atomically(path: PathLike, text: str | bytes) -> None:

@@ -76,6 +76,17 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
     return filter(is_tensor, leaves(value, _is_tensor_or_long_list_of_scalars))
 
 
+def tensors_among(values: Sequence[object]) -> list[torch.Tensor]:
+    """A quick `tensors_in` for an operator's arguments or results, which nest no deeper than one list."""
+    tensors, tensor_type = [], sys.modules["torch"].Tensor
+    for value in values:
+        if isinstance(value, tensor_type):
+            tensors.append(value)
+        elif type(value) is list and value and type(value[0]) is not int:
+            tensors += [item for item in value if isinstance(item, tensor_type)]
+    return tensors
+
+
 def _is_tensor_or_long_list_of_scalars(value: object) -> TypeGuard[object]:
     """Walking through the result of `tolist()` would take longer than the call that returned it."""
     is_long = isinstance(value, tuple | list) and len(value) > _LONG and type(value[0]) in _NUMBERS_AND_TEXT

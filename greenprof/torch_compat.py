@@ -1,14 +1,15 @@
 """Every private torch name that greenprof uses. torch may change any of them, so no other file spells one out.
 
-Nothing here imports torch. Values are typed `Any`, because torch gives these names no types.
+Importing this file does not import torch. Values are typed `Any`, because torch gives these names no types.
 """
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 if TYPE_CHECKING:
@@ -159,6 +160,13 @@ def hide_from_dynamo(function: Callable[..., object], *, with_callees: bool = Fa
         frames.skip_code(function.__code__)
 
 
+def compiler_off() -> contextlib.AbstractContextManager[object]:
+    """Compiled parts of a model then run as their Python does."""
+    return (
+        sys.modules["torch"].compiler.set_stance("force_eager") if DYNAMO in sys.modules else contextlib.nullcontext()
+    )
+
+
 def uncompiled(module: Module) -> Module:
     """The module that `torch.compile` wrapped, or else the module itself."""
     return getattr(module, "_orig_mod", module)
@@ -178,6 +186,15 @@ def children_of(module: Module) -> Mapping[str, Module | None]:
 
 def own_parameters(module: Module) -> Iterable[torch.Tensor | None]:
     return (vars(module).get("_former_parameters") or module._parameters).values()  # the first is a replica's
+
+
+def own_buffers(module: Module) -> Iterable[torch.Tensor | None]:
+    return module._buffers.values()
+
+
+def tables_of_tensors(module: Module) -> list[dict[str, Any]]:
+    """The dicts in which it keeps its parameters and its buffers."""
+    return [module._parameters, module._buffers]
 
 
 def is_replica(module: Module) -> bool:
@@ -211,6 +228,58 @@ def storage_id(tensor: torch.Tensor) -> int:
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """Whether it is a parameter, or a view of one."""
+    with without_subclass_code():
+        base = base_of(tensor)
+    return issubclass(type(base), sys.modules["torch"].nn.Parameter) or "_is_param" in _attributes(base)
+
+
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The public attribute warns when it is read on a tensor that is not a leaf."""
+    read = sys.modules["torch"].Tensor
+    return read.grad.__get__(tensor) if read.is_leaf.__get__(tensor) else None
+
+
+def without_subclass_code() -> contextlib.AbstractContextManager[object]:
+    return sys.modules["torch"]._C.DisableTorchFunction()
+
+
+def attributes_of_wrapper(tensor: torch.Tensor) -> Iterable[Any]:
+    """A subclass that runs operators itself, such as a quantised or a sharded tensor, keeps its data in these."""
+    if type(tensor).__torch_dispatch__ is sys.modules["torch"].Tensor.__torch_dispatch__:
+        return ()
+    return [one for one in gc.get_referents(tensor, _attributes(tensor)) if one is not gradient_of(tensor)]
+
+
+def _attributes(tensor: torch.Tensor) -> dict[str, object]:
+    return cast("dict[str, object]", object.__getattribute__(tensor, "__dict__"))
+
+
+def is_fake(tensor: object) -> bool:
+    """Whether it has a shape and a device, but no data."""
+    return type(tensor).__name__ == "FakeTensor"
+
+
+def fake_tensor_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    # Its fallback would run an operator that has no shape rule on real tensors of the full size.
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+def empty_fake(mode: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """On the CPU. This is many times quicker than an operator under the mode."""
+    torch = sys.modules["torch"]
+    meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    return torch._subclasses.FakeTensor(mode, meta, torch.device("cpu"))  # type: ignore[no-any-return]
+
+
+def needs_values(error: BaseException) -> bool:
+    """Whether an operator on fake tensors failed for lack of their data."""
+    return type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException")
 
 
 def vmap_size(tensor: torch.Tensor) -> int:
@@ -275,6 +344,10 @@ def dispatch_mode_class() -> Any:
     return sys.modules["torch.utils._python_dispatch"].TorchDispatchMode
 
 
+def cast_operator() -> Operator:
+    return sys.modules["torch"].ops.aten._to_copy.default
+
+
 def schema_of(operator: Operator) -> Any:
     return operator._schema
 
@@ -328,8 +401,8 @@ def place_dispatch_mode(mode: object, is_on: bool) -> bool:
     return was_on
 
 
-def swap_compiler_callback(callback: object) -> object:
-    return COMPILER_CALLBACK.owner().set_eval_frame(callback)
+def compiler_callback_swapper() -> Callable[[object], object]:
+    return COMPILER_CALLBACK.owner().set_eval_frame  # type: ignore[no-any-return]
 
 
 def is_in_compiled_code() -> bool:

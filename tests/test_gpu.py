@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import greenprof as gp
+from tests.support.allocator import allocator_peak, train
 from tests.support.basics import MIB, by_domain, by_layer, run_python
 
 pytestmark = [
@@ -159,3 +160,50 @@ def test_every_suite_operator_runs_on_cuda(tmp_path):
     table = gp.suite(tmp_path / "suite.yaml", output_dir=tmp_path, energy=False).table
     assert "failed" not in set(table.status)
     assert (table.max_abs_error[table.precision == "fp32"] < 0.02).all()  # convolutions may use TF32
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(512, 8, batch_first=True)
+    return nn.TransformerEncoder(layer, 6).cuda(), (256, 512)
+
+
+def convolutional():
+    blocks = (nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU()) for _ in range(16))
+    return nn.Sequential(*blocks).cuda(), (64, 56, 56)
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize("make", [transformer, convolutional])
+def test_the_followed_and_the_planned_peak_are_max_memory_allocated(make, autocast):
+    def step(rows):
+        model, shape = make()
+        train(model, torch.ones(rows, *shape, device="cuda"), autocast=autocast)
+
+    step(2)  # cuBLAS keeps the workspace that it takes at its first call
+    truth = allocator_peak(lambda: step(32), "cuda")
+    with gp.profile(memory=True) as run:
+        step(32)
+    model, shape = make()
+    with torch.autocast("cuda", autocast, enabled=autocast is not None):
+        plan = gp.plan_memory(model, (32, *shape), optimizer=torch.optim.AdamW, limit=2 * truth)
+    assert [run.peak_tensor_bytes, plan.peak_tensor_bytes] == pytest.approx([truth] * 2, rel=0.05)
+    rows = plan.max_batch_size
+    fitting, larger = (allocator_peak(lambda n=n: step(n), "cuda") for n in (rows, max(rows + 1, int(1.1 * rows))))
+    assert fitting <= 2 * truth < larger
+
+
+def test_running_out_of_gpu_memory_names_the_layer_and_the_request():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1 << 20)).cuda()
+    with pytest.raises(torch.OutOfMemoryError), gp.profile() as run:
+        model(torch.ones(1 << 20, 1, device="cuda"))
+    failure = run.records.out_of_memory
+    assert (failure.device, failure.place.layer, failure.asked_bytes) == ("cuda:0", "1", 4 << 40)
+
+
+def test_steps_end_when_the_gpus_work_does(work):
+    model, batch = work
+    truth_s = synchronised_s(model, batch, 50) / 50
+    with gp.profile() as run:
+        for _ in range(50):
+            model(batch)
+    assert (run.steps["count"].sum(), run.step_s) == (50, pytest.approx(truth_s, rel=0.2))

@@ -1,5 +1,7 @@
 """Applies every advice rule to a result."""
 
+from greenprof.advice import out_of_memory
+
 # Importing a file of rules registers them.
 from greenprof.advice.rules import hardware, inference, inputs, layers, memory, phases, steps  # noqa: F401
 from greenprof.advice.rules.registry import GRAPH_RULES, RULES, Work
@@ -15,6 +17,8 @@ def of(result: Result) -> list[Finding]:
     found: list[Finding | None] = []
     if isinstance(result, Analysis):
         found = [rule(result) for rule in GRAPH_RULES]
+    elif isinstance(result, Run) and result.records.out_of_memory:  # its speed is beside the point
+        return out_of_memory.remedies(result.records.out_of_memory)
     elif isinstance(result, Run | Benchmark):
         work = Work(result)
         found = [rule(work) for rule in RULES]

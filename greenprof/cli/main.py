@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 import greenprof as gp
-from greenprof.cli.output import Format, data_only, deliver, say
+from greenprof.cli.output import Format, data_only, deliver, format_of, is_a_stream, say
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, help="Time, memory and energy of ML code.")
 
@@ -67,7 +67,10 @@ def inspect(
     function: Annotated[str | None, Option(help="Which function of a Core ML model.")] = None,
     weights: Weights = None,
     allow_pickle: Pickle = False,
-    device: Annotated[str | None, Option(hidden=True)] = None,
+    train: Annotated[bool, Option("--train", help="Predict the memory of a training step instead.")] = False,
+    optimizer: Annotated[str, Option(help="With --train: a class in torch.optim.")] = "AdamW",
+    limit: Annotated[str | None, Option(help='With --train: such as "24 GB". By default, the free memory.')] = None,
+    device: Annotated[str | None, Option(help="With --train: cpu or cuda, which this machine need not have.")] = None,
     output: Output = None,
     form: AsFormat = None,
 ) -> None:
@@ -75,8 +78,14 @@ def inspect(
     from greenprof.cli import models
 
     with data_only(form):
-        job = models.prepare(model, input_shape, batch_size, weights, allow_pickle, dims=dim, to_run=False)
-        result = gp.analyze(job.model, job.inputs, dims=job.dims, function=function, name=job.name)
+        if train:
+            from greenprof.cli.training_plan import plan
+
+            result: gp.Analysis | gp.MemoryPlan
+            result = plan(model, input_shape, batch_size, allow_pickle, optimizer=optimizer, limit=limit, device=device)
+        else:
+            job = models.prepare(model, input_shape, batch_size, weights, allow_pickle, dims=dim, to_run=False)
+            result = gp.analyze(job.model, job.inputs, dims=job.dims, function=function, name=job.name)
     deliver(result, output, form)
 
 
@@ -172,15 +181,22 @@ def run(
     script: Annotated[Path, Argument(help="A Python script. What follows it is passed to the script.")],
     layers: Annotated[bool, Option(help="Time torch modules.")] = True,
     roofline: Annotated[bool, Option(help="Count FLOPs, and give the MFU and what bounds each layer.")] = False,
+    memory: Annotated[bool, Option(help="Follow every tensor, to split the peak by kind and by layer.")] = False,
     energy: Energy = True,
     output: Output = None,
     form: AsFormat = None,
 ) -> None:
-    """Profile a script, and exit with its status."""
+    """Profile a script, and exit with its status. A JSON --output is also saved while the script runs."""
     from greenprof.cli import run_script as scripts
+    from greenprof.files import as_path, check_writable
+    from greenprof.profiling.options import ProfileOptions
 
+    if output:
+        check_writable(as_path(output))
+    autosave = output if output and format_of(output, form) == "json" and not is_a_stream(output) else None
+    options = ProfileOptions(layers=layers, energy=energy, roofline=roofline, memory=memory, autosave=autosave)
     with data_only(None if output else form):
-        result, status = scripts.profile(script, context.args, layers=layers, energy=energy, roofline=roofline)
+        result, status = scripts.profile(script, context.args, options)
     deliver(result, output, form)
     raise typer.Exit(status)
 

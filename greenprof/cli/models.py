@@ -63,6 +63,7 @@ def prepare(
     *,
     dims: list[str] | None = None,
     to_run: bool = True,
+    needs_values: bool = True,
 ) -> Job:
     specs, path = [_parsed(text, batch or 1) for text in shapes or ()], Path(model).expanduser()
     if len({spec.name is None for spec in specs}) > 1:
@@ -75,7 +76,9 @@ def prepare(
             raise ArgumentError("--weights is for a model that package.module:factory builds.")
         return _onnx(job, path, batch, to_run) if path.suffix.lower() == ".onnx" else _coreml(job) if to_run else job
     with failures_named(f"Cannot load {model}"):
-        module, example = torch_files.load(model, weights, allow_pickle=allow_pickle, batch=batch or 1)
+        module, example = torch_files.load(
+            model, weights, allow_pickle=allow_pickle, batch=batch or 1, needs_values=needs_values
+        )
     job.model = module
     if specs:
         job.inputs = _typed(module, job.inputs, specs)
@@ -146,7 +149,8 @@ def _coreml(job: Job) -> Job:
 def _typed(model: "torch.nn.Module", shapes: object, specs: list[_Spec]) -> Arguments:
     import torch
 
-    args, kwargs = arguments_for(model, shapes)
+    is_empty = any(weight.is_meta for weight in model.parameters())
+    args, kwargs = arguments_for(model, shapes, torch.device("cpu") if is_empty else None)
 
     def converted(tensor: torch.Tensor, spec: _Spec) -> torch.Tensor:
         dtype = getattr(torch, spec.dtype, None) if spec.dtype else tensor.dtype

@@ -59,8 +59,20 @@ def write_data(text: str) -> None:
     sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
 
 
+def format_of(path: Path, form: Format | None) -> str:
+    from greenprof.views.exporters.registry import EXPORTERS
+
+    ending = path.suffix.lower().lstrip(".")
+    return form or (ending if ending in EXPORTERS else "json")
+
+
+def is_a_stream(path: Path) -> bool:
+    """Such as a pipe, which can be written only once."""
+    return path.exists() and (not path.is_file() or path.parts[1:2] == ("dev",))
+
+
 def deliver(result: Result, path: Path | None, form: Format | None, *, table: str = "summary") -> None:
-    from greenprof.views.exporters.registry import EXPORTERS, export
+    from greenprof.views.exporters.registry import export
 
     if form and not path:
         write_data(export(result, form, None, table))
@@ -68,8 +80,7 @@ def deliver(result: Result, path: Path | None, form: Format | None, *, table: st
     if not form:
         say(repr(result) + (f"\n\n{_all_layers(result)}" if table == "layers" else ""))
     if path:
-        ending = path.suffix.lower().lstrip(".")
-        export(result, form or (ending if ending in EXPORTERS else "json"), path, table)
+        export(result, format_of(path, form), path, table)
         say(f"Wrote {path}", to_errors=True)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import json
@@ -12,6 +13,7 @@ import runpy
 import sys
 import warnings
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,13 +27,15 @@ if TYPE_CHECKING:
 _SAFE_WAY = "The safe way is an .onnx file, or package.module:factory with --weights in safetensors or a state dict."
 
 
-def load(text: str, weights: Path | None, *, allow_pickle: bool, batch: int) -> tuple[Module, object]:
-    """The module, and inputs for it where its source suggests any."""
+def load(
+    text: str, weights: Path | None, *, allow_pickle: bool, batch: int, needs_values: bool = True
+) -> tuple[Module, object]:
+    """The module, and inputs for it where its source suggests any. Without `needs_values`, it may be on meta."""
     path, example = Path(text).expanduser(), None
     if text.startswith("hf:") or (path / "config.json").is_file():
-        model, example = _from_hub(text.removeprefix("hf:"), allow_pickle, batch)
+        model, example = _from_hub(text.removeprefix("hf:"), allow_pickle, batch, needs_values)
     elif not path.exists() and re.fullmatch(r".+:[A-Za-z_][\w.]*", text):
-        model = _from_factory(*text.rsplit(":", 1))
+        model = _from_factory(*text.rsplit(":", 1), needs_values=needs_values)
     else:
         model, example = _from_file(path, allow_pickle)
     if weights:
@@ -82,7 +86,7 @@ def _unpickled(path: Path, allow_pickle: bool) -> Any:
         raise _refusal(f"{path} is a pickle of more than weights") from error
 
 
-def _from_factory(home: str, name: str) -> Module:
+def _from_factory(home: str, name: str, *, needs_values: bool) -> Module:
     require("torch", "greenprof[torch]")
     sys.path.insert(0, os.getcwd())
     names = runpy.run_path(home) if home.endswith(".py") else vars(importlib.import_module(home))
@@ -92,10 +96,17 @@ def _from_factory(home: str, name: str) -> Module:
     model = names[first]
     for attribute in rest:
         model = getattr(model, attribute)
-    model = model if is_module(model) else model()
+    model = model if is_module(model) else model() if needs_values else _built_without_values(model)
     if not is_module(model):
         raise ArgumentError(f"{home}:{name} gives a {type(model).__name__}, not a torch module.")
     return model
+
+
+def _built_without_values(factory: Callable[[], Any]) -> Any:
+    """A factory that loads or reads weights fails on the meta device, and is then called as usual."""
+    with contextlib.suppress(Exception), sys.modules["torch"].device("meta"), warnings.catch_warnings(action="ignore"):
+        return factory()
+    return factory()
 
 
 def _load_weights(model: Module, path: Path, allow_pickle: bool) -> None:
@@ -112,7 +123,7 @@ def _load_weights(model: Module, path: Path, allow_pickle: bool) -> None:
         raise FileError(f"{path} does not fit the model. Missing: {missing[:3]}. Unexpected: {unexpected[:3]}.")
 
 
-def _from_hub(name: str, allow_pickle: bool, batch: int) -> tuple[Module, object]:
+def _from_hub(name: str, allow_pickle: bool, batch: int, needs_values: bool) -> tuple[Module, object]:
     transformers = require("transformers", "transformers")
     transformers.logging.disable_progress_bar()
     settings = transformers.PretrainedConfig.get_config_dict(name)[0]
@@ -125,7 +136,12 @@ def _from_hub(name: str, allow_pickle: bool, batch: int) -> tuple[Module, object
     if names_code and not allow_pickle:
         raise _refusal(f"{name} brings Python code of its own")
     loader: Any = kind if is_built_in else transformers.AutoModel
-    model = loader.from_pretrained(name, trust_remote_code=allow_pickle, weights_only=not allow_pickle)
+    if needs_values or not is_built_in:
+        model = loader.from_pretrained(name, trust_remote_code=allow_pickle, weights_only=not allow_pickle)
+    else:  # no weights are downloaded
+        with require("torch", "greenprof[torch]").device("meta"):
+            config = loader.config_class.from_pretrained(name)
+            model = loader(config).to(getattr(config, "dtype", None) or sys.modules["torch"].float32)
     config, side = model.config, getattr(model.config, "image_size", 224)
     shapes = {
         "input_ids": (batch, min(128, getattr(config, "max_position_embeddings", 128))),

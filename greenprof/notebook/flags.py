@@ -11,11 +11,16 @@ from typing import NoReturn
 
 from IPython.core.error import UsageError
 
-from greenprof.profiling.recording import ProfileOptions
+from greenprof.profiling.options import ProfileOptions
 
-_FLAGS = "[-o VARIABLE] [--exact] [--no-layers] [--no-energy] [--ops] [--roofline] [--items N] [--idle] [--quiet]"
+_FLAGS = (
+    "[-o VARIABLE] [--memory] [--exact] [--no-layers] [--no-energy] [--ops] [--roofline] [--items N] [--idle] "
+    "[--autosave PATH] [--quiet]"
+)
 USAGE = f"%%greenprofile [NAME] {_FLAGS}\n       %greenprofile {_FLAGS} STATEMENT"
-_LEADING_FLAGS = re.compile(r"(?:\s*(?:(?:-o|--items)\s+\S+|--[a-z][\w=-]*|-[a-z](?=\s+\w))(?=\s|$))*")
+_LEADING_FLAGS = re.compile(
+    r"(?:\s*(?:(?:-o|--items|--autosave)[\s=]+(?:\"[^\"]*\"|'[^']*'|\S+)|--[a-z][\w=-]*|-[a-z](?=\s+\w))(?=\s|$))*"
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,8 @@ _parser = _Parser(usage=USAGE.replace("%", "%%"), add_help=False, allow_abbrev=F
 _parser.add_argument("name", nargs="*")
 _parser.add_argument("-o", dest="variable")
 _parser.add_argument("--items", type=float)
-for _switch in ("--exact", "--no-layers", "--no-energy", "--ops", "--roofline", "--idle", "--quiet"):
+_parser.add_argument("--autosave")
+for _switch in ("--memory", "--exact", "--no-layers", "--no-energy", "--ops", "--roofline", "--idle", "--quiet"):
     _parser.add_argument(_switch, action="store_true")
 
 
@@ -49,6 +55,8 @@ def parse(line: str) -> Flags:
         _parser.error("--exact times layers, so it cannot go with --no-layers")
     if given.roofline and given.no_layers:
         _parser.error("--roofline follows the calls of models, so it cannot go with --no-layers")
+    if given.memory and given.no_layers:
+        _parser.error("--memory gives tensors to layers, so it cannot go with --no-layers")
     if given.items is not None and not 0 < given.items < math.inf:
         _parser.error(f"--items needs a number above zero, not {given.items:g}")
     name = " ".join(map(_unquoted, given.name))
@@ -59,6 +67,8 @@ def parse(line: str) -> Flags:
         idle=given.idle,
         items=given.items,
         roofline=given.roofline,
+        memory=given.memory,
+        autosave=_unquoted(given.autosave) if given.autosave else None,
     )
     return Flags(name or None, given.variable, given.quiet, options)
 

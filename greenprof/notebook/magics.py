@@ -11,6 +11,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import needs_local_scope, no_var_expand
 
 from greenprof.errors import GreenprofError
+from greenprof.holders.memory_in_use import memory_in_use
 from greenprof.interrupts import HeldInterrupts
 from greenprof.notebook import cell_costs, flags
 from greenprof.notebook.journal import Journal
@@ -86,11 +87,15 @@ class CellProfiler:
         self._begin(given, Source.of_file(filename, 1 if line is None else 2), is_brief=line is None)
 
     def _begin(self, given: flags.Flags, source: Source, *, is_brief: bool = False) -> None:
-        live = LiveLine(self._shell) if display.in_notebook() and not given.is_quiet and not is_brief else None
+        name = given.name or f"cell {len(self._shell.history_manager.input_hist_raw) - 1}"
+        try:
+            recording = Recording(name, given.options)
+        except GreenprofError as error:
+            raise UsageError(f"{error} Nothing was run.") from None
+        is_live = display.in_notebook() and not given.is_quiet
+        live = LiveLine(self._shell, recording.current_place, only_warns=is_brief) if is_live else None
         if not self._open:
             self._stop_before_tracebacks()
-        name = given.name or f"cell {len(self._shell.history_manager.input_hist_raw) - 1}"
-        recording = Recording(name, given.options)
         self._open.append(_OpenProfile(self._depth, given, live, recording, is_brief))
         recording.start(live.update if live else None, source)
 
@@ -113,6 +118,7 @@ class CellProfiler:
 
         NAME          what greenprof.runs(NAME) finds the run by
         -o VARIABLE   store the run in this variable
+        --memory      follow every tensor, to split the peak by kind and by layer
         --exact       on a GPU, time every layer in every call instead of a sample
         --no-layers   do not time torch modules
         --no-energy   do not read the energy sensors
@@ -120,6 +126,7 @@ class CellProfiler:
         --roofline    count FLOPs, and give the MFU and what bounds each layer
         --items N     how many samples or tokens the code handles
         --idle        first measure idle power for a second
+        --autosave F  save the run to the file F every few seconds, in case the kernel dies
         --quiet       show nothing
         """
         __tracebackhide__ = True
@@ -141,11 +148,16 @@ class CellProfiler:
         return None if source.rstrip().endswith(";") else value
 
     def greenprof(self, line: str) -> None:
-        """`%greenprof on` profiles each following cell, `%greenprof off` stops, and `%greenprof` shows their costs."""
+        """`%greenprof on` profiles each following cell, `%greenprof off` stops, and `%greenprof` shows their costs.
+
+        `%greenprof memory` lists what keeps tensors, arrays and DataFrames alive.
+        """
         word = line.partition("#")[0].strip().lower()
-        if word not in ("on", "off", ""):
-            raise UsageError(f"%greenprof takes on, off or nothing, not {word!r}.")
-        if word:
+        if word not in ("on", "off", "memory", ""):
+            raise UsageError(f"%greenprof takes on, off, memory or nothing, not {word!r}.")
+        if word == "memory":
+            display.show(memory_in_use())
+        elif word:
             self._profiles_every_cell = word == "on"
         elif costs := self._journal.costs():
             display.show_table(cell_costs.table(costs))

@@ -23,6 +23,7 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
     ranks = _by_rank(runs)
     given = list(ranks.values())
     slowest = max(given, key=lambda run: run.wall_s)
+    fullest = max(given, key=lambda run: run.peak_tensor_bytes or 0)
     failed = next((run for run in given if run.status != "ok"), None)
     energy = shared_devices.energy_of(given)
     items = total(run.items for run in given)
@@ -34,6 +35,9 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         layers=_layers(ranks, energy.energy_j),
         ops=_operators(ranks),
         spans=(),
+        memory=fullest.records.memory,
+        peak=fullest.records.peak,
+        out_of_memory=next(filter(None, (run.records.out_of_memory for run in given)), None),
         ranks=[_rank_row(rank, run) for rank, run in ranks.items()],
         energy=energy.domains,
         gpus=shared_devices.gpus_of(given),
@@ -58,6 +62,7 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         items=items,
         items_per_s=handled / slowest.wall_s if handled else None,
         peak_rss_bytes=_largest(run.peak_rss_bytes for run in given),
+        peak_tensor_bytes=fullest.peak_tensor_bytes,
         peak_rss_delta_bytes=_largest(run.peak_rss_delta_bytes for run in given),
         rss_growth_bytes=total(run.rss_growth_bytes for run in given),
         energy_j=energy.energy_j,

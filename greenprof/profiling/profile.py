@@ -11,7 +11,9 @@ from typing import Any, Literal, TypeVar, cast, overload
 
 from greenprof.arguments import check_name
 from greenprof.errors import ArgumentError
-from greenprof.profiling.recording import ProfileOptions, Recording
+from greenprof.files import PathLike
+from greenprof.profiling.options import ProfileOptions
+from greenprof.profiling.recording import Recording
 from greenprof.results.run import Run
 from greenprof.tracing.source import Source
 from greenprof.tracing.tracebacks import hide_this_frame
@@ -196,6 +198,8 @@ def profile(
     ops: bool = False,
     idle: bool = False,
     roofline: bool = False,
+    memory: bool = False,
+    autosave: PathLike | None = None,
 ) -> Profiler: ...
 def profile(
     name: Any = None,
@@ -207,6 +211,8 @@ def profile(
     ops: bool = False,
     idle: bool = False,
     roofline: bool = False,
+    memory: bool = False,
+    autosave: PathLike | None = None,
 ) -> Any:
     """Measure the time, memory and energy of a block, or of each call of a function.
 
@@ -221,8 +227,10 @@ def profile(
     ops: also record torch's operators, under the layers that call them. This slows the work.
     idle: first measure idle power for a second, to give energy above idle.
     roofline: count the FLOPs of every operator, and set them against this machine's peak. This slows some steps.
+    memory: follow every tensor, to split the peak by kind and by layer. This slows each operator a little.
+    autosave: a JSON file to which the run is saved every few seconds, in case the process is killed.
     """
-    options = ProfileOptions(layers, energy, estimate, items, ops, idle, roofline)
+    options = ProfileOptions(layers, energy, estimate, items, ops, idle, roofline, memory, autosave)
     if callable(name):
         return Profiler(None, options)(name)
     check_name(name)

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from greenprof.clocks import Clock
@@ -35,6 +36,7 @@ class Progress:
     elapsed_s: float
     rss_bytes: float | None
     power_w: float | None
+    gpus: dict[str, tuple[int, int]]  # the used and the total bytes of each
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,10 @@ class Window:
         source: Source | None = None,
         gpu: GpuTimeline | None = None,
         stacks: StackSampler | None = None,
+        other_jobs: Sequence[Job] = (),
+        frames_lock: AbstractContextManager[object] | None = None,
     ) -> None:
+        """`frames_lock` is held while a sample holds the work's frames, which keeps their variables alive."""
         self._clock, self._energy_options, self._on_progress = clock, energy, on_progress
         self.failures = Failures()
         self._timeline = Timeline()
@@ -78,13 +83,13 @@ class Window:
             self._meter.start()
         self._cpu.start()
         self.started_at = clock.now()
-        jobs = [Job(self._sample, _interval_s)]
+        jobs = [Job(self._sample, _interval_s), *other_jobs]
         if lines := self.lines:
             lines.begin(self.started_at)
-            jobs.insert(0, Job(lambda _: lines.sample(), lines.interval_s, is_punctual=True))
+            jobs.insert(0, Job(_holding(frames_lock, lines.sample), lines.interval_s, is_punctual=True))
         if stacks:
             stacks.begin(self.started_at)
-            jobs.insert(0, Job(lambda _: stacks.sample(), stacks.interval_s))
+            jobs.insert(0, Job(_holding(frames_lock, stacks.sample), stacks.interval_s))
         self.sampler.begin(jobs, self.started_at)
 
     def wait_for_gpus(self) -> None:
@@ -106,8 +111,9 @@ class Window:
             self.sampler.stop()
             self._close_readers()
 
-    def usage(self) -> Usage:
-        wall_s, notes = self.stopped_at - self.started_at, list[Note]()
+    def usage(self, until: float | None = None) -> Usage:
+        """With `until`, the window is still open, and the sampling thread asks."""
+        wall_s, notes = (until or self.stopped_at) - self.started_at, list[Note]()
         system: Facts = {}
         gpus: list[GpuRow] = []
         with self.failures.contained("Describing the machine"):
@@ -191,7 +197,7 @@ class Window:
             powers_w, total_w = self._meter.powers_w()
             values |= {f"{domain}:power_w": watts for domain, watts in powers_w.items()}
         self._timeline.add(elapsed_s, values)
-        return Progress(elapsed_s, values.get("rss_bytes"), total_w)
+        return Progress(elapsed_s, values.get("rss_bytes"), total_w, self._gpus.memory())
 
 
 @contextlib.contextmanager
@@ -205,6 +211,16 @@ def open_window(clock: Clock, energy: EnergyOptions | None) -> Iterator[Window]:
         with HeldInterrupts():
             if window:
                 window.stop()
+
+
+def _holding(lock: AbstractContextManager[object] | None, sample: Callable[[], None]) -> Callable[[float], None]:
+    held = lock or contextlib.nullcontext()
+
+    def job(_: float) -> None:
+        with held:
+            sample()
+
+    return job
 
 
 def _interval_s(elapsed_s: float) -> float:

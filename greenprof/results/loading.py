@@ -13,6 +13,8 @@ from greenprof.results.analysis import Analysis
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.comparison import Comparable, Comparison
 from greenprof.results.frames import Frame
+from greenprof.results.memory_in_use import MemoryInUse
+from greenprof.results.memory_plan import MemoryPlan
 from greenprof.results.metered import PEAK_MEMORY
 from greenprof.results.result import FORMAT_VERSION, Result, frames_of
 from greenprof.results.run import Run
@@ -22,10 +24,12 @@ from greenprof.results.sweep import Sweep
 if TYPE_CHECKING:
     import pydantic
 
-KINDS: dict[str, type[Result]] = {kind.kind: kind for kind in (Run, Benchmark, Comparison, Analysis, Sweep, Suite)}
+KINDS: dict[str, type[Result]] = {
+    kind.kind: kind for kind in (Run, Benchmark, Comparison, Analysis, Sweep, Suite, MemoryPlan, MemoryInUse)
+}
 
 # A file may lack these. A table that is added to a result goes here, since earlier files do not have it.
-_OPTIONAL_TABLES = {"lines", "ops", "spans", "ranks", "steps", "functions"}
+_OPTIONAL_TABLES = {"lines", "ops", "spans", "ranks", "steps", "functions", "memory"}
 
 # Files from version 0.1 have no `sampled_metrics`, and mark a sampled peak with exactly this text.
 _SAMPLED_PEAK_IN_0_1 = "Sampled, so a short spike may be missed: only Linux can reset the high-water mark."

@@ -187,6 +187,14 @@ def summary_of(result: Result) -> list[SummaryRow]:
     return result._summary_rows()
 
 
+def with_sources(rows: list[SummaryRow], sources: Mapping[str, str]) -> list[SummaryRow]:
+    """For known figures that did not come about in their metric's usual way."""
+    return [
+        row if row.value is None else dataclasses.replace(row, source=sources.get(row.metric, row.source))
+        for row in rows
+    ]
+
+
 def plain_rows(result: Result, table: str) -> list[PlainRow]:
     """The rows of a frame as dicts. A kind of result that lacks the frame has none."""
     frame = frames_of(type(result)).get(table)

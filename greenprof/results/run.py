@@ -1,6 +1,5 @@
 """The result of profiling one block or cell."""
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
@@ -11,22 +10,27 @@ from greenprof.files import PathLike
 from greenprof.results import upward
 from greenprof.results.frames import Frame
 from greenprof.results.metered import Metered, MeteredRecords
-from greenprof.results.records import record
+from greenprof.results.records import plain, record
 from greenprof.results.records.advice import ForecastRow
 from greenprof.results.records.energy import EnergyRow, energy_caveat
 from greenprof.results.records.functions import CallPath, FunctionRow
 from greenprof.results.records.layers import Exactness, LayerRow, LineRow, OperatorRow, Span
+from greenprof.results.records.memory import MemoryRow, OutOfMemory, Peak
 from greenprof.results.records.steps import Generation, StepRow
 from greenprof.results.records.usage import GpuRow, TimelinePoint
-from greenprof.results.result import SummaryRow, result_class
+from greenprof.results.result import SummaryRow, result_class, with_sources
 
 if TYPE_CHECKING:
     import pandas as pd
 
-RunStatus = Literal["ok", "error", "interrupted"]
+RunStatus = Literal["ok", "error", "interrupted", "running"]
 _FLOPS_FROM_FORMULAS = (
     "These are only the forward passes of the layers that have a formula. To count every operator, backward too, "
     "use `%%greenprofile --roofline` or `profile(roofline=True)`."
+)
+_PEAK_NOT_FOLLOWED = (
+    "Activations were not followed. For the peak of all tensors, use `%%greenprofile --memory` or "
+    "`profile(memory=True)`."
 )
 
 
@@ -52,7 +56,10 @@ class RunRecords(MeteredRecords):
     ranks: Sequence[RankRow] = ()
     steps: Sequence[StepRow] = ()
     functions: Sequence[FunctionRow] = ()
+    memory: Sequence[MemoryRow] = ()
     # These have no frame.
+    peak: Peak | None = None
+    out_of_memory: OutOfMemory | None = None
     call_paths: Sequence[CallPath] = ()
     stack_samples: int | None = None
     generation: Generation | None = None
@@ -80,6 +87,7 @@ class Run(Metered):
     items: float | None = None
     items_per_s: float | None = None
     children_peak_rss_bytes: int | None = None
+    peak_tensor_bytes: int | None = None
     energy_j: float | None = None
     energy_per_item_j: float | None = None
     step_s: float | None = None
@@ -104,6 +112,7 @@ class Run(Metered):
     lines = Frame(LineRow)
     functions = Frame(FunctionRow)
     steps = Frame(StepRow)
+    memory = Frame(MemoryRow)
     ops = Frame(OperatorRow)
     spans = Frame(Span)
     ranks = Frame(RankRow)
@@ -148,6 +157,8 @@ class Run(Metered):
         if tag == "energy_per_token_j" and self.tokens:
             attributed = "It is the power while generating, times the time per token."
             return energy_caveat(self.energy_status, self.records.energy) or attributed
+        if tag == "peak_tensor_bytes" and self.peak_tensor_bytes is None and self.records.memory:
+            return _PEAK_NOT_FOLLOWED
         if tag == "mfu":
             return next((note.text for note in self.records.note_details if note.code == "mfu_unknown"), None)
         return super()._caveat(tag)
@@ -156,15 +167,15 @@ class Run(Metered):
         sources = {"energy_per_token_j": "attributed"}
         if (exactness := self.records.flops_exactness) in ("lower bound", "estimated"):
             sources |= {"flops": exactness, "mfu": exactness}
-        rows = super()._summary_rows()
-        return [
-            row if row.value is None else dataclasses.replace(row, source=sources.get(row.metric, row.source))
-            for row in rows
-        ]
+        if any(note.code == "memory_incomplete" for note in self.records.note_details):
+            sources["peak_tensor_bytes"] = "lower bound"
+        return with_sources(super()._summary_rows(), sources)
 
     def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
         records = self.records
         return super()._extra_contents(leave_out) | {
+            "peak": plain(records.peak),
+            "out_of_memory": plain(records.out_of_memory),
             "call_paths": [vars(path) for path in records.call_paths],
             "stack_samples": records.stack_samples,
             "generation": records.generation and vars(records.generation),

@@ -39,8 +39,13 @@ def as_arguments(inputs: object) -> Arguments:
     return Arguments(inputs if type(inputs) is tuple else (inputs,), {})
 
 
-def arguments_for(model: torch.nn.Module, inputs: object, device: torch.device | None = None) -> Arguments:
-    """As `as_arguments`, except that inputs which are all shapes become tensors."""
+def arguments_for(
+    model: torch.nn.Module, inputs: object, device: torch.device | None = None, *, has_values: bool = True
+) -> Arguments:
+    """As `as_arguments`, except that inputs which are all shapes become tensors.
+
+    Without `has_values`, floating-point ones are on the meta device.
+    """
     args, kwargs = given = as_arguments((inputs,) if _has_axes(inputs) else inputs)
     if not all(map(_has_axes, (*args, *kwargs.values()))):
         return given
@@ -50,8 +55,11 @@ def arguments_for(model: torch.nn.Module, inputs: object, device: torch.device |
         names = []
     names += [""] * len(args)
     return Arguments(
-        tuple(_made_up(model, names[n], shape, device, is_first=n == 0) for n, shape in enumerate(args)),
-        {name: _made_up(model, name, shape, device, is_first=name in names[:1]) for name, shape in kwargs.items()},
+        tuple(_made_up(model, names[n], shape, device, has_values, is_first=n == 0) for n, shape in enumerate(args)),
+        {
+            name: _made_up(model, name, shape, device, has_values, is_first=name in names[:1])
+            for name, shape in kwargs.items()
+        },
     )
 
 
@@ -60,7 +68,13 @@ def _has_axes(value: object) -> bool:
 
 
 def _made_up(
-    model: torch.nn.Module, name: str, shape: Sequence[int], device: torch.device | None, *, is_first: bool
+    model: torch.nn.Module,
+    name: str,
+    shape: Sequence[int],
+    device: torch.device | None,
+    has_values: bool,
+    *,
+    is_first: bool,
 ) -> torch.Tensor:
     import torch
 
@@ -71,6 +85,6 @@ def _made_up(
         # Every vocabulary has a token 1, and a mask of ones hides nothing.
         return torch.full(tuple(shape), 0 if "type" in name else 1, dtype=torch.int64, device=device)
     dtype = weight.dtype if weight is not None else torch.float32
-    if device.type == "meta":
+    if device.type == "meta" or not has_values:
         return torch.empty(tuple(shape), dtype=dtype, device="meta")
     return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(0)).to(device, dtype)

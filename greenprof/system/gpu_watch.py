@@ -18,7 +18,7 @@ class GpuWatch:
     def __init__(self, gpu: nvidia.Gpu, clock: Clock) -> None:
         self.gpu, self.thread = gpu, DeviceThread("nvml", clock)
         self._clock = clock
-        self._memory: nvidia.GpuMemory | None = None
+        self.memory: nvidia.GpuMemory | None = None
         self._percent: float | None = None
         self._percent_sum, self._percent_count = 0.0, 0
         self._throttles: set[str] | None = None
@@ -34,15 +34,15 @@ class GpuWatch:
         self._count_processes_at = 0.0
         self.thread.ask(self._read)
         if not self.thread.wait():
-            self._memory, self._percent = None, None
+            self.memory, self._percent = None, None
         self.thread.close()
 
     def levels(self) -> dict[str, float | None]:
-        used_bytes = self._memory.used_bytes if self._memory else None
+        used_bytes = self.memory.used_bytes if self.memory else None
         return {f"{self.gpu.label}:gpu_memory_bytes": used_bytes, f"{self.gpu.label}:gpu_percent": self._percent}
 
     def row(self) -> GpuRow:
-        used_bytes, free_bytes, total_bytes = self._memory or (None, None, None)
+        used_bytes, free_bytes, total_bytes = self.memory or (None, None, None)
         return GpuRow(
             gpu=self.gpu.label,
             name=self.gpu.name,
@@ -66,7 +66,7 @@ class GpuWatch:
         return notes
 
     def _read_memory(self) -> None:
-        self._memory = self.gpu.memory()
+        self.memory = self.gpu.memory()
 
     def _read(self) -> None:
         self._read_memory()

@@ -40,6 +40,11 @@ class Gpus:
     def levels(self) -> dict[str, float | None]:
         return {column: value for watch in self.watches for column, value in watch.levels().items()}
 
+    def memory(self) -> dict[str, tuple[int, int]]:
+        """The used and the total bytes of each GPU."""
+        readings = ((watch.gpu.label, watch.memory) for watch in self.watches)
+        return {label: (memory.used_bytes, memory.total_bytes) for label, memory in readings if memory}
+
     def report(self) -> tuple[list[GpuRow], list[Note]]:
         rows = {watch.gpu.label: watch.row() for watch in self.watches}
         notes = [note for watch in self.watches for note in watch.warnings()]

@@ -8,19 +8,15 @@ from __future__ import annotations
 
 import sys
 import threading
-import traceback
-from collections.abc import Iterable
 from types import FrameType, ModuleType
 from typing import Any, Protocol
 
 from greenprof import torch_compat
 from greenprof.nested import is_tensor
+from greenprof.tracing.kv_caches import cache_in, cache_storages
 from greenprof.tracing.library_hooks import LibraryHooks, Method, Wrappers
 from greenprof.tracing.scope import locals_of
 from greenprof.tracing.tracebacks import hide_this_frame
-
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
-_DEEPEST_IN_CACHE = 4
 
 
 class Token:
@@ -38,12 +34,10 @@ class Token:
     def cache_bytes(self) -> int | None:
         """None where this model keeps its state in a place that is not known."""
         options = self._variables.get("model_kwargs") or {}
-        cache = next((options[name] for name in _CACHE_NAMES if options.get(name) is not None), None)
+        cache = cache_in(options)
         if cache is None or options.get("use_cache") is False:
             return 0 if options.get("use_cache") is False else None
-        storages: dict[int, int] = {}
-        _add_storages(cache, storages, _DEEPEST_IN_CACHE)
-        return sum(storages.values()) or None
+        return sum(storage.nbytes() for storage in cache_storages(cache)) or None
 
 
 class TokenCount:
@@ -155,7 +149,11 @@ def _announce_token(frame: FrameType, input_ids: object) -> None:
 
 
 def _callers(frame: FrameType) -> list[FrameType]:
-    return [caller for caller, _ in traceback.walk_stack(frame)][1:]
+    callers, caller = [], frame.f_back
+    while caller is not None:  # `walk_stack` would also work out each line's number, which is slow
+        callers.append(caller)
+        caller = caller.f_back
+    return callers
 
 
 def _is_an_assistants(callers: list[FrameType]) -> bool:
@@ -165,21 +163,3 @@ def _is_an_assistants(callers: list[FrameType]) -> bool:
 def _prompt_length(frame: FrameType) -> int | None:
     prompt = locals_of(frame.f_back).get("input_ids") if frame.f_back else None
     return int(prompt.shape[1]) if is_tensor(prompt) and frame.f_code.co_name == "_assisted_decoding" else None
-
-
-def _add_storages(value: object, storages: dict[int, int], depth: int) -> None:
-    """Each version of transformers lays its caches out differently, but all hold tensors in attributes and lists."""
-    if is_tensor(value):
-        if value.dim() > 1:  # the rest are counters
-            storages[torch_compat.storage_id(value)] = value.untyped_storage().nbytes()
-    elif depth:
-        for item in _inside(value):
-            _add_storages(item, storages, depth - 1)
-
-
-def _inside(value: object) -> Iterable[object]:
-    if isinstance(value, tuple | list):
-        return value
-    if isinstance(value, dict):
-        return value.values()
-    return vars(value).values() if type(value).__name__.endswith(("Cache", "Layer")) else ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -64,26 +65,26 @@ class GpuLayers:
             growth, earlier = torch_devices.allocated_bytes() - before, site.allocated_growth_bytes
             site.allocated_growth_bytes = growth if earlier is None else max(growth, earlier)
 
-    def replace_host_times(self, sites: Sequence[Site]) -> None:
-        """The host's times for these sites say only how long their work took to launch."""
-        launch_s = {site: max(0.0, site.gross_s - site.children_s) for site in sites if site.calls}
-        forward_s = self.forward.seconds(launch_s)
-        for site in sites:
-            site.gross_s, site.children_s, site.reentered_s = forward_s.get(site, 0.0), 0.0, 0.0
-            site.is_sampled = site.outermost in self.forward.sampled_models
-        for site in reversed(sites):
-            if site.caller:
-                site.caller.gross_s += site.gross_s
-                site.caller.children_s += site.gross_s
-
-    def add_backward_times(self, sites: Sequence[Site]) -> None:
-        backward_s = self.backward.seconds({})
-        for site in sites:
-            site.is_sampled |= site.outermost in self.backward.sampled_models
-            site.backward_s = (site.backward_s or 0.0) + backward_s.get(site, 0.0)
+    def with_gpu_times(self, sites: Sequence[Site], on_gpu: Sequence[Site]) -> dict[Site, Site]:
+        """A copy of each site. The host's times for those on a GPU say only how long their work took to launch."""
+        copies = {site: copy.copy(site) for site in sites}
+        launch_s = {site: max(0.0, site.gross_s - site.children_s) for site in on_gpu if site.calls}
+        forward_s, backward_s = self.forward.seconds(launch_s), self.backward.seconds({})
+        for site in on_gpu:
+            timed = copies[site]
+            timed.gross_s, timed.children_s, timed.reentered_s = forward_s.get(site, 0.0), 0.0, 0.0
+            timed.is_sampled = site.outermost in self.forward.sampled_models
+        for site in reversed(on_gpu):
+            if site.caller in copies:
+                copies[site.caller].gross_s += copies[site].gross_s
+                copies[site.caller].children_s += copies[site].gross_s
+        for site, timed in copies.items():
+            timed.is_sampled |= site.outermost in self.backward.sampled_models
+            timed.backward_s = (site.backward_s or 0.0) + backward_s.get(site, 0.0)
             was_missed = site.outermost in self.backward.sampled_models and site not in backward_s
             if was_missed and site.requires_grad and site.member.weights:
-                site.backward_s = None
+                timed.backward_s = None
+        return copies
 
     def share_sampled(self) -> float:
         return min(self.forward.share_sampled(), self.backward.share_sampled())

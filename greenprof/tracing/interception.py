@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from greenprof import torch_compat
 from greenprof.tracing.imports import ImportWatcher
@@ -23,6 +23,13 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 ModuleCall = Callable[..., Any]
+
+
+class EndedCall(NamedTuple):
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    output: object
+    has_raised: bool
 
 
 class Listener:
@@ -36,7 +43,7 @@ class Listener:
     def before(self, module: Module) -> None:
         """A module's call begins."""
 
-    def after(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object], *, has_raised: bool) -> None:
+    def after(self, module: Module, call: EndedCall) -> None:
         """It has ended."""
 
     def phase_begins(self, phase: Phase, subject: object) -> Ending | None:
@@ -55,7 +62,7 @@ class Listener:
         def __call__(self: Module, /, *args: object, **kwargs: object) -> object:
             if is_dynamo_tracing():
                 return inner(self, *args, **kwargs)
-            is_heard, has_raised = listener.is_listening and not is_capturing(), True
+            is_heard, has_raised, output = listener.is_listening and not is_capturing(), True, None
             try:
                 if is_heard:
                     _contained(listener, listener.before, self)
@@ -67,7 +74,7 @@ class Listener:
                 raise
             finally:
                 if is_heard:
-                    _contained(listener, listener.after, self, args, kwargs, has_raised=has_raised)
+                    _contained(listener, listener.after, self, EndedCall(args, kwargs, output, has_raised))
 
         return __call__
 

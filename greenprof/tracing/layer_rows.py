@@ -36,10 +36,19 @@ class _Place:
 class LayerTable:
     """`rows` has each model in the order of its tree, and `row_of` gives the number of a site's row."""
 
-    def __init__(self, sites: Sequence[Site], counted: Mapping[Site, Work] | None, *, has_backward: bool) -> None:
+    def __init__(
+        self,
+        sites: Sequence[Site],
+        timed: Mapping[Site, Site],
+        counted: Mapping[Site, Work] | None,
+        *,
+        has_backward: bool,
+    ) -> None:
+        """`timed` has copies of the sites with a GPU's times, if one was used."""
+        self.names: dict[Member, str] = {}  # of the models
         self.rows: list[LayerRow] = []
         self.row_of: dict[Site, int] = {}
-        self._has_backward, self._counted = has_backward, counted
+        self._has_backward, self._timed, self._counted = has_backward, timed, counted
         self._models: dict[Member, _Place] = {}
         self._weights: dict[Member, Weights] = {}
         self._site_counts = Counter(site.member for site in sites if site.outermost is not site)
@@ -56,6 +65,7 @@ class LayerTable:
         models = [model for model in self._models if model in in_use]
         models.sort(key=lambda model: not model.names and not self._weights_in(model))
         for model, name in zip(models, _distinct_names(models), strict=True):
+            self.names[model] = name
             ordered: list[tuple[_Place, str, int]] = []
             self._visit(self._models[model], "", 0, None, set(), ordered)
             for place, path, depth in ordered:
@@ -130,7 +140,8 @@ class LayerTable:
         sites = place.sites
         for site in sites:
             self.row_of[site] = len(self.rows)
-        site = sites[0] if len(sites) == 1 else _merged(sites)
+        timed = [self._timed.get(site, site) for site in sites]
+        site = timed[0] if len(timed) == 1 else _merged(timed)
         self_s = max(0.0, site.gross_s - site.children_s)
         has_output = site.output_bytes >= 0
         macs = site.macs() if has_output else None

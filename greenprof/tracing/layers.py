@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, cast
 from greenprof import clocks, torch_compat
 from greenprof.errors import describe
 from greenprof.nested import tensors_in
+from greenprof.results.records.memory import PhaseName
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.tracing.backward import BackwardPass
 from greenprof.tracing.call_tree import CallTree, Site
@@ -22,6 +23,7 @@ from greenprof.tracing.gpu_timeline import GpuTimeline, Mark
 from greenprof.tracing.hot_path import MOST_SPANS, counting_call
 from greenprof.tracing.interception import INTERCEPTION, Listener, ModuleCall
 from greenprof.tracing.layer_rows import LayerTable
+from greenprof.tracing.memory.model_state import ModelState
 from greenprof.tracing.model_inputs import InputWatch
 from greenprof.tracing.node_owners import LONGEST_LOG, NodeOwners
 from greenprof.tracing.onnx_sessions import SessionTracer
@@ -38,6 +40,7 @@ from greenprof.tracing.worker_starts import WorkerStarts
 
 if TYPE_CHECKING:
     from torch.nn import Module
+    from torch.optim import Optimizer
 
 
 class LayerTracer(Listener):
@@ -68,11 +71,13 @@ class LayerTracer(Listener):
         self.owners = NodeOwners(int)
         self._steps = StepFeed(gpu_timeline, self.owners)
         self.inputs, self.workers = InputWatch(), WorkerStarts(self.now)
+        self.state = ModelState(self.calls.modules)
+        self.last_backward_owner: Site | None = None  # where the latest backward pass ended, or failed
         self._sessions = SessionTracer(self)
-        self._counter = FlopCounter(self.calls, self._site_at_work, self._credit_flops) if counts_flops else None
+        self._counter = FlopCounter(self.calls, lambda: self.at_work()[1], self._credit_flops) if counts_flops else None
         self._notes: list[Note] = []
         self._failure: str | None = None
-        self._has_backward = self._are_saved_tensors_hidden = False
+        self.has_backward = self._are_saved_tensors_hidden = False
         self._slow_path_s = 0.0
 
     def attach(self) -> None:
@@ -107,11 +112,13 @@ class LayerTracer(Listener):
         """Any thread may ask."""
         return bool(self._home.phases)
 
-    def _site_at_work(self) -> Site | None:
-        thread = self.local.thread
-        if thread.site.caller is not None:
-            return thread.site
-        return thread.backward_pass.owner if thread.backward_pass else None
+    def at_work(self) -> tuple[PhaseName, Site | None]:
+        """The calling thread's phase and layer."""
+        return self.local.thread.at_work()
+
+    def home_at_work(self) -> tuple[PhaseName, Site | None]:
+        """Any thread may ask."""
+        return self._home.at_work()
 
     def _credit_flops(self, flops: int, was_counted: bool) -> None:
         self._steps.add_flops(self.local.thread, flops, was_counted)
@@ -236,6 +243,7 @@ class LayerTracer(Listener):
         finally:
             self._set_phases(thread, thread.phases & ~FORWARD, ended, mark)
             self._steps.call_ended(thread)
+        self.state.call_ended()
 
     def other_model_begins(self, model: object) -> Callable[[], float]:
         """A call of a model that is not torch's. Gives what to call at its end, which gives its time."""
@@ -295,6 +303,8 @@ class LayerTracer(Listener):
             end_wait()
             if phase == "optimizer" and not before & OPTIMIZER:  # one that wraps another makes one step
                 self._steps.optimizer_ended(thread, subject)
+            if phase == "optimizer":
+                self.state.optimizer_ended(cast("Optimizer", subject))
 
         return end
 
@@ -313,7 +323,7 @@ class LayerTracer(Listener):
         this_pass = BackwardPass(self.now, sheet, self._note_backward_thread, self.failed, note_maker)
         wanted = call.args[4] if len(call.args) > 4 else call.kwargs.get("inputs")  # autograd then skips some nodes
         this_pass.hook(nodes, runs_in_order=not wanted and not self.owners.has_labels)
-        self._has_backward = thread.trains = True
+        self.has_backward = thread.trains = True
         self._slow_path_s += self.now() - began_at
 
         # Inside a forward pass, as for a gradient penalty, this counts as a child of the calling layer.
@@ -337,6 +347,7 @@ class LayerTracer(Listener):
 
         def end() -> None:
             thread.backward_pass, thread.site, thread.sheet = pass_before, site_before, sheet_before
+            self.last_backward_owner = this_pass.owner
             this_pass.end()
             end_count()
             if site_before.caller is not None:
@@ -351,6 +362,8 @@ class LayerTracer(Listener):
                 sheet_before.switch(site_before if sheet_before.weight else site_before.outermost, mark)
             if outer is not None:
                 outer.resume()
+            if is_of_a_step:
+                self.state.backward_ended()
 
         return end
 
@@ -390,28 +403,27 @@ class LayerTracer(Listener):
             self.failed(error)
 
     def report(self, started_at: float, stopped_at: float) -> Trace:
-        """Call it once, after the GPU timeline has been read."""
+        """Of the work so far whose marks the GPU timeline has read. It changes nothing."""
         wall_s = max(stopped_at - started_at, 1e-9)
         sites = list(self.calls.sites)
-        if on_gpu := [site for site in sites if site.outermost.caller is self.calls.gpu_top]:
-            self._gpu.replace_host_times(on_gpu)
-            self._gpu.add_backward_times(sites)
-        self._phases.change(0, stopped_at)
-        has_backward_by_layer = self._has_backward and self.owners.next_number is not int
+        on_gpu = [site for site in sites if site.outermost.caller is self.calls.gpu_top]
+        timed = self._gpu.with_gpu_times(sites, on_gpu) if on_gpu else {}
+        phases = self._phases.stopped(stopped_at)
+        has_backward_by_layer = self.has_backward and self.owners.next_number is not int
         calls = sum(site.calls for site in sites)
         counted = self._counter.count() if self._counter else None
         macs = [macs for site in sites if site.output_bytes >= 0 and (macs := site.macs())]
         by_site = counted.by_site if counted else None
         return Trace(
-            outside_s=None if self._failure and not calls else max(0.0, wall_s - self._phases.in_models_s()),
-            phases=self._phases.totals(wall_s),
+            outside_s=None if self._failure and not calls else max(0.0, wall_s - phases.in_models_s()),
+            phases=phases.totals(wall_s),
             traced_share=self._gpu.share_sampled(),
             overhead_s=self._slow_path_s + self._timeline.cost_s + (calls and calls * _cost_per_call_s()),
             notes=[*self._notes, *self._gpu.notes(), *self._notes_on({site.device for site in sites})],
             formula_macs=sum(macs) if macs else None,
             counted=counted,
             calls=self.calls,
-            make_table=functools.partial(LayerTable, sites, by_site, has_backward=has_backward_by_layer),
+            make_table=functools.partial(LayerTable, sites, timed, by_site, has_backward=has_backward_by_layer),
             make_other_rows=self._sessions.rows,
             make_spans=functools.partial(spans_from, self.spans.copy(), self._home.number, started_at),
         )
@@ -427,7 +439,7 @@ class LayerTracer(Listener):
                 "The backward time of the earliest of them is in the total, but in no layer."
             )
             notes.append(warning("backward_incomplete", text))
-        if self._are_saved_tensors_hidden and self._has_backward:
+        if self._are_saved_tensors_hidden and self.has_backward:
             text = "This version of torch does not show what a layer keeps for backward. Upgrade it for `saved_bytes`."
             notes.append(info("saved_bytes_unknown", text))
         if queued := sorted(name for name in map(str, devices) if name.startswith(("mps", "xpu", "xla"))):

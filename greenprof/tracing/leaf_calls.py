@@ -16,7 +16,7 @@ from greenprof import torch_compat
 from greenprof.errors import describe
 from greenprof.nested import is_leaf, is_tensor, leaves, mapped, tensors_in
 from greenprof.results.records.notes import Note, warning
-from greenprof.tracing.interception import INTERCEPTION, Listener
+from greenprof.tracing.interception import INTERCEPTION, EndedCall, Listener
 from greenprof.tracing.restoring import state_kept
 from greenprof.tracing.tensors import learned_tensors
 
@@ -114,12 +114,13 @@ class LeafRecorder(Listener):
         if self._row_of(self._open.modules) is not None:
             self._open.latest = module
 
-    def after(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object], *, has_raised: bool) -> None:
+    def after(self, module: Module, call: EndedCall) -> None:
         layer, torch = self._row_of(self._open.modules), sys.modules["torch"]
         self._open.modules.pop()
-        if layer is None or has_raised or self._open.latest is not module:
+        if layer is None or call.has_raised or self._open.latest is not module:
             return
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+        args, kwargs = call.args, call.kwargs
         key = _likeness_of_module(module, self._base), _likeness(dict(enumerate(args)) | kwargs), _likeness(autocast)
         if key not in self.calls:
             self.calls[key] = LeafCall(module, _copied((args, copy.copy(kwargs))), autocast)

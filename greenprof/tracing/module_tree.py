@@ -52,6 +52,10 @@ class Member:
     def root(self) -> Member:
         return self if self.parent is None else self.parent.root()
 
+    def path(self) -> str:
+        """From its root."""
+        return "" if self.parent is None else f"{self.parent.path()}.{self.step}".lstrip(".")
+
     def steps_from(self, ancestor: Member) -> tuple[str, ...] | None:
         """The shortest path down from `ancestor`, or None if that does not hold this module."""
         if ancestor in self.holders:
@@ -93,6 +97,7 @@ def _type_of(module: Module) -> tuple[str, bool]:
 
 class ModuleTree:
     def __init__(self) -> None:
+        self.members: list[Member] = []  # in the order in which they were met
         self._by_id: dict[int, Member] = {}
         self._stand_ins: dict[int, tuple[weakref.ref[Module], Member]] = {}
         self._by_shared_part: dict[int, tuple[weakref.ref[object], Member]] = {}
@@ -132,7 +137,7 @@ class ModuleTree:
 
     def _add_holder_in_scope(self, module: Module) -> list[str]:
         """If the calling code has a model that holds this module, add that. Otherwise give the module's own names."""
-        in_scope = scope.modules_in_scope(sys.modules["torch"].nn.Module)
+        in_scope = scope.named_in_scope(sys.modules["torch"].nn.Module)
 
         def names_of(wanted: Module) -> list[str]:
             names = (name for name, found in in_scope if found is wanted)
@@ -162,6 +167,7 @@ class ModuleTree:
 
     def _new_member(self, module: Module) -> Member:
         member = self._by_id[id(module)] = Member(module)
+        self.members.append(member)
         if self._by_shared_part or torch_compat.is_replica(module):
             self._expect_replicas_of(module, member)
         return member

@@ -101,7 +101,7 @@ class SessionTracer:
 
     def _add(self, session: Any) -> _Sums:
         path = getattr(session, "_model_path", None)
-        named = (name for name, found in scope.modules_in_scope(type(session)) if found is session)
+        named = (name for name, found in scope.named_in_scope(type(session)) if found is session)
         name = next((name for name in named if name != "self" and not name.startswith("_")), None)
         name = name or (Path(path).name if path else SESSION)
         earlier, sums = self._latest.get((name, path), (None, None))

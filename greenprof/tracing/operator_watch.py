@@ -13,9 +13,12 @@ from greenprof.tracing.tracebacks import hide_this_frame
 
 
 class OperatorListener(Protocol):
-    failed: Callable[[Exception], None]
-    operator_ran: Callable[[torch_compat.Operator, Sequence[object], Mapping[str, object], object], None]
-
+    @property
+    def failed(self) -> Callable[[Exception], None]: ...
+    @property
+    def operator_ran(
+        self,
+    ) -> Callable[[torch_compat.Operator, Sequence[object], Mapping[str, object], object], None]: ...
     @property
     def is_listening(self) -> bool: ...
 
@@ -36,6 +39,8 @@ class OperatorWatch:
 
 @functools.cache
 def _mode_class() -> Callable[[OperatorListener], object]:
+    swap_compiler_callback = torch_compat.compiler_callback_swapper()
+
     class Mode(torch_compat.quiet_dispatch_mode_class()):  # type: ignore[misc]
         def __init__(self, listener: OperatorListener) -> None:
             super().__init__()
@@ -45,7 +50,7 @@ def _mode_class() -> Callable[[OperatorListener], object]:
             self, operator: Any, types: Sequence[type], args: Sequence[object] = (), kwargs: Any = None
         ) -> object:
             listener, kwargs = self.listener, kwargs or {}
-            compiler = torch_compat.swap_compiler_callback(None)  # or dynamo would compile the listener's code
+            compiler = swap_compiler_callback(None)  # or dynamo would compile the listener's code
             try:
                 if listener.is_listening and (parts := _in_parts(operator, args, listener)):
                     torch_compat.place_dispatch_mode(self, True)
@@ -64,7 +69,7 @@ def _mode_class() -> Callable[[OperatorListener], object]:
                 hide_this_frame(error)
                 raise
             finally:
-                torch_compat.swap_compiler_callback(compiler)
+                swap_compiler_callback(compiler)
 
     torch_compat.hide_from_dynamo(Mode.__torch_dispatch__)
     return Mode

@@ -16,7 +16,7 @@ from greenprof.errors import describe
 from greenprof.results.records.layers import LayerRow, OperatorRow
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.tracing.call_tree import Site
-from greenprof.tracing.interception import INTERCEPTION, Listener
+from greenprof.tracing.interception import INTERCEPTION, EndedCall, Listener
 from greenprof.tracing.phase_hooks import Ending, Phase
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class OperatorTracer(Listener):
         self._sites[name := f"{_MARK}{id(site)}"] = site
         self._marks.open.append(self._record(name).__enter__())
 
-    def after(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object], *, has_raised: bool) -> None:
+    def after(self, module: Module, call: EndedCall) -> None:
         if self._marks.open:
             self._marks.open.pop().__exit__(None, None, None)
 

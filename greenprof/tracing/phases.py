@@ -1,6 +1,9 @@
 """Splits a run's time into forward, backward, optimizer step, waiting for data, and the rest."""
 
+import functools
 from collections import defaultdict
+
+from greenprof.results.records.memory import PhaseName
 
 # Each phase has 16 bits of one integer, which count the threads that are in it. One addition then changes the
 # state, so the threads need no lock.
@@ -8,7 +11,12 @@ FORWARD, BACKWARD, OPTIMIZER, DATA = (1 << 16 * place for place in range(4))
 _COUNT = 0xFFFF
 
 # When several are under way, the first gets the time. A forward pass redone for a checkpoint is backward time.
-_BY_PRIORITY = {"backward": BACKWARD, "data": DATA, "forward": FORWARD, "optimizer": OPTIMIZER}
+_BY_PRIORITY: dict[PhaseName, int] = {"backward": BACKWARD, "data": DATA, "forward": FORWARD, "optimizer": OPTIMIZER}
+
+
+@functools.lru_cache(maxsize=256)
+def leading_phase(state: int) -> PhaseName:
+    return next((name for name, phase in _BY_PRIORITY.items() if state & phase * _COUNT), "other")
 
 
 class PhaseClock:
@@ -23,14 +31,21 @@ class PhaseClock:
             self._since = now
         self._state += step
 
+    def stopped(self, now: float) -> "PhaseClock":
+        """A copy whose time ends now. This one may go on."""
+        copy = PhaseClock(self._since)
+        copy._state, copy._seconds = self._state, defaultdict(float, self._seconds)
+        copy.change(0, now)
+        return copy
+
     def in_models_s(self) -> float:
         """The time with any thread inside a model, so that overlapping calls count once."""
         return sum(seconds for state, seconds in list(self._seconds.items()) if state & FORWARD * _COUNT)
 
     def totals(self, wall_s: float) -> dict[str, float]:
-        totals = dict.fromkeys(_BY_PRIORITY, 0.0)
+        totals: dict[str, float] = dict.fromkeys(_BY_PRIORITY, 0.0)
         for state, seconds in list(self._seconds.items()):
-            if leading := next((name for name, phase in _BY_PRIORITY.items() if state & phase * _COUNT), None):
+            if (leading := leading_phase(state)) != "other":
                 totals[leading] += seconds
         excess = max(1.0, sum(totals.values()) / wall_s)  # another thread may work just outside the block's edges
         totals = {name: seconds / excess for name, seconds in totals.items()}

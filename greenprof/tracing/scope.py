@@ -37,8 +37,8 @@ def call_site() -> tuple[Any, int] | None:
     return next(((frame.f_code, frame.f_lasti) for frame in _frames() if not _is_plumbing(frame)), None)
 
 
-def modules_in_scope(module_type: type) -> list[tuple[str, Any]]:
-    """Each module that the callers can name, best names first. `self` is one whose method is running."""
+def named_in_scope(wanted: type) -> list[tuple[str, Any]]:
+    """Each object of this type that the callers can name, best names first. `self` is one whose method is running."""
     frames = [frame for frame in _frames() if not _is_plumbing(frame)][::-1]
     is_users = [not _is_library(frame) for frame in frames]
     scopes = [locals_of(frame) for frame in frames]
@@ -47,10 +47,10 @@ def modules_in_scope(module_type: type) -> list[tuple[str, Any]]:
     for variables, names_count in itertools.zip_longest(scopes, is_users, fillvalue=True):
         for name, value in variables.items():  # type: ignore[union-attr]
             # `type`, since `isinstance` would wake lazy proxies.
-            if issubclass(type(value), module_type):
+            if issubclass(type(value), wanted):
                 direct.append((name if names_count or name == "self" else "_", value))
             elif names_count and isinstance(name, str) and not name.startswith("_") and name != "Out":
-                held += [(name + step, item) for step, item in _inside(value, module_type)]
+                held += [(name + step, item) for step, item in _inside(value, wanted)]
     return direct + held
 
 
@@ -59,7 +59,7 @@ def _is_library(frame: FrameType) -> bool:
     return "site-packages" in filename or "dist-packages" in filename or filename.startswith("<frozen")
 
 
-def _inside(value: Any, module_type: type) -> list[tuple[str, Any]]:
+def _inside(value: Any, wanted: type) -> list[tuple[str, Any]]:
     kind = type(value)
     if kind in (list, tuple):
         form, items = "[{}]", list(enumerate(value[:_LOOK_INSIDE]))
@@ -72,4 +72,4 @@ def _inside(value: Any, module_type: type) -> list[tuple[str, Any]]:
             return []
     else:
         return []
-    return [(form.format(key), item) for key, item in items if issubclass(type(item), module_type)]
+    return [(form.format(key), item) for key, item in items if issubclass(type(item), wanted)]

@@ -5,9 +5,11 @@ import threading
 from array import array
 from collections.abc import Callable
 
+from greenprof.results.records.memory import PhaseName
 from greenprof.tracing.backward import BackwardPass
 from greenprof.tracing.call_tree import Site
 from greenprof.tracing.gpu_sampling import Timesheet
+from greenprof.tracing.phases import leading_phase
 from greenprof.tracing.steps.finder import Call, StepFinder
 
 _numbers = itertools.count()
@@ -36,6 +38,13 @@ class ThreadState:
         self.steps = steps
         self.call: Call | None = None  # the outermost, if it may be a step
         self.end_count: Callable[[], object] | None = None  # ends the count of the outermost call's FLOPs
+
+    def at_work(self) -> tuple[PhaseName, Site | None]:
+        """Autograd's own threads know of a backward pass, but have no phases."""
+        site, backward_pass = self.site, self.backward_pass
+        if backward_pass is not None and backward_pass.is_open:
+            return "backward", site if site.caller is not None else backward_pass.owner
+        return leading_phase(self.phases), site if site.caller is not None else None
 
 
 class ThreadStates(threading.local):

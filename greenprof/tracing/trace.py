@@ -12,6 +12,7 @@ from greenprof.results.records.notes import Note
 from greenprof.tracing.call_tree import CallTree, Site
 from greenprof.tracing.flop_counter import FlopCount
 from greenprof.tracing.layer_rows import LayerTable
+from greenprof.tracing.module_tree import Member
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -45,6 +46,12 @@ class Trace:
         number = self._table.row_of.get(site)
         return None if number is None else self.rows[number]
 
+    def name_of(self, owner: Site | Member | None) -> tuple[str | None, str | None]:
+        """Its model and its layer, as the layer table has them."""
+        if isinstance(owner, Site) and (row := self.row_at(owner)):
+            return row.model, row.layer
+        return name_without_table(owner, self._table.names)
+
     def row_of(self, modules: list[Module]) -> int | None:
         """The row of the last of `modules`, when each of them was called by the one before."""
         site = self.calls.known_site(modules)
@@ -64,3 +71,13 @@ class Trace:
         for site, row in self._table.row_of.items():
             rows.setdefault(site.member, set()).add(row)
         return rows
+
+
+def name_without_table(
+    owner: Site | Member | None, models: dict[Member, str] | None = None
+) -> tuple[str | None, str | None]:
+    if owner is None:
+        return None, None
+    member = owner.member if isinstance(owner, Site) else owner
+    root = member.root()
+    return (models or {}).get(root) or next(iter(root.names), root.type), member.path()

@@ -17,6 +17,11 @@ def saving(finding: Finding) -> str:
 def next_step_and_notes(result: Any, split: Split | None, otherwise: str) -> tuple[str, list[Note]]:
     """The next step is the action that could save most time. Its note then does not repeat it."""
     found = findings.of(result)
+    if getattr(result.records, "out_of_memory", None) and found:
+        remedies = [
+            f"{row.evidence} This would save about {quantity(row.saving_bytes, 'B')}. {row.action}" for row in found
+        ]
+        return found[0].action, [Note(text, lead=row.finding) for text, row in zip(remedies, found, strict=True)]
     top = found[0] if found and found[0].saving_s else None
     notes = [
         Note(" ".join(filter(None, [row.evidence, saving(row), "" if row is top else row.action])), lead=row.finding)

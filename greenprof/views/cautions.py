@@ -21,6 +21,9 @@ _LABELS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["flops_incomplete", "flops_estimated", "mfu_unknown"], ("MFU", "FLOPs")),
     "training_in_no_step": ("Model call", "Tokens"),
     "tokens_slowed": ("Tokens",),
+    **dict.fromkeys(["memory_incomplete", "plan_depends_on_values"], ("Peak of tensors",)),
+    "largest_batch_unknown": ("Largest batch",),
+    "limit_unknown": ("Limit",),
     "nothing_feasible": ("Best",),
 }
 

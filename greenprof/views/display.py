@@ -30,7 +30,7 @@ def show(result: Any) -> None:
     display(
         {"text/html": html.style() + html.summary(page), "text/plain": text.render(page), **_data(result)}, raw=True
     )
-    if in_notebook():
+    if in_notebook() and page.tabs:
         _show_tabs(page)
 
 

@@ -140,6 +140,8 @@ def table(grid: Grid) -> str:
 
 def _cell(grid: Grid, row: Row, column: str) -> str:
     content, value = text(grid.cell(row, column)), row.get(column)
+    if column == grid.code:
+        return f"<code>{content}</code>"
     if column == "name":
         return content.replace(".", ".<wbr>")
     if column in METRICS and METRICS[column].unit == "share" and isinstance(value, int | float):

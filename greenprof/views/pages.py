@@ -7,6 +7,8 @@ from greenprof.results.units import UNKNOWN
 from greenprof.views.analysis_page import analysis_page
 from greenprof.views.benchmark_page import benchmark_page
 from greenprof.views.comparison_page import comparison_page
+from greenprof.views.memory_in_use_page import memory_in_use_page
+from greenprof.views.memory_plan_page import memory_plan_page
 from greenprof.views.page import Grid, Page, known_columns
 from greenprof.views.run_page import run_page
 from greenprof.views.suite_page import suite_page
@@ -19,6 +21,8 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
     "analysis": analysis_page,
     "sweep": sweep_page,
     "suite": suite_page,
+    "memory_plan": memory_plan_page,
+    "memory_in_use": memory_in_use_page,
 }
 
 

@@ -21,6 +21,7 @@ from greenprof.views import (
     layer_blocks,
     machine_blocks,
     roofline_blocks,
+    run_memory,
     step_blocks,
     time_split,
     timeline_blocks,
@@ -50,10 +51,16 @@ def run_page(run: Run) -> Page:
             layer_blocks.top_blocks(records, own_layers, run.wall_s) if blocks else layer_blocks.top_layers(layers)
         )
     lead += function_blocks.outside_models(run, spots, "Outside the model, by function" if layers else "Top functions")
+    if memory := run_memory.headline(run):
+        sentences = [memory.sentence, "" if run.records.out_of_memory else dominant]
+        split, lead = memory.split, memory.lead
+        next_step = next_step if run.records.out_of_memory else "To learn what would fit, try `gp.plan_memory`."
     tabs = [Tab("Timeline", lambda: timeline_blocks.blocks(plain_rows(run, "timeline")))]
     if len(run.records.steps) > 1:
         tabs.append(Tab("Steps", lambda: step_blocks.blocks(run)))
     tabs.append(Tab("Layers", lambda: layer_blocks.blocks(run.records.layers, layers, run.wall_s, run.outside_s)))
+    if run_memory.has_tab(run):
+        tabs.insert(0 if memory else len(tabs), Tab("Memory", lambda: run_memory.blocks(run)))
     if layers and (flops_per_s := run.peak_flops_per_s) and (bytes_per_s := run.peak_bytes_per_s):
         tabs.append(Tab("Roofline", partial(roofline_blocks.blocks, layers, flops_per_s, bytes_per_s)))
     if run.records.stack_samples is not None:
@@ -110,7 +117,8 @@ def _usual_next_step(run: Run, layers: list[Row], lines: list[Row], spots: list[
 def _notes(run: Run, layers: list[Row]) -> list[coded.Note]:
     notes = [*notes_of(run), *energy_blocks.warnings(run)]
     if run.status != "ok":
-        ending = "Interrupted" if run.status == "interrupted" else f"Stopped by {run.error}"
+        endings = {"interrupted": "Interrupted", "running": "Saved before the block ended"}
+        ending = "Out of memory" if run.records.out_of_memory else endings.get(run.status, f"Stopped by {run.error}")
         notes.insert(0, coded.warning("unfinished", f"{ending}. These figures cover the run up to that point."))
     is_from_0_1 = all(row["time_source"] is None for row in layers)  # that version scaled a few calls up
     if is_from_0_1 and run.traced_share is not None and run.traced_share < 1:
@@ -133,6 +141,9 @@ def _figures(run: Run) -> list[Figure]:
         figure("cpu_s", cores),
         machine_blocks.memory_figure(run),
     ]
+    is_about_memory = run.records.peak or run.records.out_of_memory
+    place = 0 if is_about_memory else len(figures)
+    figures[place:place] = run_memory.figures(run)
     if run.children_peak_rss_bytes:
         size = quantity(run.children_peak_rss_bytes, "B")
         figures.append(Figure("Child processes", size, "sampled", f"{quantity(run.children_cpu_s, 's')} of CPU"))

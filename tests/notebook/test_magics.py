@@ -11,8 +11,10 @@ import pytest
 import vl_convert
 from IPython.core.error import UsageError
 
+import greenprof as gp
 from greenprof.notebook import flags
 from greenprof.results.embedding import MIME
+from tests.fakes.cgroups import limit_memory
 from tests.support.kernels import WIDGET, Kernel, notebook_of
 
 
@@ -147,6 +149,7 @@ def test_a_long_cell_shows_its_progress_and_then_clears_it(kernel):
     reply = kernel.run("%%greenprofile\nprint('\\r1/2', end='', flush=True)\ntime.sleep(3.2)\nprint('\\r2/2')")
     updates = [content["data"] for content in reply.contents("update_display_data")]
     assert re.match(r"Profiling: [\d.]+ s · memory [\d.]+ MiB", updates[0]["text/plain"])
+    assert "Now at line 3 (time.sleep(3.2))" in updates[0]["text/plain"]
     assert updates[-1] == {}
     outputs = [message["msg_type"] for message in reply.messages if message["msg_type"] in ("stream", "display_data")]
     assert outputs[:3] == ["display_data", "stream", "stream"]  # nothing comes between the two drafts of the line
@@ -213,3 +216,24 @@ def test_items_and_roofline_are_flags_of_both_forms():
     ]:
         with pytest.raises(UsageError, match=problem):
             flags.parse(line)
+
+
+@pytest.mark.slow
+def test_near_the_containers_limit_the_last_output_explains_a_death(kernel, tmp_path):
+    root, own = limit_memory(tmp_path, 1 << 30, used=990 << 20)
+    kernel.run(f"""import torch
+from pathlib import Path
+from unittest import mock
+limited = mock.patch.multiple("greenprof.system.memory_limit", CGROUP_ROOT=Path("{root}"), OWN_CGROUPS=Path("{own}"))
+limited.start()
+class Filling(torch.nn.Module):
+    def forward(self):
+        kept = torch.ones(1 << 25)
+        time.sleep(1.5)
+net = torch.nn.ModuleDict({{"filling": Filling()}})""")
+    reply = kernel.run(f"%%greenprofile --memory --autosave '{tmp_path}/a run.json'\nnet.filling()")
+    kernel.run("limited.stop()")
+    last = [content["data"] for content in reply.contents("update_display_data")][-2]["text/plain"]
+    assert "990 MiB of the container's 1.00 GiB" in last and "Memory is at 97%" in last
+    assert "forward pass of filling" in last and "line 2 (net.filling())" in last
+    assert gp.load(tmp_path / "a run.json").peak_tensor_bytes == 1 << 27

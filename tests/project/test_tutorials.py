@@ -21,7 +21,7 @@ def test_a_tutorial_runs_and_shows_results(path, tmp_path):
     results = [result for cell in notebook.cells for result in results_in(cell)]
     assert results
     assert all(getattr(result, "complete", True) for result in results)
-    assert all("failed" not in set(result.table.status) for result in results if hasattr(result, "table"))
+    assert all("failed" not in set(result.table.get("status", ())) for result in results if hasattr(result, "table"))
 
 
 @linux_only

@@ -41,3 +41,14 @@ def prompt(rows=1, length=6):
 def charge(clock, layer, cost):
     """Each call of the layer takes `cost`, which may be a function of its first input."""
     layer.register_forward_pre_hook(lambda _, args: clock.sleep(cost(args[0]) if callable(cost) else cost))
+
+
+def llama(**settings):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": LAYERS, "vocab_size": 500} | settings
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**{"num_attention_heads": 4} | sizes))
+
+
+def labelled(rows=4, length=64):
+    tokens = prompt(rows, length) % (VOCABULARY - 1) + 1
+    return {"input_ids": tokens, "labels": tokens}

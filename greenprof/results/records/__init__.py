@@ -36,3 +36,10 @@ def loadable(cls: Class) -> Class:
 def record(cls: Class) -> Class:
     """A frozen dataclass. In a row, a field called `metrics` is a mapping whose keys become columns."""
     return dataclasses.dataclass(frozen=True, kw_only=True)(loadable(cls))  # type: ignore[return-value]
+
+
+def plain(value: Any) -> Any:
+    """A record that holds other records, as dicts and lists."""
+    if dataclasses.is_dataclass(value):
+        return {name: plain(item) for name, item in vars(value).items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value

@@ -12,7 +12,7 @@ from greenprof.costs.graph import Graph
 from greenprof.errors import ArgumentError, GreenprofError, describe
 from greenprof.nested import is_tensor, mapped, tensors_in
 from greenprof.static.torch.recorder import Recorder
-from greenprof.tracing.interception import INTERCEPTION, Listener
+from greenprof.tracing.interception import INTERCEPTION, EndedCall, Listener
 from greenprof.tracing.restoring import random_state_kept, state_kept
 
 
@@ -105,6 +105,6 @@ class _Place(Listener):
         if id(module) in self._paths and threading.get_ident() == self._thread:
             self._stack.append(id(module))
 
-    def after(self, module: torch.nn.Module, args: tuple[object, ...], kwargs: object, *, has_raised: bool) -> None:
+    def after(self, module: torch.nn.Module, call: EndedCall) -> None:
         if self._stack[-1:] == [id(module)] and threading.get_ident() == self._thread:
             self._stack.pop()

@@ -10,6 +10,7 @@ from greenprof.clocks import Clock
 from greenprof.tracing.functions import switch_interval
 
 _SHORTEST_S, _LONGEST_S = 0.003, 0.1
+_SHORTEST_IN_MODELS_S = 0.012  # their stacks are deep, so a sample costs more, and their layers are timed anyway
 _CALM_S = 0.03  # the interval while the stack stays the same
 _WANTED_SAMPLES = 400  # the interval grows with the run, since a longer one needs no more of them
 _RECENT_SAMPLES = 16
@@ -50,6 +51,7 @@ class StackSampler:
         self._nodes = 0
         self._latest: tuple[Node, bool] | None = None
         self._changes = 0  # a bit for each recent sample, set if the stack had changed
+        self._in_models = 0  # likewise, set if it was in a model or another phase
         self._contention = self._phase = self._planned_s = 0.0
         self._other_threads: dict[int, tuple[int, int]] = {}
         self._lock = threading.Lock()
@@ -63,7 +65,9 @@ class StackSampler:
     def interval_s(self, elapsed_s: float) -> float:
         """Short while the stack keeps changing. It varies, or it could fall into step with a loop."""
         self._phase = (self._phase + 0.618) % 1
-        busy_s = min(max(elapsed_s / _WANTED_SAMPLES, _SHORTEST_S), _LONGEST_S)
+        is_in_models = self._in_models.bit_count() > 0.75 * min(self.count, _RECENT_SAMPLES)
+        shortest_s = _SHORTEST_IN_MODELS_S if is_in_models else _SHORTEST_S
+        busy_s = min(max(elapsed_s / _WANTED_SAMPLES, shortest_s), _LONGEST_S)
         is_calm = self._changes.bit_count() < 2  # one change is a new stretch of work, and no reason to hurry
         usual_s = max(busy_s, min(_CALM_S, _SHORTEST_S + elapsed_s / 5)) if is_calm else busy_s
         self._planned_s = usual_s * (0.5 + self._phase)
@@ -100,6 +104,7 @@ class StackSampler:
         self.squares_at_changes += blind_s**2 if has_changed else 0.0
         self.late_s += blind_s if has_changed and elapsed_s > self._planned_s + _LATE_S else 0.0
         self._changes = (self._changes << 1 | (has_changed and self._latest is not None)) % (1 << _RECENT_SAMPLES)
+        self._in_models = (self._in_models << 1 | (not latest[1])) % (1 << _RECENT_SAMPLES)
         self._latest, self._sampled_at = latest, now
 
     @staticmethod

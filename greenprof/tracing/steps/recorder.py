@@ -47,10 +47,12 @@ class StepRecorder:
         self._timeline.then(lambda: action(finder, mark.at))
         self._timeline.read()
 
-    def rows(self, *, has_phases: bool, has_flops: bool) -> list[StepRow]:
-        """Call it once, after the GPU timeline has been read."""
+    def close(self) -> None:
+        """Call it after the GPU timeline has been read. Until then, the latest steps have no rows."""
         while self._finders:
             self._close(self._finders.popitem()[1])
+
+    def rows(self, *, has_phases: bool, has_flops: bool) -> list[StepRow]:
         return self._table.rows(self._started_at, has_phases=has_phases, has_flops=has_flops)
 
     def _close(self, finder: StepFinder | None) -> None:

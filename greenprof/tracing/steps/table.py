@@ -1,5 +1,6 @@
 """Keeps the steps. A long run's are merged into rows that keep their count, their sums and their extremes."""
 
+import copy
 import dataclasses
 import itertools
 import threading
@@ -134,7 +135,7 @@ class StepTable:
         with self._lock:
             is_long = sum(series.count() for series in self._series.values()) > MOST_SINGLE_STEPS
             rows = []
-            for kind, series in self._series.items():
+            for kind, series in copy.deepcopy(self._series).items():  # the run may go on
                 series.make_rows(is_thinned=is_long)
                 rows += [_as_record(row, kind, started_at, has_phases, has_flops) for row in series.rows]
         return sorted(rows, key=lambda row: row.start_s)

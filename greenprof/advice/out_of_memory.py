@@ -1,0 +1,92 @@
+"""What to do about running out of memory, from what was alive then."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from greenprof.results.records.advice import Finding
+from greenprof.results.records.memory import INPUTS, TEMPORARIES, OutOfMemory, bytes_by_kind
+from greenprof.results.units import quantity
+
+_LEAST_SHARE = 0.01  # of the tensors that were alive
+_KEPT_WITH_CHECKPOINTS = 0.2  # of the activations: each block's input, and all of one block
+_SEE_HOLDERS = "`%greenprof memory` or `gp.memory_in_use()` lists who holds them, with the line that frees each."
+
+
+def remedies(failure: OutOfMemory) -> list[Finding]:
+    """The largest saving comes first. Each saving is an estimate."""
+    least = _LEAST_SHARE * sum(row.bytes for row in failure.alive)
+    found = [remedy for remedy in _remedies(failure) if (remedy.saving_bytes or 0) > least]
+    return sorted(found, key=lambda remedy: -(remedy.saving_bytes or 0))
+
+
+def _remedies(failure: OutOfMemory) -> Iterator[Finding]:
+    sizes, details = bytes_by_kind(failure.alive, failure.device), Counter[str | None]()
+    for row in failure.alive:
+        details[row.detail] += row.bytes if row.kind == "other" else 0
+    asked, phase = failure.asked_bytes or 0, failure.place.phase
+    is_in_model = phase in ("forward", "backward")
+    activations = sizes["activations"] + asked * is_in_model
+
+    if failure.capacity_bytes and asked > failure.capacity_bytes:
+        evidence = f"It alone is more than the device's {_size(failure.capacity_bytes)}."
+        action = "Check the shapes on that line for a broadcast that you did not mean, or compute it in chunks."
+        yield _remedy("Make this allocation smaller", evidence, asked, action)
+    elif phase in ("other", "data"):
+        action = "Work in chunks, or use a narrower dtype."
+        yield _remedy("Make this allocation smaller", "It was made outside any model.", asked, action)
+
+    if is_in_model:
+        yield _smaller_batch(failure, activations + sizes["cache"] + details[INPUTS])
+    yield from _for_training(failure, sizes, activations) if failure.is_training else ()
+    yield from () if failure.is_training else _for_inference(failure, sizes, activations)
+
+    of_optimizer = sizes["optimizer"] + details[TEMPORARIES] + asked * (phase == "optimizer")
+    action = "Use `torch.optim.Adafactor`, or SGD without momentum, which keep next to no state."
+    yield _remedy("Use a lighter optimizer", f"The optimizer needed {_size(of_optimizer)}.", of_optimizer, action)
+    yield _remedy("Free other tensors", f"{_size(details[None])} were in no model.", details[None], _SEE_HOLDERS)
+    if failure.device == "cpu" and not failure.alive and failure.used_bytes:
+        evidence = f"The process held {_size(failure.used_bytes)}, and none of it was in tensors."
+        yield _remedy("Free arrays and DataFrames", evidence, failure.used_bytes, _SEE_HOLDERS)
+
+
+def _smaller_batch(failure: OutOfMemory, size: int) -> Finding:
+    if failure.batch_size == 1:
+        action = "Use shorter sequences or smaller images, since the batch has only one row."
+        return _remedy("Halve the input", f"{_size(size)} grow with the input.", size / 2, action)
+    action = f"Use batches of {failure.batch_size // 2:,}" if failure.batch_size else "Halve the batch"
+    action += ", and accumulate gradients over two of them." if failure.is_training else "."
+    return _remedy("Use a smaller batch", f"{_size(size)} grow with the batch.", size / 2, action)
+
+
+def _for_training(failure: OutOfMemory, sizes: Counter[str], activations: int) -> Iterator[Finding]:
+    if not failure.uses_checkpoints:
+        saving = sizes["activations"] * (1 - _KEPT_WITH_CHECKPOINTS)
+        action = "Turn on the model's gradient checkpointing, or wrap its blocks in `torch.utils.checkpoint`."
+        yield _remedy("Use gradient checkpointing", f"Activations took {_size(sizes['activations'])}.", saving, action)
+    if failure.has_fp32_activations:
+        device = failure.device.partition(":")[0]
+        evidence = "Activations were fp32. Autocast halves most of them, and adds a bf16 copy of the weights."
+        action = f'Run the forward pass under `torch.autocast("{device}", torch.bfloat16)`.'
+        yield _remedy("Use mixed precision", evidence, (activations - sizes["weights"]) / 2, action)
+    if (state := sizes["gradients"] + sizes["optimizer"]) > sizes["weights"] / 2:
+        action = "Freeze most layers with `requires_grad_(False)`, or train a LoRA adapter."
+        yield _remedy("Train fewer weights", f"Gradients and optimizer state took {_size(state)}.", 0.9 * state, action)
+
+
+def _for_inference(failure: OutOfMemory, sizes: Counter[str], activations: int) -> Iterator[Finding]:
+    if failure.records_graph:
+        evidence = f"Activations took {_size(sizes['activations'])}, and no backward pass was seen to use them."
+        action = "For inference, use `with torch.inference_mode():`, and store outputs only after `.detach()`."
+        yield _remedy("Turn autograd off", evidence, sizes["activations"], action)
+    if failure.has_fp32_weights:
+        saving = (sizes["weights"] + activations + sizes["cache"]) / 2
+        evidence = f"The weights were fp32, and took {_size(sizes['weights'])}."
+        yield _remedy("Use bf16 weights", evidence, saving, "Call `model.to(torch.bfloat16)`.")
+
+
+def _remedy(name: str, evidence: str, saving: float, action: str) -> Finding:
+    return Finding(finding=name, evidence=evidence, saving_bytes=int(saving), action=action)
+
+
+def _size(size: int) -> str:
+    return quantity(size, "B")

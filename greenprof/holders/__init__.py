@@ -1,0 +1,1 @@
+"""Which variables keep tensors, arrays and DataFrames alive."""

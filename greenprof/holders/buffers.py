@@ -1,0 +1,60 @@
+"""The memory that one object owns, and the objects that it holds out of the garbage collector's sight.
+
+Everything is read through the base classes' own descriptors, so that no property of a subclass runs.
+"""
+
+import mmap
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from greenprof import torch_compat
+from greenprof.tracing.memory import graphs
+from greenprof.tracing.memory.storages import allocated_bytes, device_of, storages_of
+
+
+class Buffer(NamedTuple):
+    device: str
+    address: int
+    size: int
+
+
+Contents = tuple[list[Buffer], Iterable[object]]
+
+
+def of_tensor(tensor: Any) -> Contents:
+    buffers = [buffer for storage in storages_of(tensor) for buffer in of_storage(storage)[0]]
+    node = sys.modules["torch"].Tensor.grad_fn.__get__(tensor)
+    return buffers, [torch_compat.gradient_of(tensor), node]
+
+
+def of_storage(storage: Any) -> Contents:
+    if (device := device_of(storage)) is None:
+        return [], ()
+    try:
+        return [Buffer(device, storage.data_ptr(), allocated_bytes(storage.nbytes(), device))], ()
+    except RuntimeError:  # it only stands in for data that is elsewhere
+        return [], ()
+
+
+def of_node(node: Any) -> Contents:
+    return [], [*graphs.kept_by(node), *graphs.nodes_before(node)]
+
+
+def of_array(array: Any) -> Contents:
+    """A view keeps the whole of its base alive. A mapped file is the operating system's to drop."""
+    ndarray = sys.modules["numpy"].ndarray
+    base, plain = ndarray.base.__get__(array), ndarray.view(array, ndarray)
+    if issubclass(type(base), ndarray | mmap.mmap):
+        return [], [base]
+    buffer = Buffer("cpu", plain.__array_interface__["data"][0], plain.nbytes)
+    return [buffer], plain.flat if plain.dtype == object else [base]
+
+
+def of_arrow(data: Any) -> Contents:
+    """pandas keeps its text in these."""
+    if hasattr(data, "columns"):
+        return [], data.columns
+    if hasattr(data, "chunks"):
+        return [], data.chunks
+    return [Buffer("cpu", buffer.address, buffer.size) for buffer in data.buffers() if buffer is not None], ()

@@ -1,0 +1,198 @@
+"""Makes a `Run` from what a profile's instruments have gathered."""
+
+import dataclasses
+import functools
+import time
+
+from greenprof.advice.forecast import energy_per_token_j
+from greenprof.errors import describe
+from greenprof.profiling.hardware_use import HardwareUse, hardware_use
+from greenprof.profiling.instruments import Instruments
+from greenprof.profiling.tensor_use import TensorUse, out_of_memory, tensor_use
+from greenprof.profiling.window import Window
+from greenprof.results import step_summary
+from greenprof.results.metered import metered_fields, sampled_metrics
+from greenprof.results.places import in_words
+from greenprof.results.records.deferred import Deferred
+from greenprof.results.records.layers import LayerRow, with_attributed_energy
+from greenprof.results.records.memory import Place
+from greenprof.results.records.notes import Note, warning
+from greenprof.results.records.steps import Generation, StepRow, Symptoms
+from greenprof.results.records.usage import Usage
+from greenprof.results.result import add_notes
+from greenprof.results.run import Run, RunRecords, RunStatus
+from greenprof.results.units import quantity
+from greenprof.system import memory_limit
+from greenprof.system.ceilings import with_bounds
+from greenprof.tracing.functions.tables import tables_of
+from greenprof.tracing.trace import Trace
+
+
+def finished(unfinished: Run, parts: Instruments, window: Window, error: BaseException | None) -> Run:
+    began_at = parts.clock.now()
+    with window.failures.contained("Reading the GPU's times"):  # the block may have left CUDA in an error state
+        parts.gpu.read(wait=True)
+    parts.steps.close()
+    if parts.tracer:
+        with window.failures.contained("Counting the weights"):
+            parts.tracer.state.block_ended()
+    run = _measured(unfinished, parts, window, window.stopped_at, _status_of(error), error)
+    run.overhead_s += parts.clock.now() - began_at
+    return run
+
+
+def so_far(unfinished: Run, parts: Instruments, window: Window, place: Place) -> Run:
+    """The sampling thread makes this while the work goes on. It leaves out what only the work's thread may read."""
+    run, room = _measured(unfinished, parts, window, parts.clock.now(), "running", None), memory_limit.read()
+    text = (
+        f"When it was saved, the block was {in_words(place) or 'running'}. Memory in use was "
+        f"{quantity(room.used_bytes, 'B')} of {quantity(room.limit_bytes, 'B')}."
+    )
+    add_notes(run, [warning("last_place", text)])
+    return run
+
+
+def _status_of(error: BaseException | None) -> RunStatus:
+    if error is None or isinstance(error, GeneratorExit):
+        return "ok"
+    if isinstance(error, SystemExit):
+        return "ok" if error.code in (None, 0) else "error"
+    return "error" if isinstance(error, Exception) else "interrupted"
+
+
+def _measured(
+    unfinished: Run, parts: Instruments, window: Window, until: float, status: RunStatus, error: BaseException | None
+) -> Run:
+    options, has_ended = parts.options, status != "running"
+    trace = parts.tracer.report(window.started_at, until) if parts.tracer else None
+    usage, operators, lines = window.usage(until), parts.operators if has_ended else None, window.lines
+    phases = trace.phases if trace else {}
+    energy_j = usage.energy.energy_j
+    items = None if options.items is None else float(options.items)
+    handled = items if status == "ok" else None  # a block that stopped early did not handle them all
+    steps = parts.steps.rows(has_phases=trace is not None, has_flops=options.roofline)
+    use = hardware_use(trace, steps, may_measure=status == "ok") if trace else HardwareUse()
+    generation = symptoms = failure = None
+    tensors = TensorUse()
+    with window.failures.contained("Reading the tensors' memory"):
+        tensors = tensor_use(parts, trace)
+        failure = out_of_memory(parts, trace, error)
+    if has_ended:
+        with window.failures.contained("Reading the counts of tokens and padding"):  # they may be on a GPU
+            generation, symptoms = parts.generation.totals(), _symptoms(parts)
+    usage = dataclasses.replace(usage, notes=list(dict.fromkeys([*usage.notes, *window.failures.notes])))
+    function_tables = functools.cache(functools.partial(tables_of, parts.stacks))
+    records = RunRecords(
+        layers=Deferred(functools.partial(_layer_rows, trace, use, usage)) if trace else (),
+        steps=steps,
+        functions=Deferred(lambda: function_tables()[0]),
+        call_paths=Deferred(lambda: function_tables()[1]),
+        stack_samples=parts.stacks.count,
+        generation=generation,
+        symptoms=symptoms,
+        flops_exactness=use.exactness,
+        memory=tensors.rows,
+        peak=tensors.peak,
+        out_of_memory=failure,
+        spans=Deferred(trace.spans) if trace and has_ended else (),
+        ops=operators.rows(trace.row_at if trace else lambda _: None) if operators else (),
+        lines=lines.rows() if lines else (),
+        energy=usage.energy.domains,
+        grid=usage.energy.grid,
+        gpus=usage.gpus,
+        timeline=usage.timeline,
+        sampled_metrics=sampled_metrics(usage),
+        note_details=[
+            *usage.notes,
+            *(trace.notes if trace else ()),
+            *(operators.notes if operators else ()),
+            *(lines.notes() if lines else ()),
+            *parts.generation.notes,
+            *use.notes,
+            *tensors.notes,
+            *_notes_on(steps, parts),
+        ],
+    )
+    run = Run(
+        name=unfinished.name,
+        created=unfinished.created,
+        status=status,
+        error=describe(error) if error is not None and status != "ok" else None,
+        started_at=time.time() - (parts.clock.now() - window.started_at),
+        wall_s=usage.wall_s,
+        cpu_s=usage.cpu_s,
+        children_cpu_s=usage.children_cpu_s,
+        children_peak_rss_bytes=usage.children_peak_rss_bytes,
+        peak_tensor_bytes=tensors.peak_bytes,
+        outside_s=trace.outside_s if trace else None,
+        forward_s=phases.get("forward"),
+        backward_s=phases.get("backward"),
+        optimizer_s=phases.get("optimizer"),
+        data_s=phases.get("data"),
+        other_s=phases.get("other"),
+        traced_share=trace.traced_share if trace else None,
+        items=items,
+        items_per_s=handled / usage.wall_s if handled else None,
+        energy_j=energy_j,
+        energy_per_item_j=energy_j / handled if handled and energy_j is not None else None,
+        step_s=step_summary.mean_s(step_summary.steady_steps(steps)),
+        flops=use.flops,
+        mfu=use.mfu,
+        peak_flops_per_s=use.ceilings.flops_per_s if use.ceilings else None,
+        peak_bytes_per_s=use.ceilings.bytes_per_s if use.ceilings else None,
+        overhead_s=window.started_at - parts.entered_at + window.sampler.cpu_s + (trace.overhead_s if trace else 0.0),
+        records=records,
+        **metered_fields(usage),
+    )
+    return _with_token_figures(run, generation, parts) if generation else run
+
+
+def _notes_on(steps: list[StepRow], parts: Instruments) -> list[Note]:
+    notes, kinds = [], {row.kind for row in steps}
+    if parts.steps.has_training_in_no_step and kinds and kinds.isdisjoint(("train", "marked")):
+        text = (
+            "The steps leave out the training, because no optimizer's step followed its backward passes. "
+            "To count it, call `gp.step()` after each update of the weights."
+        )
+        notes.append(warning("training_in_no_step", text))
+    if any(row.reason == "counted" for row in steps if row.kind in ("prefill", "decode")):
+        text = "Counting FLOPs slowed the generation. For its true speed, profile it without the roofline."
+        notes.append(warning("tokens_slowed", text))
+    elif parts.follower and "decode" in kinds:
+        text = "Following the tensors slowed the generation. For its true speed, profile it without that option."
+        notes.append(warning("tokens_slowed", text))
+    return notes
+
+
+def _with_token_figures(run: Run, generation: Generation, parts: Instruments) -> Run:
+    has_tokens = generation.tokens and generation.wall_s
+    return dataclasses.replace(
+        run,
+        first_token_s=parts.generation.first_token_s(),
+        inter_token_s=generation.decode_s / generation.decode_steps if generation.decode_steps else None,
+        prefill_s=generation.prefill_s,
+        decode_s=generation.decode_s,
+        tokens=generation.tokens,
+        tokens_per_s=generation.tokens / generation.wall_s if has_tokens else None,
+        energy_per_token_j=energy_per_token_j(run)[0],
+        kv_cache_bytes=parts.generation.cache_bytes,
+    )
+
+
+def _symptoms(parts: Instruments) -> Symptoms | None:
+    if (tracer := parts.tracer) is None:
+        return None
+    return Symptoms(
+        positions=tracer.inputs.positions,
+        padded_positions=tracer.inputs.padded_positions(),
+        cached_calls=tracer.inputs.cached_calls,
+        evaluations_with_graph=parts.steps.evaluations_with_graph,
+        evaluation_with_graph_s=parts.steps.evaluation_with_graph_s,
+        worker_starts=tracer.workers.count,
+        worker_start_s=tracer.workers.seconds,
+    )
+
+
+def _layer_rows(trace: Trace, use: HardwareUse, usage: Usage) -> list[LayerRow]:
+    rows = with_bounds(trace.rows, use.ceilings) if use.ceilings else trace.rows
+    return with_attributed_energy(rows, usage.energy.energy_j, usage.wall_s)

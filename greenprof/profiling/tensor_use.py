@@ -1,0 +1,58 @@
+"""What a profile's tensors took: with `memory=True` all of them, and otherwise those that the models hold."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from greenprof.errors import is_out_of_memory
+from greenprof.profiling.instruments import Instruments
+from greenprof.profiling.out_of_memory import describe_failure
+from greenprof.results.records.deferred import Deferred
+from greenprof.results.records.memory import MemoryRow, OutOfMemory, Peak
+from greenprof.results.records.notes import Note, info, warning
+from greenprof.tracing.memory import rows
+from greenprof.tracing.memory.follower import MemoryFollower
+from greenprof.tracing.trace import Trace, name_without_table
+
+
+@dataclass(frozen=True)
+class TensorUse:
+    rows: Sequence[MemoryRow] = ()
+    peak: Peak | None = None
+    peak_bytes: int | None = None
+    notes: list[Note] = field(default_factory=list)
+
+
+def tensor_use(parts: Instruments, trace: Trace | None) -> TensorUse:
+    if parts.tracer is None or trace is None:
+        return TensorUse()
+    if parts.follower is None:
+        return TensorUse(Deferred(functools.partial(rows.of_model_state, parts.tracer.state.largest, trace.name_of)))
+    steps, notes = parts.follower.peak_steps(), _notes(parts.follower, trace)
+    if (found := rows.peak_of(steps, trace.name_of)) is None:
+        text = (
+            "No tensor was made or used. To see which variables hold arrays and DataFrames, use `gp.memory_in_use()`."
+        )
+        return TensorUse(notes=notes or [info("no_tensors", text)])
+    return TensorUse(rows.at_peak(steps, trace.name_of), *found, notes)
+
+
+def out_of_memory(parts: Instruments, trace: Trace | None, error: BaseException | None) -> OutOfMemory | None:
+    cause = next((one for one in (error, error and error.__cause__) if one and is_out_of_memory(one)), None)
+    if cause is None:
+        return None
+    name_of = trace.name_of if trace else name_without_table
+    return describe_failure(cause, parts.tracer, parts.follower, parts.line_finder, name_of)
+
+
+def _notes(follower: MemoryFollower, trace: Trace) -> list[Note]:
+    members = trace.calls.modules.members
+    unseen = []
+    if follower.has_met_compiled_code or any(member.type.endswith("(compiled)") for member in members):
+        unseen.append("the buffers inside compiled code (profile the model uncompiled to see them)")
+    if any(isinstance(key, tuple) for member in members for key in member.weights):
+        unseen.append("weights that are packed for quantised kernels")
+    if follower.failure:
+        unseen.append(f"some tensors, because following them failed ({follower.failure})")
+    text = f"The peak of tensors is a lower bound. It leaves out {' and '.join(unseen)}."
+    return [warning("memory_incomplete", text)] if unseen else []

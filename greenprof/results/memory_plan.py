@@ -1,0 +1,54 @@
+"""The predicted memory of a step."""
+
+from collections.abc import Sequence
+
+from greenprof.results.frames import Frame
+from greenprof.results.records import Shape, plain, record
+from greenprof.results.records.memory import MemoryRow, Peak
+from greenprof.results.result import Records, Result, SummaryRow, result_class, with_sources
+
+
+@record
+class OptionRow:
+    option: str
+    peak_tensor_bytes: int | None = None
+    saving_bytes: int | None = None
+    fits: bool | None = None
+    how: str  # or why its peak is unknown
+
+
+@record
+class PlanRecords(Records):
+    memory: Sequence[MemoryRow] = ()
+    options: Sequence[OptionRow] = ()
+    peak: Peak
+
+
+@result_class
+class MemoryPlan(Result):
+    """What a step would take, without running it. Made by `plan_memory()`."""
+
+    kind = "memory_plan"
+
+    device: str
+    optimizer: str | None = None
+    input_shapes: dict[str, Shape]
+    batch_size: int | None = None
+    peak_tensor_bytes: int
+    limit_bytes: int | None = None
+    fits: bool | None = None
+    max_batch_size: int | None = None
+    records: PlanRecords
+
+    memory = Frame(MemoryRow)
+    options = Frame(OptionRow)
+
+    def _caveat(self, tag: str) -> str | None:
+        code = {"max_batch_size": "largest_batch_unknown", "limit_bytes": "limit_unknown"}.get(tag)
+        return next((note.text for note in self.records.note_details if note.code == code), None)
+
+    def _summary_rows(self) -> list[SummaryRow]:
+        return with_sources(super()._summary_rows(), {"peak_tensor_bytes": "estimated", "limit_bytes": "counted"})
+
+    def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
+        return {"peak": plain(self.records.peak)}

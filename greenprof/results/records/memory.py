@@ -1,0 +1,86 @@
+"""What tensors take at the peak, where that was, and what was alive when memory ran out."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Literal, get_args
+
+from greenprof.results.records import record
+
+MemoryKind = Literal["weights", "gradients", "optimizer", "activations", "cache", "other"]
+KINDS: tuple[MemoryKind, ...] = get_args(MemoryKind)
+PhaseName = Literal["forward", "backward", "optimizer", "data", "other"]
+
+# What is known about some of the tensors of the kind "other".
+INPUTS, WEIGHT_COPIES, TEMPORARIES = "inputs", "copies of weights", "optimizer's temporaries"
+
+
+@record
+class MemoryRow:
+    device: str
+    kind: MemoryKind
+    model: str | None = None
+    layer: str | None = None
+    detail: str | None = None
+    bytes: int
+
+
+@record
+class SourceLine:
+    file: str | None  # None in the profiled block itself
+    number: int
+    text: str
+
+
+@record
+class Place:
+    """A point in the user's program."""
+
+    phase: PhaseName
+    model: str | None = None
+    layer: str | None = None
+    lines: Sequence[SourceLine] = ()  # the block's own, and then the innermost of the user's code if that is another
+
+
+@record
+class MemoryPoint:
+    position: float  # from 0 to 1, in the order of the step's allocations
+    phase: PhaseName
+    bytes: list[int]  # in the order of `KINDS`
+
+
+@record
+class Peak:
+    """Of the device that matters most: the fullest GPU, or else the CPU."""
+
+    device: str
+    place: Place | None
+    step: Sequence[MemoryPoint]
+
+
+@record
+class OutOfMemory:
+    device: str
+    asked_bytes: int | None
+    capacity_bytes: int | None
+    used_bytes: int | None  # tensors and everything else
+    place: Place
+    alive: Sequence[MemoryRow]
+    batch_size: int | None
+    is_training: bool
+    records_graph: bool
+    has_fp32_weights: bool
+    has_fp32_activations: bool
+    uses_checkpoints: bool
+
+
+def bytes_by_kind(rows: Iterable[MemoryRow], device: str) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for row in rows:
+        if row.device == device:
+            sizes[row.kind] += row.bytes
+    return sizes
+
+
+def main_device(sizes: dict[str, int]) -> str | None:
+    """The fullest GPU, or else the CPU."""
+    return max(sizes, key=lambda device: (device != "cpu", sizes[device]), default=None)

@@ -1,0 +1,1 @@
+"""Which tensors are alive, how large they are, and whose they are."""

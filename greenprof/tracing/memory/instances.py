@@ -1,0 +1,38 @@
+"""Finds the process's tensors and optimizers through the garbage collector, so that nothing has to be registered."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import sys
+from typing import TYPE_CHECKING, NamedTuple
+
+from greenprof import torch_compat
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.optim import Optimizer
+
+
+class Instances(NamedTuple):
+    tensors: list[Tensor]
+    optimizers: list[Optimizer]
+
+
+def all_instances() -> Instances:
+    torch = sys.modules["torch"]
+    wanted = _with_subclasses(torch.Tensor) | _with_subclasses(torch.optim.Optimizer)
+    # All in one call into C. Python could otherwise switch to a thread whose half-built tuples we were holding.
+    objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
+    found = list(itertools.compress(objects, map(wanted.__contains__, map(type, again))))
+    tensors = [one for one in found if issubclass(type(one), torch.Tensor)]
+    with torch_compat.without_subclass_code():
+        gradients = [gradient for tensor in tensors if (gradient := torch_compat.gradient_of(tensor)) is not None]
+    return Instances(tensors + gradients, [one for one in found if not issubclass(type(one), torch.Tensor)])
+
+
+def _with_subclasses(base: type) -> set[type]:
+    kinds = [base]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return set(kinds)

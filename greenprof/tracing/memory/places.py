@@ -1,0 +1,73 @@
+"""Where in the user's program something happened: its phase, its layer and its lines."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import NamedTuple
+
+from greenprof.results.records.memory import PhaseName, Place, SourceLine
+from greenprof.tracing.call_tree import Site
+from greenprof.tracing.functions.origins import is_users
+from greenprof.tracing.module_tree import Member
+from greenprof.tracing.source import Source
+
+Namer = Callable[[Site | Member | None], tuple[str | None, str | None]]  # gives the model and the layer
+
+_LONGEST_TEXT = 120
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    is_in_block: bool
+
+
+class Spot(NamedTuple):
+    """A place whose layer has no name yet."""
+
+    phase: PhaseName
+    owner: Site | Member | None
+    lines: list[Line]
+
+    def as_place(self, name_of: Namer) -> Place:
+        model, layer = name_of(self.owner)
+        return Place(phase=self.phase, model=model, layer=layer, lines=list(map(_with_text, self.lines)))
+
+
+class LineFinder:
+    """It keeps only the extent of the profiled block, since a `Source` may hold a frame."""
+
+    def __init__(self, block: Source | None) -> None:
+        self._file = block.filename if block else None
+        self._numbers = range(block.first, block.first + len(block.lines)) if block else range(0)
+
+    def lines_in_thread(self, thread: int) -> list[Line]:
+        frames = sys._current_frames()
+        frame = frames.get(thread)
+        frames.clear()  # it holds this very frame, and the cycle would keep every thread's variables alive
+        return self.lines_in(traceback.walk_stack(frame)) if frame else []
+
+    def lines_in(self, frames: Iterable[tuple[FrameType, int]]) -> list[Line]:
+        """From frames that are given innermost first: the block's line, and then the user's innermost."""
+        innermost = outermost = None
+        for frame, number in frames:
+            file = frame.f_code.co_filename
+            if file == self._file and number in self._numbers:
+                outermost = Line(file, number, True)
+                innermost = innermost or outermost
+            elif innermost is None and is_users(file):
+                innermost = Line(file, number or 0, False)
+        return list(dict.fromkeys(filter(None, (outermost, innermost))))
+
+
+def _with_text(line: Line) -> SourceLine:
+    name = os.path.basename(line.file)
+    is_a_cell = "ipykernel" in line.file or name.startswith("<ipython-input")
+    file = None if line.is_in_block else "an earlier cell" if is_a_cell else name
+    text = linecache.getline(line.file, line.number).strip()[:_LONGEST_TEXT]
+    return SourceLine(file=file, number=line.number, text=text)
