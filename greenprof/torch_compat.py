@@ -274,7 +274,7 @@ def empty_fake(mode: Any, shape: Sequence[int], strides: Sequence[int], dtype: t
     """On the CPU. This is many times quicker than an operator under the mode."""
     torch = sys.modules["torch"]
     meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    return torch._subclasses.FakeTensor(mode, meta, torch.device("cpu"))  # type: ignore[no-any-return]
+    return torch._subclasses.FakeTensor(mode, meta, torch.device("cpu"))
 
 
 def needs_values(error: BaseException) -> bool:
@@ -402,7 +402,7 @@ def place_dispatch_mode(mode: object, is_on: bool) -> bool:
 
 
 def compiler_callback_swapper() -> Callable[[object], object]:
-    return COMPILER_CALLBACK.owner().set_eval_frame  # type: ignore[no-any-return]
+    return COMPILER_CALLBACK.owner().set_eval_frame
 
 
 def is_in_compiled_code() -> bool:

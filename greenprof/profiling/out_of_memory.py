@@ -139,8 +139,9 @@ class _Scene:
 
     def is_training(self) -> bool:
         has_trained = self.phase in ("backward", "optimizer") or bool(self._tracer and self._tracer.has_backward)
-        if not self._forwards:
-            return has_trained
+        if not self._forwards:  # as in a loss
+            sites = self._tracer.calls.sites if self._tracer else []
+            return has_trained or (bool(self.kept) and any(site.training for site in sites))
         return self.phase == "backward" or (bool(self.kept) and bool(self._forwards[0]["self"].training))
 
     def uses_checkpoints(self) -> bool:

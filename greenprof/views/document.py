@@ -13,7 +13,7 @@ from greenprof.views.page import Code, Grid, Note, Page
 
 
 def render(page: Page) -> str:
-    return whole(page.title, html.summary(page) + viewer.holder(viewer.pack(page.tabs)))
+    return whole(page.title, html.summary(page) + (viewer.holder(viewer.pack(page.tabs)) if page.tabs else ""))
 
 
 def whole(title: str, body: str, style: str = "", *, with_chart_library: bool = False) -> str:

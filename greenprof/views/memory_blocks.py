@@ -103,7 +103,11 @@ def _layers(title: str, rows: Sequence[MemoryRow], device: str, *, is_grouped: b
     kinds: list[str] = [kind for kind in KINDS if any(row[kind] for row in table)]
     kinds = kinds if len(kinds) > 1 else []
     footer = "A * stands for all copies of a repeated layer." if any("*" in row["name"] for row in table) else ""
-    footer += f" These are the largest. `.memory` has all {len(ranked):,}." if ranked[count:] and not is_grouped else ""
+    footer += (
+        f" These are the largest. The memory table has all {len(ranked):,}."
+        if ranked[count:] and not is_grouped
+        else ""
+    )
     labels = {"name": "Layer", "bytes": "Total", **{kind: LOOKS[kind][0] for kind in kinds}}
     columns, formats = ["name", "bytes", "share", *kinds], dict.fromkeys(kinds, size)
     return [Grid(title, columns, table, labels, footer.strip(), formats=formats)] if table else []

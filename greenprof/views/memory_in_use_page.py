@@ -52,4 +52,5 @@ def _figure(row: DeviceRow, in_use: MemoryInUse) -> Figure:
     used = "the process's RSS is" if row.device == "cpu" else "torch has allocated"
     detail = f"{used} {size(row.used_bytes)}" if row.used_bytes else ""
     value = ("" if in_use.complete else "≥ ") + size(row.held_bytes)
-    return Figure(f"Held on {row.device}", value, "counted" if in_use.complete else "partial", detail)
+    label = "Held in RAM" if row.device == "cpu" else f"Held on {row.device}"
+    return Figure(label, value, "counted" if in_use.complete else "partial", detail)

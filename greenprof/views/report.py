@@ -40,7 +40,8 @@ def result_html(item: Item, *, is_folded: bool = False) -> str:
     file = re.sub(r"[^\w.-]+", "-", item.result.name).strip("-.")[:60] or "result"
     link = f'href="data:," download="{escape(file)}.json" data-packed="{packing.pack(item.result)}"'
     download = f'<a class="gp-data" {link}>Download data</a>'
-    body = html.summary(page) + viewer.holder(viewer.pack(page.tabs, viewer.as_specification)) + download
+    tabs = viewer.holder(viewer.pack(page.tabs, viewer.as_specification)) if page.tabs else ""
+    body = html.summary(page) + tabs + download
     if is_folded:
         body = f"<details><summary>{html.text(one_line(item.page))}</summary>{body}</details>"
     return f'<section class="gp-result" id="{item.anchor}">{body}</section>'

@@ -62,7 +62,10 @@ def figures(run: Run) -> list[Figure]:
     if peak := run.records.peak:
         is_whole = any((row.metric, row.source) == ("peak_tensor_bytes", "measured") for row in summary_of(run))
         value = ("" if is_whole else "≥ ") + size(run.peak_tensor_bytes)
-        return [*found, Figure("Peak of tensors", value, "measured" if is_whole else "partial", f"on {peak.device}")]
+        return [
+            *found,
+            Figure("Peak of tensors", value, "measured" if is_whole else "partial", _on(peak.device).strip()),
+        ]
     sizes = [(kind, sum(row.bytes for row in run.records.memory if row.kind == kind)) for kind in KINDS]
     sizes = [(kind, value) for kind, value in sizes if value]
     if sizes and not failure:

@@ -52,7 +52,7 @@ def run_page(run: Run) -> Page:
         )
     lead += function_blocks.outside_models(run, spots, "Outside the model, by function" if layers else "Top functions")
     if memory := run_memory.headline(run):
-        sentences = [memory.sentence, "" if run.records.out_of_memory else dominant]
+        sentences = [memory.sentence]
         split, lead = memory.split, memory.lead
         next_step = next_step if run.records.out_of_memory else "To learn what would fit, try `gp.plan_memory`."
     tabs = [Tab("Timeline", lambda: timeline_blocks.blocks(plain_rows(run, "timeline")))]

@@ -18,7 +18,7 @@ def printable(value: str) -> str:
 
 def render(page: Page) -> str:
     figures = [[figure.label, figure.value, figure.badge, figure.detail] for figure in page.figures]
-    parts = [printable(f"{page.title}  ({page.subtitle})"), _paragraph(page.answer)]
+    parts = [printable(page.title + (f"  ({page.subtitle})" if page.subtitle else "")), _paragraph(page.answer)]
     parts.append(_aligned(figures, [False, True, False, False]))
     parts += (_paragraph(note.whole) for note in page.figure_warnings())
     parts += map(table, page.tables())

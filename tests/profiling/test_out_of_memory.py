@@ -1,5 +1,7 @@
 """What a run says when its block runs out of memory."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -35,6 +37,7 @@ class Refusing(nn.Module):
 
 
 def failed(work, **options):
+    gc.collect()  # an earlier failure's tensors would be listed too
     with pytest.raises((RuntimeError, MemoryError)), gp.profile(**options) as run:
         work()
     return run

@@ -61,7 +61,7 @@ def test_the_largest_batch_fits_and_one_a_tenth_larger_does_not(make, shape, lim
         return allocator_peak(lambda: train(make(), torch.ones(rows, *shape)))
 
     rows = gp.plan_memory(make(), (1, *shape), optimizer=ADAMW, limit=limit).max_batch_size
-    assert real(rows) <= limit < real(max(rows + 1, int(1.1 * rows)) if make is mlp else 2 * rows)
+    assert real(rows) <= limit < real(max(rows + 1, int(1.1 * rows)))
 
 
 @given(st.integers(0, 10**6), st.integers(0, 1000), st.integers(0, 30), st.integers(1, 10**8), st.integers(1, 64))
@@ -87,7 +87,9 @@ def test_inference_by_formula_and_a_model_too_large_for_any_machine():
 def test_generation_at_its_last_token(make):
     inputs = {"input_ids": prompt(16, 4), "max_new_tokens": 60}
     truth = allocator_peak(lambda: make().generate(**inputs))
-    plan = gp.plan_memory(functools.partial(make().generate, max_new_tokens=60), {"input_ids": prompt(16, 4)})
+    plan = gp.plan_memory(
+        functools.partial(make().generate, max_new_tokens=60), {"input_ids": prompt(16, 4)}, limit="2 MB"
+    )
     assert plan.peak_tensor_bytes == pytest.approx(truth, rel=0.05) and by_kind(plan)["cache"]
 
 

@@ -38,7 +38,7 @@ def _key_of(value: Any) -> Hashable:
         return (value.shape, value.stride(), value.dtype) if value.layout is torch.strided else object()
     if isinstance(value, list | tuple):
         return tuple(map(_key_of, value))
-    return type(value), value  # 1, 1.0 and True are equal, but give different types
+    return type(value).__name__, value  # 1, 1.0 and True are equal, but give different types
 
 
 def _is_new(result: torch.Tensor, operands: list[torch.Tensor]) -> bool:

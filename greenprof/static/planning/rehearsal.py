@@ -1,6 +1,7 @@
 """Runs a setup on stand-ins, under the same tracer and follower as a real profile."""
 
 import contextlib
+import dataclasses
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -71,6 +72,8 @@ class _Rehearsal:
         if (found := rows.peak_of(steps, trace.name_of)) is None:
             raise ArgumentError("The model and its inputs have no tensors.")
         peak, size = found
+        if peak.place:  # its line may be the one that asked for the plan
+            peak = dataclasses.replace(peak, place=dataclasses.replace(peak.place, lines=()))
         return Outcome(size, rows.at_peak(steps, trace.name_of), peak, self._needs or [size], self._stand_ins.read_at)
 
     def infer(self, inputs: Arguments) -> None:
@@ -160,7 +163,9 @@ def _workspace_bytes(operator: Any, args: Sequence[Any], result: Any) -> int:
     if operator is torch.ops.aten.convolution.default:
         return int(max(args[0].nbytes + args[1].nbytes, result.nbytes))
     if operator is torch.ops.aten.convolution_backward.default:
-        return int(max(args[0].nbytes + args[1].nbytes, args[2].nbytes))
+        gradient, source, weight = args[:3]
+        copied = 0 if gradient.is_contiguous() or gradient.stride(1) == 1 else gradient.nbytes
+        return int(copied + max(gradient.nbytes + source.nbytes, weight.nbytes))
     return 0
 
 
