@@ -17,6 +17,11 @@ def check_positive(name: str, value: object) -> None:
         raise ArgumentError(f"{name} must be a number above zero, not {value!r:.80}.")
 
 
+def check_not_negative(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise ArgumentError(f"{name} must be a number that is zero or greater, not {value!r:.80}.")
+
+
 def check_name(name: object) -> None:
     if name is not None and not isinstance(name, str):
         raise ArgumentError(f"A name must be text, not {name!r:.80}.")

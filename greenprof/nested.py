@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, TypeVar, cast
 
 from greenprof import torch_compat
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 Leaf = TypeVar("Leaf")
 Tree = TypeVar("Tree")
+Path = tuple[Any, ...]
 # A container's items, and a function that makes a container of the same kind from other items.
 Parts = tuple[Sequence[object], Callable[[list[object]], object]]
 
@@ -47,6 +49,10 @@ def is_leaf(value: object) -> TypeGuard[object]:
     return _parts(value) is None
 
 
+def is_array_or_leaf(value: object) -> TypeGuard[object]:
+    return is_array(value) or is_leaf(value)
+
+
 def leaves(value: object, is_wanted: Callable[[object], TypeGuard[Leaf]], depth: int = 0) -> Iterator[Leaf]:
     """The wanted values inside tuples, lists, mappings and dataclasses, in order."""
     if is_wanted(value):
@@ -54,6 +60,25 @@ def leaves(value: object, is_wanted: Callable[[object], TypeGuard[Leaf]], depth:
     elif depth < _DEEPEST and (parts := _parts(value)):
         for item in parts[0]:
             yield from leaves(item, is_wanted, depth + 1)
+
+
+def leaves_with_paths(
+    value: object, is_wanted: Callable[[object], TypeGuard[Leaf]], path: Path = ()
+) -> Iterator[tuple[Path, Leaf]]:
+    """As `leaves`, each with the keys, field names or positions that lead to it."""
+    if is_wanted(value):
+        yield path, value
+    elif len(path) < _DEEPEST and (parts := _parts(value)):
+        for step, item in zip(_steps_into(value) or itertools.count(), parts[0], strict=False):
+            yield from leaves_with_paths(item, is_wanted, (*path, step))
+
+
+def _steps_into(value: Any) -> Iterable[Hashable] | None:
+    if isinstance(value, Mapping):
+        return list(value)
+    if dataclasses.is_dataclass(value):
+        return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    return getattr(value, "_fields", None)
 
 
 def mapped(

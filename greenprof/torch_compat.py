@@ -323,16 +323,26 @@ _saved_slots: dict[type, list[str]] = {}
 
 def saved_by(node: Node) -> Iterator[object]:
     """What a node keeps for its backward pass, apart from tensors that a hook has packed away."""
+    for slot in _saved_slots_of(node):
+        if not hasattr(slot, "unpack_hook"):
+            raise SavedTensorsHidden
+        if slot.unpack_hook is None:
+            with contextlib.suppress(RuntimeError):  # already freed
+                yield slot.data
+
+
+def unpack_hooks_of(node: Node) -> list[object]:
+    """A checkpoint's hooks hold the inputs from which it would compute again."""
+    return [getattr(slot, "unpack_hook", None) for slot in _saved_slots_of(node)]
+
+
+def _saved_slots_of(node: Node) -> Iterator[Any]:
     if type(node) not in _saved_slots:
         _saved_slots[type(node)] = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
     for name in _saved_slots[type(node)]:
         with contextlib.suppress(RuntimeError):  # already freed
             slots = getattr(node, name)
-            for slot in slots if isinstance(slots, tuple) else (slots,):
-                if not hasattr(slot, "unpack_hook"):
-                    raise SavedTensorsHidden
-                if slot.unpack_hook is None:
-                    yield slot.data
+            yield from slots if isinstance(slots, tuple) else (slots,)
 
 
 # The dispatcher

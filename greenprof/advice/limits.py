@@ -20,6 +20,10 @@ class Limit:
     value: float
     is_relative: bool  # then `value` is a factor on the baseline's figure
 
+    @property
+    def is_upper(self) -> bool:
+        return self.relation in ("<", "<=", "≤")
+
     def holds(self, figure: float | None, baseline: float | None = None) -> bool:
         """What was not measured never passes."""
         if figure is None or (self.is_relative and baseline is None):

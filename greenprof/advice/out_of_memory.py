@@ -9,6 +9,7 @@ from greenprof.results.units import quantity
 
 _LEAST_SHARE = 0.01  # of the tensors that were alive
 _KEPT_WITH_CHECKPOINTS = 0.2  # of the activations: each block's input, and all of one block
+_IN_CHUNKS = "Work in chunks, or use a narrower dtype."
 _SEE_HOLDERS = "`%greenprof memory` or `gp.memory_in_use()` lists who holds them, with the line that frees each."
 
 
@@ -16,7 +17,11 @@ def remedies(failure: OutOfMemory) -> list[Finding]:
     """The largest saving comes first. Each saving is an estimate."""
     least = _LEAST_SHARE * sum(row.bytes for row in failure.alive)
     found = [remedy for remedy in _remedies(failure) if (remedy.saving_bytes or 0) > least]
-    return sorted(found, key=lambda remedy: -(remedy.saving_bytes or 0))
+    found.sort(key=lambda remedy: -(remedy.saving_bytes or 0))
+    if failure.asked_bytes is None and failure.place.phase in ("other", "data"):
+        evidence = "It was made outside any model, and the error does not give its size."
+        found.insert(0, Finding(finding="Make this allocation smaller", evidence=evidence, action=_IN_CHUNKS))
+    return found
 
 
 def _remedies(failure: OutOfMemory) -> Iterator[Finding]:
@@ -32,13 +37,13 @@ def _remedies(failure: OutOfMemory) -> Iterator[Finding]:
         action = "Check the shapes on that line for a broadcast that you did not mean, or compute it in chunks."
         yield _remedy("Make this allocation smaller", evidence, asked, action)
     elif phase in ("other", "data"):
-        action = "Work in chunks, or use a narrower dtype."
-        yield _remedy("Make this allocation smaller", "It was made outside any model.", asked, action)
+        yield _remedy("Make this allocation smaller", "It was made outside any model.", asked, _IN_CHUNKS)
 
     if is_in_model:
         yield _smaller_batch(failure, activations + sizes["cache"] + details[INPUTS])
     yield from _for_training(failure, sizes, activations) if failure.is_training else ()
-    yield from () if failure.is_training else _for_inference(failure, sizes, activations)
+    has_called_a_model = any(row.model for row in failure.alive)
+    yield from _for_inference(failure, sizes, activations) if has_called_a_model and not failure.is_training else ()
 
     of_optimizer = sizes["optimizer"] + details[TEMPORARIES] + asked * (phase == "optimizer")
     action = "Use `torch.optim.Adafactor`, or SGD without momentum, which keep next to no state."

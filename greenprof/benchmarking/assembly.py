@@ -23,6 +23,7 @@ from greenprof.runtimes.protocol import LayerTable
 from greenprof.system.ceilings import with_bounds
 
 _LAYER_PASS_S, _MOST_LAYER_CALLS = 0.3, 20
+_MOST_COPIES = 3  # of inputs that the work changes
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
     records = BenchmarkRecords(
         samples=latencies.samples,
         layers=with_attributed_energy(rows, energy_j, table.call_s),
-        energy=[_with_energy_per_call(row, calls) for row in usage.energy.domains],
+        energy=[_with_energy_per_call(row, measured.repeated.calls_worth) for row in usage.energy.domains],
         grid=usage.energy.grid,
         symptoms=table.symptoms,
         gpus=usage.gpus,
@@ -96,7 +97,7 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
         dispatch_s=ceilings.dispatch_s if ceilings else None,
         records=records,
         **latencies.distribution,
-        **metered_fields(usage, calls),
+        **metered_fields(usage, calls, measured.repeated.work_share),
     )
     if unused := unused_gpus(result):
         counted = " Its idle energy is in the total." if energy_j else ""
@@ -107,11 +108,13 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
 def _layer_table(timer: Timer, name: str, options: BenchmarkOptions) -> LayerTable:
     workload = timer.workload
     calls = max(1, min(_MOST_LAYER_CALLS, int(_LAYER_PASS_S / timer.usual_s)))
+    calls = min(calls, _MOST_COPIES) if workload.changes_inputs else calls
     try:
+        call = workload.prepared_calls(calls)
         with workload.calling():
-            table = workload.runtime.layers(workload.call_on_clean_inputs, calls, name)
+            table = workload.runtime.layers(call, calls, name)
             if options.roofline and table.trace and all(row.flops is None for row in table.rows):
-                table = module_layers.with_operator_counts(table, workload.call_on_clean_inputs, workload.runtime.notes)
+                table = module_layers.with_operator_counts(table, call, workload.runtime.notes)
     except Exception as error:  # the timings are worth keeping without the layers
         workload.runtime.notes.append(warning("layers_missing", f"The layer table is missing ({describe(error)})."))
         return LayerTable()
@@ -122,5 +125,5 @@ def _layer_table(timer: Timer, name: str, options: BenchmarkOptions) -> LayerTab
     return dataclasses.replace(table, rows=rows)
 
 
-def _with_energy_per_call(row: EnergyRow, calls: int) -> EnergyRow:
+def _with_energy_per_call(row: EnergyRow, calls: float) -> EnergyRow:
     return dataclasses.replace(row, energy_per_call_j=None if row.energy_j is None else row.energy_j / calls)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from greenprof.benchmarking import latency
@@ -30,15 +31,15 @@ class ConcurrentTimer(Timer):
         )
 
     def take(self) -> Timing:
-        if self.workload.changes_inputs:
-            self.workload.renew_inputs()
-        ready = threading.Barrier(self._callers)
+        ready, began_cpu_s = threading.Barrier(self._callers), time.process_time()
         with self.workload.calling():
             futures = [self._pool.submit(self._call_repeatedly, ready) for _ in range(self._callers)]
             calls = [call for future in futures for call in future.result()]
         began = min(call.began_at for call in calls)
         ended = max(call.began_at + call.latency_s for call in calls)
         self._calls_of_sample[began] = calls
+        self.work_s += ended - began
+        self.work_cpu_s += time.process_time() - began_cpu_s
         return Timing(began, (ended - began) / len(calls), len(calls))
 
     def _call_repeatedly(self, ready: threading.Barrier) -> list[Timing]:
@@ -48,7 +49,10 @@ class ConcurrentTimer(Timer):
             began = self.clock.now()
             end = began + _ROUND_S
             while len(calls) < 2 or began < end:
-                self.workload.call()
+                call = self.workload.call
+                if self.workload.changes_inputs:
+                    call, began = self.workload.fresh_call(), self.clock.now()
+                call()
                 self._wait()
                 now = self.clock.now()
                 calls.append(Timing(began, max(now - began, 1e-9), 1))

@@ -5,7 +5,7 @@ import gc
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from greenprof import clocks
 from greenprof.benchmarking.options import BenchmarkOptions
@@ -23,11 +23,17 @@ _LONGEST_REST_S = 0.4
 class RepeatedUsage:
     usage: Usage
     calls: int
+    work_share: float = 1.0  # of the window's time. The rest was greenprof's, such as copying inputs.
+
+    @property
+    def calls_worth(self) -> float:
+        """How many calls would have filled the window. Its energy is divided by this."""
+        return self.calls / self.work_share
 
     @property
     def energy_per_call_j(self) -> float | None:
         energy_j = self.usage.energy.energy_j
-        return None if energy_j is None else energy_j / self.calls
+        return None if energy_j is None else energy_j / self.calls_worth
 
 
 def sensor_periods(options: BenchmarkOptions) -> UpdatePeriods:
@@ -57,9 +63,24 @@ def usage_during(
     if sys.platform == "linux":  # the allocator keeps what earlier calls freed, which would hide what a call needs
         getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
     energy = EnergyOptions(options.estimate, idle_w, periods.observed) if options.energy else None
+    work_s, work_cpu_s = timer.work_s, timer.work_cpu_s
     with open_window(timer.clock, energy) as window:
         calls = make_calls()
-    return RepeatedUsage(window.usage(), calls)
+    usage = window.usage()
+    share = min(1.0, (timer.work_s - work_s) / usage.wall_s) if timer.work_s > work_s and usage.wall_s else 1.0
+    return RepeatedUsage(_with_cpu_time(usage, timer.work_cpu_s - work_cpu_s + usage.children_cpu_s), calls, share)
+
+
+def _with_cpu_time(usage: Usage, cpu_s: float) -> Usage:
+    """Only that of the calls themselves. The estimate of energy follows from it."""
+    if cpu_s >= usage.cpu_s:
+        return usage
+    estimate, share = usage.energy.estimate, cpu_s / usage.cpu_s
+    if estimate:
+        estimate = replace(
+            estimate, energy_j=share * estimate.energy_j, low_j=share * estimate.low_j, high_j=share * estimate.high_j
+        )
+    return replace(usage, cpu_s=cpu_s, energy=replace(usage.energy, estimate=estimate))
 
 
 def usage_alone(timer: Timer, options: BenchmarkOptions, periods: UpdatePeriods) -> RepeatedUsage:

@@ -1,15 +1,14 @@
 """What differs between results: their layers, and the conditions that they were measured in."""
 
-import itertools
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 
 from greenprof.results.analysis import Analysis
-from greenprof.results.benchmark import Benchmark
 from greenprof.results.comparison import Comparable, LayerChange
+from greenprof.results.likeness import unlike_inputs
 from greenprof.results.metered import sensors_of
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import Note, warning
-from greenprof.results.units import shown
 
 SENSORS_DIFFER = "sensors_differ"
 
@@ -26,7 +25,7 @@ def warnings(results: Mapping[str, Comparable]) -> list[Note]:
             notes.append(
                 warning("machines_differ", f"{first} and {name} were measured on different machines ({facts}).")
             )
-        if evidence := _unlike_inputs(baseline, result):
+        if evidence := unlike_inputs(baseline, result):
             notes.append(warning("inputs_differ", f"{first} and {name} had different inputs ({evidence})."))
         items = [getattr(one, "items", None) for one in (baseline, result)]
         if all(items) and items[0] != items[1]:
@@ -75,47 +74,26 @@ def layer_changes(name: str, baseline: Comparable, result: Comparable) -> list[L
     return sorted(changes, key=lambda row: -abs(row.change))
 
 
-def _unlike_inputs(baseline: Comparable, result: Comparable) -> str | None:
-    """What shows that their inputs differed, if anything does."""
-    before, after = _inputs_of(baseline), _inputs_of(result)
-    if before and after:
-        return f"{before} against {after}" if before != after else None
-    # A run does not record its inputs, but the output of its first layer follows them.
-    old, new = _first_layer_of(baseline), _first_layer_of(result)
-    if not (old and new and old.output_shape and new.output_shape):
-        return None
-    is_same_layer = (old.layer, old.type, old.params) == (new.layer, new.type, new.params)
-    axes = None if is_same_layer else 1  # unlike layers have only the batch in common
-    if old.output_shape[:axes] == new.output_shape[:axes]:
-        return None
-    shapes = (shown("output_shape", row.output_shape) for row in (old, new))
-    return f"their first layers gave {' against '.join(shapes)}"
-
-
-def _inputs_of(result: Comparable) -> str | None:
-    if isinstance(result, Analysis):
-        return str(list(result.input_shapes.values()))
-    return result.inputs if isinstance(result, Benchmark) else None
-
-
-def _first_layer_of(result: Comparable) -> LayerRow | None:
-    """The first module that has no children. The rows of an ONNX model are kernels, which have no parameter totals."""
-    rows = [] if isinstance(result, Analysis) else list(result.records.layers)
-    leaves = (row for row, after in itertools.zip_longest(rows, rows[1:]) if not after or after.depth <= row.depth)
-    return next((row for row in leaves if row.output_shape and row.total_params is not None), None)
-
-
 def _by_path(result: Comparable) -> dict[str, tuple[str, float]]:
     """Each path's type, and its FLOPs in an analysis or else its own time, forward and backward."""
     if isinstance(result, Analysis):
         entries = [(node.layer, node.op, float(node.flops or 0)) for node in result.records.layers]
     else:
         # Variables' names differ between variants, so several models are told apart by their order.
-        models = list(dict.fromkeys(row.model for row in result.records.layers))
+        layers = _without_adapter(result.records.layers)
+        models = list(dict.fromkeys(row.model for row in layers))
         prefixes = {model: f"model {number}: " if number > 1 else "" for number, model in enumerate(models, 1)}
-        entries = [(prefixes[row.model] + row.layer, row.type, row.time_s) for row in result.records.layers]
+        entries = [(prefixes[row.model] + row.layer, row.type, row.time_s) for row in layers]
     found: dict[str, tuple[str, float]] = {}
     for path, kind, value in entries:
         first_kind, so_far = found.get(path, (kind, 0.0))
         found[path] = (first_kind, so_far + value)
     return found
+
+
+def _without_adapter(rows: Sequence[LayerRow]) -> list[LayerRow]:
+    """A recipe such as bf16 wraps its copy of the model, which would change every path."""
+    if not rows or rows[0].type != "Adapted":
+        return list(rows)
+    inner = [dataclasses.replace(row, layer=row.layer.removeprefix("model").lstrip(".")) for row in rows[1:]]
+    return _without_adapter(inner)

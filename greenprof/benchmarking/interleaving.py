@@ -5,13 +5,14 @@ import math
 import numbers
 import random
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from greenprof.benchmarking import cost_per_call, output_error
 from greenprof.benchmarking.assembly import Measurements, benchmark_from
 from greenprof.benchmarking.cost_per_call import RepeatedUsage
 from greenprof.benchmarking.options import BenchmarkOptions
+from greenprof.benchmarking.output_error import OutputError
 from greenprof.benchmarking.progress_bar import Report
 from greenprof.benchmarking.rounds import take_rounds, timer_for
 from greenprof.benchmarking.timer import Timer
@@ -21,6 +22,7 @@ from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError, describe
 from greenprof.results.comparison import Status
 from greenprof.runtimes.protocol import Runtime
+from greenprof.static.example_inputs import Arguments
 
 Accuracy = Callable[[Any], float]  # it is given the user's own model
 
@@ -35,6 +37,7 @@ class Interleaving:
         self.candidates: dict[str, Candidate] = {}
         self.timers: dict[str, Timer] = {}
         self._own_options: dict[str, BenchmarkOptions] = {}
+        self._other_errors: dict[str, list[OutputError]] = {}
         self._options, self._accuracy, self._undo = options, accuracy, undo
 
     def add(self, name: str, load: Callable[[], Runtime], options: BenchmarkOptions | None = None) -> None:
@@ -49,6 +52,18 @@ class Interleaving:
 
     def skip(self, name: str, reason: str) -> None:
         self.candidates[name] = Candidate(name, status="skipped", reason=reason)
+
+    def check_on(self, others: Sequence[Arguments]) -> None:
+        """Compare each candidate's outputs with the first one's on these inputs too."""
+        baseline, *rest = self.timers
+        for inputs in others:
+            reference = self.timers[baseline].workload.outputs_for(inputs)
+            for name in rest:
+                try:
+                    error = output_error.between(reference, self.timers[name].workload.outputs_for(inputs))
+                except Exception as failure:
+                    error = OutputError(problem=f"It fails on one of the other inputs ({describe(failure)}).")
+                self._other_errors.setdefault(name, []).append(error)
 
     def run(self, report: Report, options: BenchmarkOptions | None = None) -> list[Candidate]:
         self._time(options or self._options, report)
@@ -67,7 +82,8 @@ class Interleaving:
                 measured = Measurements(timer, periods, windows[-1], energy_j, tokens[name], candidate.accuracy)
                 candidate.result = benchmark_from(measured, name, self._own_options[name], report)
                 candidate.times_s = timer.times_s
-                candidate.note_error(output_error.between(next(iter(self.timers.values())).output, timer.output))
+                error = output_error.between(next(iter(self.timers.values())).output, timer.output)
+                candidate.note_error(output_error.worst([error, *self._other_errors.get(name, ())]))
         if not self.timers:
             reasons = " ".join(f"{one.name}: {one.reason}" for one in list(self.candidates.values())[:3])
             raise GreenprofError(f"Every candidate failed. {reasons}")

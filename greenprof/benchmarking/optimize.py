@@ -3,25 +3,28 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from greenprof import clocks
-from greenprof.arguments import check_name, check_positive
+from greenprof.arguments import check_name, check_not_negative, check_positive
 from greenprof.benchmarking import cost_per_call, verdicts
+from greenprof.benchmarking.acceptance import reject_inaccurate
 from greenprof.benchmarking.compare import notes_on
-from greenprof.benchmarking.interleaving import ENERGY_ROUNDS, Accuracy, Interleaving
+from greenprof.benchmarking.interleaving import ENERGY_ROUNDS, Accuracy, Interleaving, check_accuracy
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import progress
-from greenprof.benchmarking.verdicts import Aim, Candidate
+from greenprof.benchmarking.verdicts import Aim
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError
 from greenprof.names import default_name
 from greenprof.results.comparison import Comparison
 from greenprof.results.history import remember
 from greenprof.results.records.notes import warning
+from greenprof.runtimes.examples import examples_for
 from greenprof.runtimes.protocol import Runtime
 from greenprof.runtimes.recipes.protocol import ORIGINAL, Recipes
 from greenprof.runtimes.registry import runtime_for
+from greenprof.static.example_inputs import is_module
 from greenprof.tracing.restoring import random_state_kept
 
 _BUILDING_SHARE = 0.75  # of the budget; the rest is for timing
@@ -30,10 +33,11 @@ _BUILDING_SHARE = 0.75  # of the budget; the rest is for timing
 def transform(model: object, recipe: str, inputs: object = None) -> Any:
     """A copy of a module, changed by a recipe such as "onnx+int8", that is called as the original is.
 
-    For an ONNX file or session, a new session. Export and calibration need example `inputs`.
+    For an ONNX file or session, a new session, and for a model's `generate`, that of the copy.
+    Export and calibration need example `inputs`.
     """
     with random_state_kept():
-        return runtime_for(model, inputs).recipes().apply(recipe)
+        return examples_for(model, inputs).recipes().apply(recipe)
 
 
 def optimize(
@@ -55,9 +59,12 @@ def optimize(
 ) -> Comparison:
     """Try recipes on copies of a model, and compare them. `transform(model, result.best, inputs)` gives the winner.
 
+    model: a module, an ONNX model or session, or a transformers model's `generate`.
+    inputs: one example, or a list of several. The first is timed, the first half calibrates, and all are checked.
     recipes: which to try, in place of all that apply on this machine.
     objective: what the best one has least of.
     tolerance: the largest output error that is acceptable, as a share of the largest output value.
+        Unless it is below 0.02, embeddings and logits also pass if they point the same way and give the same answers.
     accuracy, accuracy_tolerance: judge by a function of the candidate instead, which may fall by this much.
     seconds: the time budget. A recipe is begun only if it is likely to fit.
     """
@@ -65,8 +72,12 @@ def optimize(
     began = now()
     check_name(name)
     check_positive("seconds", seconds)
-    check_positive("tolerance", tolerance or 1)
-    check_positive("accuracy_tolerance", accuracy_tolerance or 1)
+    check_not_negative("tolerance", tolerance)
+    check_not_negative("accuracy_tolerance", accuracy_tolerance)
+    check_accuracy(accuracy)
+    if recipes is not None and not isinstance(recipes, Iterable):
+        raise ArgumentError(f'recipes must be a list such as ["int8", "onnx"], not {recipes!r:.80}.')
+    seconds = float(seconds)
     if objective not in ("time", "energy"):
         raise ArgumentError(f"objective must be 'time' or 'energy', not {objective!r:.80}.")
     options = BenchmarkOptions(items, warmup, iterations, None, device, layers=False, energy=energy)
@@ -76,8 +87,9 @@ def optimize(
             "No energy sensor can be read on this machine, and the CPU estimate is too rough to choose between "
             'recipes. Use objective="time" instead.'
         )
-    original = runtime_for(model, inputs, options.device)
-    book = original.recipes()
+    with random_state_kept():
+        examples = examples_for(model, inputs, options.device)
+    original, book = examples.runtime, examples.recipes()
     plan = _plan(book, recipes)
     energy_s = ENERGY_ROUNDS * periods.shortest_window_s  # for each candidate
 
@@ -103,18 +115,26 @@ def optimize(
                 interleaving.add(recipe, functools.partial(_changed, original, book, recipe))
             if ORIGINAL not in timers:
                 raise GreenprofError(f"The model itself fails: {interleaving.candidates[ORIGINAL].reason}")
+        report(committed_s() / seconds, "checking outputs")
+        interleaving.check_on([example.arguments for example in examples.every[1:]])
         round_s = sum(timer.usual_s for timer in timers.values())
         timing_s = max(0.05, min(0.8 * (seconds - committed_s()) - 2 * round_s, max(2.0, 50 * round_s)))
         candidates = interleaving.run(report, options if iterations else dataclasses.replace(options, seconds=timing_s))
 
-    rule = _reject_inaccurate(candidates, tolerance, accuracy_tolerance if accuracy else None)
+    rule = reject_inaccurate(candidates, float(tolerance), float(accuracy_tolerance) if accuracy else None)
     measured = [candidate for candidate in candidates if candidate.result]
     for candidate in measured:
         candidate.code = book.code(candidate.name)
     notes = notes_on(candidates)
-    if any("static_int8" in candidate.name for candidate in measured) and not accuracy:
-        text = "Static INT8 was calibrated and checked on the same inputs. Pass accuracy= to check it on others."
+    if any("static_int8" in candidate.name for candidate in measured) and not accuracy and len(examples.every) == 1:
+        text = "Static INT8 was calibrated and checked on the same inputs. Give a list of inputs to check it on others."
         notes.append(warning("calibrated_on_test_inputs", text))
+    if is_module(model) and getattr(model, "can_generate", bool)():
+        text = (
+            "This timed one forward pass, and the best recipe may not be able to generate. "
+            "To judge the recipes on generation, use `gp.optimize(model.generate, inputs)`."
+        )
+        notes.append(warning("one_forward_pass", text))
     title = name or f"Optimising {default_name(model)}"
     comparison = verdicts.build(candidates, title, notes, goal=f"least {objective}, {rule}", aim=objective)
     remember(comparison)
@@ -133,23 +153,3 @@ def _plan(book: Recipes, chosen: Sequence[str] | None) -> dict[str, str | None]:
 
 def _changed(original: Runtime, book: Recipes, recipe: str) -> Runtime:
     return runtime_for(book.apply(recipe), original.inputs)
-
-
-def _reject_inaccurate(candidates: Sequence[Candidate], tolerance: float, accuracy_tolerance: float | None) -> str:
-    """Mark the candidates that are too far from the original, and give the rule in words."""
-    original, *others = candidates
-    for candidate in others:
-        if candidate.result is None or not candidate.is_acceptable:
-            continue
-        if accuracy_tolerance is None:
-            what, excess, limit = "output error", candidate.error.relative, tolerance
-        else:
-            what, excess, limit = "loss of accuracy", None, accuracy_tolerance + 1e-12
-            if original.accuracy is not None and candidate.accuracy is not None:
-                excess = original.accuracy - candidate.accuracy
-        if excess is None or excess > limit:
-            reason = f"Its {what} is unknown." if excess is None else f"Its {what}, {excess:.2g}, is over {limit:g}."
-            candidate.is_acceptable, candidate.reason = False, candidate.reason or reason
-    if accuracy_tolerance is None:
-        return f"with output error within {100 * tolerance:g}% of the largest value"
-    return f"with accuracy within {accuracy_tolerance:g}"

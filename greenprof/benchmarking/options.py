@@ -24,6 +24,7 @@ class BenchmarkOptions:
 
     def __post_init__(self) -> None:
         check_positive("items", self.items)
+        object.__setattr__(self, "items", float(self.items))
         for name in ("layers", "energy", "estimate", "roofline"):
             check_flag(name, getattr(self, name))
         check_idle(self.idle, self.energy)
@@ -41,6 +42,7 @@ class BenchmarkOptions:
             object.__setattr__(self, "iterations", int(self.iterations))
         if self.seconds is not None:
             check_positive("seconds", self.seconds)
+            object.__setattr__(self, "seconds", float(self.seconds))
         if self.device is not None and not isinstance(self.device, str):
             if not hasattr(self.device, "type"):
                 raise ArgumentError(f'device must be text, such as "cuda", not {self.device!r:.80}.')

@@ -1,81 +1,141 @@
-"""How far a candidate's output is from the baseline's."""
+"""How far a candidate's output is from the baseline's, by measures that suit each output."""
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING
 
-from greenprof import nested
+from greenprof.benchmarking.outputs import Output
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
+    from greenprof.benchmarking.outputs import Numbers
 
-    Numbers = NDArray[Any]  # of whatever numeric type the model gives
-
+USUAL_TOLERANCE = 0.02
+LEAST_COSINE, LEAST_AGREEMENT = 0.98, 0.99
+_MOST_ERROR_OF_A_CLOSE_OUTPUT = 0.25  # a cosine is blind to scale, and a mean to one bad row
 _LARGEST = 1e299  # an overflow to infinity could not be saved as JSON
+_NOT_FINITE = "Its output holds NaN or infinity where the baseline's does not."
 
 
 @dataclass(frozen=True)
 class OutputError:
-    """`relative` is the largest error over the largest value, in the output where that is worst."""
+    """Each figure is that of the output where it is worst. `relative` is the largest error over the largest value."""
 
     max_abs: float | None = None
     mean_abs: float | None = None
     relative: float | None = None
+    cosine: float | None = None
+    agreement: float | None = None
+    # The largest relative error among the outputs that their own measure does not show to be close.
+    unexcused: float | None = None
     problem: str | None = None
     is_broken: bool = False
 
 
-def as_numbers(value: object) -> list[Numbers]:
-    """Each numeric leaf as a NumPy array of its own."""
-    import numpy as np
-
-    arrays = []
-    for leaf in nested.leaves(value, _is_numeric):
-        try:
-            if nested.is_tensor(leaf):
-                tensor = leaf.detach().cpu()
-                leaf = (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
-            if (array := np.array(leaf)).dtype.kind in "biufc":
-                arrays.append(array)
-        except (TypeError, ValueError, RuntimeError):  # sparse, quantised or ragged
-            continue
-    return arrays
-
-
-def are_equal(first: object, second: object) -> bool:
-    import numpy as np
-
-    ours, theirs = as_numbers(first), as_numbers(second)
-    return len(ours) == len(theirs) and all(np.array_equal(a, b, True) for a, b in zip(ours, theirs, strict=True))
-
-
-def between(reference: Sequence[Numbers], arrays: Sequence[Numbers]) -> OutputError:
-    import numpy as np
-
-    if not reference or not arrays:
-        return OutputError()
-    if [np.squeeze(a).shape for a in reference] != [np.squeeze(a).shape for a in arrays]:
+def between(reference: Sequence[Output], outputs: Sequence[Output]) -> OutputError:
+    if not reference or not outputs:
+        return OutputError(problem="It gives no output that can be compared." if reference else None)
+    pairs = _matched(reference, outputs)
+    if not all(_are_alike(expected, actual) for expected, actual in pairs):
         return OutputError(problem="Its output has different shapes from the baseline's, so they were not compared.")
-    worst = relative = total = 0.0
-    for pair in zip(reference, arrays, strict=True):
-        expected, actual = (np.squeeze(array).astype(np.result_type(array, np.float64)) for array in pair)
-        finite = np.isfinite(expected)
-        if not np.isfinite(actual[finite]).all() or not np.array_equal(expected[~finite], actual[~finite], True):
-            return OutputError(
-                problem="Its output holds NaN or infinity where the baseline's does not.", is_broken=True
-            )
-        errors = np.abs(actual[finite] - expected[finite])
-        largest = float(errors.max(initial=0))
-        worst, total = max(worst, largest), total + float(errors.sum())
-        relative = max(relative, largest / float(np.abs(expected[finite]).max(initial=0) or 1))
-    mean = total / (sum(array.size for array in reference) or 1)
-    return OutputError(min(worst, _LARGEST), min(mean, _LARGEST), min(relative, _LARGEST))
+    errors = [_of_pair(*pair) for pair in pairs]
+    sizes = [expected.values.size for expected, _ in pairs]
+    total = sum(size * (error.mean_abs or 0.0) for size, error in zip(sizes, errors, strict=True))
+    error = worst(errors)
+    if error.is_broken:
+        return error
+    partly = f"Only {len(pairs)} of the baseline's {len(reference)} outputs could be matched and compared."
+    mean_abs = None if error.max_abs is None else min(total / (sum(sizes) or 1), _LARGEST)
+    return dataclasses.replace(error, mean_abs=mean_abs, problem=partly if len(pairs) < len(reference) else None)
 
 
-def _is_numeric(value: object) -> TypeGuard[object]:
-    """A long list of numbers is taken as one array."""
-    is_long_list = isinstance(value, list | tuple) and len(value) > 64 and isinstance(value[0], numbers.Number)
-    return is_long_list or nested.is_array(value) or isinstance(value, numbers.Number)
+def worst(errors: Sequence[OutputError]) -> OutputError:
+    """Of several outputs, or of several inputs."""
+    if failed := [error for error in errors if error.is_broken or error.relative is None]:
+        return failed[0]
+
+    def known(name: str) -> Iterable[float]:
+        return (value for error in errors if (value := getattr(error, name)) is not None)
+
+    return OutputError(
+        max_abs=max(known("max_abs"), default=None),
+        mean_abs=max(known("mean_abs"), default=None),
+        relative=max(known("relative")),
+        cosine=min(known("cosine"), default=None),
+        agreement=min(known("agreement"), default=None),
+        unexcused=max(known("unexcused")),
+        problem=next((error.problem for error in errors if error.problem), None),
+    )
+
+
+def _matched(reference: Sequence[Output], outputs: Sequence[Output]) -> list[tuple[Output, Output]]:
+    """By name where they have names in common, and otherwise by position."""
+    by_path = {output.path: output for output in outputs}
+    if any(one.is_named and one.path in by_path for one in reference):
+        return [(one, by_path[one.path]) for one in reference if one.path in by_path]
+    pairs = list(zip(reference, outputs, strict=False))
+    if len(reference) == len(outputs):
+        return pairs
+    return pairs[:1] + [pair for pair in pairs[1:] if _are_alike(*pair)]
+
+
+def _are_alike(expected: Output, actual: Output) -> bool:
+    if (expected.values.dtype.kind in "US") != (actual.values.dtype.kind in "US"):
+        return False
+    if expected.role == "tokens" and actual.values.ndim == 2:
+        return len(expected.values) == len(actual.values)
+    return bool(expected.values.squeeze().shape == actual.values.squeeze().shape)
+
+
+def _of_pair(reference: Output, output: Output) -> OutputError:
+    import numpy as np
+
+    expected, actual = reference.values, output.values
+    if reference.role == "tokens":
+        length = min(expected.shape[1], actual.shape[1])
+        return _of_answers(int((expected[:, :length] == actual[:, :length]).sum()), max(expected.size, actual.size))
+    actual = actual.reshape(expected.shape)
+    if expected.dtype.kind in "US":
+        return _of_answers(int((expected == actual).sum()), expected.size)
+    expected, actual = (array.astype(np.result_type(array, np.float64)) for array in (expected, actual))
+    if reference.real is not None and expected.ndim == 2:  # a logit for each position, of which the largest is chosen
+        expected, actual = (np.where(reference.real, array, -np.inf) for array in (expected, actual))
+    elif reference.real is not None:
+        expected, actual = expected[reference.real], actual[reference.real]
+    finite = np.isfinite(expected)
+    if not np.isfinite(actual[finite]).all() or not np.array_equal(expected[~finite], actual[~finite], True):
+        return OutputError(problem=_NOT_FINITE, is_broken=True)
+    errors = np.abs(actual[finite] - expected[finite])
+    largest = min(float(errors.max(initial=0)), _LARGEST)
+    relative = min(largest / float(np.abs(expected[finite]).max(initial=0) or 1), _LARGEST)
+    role = reference.role if reference.role != "values" else output.role
+    cosine = agreement = None
+    if expected.size and role == "labels" and reference.role == "labels":
+        agreement = float((expected == actual).mean())
+    elif expected.size and expected.ndim and expected.shape[-1] > 1 and expected.dtype.kind == "f":
+        cosine = _cosine(np.where(finite, expected, 0), np.where(finite, actual, 0))
+        if role == "logits" or (role == "values" and expected.ndim == 2):
+            agreement = float((expected.argmax(-1) == actual.argmax(-1)).mean())
+    has_its_answers = role == "embeddings" or (role == "logits" and (agreement or 0) >= LEAST_AGREEMENT)
+    is_close = has_its_answers and (cosine or 0) >= LEAST_COSINE and relative <= _MOST_ERROR_OF_A_CLOSE_OUTPUT
+    mean = float(errors.mean()) if errors.size else 0.0
+    return OutputError(largest, mean, relative, cosine, agreement, 0.0 if is_close else relative)
+
+
+def _of_answers(equal: int, count: int) -> OutputError:
+    """Tokens and text have no distance, so their error is the share of them that differ."""
+    agreement = equal / count if count else 1.0
+    return OutputError(relative=1 - agreement, agreement=agreement, unexcused=1 - agreement)
+
+
+def _cosine(expected: Numbers, actual: Numbers) -> float:
+    """The mean over rows. A row of zeros is like another, and unlike everything else."""
+    import numpy as np
+
+    expected, actual = (array / (np.abs(array).max() or 1) for array in (expected, actual))  # so as not to overflow
+    lengths = np.linalg.norm(expected, axis=-1) * np.linalg.norm(actual, axis=-1)
+    are_equal = (expected == actual).all(-1)
+    cosines = np.where(lengths > 0, (expected * actual).sum(-1) / np.where(lengths > 0, lengths, 1), are_equal)
+    return float(np.clip(cosines.mean(), -1, 1))

@@ -7,6 +7,9 @@ from greenprof.system.ceilings import Ceilings, ceilings_of
 
 def ceilings_for(facts: ModelFacts, table: LayerTable, notes: list[Note]) -> Ceilings | None:
     """A function has no weights to show its device and its type, so its operators do."""
+    of_convolutions = sum(row.flops or 0 for row in table.rows if "conv" in row.type.lower())
+    is_convolutional = 2 * of_convolutions > sum(row.flops or 0 for row in table.rows)
+    device, dtype = "cuda" if facts.device == "tensorrt" else facts.device or "cpu", facts.dtype
     if (counted := table.counted) and counted.device:
-        return ceilings_of(counted.device, counted.dtype, notes)
-    return ceilings_of("cuda" if facts.device == "tensorrt" else facts.device or "cpu", facts.dtype, notes)
+        device, dtype = counted.device, counted.dtype
+    return ceilings_of(device, dtype, notes, is_convolutional=is_convolutional)

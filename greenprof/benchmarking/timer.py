@@ -3,8 +3,9 @@
 import itertools
 import math
 import statistics
+import time
 
-from greenprof.benchmarking import latency, output_error
+from greenprof.benchmarking import latency
 from greenprof.benchmarking.latency import Latencies, Timing, TokenRates
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.workload import Workload
@@ -18,8 +19,8 @@ _LONGEST_WARM_UP_S = 1.5
 class Timer:
     def __init__(self, workload: Workload) -> None:
         self.workload, self.clock = workload, workload.clock
-        output, self.first_call_s = workload.first_call()
-        self.output = output_error.as_numbers(output)
+        self.output, self.first_call_s = workload.first_call()
+        self.work_s = self.work_cpu_s = 0.0  # of all calls so far, without what greenprof does between them
         self.usual_s, self.batch, self.warmup_calls = self.first_call_s, 1, 1
         self.samples: list[Timing] = []
         self.error: Exception | None = None
@@ -43,11 +44,13 @@ class Timer:
         call, wait, now = self.workload.call, self._wait, self.clock.now
         repeats = itertools.repeat(None, self.batch)
         with self.workload.calling():
-            began = now()
+            began_cpu_s, began = time.process_time(), now()
             for _ in repeats:
                 call()
             wait()
             elapsed_s = now() - began
+            self.work_cpu_s += time.process_time() - began_cpu_s
+        self.work_s += elapsed_s
         return Timing(began, max(elapsed_s, 1e-9) / self.batch, self.batch)
 
     def warm_up(self, options: BenchmarkOptions) -> None:

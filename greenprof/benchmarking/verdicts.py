@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from greenprof.benchmarking import differences
-from greenprof.benchmarking.output_error import OutputError
+from greenprof.benchmarking.output_error import USUAL_TOLERANCE, OutputError
 from greenprof.benchmarking.statistics import Interval, Judgement, judge, mean_interval, paired_ratio
 from greenprof.errors import ArgumentError
 from greenprof.results.analysis import Analysis
@@ -19,18 +19,17 @@ from greenprof.results.comparison import (
     Comparison,
     ComparisonRecords,
     EnergyVerdict,
+    OutputCheck,
     Status,
     Verdict,
 )
+from greenprof.results.likeness import UNPAIRED_ALLOWANCE
 from greenprof.results.metered import Metered, measured_energy_j, sensors_of
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import Result
 from greenprof.results.run import Run
 
 Aim = Literal["time", "energy"]
-
-# One function timed twice, one after the other, differs from itself by up to about this on a shared machine.
-UNPAIRED_ALLOWANCE = 1.2
 
 _SPEED: dict[Judgement, Verdict] = {"above": "faster", "below": "slower", "same": "same", "unclear": "unclear"}
 _ENERGY: dict[Judgement, EnergyVerdict] = {"above": "more", "below": "less", "same": "same", "unclear": "unclear"}
@@ -103,7 +102,7 @@ def build(
     return Comparison(
         name=name or " vs ".join(names),
         baseline=baseline.name,
-        best=_best(rows, baseline.name, aim),
+        best=_best([row for row in rows if not _is_lower_bound(results.get(row.name))], baseline.name, aim),
         rounds=len(baseline.times_s) or None,
         goal=goal,
         records=ComparisonRecords(table=rows, layers=changes, results=results, note_details=notes),
@@ -146,6 +145,9 @@ def _own_figures(candidate: Candidate) -> CandidateRow:
         acceptable=candidate.is_acceptable and result is not None,
         max_abs_error=candidate.error.max_abs,
         relative_error=candidate.error.relative,
+        cosine=candidate.error.cosine,
+        top1_agreement=candidate.error.agreement,
+        output_check=_output_check(candidate),
         code=candidate.code,
     )
     if isinstance(result, Analysis):
@@ -167,6 +169,18 @@ def _own_figures(candidate: Candidate) -> CandidateRow:
     return dataclasses.replace(row, median_s=result.wall_s) if isinstance(result, Run) else row
 
 
+def _output_check(candidate: Candidate) -> OutputCheck | None:
+    """Saved results do not keep their outputs."""
+    error = candidate.error
+    if not candidate.times_s:
+        return None
+    if error.relative is None or error.unexcused is None:
+        return "different" if error.is_broken else "unchecked"
+    if error.relative <= USUAL_TOLERANCE:
+        return "same"
+    return "close" if error.unexcused <= USUAL_TOLERANCE else "different"
+
+
 def _unpaired_interval(baseline: Comparable, result: Comparable) -> Interval | None:
     if not isinstance(baseline, Benchmark) or not isinstance(result, Benchmark):
         return None
@@ -174,6 +188,10 @@ def _unpaired_interval(baseline: Comparable, result: Comparable) -> Interval | N
         return None
     low, high = baseline.median_low_s / result.median_high_s, baseline.median_high_s / result.median_low_s
     return low / UNPAIRED_ALLOWANCE, high * UNPAIRED_ALLOWANCE
+
+
+def _is_lower_bound(result: Comparable | None) -> bool:
+    return isinstance(result, Analysis) and not result.has_exact_macs
 
 
 def _best(rows: Sequence[CandidateRow], baseline: str, aim: Aim) -> str:

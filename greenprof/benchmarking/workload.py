@@ -7,41 +7,57 @@ import sys
 from collections.abc import Callable, Iterator
 
 from greenprof import nested
-from greenprof.benchmarking import output_error
+from greenprof.benchmarking import awaiting
+from greenprof.benchmarking.fresh_inputs import Snapshot
+from greenprof.benchmarking.outputs import Output, outputs_of
 from greenprof.benchmarking.token_log import TokenLog
 from greenprof.clocks import Clock
 from greenprof.errors import ArgumentError, require
 from greenprof.results.records.notes import warning
 from greenprof.runtimes.protocol import Runtime
+from greenprof.static.example_inputs import Arguments
 from greenprof.system.torch_devices import synchronize
+from greenprof.tracing.restoring import random_state_kept
 
 
 class Workload:
     """Calls get a copy of the inputs, so that no candidate can spoil another's."""
 
-    call: Callable[[], object]
+    call: functools.partial[object]
 
     def __init__(self, runtime: Runtime, clock: Clock, threads: int | None = None) -> None:
         self.runtime, self.clock = runtime, clock
         self.changes_inputs = False
         self.token_log = TokenLog(clock, runtime.notes)
-        self._function = runtime.function
+        self._function: Callable[..., object] = runtime.function
         self._threads = threads
         self._thread_pools = require("threadpoolctl", "threadpoolctl").ThreadpoolController() if threads else None
+        self._original = Snapshot(runtime.inputs)
         self.renew_inputs()
 
+    def fresh_call(self) -> functools.partial[object]:
+        args, kwargs = self._original.fresh()
+        return functools.partial(self._function, *args, **kwargs)
+
     def renew_inputs(self) -> None:
-        self._inputs = nested.with_copied_arrays(self.runtime.inputs)
-        self.call = functools.partial(self._function, *self._inputs.args, **self._inputs.kwargs)
+        vars(self).pop("call", None)  # the old copy goes first, or the two would count as the work's memory
+        self.call = self.fresh_call()
 
-    def call_on_clean_inputs(self) -> None:
-        if self.changes_inputs:
-            self.renew_inputs()
-        self.call()
+    def prepared_calls(self, count: int) -> Callable[[], object]:
+        """A call whose first `count` copies of the inputs, if it needs any, are made now."""
+        if not self.changes_inputs:
+            return self.call
+        ready = [self.fresh_call() for _ in range(count)]
+        return lambda: (ready.pop() if ready else self.fresh_call())()
 
-    def first_call(self) -> tuple[object, float]:
-        """Its output and its time. It also shows whether the work is a generator, or changes its inputs."""
-        with self.calling():
+    def first_call(self) -> tuple[list[Output], float]:
+        """Its output and its time. It shows whether the work is a generator, is asynchronous or changes its inputs.
+
+        Each candidate's begins from the same random state, so that their outputs can be compared.
+        """
+        inputs = Arguments(self.call.args, self.call.keywords)
+        before = Snapshot(inputs).frozen()
+        with self.calling(), random_state_kept(), self.runtime.failures_explained():
             began = self.clock.now()
             output = self.call()
             if inspect.iscoroutine(output) or inspect.isasyncgen(output):
@@ -49,15 +65,28 @@ class Workload:
                 raise ArgumentError("An async function cannot be benchmarked. Wrap it in a function that waits for it.")
             if inspect.isgenerator(output):
                 output, self._function = self._drained(output, began), self._call_and_drain
+            if wait := awaiting.waiter_for(output, inputs):
+                wait(output)
+                self._function = functools.partial(_call_and_wait, self._function, wait)
             synchronize()
             elapsed_s = self.clock.now() - began
         self.token_log.is_first_call = False
-        self.changes_inputs = not output_error.are_equal(self.runtime.inputs, self._inputs)
+        self.changes_inputs = not before.equals(Snapshot(inputs))
         if self.changes_inputs:
             text = "It changes its input in place, so each call got a fresh copy. The copying was not timed."
             self.runtime.notes.append(warning("inputs_changed", text))
+        found = self._outputs_of(output, self.runtime.inputs)
         self.renew_inputs()
-        return output, elapsed_s
+        return found, elapsed_s
+
+    def outputs_for(self, inputs: Arguments) -> list[Output]:
+        """Of one call on other inputs."""
+        args, kwargs = Snapshot(inputs).fresh()
+        with self.calling(), random_state_kept():
+            return self._outputs_of(self._function(*args, **kwargs), inputs)
+
+    def _outputs_of(self, output: object, inputs: Arguments) -> list[Output]:
+        return outputs_of(self.runtime.readable(output), inputs, self.runtime.function)
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
@@ -75,7 +104,9 @@ class Workload:
     def input_shapes(self) -> str | None:
         arrays = nested.leaves(self.runtime.inputs, nested.is_array)
         shapes = ["×".join(map(str, array.shape)) or "scalar" for array in arrays]
-        return ", ".join(shapes[:8]) or None
+        values = (*self.runtime.inputs.args, *self.runtime.inputs.kwargs.values())
+        lengths = [f"{len(one):,} items" for one in values if isinstance(one, list | tuple | set | str | bytes)]
+        return ", ".join((shapes or lengths)[:8]) or None
 
     def _call_and_drain(self, *args: object, **kwargs: object) -> list[object]:
         return self._drained(self.runtime.function(*args, **kwargs), self.clock.now())  # type: ignore[arg-type]
@@ -87,3 +118,10 @@ class Workload:
             items.append(item)
         self.token_log.add_yielded(times)
         return items
+
+
+def _call_and_wait(
+    function: Callable[..., object], wait: Callable[[object], object], /, *args: object, **kwargs: object
+) -> object:
+    wait(output := function(*args, **kwargs))
+    return output

@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 import greenprof as gp
-from greenprof.cli.output import Format, data_only, deliver, format_of, is_a_stream, say
+from greenprof.cli.output import Format, data_only, deliver, format_of, is_a_stream, say, writable
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, help="Time, memory and energy of ML code.")
 
@@ -31,7 +31,10 @@ Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps; for ONNX als
 Warmup = Annotated[int | None, Option(min=0, help="Warm-up calls. By default, until times settle.")]
 Iterations = Annotated[int | None, Option(min=1, help="Timed calls. By default, until the median is precise.")]
 Energy = Annotated[bool, Option(help="Read the energy sensors.")]
-Output = Annotated[Path | None, Option("--output", "-o", help="Write the result here: .json, .csv, .html or .md.")]
+Output = Annotated[
+    Path | None, Option("--output", "-o", callback=writable, help="Write the result here: .json, .csv, .html or .md.")
+]
+Dims = Annotated[list[str] | None, Option("--dim", help="A symbolic dimension of an ONNX model, as NAME=SIZE.")]
 AsFormat = Annotated[Format | None, Option("--format", help="Give only the data, on standard output or in --output.")]
 
 
@@ -63,7 +66,7 @@ def inspect(
     model: Model,
     input_shape: Shapes = None,
     batch_size: Batch = None,
-    dim: Annotated[list[str] | None, Option(help="A symbolic dimension of an ONNX model, as NAME=SIZE.")] = None,
+    dim: Dims = None,
     function: Annotated[str | None, Option(help="Which function of a Core ML model.")] = None,
     weights: Weights = None,
     allow_pickle: Pickle = False,
@@ -95,6 +98,7 @@ def _timing_command(name: str, summary: str, *, with_layers: bool, table: str) -
         model: Model,
         input_shape: Shapes = None,
         batch_size: Batch = None,
+        dim: Dims = None,
         device: Device = None,
         warmup: Warmup = None,
         iterations: Iterations = None,
@@ -110,7 +114,7 @@ def _timing_command(name: str, summary: str, *, with_layers: bool, table: str) -
         from greenprof.cli import models
 
         with data_only(form):
-            job = models.prepare(model, input_shape, batch_size, weights, allow_pickle)
+            job = models.prepare(model, input_shape, batch_size, weights, allow_pickle, dims=dim)
             with models.failures_named():
                 result = gp.benchmark(
                     job.model,
@@ -139,6 +143,7 @@ def optimize(
     model: Model,
     input_shape: Shapes = None,
     batch_size: Batch = None,
+    dim: Dims = None,
     device: Device = None,
     warmup: Warmup = None,
     iterations: Iterations = None,
@@ -155,7 +160,7 @@ def optimize(
     from greenprof.cli import models
 
     with data_only(form):
-        job = models.prepare(model, input_shape, batch_size, weights, allow_pickle)
+        job = models.prepare(model, input_shape, batch_size, weights, allow_pickle, dims=dim)
         result = gp.optimize(
             job.model,
             job.inputs,
@@ -188,11 +193,8 @@ def run(
 ) -> None:
     """Profile a script, and exit with its status. A JSON --output is also saved while the script runs."""
     from greenprof.cli import run_script as scripts
-    from greenprof.files import as_path, check_writable
     from greenprof.profiling.options import ProfileOptions
 
-    if output:
-        check_writable(as_path(output))
     autosave = output if output and format_of(output, form) == "json" and not is_a_stream(output) else None
     options = ProfileOptions(layers=layers, energy=energy, roofline=roofline, memory=memory, autosave=autosave)
     with data_only(None if output else form):
@@ -207,6 +209,9 @@ def compare(
     budget: Annotated[
         list[str] | None, Option(help='Exit 1 unless it holds: "median_s < +5%", "peak_rss_bytes < 2 GB".')
     ] = None,
+    allow_unclear: Annotated[
+        bool, Option("--allow-unclear", help="Let a relative budget pass where its outcome is within the noise.")
+    ] = False,
     output_dir: Annotated[
         Path | None, Option(help="Where two suite folders' comparison goes. By default, in the second.")
     ] = None,
@@ -218,17 +223,18 @@ def compare(
 
     parsed = [limits.parse(text, may_be_relative=True) for text in budget or ()]
     with data_only(form):
-        comparison = gp.compare(results)
+        saved = gp.load(results[0]) if len(results) == 1 and results[0].is_file() else None
+        comparison = saved if isinstance(saved, gp.Comparison) else gp.compare(results)  # it keeps its paired rounds
     deliver(comparison, output, form, table="table")
     if isinstance(comparison, gp.Suite):
         from greenprof.suites.folder_comparison import write_comparison
 
         write_comparison(comparison, folder := output_dir or results[1])
         say(f"Wrote comparison.csv and comparison.md in {folder}", to_errors=True)
-    verdicts = budgets.judge(comparison, parsed)
-    for holds, line in verdicts:
+    verdicts = budgets.judge(comparison, parsed, allow_unclear=allow_unclear)
+    for holds, line, _ in verdicts:
         say(line, style="green" if holds else "bold red", to_errors=form is not None)
-    raise typer.Exit(0 if all(holds for holds, _ in verdicts) else 1)
+    raise typer.Exit(0 if all(verdict.holds for verdict in verdicts) else 1)
 
 
 @app.command()

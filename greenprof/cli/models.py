@@ -75,6 +75,8 @@ def prepare(
         if weights:
             raise ArgumentError("--weights is for a model that package.module:factory builds.")
         return _onnx(job, path, batch, to_run) if path.suffix.lower() == ".onnx" else _coreml(job) if to_run else job
+    if dims:
+        raise ArgumentError("--dim is for the symbolic dimensions of an ONNX model. Use --input-shape.")
     with failures_named(f"Cannot load {model}"):
         module, example = torch_files.load(
             model, weights, allow_pickle=allow_pickle, batch=batch or 1, needs_values=needs_values
@@ -125,7 +127,7 @@ def _onnx(job: Job, path: Path, batch: int | None, to_run: bool) -> Job:
         job.inputs = shapes = {name: shape for name, shape in binding.shapes.items() if shape}
         job.items = next((shape[0] for shape in shapes.values() if len(shape) > 1), 1) or 1
         if binding.open_dims:
-            job.notes.append(open_dims_note(binding.open_dims, "Give their real sizes with --input-shape."))
+            job.notes.append(open_dims_note(binding.open_dims, "Give their real sizes with --dim or --input-shape."))
     return job
 
 

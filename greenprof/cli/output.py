@@ -59,6 +59,15 @@ def write_data(text: str) -> None:
     sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
 
 
+def writable(path: Path | None) -> Path | None:
+    """Checked before the work, whose result would otherwise be lost."""
+    from greenprof.files import as_path, check_writable
+
+    if path:
+        check_writable(as_path(path))
+    return path
+
+
 def format_of(path: Path, form: Format | None) -> str:
     from greenprof.views.exporters.registry import EXPORTERS
 

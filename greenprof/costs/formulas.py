@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from greenprof.costs.graph import Node, Slot, Tensor
+from greenprof.costs.graph import Node, Slot, Tensor, UnresolvedError
 
 Formula = Callable[[Node], int]
 
@@ -20,12 +20,32 @@ def convolution(weight: Slot = 1) -> Formula:
 
 
 def matrix_product(node: Node) -> int:
-    left = node.operand("mat1", "batch1", "mat", 0, "x", "input", "self", "X").dims
+    """Each stored value of a sparse operand meets one row or column of the other."""
+    left = node.operand("mat1", "batch1", "mat", 0, "x", "input", "self", "X")
     is_transposed = node.attributes.get("transA") or node.attributes.get("transpose_x")
     summed_axis = -1
-    if is_transposed and len(left) > 1:
+    if is_transposed and len(left.dims) > 1:
         summed_axis = 0 if node.attributes.get("transBatchA") else -2
-    return node.output.size * left[summed_axis]
+    right = node.find("mat2", "batch2", "vec", "other", "weight", "dense", 1, "y")
+    sparse = [one for one in (left, right) if one and one.sparse]
+    if len(sparse) > 1:  # the cost then depends on where their values are
+        raise UnresolvedError
+    dense_macs = math.prod(node.output.dims) * left.dims[summed_axis]
+    return dense_macs * sparse[0].size // (math.prod(sparse[0].dims) or 1) if sparse else dense_macs
+
+
+def sampled_product(node: Node) -> int:
+    return node.operand("self").size * node.operand("mat1").dims[-1]
+
+
+def classical(*slots: Slot) -> Formula:
+    """Each row of the input meets each of these weights once."""
+
+    def macs(node: Node) -> int:
+        matrix, shape = node.find(*slots), node.operand().shape or ()
+        return 0 if matrix is None else matrix.size * (shape[0] if len(shape) == 2 else 1)
+
+    return macs
 
 
 def summed_products(node: Node) -> int:

@@ -47,6 +47,7 @@ class Tensor:
     stored: tuple[Stored, ...] | None = None  # set on constants: what they are made from
     base: Tensor | None = None  # set on views: whose memory they share
     items: list[Tensor] | None = None  # set on sequences
+    sparse: tuple[int, int] | None = None  # set on sparse tensors: their stored values, and their bytes with indices
 
     def __post_init__(self) -> None:
         if self.shape is not None and (min(self.shape, default=0) < 0 or math.prod(self.shape) > MAX_ELEMENTS):
@@ -68,12 +69,14 @@ class Tensor:
     def size(self) -> int:
         if self.items is not None:
             return sum(item.size for item in self.items)
-        return math.prod(self.dims)
+        return self.sparse[0] if self.sparse else math.prod(self.dims)
 
     @property
     def bytes(self) -> int:
         if self.items is not None:
             return sum(item.bytes for item in self.items)
+        if self.sparse:
+            return self.sparse[1]
         return (self.size * self.bits + 7) // 8  # rounded up to whole bytes
 
     def owners(self) -> Iterator[Tensor]:

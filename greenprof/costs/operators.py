@@ -99,6 +99,13 @@ def _gates(node: Node) -> int:
     return formulas.steps_of(node) * hidden * settings.get("num_layers", 1) * per_unit
 
 
+def _tree_comparisons(node: Node) -> int:
+    """Each row goes down each tree, taken as balanced."""
+    trees = node.attributes["nodes_treeids"]
+    count = len(set(trees))
+    return math.prod(node.operand().dims[:-1]) * count * _halvings(len(trees) // max(1, count))
+
+
 def _softmax_of_scores(node: Node) -> int:
     return 6 * formulas.attention_scores(node)
 
@@ -143,7 +150,12 @@ _FAMILIES: list[tuple[str, Rule]] = [
     ("quantized.linear quantized.linear_relu quantized.linear_dynamic quantized.linear_relu_dynamic", _product(1)),
     ("quantized.linear_dynamic_fp16 weight_int4pack_mm weight_int4pack_mm_for_cpu", _product(1)),
     ("MatMulInteger ms.MatMulInteger16 ms.FusedMatMul ms.TransposeMatMul ms.FusedMatMulActivation", _product(1)),
-    ("addmm addmv baddbmm", _product(1, "self")),
+    ("sparse_sparse_matmul hspmm", _product(1)),
+    ("sparse_sampled_addmm", Rule(formulas.sampled_product, per_output(1))),
+    ("LinearRegressor LinearClassifier", Rule(formulas.classical("coefficients"), per_output(1))),
+    ("SVMRegressor SVMClassifier", Rule(formulas.classical("support_vectors", "coefficients"), per_output(1))),
+    ("classical", Rule(formulas.classical("matrix"))),
+    ("addmm addmv baddbmm sparse_addmm sspaddmm", _product(1, "self")),
     ("Gemm ms.FusedGemm ms.GemmFastGelu ms.GemmFloat8", _product(1, 2)),
     ("GroupedMatMul", _product(1, 3)),
     ("ms.DynamicQuantizeMatMul ms.MatMulBlockQuantizedFp8Weight", _product(1, 4)),
@@ -266,6 +278,9 @@ _FAMILIES: list[tuple[str, Rule]] = [
     ("Det", Rule(None, lambda node: 2 * node.operand().size * node.operand().dims[-1] // 3)),
     ("embedding_bag embedding_bag_forward_only", Rule(None, lambda n: n.operand("indices").size * n.output.dims[-1])),
     ("TreeEnsemble", Rule(None, lambda node: node.output.dims[0] * len(node.attributes["nodes_featureids"]))),
+    ("TreeEnsembleRegressor TreeEnsembleClassifier", Rule(None, _tree_comparisons)),
+    ("ZipMap DictVectorizer FeatureVectorizer CastMap", Rule(reads="none")),
+    ("without_products", Rule(None, lambda n: max((one.size for one in (*n.inputs.values(), *n.outputs)), default=0))),
     ("Binarizer Imputer Normalizer Scaler", Rule(None, per_output(1))),
     ("Adagrad Adam Momentum", Rule(None, lambda node: 4 * sum(tensor.size for tensor in node.outputs))),
     # Moving data

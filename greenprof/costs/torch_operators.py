@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from greenprof import torch_compat
 from greenprof.costs.graph import Node, Slot, Tensor, UnresolvedError, key_of
 from greenprof.costs.operators import RULES, Rule, key_in, moved_bytes
+from greenprof.costs.torch_products import may_have_products
 from greenprof.nested import is_tensor, tensors_in
 
 if TYPE_CHECKING:
@@ -22,10 +22,6 @@ Arguments = Mapping[str, Any]  # by the names in the operator's schema
 Formula = Callable[[Arguments, Any], int]  # the MACs, from the arguments and the result
 
 # An operator with no formula may hold products if its name says so, or if another library defines it.
-_SOUNDS_LIKE_PRODUCTS = re.compile(
-    r"mm(_|$)|matmul|gemm|conv(\d|olution|_)|attention|rnn|lstm|gru|(^|_)(tri|q)?linear(_|$)|_dist|cdist"
-)
-_WITHOUT_PRODUCTS = re.compile(r"upsample|_fused_(lstm|gru)_cell")
 _PLAIN_NAMESPACES = {"aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "inductor", "torchvision"}
 
 
@@ -40,7 +36,7 @@ class OperatorCost:
         self._rule = RULES.get(self._key, Rule()) if is_aten or "." in self._key else Rule()
         self._formula = _FORMULAS.get(name.strip("_")) if is_aten else None
         self.has_formula = bool(self._formula or self._rule.macs)
-        sounds_so = _SOUNDS_LIKE_PRODUCTS.search(name) and not _WITHOUT_PRODUCTS.search(name)
+        sounds_so = may_have_products(name)
         self.may_have_products = bool(self.has_formula or sounds_so or operator.namespace not in _PLAIN_NAMESPACES)
 
     def macs(self, args: Sequence[object], kwargs: Mapping[str, object], result: object) -> int | None:

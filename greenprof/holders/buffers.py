@@ -38,7 +38,7 @@ def of_storage(storage: Any) -> Contents:
 
 
 def of_node(node: Any) -> Contents:
-    return [], [*graphs.kept_by(node), *graphs.nodes_before(node)]
+    return [], [*graphs.kept_by(node), *graphs.nodes_before(node), *torch_compat.unpack_hooks_of(node)]
 
 
 def of_array(array: Any) -> Contents:
@@ -47,7 +47,10 @@ def of_array(array: Any) -> Contents:
     base, plain = ndarray.base.__get__(array), ndarray.view(array, ndarray)
     if issubclass(type(base), ndarray | mmap.mmap):
         return [], [base]
-    buffer = Buffer("cpu", plain.__array_interface__["data"][0], plain.nbytes)
+    # A window or a broadcast shows the same memory many times, so its extent counts and not its `nbytes`.
+    reaches = [stride * (length - 1) for length, stride in zip(plain.shape, plain.strides, strict=True)]
+    start = plain.__array_interface__["data"][0] + sum(reach for reach in reaches if reach < 0)
+    buffer = Buffer("cpu", start, sum(map(abs, reaches)) + plain.itemsize if plain.size else 0)
     return [buffer], plain.flat if plain.dtype == object else [base]
 
 

@@ -42,7 +42,9 @@ def holders_for(caller: FrameType) -> tuple[list[Holder], list[dict[str, Any]]]:
     found = [_holder(name, "variable", value) for name, value in variables.items() if str(name).isidentifier()]
     found += [_holder(f"Out[{number}]", "output", value) for number, value in outputs.items()]
     if (error := getattr(sys, "last_value", None)) is not None:
-        found.append(Holder(TRACEBACK, "traceback", _type_name(error), [error, getattr(sys, "last_traceback", None)]))
+        # After a syntax error, only IPython still has the traceback of the failure before it.
+        roots = [error, getattr(sys, "last_traceback", None), shell and shell.InteractiveTB.tb]
+        found.append(Holder(TRACEBACK, "traceback", _type_name(error), roots))
     return found, namespaces
 
 

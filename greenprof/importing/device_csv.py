@@ -13,7 +13,8 @@ from greenprof.importing import spreadsheet
 from greenprof.results.benchmark import Benchmark, BenchmarkRecords
 from greenprof.results.comparison import Comparison
 from greenprof.results.records.energy import EnergyRow
-from greenprof.results.records.notes import warning
+from greenprof.results.records.notes import Note, warning
+from greenprof.results.result import add_notes
 from greenprof.results.units import factor_of
 
 _UNITS = {"latency": "s", "energy": "J", "power": "W", "memory": "B", "size": "B", "items": "", "accuracy": ""}
@@ -28,6 +29,7 @@ _NAMES = {
     "name": r"name|model",
     "device": r"device",
 }
+_PER_CALL = re.compile(r"(/\s*|[\s_]per[\s_])(inference|inf|call|run|iteration|iter|it)(?![a-z])", re.IGNORECASE)
 _SUMMARY_ROW = re.compile(r"(grand )?(total|sum|mean|average|median)\b", re.IGNORECASE)
 
 
@@ -47,13 +49,11 @@ def read(text: str, source: str) -> Benchmark | Comparison:
         raise FileError(f"{source} is not a greenprof result, nor a readable CSV ({error}).") from error
     if found is None:
         raise FileError(f"{source} is not a greenprof result: it is neither JSON, nor a CSV with a latency_ms column.")
-    delimiter, header, lines = found
+    delimiter, header, lines, above = found
     columns = _columns(header, source)
-    lines = [
-        (n, row)
-        for n, row in lines
-        if row != [c.strip() for c in header] and not _SUMMARY_ROW.fullmatch(row[0].rstrip(":"))
-    ]
+    reasons = {number: _why_skipped(row, header, columns) for number, row in lines}
+    lines = [(number, row) for number, row in lines if not reasons[number]]
+    notes = _notes_on_what_was_skipped(reasons, above, header, columns, lines)
     numeric = [place for kind, (place, _) in columns.items() if kind in _UNITS]
     mark = spreadsheet.decimal_mark((r[p] for _, r in lines for p in numeric if p < len(r)), delimiter, source)
     groups: dict[tuple[str, str], list[dict[str, float]]] = {}
@@ -68,8 +68,44 @@ def read(text: str, source: str) -> Benchmark | Comparison:
     if not groups:
         raise FileError(f"{source} has a header and no measurements.")
     has_devices = len({device for _, device in groups}) > 1
-    results = [_benchmark(f"{n} on {d}" if has_devices else n, d, rows) for (n, d), rows in groups.items()]
-    return results[0] if len(results) == 1 else verdicts.of_results({one.name: one for one in results})
+    results = [_benchmark(f"{n} on {d}" if has_devices else n, d, rows, notes) for (n, d), rows in groups.items()]
+    if len(results) == 1:
+        return results[0]
+    comparison = verdicts.of_results({one.name: one for one in results})
+    add_notes(comparison, notes)
+    return comparison
+
+
+def _why_skipped(row: list[str], header: list[str], columns: dict[str, tuple[int, float]]) -> str | None:
+    """None for a measurement. A name may begin with #, so such a row is a comment only if it has no latency."""
+    if row == [heading.strip() for heading in header]:
+        return "the header again"
+    numeric = {place for kind, (place, _) in columns.items() if kind in _UNITS}
+    labels = [cell for place, cell in enumerate(row) if cell and (place not in numeric or place == 0)]
+    if labels and _SUMMARY_ROW.fullmatch(labels[0].rstrip(":")):
+        return f"a summary, {labels[0]!r}"
+    latency_cell = "".join(row[columns["latency"][0] :][:1])
+    return "a comment" if row[0].startswith("#") and not re.match(r"[.,]?\d", latency_cell) else None
+
+
+def _notes_on_what_was_skipped(
+    reasons: dict[int, str | None],
+    above: int,
+    header: list[str],
+    columns: dict[str, tuple[int, float]],
+    lines: list[spreadsheet.Line],
+) -> list[Note]:
+    skipped = [f"{above} above the header"] * bool(above) + [f"line {n} ({why})" for n, why in reasons.items() if why]
+    listed = ", ".join(skipped[:10]) + f" and {len(skipped) - 10:,} more" * (len(skipped) > 10)
+    notes = [warning("rows_skipped", f"These lines were skipped: {listed}.")] if skipped else []
+    used = {place for place, _ in columns.values()}
+    filled = {place for _, row in lines for place, cell in enumerate(row) if cell}
+    ignored = [
+        repr(name.strip()) if name.strip() else f"column {n + 1}" for n, name in enumerate(header) if n in filled - used
+    ]
+    if ignored:
+        notes.append(warning("columns_skipped", f"These columns were not read: {', '.join(ignored)}."))
+    return notes
 
 
 def _known_headings(header: list[str]) -> int:
@@ -82,7 +118,7 @@ def _known_headings(header: list[str]) -> int:
 
 def _column(heading: str) -> tuple[str | None, str]:
     """`latency_ms`, `Latency (ms)` and `latency [ms]` are one heading."""
-    words = " ".join(re.findall(r"[^\W_]+|%", heading))
+    words = " ".join(re.findall(r"[^\W_]+|%", _PER_CALL.sub(" ", heading)))
     for kind, pattern in _NAMES.items():
         if match := re.fullmatch(rf"(?:{pattern})(?: (?:in )?(?P<unit>\S+))?", words, re.IGNORECASE):
             unit = match["unit"] or ""
@@ -124,14 +160,16 @@ def _row(cells: list[str], header: list[str], columns: dict[str, tuple[int, floa
         except ValueError:
             text = f"{where}: {cell!r:.40} under {header[place].strip()!r} must be a number that is zero or greater."
             raise FileError(text) from None
-        if value:
+        if value is not None:
             figures[kind] = value if cell.endswith("%") else value * factor
-    if "latency" not in figures:
+    if not figures.get("latency"):
         raise FileError(f"{where} has no latency above zero.")
+    if figures.get("items") == 0:
+        raise FileError(f"{where} has a batch size of zero.")
     return _Call(texts.get("name", ""), texts.get("device", ""), figures)
 
 
-def _benchmark(name: str, device: str, rows: list[dict[str, float]]) -> Benchmark:
+def _benchmark(name: str, device: str, rows: list[dict[str, float]], skipped: list[Note]) -> Benchmark:
     def known(kind: str) -> list[float]:
         return [row[kind] for row in rows if kind in row]
 
@@ -139,7 +177,8 @@ def _benchmark(name: str, device: str, rows: list[dict[str, float]]) -> Benchmar
         raise FileError(f"The rows of {name!r} have different batch sizes. Give each size a name of its own.")
     times, items = known("latency"), next(iter(known("items")), 1.0)
     latencies = latency.summarised(latency.one_after_another(times), items)
-    energies = known("energy") or [row["power"] * row["latency"] for row in rows if "power" in row]
+    with_energy = [row for row in rows if "energy" in row or "power" in row]
+    energies = [row["energy"] if "energy" in row else row["power"] * row["latency"] for row in with_energy]
     energy_j = statistics.fmean(energies) if energies else None
     sensor = EnergyRow(
         sensor="imported",
@@ -147,11 +186,15 @@ def _benchmark(name: str, device: str, rows: list[dict[str, float]]) -> Benchmar
         scope="what its meter covers",
         counted=bool(energies),
         status="measured" if energies else "unavailable",
-        energy_j=sum(energies) or None,
+        energy_j=sum(energies) if energies else None,
         method=("as given" if known("energy") else "power × latency") if energies else None,
         reason=None if energies else "The file has no energy or power.",
     )
     notes = [warning("imported", "Imported from a file: greenprof did not measure this."), *latency.warnings(times)]
+    counts = {"energy": len(energies)} | {kind: len(known(kind)) for kind in ("memory", "accuracy")}
+    for kind, count in counts.items():
+        if 0 < count < len(rows):
+            notes.append(warning("cells_empty", f"The {kind} comes from {count:,} of the {len(rows):,} rows."))
     return Benchmark(
         name=name,
         calls=latencies.calls,
@@ -165,6 +208,6 @@ def _benchmark(name: str, device: str, rows: list[dict[str, float]]) -> Benchmar
         model_bytes=round(max(known("size"))) if known("size") else None,
         accuracy=statistics.fmean(known("accuracy")) if known("accuracy") else None,
         system={"cpu": device} if device else {},
-        records=BenchmarkRecords(samples=latencies.samples, energy=[sensor], note_details=notes),
+        records=BenchmarkRecords(samples=latencies.samples, energy=[sensor], note_details=[*notes, *skipped]),
         **latencies.distribution,
     )

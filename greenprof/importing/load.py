@@ -15,9 +15,11 @@ def load(path: PathLike) -> Any:
 
 
 def parse(content: bytes, source: str) -> Result:
-    from greenprof.importing import device_csv, greenai
+    from greenprof.importing import device_csv, greenai, sweep_lines
 
     text = decoded(content)
+    if running := sweep_lines.read(text, source):
+        return running
     try:
         data = json.loads(text)
     except (ValueError, RecursionError):

@@ -11,6 +11,7 @@ from greenprof.errors import FileError
 
 Line = tuple[int, list[str]]
 _GROUPING = re.compile(r"(?<=\d)[\s'’](?=\d{3}\b)")
+_END = "\uffff"  # no text has this character
 _MISSING = ("", "-", "–", "na", "n/a", "#n/a", "nan", "null", "none")
 
 
@@ -18,6 +19,7 @@ class Table(NamedTuple):
     delimiter: str
     header: list[str]
     lines: list[Line]  # the rows under the header, with their line numbers
+    above: int  # how many lines with text come before the header
 
 
 def table(text: str, known_headings: Callable[[list[str]], int]) -> Table | None:
@@ -30,10 +32,29 @@ def table(text: str, known_headings: Callable[[list[str]], int]) -> Table | None
         splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in ";\t|,"}
         mark, header = max(splits.items(), key=lambda split: (known_headings(split[1]), len(split[1])))
         if known_headings(header):
-            reader = csv.reader(lines[number + 1 :], delimiter=mark, skipinitialspace=True)
-            rows = [(number + 1 + reader.line_num, [cell.strip() for cell in row]) for row in reader]
-            return Table(mark, header, [(n, row) for n, row in rows if any(row) and not row[0].startswith("#")])
+            above = sum(bool(title.strip(f"{mark} \t\n")) for title in lines[:number])
+            return Table(mark, header, _rows(lines[number + 1 :], number + 1, mark, len(header)), above)
     return None
+
+
+def _rows(lines: list[str], offset: int, mark: str, width: int) -> list[Line]:
+    """A quote that is not closed would swallow the rows after it."""
+    reader = csv.reader(
+        [*lines[:-1], *(line.rstrip("\n") + "\n" for line in lines[-1:]), _END], delimiter=mark, skipinitialspace=True
+    )
+    rows, first = [], offset + 1
+    for row in reader:
+        swallowed = [line for cell in row for line in cell.split("\n")[1:]]
+        if any(_END in line or (line.count(mark) >= width - 1 and _has_a_number(line, mark)) for line in swallowed):
+            raise csv.Error(f"line {first} opens a quote that it does not close")
+        if row != [_END] and any(cell.strip() for cell in row):
+            rows.append((first, [cell.strip() for cell in row]))
+        first = offset + reader.line_num + 1
+    return rows
+
+
+def _has_a_number(line: str, mark: str) -> bool:
+    return any(re.fullmatch(r"\s*[\d.,]*\d\s*", cell) for cell in line.split(mark))
 
 
 def decimal_mark(cells: Iterable[str], delimiter: str, source: str) -> str:

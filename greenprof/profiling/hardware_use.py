@@ -29,7 +29,11 @@ def hardware_use(trace: Trace, steps: Sequence[StepRow], *, may_measure: bool) -
         text = "No FLOPs were counted: torch ran no matrix product, convolution or attention that greenprof could see."
         return HardwareUse(notes=[*counted.notes, warning("flops_missing", text)])
     notes = list(counted.notes)
-    ceilings = ceilings_of(counted.device, counted.dtype, notes) if may_measure else None
+    of_convolutions = sum(work.flops for site, work in counted.by_site.items() if "Conv" in site.member.type)
+    is_convolutional = 2 * of_convolutions > counted.flops
+    ceilings = None
+    if may_measure:
+        ceilings = ceilings_of(counted.device, counted.dtype, notes, is_convolutional=is_convolutional)
     usual = step_summary.steady_steps(steps)
     flops, wall_s = sum(row.flops or 0 for row in usual), sum(row.wall_s for row in usual)
     if reason := _why_no_rate(steps, flops, counted):

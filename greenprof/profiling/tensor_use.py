@@ -10,6 +10,7 @@ from greenprof.profiling.out_of_memory import describe_failure
 from greenprof.results.records.deferred import Deferred
 from greenprof.results.records.memory import MemoryRow, OutOfMemory, Peak
 from greenprof.results.records.notes import Note, info, warning
+from greenprof.results.units import quantity
 from greenprof.tracing.memory import rows
 from greenprof.tracing.memory.follower import MemoryFollower
 from greenprof.tracing.trace import Trace, name_without_table
@@ -28,8 +29,10 @@ def tensor_use(parts: Instruments, trace: Trace | None) -> TensorUse:
         return TensorUse()
     if parts.follower is None:
         return TensorUse(Deferred(functools.partial(rows.of_model_state, parts.tracer.state.largest, trace.name_of)))
-    steps, notes = parts.follower.peak_steps(), _notes(parts.follower, trace)
-    if (found := rows.peak_of(steps, trace.name_of)) is None:
+    steps = parts.follower.peak_steps()
+    found = rows.peak_of(steps, trace.name_of)
+    notes = _notes(parts.follower, trace, found[1] if found else 0)
+    if found is None:
         text = (
             "No tensor was made or used. To see which variables hold arrays and DataFrames, use `gp.memory_in_use()`."
         )
@@ -45,13 +48,17 @@ def out_of_memory(parts: Instruments, trace: Trace | None, error: BaseException 
     return describe_failure(cause, parts.tracer, parts.follower, parts.line_finder, name_of)
 
 
-def _notes(follower: MemoryFollower, trace: Trace) -> list[Note]:
+def _notes(follower: MemoryFollower, trace: Trace, peak_bytes: int) -> list[Note]:
     members = trace.calls.modules.members
     unseen = []
     if follower.has_met_compiled_code or any(member.type.endswith("(compiled)") for member in members):
         unseen.append("the buffers inside compiled code (profile the model uncompiled to see them)")
     if any(isinstance(key, tuple) for member in members for key in member.weights):
         unseen.append("weights that are packed for quantised kernels")
+    if follower.peak_with_workspace > 1.05 * peak_bytes:
+        unseen.append(f"about {quantity(follower.peak_with_workspace - peak_bytes, 'B')} inside torch's fused kernels")
+    if follower.has_trained_elsewhere:
+        unseen.append("the temporaries of training in another thread (open the profile in that thread)")
     if follower.failure:
         unseen.append(f"some tensors, because following them failed ({follower.failure})")
     text = f"The peak of tensors is a lower bound. It leaves out {' and '.join(unseen)}."

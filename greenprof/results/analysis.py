@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from greenprof.results.frames import Frame
 from greenprof.results.records import Shape, record
-from greenprof.results.result import Advised, Records, result_class
+from greenprof.results.result import Advised, Records, SummaryRow, result_class, with_sources
 
 # These totals leave out the operators that could not be counted.
-LOWER_BOUNDS = ("macs", "flops", "peak_activation_bytes", "moved_bytes")
+_LOWER_BOUNDS = ("macs", "flops", "peak_activation_bytes", "moved_bytes")
 
 
 @record
@@ -44,6 +44,7 @@ class UnknownNode:
     layer: str
     op: str
     reason: str
+    has_products: bool = True  # false if the MACs are right without it
 
 
 @record
@@ -60,8 +61,8 @@ class Analysis(Advised):
     kind = "analysis"
 
     model_format: str
-    macs: int
-    flops: int
+    macs: int | None
+    flops: int | None
     params: int
     param_bytes: int
     constant_bytes: int
@@ -76,7 +77,25 @@ class Analysis(Advised):
     by_op = Frame(OperatorTotal)
     unknown = Frame(UnknownNode)
 
+    @property
+    def has_exact_macs(self) -> bool:
+        return self.complete or (
+            bool(self.records.unknown) and not any(one.has_products for one in self.records.unknown)
+        )
+
+    def is_lower_bound(self, tag: str) -> bool:
+        return not self.has_exact_macs if tag == "macs" else not self.complete and tag in _LOWER_BOUNDS
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name != "is_lower_bound"]  # it is not public
+
     def _caveat(self, tag: str) -> str | None:
-        if not self.complete and tag in LOWER_BOUNDS:
-            return "This is a lower bound, because it leaves out the operators that `unknown` lists."
-        return None
+        if not self.is_lower_bound(tag):
+            return None
+        amount = "unknown" if getattr(self, tag) is None else "a lower bound"
+        return f"This is {amount}, because it leaves out the operators that `unknown` lists."
+
+    def _summary_rows(self) -> list[SummaryRow]:
+        return with_sources(
+            super()._summary_rows(), dict.fromkeys(filter(self.is_lower_bound, _LOWER_BOUNDS), "lower bound")
+        )

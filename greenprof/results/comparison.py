@@ -14,6 +14,7 @@ from greenprof.results.run import Run
 Comparable = Run | Benchmark | Analysis
 Status = Literal["ok", "failed", "skipped"]
 Verdict = Literal["baseline", "faster", "slower", "same", "unclear"]
+OutputCheck = Literal["same", "close", "different", "unchecked"]
 EnergyVerdict = Literal["baseline", "less", "more", "same", "unclear"]
 
 
@@ -45,6 +46,9 @@ class CandidateRow:
     energy_verdict: EnergyVerdict | None = None
     max_abs_error: float | None = None
     relative_error: float | None = None
+    cosine: float | None = None
+    top1_agreement: float | None = None
+    output_check: OutputCheck | None = None
     acceptable: bool
     status: Status
     reason: str | None = None

@@ -154,8 +154,8 @@ class MeteredFields(TypedDict):
     system: Facts
 
 
-def metered_fields(usage: Usage, calls: int = 1) -> MeteredFields:
-    """A window's usage as the fields of a result, with its energy divided among `calls`."""
+def metered_fields(usage: Usage, calls: int = 1, work_share: float = 1.0) -> MeteredFields:
+    """A window's usage as the fields of a result. `calls` took `work_share` of its time, and divide that energy."""
     memory, energy, estimate = usage.memory, usage.energy, usage.energy.estimate
     return {
         "peak_rss_bytes": memory.peak_bytes if memory else None,
@@ -168,7 +168,7 @@ def metered_fields(usage: Usage, calls: int = 1) -> MeteredFields:
         "energy_estimate_high_j": estimate.high_j / calls if estimate else None,
         "energy_estimate_method": estimate.method if estimate else None,
         "idle_w": energy.idle_w,
-        "above_idle_j": None if energy.above_idle_j is None else energy.above_idle_j / calls,
+        "above_idle_j": None if energy.above_idle_j is None else energy.above_idle_j * work_share / calls,
         "cpu_share": usage.cpu_share,
         "system": usage.system,
     }

@@ -73,6 +73,8 @@ METRICS = {
         Metric("mean_abs_error", "Mean error", "", aggregation="mean"),
         Metric("max_abs_error", "Largest error", "", aggregation="max"),
         Metric("relative_error", "Relative error", "", aggregation="max"),
+        Metric("cosine", "Cosine", "", "higher", "mean"),
+        Metric("top1_agreement", "Top-1 agreement", "share", "higher", "mean"),
         # Memory
         Metric("rss_bytes", "Memory (RSS)", "B", aggregation="max"),
         Metric("peak_rss_bytes", "Peak memory", "B", aggregation="max"),

@@ -21,14 +21,32 @@ _PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 def rows(
     session: Session, source: Source, feeds: Feeds, calls: int, model: str, analysis: Analysis | None
-) -> list[LayerRow]:
-    """A row per kernel, for one call."""
-    by_name: dict[str, list[Event]] = defaultdict(list)
-    for event in _profile(session, source, feeds, calls + 1):
-        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
-            by_name[event["name"].removesuffix("_kernel_time")].append(event)
+) -> tuple[list[LayerRow], bool]:
+    """A row per node, for one call; and whether the GPU's own times were recorded."""
+    events = _profile(session, source, feeds, calls + 1)
+    by_name = node_events(events)
     nodes = _Nodes(analysis, set(by_name))
-    return [_row(model, name, events, calls + 1, nodes) for name, events in by_name.items()]
+    found = [_row(model, name, runs, calls + 1, nodes) for name, runs in by_name.items()]
+    return found, any(event.get("cat") == "Kernel" for event in events)
+
+
+def node_events(events: list[Event]) -> dict[str, list[Event]]:
+    """On a GPU, a node's event covers only its launch. The events of its kernels follow it, and give the true time."""
+    has_kernels = any(event.get("cat") == "Kernel" for event in events)
+    by_name: dict[str, list[Event]] = defaultdict(list)
+    latest: Event | None = None
+    for event in events:
+        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
+            is_on_gpu = has_kernels and not event["args"]["provider"].startswith("CPU")
+            latest = event | {"dur": 0} if is_on_gpu else None
+            by_name[event["name"].removesuffix("_kernel_time")].append(latest or event)
+        elif (
+            event.get("cat") == "Kernel"
+            and latest
+            and event["args"].get("parent_name", latest["name"]) == latest["name"]
+        ):
+            latest["dur"] += event["dur"]
+    return by_name
 
 
 def _profile(session: Session, source: Source, feeds: Feeds, calls: int) -> list[Event]:

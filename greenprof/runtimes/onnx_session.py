@@ -3,20 +3,22 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from greenprof.errors import ArgumentError
 from greenprof.files import PathLike, as_path
 from greenprof.nested import is_tensor
 from greenprof.results.analysis import Analysis
 from greenprof.results.records.notes import Note, warning
-from greenprof.runtimes import onnx_kernels
+from greenprof.runtimes import onnx_binding, onnx_kernels
+from greenprof.runtimes.onnx_binding import BoundSession
 from greenprof.runtimes.protocol import LayerTable, ModelFacts, Runtime
 from greenprof.runtimes.recipes import onnx_steps
 from greenprof.runtimes.recipes.for_onnx import OnnxRecipes
 from greenprof.runtimes.recipes.onnx_steps import Feeds, Session
-from greenprof.runtimes.recipes.protocol import Recipes
+from greenprof.runtimes.recipes.protocol import Example, Recipes
 from greenprof.static.analyze import open_dims_note
 from greenprof.static.example_inputs import Arguments
 from greenprof.static.file_formats import check_format
@@ -32,6 +34,10 @@ class OnnxSession(Runtime):
         self.model = session
         self.function = lambda **feeds: session.run(None, feeds)
         self.inputs = inputs if isinstance(inputs, Arguments) else Arguments((), feeds_for(session, inputs, self.notes))
+        self._gpu = onnx_binding.gpu_of(session) if BoundSession.can_take(self.inputs.kwargs) else None
+        if self._gpu:
+            self.function = BoundSession(session, self._gpu)
+        self._is_given_as_session = session is model
         self._source = onnx_steps.source_of(session)
         self._wanted_device = device or onnx_steps.device_of(session)
 
@@ -47,24 +53,40 @@ class OnnxSession(Runtime):
         if (analysis := self._analysis) is None:
             return ModelFacts(device, runs_layers_from_python=False)
         size = analysis.param_bytes + analysis.constant_bytes
-        macs = analysis.macs if analysis.complete else None
+        macs = analysis.macs if analysis.has_exact_macs else None
         return ModelFacts(device, analysis.params, size, macs, runs_layers_from_python=False)
 
     def layers(self, call: Callable[[], object], calls: int, name: str) -> LayerTable:
         if self._source is None:
             return LayerTable()
-        rows = onnx_kernels.rows(self.model, self._source, self.inputs.kwargs, calls, name, self._analysis)
+        rows, has_gpu_times = onnx_kernels.rows(
+            self.model, self._source, self.inputs.kwargs, calls, name, self._analysis
+        )
         on_cpu = [row for row in rows if row.device == "cpu"]
         if on_cpu and (device := onnx_steps.device_of(self.model)) != "cpu":
             kinds = ", ".join(sorted({row.type for row in on_cpu})[:5])
             text = f"{len(on_cpu)} of {len(rows)} kernels fell back from {device} to the CPU ({kinds})."
             self.notes.append(warning("kernels_fell_back", text))
+        if any(row.device != "cpu" for row in rows) and not has_gpu_times:
+            text = (
+                "This build of ONNX Runtime records no GPU kernels, so a node's time is only the time to launch it. "
+                "The total is right."
+            )
+            self.notes.append(warning("launch_times", text))
         return LayerTable(rows)
 
-    def recipes(self) -> Recipes:
+    def recipes(self, examples: Sequence[Example] = (), *, is_list: bool = False) -> Recipes:
         if self._source is None:
             return super().recipes()
-        return OnnxRecipes(self._source, self.inputs.kwargs, self._wanted_device)
+        given = examples or [Example(None, self.inputs)]
+        return OnnxRecipes(self._source, given, self._wanted_device, is_list, self._is_given_as_session)
+
+    def readable(self, output: Any) -> object:
+        arrays = [value.numpy() for value in output] if self._gpu else output
+        return {entry.name: array for entry, array in zip(self.model.get_outputs(), arrays, strict=True)}
+
+    def hint(self) -> str | None:
+        return next((note.text for note in self.notes if note.code == "open_dims"), None)
 
     def release_memory(self) -> None:
         ort = onnx_steps.runtime()

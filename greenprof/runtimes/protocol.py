@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from greenprof.errors import ArgumentError, describe
+from greenprof.errors import ArgumentError, GreenprofError, describe, is_out_of_memory
 from greenprof.results.analysis import Analysis
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import Note, warning
@@ -19,7 +19,7 @@ from greenprof.static.example_inputs import Arguments
 if TYPE_CHECKING:
     import torch
 
-    from greenprof.runtimes.recipes.protocol import Recipes
+    from greenprof.runtimes.recipes.protocol import Example, Recipes
     from greenprof.tracing.flop_counter import FlopCount
     from greenprof.tracing.trace import Trace
 
@@ -69,9 +69,12 @@ class Runtime(abc.ABC):
     def layers(self, call: Callable[[], object], calls: int, name: str) -> LayerTable:
         """From about `calls` further calls, which are not among the timed ones. `name` is for the model column."""
 
-    def recipes(self) -> Recipes:
+    def recipes(self, examples: Sequence[Example] = (), *, is_list: bool = False) -> Recipes:
+        """`examples` calibrate them, in place of its own inputs. `is_list` says that the user gave a list of those."""
         kind = type(self.model).__name__
-        raise ArgumentError(f"Recipes apply to a torch module, an .onnx file or a session, and not to a {kind}.")
+        raise ArgumentError(
+            f"Recipes apply to a torch module, a model's generate, an .onnx file or a session, and not to a {kind}."
+        )
 
     def borrowed(self) -> contextlib.AbstractContextManager[object]:
         """Prepares the user's model for a whole measurement, and leaves it as it was found."""
@@ -80,6 +83,23 @@ class Runtime(abc.ABC):
     def calling(self) -> contextlib.AbstractContextManager[object]:
         """Entered around calls, in each thread that makes them."""
         return contextlib.nullcontext()
+
+    def readable(self, output: object) -> object:
+        """A call's output on the host, and under its names if it has any."""
+        return output
+
+    def hint(self) -> str | None:
+        """The likely reason why a call on these inputs has failed."""
+        return None
+
+    @contextlib.contextmanager
+    def failures_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, GreenprofError) or is_out_of_memory(error) or not (hint := self.hint()):
+                raise
+            raise ArgumentError(f"The model fails on these inputs ({describe(error)}). {hint}") from error
 
     def release_memory(self) -> None:  # noqa: B027
         """Give up what earlier calls left cached, so that the next call shows what it needs."""

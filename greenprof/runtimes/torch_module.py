@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from greenprof import nested
@@ -15,10 +15,10 @@ from greenprof.errors import NotApplicableError, describe
 from greenprof.results.analysis import Analysis
 from greenprof.runtimes import module_layers
 from greenprof.runtimes.protocol import LayerTable, ModelFacts, Runtime
-from greenprof.runtimes.recipes.protocol import Recipes
-from greenprof.static.example_inputs import Arguments, arguments_for, is_module
+from greenprof.runtimes.recipes.protocol import Example, Recipes
+from greenprof.static.example_inputs import Arguments, arguments_for, is_module, likely_mistake
 from greenprof.tracing.restoring import state_kept
-from greenprof.tracing.tensors import bytes_of, learned_tensors
+from greenprof.tracing.tensors import bytes_of, copy_of_lazy, is_lazy, learned_tensors
 
 if TYPE_CHECKING:
     import torch
@@ -37,8 +37,8 @@ class TorchModule(Runtime):
             if home not in (None, wanted):
                 model = copy.deepcopy(model).to(wanted)
             home = wanted
-        if any(map(torch.nn.parameter.is_lazy, model.parameters())):  # its first call would make its weights
-            model = copy.deepcopy(model)
+        if is_lazy(model):  # its first call would make its weights
+            model = copy_of_lazy(model)
 
         def placed(array: nested.Array) -> torch.Tensor:
             tensor = array if isinstance(array, torch.Tensor) else torch.as_tensor(array)
@@ -53,17 +53,20 @@ class TorchModule(Runtime):
 
     def facts(self, *, with_layers: bool) -> ModelFacts:
         analysis = self._analysis if with_layers else None
-        macs = analysis.macs if analysis and analysis.complete else None
+        macs = analysis.macs if analysis and analysis.has_exact_macs else None
         return dataclasses.replace(facts_of(self.model, self.inputs), macs=macs)
 
     def layers(self, call: Callable[[], object], calls: int, name: str) -> LayerTable:
         table = module_layers.traced(call, calls, self.notes)
         return module_layers.with_counts(table, self._analysis, self.model, name)
 
-    def recipes(self) -> Recipes:
+    def recipes(self, examples: Sequence[Example] = (), *, is_list: bool = False) -> Recipes:
         from greenprof.runtimes.recipes.for_torch import TorchRecipes
 
-        return TorchRecipes(self.model, self.inputs)
+        return TorchRecipes(self.model, examples or [Example(None, self.inputs)], is_list=is_list)
+
+    def hint(self) -> str | None:
+        return likely_mistake(self.model, self.inputs)
 
     def borrowed(self) -> contextlib.AbstractContextManager[object]:
         return in_eval_mode(self.model)
@@ -87,10 +90,12 @@ def in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
 def facts_of(model: torch.nn.Module, inputs: Arguments) -> ModelFacts:
     weights = {key: tensor for module in model.modules() for key, tensor in learned_tensors(module).items()}
     tensors = [*weights.values(), *model.buffers()]
+    # A frozen scripted model holds its weights as constants of its graph.
+    is_hidden = not tensors and isinstance(model, sys.modules["torch"].jit.ScriptModule)
     return ModelFacts(
         device=str(next((tensor.device for tensor in [*tensors, *nested.tensors_in(inputs.args)]), "cpu")),
-        params=sum(weight.numel() for weight in weights.values()),
-        model_bytes=sum(map(bytes_of, tensors)),
+        params=None if is_hidden else sum(weight.numel() for weight in weights.values()),
+        model_bytes=None if is_hidden else sum(map(bytes_of, tensors)),
         dtype=next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None),
     )
 

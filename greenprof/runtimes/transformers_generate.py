@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from greenprof.runtimes.protocol import ModelFacts
 from greenprof.runtimes.python_callable import PythonCallable
+from greenprof.runtimes.recipes.protocol import Example, Recipes
 from greenprof.runtimes.torch_module import facts_of, in_eval_mode
 
 if TYPE_CHECKING:
@@ -29,6 +30,11 @@ class TransformersGenerate(PythonCallable):
 
     def facts(self, *, with_layers: bool) -> ModelFacts:
         return facts_of(self._owner, self.inputs)
+
+    def recipes(self, examples: Sequence[Example] = (), *, is_list: bool = False) -> Recipes:
+        from greenprof.runtimes.recipes.for_generation import GenerationRecipes
+
+        return GenerationRecipes(self._owner, self.function, examples or [Example(None, self.inputs)], is_list=is_list)
 
     def borrowed(self) -> contextlib.AbstractContextManager[object]:
         return in_eval_mode(self._owner)

@@ -22,6 +22,7 @@ class _Costs:
     output_bytes: int | None = None
     moved_bytes: int | None = None
     problem: str | None = None
+    hides_macs: bool = True  # if there is a problem
 
 
 def account(graph: Graph, name: str) -> Analysis:
@@ -36,13 +37,16 @@ def account(graph: Graph, name: str) -> Analysis:
         costs = _costs_of(node)
         rows.append(_row(node, costs, params[node], param_bytes[node], level))
         if costs.problem and not node.is_unreachable:
-            unknown.append(UnknownNode(layer=node.name, op=node.op, reason=costs.problem))
+            unknown.append(
+                UnknownNode(layer=node.name, op=node.op, reason=costs.problem, has_products=costs.hides_macs)
+            )
     input_bytes = sum(tensor.bytes for tensor in graph.inputs.values() if tensor.is_resolved)
     return Analysis(
         name=name,
         model_format=graph.model_format,
-        macs=_known_sum(row.macs for row in rows) or 0,
-        flops=_known_sum(row.flops for row in rows) or 0,
+        # A lower bound of nothing says nothing.
+        macs=_known_sum(row.macs for row in rows) or (None if any(one.has_products for one in unknown) else 0),
+        flops=_known_sum(row.flops for row in rows) or (None if unknown else 0),
         params=params.total(),
         param_bytes=param_bytes.total(),
         constant_bytes=sum(stored.bytes for stored in graph.constants if stored not in learned),
@@ -64,8 +68,11 @@ def work_of(nodes: list[Node]) -> tuple[int, int]:
 def _costs_of(node: Node) -> _Costs:
     if (rule := operators.RULES.get(node.key)) is None:
         return _Costs(problem="greenprof has no cost rule for this operator.")
-    costs = _Costs(problem=node.problem)
+    is_without_products = rule.macs is None and node.key != "controlflow"
+    costs = _Costs(macs=0 if is_without_products else None, problem=node.problem, hides_macs=not is_without_products)
     try:
+        if rule.macs:
+            costs.macs, costs.hides_macs = int(rule.macs(node)) * node.calls, bool(node.problem)
         macs, flops = operators.cost_of(node, rule)
         costs.macs, costs.flops = macs * node.calls, flops * node.calls
         costs.output_bytes = sum(tensor.bytes for tensor in node.outputs)

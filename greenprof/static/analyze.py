@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from greenprof.arguments import check_name
+from greenprof.arguments import check_flag, check_name
 from greenprof.costs.graph import Graph
 from greenprof.errors import ArgumentError, FileError, require
 from greenprof.files import as_path
@@ -28,6 +28,7 @@ def analyze(
     dims: Mapping[str, int] | None = None,
     function: str | None = None,
     name: str | None = None,
+    run: bool = False,
 ) -> Analysis:
     """Count a model's MACs, FLOPs, parameters and activation memory, without running it.
 
@@ -36,9 +37,11 @@ def analyze(
     dims: sizes for symbolic dimensions, by name.
     function: which function of a multi-function Core ML model.
     name: what `greenprof.runs(name)` finds the result by.
+    run: run an ONNX model or a module once on `inputs`, to learn the shapes that depend on data.
     """
     check_name(name)
-    analysis = counted(model, inputs, dims=dims, function=function, name=name)
+    check_flag("run", run)
+    analysis = counted(model, inputs, dims=dims, function=function, name=name, run=run)
     remember(analysis)
     return analysis
 
@@ -50,10 +53,11 @@ def counted(
     dims: Mapping[str, int] | None = None,
     function: str | None = None,
     name: str | None = None,
+    run: bool = False,
 ) -> Analysis:
     if isinstance(model, tuple) and len(model) == 2 and is_module(model[0]) and inputs is None:
         model, inputs = model
-    graph = _graph_of(model, inputs, dims, function)
+    graph = _graph_of(model, inputs, dims, function, run)
     if function is not None and graph.model_format != "Core ML":
         raise ArgumentError("function= is for multi-function Core ML models.")
     if graph.open_dims:
@@ -66,7 +70,7 @@ def open_dims_note(dims: Sequence[str], fix: str) -> Note:
     return warning("open_dims", f"These dimensions were not given, and are taken as 1: {', '.join(dims)}. {fix}")
 
 
-def _graph_of(model: object, inputs: object, dims: Mapping[str, int] | None, function: str | None) -> Graph:
+def _graph_of(model: object, inputs: object, dims: Mapping[str, int] | None, function: str | None, run: bool) -> Graph:
     if is_module(model):
         if inputs is None or dims:
             raise ArgumentError(
@@ -74,7 +78,7 @@ def _graph_of(model: object, inputs: object, dims: Mapping[str, int] | None, fun
             )
         from greenprof.static.torch import reader as torch_reader
 
-        return torch_reader.read(model, *arguments_for(model, inputs))
+        return torch_reader.read(model, *arguments_for(model, inputs), run=run)
     path = as_path(model) if isinstance(model, str | os.PathLike) else None
     if path:
         model = _loaded(path)
@@ -86,10 +90,12 @@ def _graph_of(model: object, inputs: object, dims: Mapping[str, int] | None, fun
     if kind == "onnx.ModelProto":
         from greenprof.static.onnx import reader as onnx_reader
 
-        return onnx_reader.read(cast("ModelProto", model), inputs, dims, path)
+        return onnx_reader.read(cast("ModelProto", model), inputs, dims, path, run=run)
     if kind == "CoreML.Specification.Model":
         from greenprof.static.coreml import reader as coreml_reader
 
+        if run:
+            raise ArgumentError("run=True is for ONNX models and torch modules. greenprof cannot run a Core ML model.")
         return coreml_reader.read(model, inputs, dims, function)
     raise ArgumentError(
         f"Cannot analyse a {type(model).__name__}. Give an ONNX or Core ML model or its path, or a torch.nn.Module."

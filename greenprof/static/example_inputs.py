@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
-from greenprof import torch_compat
+from greenprof import nested, torch_compat
 from greenprof.static.input_shapes import is_shape
 
 if TYPE_CHECKING:
@@ -61,6 +61,20 @@ def arguments_for(
             for name, shape in kwargs.items()
         },
     )
+
+
+def likely_mistake(model: object, inputs: Arguments) -> str | None:
+    """For a module that has failed on these inputs."""
+    values = [*inputs.args, *inputs.kwargs.values()]
+    if values and all(isinstance(leaf, str) for leaf in nested.leaves(values[0], nested.is_leaf)):
+        return (
+            "A module takes tensors, not text. Tokenize the text first: a SentenceTransformer takes "
+            "`(model.tokenize(texts),)`. To time the whole of it, use `gp.benchmark(model.encode, texts)`."
+        )
+    is_for_decoder = (name in inputs.kwargs for name in ("decoder_input_ids", "decoder_inputs_embeds", "labels"))
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and not any(is_for_decoder):
+        return "An encoder-decoder model also needs `decoder_input_ids`. To measure generation, give `model.generate`."
+    return None
 
 
 def _has_axes(value: object) -> bool:

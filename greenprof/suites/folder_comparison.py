@@ -1,6 +1,7 @@
 """Two suites' output folders side by side."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 from greenprof.files import write_atomically
@@ -20,6 +21,8 @@ def compare_folders(baseline: Path, candidate: Path) -> Suite:
             row = _without_figures(row)
         if key not in before or key not in after:
             row = dataclasses.replace(row, reason=f"It is only in {candidate if key in after else baseline}.")
+        elif _are_of_different_sizes(before[key], row):
+            old_s, row = None, dataclasses.replace(row, reason=f"Its size differs: it was {before[key].inputs}.")
         rows.append(
             dataclasses.replace(row, baseline_median_s=old_s, speedup=old_s / new_s if old_s and new_s else None)
         )
@@ -46,6 +49,12 @@ def _rows_in(folder: Path) -> dict[tuple[str, ...], CaseRow]:
     """From summary.csv, so that TinyEdgeBench's own folders can be read too. It calls our `cpu` `numpy_cpu`."""
     rows = summary_csv.read(folder / "summary.csv")
     return {(row.name, row.operator, row.precision, row.backend.replace("numpy_cpu", "cpu")): row for row in rows}
+
+
+def _are_of_different_sizes(first: CaseRow, second: CaseRow) -> bool:
+    """By the numbers alone, since TinyEdgeBench words a size in its own way."""
+    ours, theirs = (re.findall(r"\d+", row.inputs) for row in (first, second))
+    return bool(ours and theirs) and ours != theirs
 
 
 def _median_s(row: CaseRow | None) -> float | None:

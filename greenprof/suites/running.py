@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from greenprof.benchmarking import cost_per_call, output_error
+from greenprof.benchmarking import cost_per_call, output_error, outputs
 from greenprof.benchmarking.benchmark import measured
 from greenprof.benchmarking.interleaving import outcome_of
 from greenprof.benchmarking.options import BenchmarkOptions
@@ -57,12 +57,12 @@ class _Operator:
         self._case, self._seed, self.arithmetic = case, seed, cases.arithmetic(case)
 
     @functools.cached_property
-    def _operands(self) -> "list[output_error.Numbers]":
+    def _operands(self) -> "list[outputs.Numbers]":
         return cases.operands(self._case, self._seed)
 
     @functools.cached_property
-    def reference(self) -> "list[output_error.Numbers]":
-        return output_error.as_numbers(backends.prepare(self._case, self._operands, "fp32", "cpu")())
+    def reference(self) -> list[outputs.Output]:
+        return outputs.outputs_of(backends.prepare(self._case, self._operands, "fp32", "cpu")())
 
     def runtime(self, precision: str, backend: str) -> Runtime:
         return runtime_for(backends.prepare(self._case, self._operands, precision, backend), None)
@@ -75,9 +75,9 @@ class _Model:
         self._path, self._shape = Path(case.model or ""), case.input_shape
 
     @functools.cached_property
-    def reference(self) -> "list[output_error.Numbers]":
+    def reference(self) -> list[outputs.Output]:
         runtime = self.runtime("fp32", "onnxruntime_cpu")
-        return output_error.as_numbers(runtime.function(**runtime.inputs.kwargs))
+        return outputs.outputs_of(runtime.readable(runtime.function(**runtime.inputs.kwargs)))
 
     def runtime(self, precision: str, backend: str) -> Runtime:
         library, _, device = backend.partition("_")

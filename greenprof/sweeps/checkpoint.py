@@ -1,20 +1,21 @@
 """A sweep's trials so far, and the file from which it resumes."""
 
 import dataclasses
-import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from types import CodeType
 
+from greenprof.advice import ranking
+from greenprof.advice.goal import Goal
 from greenprof.errors import FileError
 from greenprof.files import PathLike, as_path
-from greenprof.results.loading import load_saved
+from greenprof.importing import sweep_lines
+from greenprof.importing.load import load
 from greenprof.results.records.notes import UNCODED, Note, warning
 from greenprof.results.result import notes_of, now
 from greenprof.results.sweep import Sweep, SweepRecords, Trial
-from greenprof.sweeps import ranking
-from greenprof.sweeps.objective import Goal
+from greenprof.sweeps import identity
+from greenprof.sweeps.checkpoint_file import CheckpointFile
 from greenprof.sweeps.space import Position, Space
 from greenprof.system.machine import describe_system
 
@@ -35,20 +36,24 @@ class Checkpoint:
         self.notes: list[Note] = []
         self.is_complete = False
         self._name, self._space, self._goal, self._settings = name, space, goal, dict(settings)
-        self._created, self._system, self._code = now(), describe_system(), _fingerprint_of(build)
+        self._created, self._system, self._code = now(), describe_system(), identity.of_code(build)
+        self._models = identity.of_models(build)
+        self._file: CheckpointFile | None = None
         self._path = None if path is None else as_path(path)
         if self._path and self._path.exists() and (self._path.is_dir() or self._path.stat().st_size):
             self._resume(self._path)
         if self.is_complete:
             self._path = None  # there is nothing to add, and the file may be read-only
-        self.save()  # a checkpoint that cannot be written shows before any trial
+        if self._path:  # a checkpoint that cannot be written shows before any trial
+            self._file = CheckpointFile(self._path, self.result())
 
     def is_hopeless(self, position: Position) -> bool:
         return self.attempts.get(position, 0) >= _ATTEMPTS
 
     def begin(self, position: Position) -> None:
         self.attempts[position] = self.attempts.get(position, 0) + 1
-        self.save()
+        if self._file:
+            self._file.append(sweep_lines.begun_line(position), settles=False)
 
     def withdraw(self, position: Position) -> None:
         """An interrupt is not the trial's fault."""
@@ -58,10 +63,15 @@ class Checkpoint:
     def finish(self, position: Position, trial: Trial) -> None:
         self.attempts.pop(position, None)
         self.done[position] = dataclasses.replace(trial, position=list(position))
-        self.save()
+        if self._file:
+            self._file.append(sweep_lines.trial_line(self.done[position]), settles=True)
 
-    def save(self) -> None:
-        if self._path:
+    def close(self) -> None:
+        """Leaves an ordinary saved sweep. If that fails, the lines so far stay."""
+        file, self._file = self._file, None
+        if file and self._path:
+            file.forget_unsettled()  # the process has not died
+            file.close()
             self.result().save(self._path)
 
     def result(self) -> Sweep:
@@ -71,6 +81,7 @@ class Checkpoint:
         progress = {
             "settings": self._settings,
             "code": self._code,
+            "models": self._models,
             "tied": list(self.tied),
             "notes": [note.text for note in self.notes],
             "unfinished": [[list(position), count] for position, count in self.attempts.items()],
@@ -90,7 +101,7 @@ class Checkpoint:
 
     def _resume(self, path: Path) -> None:
         try:
-            saved = load_saved(path)
+            saved = load(path)
         except FileError as error:
             raise FileError(f"{error} {_LEFT_ALONE}") from error
         if not isinstance(saved, Sweep):
@@ -118,14 +129,7 @@ def _first_difference(ours: Sweep, theirs: Sweep) -> str | None:
         head = {"space": sweep.space, "objective": sweep.objective, "constraints": sweep.constraints}
         return head | sweep.progress["settings"]
 
-    saved = asked(theirs)
+    saved, models = asked(theirs), [sweep.progress.get("models") for sweep in (ours, theirs)]
+    if all(models) and models[0] != models[1]:  # version 0.1 did not record them
+        return "model or input"
     return next((key for key, value in asked(ours).items() if json.dumps(value) != json.dumps(saved.get(key))), None)
-
-
-def _fingerprint_of(build: object) -> str:
-    def parts(code: CodeType) -> list[object]:
-        constants = [constant for constant in code.co_consts if not isinstance(constant, frozenset)]
-        return [code.co_code, code.co_names, [parts(c) if isinstance(c, CodeType) else c for c in constants]]
-
-    code = getattr(build, "__code__", None)
-    return hashlib.sha256(repr(parts(code)).encode()).hexdigest()[:16] if code else ""

@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 
+from greenprof.advice.goal import Goal
 from greenprof.results.metrics import is_energy, is_time
 from greenprof.results.records.notes import warning
 from greenprof.results.sweep import Trial
 from greenprof.sweeps.checkpoint import FINAL, Checkpoint
-from greenprof.sweeps.objective import Goal
 from greenprof.sweeps.runners import Runner
 from greenprof.sweeps.space import Space
 from greenprof.sweeps.trials import FinalRound, Outcome, TrialJobs

@@ -22,7 +22,7 @@ from greenprof.sweeps.trials import Outcome, failure
 
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
-    "from greenprof.sweeps import isolation; isolation.serve(sys.argv[1])"
+    "from greenprof.sweeps import isolation; isolation.serve(sys.argv[1], int(sys.argv[3]))"
 )
 _PR_SET_PDEATHSIG = 1
 
@@ -49,7 +49,7 @@ def run(job: bytes, timeout_s: float | None) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="greenprof-") as name:
         folder = Path(name)
         (folder / "job").write_bytes(job)
-        command = [sys.executable, "-c", _START, name, json.dumps(list(map(str, sys.path)))]
+        command = [sys.executable, "-c", _START, name, json.dumps(list(map(str, sys.path))), str(os.getpid())]
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
         try:
@@ -90,17 +90,21 @@ def _lost(status: int | None, timeout_s: float, log: Path) -> Trial:
     return Trial(status="failed", reason=reason, out_of_memory=was_killed, machine=platform.node())
 
 
-def serve(folder: str) -> None:
+def serve(folder: str, parent: int) -> None:
     """The new process. It ends with its parent, and offers itself first when memory runs out."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     Path(folder, "outcome").write_bytes(pickle.dumps(run(Path(folder, "job").read_bytes(), None)))
     os._exit(0)  # threads that the trial left behind must not hold it up
 
 
-def _exit_with_parent() -> None:
-    os.read(0, 1)
+def _exit_with(parent: int) -> None:
+    if sys.platform == "win32":  # there, a thread that is reading standard input makes NumPy's import hang
+        with contextlib.suppress(psutil.NoSuchProcess):
+            psutil.Process(parent).wait()
+    else:
+        os.read(0, 1)
     os._exit(1)

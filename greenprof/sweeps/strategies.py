@@ -5,9 +5,9 @@ import random
 from collections.abc import Callable, Collection, Iterator
 from typing import Protocol
 
+from greenprof.advice.goal import Goal
 from greenprof.errors import ArgumentError, require, suggestion
 from greenprof.results.sweep import Trial
-from greenprof.sweeps.objective import Goal
 from greenprof.sweeps.space import Position, Space
 
 _LARGEST_GRID = 100_000

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, SupportsFloat
 
+from greenprof.advice.goal import Goal
 from greenprof.arguments import check_count, check_flag, check_name, check_positive
 from greenprof.benchmarking.interleaving import Accuracy, check_accuracy
 from greenprof.benchmarking.options import BenchmarkOptions
@@ -14,7 +15,6 @@ from greenprof.results.history import remember
 from greenprof.results.sweep import Sweep, Trial
 from greenprof.sweeps import final_round, interruption, runners, strategies
 from greenprof.sweeps.checkpoint import FINAL, Checkpoint
-from greenprof.sweeps.objective import Goal
 from greenprof.sweeps.parameters import Builder, Items
 from greenprof.sweeps.runners import Runner
 from greenprof.sweeps.space import Space
@@ -112,7 +112,7 @@ def sweep(
             runner.close()
             remember(result := state.result())
             live.result = result
-            state.save()
+            state.close()
     return result
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from greenprof import clocks
+from greenprof.advice.goal import HAS_GAPS
 from greenprof.benchmarking import output_error
 from greenprof.benchmarking.benchmark import measured
 from greenprof.benchmarking.interleaving import Accuracy, Interleaving, accuracy_of, outcome_of
@@ -20,7 +21,6 @@ from greenprof.benchmarking.workload import Workload
 from greenprof.errors import is_out_of_memory
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.sweep import GPU_METRICS, TRIAL_METRICS, Trial
-from greenprof.sweeps.objective import HAS_GAPS
 from greenprof.sweeps.parameters import Builder, Parameters, Prepared
 from greenprof.system import torch_devices
 from greenprof.tracing.restoring import random_state_kept
@@ -89,7 +89,7 @@ class TrialJobs:
             return trial
         with prepared.original.borrowed():
             reference, _ = Workload(prepared.original, clocks.current).first_call()
-        error = output_error.between(output_error.as_numbers(reference), timer.output)
+        error = output_error.between(reference, timer.output)
         return dataclasses.replace(
             trial,
             status="failed" if error.is_broken else "ok",

@@ -25,12 +25,18 @@ class Ceilings(NamedTuple):
     dispatch_s: float
 
 
-def ceilings_of(device: str, dtype: torch.dtype | None, notes: list[Note]) -> Ceilings | None:
+def ceilings_of(
+    device: str, dtype: torch.dtype | None, notes: list[Note], *, is_convolutional: bool = False
+) -> Ceilings | None:
     """Measured once per process for each device, type and number of threads."""
     torch = torch_devices.loaded_torch()
     try:
         if torch is None and device != "cpu":
             raise RuntimeError("a GPU's ceilings are measured with torch, which is not imported")
+        # cuDNN does fp32 convolutions in TF32 by default, which is several times faster than a product in fp32.
+        if torch and is_convolutional and device.startswith("cuda") and dtype in (None, torch.float32):
+            ceilings = _measured(device, dtype, torch.get_num_threads())
+            return ceilings._replace(flops_per_s=max(ceilings.flops_per_s, _convolution_flops_per_s(device)))
         return _measured(device, dtype, torch.get_num_threads() if torch else None)
     except (RuntimeError, MemoryError, AssertionError) as error:  # torch asserts that it was built with CUDA
         notes.append(warning("roofline_missing", f"The roofline is missing ({describe(error)})."))
@@ -73,6 +79,17 @@ def _measured(device: str, dtype: torch.dtype | None, threads: int | None) -> Ce
         bytes_per_s=2 * source.nbytes / _best_s(lambda: library.negative(source, out=target)),
         dispatch_s=_best_s(lambda: [tiny_call() for _ in range(100)]) / 100,
     )
+
+
+@functools.cache
+def _convolution_flops_per_s(device: str, channels: int = 512) -> float:
+    import torch
+
+    images, filters = (
+        torch.ones(shape, device=device).contiguous(memory_format=torch.channels_last)
+        for shape in [(channels // 8, channels, 32, 32), (channels, channels, 3, 3)]
+    )
+    return 2 * images.numel() * channels * 9 / _best_s(lambda: torch.conv2d(images, filters, padding=1))
 
 
 def _best_s(work: Callable[[], object], least_s: float = 0.3) -> float:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import random
 import sys
+import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from greenprof.nested import is_tensor
 from greenprof.tracing.tensors import bytes_of
 
 if TYPE_CHECKING:
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 _MOST_COPIED_BYTES = 32 << 20
+_MOST_LOOKED_INTO = 1000
 
 
 @contextlib.contextmanager
@@ -32,12 +36,13 @@ def random_state_kept() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def state_kept(model: Module) -> Iterator[None]:
-    """Every module's attributes, such as its mode and caches, each weight's storage, and the buffers' values."""
+def state_kept(model: Module, *, depth: int = 1) -> Iterator[None]:
+    """Every module's attributes, such as its mode and caches, each weight's storage, and the buffers' values.
+
+    `depth` is how far it looks into the lists, dicts and plain objects among those attributes.
+    """
     attributes: list[tuple[Any, Any]] = [(vars(module), dict(vars(module))) for module in model.modules()]
-    containers: list[tuple[Any, Any]] = [
-        (value, value.copy()) for _, saved in attributes for value in saved.values() if isinstance(value, dict | list)
-    ]
+    containers = _containers_in([value for _, saved in attributes for value in saved.values()], depth)
     tensors = [*model.parameters(), *model.buffers()]
     data = [(tensor, tensor.data) for tensor in tensors if not sys.modules["torch"].nn.parameter.is_lazy(tensor)]
     values = _copies_of_buffers(model)
@@ -58,6 +63,20 @@ def state_kept(model: Module) -> Iterator[None]:
             if buffer.shape == before.shape and not torch.equal(buffer.cpu(), before):
                 with torch.inference_mode():
                     buffer.copy_(before)
+
+
+def _containers_in(values: list[Any], depth: int) -> list[tuple[Any, Any]]:
+    """Each with a copy of it."""
+    found: dict[int, tuple[Any, Any]] = {}
+    for _ in range(depth):
+        if depth > 1:
+            plain = (one for one in values if hasattr(one, "__dict__") and not callable(one) and not is_tensor(one))
+            values += [vars(one) for one in plain if not isinstance(one, types.ModuleType | logging.Logger)]
+        new = {id(one): (one, one.copy()) for one in values if isinstance(one, dict | list) and id(one) not in found}
+        found |= new
+        small = (saved for _, saved in new.values() if len(saved) <= _MOST_LOOKED_INTO and depth > 1)
+        values = [item for saved in small for item in (saved.values() if isinstance(saved, dict) else saved)]
+    return list(found.values())
 
 
 def _copies_of_buffers(model: Module) -> list[tuple[Tensor, Tensor]]:

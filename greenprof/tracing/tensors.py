@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
@@ -33,6 +34,18 @@ def measure_output(output: object) -> tuple[int, Tensor | None]:
         return output.nbytes, output
     tensors = {id(tensor): tensor for tensor in tensors_in(output)}.values()
     return sum(map(bytes_of, tensors)), next(iter(tensors), None)
+
+
+def is_lazy(model: Module) -> bool:
+    return any(map(sys.modules["torch"].nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+
+def copy_of_lazy(model: Module) -> Module:
+    """torch cannot copy a buffer that has no size yet, so `deepcopy` is given those ready-made."""
+    parameter = sys.modules["torch"].nn.parameter
+    empty = (buffer for buffer in model.buffers() if parameter.is_lazy(buffer))
+    made = {id(one): parameter.UninitializedBuffer(one.requires_grad, one.device, one.dtype) for one in empty}
+    return copy.deepcopy(model, made)
 
 
 def learned_tensors(module: Module) -> dict[Hashable, Tensor]:

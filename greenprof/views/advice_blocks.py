@@ -18,10 +18,7 @@ def next_step_and_notes(result: Any, split: Split | None, otherwise: str) -> tup
     """The next step is the action that could save most time. Its note then does not repeat it."""
     found = findings.of(result)
     if getattr(result.records, "out_of_memory", None) and found:
-        remedies = [
-            f"{row.evidence} This would save about {quantity(row.saving_bytes, 'B')}. {row.action}" for row in found
-        ]
-        return found[0].action, [Note(text, lead=row.finding) for text, row in zip(remedies, found, strict=True)]
+        return found[0].action, [Note(_as_remedy(row), lead=row.finding) for row in found]
     top = found[0] if found and found[0].saving_s else None
     notes = [
         Note(" ".join(filter(None, [row.evidence, saving(row), "" if row is top else row.action])), lead=row.finding)
@@ -33,6 +30,11 @@ def next_step_and_notes(result: Any, split: Split | None, otherwise: str) -> tup
     largest_s = max(part.value for part in split.parts) if split else 0.0
     is_named = math.isclose(top.saving_s or 0.0, largest_s, rel_tol=0.01)
     return top.action if is_named else f"{top.finding}. {top.action}", notes
+
+
+def _as_remedy(row: Finding) -> str:
+    saved = f" This would save about {quantity(row.saving_bytes, 'B')}." if row.saving_bytes else ""
+    return f"{row.evidence}{saved} {row.action}"
 
 
 def score_blocks(benchmark: Any) -> list[Block]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from functools import partial
 
-from greenprof.results.analysis import LOWER_BOUNDS, Analysis
+from greenprof.results.analysis import Analysis
 from greenprof.results.frames import PlainRow as Row
 from greenprof.results.records import notes as coded
 from greenprof.results.result import notes_of, plain_rows
@@ -58,14 +58,18 @@ def analysis_page(analysis: Analysis) -> Page:
 
 def _figures(analysis: Analysis) -> list[Figure]:
     def figure(label: str, tag: str, detail: str) -> Figure:
-        is_whole = analysis.complete or tag not in LOWER_BOUNDS
+        if getattr(analysis, tag) is None:
+            return Figure(label, shown(tag, None), "unknown")
+        is_whole = not analysis.is_lower_bound(tag)
         value = ("" if is_whole else "≥ ") + shown(tag, getattr(analysis, tag))
         return Figure(label, value, "counted" if is_whole else "partial", detail)
 
     bits = f"{8 * analysis.param_bytes / analysis.params:.3g} bits each" if analysis.params else ""
-    intensity = f"{analysis.flops / analysis.moved_bytes:.3g} per byte moved" if analysis.moved_bytes else ""
+    intensity = (
+        f"{analysis.flops / analysis.moved_bytes:.3g} per byte moved" if analysis.flops and analysis.moved_bytes else ""
+    )
     return [
-        figure("MACs", "macs", f"{analysis.macs:,}"),
+        figure("MACs", "macs", f"{analysis.macs or 0:,}"),
         figure("FLOPs", "flops", intensity),
         figure("Parameters", "params", f"{analysis.params:,}"),
         figure("Weights", "param_bytes", bits),
@@ -84,7 +88,7 @@ def _split(by_op: list[Row]) -> Split | None:
 
 def _dominant(analysis: Analysis, split: Split | None, layers: list[Row]) -> str:
     clauses = []
-    if split:
+    if split and analysis.flops:
         top, counted = split.parts[0], "" if analysis.complete else " that could be counted"
         clauses.append(f"{top.name} does {quantity(top.value / analysis.flops, 'share')} of the FLOPs{counted}")
     heaviest = max(layers, key=lambda row: row["params"] or 0, default=None)
@@ -101,7 +105,9 @@ def _notes(analysis: Analysis, unknown: list[Row]) -> list[coded.Note]:
         first, counts = unknown[0], Counter(row["op"] for row in unknown)
         listed = ", ".join(f"{op} ({count:,})" for op, count in counts.most_common(5)) + (", …" * (len(counts) > 5))
         text = f"Incomplete. Not counted: {listed}. The first is {first['layer']}: {first['reason']}"
-        notes.insert(0, coded.warning("analysis_incomplete", text))
+        if analysis.model_format == "ONNX" and any("depends on data" in row["reason"] for row in unknown):
+            text += " To take such shapes from a real run, give real inputs and `run=True`."
+        notes.insert(0, coded.warning("flops_incomplete" if analysis.has_exact_macs else "analysis_incomplete", text))
     return notes
 
 

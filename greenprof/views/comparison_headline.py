@@ -21,9 +21,31 @@ _LABELS = {
 
 def answer(comparison: Comparison, rows: list[Row]) -> str:
     best, baseline = _best_and_baseline(comparison, rows)
+    judged = best if comparison.goal else rows[0]  # `optimize` has already set aside what it could not accept
+    return " ".join(filter(None, [_on_speed(best, baseline, rows), _on_output(judged, baseline, comparison)]))
+
+
+def _on_output(row: Row, baseline: Row, comparison: Comparison) -> str:
+    name, check = row["name"], row["output_check"]
+    if row is baseline or check in (None, "same") or (comparison.goal and row["accuracy"] is not None):
+        return ""
+    if check == "unchecked":
+        return f"The output of {name} is unchecked, because it could not be compared with that of {baseline['name']}."
+    measures = [f"output error {_percent(row['relative_error'])}"] if row["relative_error"] is not None else []
+    measures += [f"cosine {row['cosine']:.3f}"] if row["cosine"] is not None else []
+    measures += [f"top-1 agreement {row['top1_agreement']:.1%}"] if row["top1_agreement"] is not None else []
+    evidence = ", ".join(measures) or "NaN or infinity"
+    if check == "close":
+        return f"The answers of {name} are close to those of {baseline['name']} ({evidence})."
+    return f"But {name} gives different answers from {baseline['name']} ({evidence})."
+
+
+def _on_speed(best: Row, baseline: Row, rows: list[Row]) -> str:
     rival = _rival(best, baseline, rows)
     if rival is None:
         return f"Only {best['name']} could be measured."
+    if not best["median_s"] and None in (best["flops"], rival["flops"], baseline["flops"]):
+        return "Their FLOPs could not all be counted. To compare times, benchmark them."
     if not best["median_s"]:
         other = rival if best is baseline else baseline
         flops = f"{shown('flops', best['flops'])} against {shown('flops', other['flops'])} for {other['name']}"
@@ -52,6 +74,8 @@ def figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
     is_timed, is_proven = bool(best["median_s"]), any(row["speedup_low"] for row in rows)
     detail = comparison.goal or ("nothing was shown to beat it" if best is baseline and is_proven else "")
     label = "Best" if is_proven else "Fastest, this once" if is_timed else "Fewest FLOPs"
+    if best is not baseline and not comparison.goal and best["output_check"] in ("different", "unchecked"):
+        label, detail = "Fastest", f"its output is {best['output_check']}"
     found = [Figure(label, comparison.best, "measured" if is_timed else "counted", detail)]
     rival = _rival(best, baseline, rows)
     if rival and rival["speedup"]:
@@ -76,14 +100,15 @@ def table(comparison: Comparison, rows: list[Row]) -> Grid:
     columns = ["name", "median_s", "words", "interval", "peak_rss_delta_bytes", "peak_allocated_bytes"]
     if not rows[0]["median_s"]:
         columns = ["name", "macs", "flops", "params", "peak_activation_bytes"]
-    columns += ["model_bytes", "energy_per_call_j", "energy_words", "relative_error", "accuracy"]
+    columns += ["model_bytes", "energy_per_call_j", "energy_words", "relative_error"]
+    columns += ["cosine", "top1_agreement"] * any((row["relative_error"] or 0) > 1e-3 for row in rows) + ["accuracy"]
     columns = known_columns(columns, rows)
     explanations = []
     if comparison.rounds:
         explanations.append("A verdict compares times round by round, so it can differ from the ratio of the medians.")
     if "relative_error" in columns:
         explanations.append("Output error is the largest difference from the baseline, over its largest value.")
-    formats = {"relative_error": _percent}
+    formats = {"relative_error": _percent, "cosine": "{:.3f}".format}
     return Grid("Candidates", columns, rows, _LABELS, " ".join(explanations), formats=formats)
 
 

@@ -90,7 +90,8 @@ def _layers(title: str, rows: Sequence[MemoryRow], device: str, *, is_grouped: b
     paths: dict[str, set[str]] = defaultdict(set)
     for row in owned:
         path = ".".join(filter(None, [row.model if has_several_models or not row.layer else None, row.layer]))
-        name = pattern_of(path) if is_grouped else path
+        is_repeated = is_grouped and not pattern_of(path).endswith("*")  # a Sequential numbers unlike layers
+        name = pattern_of(path) if is_repeated else path
         sizes[name][row.kind] += row.bytes
         paths[name].add(path)
     whole, count = bytes_by_kind(rows, device).total(), _TOP_LAYERS if is_grouped else _MOST_LAYERS

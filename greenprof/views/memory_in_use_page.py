@@ -10,7 +10,7 @@ from greenprof.views.page import Explorer, Figure, Grid, Note, Page, Tab
 
 _TOP = 8
 _LABELS = {"bytes": "Reaches", "to_free": "To free it"}
-_FOOTER = "What several holders reach is freed only with the last of them."
+_FOOTER = "What several holders reach is freed with the last of them. An object in a cycle also needs `gc.collect()`."
 _GPU_CACHE = "torch keeps freed GPU memory for reuse. To give it to other processes, call `torch.cuda.empty_cache()`."
 
 

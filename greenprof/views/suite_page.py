@@ -33,7 +33,7 @@ def suite_page(suite: Suite) -> Page:
         Figure("Rows", f"{len(ran):,}", "measured", f"{len(rows) - len(ran):,} more did not run" * (ran != rows))
     ]
     if suite.baseline is not None:
-        changed = [row for row in ran if row["speedup"]]
+        changed = [row for row in ran if row["speedup"] and not row["simulated"]]
         mean = statistics.geometric_mean(row["speedup"] for row in changed) if changed else None
         figures.append(Figure("Speed-up", shown("speedup", mean), "measured" if mean else "unknown", "geometric mean"))
         answer = f"On average, this run is {speed_in_words(mean)} than the baseline." if mean else ""

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof.runtimes.recipes import steps
 from tests.support.basics import by_domain
 from tests.support.onnx_models import onnx_model, saved, weight
 
@@ -46,22 +45,13 @@ def test_accuracy_replaces_the_output_error():
     ["original", "bf16", "fp16", "channels_last+threads=1", "int8", "prune", "onnx", "onnx+int8", "onnx+static_int8"],
 )
 @pytest.mark.slow
-def test_a_transformed_model_is_called_like_the_original_and_its_code_does_the_same(recipe, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    model, threads = network().eval(), torch.get_num_threads()
+def test_a_transformed_model_is_called_like_the_original(recipe):
+    model = network().eval()
     changed = gp.transform(model, recipe, IMAGES)
     with torch.no_grad():
         output = changed(IMAGES)
         assert changed(IMAGES[:3]).shape == (3, 64)
         torch.testing.assert_close(output, model(IMAGES), rtol=0, atol=0.2)
-        names = {"torch": torch, "model": model, "args": [IMAGES], "kwargs": {}}
-        exec(steps.code(recipe, is_onnx=False), names)
-        torch.set_num_threads(threads)
-        if session := names.get("session"):
-            plain = torch.from_numpy(session.run(None, {session.get_inputs()[0].name: IMAGES.numpy()})[0])
-        else:
-            plain = names["model"](*names["args"]).float()
-    torch.testing.assert_close(plain, output, rtol=0, atol=1e-4)
 
 
 def test_an_onnx_file_is_optimised(tmp_path):

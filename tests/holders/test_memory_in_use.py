@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import greenprof as gp
 from tests.support.kernels import Kernel
@@ -47,6 +48,15 @@ def test_views_shares_and_containers():
         "frame": (pytest.approx(9 * KIB, abs=200),) * 2,
         "closure": (12 * KIB, 12 * KIB),
     }
+
+
+def test_a_window_counts_its_extent_and_a_checkpoint_its_input():
+    windows = np.lib.stride_tricks.sliding_window_view(np.zeros(KIB), 100)
+    assert sizes(windows=windows, other=np.ones(KIB)) == dict.fromkeys(["windows", "other"], (8 * KIB, 8 * KIB))
+    if torch.__version__ >= (2, 8):  # older versions hide what the graph keeps
+        layer = nn.Linear(256, 1)
+        loss = checkpoint(lambda x: layer(x).relu(), torch.ones(KIB, 256), use_reentrant=False).sum()
+        assert sizes(loss=loss)["loss"][0] >= MIB
 
 
 def test_a_model_its_optimizer_and_a_loss_that_keeps_the_graph(tmp_path):
@@ -114,6 +124,7 @@ def test_in_a_kernel_the_offered_lines_free_the_traceback_and_the_output():
         kernel.run("def made():\n    refs.append(weakref.ref(array := np.ones(1 << 20)))\n    return array")
         kernel.run("made()")
         kernel.run("def step():\n    batch = made()\n    raise ValueError\ntry: step()\nexcept ValueError: 1 / 0")
+        kernel.run("1 +* 2")
         assert "Out[3]" in kernel.run("%greenprof memory").shown("text/html")[0]
         rows = kernel.value("gp.memory_in_use().to_dict()['table']")
         assert {row["holder"]: row["own_bytes"] for row in rows} == {"Out[3]": 8 * MIB, "the last traceback": 8 * MIB}

@@ -173,3 +173,69 @@ def test_the_command_plans_a_folder_that_has_no_weights(cli, tmp_path):
     truth = allocator_peak(lambda: train(llama(), labelled()))
     assert gp.load(tmp_path / "plan.json").peak_tensor_bytes == pytest.approx(truth, rel=0.02)
     assert "Did you mean 'AdamW'" in cli("inspect llama --train --optimizer AdanW")[2]
+
+
+def test_a_second_network_a_cached_table_and_nested_state_keep_no_stand_in():
+    table, seen = functools.cache(lambda: torch.zeros(1 << 19)), {}
+
+    class Remembering(nn.Linear):
+        def forward(self, x):
+            self.log["calls"].append(y := super().forward(x))
+            return y + table()[0]
+
+    model, critic, x = Remembering(4, 4), nn.Linear(4, 1), torch.ones(2, 4)
+    model.log = {"calls": []}
+    plan = gp.plan_memory(model, x, optimizer=ADAMW, loss=lambda output: critic(output).mean(), limit="4 MB")
+    assert (critic.weight.grad, model.log, plan.notes) == (None, {"calls": []}, [])
+    critic(model(x)).mean().backward()
+    critic.register_forward_hook(lambda _, args, output: seen.update(last=output))
+    assert any("through a hook" in note for note in gp.plan_memory(critic, x, limit=1000).notes)
+
+
+def test_the_labels_of_a_loss_function_follow_the_batch():
+    labels = torch.zeros(8, dtype=torch.long)
+
+    def largest(loss):
+        return gp.plan_memory(mlp(), (8, 256), optimizer=ADAMW, loss=loss, limit=20 * MIB).max_batch_size
+
+    with_labels = largest(lambda output: nn.functional.cross_entropy(output, labels))
+    assert with_labels == pytest.approx(largest(None), rel=0.02)
+
+
+def test_kernels_with_a_large_workspace():
+    class Recurrent(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    def lstm():
+        return Recurrent(64, 128, 2, batch_first=True)
+
+    def encoder():
+        return nn.TransformerEncoderLayer(64, 8, 128, batch_first=True).eval()
+
+    truth = allocator_peak(lambda: train(lstm(), torch.ones(16, 50, 64)))
+    planned = gp.plan_memory(lstm(), (16, 50, 64), optimizer=ADAMW, limit=truth)
+    assert planned.peak_tensor_bytes == pytest.approx(truth, rel=0.15)
+    call = torch.no_grad()(lambda: encoder()(torch.ones(4, 256, 64)))
+    assert gp.plan_memory(encoder(), (4, 256, 64)).peak_tensor_bytes == pytest.approx(allocator_peak(call), rel=0.1)
+    with gp.profile(memory=True) as run:
+        call()
+    assert run.summary.source["peak_tensor_bytes"] == "lower bound"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"output_scores": True, "return_dict_in_generate": True}])
+def test_generation_that_needs_every_token(options):
+    inputs, make = {"input_ids": prompt(4, 8), "max_new_tokens": 12} | options, lambda: llama(eos_token_id=None)
+    truth = allocator_peak(lambda: make().generate(**inputs))
+    assert gp.plan_memory(make().generate, inputs, limit=1).peak_tensor_bytes == pytest.approx(truth, rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_autocast_for_a_gpu_that_this_machine_lacks():
+    def peak(device):
+        with torch.autocast(device, torch.bfloat16):
+            return gp.plan_memory(mlp(), (4096, 256), optimizer=ADAMW, device="cuda", limit=1).peak_tensor_bytes
+
+    in_fp32 = gp.plan_memory(mlp(), (4096, 256), optimizer=ADAMW, device="cuda", limit=1).peak_tensor_bytes
+    assert peak("cuda") == peak("cpu") < 0.7 * in_fp32

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import greenprof as gp
-from greenprof.benchmarking.output_error import as_numbers
+from greenprof.benchmarking.outputs import outputs_of
 from greenprof.suites import backends, cases, presets
 from greenprof.suites import suite_file as plans
 from tests.support.basics import HOSTILE, ROOT
@@ -38,7 +38,9 @@ benchmarks:
 
 
 def output_of(case, precision, backend):
-    (output,) = as_numbers(backends.prepare(case, cases.operands(case, 0), precision, backend)())
+    (output,) = (
+        one.values for one in outputs_of(backends.prepare(case, cases.operands(case, 0), precision, backend)())
+    )
     return output
 
 

@@ -3,15 +3,19 @@
 from collections.abc import Callable, Sequence
 
 from greenprof.errors import ArgumentError
-from greenprof.runtimes.recipes import onnx_steps, steps
+from greenprof.runtimes.recipes import onnx_steps, printed_code, steps
 from greenprof.runtimes.recipes.onnx_steps import Feeds, Session, Source
-from greenprof.runtimes.recipes.protocol import ORIGINAL
+from greenprof.runtimes.recipes.protocol import ORIGINAL, Example
 from greenprof.system.machine import usable_cores
 
 
 class OnnxRecipes:
-    def __init__(self, source: Source, feeds: Feeds, device: str) -> None:
-        self._source, self._feeds, self._device = source, feeds, device
+    def __init__(
+        self, source: Source, examples: Sequence[Example], device: str, is_list: bool, is_session: bool
+    ) -> None:
+        self._source, self._device, self._is_session = source, device, is_session
+        self._feeds: list[Feeds] = [example.arguments.kwargs for example in examples]
+        self._given = printed_code.Given(examples[0], len(examples) if is_list else None)
 
     def check(self, recipe: str) -> None:
         steps.parse(recipe, is_onnx=True)
@@ -20,7 +24,8 @@ class OnnxRecipes:
         return session_after(steps.parse(recipe, is_onnx=True), self._source, lambda: self._feeds, self._device)
 
     def code(self, recipe: str) -> str:
-        return steps.code(recipe, is_onnx=True, device=self._device)
+        parsed = steps.parse(recipe, is_onnx=True)
+        return printed_code.for_onnx(parsed, self._given, self._device, is_session=self._is_session)
 
     def usual(self) -> dict[str, str | None]:
         cores = usable_cores()
@@ -36,7 +41,9 @@ class OnnxRecipes:
         return "+".join(filter(None, ["onnx", precision, f"threads={threads}" if threads else None]))
 
 
-def session_after(recipe: Sequence[steps.Step], source: Source, feeds: Callable[[], Feeds], device: str) -> Session:
+def session_after(
+    recipe: Sequence[steps.Step], source: Source, feeds: Callable[[], list[Feeds]], device: str
+) -> Session:
     """`feeds` is called only where a step needs inputs to calibrate on."""
     threads = None
     for step in recipe:

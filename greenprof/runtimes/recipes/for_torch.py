@@ -2,23 +2,28 @@
 
 import copy
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from greenprof.errors import ArgumentError
-from greenprof.runtimes.recipes import onnx_steps, steps, torch_steps
+from greenprof.runtimes.recipes import onnx_steps, printed_code, steps, torch_steps
 from greenprof.runtimes.recipes.for_onnx import session_after
-from greenprof.runtimes.recipes.protocol import ORIGINAL
+from greenprof.runtimes.recipes.protocol import ORIGINAL, Example
 from greenprof.runtimes.recipes.wrappers import OnnxModule
-from greenprof.static.example_inputs import Arguments
 from greenprof.system.machine import usable_cores
 
-Export = tuple[bytes, object]  # the ONNX model, and an example of the module's output
+
+class Export(NamedTuple):
+    source: bytes
+    output: object  # an example of the module's
+    has_open_axes: bool
 
 
 class TorchRecipes:
-    def __init__(self, model: torch.nn.Module, inputs: Arguments) -> None:
-        self._model, self._inputs = model, inputs
+    def __init__(self, model: torch.nn.Module, examples: Sequence[Example], *, is_list: bool) -> None:
+        self._model, self._examples, self._inputs = model, examples, examples[0].arguments
+        self._given = printed_code.Given(examples[0], len(examples) if is_list else None)
         self._home = torch_steps.device_of(model)
         self._onnx_device = str(self._home) if self._home.type == "cuda" else "cpu"
         # An export is slow, so it is kept for the next recipe, and so is its failure.
@@ -27,26 +32,33 @@ class TorchRecipes:
     def check(self, recipe: str) -> None:
         steps.parse(recipe, is_onnx=False)
 
-    def apply(self, recipe: str) -> torch.nn.Module:
-        parsed = steps.parse(recipe, is_onnx=False)
+    def apply(self, recipe: str) -> object:
+        parsed = self._parsed(recipe)
         names = [step.name for step in parsed]
         if "onnx" not in names:
             return self._changed(parsed)
         if self._inputs == ((), {}):
             raise ArgumentError("Exporting to ONNX needs example inputs: transform(model, recipe, inputs).")
-        source, output = self._export(tuple(parsed[: names.index("onnx")]))
+        source, output, _ = self._export(tuple(parsed[: names.index("onnx")]))
 
-        def feeds() -> onnx_steps.Feeds:
+        def feeds() -> list[onnx_steps.Feeds]:
             exported = OnnxModule(onnx_steps.session_of(source, "cpu"), output)
-            return exported.feeds(*self._inputs.args, **self._inputs.kwargs)
+            return [exported.feeds(*args, **kwargs) for _, (args, kwargs) in self._examples]
 
         return OnnxModule(session_after(parsed[names.index("onnx") :], source, feeds, self._onnx_device), output)
 
     def code(self, recipe: str) -> str:
-        return steps.code(recipe, is_onnx=False, device=self._onnx_device)
+        parsed, device = self._parsed(recipe), str(self._home)
+        names = [step.name for step in parsed]
+        if "onnx" not in names:
+            return printed_code.for_module(parsed, self._given, device)
+        export = self._export(tuple(parsed[: names.index("onnx")]))
+        return printed_code.for_export(parsed, self._given, device, export.output, has_open_axes=export.has_open_axes)
 
     def usual(self) -> dict[str, str | None]:
         plan: dict[str, str | None] = dict.fromkeys([ORIGINAL, "channels_last", "int8"])
+        if torch_steps.has_torchao() and torch_steps.has_own_int8(self._home):  # otherwise `int8` is torchao's
+            plan["torchao_int8"] = None
         for kind in ("bf16", "fp16"):
             is_native = torch_steps.has_native(kind, self._home)
             plan[kind] = None if is_native else f"This device has no {kind} instructions, so it would be emulated."
@@ -73,6 +85,15 @@ class TorchRecipes:
         order = [precision, "onnx"] if precision in ("fp16", "bf16") else ["onnx", precision]
         return "+".join(filter(None, [*order, f"threads={threads}" if threads else None]))
 
+    def _parsed(self, recipe: str) -> list[steps.Step]:
+        """Where torch has no INT8 of its own, that step is torchao's."""
+        parsed = steps.parse(recipe, is_onnx=False)
+        in_torch = next((place for place, step in enumerate(parsed) if step.name == "onnx"), len(parsed))
+        if torch_steps.has_own_int8(self._home) or not torch_steps.has_torchao():
+            return parsed
+        changed = [step._replace(name="torchao_int8") if step.name == "int8" else step for step in parsed[:in_torch]]
+        return changed + parsed[in_torch:]
+
     def _changed(self, recipe: Sequence[steps.Step]) -> torch.nn.Module:
         model = copy.deepcopy(self._model).eval()
         for step in recipe:
@@ -85,7 +106,8 @@ class TorchRecipes:
                 module, (args, kwargs) = self._changed(before), copy.deepcopy(self._inputs)
                 with torch.no_grad():
                     output = module(*args, **kwargs)
-                self._exports[before] = torch_steps.exported(module, self._inputs), output
+                source, has_open_axes = torch_steps.exported(module, self._inputs)
+                self._exports[before] = Export(source, output, has_open_axes)
             except Exception as error:  # raised below
                 self._exports[before] = error
         if isinstance(export := self._exports[before], Exception):

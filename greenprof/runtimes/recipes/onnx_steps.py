@@ -53,6 +53,15 @@ def device_of(session: Session) -> str:
     return next((name for name, known in PROVIDERS.items() if known == provider), provider)
 
 
+def run_bound(session: Session, binding: Any, device: tuple[str, int]) -> list[Any]:
+    """On inputs that are already bound. The outputs stay on the device, and are ready when this returns."""
+    for output in session.get_outputs():
+        binding.bind_output(output.name, *device)
+    session.run_with_iobinding(binding)
+    binding.synchronize_outputs()
+    return list(binding.get_outputs())
+
+
 def source_of(session: Session) -> Source | None:
     path = getattr(session, "_model_path", None)
     return Path(path) if path else getattr(session, "_model_bytes", None)
@@ -69,7 +78,7 @@ def quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def quantised(source: Source, calibration: Feeds | None) -> bytes:
+def quantised(source: Source, calibration: list[Feeds] | None) -> bytes:
     """Dynamic INT8; or static INT8, with ranges taken from the feeds in `calibration`."""
     runtime()
     import onnx
@@ -83,7 +92,7 @@ def quantised(source: Source, calibration: Feeds | None) -> bytes:
         else:
             # A transformer's masks and residuals have ranges that 8 bits cannot hold.
             kinds = None if any(node.op_type == "Conv" for node in model.graph.node) else ["MatMul", "Gemm"]
-            batches = iter([calibration])
+            batches = iter(calibration)
             reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(batches, None)})
             quantization.quantize_static(
                 model,

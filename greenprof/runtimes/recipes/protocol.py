@@ -1,8 +1,15 @@
 """What `optimize`, `transform` and `sweep` need in order to change one model."""
 
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
+
+from greenprof.static.example_inputs import Arguments
 
 ORIGINAL = "original"
+
+
+class Example(NamedTuple):
+    given: Any  # as the user wrote it
+    arguments: Arguments  # as the model takes it
 
 
 class Recipes(Protocol):

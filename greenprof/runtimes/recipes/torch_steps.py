@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import io
 import warnings
 from collections.abc import Callable, Iterable
@@ -44,13 +45,31 @@ def channels_last(model: Module) -> Module:
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
+def has_own_int8(device: torch.device) -> bool:
+    return device.type == "cpu" and hasattr(
+        getattr(getattr(torch, "ao", None), "quantization", None), "quantize_dynamic"
+    )
+
+
+def has_torchao() -> bool:
+    return importlib.util.find_spec("torchao") is not None
+
+
+def torchao_int8(model: Module) -> Module:
+    _layers(model, [torch.nn.Linear], "linear layers")
+    with onnx_steps.quietly():
+        quantization = require("torchao.quantization", "torchao")
+        quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
+    return model
+
+
 def dynamic_int8(model: Module) -> Module:
     """Deprecated in favour of torchao, but the only INT8 in torch itself, and the only one fast without compiling."""
     _layers(model, _QUANTISABLE, "linear or recurrent layers")
-    if device_of(model).type != "cpu":
-        raise NotApplicableError("torch's dynamic INT8 runs on the CPU only.")
-    if not hasattr(torch.ao.quantization, "quantize_dynamic"):
-        raise NotApplicableError("This version of torch has no dynamic INT8; onnx+int8 does the same.")
+    if not has_own_int8(device_of(model)):
+        raise NotApplicableError("This torch has no dynamic INT8 for this device. Run: pip install torchao")
+    if torch.backends.quantized.engine == "none" and "qnnpack" in torch.backends.quantized.supported_engines:
+        torch.backends.quantized.engine = "qnnpack"  # on Apple silicon torch chooses none. The copy needs it to run.
     holder = torch.nn.Sequential(model)  # only children are swapped
     with warnings.catch_warnings(action="ignore"):
         return torch.ao.quantization.quantize_dynamic(holder, _QUANTISABLE, inplace=True)[0]
@@ -71,14 +90,15 @@ STEPS: dict[str, Callable[[Module, float], Module]] = {
     "fp16": lambda model, _: Adapted(model.to(torch.float16), dtype=torch.float16),
     "channels_last": lambda model, _: channels_last(model),
     "int8": lambda model, _: dynamic_int8(model),
+    "torchao_int8": lambda model, _: torchao_int8(model),
     "prune": prune,
     "compile": lambda model, _: cast(Module, torch.compile(model)),
     "threads": lambda model, count: Adapted(model, threads=int(count)),
 }
 
 
-def exported(model: Module, inputs: Arguments) -> bytes:
-    """The module as an ONNX model. The batch axis, and the length of integer inputs, stay open where it allows."""
+def exported(model: Module, inputs: Arguments) -> tuple[bytes, bool]:
+    """The module as an ONNX model, and whether its batch axis and the length of its integer inputs stayed open."""
     require("onnxscript", "greenprof[onnx]")
     tensors, auto = tuple(tensors_in(in_fixed_order(inputs))), torch.export.Dim.AUTO
     axes = tuple(dict.fromkeys(range(min(t.dim(), 1 if t.is_floating_point() else 2)), auto) for t in tensors)
@@ -86,10 +106,10 @@ def exported(model: Module, inputs: Arguments) -> bytes:
     export = functools.partial(torch.onnx.export, flat, tensors, dynamo=True, input_names=names, verbose=False)
     with onnx_steps.quietly(), contextlib.redirect_stderr(io.StringIO()):
         try:
-            program = export(dynamic_shapes=(axes,))
+            program, has_open_axes = export(dynamic_shapes=(axes,)), True
         except (RuntimeError, ValueError):  # some models can be exported with fixed shapes only
-            program = export()
+            program, has_open_axes = export(), False
     assert program is not None  # only the legacy exporter gives nothing
     proto = program.model_proto
     del proto.graph.value_info[:]  # stale shapes stop the quantiser
-    return bytes(proto.SerializeToString())
+    return bytes(proto.SerializeToString()), has_open_axes

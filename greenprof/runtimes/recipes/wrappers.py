@@ -1,10 +1,13 @@
 """Modules that let a changed model take and give what the original did."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TypeGuard, TypeVar
 
 import torch
 
 from greenprof import nested
+from greenprof.runtimes.recipes import onnx_steps
 from greenprof.runtimes.recipes.onnx_steps import Feeds, Session
 from greenprof.static.example_inputs import Arguments
 
@@ -21,17 +24,23 @@ class Adapted(torch.nn.Module):
 
     def forward(self, *args: object, **kwargs: object) -> object:
         if self.dtype:
-            args, kwargs = _cast((args, kwargs), self.dtype)
-            return _cast(self.model(*args, **kwargs), torch.float32)
-        before = torch.get_num_threads()
-        torch.set_num_threads(self.threads or before)
-        try:
+            args, kwargs = cast_floats((args, kwargs), self.dtype)
+            return cast_floats(self.model(*args, **kwargs), torch.float32)
+        with threads_set(self.threads):
             return self.model(*args, **kwargs)
-        finally:
-            torch.set_num_threads(before)
 
 
-def _cast(value: Tree, dtype: torch.dtype) -> Tree:
+@contextlib.contextmanager
+def threads_set(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def cast_floats(value: Tree, dtype: torch.dtype) -> Tree:
     return nested.mapped(lambda t: t.to(dtype) if t.is_floating_point() else t, value, nested.is_tensor)
 
 
@@ -68,16 +77,37 @@ class OnnxModule(torch.nn.Module):
         self.eval()
 
     def feeds(self, *args: object, **kwargs: object) -> Feeds:
-        tensors = nested.tensors_in(in_fixed_order(Arguments(args, kwargs)))
-        by_name = {f"input_{number}": tensor for number, tensor in enumerate(tensors)}
-        return {name: by_name[name].detach().cpu().numpy() for name in self._names}
+        return {name: tensor.cpu().numpy() for name, tensor in self._tensors(args, kwargs).items()}
 
     def forward(self, *args: object, **kwargs: object) -> object:
-        arrays = iter(self.session.run(None, self.feeds(*args, **kwargs)))
-        filled = nested.mapped(
-            lambda old: torch.from_numpy(next(arrays)).to(old.device), self._template, nested.is_tensor
-        )
-        return filled[0]
+        tensors = self._tensors(args, kwargs)
+        if onnx_steps.device_of(self.session) == "cuda" and tensors and all(one.is_cuda for one in tensors.values()):
+            results = iter(self.run_in_place(tensors))
+        else:
+            results = map(torch.from_numpy, self.session.run(None, self.feeds(*args, **kwargs)))
+        return nested.mapped(lambda old: next(results).to(old.device), self._template, nested.is_tensor)[0]
+
+    def run_in_place(self, tensors: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+        """The session reads the tensors where they are, and its outputs stay on that device."""
+        tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        home, binding = next(iter(tensors.values())).device, self.session.io_binding()
+        device = home.type, home.index or 0
+        for name, tensor in tensors.items():
+            dtype = torch.empty(0, dtype=tensor.dtype).numpy().dtype
+            binding.bind_input(name, *device, dtype, tuple(tensor.shape), tensor.data_ptr())
+        if home.type == "cuda":  # the session has a stream of its own
+            torch.cuda.current_stream(home).synchronize()
+        outputs = onnx_steps.run_bound(self.session, binding, device)
+        can_share = (hasattr(one, "__dlpack__") and one.data_type() != "tensor(bool)" for one in outputs)
+        return [
+            torch.from_dlpack(one) if shares else torch.from_numpy(one.numpy().copy())
+            for one, shares in zip(outputs, can_share, strict=True)
+        ]
+
+    def _tensors(self, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, torch.Tensor]:
+        tensors = nested.tensors_in(in_fixed_order(Arguments(args, kwargs)))
+        by_name = {f"input_{number}": tensor for number, tensor in enumerate(tensors)}
+        return {name: by_name[name].detach() for name in self._names}
 
 
 class _Slot:

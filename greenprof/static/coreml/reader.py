@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from greenprof.costs.graph import Graph, Node, Slot, Tensor, check_limits
 from greenprof.errors import ArgumentError, FileError, suggestion
 from greenprof.results.records import Shape
+from greenprof.static.coreml import classical
 from greenprof.static.coreml import network as coreml_network
 from greenprof.static.coreml import program as coreml_program
 from greenprof.static.coreml.file import Message
@@ -82,7 +83,10 @@ def _walk(
         return tensors
     operands: dict[Slot, Tensor] = {f.name: tensors.get(f.name, Tensor()) for f in spec.description.input}
     made = {f.name: Tensor(_default_shape(f.type), _bits(f.type)) for f in spec.description.output}
-    graph.nodes.append(Node(prefix.rstrip("/") or kind, kind, f"model:{kind}", operands, list(made.values())))
+    node = Node(prefix.rstrip("/") or kind, kind, f"model:{kind}", operands, list(made.values()))
+    if kind != "nothing":
+        classical.add_weights(graph, getattr(spec, kind), kind, node)
+    graph.nodes.append(node)
     return tensors | made
 
 

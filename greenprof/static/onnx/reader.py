@@ -33,10 +33,13 @@ from greenprof.costs.graph import (
     key_of,
     undefined_tensor_error,
 )
-from greenprof.costs.operators import key_in
+from greenprof.costs.operators import RULES, key_in
 from greenprof.static import weights
 from greenprof.static.input_shapes import Binding, bind, is_sequence
+from greenprof.static.onnx import attribute_weights
 from greenprof.static.onnx import flow as onnx_flow
+from greenprof.static.onnx import folded as onnx_folded
+from greenprof.static.onnx import observed as onnx_observed
 from greenprof.static.onnx import sequences as onnx_sequences
 from greenprof.static.onnx import shapes as onnx_shapes
 from greenprof.static.onnx import ties as onnx_ties
@@ -73,14 +76,22 @@ def signature(model: ModelProto) -> dict[str, list[int | str] | None]:
     return found
 
 
-def read(model: ModelProto, inputs: object, dims: Mapping[str, int] | None, path: Path | None = None) -> Graph:
-    reader = _Reader(model, bind(signature(model), inputs, dims))
+def read(
+    model: ModelProto, inputs: object, dims: Mapping[str, int] | None, path: Path | None = None, *, run: bool = False
+) -> Graph:
+    binding = bind(signature(model), inputs, dims)
+    reader = _Reader(model, binding, onnx_observed.shapes_in_a_run(model, path, binding.given) if run else {})
     onnx_ties.mark(reader.graph, reader.initializers, path)
+    onnx_folded.mark(reader.graph, reader.initializers, path)
+    if run:
+        text = "Shapes that depend on data were taken from one run on the given inputs. Other inputs give other counts."
+        reader.graph.note("model_was_run", text)
     return reader.graph
 
 
 class _Reader:
-    def __init__(self, model: ModelProto, binding: Binding) -> None:
+    def __init__(self, model: ModelProto, binding: Binding, observed: Mapping[str, Tensor]) -> None:
+        self._observed = observed
         self.graph = Graph("ONNX", open_dims=binding.open_dims)
         self.initializers: list[tuple[TensorProto, Tensor]] = []
         self._binding = binding
@@ -159,10 +170,10 @@ class _Reader:
         return self._constants[place]
 
     def _sparse_constant(self, proto: SparseTensorProto) -> Tensor:
-        tensor = self.graph.store(onnx_shapes.tensor(proto.dims, proto.values.data_type))
-        for stored in tensor.stored or ():
-            stored.bytes = sum(onnx_shapes.tensor(p.dims, p.data_type).bytes for p in (proto.values, proto.indices))
-        return tensor
+        tensor = onnx_shapes.tensor(proto.dims, proto.values.data_type)
+        values, indices = (onnx_shapes.tensor(part.dims, part.data_type) for part in (proto.values, proto.indices))
+        tensor.sparse = values.size, values.bytes + indices.bytes
+        return self.graph.store(tensor)
 
     def _lookup(self, name: str, scope: Scope) -> Tensor:
         if name not in scope.tensors:
@@ -203,7 +214,9 @@ class _Reader:
         else:
             outputs = onnx_shapes.infer(proto, node, scope.opsets)
         for number, (text, output) in enumerate(zip(proto.output, outputs, strict=False)):
-            if not output.is_resolved and not node.problem and text in scope.declared:
+            if (seen := self._observed.get(text)) and output.items is None and seen.shape != output.shape:
+                outputs[number], node.problem = replace(seen), None
+            elif not output.is_resolved and not node.problem and text in scope.declared:
                 stated = onnx_shapes.of_type(scope.declared[text], self._binding.dims)
                 outputs[number] = stated if stated.is_resolved else output
         node.outputs = [output for text, output in zip(proto.output, outputs, strict=False) if text]
@@ -211,6 +224,10 @@ class _Reader:
             self.graph.store(node.output, is_index=node.output.dtype in onnx_shapes.INDEX_TYPES)
             if node.output.is_resolved:
                 return outputs
+        if proto.domain == "ai.onnx.ml" or node.key not in RULES:
+            attribute_weights.add(self.graph, proto, node)
+        if node.op == "ZipMap":  # its maps hold the same numbers as its input
+            outputs = node.outputs = [replace(node.operand(), base=node.operand())]
         weights.add_or_fold(self.graph, node)
         if node.key == "dequantizepacked" and node.outputs and node.output.is_resolved:
             for stored in node.output.stored or ():

@@ -26,9 +26,9 @@ def mark(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path: Pat
         for proto, other in matrices:
             if other in looked_up or other.shape != (columns, rows) or other.dtype != table.dtype:
                 continue
-            own = _elements(table_proto, table, positions, path)
+            own = elements_at(table_proto, table, positions, path)
             is_varied = len(set(own)) > 1  # two tables of zeros are equal without being tied
-            if is_varied and own == _elements(proto, other, transposed_positions, path):
+            if is_varied and own == elements_at(proto, other, transposed_positions, path):
                 for copy, original in zip(other.stored or (), table.stored or (), strict=True):
                     copy.same_as = original
                 graph.note(
@@ -38,7 +38,7 @@ def mark(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path: Pat
                 )
 
 
-def _elements(proto: TensorProto, tensor: Tensor, positions: list[int], path: Path | None) -> list[bytes]:
+def elements_at(proto: TensorProto, tensor: Tensor, positions: list[int], path: Path | None) -> list[bytes]:
     width = tensor.bits // 8
     offset = onnx_file.offset_of(proto)
     if offset is None or path is None:

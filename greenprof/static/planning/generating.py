@@ -11,6 +11,7 @@ from greenprof.errors import ArgumentError
 from greenprof.static.example_inputs import Arguments
 from greenprof.static.planning.setup import Setup
 
+_NEED_EVERY_TOKEN = ("output_scores", "output_logits", "output_hidden_states", "output_attentions")
 _CALLS = 2  # the prefill, and one step of decoding
 
 
@@ -53,7 +54,14 @@ def last_token(setup: Setup, inputs: Arguments, forget_peak: Callable[[], None])
 
 
 def has_tokens_between(setup: Setup) -> bool:
-    return new_tokens(setup) > _CALLS
+    return new_tokens(setup) > _CALLS and not _needs_every_token(setup)
+
+
+def _needs_every_token(setup: Setup) -> bool:
+    """Beam search, and outputs that are kept for each token, cannot be reached by a longer prompt."""
+    kwargs = setup.inputs.kwargs
+    settings = vars(kwargs.get("generation_config") or setup.model.generation_config) | kwargs
+    return (settings.get("num_beams") or 1) > 1 or any(map(settings.get, _NEED_EVERY_TOKEN))
 
 
 def _longer(tensor: torch.Tensor, added: int) -> torch.Tensor:
@@ -64,7 +72,7 @@ def _generate(setup: Setup, inputs: Arguments, decoding_begins: Callable[[], Non
     calls = itertools.count(1)
 
     def before_call(*_: Any) -> None:
-        if (number := next(calls)) > _CALLS:
+        if (number := next(calls)) > _CALLS and not _needs_every_token(setup):
             raise _Enough
         if number == _CALLS:
             decoding_begins()

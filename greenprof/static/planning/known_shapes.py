@@ -12,8 +12,8 @@ _Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # the shape, the
 
 
 class KnownShapes:
-    def __init__(self, fake_mode: Any) -> None:
-        self._fake = fake_mode
+    def __init__(self) -> None:
+        self.fake_mode = torch_compat.fake_tensor_mode()
         self._layouts: dict[Hashable, _Layout] = {}
         self._in_place: set[Hashable] = set()
 
@@ -23,14 +23,20 @@ class KnownShapes:
         if key in self._in_place:
             return args[0]
         if layout := self._layouts.get(key):
-            return torch_compat.empty_fake(self._fake, *layout)
-        with self._fake:
+            return torch_compat.empty_fake(self.fake_mode, *layout)
+        with self.fake_mode:
             result = operator(*args, **kwargs)
+        if operator is torch.ops.aten.mkldnn_rnn_layer.default and args[-1]:
+            return *result[:3], self._recurrent_workspace(result[0])
         if args and result is args[0] and _key_of(args) == key[1] and torch.Tag.inplace_view not in operator.tags:
             self._in_place.add(key)
         elif torch_compat.is_fake(result) and _is_new(result, tensors_among((*args, *kwargs.values()))):
             self._layouts[key] = tuple(result.shape), result.stride(), result.dtype
         return result
+
+    def _recurrent_workspace(self, output: torch.Tensor) -> torch.Tensor:
+        """torch's fake kernel leaves it empty. oneDNN keeps four gates, and three states and their gradients twice."""
+        return torch_compat.empty_fake(self.fake_mode, (16 * output.nbytes,), (1,), torch.uint8)
 
 
 def _key_of(value: Any) -> Hashable:

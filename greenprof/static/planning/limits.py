@@ -43,7 +43,9 @@ def device_for(model: torch.nn.Module, asked: object) -> str:
 
 def free_bytes(model: torch.nn.Module, device: str) -> int | None:
     """With what the model already takes there, since a plan counts that too. None if there is no such device."""
-    storages = {id(one): one for tensor in (*model.parameters(), *model.buffers()) for one in storages_of(tensor)}
+    gradients = (weight.grad for weight in model.parameters() if weight.grad is not None)
+    tensors = (*model.parameters(), *model.buffers(), *gradients)
+    storages = {id(one): one for tensor in tensors for one in storages_of(tensor)}
     # Weights that are mapped from a file cannot be resized. They are in the file cache, which counts as free.
     taken = sum(one.nbytes() for one in storages.values() if str(one.device) == device and one.resizable())
     if device == "cpu":

@@ -14,8 +14,9 @@ from greenprof.nested import is_tensor
 from greenprof.results.memory_plan import MemoryPlan, PlanRecords
 from greenprof.results.places import in_words
 from greenprof.results.records.notes import Note, info, warning
+from greenprof.results.result import add_notes
 from greenprof.static.example_inputs import Arguments, arguments_for, as_arguments, is_module
-from greenprof.static.planning import cuda_kernels, limits
+from greenprof.static.planning import cuda_kernels, leftovers, limits
 from greenprof.static.planning.largest_batch import largest_batch
 from greenprof.static.planning.options import rehearse_options
 from greenprof.static.planning.rehearsal import Outcome, rehearse
@@ -45,7 +46,6 @@ def setup_for(
     _check_weights(model)
     arguments = _with_tensors(model, inputs, settings)
     planned_for = limits.device_for(model, device)
-    kinds = [kind for kind in (planned_for.partition(":")[0], "cpu") if torch.is_autocast_enabled(kind)]
     return Setup(
         model=model,
         inputs=arguments,
@@ -54,11 +54,26 @@ def setup_for(
         generate=generate,
         optimizer=None if optimizer is None else _maker_of(optimizer),
         loss=loss,
-        autocast=torch.get_autocast_dtype(kinds[0]) if kinds else None,
+        autocast=_autocast_around(planned_for.partition(":")[0]),
     )
 
 
+def _autocast_around(device: str) -> torch.dtype | None:
+    if kind := next((kind for kind in (device, "cpu") if torch.is_autocast_enabled(kind)), None):
+        return torch.get_autocast_dtype(kind)
+    depth = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    # Without a GPU, torch turns autocast for CUDA off, but still notes its type.
+    return torch.get_autocast_dtype("cuda") if depth and device == "cuda" and not torch.cuda.is_available() else None
+
+
 def plan(setup: Setup, limit: int | None, name: str | None) -> MemoryPlan:
+    made = _plan(setup, limit, name)
+    add_notes(made, leftovers.clear(setup.shapes.fake_mode))
+    return made
+
+
+def _plan(setup: Setup, limit: int | None, name: str | None) -> MemoryPlan:
     limit = limit or limits.free_bytes(setup.model, setup.device)
     outcome = _rehearsed_or_explained(setup)
     largest, notes = _largest_batch(setup, outcome, limit)
@@ -107,6 +122,9 @@ def _with_tensors(model: torch.nn.Module, inputs: object, settings: dict[str, An
 
 
 def _maker_of(optimizer: Any) -> MakeOptimizer:
+    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):  # Trainer's is a wrapper
+        optimizer = optimizer.optimizer
+
     def make(stand_ins: dict[int, torch.Tensor]) -> torch.optim.Optimizer:
         if not isinstance(optimizer, torch.optim.Optimizer):
             if not (weights := [weight for weight in stand_ins.values() if weight.requires_grad]):

@@ -17,11 +17,11 @@ from greenprof.static.example_inputs import Arguments
 from greenprof.static.planning import cuda_kernels, generating
 from greenprof.static.planning.setup import Setup
 from greenprof.static.planning.stand_ins import StandIns
-from greenprof.static.planning.swapping import inputs_for, swap_weights
+from greenprof.static.planning.swapping import ResizedTargets, inputs_for, swap_weights
 from greenprof.tracing import checkpointing
 from greenprof.tracing.gpu_timeline import GpuTimeline
 from greenprof.tracing.layers import LayerTracer
-from greenprof.tracing.memory import rows
+from greenprof.tracing.memory import rows, workspace
 from greenprof.tracing.memory.follower import MemoryFollower
 from greenprof.tracing.memory.places import LineFinder
 from greenprof.tracing.restoring import random_state_kept, state_kept
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     peak_bytes: int
     rows: list[MemoryRow]
     peak: Peak
-    needs: list[int]  # the bytes that each operator needs, with an allowance for a convolution's workspace
+    needs: list[int]  # the bytes that each operator needs, with an allowance for its workspace
     read_at: str | None
 
 
@@ -50,12 +50,13 @@ class _Rehearsal:
         self._setup, self._clock = setup, clocks.Clock()
         self._tracer = LayerTracer(self._clock, GpuTimeline(self._clock), is_exact=True)
         self._follower = MemoryFollower(self._tracer, LineFinder(None), planned_device=setup.device)
-        self._stand_ins = StandIns(self._operator_ran)
+        self._stand_ins = StandIns(self._operator_ran, setup.shapes)
         self._needs: list[int] = []
 
     def of(self, work: Callable[["_Rehearsal", Arguments], None]) -> Outcome:
         began_at = self._clock.now()
         with _left_untouched(self._setup), contextlib.ExitStack() as stack:
+            stack.callback(self._restore_real_gradients)
             self._weights = swap_weights(self._setup, self._stand_ins)
             inputs = inputs_for(self._setup, self._stand_ins)
             for listener in (self._follower, self._tracer):
@@ -75,6 +76,11 @@ class _Rehearsal:
         if peak.place:  # its line may be the one that asked for the plan
             peak = dataclasses.replace(peak, place=dataclasses.replace(peak.place, lines=()))
         return Outcome(size, rows.at_peak(steps, trace.name_of), peak, self._needs or [size], self._stand_ins.read_at)
+
+    def _restore_real_gradients(self) -> None:
+        while self._stand_ins.real_weights:
+            weight, gradient = self._stand_ins.real_weights.popitem()[1]
+            weight.grad = gradient
 
     def infer(self, inputs: Arguments) -> None:
         with torch.no_grad(), self._autocast():
@@ -96,11 +102,17 @@ class _Rehearsal:
             for _ in range(batches):
                 with torch.enable_grad():
                     with self._autocast():
-                        loss = _checked((setup.loss or _usual_loss)(model(*inputs.args, **inputs.kwargs)))
+                        loss = _checked(self._loss_of(model(*inputs.args, **inputs.kwargs)))
                     loss.backward()
                 del loss
             optimizer.step()
             optimizer.zero_grad()
+
+    def _loss_of(self, output: object) -> object:
+        if self._setup.loss is None:
+            return _usual_loss(output)
+        with ResizedTargets(self._setup):
+            return self._setup.loss(output)
 
     def generate_first_tokens(self, inputs: Arguments) -> None:
         with self._generation():
@@ -134,7 +146,12 @@ class _Rehearsal:
     def _operator_ran(self, operator: Any, args: Sequence[object], kwargs: dict[str, object], result: object) -> None:
         if not operator.is_view:
             self._follower.operator_ran(operator, args, kwargs, result)
-            self._needs.append(self._follower.bytes_alive() + _workspace_bytes(operator, args, result))
+            name = torch_compat.schema_of(operator).name
+            size = workspace.estimated_bytes(name, args, result, is_on_cpu=self._setup.device == "cpu")
+            self._needs.append(self._follower.bytes_alive() + size)
+            if size and name not in workspace.CONVOLUTIONS:  # it can be many times the tensors, so it is in the peak
+                taken = torch_compat.empty_fake(self._setup.shapes.fake_mode, (size,), (1,), torch.uint8)
+                self._follower.operator_ran(torch.ops.aten.empty.memory_format, (), {}, taken)
         elif operator is torch.ops.aten.lift_fresh.default:
             self._follower.operator_ran(operator, (), kwargs, result)
 
@@ -144,7 +161,7 @@ def _left_untouched(setup: Setup) -> Iterator[None]:
     """A closure may reach a real weight past its stand-in, and give it a gradient."""
     gradients = [(weight, torch_compat.gradient_of(weight)) for weight in setup.model.parameters()]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(state_kept(setup.model))
+        stack.enter_context(state_kept(setup.model, depth=4))
         stack.enter_context(random_state_kept())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.inference_mode(False))
@@ -156,17 +173,6 @@ def _left_untouched(setup: Setup) -> Iterator[None]:
             weight.grad = None
             stack.callback(setattr, weight, "grad", gradient)
         yield
-
-
-def _workspace_bytes(operator: Any, args: Sequence[Any], result: Any) -> int:
-    """oneDNN copies a convolution's operands into layouts of its own. It is also the allowance for cuDNN."""
-    if operator is torch.ops.aten.convolution.default:
-        return int(max(args[0].nbytes + args[1].nbytes, result.nbytes))
-    if operator is torch.ops.aten.convolution_backward.default:
-        gradient, source, weight = args[:3]
-        copied = 0 if gradient.is_contiguous() or gradient.stride(1) == 1 else gradient.nbytes
-        return int(copied + max(gradient.nbytes + source.nbytes, weight.nbytes))
-    return 0
 
 
 def _usual_loss(output: object) -> object:

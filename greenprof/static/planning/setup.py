@@ -1,13 +1,14 @@
 """One way to run the model, whose memory is to be predicted."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from greenprof.nested import tensors_in
 from greenprof.static.example_inputs import Arguments
+from greenprof.static.planning.known_shapes import KnownShapes
 
 MakeOptimizer = Callable[[dict[int, torch.Tensor]], torch.optim.Optimizer]  # from the stand-ins, by their weights' `id`
 
@@ -25,6 +26,7 @@ class Setup:
     weight_dtype: torch.dtype | None = None
     has_checkpoints: bool = False
     accumulates: bool = False
+    shapes: KnownShapes = field(default_factory=KnownShapes)  # all rehearsals of one plan share it
 
 
 def batch_size_of(inputs: Arguments) -> int | None:

@@ -27,14 +27,14 @@ def is_small(elements: int, dtype: torch.dtype) -> bool:
 
 
 class StandIns(torch_compat.quiet_dispatch_mode_class()):  # type: ignore[misc]
-    def __init__(self, operator_ran: Listener) -> None:
+    def __init__(self, operator_ran: Listener, shapes: KnownShapes) -> None:
         super().__init__()
         # Where values cannot change any size, this gives a number to stand for the unknown ones.
         self.guess: Callable[[], int | None] = lambda: None
         self.read_at: str | None = None  # where the user's own code first read a value that was known
         self._operator_ran = operator_ran
-        self._fake = torch_compat.fake_tensor_mode()
-        self._shapes = KnownShapes(self._fake)
+        self._fake, self._shapes = shapes.fake_mode, shapes
+        self.real_weights: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}  # each with its gradient
         # Real storages: those that may be written to, and those into which unknown values have been written.
         self._ours: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
         self._spoiled: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
@@ -57,6 +57,9 @@ class StandIns(torch_compat.quiet_dispatch_mode_class()):  # type: ignore[misc]
     ) -> object:
         if operator is torch.ops.prim.device.default:
             return CPU
+        for weight in tensors_among(args):  # a loss may call another network, whose weights then get fake gradients
+            if type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.requires_grad and weight.is_leaf:
+                self.real_weights.setdefault(id(weight), (weight, weight.grad))
         kwargs = dict(kwargs or {})
         if kwargs.get("device") is not None:
             kwargs["device"] = CPU

@@ -1,6 +1,7 @@
 """Puts stand-ins in the place of a model's tensors and of its inputs."""
 
 import copy
+from typing import Any
 
 import torch
 
@@ -63,6 +64,24 @@ def inputs_for(setup: Setup, stand_ins: StandIns) -> Arguments:
         return copy.deepcopy(value) if type(value).__name__.endswith("Cache") else value  # the model would write to it
 
     return mapped(for_value, setup.inputs, is_leaf)
+
+
+class ResizedTargets(torch.overrides.TorchFunctionMode):
+    """A loss function has its labels at hand for the given batch. This gives it as many as the batch being tried."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self._rows, self._given_rows = setup.batch_size, batch_size_of(setup.inputs)
+
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = mapped(self._resized, (args, kwargs or {}), is_tensor)
+        return function(*args, **kwargs)
+
+    def _resized(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_a_target = type(tensor) is torch.Tensor and tensor.dim() and not tensor.requires_grad
+        if not is_a_target or self._rows == self._given_rows or len(tensor) != self._given_rows:
+            return tensor
+        return torch.zeros((self._rows or 0, *tensor.shape[1:]), dtype=tensor.dtype)
 
 
 def _dtype_of(tensor: torch.Tensor, setup: Setup) -> torch.dtype:

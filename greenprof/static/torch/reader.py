@@ -11,19 +11,23 @@ from greenprof import torch_compat
 from greenprof.costs.graph import Graph
 from greenprof.errors import ArgumentError, GreenprofError, describe
 from greenprof.nested import is_tensor, mapped, tensors_in
+from greenprof.static.example_inputs import Arguments, likely_mistake
 from greenprof.static.torch.recorder import Recorder
 from greenprof.tracing.interception import INTERCEPTION, EndedCall, Listener
 from greenprof.tracing.restoring import random_state_kept, state_kept
+from greenprof.tracing.tensors import copy_of_lazy, is_lazy
 
 
-def read(model: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Graph:
+def read(model: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object], *, run: bool = False) -> Graph:
     model = torch_compat.uncompiled(model)
-    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
-        model = copy.deepcopy(model)  # its first call would make the weights
+    if is_lazy(model):
+        model = copy_of_lazy(model)  # its first call would make the weights
         with random_state_kept(), torch.no_grad():
             model(*args, **kwargs)
+    reason = "run=True was given"
     try:
-        return _traced(model, args, kwargs, for_real=False)
+        if not run:
+            return _traced(model, args, kwargs, for_real=False)
     except GreenprofError:
         raise
     except Exception as error:  # the model's own code may raise anything on tensors without data
@@ -39,12 +43,11 @@ def read(model: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, obj
     except GreenprofError:
         raise
     except Exception as error:
-        raise ArgumentError(
-            f"The model fails on these inputs ({describe(error)}). Check their shapes, dtypes and device."
-        ) from error
+        hint = likely_mistake(model, Arguments(args, kwargs)) or "Check their shapes, dtypes and device."
+        raise ArgumentError(f"The model fails on these inputs ({describe(error)}). {hint}") from error
     graph.note(
         "model_was_run",
-        f"The model could not be traced from tensor shapes alone ({reason}), so it was run once on the given inputs. "
+        f"The model was not traced from tensor shapes alone ({reason}), so it was run once on the given inputs. "
         "If its control flow depends on the data, other inputs may give other counts.",
     )
     return graph

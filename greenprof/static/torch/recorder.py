@@ -12,6 +12,7 @@ import torch
 from greenprof import torch_compat
 from greenprof.costs.graph import Graph, Node, Slot, Tensor, key_of
 from greenprof.costs.operators import RULES, key_in
+from greenprof.costs.torch_products import may_have_products
 from greenprof.nested import is_tensor, mapped, tensors_in
 from greenprof.tracing.tensors import bytes_of, packed_tensors
 
@@ -35,6 +36,8 @@ def _memory_of(tensor: torch.Tensor) -> int:
 def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_meta:
         return tensor
+    if tensor.layout != torch.strided:
+        raise NotImplementedError("the cost of a sparse tensor depends on its values")
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
@@ -160,7 +163,11 @@ class Recorder(torch_compat.dispatch_mode_class()):  # type: ignore[misc]
             return call(lambda tensor: tensor, None), used
         is_known = not is_heavy and not any(t.is_meta or _memory_of(t) in self._stale for t in stand_ins)
         try:
-            result = call(_as_meta, "meta")
+            result = (
+                _grouped_product(call)
+                if func.name() == "aten::_grouped_mm" and not is_known
+                else call(_as_meta, "meta")
+            )
         except _META_FAILURES:
             if not is_known:  # with known values, the operator can still run on the CPU
                 raise
@@ -218,9 +225,22 @@ class Recorder(torch_compat.dispatch_mode_class()):  # type: ignore[misc]
     def _described(tensor: torch.Tensor) -> Tensor:
         if tensor.is_nested:
             return Tensor()
-        is_dense = tensor.layout == torch.strided or not tensor.numel()
-        bits = 8 * tensor.element_size() if is_dense else 8 * bytes_of(tensor) // tensor.numel()
-        return Tensor(tuple(tensor.shape), bits)
+        described = Tensor(tuple(tensor.shape), 8 * tensor.element_size())
+        if tensor.layout not in (torch.strided, torch.jagged) and not tensor.is_mkldnn:
+            values = torch_compat.parts_of_coo(tensor)[1] if tensor.is_sparse else tensor.values()
+            described.sparse = values.numel(), bytes_of(tensor)
+        return described
+
+
+def _grouped_product(call: Callable[[Callable[[torch.Tensor], torch.Tensor], str], object]) -> object:
+    """torch's shape rule takes only bf16, although the CPU's kernel takes other types too."""
+    types = []
+
+    def as_bf16(tensor: torch.Tensor) -> torch.Tensor:
+        types.append(tensor.dtype)
+        return _as_meta(tensor).bfloat16() if tensor.is_floating_point() else _as_meta(tensor)
+
+    return mapped(lambda result: result.to(types[0]), call(as_bf16, "meta"), is_tensor)
 
 
 def _key_from_tags(func: torch_compat.Operator) -> str:
@@ -230,7 +250,8 @@ def _key_from_tags(func: torch_compat.Operator) -> str:
         return "pointwise"
     if "Tag.reduction" in tags:
         return "reduce"
-    return str(func)
+    is_plain = func.namespace == "aten" and not may_have_products(torch_compat.schema_of(func).name.partition("::")[2])
+    return "withoutproducts" if is_plain else str(func)
 
 
 def _only_moves_meta_tensor(source: object, options: dict[str, object]) -> bool:

@@ -18,6 +18,7 @@ from greenprof.results.records.memory import INPUTS, TEMPORARIES, WEIGHT_COPIES,
 from greenprof.tracing.call_tree import CallTree, Site
 from greenprof.tracing.interception import INTERCEPTION, EndedCall, Listener
 from greenprof.tracing.kv_caches import cache_in, cache_storages
+from greenprof.tracing.memory import workspace
 from greenprof.tracing.memory.instances import all_instances
 from greenprof.tracing.memory.ledger import Block, Ledger, Owner, Step
 from greenprof.tracing.memory.model_state import ModelState
@@ -51,7 +52,8 @@ class MemoryFollower(Listener):
     def __init__(self, tracer: Tracer, lines: LineFinder, *, planned_device: str | None = None) -> None:
         """With `planned_device`, every tensor counts as being there, and the planner reports the operators."""
         self.failure: str | None = None
-        self.has_met_compiled_code = False
+        self.has_met_compiled_code = self.has_trained_elsewhere = False
+        self.peak_with_workspace = 0  # estimated, at the operators that have a large one
         self._tracer, self._lines, self._planned_device = tracer, lines, planned_device
         self._ledgers: dict[str, Ledger] = {}
         self._blocks: dict[int, Block] = {}
@@ -138,6 +140,9 @@ class MemoryFollower(Listener):
                 kind, detail = self._kind_of_result(operator, operands, phase)
                 for storage in made:
                     self._add(storage, phase, kind, site, detail)
+                if (name := getattr(operator, "name", str)()) in workspace.WITH_LARGE_WORKSPACE:
+                    size = workspace.estimated_bytes(name, args, result, is_on_cpu=operands[0].is_cpu)
+                    self.peak_with_workspace = max(self.peak_with_workspace, self.bytes_alive() + size)
 
     def _changed(self, tensors: list[Tensor]) -> list[UntypedStorage]:
         changed, blocks, plain_types = [], self._blocks, self._plain_types
@@ -197,6 +202,7 @@ class MemoryFollower(Listener):
     def phase_begins(self, phase: Phase, subject: object) -> Ending | None:
         if phase not in ("backward", "optimizer"):
             return None
+        self.has_trained_elsewhere |= threading.get_ident() != self._home and self._tracer.at_work()[0] != "backward"
 
         def end() -> None:
             self._is_step_over = True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import sys
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from greenprof import torch_compat
 
@@ -21,14 +21,17 @@ class Instances(NamedTuple):
 
 def all_instances() -> Instances:
     torch = sys.modules["torch"]
-    wanted = _with_subclasses(torch.Tensor) | _with_subclasses(torch.optim.Optimizer)
-    # All in one call into C. Python could otherwise switch to a thread whose half-built tuples we were holding.
-    objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
-    found = list(itertools.compress(objects, map(wanted.__contains__, map(type, again))))
+    found = instances_of(_with_subclasses(torch.Tensor) | _with_subclasses(torch.optim.Optimizer))
     tensors = [one for one in found if issubclass(type(one), torch.Tensor)]
     with torch_compat.without_subclass_code():
         gradients = [gradient for tensor in tensors if (gradient := torch_compat.gradient_of(tensor)) is not None]
     return Instances(tensors + gradients, [one for one in found if not issubclass(type(one), torch.Tensor)])
+
+
+def instances_of(kinds: set[type]) -> list[Any]:
+    # All in one call into C. Python could otherwise switch to a thread whose half-built tuples we were holding.
+    objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, again))))
 
 
 def _with_subclasses(base: type) -> set[type]:

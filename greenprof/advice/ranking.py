@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from greenprof.advice.goal import Goal, figure
 from greenprof.results.metrics import is_energy
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.sweep import Trial, label_at
-from greenprof.sweeps.objective import Goal, figure
 
 
 def judged(trials: Sequence[Trial], goal: Goal, tied: Sequence[list[int]]) -> list[Trial]:

@@ -1,0 +1,175 @@
+"""Code that does a recipe without greenprof. Given `model` and `inputs`, it changes neither, and ends with a call."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from greenprof import nested
+from greenprof.runtimes.recipes import onnx_steps, printed_inputs
+from greenprof.runtimes.recipes.protocol import ORIGINAL, Example
+from greenprof.runtimes.recipes.steps import Step
+
+DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
+
+_ON_TORCH = {
+    ORIGINAL: "",
+    **{name: f"fast = fast.to({dtype})" for name, dtype in DTYPES.items()},
+    "channels_last": "fast = fast.to(memory_format=torch.channels_last)",
+    "int8": """
+        if torch.backends.quantized.engine == "none":  # as on Apple silicon
+            torch.backends.quantized.engine = "qnnpack"
+        kinds = {torch.nn.Linear, torch.nn.LSTM, torch.nn.GRU}
+        fast = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(fast), kinds, inplace=True)[0]""",
+    "torchao_int8": """
+        from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+        quantize_(fast, Int8DynamicActivationInt8WeightConfig())""",
+    "prune": """
+        from torch.nn.utils import prune
+        for layer in fast.modules():
+            if isinstance(layer, (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)):
+                prune.remove(prune.l1_unstructured(layer, "weight", VALUE), "weight")""",
+    "compile": "fast = torch.compile(fast)",
+    "threads": "torch.set_num_threads(VALUE)",
+}
+_COMPILE_FORWARD = "fast.forward = torch.compile(fast.forward)"
+_QUANTISE = """
+    import pathlib
+    import tempfile
+    import onnx
+    from onnxruntime import quantization
+    path = pathlib.Path(tempfile.mkdtemp(), "int8.onnx")
+    settings = {"per_channel": True, "reduce_range": True}"""
+_DYNAMIC = 'quantization.quantize_dynamic(graph, path, ["MatMul", "Gemm", "Gather", "LSTM"], **settings)'
+_STATIC = """
+    class Reader(quantization.CalibrationDataReader):
+        batches = iter([feeds_for(one) for one in BATCHES])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    kinds = None if any(node.op_type == "Conv" for node in graph.graph.node) else ["MatMul", "Gemm"]
+    quantization.quantize_static(
+        graph, path, Reader(), op_types_to_quantize=kinds, activation_type=quantization.QuantType.QUInt8, **settings
+    )"""
+
+
+class Given(NamedTuple):
+    """What the variable `inputs` holds."""
+
+    example: Example
+    calibrated_on: int | None  # how many of its examples, if it is a list of several
+
+    def first(self) -> str:
+        return "inputs" if self.calibrated_on is None else "inputs[0]"
+
+    def for_calibration(self) -> str:
+        return "[inputs]" if self.calibrated_on is None else f"inputs[:{self.calibrated_on}]"
+
+
+def for_module(recipe: Sequence[Step], given: Given, device: str) -> str:
+    call = f"outputs = fast({_cast_arguments(recipe, given)})"
+    return _lines([*_changed_copy(recipe, given, device, "model"), "with torch.inference_mode():", f"    {call}"])
+
+
+def for_generation(recipe: Sequence[Step], given: Given, device: str, *, has_settings: bool) -> str:
+    """`model` may be the `generate` that was given, or the model that has it."""
+    method = 'getattr(model, "func", model)' if has_settings else "model"
+    steps = _changed_copy(recipe, given, device, f'getattr({method}, "__self__", model)')
+    steps = [_COMPILE_FORWARD if line == _ON_TORCH["compile"] else line for line in steps]
+    settings = ', **getattr(model, "keywords", {})' * has_settings
+    return _lines([*steps, f"outputs = fast.generate({_cast_arguments(recipe, given)}{settings})"])
+
+
+def for_export(recipe: Sequence[Step], given: Given, device: str, output: Any, *, has_open_axes: bool) -> str:
+    place = [step.name for step in recipe].index("onnx")
+    before, sources = recipe[:place], printed_inputs.tensor_sources(given.example)
+    dtype = _dtype_after(before)
+
+    def variable(_: str, tensor: Any, path: nested.Path) -> str:
+        return printed_inputs.name_of(path) + f".to({dtype})" * bool(dtype and tensor.is_floating_point())
+
+    results = {
+        printed_inputs.name_of(path, "output"): printed_inputs.reached_by("output", output, path)
+        + ".float()" * bool(dtype and tensor.is_floating_point())
+        for path, tensor in nested.leaves_with_paths(output, nested.is_tensor)
+    }
+    results = {f"{name}_output" if name in sources else name: source for name, source in results.items()}
+    tensors = ", ".join(f'"{name}": {source}' for name, source in sources.items())
+    axes = "dict.fromkeys(range(min(one.dim(), 1 if one.is_floating_point() else 2)), torch.export.Dim.AUTO)"
+    export = f"""
+        class Exportable(torch.nn.Module):  # ONNX takes and gives only tensors
+            def __init__(self, model):
+                super().__init__()
+                self.model = model
+
+            def forward(self, {", ".join(sources)}):
+                output = self.model({printed_inputs.arguments(given.example, variable)})
+                return {", ".join(results.values())}
+
+        def tensors_in(batch):
+            return {{{tensors}}}
+
+        def feeds_for(batch):
+            return {{name: one.detach().cpu().numpy() for name, one in tensors_in(batch).items()}}
+
+        tensors = tuple(tensors_in(batch).values())
+        axes = {f"tuple({axes} for one in tensors)" if has_open_axes else "None  # it exports only with fixed shapes"}
+        names = {{"input_names": {list(sources)}, "output_names": {list(results)}}}
+        program = torch.onnx.export(Exportable(fast).eval(), tensors, dynamo=True, dynamic_shapes=axes, **names)
+        graph = program.model_proto
+        del graph.graph.value_info[:]"""
+    return _lines([*_changed_copy(before, given, device, "model"), export, *_session(recipe[place:], given, device)])
+
+
+def for_onnx(recipe: Sequence[Step], given: Given, device: str, *, is_session: bool) -> str:
+    source = "model._model_path or io.BytesIO(model._model_bytes)" if is_session else "model"
+    start = f"""
+        import numpy as np
+        import onnx
+
+        def feeds_for(batch):
+            return {printed_inputs.feeds(given.example)}
+
+        batch = {given.first()}
+        graph = onnx.load({source})"""
+    return _lines(["import io" * is_session, start, *_session(recipe, given, device)])
+
+
+def _changed_copy(recipe: Sequence[Step], given: Given, device: str, model: str) -> list[str]:
+    move = "" if device == "cpu" else f'.to("{device}")'
+    copies = f"batch = copy.deepcopy({given.first()})\nfast = copy.deepcopy({model}){move}.eval()"
+    start = f"import copy\nimport torch\n\n{copies}"
+    return [start, *(_ON_TORCH[name].replace("VALUE", str(value)) for name, value in recipe)]
+
+
+def _cast_arguments(recipe: Sequence[Step], given: Given) -> str:
+    dtype = _dtype_after(recipe)
+    return printed_inputs.arguments(
+        given.example, lambda source, tensor, _: source + f".to({dtype})" * bool(dtype and tensor.is_floating_point())
+    )
+
+
+def _dtype_after(recipe: Sequence[Step]) -> str | None:
+    return next((DTYPES[step.name] for step in reversed(recipe) if step.name in DTYPES), None)
+
+
+def _session(recipe: Sequence[Step], given: Given, device: str) -> list[str]:
+    lines = []
+    for step in recipe:
+        if step.name in ("int8", "static_int8"):
+            quantise = _DYNAMIC if step.name == "int8" else _STATIC.replace("BATCHES", given.for_calibration())
+            lines += [_QUANTISE, quantise, "graph = onnx.load(path)"]
+    threads = next((int(step.value) for step in reversed(recipe) if step.name == "threads"), None)
+    provider = onnx_steps.PROVIDERS.get(device.partition(":")[0], onnx_steps.PROVIDERS["cpu"])
+    return [
+        *lines,
+        "\nimport onnxruntime\noptions = onnxruntime.SessionOptions()",
+        f"options.intra_op_num_threads = {threads}" if threads else "",
+        f'session = onnxruntime.InferenceSession(graph.SerializeToString(), options, ["{provider}"])',
+        "outputs = session.run(None, feeds_for(batch))",
+    ]
+
+
+def _lines(pieces: Sequence[str]) -> str:
+    """A piece that starts on a new line is a paragraph of its own."""
+    return "\n".join(textwrap.dedent(one) if one.startswith("\n") else one for one in pieces if one).strip() + "\n"

@@ -1,0 +1,99 @@
+"""The code that `optimize` prints runs as pasted, changes nothing, and gives what `transform` gives."""
+
+import copy
+import functools
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+import greenprof as gp
+from greenprof.benchmarking.outputs import outputs_of
+from greenprof.runtimes.examples import examples_for
+from tests.support.language_models import bert, llama, prompt
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+IMAGES = torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.ReLU(inplace=True), nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 16)).train()
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def pasted(model, inputs, recipe):
+    book = examples_for(model, inputs).recipes()
+    changed, names = book.apply(recipe), {"model": model, "inputs": inputs}
+    exec(book.code(recipe), names)
+    assert names["model"] is model and names["inputs"] is inputs
+    return names, changed
+
+
+def assert_alike(first, second, tolerance=1e-4):
+    for ours, theirs in zip(outputs_of(first), outputs_of(second), strict=True):
+        np.testing.assert_allclose(ours.values, theirs.values, atol=tolerance)
+
+
+RECIPES = "original fp32 bf16 fp16 channels_last+threads=1 int8 torchao_int8 prune onnx onnx+int8 onnx+static_int8"
+
+
+@pytest.mark.parametrize("recipe", [*RECIPES.split(), "fp16+onnx+threads=1", "compile"])
+def test_every_recipe_for_a_module(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    model, images = network(), IMAGES.clone()
+    names, changed = pasted(model, images, recipe)
+    assert torch.equal(images, IMAGES) and model.training and not list(tmp_path.iterdir())
+    assert all(map(torch.equal, model.parameters(), network().parameters()))
+    with torch.inference_mode():
+        assert_alike(names["outputs"], changed(IMAGES.clone()))
+    if session := names.get("session"):
+        assert session.run(None, {"input_0": np.ones((7, 3, 8, 8), "float32")})[0].shape == (7, 16)
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "onnx+static_int8"])
+def test_several_mappings_with_a_setting(recipe):
+    batches = [
+        {"input_ids": prompt(2, n), "attention_mask": torch.ones(2, n).long(), "use_cache": False} for n in (5, 7, 9)
+    ]
+    names, changed = pasted(bert().eval(), batches, recipe)
+    assert_alike(names["outputs"], changed(**batches[0]))
+
+
+@pytest.mark.parametrize("inputs", [(1, 3, 8, 8), (IMAGES,), IMAGES.numpy(), {"input": (1, 3, 8, 8)}])
+def test_each_form_of_inputs(inputs):
+    assert pasted(network(), inputs, "bf16")[0]["outputs"].shape == (1, 16)
+
+
+@pytest.mark.parametrize("recipe", ["original", "threads=1", "int8", "static_int8"])
+def test_every_recipe_for_an_onnx_file_or_session(recipe, tmp_path):
+    torch.onnx.export(network().eval(), (IMAGES.clone(),), "model.onnx", input_names=["x"], dynamo=False)
+    before = (tmp_path / "model.onnx").read_bytes()
+    for model, inputs in [("model.onnx", IMAGES), (onnxruntime.InferenceSession(before), {"x": IMAGES.numpy()})]:
+        names, changed = pasted(model, inputs, recipe)
+        assert_alike(names["outputs"], changed.run(None, {"x": IMAGES.numpy()}))
+    assert pasted("model.onnx", None, recipe)[0]["outputs"][0].shape == (1, 16)
+    assert (tmp_path / "model.onnx").read_bytes() == before
+
+
+def test_generation_is_judged_on_its_tokens_and_every_winner_can_generate():
+    model, inputs = llama(eos_token_id=None).eval(), {"input_ids": prompt()}
+    generate = functools.partial(model.generate, max_new_tokens=8)
+    result = gp.optimize(generate, inputs, recipes=["threads=1", "prune=0.9", "int8", "onnx"], iterations=6)
+    table = result.table
+    assert (table.top1_agreement["threads=1"], table.acceptable["prune=0.9"]) == (1, False)
+    assert "cannot generate" in table.reason["onnx"] and result.results["int8"].tokens == 8
+    for recipe in ("threads=1", "prune=0.9", "int8"):
+        exec(table.code[recipe], names := {"model": generate, "inputs": copy.deepcopy(inputs)})
+        assert torch.equal(names["outputs"], gp.transform(generate, recipe, inputs)(**inputs))
+    assert not any("onnx" in name for name in examples_for(generate, inputs).recipes().usual())
+    assert any("one forward pass" in note for note in gp.optimize(model, inputs, recipes=[], iterations=2).notes)
