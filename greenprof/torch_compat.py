@@ -336,6 +336,10 @@ def unpack_hooks_of(node: Node) -> list[object]:
     return [getattr(slot, "unpack_hook", None) for slot in _saved_slots_of(node)]
 
 
+def is_saved_slot(kind: type) -> bool:
+    return kind is getattr(sys.modules["torch"]._C._autograd, "SavedTensor", None)
+
+
 def _saved_slots_of(node: Node) -> Iterator[Any]:
     if type(node) not in _saved_slots:
         _saved_slots[type(node)] = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]

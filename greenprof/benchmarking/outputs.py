@@ -67,7 +67,9 @@ def as_array(leaf: object) -> Numbers | None:
 
 
 def _is_comparable(value: object) -> TypeGuard[object]:
-    """A long list of numbers is taken as one array."""
+    """A long list of numbers, or a list of labels, is taken as one array."""
+    if isinstance(value, list) and value and all(isinstance(one, str) for one in value):
+        return True
     is_long_list = isinstance(value, list | tuple) and len(value) > 64 and isinstance(value[0], numbers.Number)
     is_table = hasattr(type(value), "__array__")
     return is_long_list or is_table or nested.is_array(value) or isinstance(value, numbers.Number | str | bytes)

@@ -41,6 +41,14 @@ def of_node(node: Any) -> Contents:
     return [], [*graphs.kept_by(node), *graphs.nodes_before(node), *torch_compat.unpack_hooks_of(node)]
 
 
+def of_saved_slot(slot: Any) -> Contents:
+    """A checkpoint keeps its inputs in these."""
+    try:
+        return [], [getattr(slot, "data", None)]
+    except RuntimeError:  # already freed
+        return [], ()
+
+
 def of_array(array: Any) -> Contents:
     """A view keeps the whole of its base alive. A mapped file is the operating system's to drop."""
     ndarray = sys.modules["numpy"].ndarray

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from greenprof import torch_compat
 from greenprof.holders import buffers
 from greenprof.holders.buffers import Buffer, Contents
 
@@ -78,6 +79,8 @@ class Walk:
 
 def _reader_for(kind: type) -> Callable[[Any], Contents] | None:
     package = str(type.__dict__["__module__"].__get__(kind)).partition(".")[0]
+    if package == "IPython" and kind.__name__ == "ExecutionResult":  # it has a failed cell's exception
+        return _referents
     if issubclass(kind, _ENDS) or package in _PLUMBING:
         return None
     if kind in _CONTAINERS:
@@ -89,6 +92,8 @@ def _reader_for(kind: type) -> Callable[[Any], Contents] | None:
         return buffers.of_storage
     if torch and _is_node(kind):
         return _with_referents(buffers.of_node)
+    if torch and torch_compat.is_saved_slot(kind):
+        return buffers.of_saved_slot
     if numpy and issubclass(kind, numpy.ndarray):
         return buffers.of_array if kind is numpy.ndarray else _with_referents(buffers.of_array)
     if arrow and package == "pyarrow" and issubclass(kind, (arrow.Array, *(getattr(arrow, name) for name in _ARROW))):

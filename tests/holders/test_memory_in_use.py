@@ -17,8 +17,8 @@ KIB, MIB = 1 << 10, 1 << 20
 
 
 @pytest.fixture(autouse=True)
-def no_earlier_failure(monkeypatch):
-    monkeypatch.setattr(sys, "last_value", None, raising=False)
+def no_earlier_failure():
+    sys.last_value = None
 
 
 def in_use(**variables):

@@ -115,7 +115,8 @@ def test_a_classical_core_ml_model_has_its_size(tmp_path):
 
 def test_shapes_that_depend_on_data_come_from_a_run_on_request(tmp_path):
     model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 17]>
-    g (float[1000,8] x, bool[1000] keep) => (float[n,32] y) { rows = Compress<axis=0>(x, keep)  y = MatMul(rows, w) }""")
+    g (float[1000,8] x, bool[1000] keep) => (float[n,32] y)
+    { rows = Compress<axis=0>(x, keep)  y = MatMul(rows, w) }""")
     model.graph.initializer.append(numpy_helper.from_array(np.ones((8, 32), "float32"), "w"))
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
     inputs = {"x": np.ones((1000, 8)), "keep": np.arange(1000) < 70}

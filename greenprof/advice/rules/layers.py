@@ -40,7 +40,7 @@ def slow_layer(work: Work) -> Finding | None:
 @graph_rule
 def dominant_layer(analysis: Analysis) -> Finding | None:
     ranked = sorted(((row.macs, row) for row in analysis.records.layers if row.macs), key=lambda pair: -pair[0])
-    if len(ranked) <= 5 or ranked[0][0] < max(0.3 * analysis.macs, 10 * ranked[1][0]):
+    if not analysis.macs or len(ranked) <= 5 or ranked[0][0] < max(0.3 * analysis.macs, 10 * ranked[1][0]):
         return None
     macs, top = ranked[0]
     return Finding(

@@ -31,11 +31,13 @@ def mark(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path: Pat
         is_as_a_state = bool(own_uses) and all(_is_as_a_state(node, slot, uses) for node, slot in own_uses)
         is_as_a_table = all(node.key in ("mul", "rotaryembedding", *_MOVES) for node, _ in own_uses)
         values = _sampled(proto, tensor, path) if is_as_a_state or is_as_a_table else None
+        is_recurrent = all(node.key not in ("gemm", "matmul", "mul", "sub") for node, _ in own_uses)
         if values is None:  # its data is in another file, and only a recurrent layer's state can be told without it
-            is_recurrent = all(node.key not in ("gemm", "matmul", "mul", "sub") for node, _ in own_uses)
             stored.is_learned = False if is_as_a_state and is_recurrent else stored.is_learned
         elif is_as_a_state and not values.any():
             stored.is_learned = False
+        elif is_as_a_state and is_recurrent:
+            stored.is_learned = True
         elif is_as_a_table and sum(size > 1 for size in tensor.dims) > 1 and np.abs(values).max() <= 1:
             tables.setdefault(tensor.dims, []).append((stored, values))
     for alike in tables.values():
