@@ -30,6 +30,7 @@ benchmarks: .venv/ready
 	$(BIN)/python benchmarks/panel.py
 	$(BIN)/python benchmarks/static.py
 	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/budgets.py
 	$(BIN)/python benchmarks/energy.py
 
 .venv/ready: pyproject.toml requirements-dev.txt requirements-test.txt

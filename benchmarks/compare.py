@@ -68,7 +68,7 @@ def verdicts(targets):
     from torch.utils.benchmark import Timer
 
     tools = {
-        "greenprof": lambda a, b: gp.compare({"a": a, "b": b})._rows("table")[1]["verdict"],
+        "greenprof": lambda a, b: gp.compare({"a": a, "b": b}).table.verdict["b"],
         "timeit": lambda *pair: by_intervals(*(timeit.repeat(f, number=50, repeat=20) for f in pair)),
         "torch.utils.benchmark": lambda *pair: by_intervals(
             *(Timer("f()", globals={"f": f}).blocked_autorange(min_run_time=0.2).times for f in pair)

@@ -1,7 +1,9 @@
 """Outputs are matched and measured, and a verdict says what they showed."""
 
 import math
+import sys
 import time
+import types
 
 import numpy as np
 import pytest
@@ -124,6 +126,20 @@ def test_copying_the_input_is_not_charged_to_the_work(powercap, clock):
     with powercap.drawing({powercap.zone("intel-rapl:0", "package-0"): 100}):
         result = gp.benchmark(lambda one: (one.seen.add(1), clock.sleep(0.01)), SlowToCopy(), iterations=10)
     assert result.energy_per_call_j == pytest.approx(1, rel=0.05) and result.cpu_per_call_s < 0.01
+
+
+def test_cupy_is_awaited(clock, monkeypatch):
+    queued_s = []
+
+    def synchronize():
+        clock.sleep(sum(queued_s))
+        queued_s.clear()
+
+    cupy = types.ModuleType("cupy")
+    cupy.cuda = types.SimpleNamespace(Device=lambda: types.SimpleNamespace(synchronize=synchronize))
+    cupy.get_default_memory_pool = lambda: types.SimpleNamespace(total_bytes=lambda: 512)
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    assert gp.benchmark(lambda: queued_s.append(0.5), iterations=5).median_s == pytest.approx(0.5, rel=0.01)
 
 
 @pytest.mark.slow
