@@ -1,5 +1,6 @@
 """How often does a relative budget with `--allow-unclear` fail on noise, and how often on a true slowdown?"""
 
+import itertools
 import statistics
 import subprocess
 import sys
@@ -48,7 +49,7 @@ def main(folder):
     for trial in range(TRIALS):
         slow.append(fresh(slower, folder / f"slow-{trial}.json"))
         same.append(fresh(model, folder / f"same-{trial}.json"))
-    alike, unlike = list(zip(same, same[1:], strict=False)), list(zip(same, slow, strict=False))
+    alike, unlike = list(itertools.pairwise(same)), list(zip(same, slow, strict=False))
     slowdown = statistics.median(gp.load(after).median_s / gp.load(before).median_s for before, after in unlike)
     print(f"The slower model took {slowdown - 1:.0%} longer. Without the flag, {failures(alike)} like pairs failed.")
     targets = Targets()
