@@ -13,6 +13,7 @@ from greenprof.results.result import summary_of
 from greenprof.results.suite import CaseRow, Suite
 from greenprof.results.units import shown
 
+_WITHIN_THE_NOISE = "; that is within the noise, so it is unclear"
 _RSS_NOISE_BYTES = 8 << 20  # the allocator and the libraries' own caches differ by this much between processes
 
 Range = tuple[float, float]
@@ -125,10 +126,11 @@ def _of_suite(suite: Suite, budget: Limit) -> Outcome:
 
     rows = [row for row in suite.records.table if row.median_s or row.baseline_median_s]
     broken = [row for row in rows if not holds(row)]
-    if rows and not broken:
-        return Outcome(True, budget.text)
-    names = "; ".join(f"{row.name} in {row.precision} on {row.backend}" for row in broken[:3])
     in_favour = 1 / UNPAIRED_ALLOWANCE if budget.is_upper else UNPAIRED_ALLOWANCE
+    if rows and not broken:
+        is_unclear = budget.is_relative and not all(holds(row, 1 / in_favour) for row in rows)
+        return Outcome(True, budget.text + _WITHIN_THE_NOISE * is_unclear, is_unclear)
+    names = "; ".join(f"{row.name} in {row.precision} on {row.backend}" for row in broken[:3])
     is_unclear = bool(rows) and budget.is_relative and all(holds(row, in_favour) for row in broken)
-    noise = "; that is within the noise, so it is unclear" * is_unclear
+    noise = _WITHIN_THE_NOISE * is_unclear
     return Outcome(False, f"{budget.text} in {len(broken)} rows ({names}){noise}", is_unclear)

@@ -26,8 +26,11 @@ def reject_inaccurate(candidates: Sequence[Candidate], tolerance: float, accurac
 def _by_output(error: OutputError, tolerance: float) -> tuple[bool, str | None]:
     if error.relative is None or error.unexcused is None:
         return False, "Its output error is unknown."
+    if error.relative <= tolerance < error.unexcused:
+        return False, f"{error.unexcused:.1%} of its labels differ."
     if error.relative <= tolerance:
-        return True, None
+        flipped = f"Its values are within the tolerance, but its top-1 agreement is {error.agreement or 0:.1%}."
+        return True, flipped if error.changes_answers else None
     measures = [f"cosine similarity is {error.cosine:.3f}"] if error.cosine is not None else []
     measures += [f"top-1 agreement is {error.agreement:.1%}"] if error.agreement is not None else []
     measured = " and its ".join(measures)

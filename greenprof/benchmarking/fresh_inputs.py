@@ -21,7 +21,8 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: object) -> int | None:
         is_shared = callable(value) or isinstance(value, types.ModuleType) or hasattr(type(value), "get_providers")
-        if not is_shared and not _is_array_of_numbers(value):
+        is_sentinel = type(value) is object
+        if not is_shared and not is_sentinel and not _is_array_of_numbers(value):
             return None
         return self.set_aside.setdefault(id(value), (len(self.set_aside), value))[0]
 
@@ -36,6 +37,7 @@ class Snapshot:
             pickler.dump(inputs)
             self._pickled: bytes | None = file.getvalue()
             self._parts = [value for _, value in pickler.set_aside.values()]
+            _unpickled(file.getvalue(), self._parts)  # some objects can be written and not read back
         except Exception:  # pickling runs the objects' own code
             self._pickled, self._parts = None, list(nested.leaves(inputs, nested.is_array_or_leaf))
 
@@ -43,8 +45,7 @@ class Snapshot:
         if self._pickled is None:
             return nested.with_copied_arrays(self._inputs)
         parts = [nested.with_copied_arrays(part) if _is_array_of_numbers(part) else part for part in self._parts]
-        unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": lambda _, number: parts[number]})
-        return unpickler(io.BytesIO(self._pickled)).load()
+        return _unpickled(self._pickled, parts)
 
     def frozen(self) -> "Snapshot":
         """One that later changes to the arrays do not reach."""
@@ -55,6 +56,11 @@ class Snapshot:
     def equals(self, other: "Snapshot") -> bool:
         is_alike = self._pickled == other._pickled and len(self._parts) == len(other._parts)
         return is_alike and all(map(_are_equal, self._parts, other._parts))
+
+
+def _unpickled(pickled: bytes, parts: list[Any]) -> Arguments:
+    unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": lambda _, number: parts[number]})
+    return unpickler(io.BytesIO(pickled)).load()
 
 
 def _is_array_of_numbers(value: Any) -> bool:

@@ -33,11 +33,17 @@ class OutputError:
     problem: str | None = None
     is_broken: bool = False
 
+    @property
+    def changes_answers(self) -> bool:
+        return self.agreement is not None and self.agreement < LEAST_AGREEMENT
+
 
 def between(reference: Sequence[Output], outputs: Sequence[Output]) -> OutputError:
     if not reference or not outputs:
         return OutputError(problem="It gives no output that can be compared." if reference else None)
     pairs = _matched(reference, outputs)
+    if _has_floats(reference) and not _has_floats(expected for expected, _ in pairs):
+        return OutputError(problem="None of the baseline's floating-point outputs could be matched.")
     if not all(_are_alike(expected, actual) for expected, actual in pairs):
         return OutputError(problem="Its output has different shapes from the baseline's, so they were not compared.")
     errors = [_of_pair(*pair) for pair in pairs]
@@ -74,11 +80,21 @@ def _matched(reference: Sequence[Output], outputs: Sequence[Output]) -> list[tup
     """By name where they have names in common, and otherwise by position."""
     by_path = {output.path: output for output in outputs}
     if any(one.is_named and one.path in by_path for one in reference):
-        return [(one, by_path[one.path]) for one in reference if one.path in by_path]
+        named = [(one, by_path[one.path]) for one in reference if one.path in by_path]
+        if _has_floats(expected for expected, _ in named):
+            return named
+        # Only counts or labels have their names in common, which says little of the rest.
+        paths = {one.path for one, _ in named}
+        rest = ([one for one in side if one.path not in paths] for side in (reference, outputs))
+        return named + [pair for pair in zip(*rest, strict=False) if _are_alike(*pair)]
     pairs = list(zip(reference, outputs, strict=False))
     if len(reference) == len(outputs):
         return pairs
     return pairs[:1] + [pair for pair in pairs[1:] if _are_alike(*pair)]
+
+
+def _has_floats(outputs: Iterable[Output]) -> bool:
+    return any(output.values.dtype.kind in "fc" for output in outputs)
 
 
 def _are_alike(expected: Output, actual: Output) -> bool:
@@ -121,7 +137,11 @@ def _of_pair(reference: Output, output: Output) -> OutputError:
     has_its_answers = role == "embeddings" or (role == "logits" and (agreement or 0) >= LEAST_AGREEMENT)
     is_close = has_its_answers and (cosine or 0) >= LEAST_COSINE and relative <= _MOST_ERROR_OF_A_CLOSE_OUTPUT
     mean = float(errors.mean()) if errors.size else 0.0
-    return OutputError(largest, mean, relative, cosine, agreement, 0.0 if is_close else relative)
+    unexcused = 0.0 if is_close else relative
+    # Class 990 is not near class 991. Narrower integers are pixels or sound, which can be near.
+    if role == "labels" and agreement is not None and reference.values.itemsize >= 4:
+        unexcused = max(relative, 1 - agreement)
+    return OutputError(largest, mean, relative, cosine, agreement, unexcused)
 
 
 def _of_answers(equal: int, count: int) -> OutputError:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     Numbers = NDArray[Any]  # of whatever type the model gives
 
 _EMBEDDING_WORDS = ("hidden_state", "embed", "pooler")
-_NARROWEST_EMBEDDING = 32
+_NARROWEST_EMBEDDING, _WIDEST_EMBEDDING = 32, 8192
 
 
 class Output(NamedTuple):
@@ -92,7 +92,9 @@ def _role_of(name: str, array: Numbers, has_mask: bool) -> str:
     if array.ndim < 2 or array.shape[-1] < _NARROWEST_EMBEDDING:
         return "values"
     is_unnamed = not any(letter.isalpha() for letter in name.replace("output", ""))
-    return "embeddings" if any(word in name for word in _EMBEDDING_WORDS) or (is_unnamed and has_mask) else "values"
+    # Hidden sizes are round numbers, and the counts of classes and of tokens seldom are.
+    is_likely = is_unnamed and has_mask and array.shape[-1] % 64 == 0 and array.shape[-1] <= _WIDEST_EMBEDDING
+    return "embeddings" if is_likely or any(word in name for word in _EMBEDDING_WORDS) else "values"
 
 
 def _real_positions(name: str, array: Numbers, given: Mapping[str, object]) -> Numbers | None:

@@ -176,9 +176,9 @@ def _output_check(candidate: Candidate) -> OutputCheck | None:
         return None
     if error.relative is None or error.unexcused is None:
         return "different" if error.is_broken else "unchecked"
-    if error.relative <= USUAL_TOLERANCE:
-        return "same"
-    return "close" if error.unexcused <= USUAL_TOLERANCE else "different"
+    if error.unexcused > USUAL_TOLERANCE:
+        return "different"
+    return "close" if error.relative > USUAL_TOLERANCE or error.changes_answers else "same"
 
 
 def _unpaired_interval(baseline: Comparable, result: Comparable) -> Interval | None:
@@ -191,7 +191,7 @@ def _unpaired_interval(baseline: Comparable, result: Comparable) -> Interval | N
 
 
 def _is_lower_bound(result: Comparable | None) -> bool:
-    return isinstance(result, Analysis) and not result.has_exact_macs
+    return isinstance(result, Analysis) and result.is_lower_bound("flops")
 
 
 def _best(rows: Sequence[CandidateRow], baseline: str, aim: Aim) -> str:

@@ -73,7 +73,10 @@ class Workload:
         self.token_log.is_first_call = False
         self.changes_inputs = not before.equals(Snapshot(inputs))
         if self.changes_inputs:
-            text = "It changes its input in place, so each call got a fresh copy. The copying was not timed."
+            text = (
+                "It changes its input in place, so each call got a fresh copy. The copying was not timed. "
+                "If the change is a cache that should stay warm, call it once on that input first."
+            )
             self.runtime.notes.append(warning("inputs_changed", text))
         found = self._outputs_of(output, self.runtime.inputs)
         self.renew_inputs()
@@ -106,7 +109,8 @@ class Workload:
         shapes = ["×".join(map(str, array.shape)) or "scalar" for array in arrays]
         values = (*self.runtime.inputs.args, *self.runtime.inputs.kwargs.values())
         lengths = [f"{len(one):,} items" for one in values if isinstance(one, list | tuple | set | str | bytes)]
-        return ", ".join((shapes or lengths)[:8]) or None
+        integers = [f"the number {one}" for one in values if type(one) is int]
+        return ", ".join(shapes[:8] + lengths[:8] + integers[:8]) or None
 
     def _call_and_drain(self, *args: object, **kwargs: object) -> list[object]:
         return self._drained(self.runtime.function(*args, **kwargs), self.clock.now())  # type: ignore[arg-type]

@@ -19,7 +19,7 @@ def unlike_inputs(baseline: Comparable, result: Comparable) -> str | None:
     if all(tokens) and tokens[0] != tokens[1]:
         return f"they generated {tokens[0]:g} tokens against {tokens[1]:g}"
     if before and after:
-        return f"{before} against {after}" if before != after else None
+        return f"{before} against {after}" if _differ(before, after, isinstance(baseline, Analysis)) else None
     # A run does not record its inputs, but the output of its first layer follows them.
     old, new = _first_layer_of(baseline), _first_layer_of(result)
     if not (old and new and old.output_shape and new.output_shape):
@@ -30,6 +30,23 @@ def unlike_inputs(baseline: Comparable, result: Comparable) -> str | None:
         return None
     shapes = (shown("output_shape", row.output_shape) for row in (old, new))
     return f"their first layers gave {' against '.join(shapes)}"
+
+
+def _differ(before: str, after: str, is_ordered: bool) -> bool:
+    """Keywords may come in any order, and older files record fewer kinds of input, so only shared kinds count."""
+    if is_ordered:
+        return before != after
+    old, new = _by_kind(before), _by_kind(after)
+    shared = old.keys() & new.keys()
+    return not shared or any(old[kind] != new[kind] for kind in shared)
+
+
+def _by_kind(inputs: str) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for part in sorted(inputs.split(", ")):
+        kind = "length" if part.endswith("items") else "number" if part.startswith("the number") else "shape"
+        found.setdefault(kind, []).append(part)
+    return found
 
 
 def _inputs_of(result: Comparable) -> str | None:

@@ -1,5 +1,6 @@
 """What tells one sweep's model from another's, so that a checkpoint is resumed only by its own sweep."""
 
+import dis
 import functools
 import hashlib
 import os
@@ -48,7 +49,10 @@ def _described(value: object) -> object:
 def _referred_to(function: object) -> list[object]:
     if isinstance(function, functools.partial):
         return [*_referred_to(function.func), *function.args, *function.keywords.values()]
-    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    code = getattr(function, "__code__", None)
+    names = (
+        dict.fromkeys(one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL") if code else {}
+    )
     found = [getattr(function, "__self__", None), *map(getattr(function, "__globals__", {}).get, names)]
     for cell in getattr(function, "__closure__", None) or ():
         try:

@@ -40,6 +40,20 @@ def test_unlike_inputs_cannot_keep_a_relative_budget(outcome):
     assert outcome("median_s < 2 s", size=2)[0] == 0
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "status"),
+    [
+        ((["x"] * 1000, np.ones(2)), (["x"] * 10, np.ones(2)), 1),
+        (1000, 10, 1),
+        ({"a": np.ones((2, 3)), "b": np.ones(4)}, {"b": np.ones(4), "a": np.ones((2, 3))}, 0),
+    ],
+)
+def test_lengths_and_numbers_count_as_inputs_and_their_order_does_not(cli, clock, tmp_path, before, after, status):
+    for name, inputs in [("before", before), ("after", after)]:
+        gp.benchmark(lambda *_, **__: clock.sleep(1), inputs, iterations=5).save(tmp_path / f"{name}.json")
+    assert cli("compare before.json after.json --allow-unclear --budget", "median_s < +5%")[0] == status
+
+
 def test_a_lower_bound_keeps_only_a_lower_limit(outcome):
     partial = {"energy_status": "partial", "energy_per_call_j": 5.0}
     status, line = outcome("energy_per_call_j < 10 J", **partial)

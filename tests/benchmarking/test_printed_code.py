@@ -60,6 +60,12 @@ def test_every_recipe_for_a_module(recipe, tmp_path, monkeypatch):
         assert session.run(None, {"input_0": np.ones((7, 3, 8, 8), "float32")})[0].shape == (7, 16)
 
 
+def test_inputs_that_came_out_of_another_model():
+    model = nn.Linear(4, 4)
+    features = model(torch.ones(2, 4))
+    assert_alike(pasted(model, features, "original")[0]["outputs"], model(features))
+
+
 @pytest.mark.parametrize("recipe", ["bf16", "onnx+static_int8"])
 def test_several_mappings_with_a_setting(recipe):
     batches = [

@@ -47,6 +47,43 @@ def test_only_embeddings_and_logits_are_excused_by_their_direction():
     assert error({"pooler_output": values}, {"pooler_output": 2 * values}).unexcused == 1
 
 
+@pytest.mark.parametrize(
+    ("expected", "actual", "check"),
+    [
+        (np.array([990, 985, 999]), np.array([991, 990, 985]), "different"),
+        (np.array([200, 100], "uint8"), np.array([201, 100], "uint8"), "close"),
+        ({"logits": np.array([[1.0, 0.999]])}, {"logits": np.array([[0.999, 1.0]])}, "close"),
+        ({"logits": np.ones(3), "n": 4}, {"scores": np.zeros(3), "n": 4}, "different"),
+        ({"logits": np.ones(3), "n": 4}, {"n": 4}, "unchecked"),
+    ],
+)
+def test_changed_answers_are_never_the_same(expected, actual, check):
+    assert gp.compare({"a": lambda: expected, "b": lambda: actual}, iterations=3).table.output_check["b"] == check
+
+
+@pytest.mark.parametrize(("width", "role"), [(384, "embeddings"), (77, "values"), (32000, "values")])
+def test_an_unnamed_output_is_an_embedding_only_at_a_hidden_size(width, role):
+    (output,) = outputs_of(np.ones((2, width)), as_arguments({"attention_mask": np.ones((2, 5))}))
+    assert output.role == role
+
+
+def test_a_sentinel_and_an_input_that_cannot_be_unpickled_reach_the_work():
+    sentinel, seen = object(), set()
+    gp.benchmark(lambda one: seen.add(one is sentinel), sentinel, iterations=2)
+    gp.benchmark(lambda one: seen.add(one.size == 3), Settings(size=3), iterations=2)
+    assert seen == {True}
+
+
+class Settings:
+    def __init__(self, **values):
+        self._values = values
+
+    def __getattr__(self, name):
+        if name not in self._values:
+            raise AttributeError(name)
+        return self._values[name]
+
+
 @pytest.mark.parametrize(("output", "words"), [(np.zeros(4), "gives different answers"), (None, "is unchecked")])
 def test_the_headline_says_when_the_fastest_is_wrong_or_unchecked(clock, output, words):
     candidates = {"real": lambda: (clock.sleep(0.1), np.ones(4))[1], "quick": lambda: (clock.sleep(0.01), output)[1]}

@@ -122,6 +122,7 @@ def test_shapes_that_depend_on_data_come_from_a_run_on_request(tmp_path):
     inputs = {"x": np.ones((1000, 8)), "keep": np.arange(1000) < 70}
     assert gp.analyze(tmp_path / "m.onnx", inputs).macs is None
     found = gp.analyze(tmp_path / "m.onnx", inputs, run=True)
+    assert gp.compare({"counted": found, "unknown": gp.analyze(tmp_path / "m.onnx", inputs)}).best == "counted"
     assert (found.macs, found.complete) == (70 * 8 * 32, True)
     with pytest.raises(gp.GreenprofError, match="needs real values"):
         gp.analyze(tmp_path / "m.onnx", run=True)

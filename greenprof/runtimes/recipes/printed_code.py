@@ -137,8 +137,10 @@ def for_onnx(recipe: Sequence[Step], given: Given, device: str, *, is_session: b
 
 def _changed_copy(recipe: Sequence[Step], given: Given, device: str, model: str) -> list[str]:
     move = "" if device == "cpu" else f'.to("{device}")'
-    copies = f"batch = copy.deepcopy({given.first()})\nfast = copy.deepcopy({model}){move}.eval()"
-    start = f"import copy\nimport torch\n\n{copies}"
+    imports, batch = "import copy", f"copy.deepcopy({given.first()})"
+    if any(tensor.grad_fn for tensor in nested.tensors_in(given.example)):  # `deepcopy` refuses these
+        imports, batch = "import copy\nimport pickle", f"pickle.loads(pickle.dumps({given.first()}))"
+    start = f"{imports}\nimport torch\n\nbatch = {batch}\nfast = copy.deepcopy({model}){move}.eval()"
     return [start, *(_ON_TORCH[name].replace("VALUE", str(value)) for name, value in recipe)]
 
 
