@@ -362,6 +362,10 @@ def cast_operator() -> Operator:
     return sys.modules["torch"].ops.aten._to_copy.default
 
 
+def item_operator() -> Operator:
+    return sys.modules["torch"].ops.aten._local_scalar_dense.default
+
+
 def schema_of(operator: Operator) -> Any:
     return operator._schema
 

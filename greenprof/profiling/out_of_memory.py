@@ -72,7 +72,7 @@ class _Scene:
     def __init__(self, frames: list[FrameType], tracer: LayerTracer | None) -> None:
         self._tracer = tracer
         self._torch = torch = torch_devices.loaded_torch()
-        self._modules = {str(frame.f_globals.get("__name__")) for frame in frames}
+        self._running = {str(frame.f_globals.get("__name__")) for frame in frames}
         scopes = [(frame.f_code.co_name, locals_of(frame)) for frame in frames] if torch else []
         self._forwards = [variables for name, variables in scopes if name == "forward" and self._is_module(variables)]
         self._tensors, optimizers = all_instances() if torch else ([], [])
@@ -87,9 +87,9 @@ class _Scene:
         return self._torch is not None and issubclass(type(variables.get("self")), self._torch.nn.Module)
 
     def _phase(self, selves: list[object]) -> PhaseName:
-        if "torch.autograd" in self._modules:
+        if "torch.autograd" in self._running:
             return "backward"
-        if "torch.utils.data.dataloader" in self._modules:
+        if "torch.utils.data.dataloader" in self._running:
             return "data"
         if self._forwards:
             return "forward"
@@ -147,7 +147,7 @@ class _Scene:
     def uses_checkpoints(self) -> bool:
         members = self._tracer.calls.modules.members if self._tracer else []
         modules = [module for member in members if (module := member.module()) is not None]
-        return checkpointing.is_on(modules) or "torch.utils.checkpoint" in self._modules
+        return checkpointing.is_on(modules) or "torch.utils.checkpoint" in self._running
 
 
 def _kept_for_backward(tensors: list[Tensor]) -> list[Tensor]:

@@ -280,24 +280,26 @@ def test_wrong_sizes_are_refused(options, message):
 
 
 @pytest.mark.parametrize(
-    ("inputs", "body", "ops", "reason"),
+    ("inputs", "body", "ops", "reason", "macs"),
     [
-        (X, "a = local.Relu(x) y = MatMul(a, w)", ["Relu", "MatMul"], "no cost rule"),
-        (X, "a = NonZero(x) y = Neg(a)", ["NonZero", "Neg"], "depends on data"),
-        ("float[4,15] x", "y = MatMul(x, w)", ["MatMul"], "do not fit"),
+        (X, "a = local.Relu(x) y = MatMul(a, w)", ["Relu", "MatMul"], "no cost rule", None),
+        (X, "a = NonZero(x) y = Neg(a)", ["NonZero", "Neg"], "depends on data", 0),
+        ("float[4,15] x", "y = MatMul(x, w)", ["MatMul"], "do not fit", None),
         (
             X + ", int64 n",
             "y = Loop<body = b (i, c, v) => (c, m) { m = MatMul(v, w) }>(n, , x)",
             ["Loop"],
             "one iteration",
+            4 * 16 * 16,
         ),
     ],
 )
-def test_nothing_silently_counts_as_zero(inputs, body, ops, reason):
+def test_nothing_silently_counts_as_zero(inputs, body, ops, reason, macs):
     analysis = gp.analyze(onnx_model(inputs, body, w=W(16, 16)))
     assert (analysis.complete, list(analysis.unknown.op)) == (False, ops)
     assert reason in analysis.unknown.reason[0]
-    assert "lower bound" in analysis.summary.note["macs"]
+    assert (analysis.macs, analysis.has_exact_macs) == (macs, macs == 0)
+    assert not macs or "lower bound" in analysis.summary.note["macs"]
     assert "≥" in repr(analysis)
     assert ops == ["Loop"] or analysis.layers.macs.isna().iloc[-1]
 
@@ -344,7 +346,7 @@ def test_a_damaged_file_never_crashes(tmp_path_factory, position, byte, is_at_th
     path = tmp_path_factory.getbasetemp() / "damaged.onnx"
     path.write_bytes(content)
     try:
-        assert gp.analyze(path).macs >= 0
+        assert (gp.analyze(path).macs or 0) >= 0
     except gp.GreenprofError as error:
         assert "damaged" in str(error) or "not an ONNX" in str(error)
 

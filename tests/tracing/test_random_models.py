@@ -84,7 +84,8 @@ def test_the_profile_equals_what_the_layers_recorded(seed):
     with mock.patch.object(clocks, "current", clock), gp.profile(energy=False) as run:
         truth = run_schedule(clock, draw, nodes)
     rows = run.records.layers
-    assert [note for note in run.notes if SHOWS_SAVED_TENSORS or "`saved_bytes`" not in note] == []
+    notes = [note for note in run.notes if "no optimizer's step" not in note]  # these schedules have no optimizer
+    assert [note for note in notes if SHOWS_SAVED_TENSORS or "`saved_bytes`" not in note] == []
     for node in nodes:
         own = [row for row in rows if row.type == type(node).__name__]
         assert sum(row.calls for row in own) == node.calls

@@ -34,6 +34,7 @@ from greenprof.costs.graph import (
     undefined_tensor_error,
 )
 from greenprof.costs.operators import RULES, key_in
+from greenprof.errors import FileError
 from greenprof.static import weights
 from greenprof.static.input_shapes import Binding, bind, is_sequence
 from greenprof.static.onnx import attribute_weights
@@ -184,7 +185,10 @@ class _Reader:
         self.graph.step()
         proto = _with_call_attributes(proto, scope.attributes)
         op = proto.op_type
-        name = scope.prefix + (proto.name or next(filter(None, proto.output), op))
+        name = proto.name or next(filter(None, proto.output), op)
+        if not isinstance(op, str) or not isinstance(name, str):  # protobuf gives bytes for invalid UTF-8
+            raise FileError("The model is damaged: a node's name or operator is not text. Download or export it again.")
+        name = scope.prefix + name
         operands: dict[Slot, Tensor] = {n: self._lookup(text, scope) for n, text in enumerate(proto.input) if text}
         node = Node(name, op, _key(proto), operands, [], _plain_attributes(proto))
         function = self._functions.get((proto.domain, op, proto.overload))

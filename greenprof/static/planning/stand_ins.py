@@ -99,7 +99,7 @@ class StandIns(torch_compat.quiet_dispatch_mode_class()):  # type: ignore[misc]
                 storage = tensor.untyped_storage()
                 self._spoiled[id(storage)] = storage
         guess = self.guess()
-        if guess is not None and operator is torch.ops.aten._local_scalar_dense.default:
+        if guess is not None and operator is torch_compat.item_operator():
             return torch.tensor(guess, dtype=args[0].dtype).item()
         result = self._without_values(operator, args, kwargs, real)
         return result if guess is None or written else mapped(lambda one: self._guessed(one, guess), result, is_tensor)

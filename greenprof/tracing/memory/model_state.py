@@ -35,13 +35,13 @@ class ModelState:
 
     def __init__(self, modules: ModuleTree) -> None:
         self.largest: Sizes = Counter()
-        self._modules = modules
+        self._tree = modules
         self._members: list[Member] = []  # those that were alive at the last look
         self._members_seen = self._members_counted = self._backward_passes = 0
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
     def call_ended(self) -> None:
-        if len(self._modules.members) - self._members_counted > _NEW_SHARE * len(self._members):
+        if len(self._tree.members) - self._members_counted > _NEW_SHARE * len(self._members):
             self._count()
 
     def backward_ended(self) -> None:
@@ -57,7 +57,7 @@ class ModelState:
     def block_ended(self) -> None:
         if self._backward_passes and not self._steps:
             self.add_optimizers(found for _, found in scope.named_in_scope(sys.modules["torch"].optim.Optimizer))
-        if self._backward_passes or self._steps or len(self._modules.members) > self._members_counted:
+        if self._backward_passes or self._steps or len(self._tree.members) > self._members_counted:
             self._count()
 
     def add_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
@@ -99,13 +99,13 @@ class ModelState:
                     yield from ((tensor, "optimizer", weights[id(weight)][1]) for tensor in tensors_in(state))
 
     def _live_members(self) -> list[Member]:
-        new = self._modules.members[self._members_seen :]
+        new = self._tree.members[self._members_seen :]
         self._members_seen += len(new)
         self._members = [member for member in self._members + new if member.module() is not None]
         return self._members
 
     def _count(self) -> None:
-        self._members_counted = len(self._modules.members)
+        self._members_counted = len(self._tree.members)
         sizes: Sizes = Counter()
         for storage, kind, owner in self.holdings():
             if device := device_of(storage):
