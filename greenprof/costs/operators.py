@@ -150,6 +150,7 @@ _FAMILIES: list[tuple[str, Rule]] = [
     ("quantized.linear quantized.linear_relu quantized.linear_dynamic quantized.linear_relu_dynamic", _product(1)),
     ("quantized.linear_dynamic_fp16 weight_int4pack_mm weight_int4pack_mm_for_cpu", _product(1)),
     ("MatMulInteger ms.MatMulInteger16 ms.FusedMatMul ms.TransposeMatMul ms.FusedMatMulActivation", _product(1)),
+    ("transformers.grouped_mm_fallback", _product(1)),
     ("sparse_sparse_matmul hspmm", _product(1)),
     ("sparse_sampled_addmm", Rule(formulas.sampled_product, per_output(1))),
     ("LinearRegressor LinearClassifier", Rule(formulas.classical("coefficients"), per_output(1))),
