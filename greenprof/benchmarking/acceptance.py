@@ -26,20 +26,20 @@ def reject_inaccurate(candidates: Sequence[Candidate], tolerance: float, accurac
 def _by_output(error: OutputError, tolerance: float) -> tuple[bool, str | None]:
     if error.relative is None or error.unexcused is None:
         return False, "Its output error is unknown."
-    if error.relative <= tolerance < error.unexcused:
-        return False, f"{error.unexcused:.1%} of its labels differ."
     if error.relative <= tolerance:
-        flipped = f"Its values are within the tolerance, but its top-1 agreement is {error.agreement or 0:.1%}."
-        return True, flipped if error.changes_answers else None
+        if error.unexcused > tolerance:
+            return False, f"{error.unexcused:.1%} of its labels differ."
+        if error.changes_answers:
+            return True, f"Its values are within the tolerance, but its top-1 agreement is {error.agreement:.1%}."
+        return True, None
     measures = [f"cosine similarity is {error.cosine:.3f}"] if error.cosine is not None else []
     measures += [f"top-1 agreement is {error.agreement:.1%}"] if error.agreement is not None else []
     measured = " and its ".join(measures)
     # Someone who asks for less than the usual tolerance wants the values themselves.
-    if error.unexcused <= tolerance >= USUAL_TOLERANCE:
+    if tolerance >= USUAL_TOLERANCE and error.unexcused <= tolerance:
         return True, f"It is accepted because its {measured}, although its output error is {error.relative:.2g}."
-    return False, f"Its output error, {error.relative:.2g}, is over {tolerance:g}." + f" Its {measured}." * bool(
-        measured
-    )
+    reason = f"Its output error, {error.relative:.2g}, is over {tolerance:g}."
+    return False, f"{reason} Its {measured}." if measured else reason
 
 
 def _by_accuracy(before: float | None, after: float | None, tolerance: float) -> tuple[bool, str | None]:

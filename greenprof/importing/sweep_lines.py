@@ -40,11 +40,8 @@ def read(text: str, source: str) -> Sweep | None:
     """None if the text is in another format. A last line that was cut short is left out."""
     first, *lines = text.strip().split("\n")
     head = _parsed(first)
-    if not head or (head.get("format"), head.get("kind"), head.get("format_version")) != (
-        "greenprof",
-        "sweep",
-        _VERSION,
-    ):
+    expected = {"format": "greenprof", "kind": "sweep", "format_version": _VERSION}
+    if not head or not expected.items() <= head.items():
         return None
     events = [_parsed(line) for line in lines if line.strip()]
     if events and events[-1] is None:

@@ -79,9 +79,8 @@ class Analysis(Advised):
 
     @property
     def has_exact_macs(self) -> bool:
-        return self.complete or (
-            bool(self.records.unknown) and not any(one.has_products for one in self.records.unknown)
-        )
+        unknown = self.records.unknown
+        return self.complete or (bool(unknown) and not any(one.has_products for one in unknown))
 
     def is_lower_bound(self, tag: str) -> bool:
         return not self.has_exact_macs if tag == "macs" else not self.complete and tag in _LOWER_BOUNDS

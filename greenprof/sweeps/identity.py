@@ -50,9 +50,8 @@ def _referred_to(function: object) -> list[object]:
     if isinstance(function, functools.partial):
         return [*_referred_to(function.func), *function.args, *function.keywords.values()]
     code = getattr(function, "__code__", None)
-    names = (
-        dict.fromkeys(one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL") if code else {}
-    )
+    instructions = dis.get_instructions(code) if code else ()
+    names = dict.fromkeys(one.argval for one in instructions if one.opname == "LOAD_GLOBAL")
     found = [getattr(function, "__self__", None), *map(getattr(function, "__globals__", {}).get, names)]
     for cell in getattr(function, "__closure__", None) or ():
         try:

@@ -302,6 +302,7 @@ def test_nothing_silently_counts_as_zero(inputs, body, ops, reason, macs):
     assert not macs or "lower bound" in analysis.summary.note["macs"]
     assert "≥" in repr(analysis)
     assert ops == ["Loop"] or analysis.layers.flops.isna().iloc[-1]
+    assert macs is not None or analysis.layers.macs.isna().iloc[-1]
 
 
 def test_external_data_is_not_needed(tmp_path):
