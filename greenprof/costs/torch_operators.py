@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -144,7 +143,7 @@ _FORMULAS: dict[str, Formula] = {
     "addmm_activation": _product("mat1"),
     "grouped_mm": _grouped_product,
     "convolution_backward": _convolution_backward,
-    **dict(zip(_FUSED_ATTENTION, itertools.repeat(_attention), strict=False)),
+    **dict.fromkeys(_FUSED_ATTENTION, _attention),
     **{f"{name}_backward": _attention_backward for name in _FUSED_ATTENTION},
     "mkldnn_rnn_layer": _recurrent("weight0", "weight1"),
     "mkldnn_rnn_layer_backward": _recurrent("weight1", "weight2", passes=2),

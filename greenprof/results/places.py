@@ -21,7 +21,10 @@ def in_words(place: Place) -> str:
 
 
 def quoted(code: str) -> str:
-    code = code if len(code) <= _LONGEST_CODE else code[: _LONGEST_CODE - 1] + "…"
+    return as_code(code if len(code) <= _LONGEST_CODE else code[: _LONGEST_CODE - 1] + "…")
+
+
+def as_code(code: str) -> str:
     return "`" + code.replace("`", "'") + "`"
 
 

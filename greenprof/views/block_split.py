@@ -35,11 +35,12 @@ def composite_blocks(layers: Sequence[LayerRow]) -> list[BlockRow]:
 
 def parts_of(layers: Sequence[LayerRow]) -> BlockParts | None:
     types = {(row.model, row.layer): row.type for row in layers}
-    repeated = {(block.model, block.block, block.type) for block in blocks_of(layers)}
+    blocks = blocks_of(layers)
+    repeated = {(block.model, block.block, block.type) for block in blocks}
     composite = composite_blocks(layers)
     if (unit := _unit(composite, sum(row.time_s for row in layers))) is None:
         return None
-    has_attention = any(_role(block.block, block.type) == ATTENTION for block in blocks_of(layers))
+    has_attention = any(_role(block.block, block.type) == ATTENTION for block in blocks)
     patterns = {(block.model, block.block) for block in composite}
     times_s: dict[str, float] = defaultdict(float)
     rest = []

@@ -7,6 +7,7 @@ from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from greenprof.results.frames import PlainRow as Row
+from greenprof.results.places import as_code
 from greenprof.results.records.functions import CallPath, FunctionRow
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
@@ -129,5 +130,5 @@ def sentence(run: Run, spots: list[Spot]) -> str:
     """For the headline, if one function stands out."""
     if not spots or spots[0].time_s < 0.15 * run.wall_s:
         return ""
-    name = name_of(spots[0].function).replace("`", "'")
-    return f"About {min(1.0, spots[0].time_s / run.wall_s):.0%} of the time is in `{name}`."
+    name = as_code(name_of(spots[0].function))
+    return f"About {min(1.0, spots[0].time_s / run.wall_s):.0%} of the time is in {name}."

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import label_of
+from greenprof.results.places import as_code
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 from greenprof.views.block_split import ATTENTION, MLP, BlockParts
@@ -87,10 +88,10 @@ def _blocks_take(blocks: BlockParts, layers: list[Row], whole_s: float, whole: s
             f"the {blocks.copies:,} {blocks.type} blocks take {_share(blocks.time_s, whole_s)} of {whole}, "
             f"and the {_count_of(kind, layers)} {_share(time_s, whole_s)}"
         )
-    named = {_ROLE_WORDS.get(name) or _quoted(name): time_s for name, time_s in blocks.times_s.items()}
+    named = {_ROLE_WORDS.get(name) or as_code(name): time_s for name, time_s in blocks.times_s.items()}
     largest = max(blocks.rest, key=lambda row: row.time_s, default=None)
     if largest and largest.layer and largest.time_s >= 0.15 * whole_s:
-        named[_quoted(largest.layer)] = largest.time_s
+        named[as_code(largest.layer)] = largest.time_s
     (first, first_s), *others = sorted(named.items(), key=lambda pair: -pair[1])[:3]
     clauses = [f"{first} takes {_share(first_s, whole_s)} of {whole}"]
     clauses += [f"{name} {_share(time_s, whole_s)}" for name, time_s in others]
@@ -155,10 +156,6 @@ def _count_of(kind: str, layers: list[Row]) -> str:
 def _layers_take(kind: str, layers: list[Row]) -> str:
     subject = _count_of(kind, layers)
     return f"The {subject} {'take' if subject.endswith('layers') else 'takes'}"
-
-
-def _quoted(name: str) -> str:
-    return "`" + name.replace("`", "'") + "`"
 
 
 def _share(part: float, whole: float) -> str:

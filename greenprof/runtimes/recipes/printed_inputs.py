@@ -30,7 +30,7 @@ def arguments(example: Example, leaf: Leaf = lambda source, *_: source) -> str:
     keywords = (
         f"{name}={source}" if _is_a_name(name) else f"**{{{name!r}: {source}}}" for name, source in named.items()
     )
-    return _joined([*parts, *keywords])
+    return ", ".join([*parts, *keywords])
 
 
 def tensor_sources(example: Example) -> dict[str, str]:
@@ -69,7 +69,7 @@ def feeds(example: Example) -> str:
         else:
             source = f"np.asarray({origin}{'.detach().cpu()' * nested.is_tensor(value)}, {dtype})"
         entries.append(f"{_text(name)}: {source}")
-    return "{" + _joined(entries) + "}"
+    return "{" + ", ".join(entries) + "}"
 
 
 def reached_by(root: str, value: Any, path: nested.Path) -> str:
@@ -125,7 +125,3 @@ def _text(value: object) -> str:
 
 def _is_a_name(text: object) -> bool:
     return isinstance(text, str) and text.isidentifier() and not keyword.iskeyword(text)
-
-
-def _joined(parts: list[str]) -> str:
-    return ", ".join(parts)

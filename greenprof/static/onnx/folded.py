@@ -12,6 +12,7 @@ from greenprof.static.onnx import ties as onnx_ties
 
 _SAMPLES = 256
 _STATE_SLOTS = {"lstm": (5, 6), "gru": (5,), "rnn": (5,), "ms.dynamicquantizelstm": (5, 6)}
+_OF_AN_UNROLLED_CELL = ("gemm", "matmul", "mul", "sub")
 _MOVES = ("expand", "tile", "slice", "split", "concat", "gather", "transpose", "cast")
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
@@ -31,7 +32,7 @@ def mark(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path: Pat
         is_as_a_state = bool(own_uses) and all(_is_as_a_state(node, slot, uses) for node, slot in own_uses)
         is_as_a_table = all(node.key in ("mul", "rotaryembedding", *_MOVES) for node, _ in own_uses)
         values = _sampled(proto, tensor, path) if is_as_a_state or is_as_a_table else None
-        is_recurrent = all(node.key not in ("gemm", "matmul", "mul", "sub") for node, _ in own_uses)
+        is_recurrent = all(node.key not in _OF_AN_UNROLLED_CELL for node, _ in own_uses)
         if values is None:  # its data is in another file, and only a recurrent layer's state can be told without it
             stored.is_learned = False if is_as_a_state and is_recurrent else stored.is_learned
         elif is_as_a_state and not values.any():
@@ -56,7 +57,7 @@ def _is_as_a_state(
         return len(node.inputs[slot].shape or ()) > 1 and node.inputs[slot].shape == node.output.shape
     is_passed_on = node.key in _MOVES or (node.key in RULES and RULES[node.key].reads == "view")
     later = [use for output in node.outputs for use in uses.get(output, [])]
-    is_recurrent = (one.key not in ("gemm", "matmul", "mul", "sub") for one, _ in later)
+    is_recurrent = (one.key not in _OF_AN_UNROLLED_CELL for one, _ in later)
     return (
         is_passed_on
         and depth < 8
