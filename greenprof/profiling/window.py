@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -69,6 +70,7 @@ class Window:
         self._memory: PeakMemory | None = None
         self.lines: LineSampler | None = None
         self._stacks = stacks
+        self._frames_lock = frames_lock or threading.RLock()
 
         with self.failures.contained("Reading the GPUs"):
             self._gpus.start()
@@ -86,10 +88,10 @@ class Window:
         jobs = [Job(self._sample, _interval_s), *other_jobs]
         if lines := self.lines:
             lines.begin(self.started_at)
-            jobs.insert(0, Job(_holding(frames_lock, lines.sample), lines.interval_s, is_punctual=True))
+            jobs.insert(0, Job(_holding(self._frames_lock, lines.sample), lines.interval_s, is_punctual=True))
         if stacks:
             stacks.begin(self.started_at)
-            jobs.insert(0, Job(_holding(frames_lock, stacks.sample), stacks.interval_s))
+            jobs.insert(0, Job(_holding(self._frames_lock, stacks.sample), stacks.interval_s))
         self.sampler.begin(jobs, self.started_at)
 
     def wait_for_gpus(self) -> None:
@@ -101,13 +103,14 @@ class Window:
         try:
             self.wait_for_gpus()
         finally:
-            self.stopped_at = self._clock.now()
-            self._cpu.stop()
-            if self._stacks:
-                self._stacks.end(self.stopped_at)
-            if self.lines:
-                with self.failures.contained("Sampling"):
-                    self.lines.end(self.stopped_at)
+            with self._frames_lock:  # or a sample could charge a line with time from after the end
+                self.stopped_at = self._clock.now()
+                self._cpu.stop()
+                if self._stacks:
+                    self._stacks.end(self.stopped_at)
+                if self.lines:
+                    with self.failures.contained("Sampling"):
+                        self.lines.end(self.stopped_at)
             self.sampler.stop()
             self._close_readers()
 
@@ -213,11 +216,9 @@ def open_window(clock: Clock, energy: EnergyOptions | None) -> Iterator[Window]:
                 window.stop()
 
 
-def _holding(lock: AbstractContextManager[object] | None, sample: Callable[[], None]) -> Callable[[float], None]:
-    held = lock or contextlib.nullcontext()
-
+def _holding(lock: AbstractContextManager[object], sample: Callable[[], None]) -> Callable[[float], None]:
     def job(_: float) -> None:
-        with held:
+        with lock:
             sample()
 
     return job

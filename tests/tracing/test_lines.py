@@ -8,6 +8,7 @@ import pytest
 
 import greenprof as gp
 from greenprof import clocks
+from greenprof.system.cpu_time import CpuTime
 from greenprof.tracing.gpu_timeline import GpuTimeline
 from greenprof.tracing.line_memory import LineMemory
 from greenprof.tracing.lines import LineSampler
@@ -30,6 +31,16 @@ def test_lines_get_time_and_memory_without_a_trace_function():
     assert (len(lines), lines.wall_s.sum()) == (6, pytest.approx(run.wall_s))
     assert lines.wall_s["time.sleep(0.15)"] == pytest.approx(3 * lines.wall_s["time.sleep(0.05)"], rel=0.3)
     assert lines.rss_growth_bytes.iloc[0] == pytest.approx(200 * MIB, rel=0.05)
+
+
+def test_lines_and_functions_get_no_time_from_after_the_end(monkeypatch):
+    stop = CpuTime.stop
+    # As if the system had put the thread aside just after it read the clock, while the sampler went on.
+    monkeypatch.setattr(CpuTime, "stop", lambda self: (time.sleep(0.1), stop(self)))
+    with gp.profile() as run:
+        time.sleep(0.05)
+    assert run.lines.wall_s.sum() == pytest.approx(run.wall_s)
+    assert run.functions.total_s.max() <= run.wall_s * 1.000001
 
 
 def test_a_decorated_function_has_lines():
