@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from greenprof.benchmarking.benchmark import benchmark
     from greenprof.benchmarking.optimize import optimize, transform
     from greenprof.comparing import compare
-    from greenprof.energy.carbon import configure
     from greenprof.energy.sensors.custom import register_sensor
+    from greenprof.energy.settings import configure
     from greenprof.holders.memory_in_use import memory_in_use
     from greenprof.importing.load import load
     from greenprof.notebook.report import report
@@ -74,7 +74,7 @@ _HOMES = {
     "Sweep": "results.sweep",
     "sweep": "sweeps.sweep",
     "register_sensor": "energy.sensors.custom",
-    "configure": "energy.carbon",
+    "configure": "energy.settings",
     "Analysis": "results.analysis",
     "Benchmark": "results.benchmark",
     "Comparison": "results.comparison",

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from greenprof.results import step_summary
+from greenprof.results.metered import estimate_of
 from greenprof.results.records.advice import Forecast, ForecastRow
 from greenprof.results.records.energy import energy_caveat
 from greenprof.results.records.steps import StepRow
@@ -125,10 +126,11 @@ def _power_during(run: Run, steps: Sequence[StepRow]) -> tuple[float | None, flo
         powers_w = [mean_during(timeline, f"{row.domain}:power_w", steps) for row in run.records.energy if row.counted]
         is_known = powers_w and None not in powers_w and not run.records.ranks
         measured_w = sum(filter(None, powers_w)) if is_known else run.energy_j / run.wall_s
-    if run.energy_estimate_j is not None and run.cpu_s and run.wall_s:
+    if (estimate := estimate_of(run)) and run.wall_s:
         percent = None if run.records.ranks else mean_during(timeline, "cpu_percent", steps)
         cores = run.cpu_s / run.wall_s if percent is None else percent / 100
-        estimated_w = run.energy_estimate_j / run.cpu_s * cores
+        busy_core_w = estimate.busy_j(run.wall_s).value / run.cpu_s if run.cpu_s else 0.0
+        estimated_w = estimate.idle_w.value + busy_core_w * cores
     return measured_w, estimated_w
 
 

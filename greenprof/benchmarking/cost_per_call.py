@@ -68,18 +68,15 @@ def usage_during(
         calls = make_calls()
     usage = window.usage()
     share = min(1.0, (timer.work_s - work_s) / usage.wall_s) if timer.work_s > work_s and usage.wall_s else 1.0
-    return RepeatedUsage(_with_cpu_time(usage, timer.work_cpu_s - work_cpu_s + usage.children_cpu_s), calls, share)
+    cpu_s = min(usage.cpu_s, timer.work_cpu_s - work_cpu_s + usage.children_cpu_s)
+    return RepeatedUsage(_of_the_calls(usage, cpu_s, share * usage.wall_s), calls, share)
 
 
-def _with_cpu_time(usage: Usage, cpu_s: float) -> Usage:
-    """Only that of the calls themselves. The estimate of energy follows from it."""
-    if cpu_s >= usage.cpu_s:
-        return usage
-    estimate, share = usage.energy.estimate, cpu_s / usage.cpu_s
-    if estimate:
-        estimate = replace(
-            estimate, energy_j=share * estimate.energy_j, low_j=share * estimate.low_j, high_j=share * estimate.high_j
-        )
+def _of_the_calls(usage: Usage, cpu_s: float, wall_s: float) -> Usage:
+    """With only the CPU time of the calls themselves, and the estimate of energy that follows from their times."""
+    if estimate := usage.energy.estimate:
+        busy_j = estimate.busy_j(usage.wall_s).times(cpu_s / usage.cpu_s if usage.cpu_s else 0.0)
+        estimate = replace(estimate, energy_j=busy_j.plus(estimate.idle_w.times(wall_s)))
     return replace(usage, cpu_s=cpu_s, energy=replace(usage.energy, estimate=estimate))
 
 

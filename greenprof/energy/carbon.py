@@ -1,18 +1,15 @@
-"""`configure()`: the grid's carbon intensity, the data centre's PUE and the price of electricity."""
+"""The grid's carbon intensity, the data centre's PUE and the price of electricity."""
 
-import csv
 import dataclasses
 import functools
 import math
 import numbers
 import os
-from importlib import resources
 from typing import Any, NamedTuple
 
+from greenprof.energy.tables import rows_of
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.results.records.energy import GRID_CREDIT, WORLD, Grid
-
-_UNSET: Any = object()  # the default of a setting that the caller leaves as it is
 
 
 class Settings(NamedTuple):
@@ -25,29 +22,13 @@ class Settings(NamedTuple):
 _configured = Settings()
 
 
-def configure(
-    *,
-    country: str | None = _UNSET,
-    intensity: float | None = _UNSET,
-    pue: float | None = _UNSET,
-    price: float | None = _UNSET,
-) -> dict[str, Any]:
-    """Say where later measurements run, for their carbon and cost. Gives the settings now in force.
-
-    country: an ISO code such as "DE" or "DEU", or an English name.
-    intensity: grams of CO2e per kWh, in place of a country's.
-    pue: the data centre's power over that of its computers.
-    price: of a kWh, in any currency.
-    None removes a setting. GREENPROF_COUNTRY, GREENPROF_INTENSITY and so on apply where none is made.
-    """
+def configure(given: dict[str, Any]) -> None:
+    """None removes a setting."""
     global _configured
-    arguments: dict[str, Any] = Settings(country, intensity, pue, price)._asdict()
-    given = {name: value for name, value in arguments.items() if value is not _UNSET}
     changed(WORLD, Settings(**given))  # checks them
     if given.get("country") is not None or given.get("intensity") is not None:
         given = {"country": None, "intensity": None} | given
     _configured = _configured._replace(**given)
-    return dataclasses.asdict(current())
 
 
 def current() -> Grid:
@@ -93,9 +74,7 @@ def _checked(name: str, value: object, *, least: float) -> float:
 
 @functools.cache
 def _countries() -> dict[str, dict[str, str]]:
-    text = resources.files("greenprof.energy").joinpath("grid_intensity.csv").read_text(encoding="utf-8")
-    rows = list(csv.DictReader(line for line in text.splitlines() if not line.startswith("#")))
-    found = {row[key].upper(): row for row in rows for key in ("code", "code3", "name")}
+    found = {row[key].upper(): row for row in rows_of("grid_intensity.csv") for key in ("code", "code3", "name")}
     return found | {"UK": found["GB"]}
 
 

@@ -18,8 +18,11 @@ def energy_use(
         use = dataclasses.replace(use, grid=carbon.current())
     except ArgumentError as error:
         notes.append(warning("carbon_settings_invalid", f"Carbon and cost are left out. {error}"))
-    if estimate and cpu_s > 0 and not meter.covers_cpu(wall_s):
-        use = dataclasses.replace(use, estimate=cpu_estimate(cpu_s))
+    if estimate and not meter.covers_cpu(wall_s):
+        try:
+            use = dataclasses.replace(use, estimate=cpu_estimate(cpu_s, wall_s))
+        except ArgumentError as error:
+            notes.append(warning("cpu_watts_invalid", f"The CPU energy estimate is left out. {error}"))
     if idle_w is not None:
         use = idle.subtracted(use, idle_w, wall_s)
         if use.above_idle_j is None:

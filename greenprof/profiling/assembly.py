@@ -99,6 +99,7 @@ def _measured(
         lines=lines.rows() if lines else (),
         energy=usage.energy.domains,
         grid=usage.energy.grid,
+        estimate_idle_w=usage.energy.estimate.idle_w if usage.energy.estimate else None,
         gpus=usage.gpus,
         timeline=usage.timeline,
         sampled_metrics=sampled_metrics(usage),

@@ -9,8 +9,17 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from greenprof.results import upward
 from greenprof.results.blocks import BlockRow, blocks_of
 from greenprof.results.frames import Frame
-from greenprof.results.records import Facts, record
-from greenprof.results.records.energy import EnergyRow, EnergyStatus, FootprintRow, Grid, sensors_in
+from greenprof.results.records import Facts, plain, record
+from greenprof.results.records.energy import (
+    NOTHING,
+    CpuEstimate,
+    EnergyRow,
+    EnergyStatus,
+    FootprintRow,
+    Grid,
+    Range,
+    sensors_in,
+)
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.steps import Symptoms
 from greenprof.results.records.usage import GpuRow, TimelinePoint, Usage
@@ -27,6 +36,7 @@ class MeteredRecords(Records):
     gpus: Sequence[GpuRow] = ()
     timeline: Sequence[TimelinePoint] = ()
     grid: Grid | None = None
+    estimate_idle_w: Range | None = None
     symptoms: Symptoms | None = None
     sampled_metrics: Sequence[str] = ()  # those that come from samples here, although they are usually exact
 
@@ -116,13 +126,29 @@ class Metered(Advised):
         return rows
 
     def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
-        symptoms = self.records.symptoms and dict(vars(self.records.symptoms))
-        return {"grid": self.grid, "sampled_metrics": list(self.records.sampled_metrics), "symptoms": symptoms}
+        return {
+            "grid": self.grid,
+            "sampled_metrics": list(self.records.sampled_metrics),
+            "symptoms": plain(self.records.symptoms),
+            "estimate_idle_w": plain(self.records.estimate_idle_w),
+        }
 
 
 def measured_energy_j(result: Metered) -> float | None:
     """The energy of a whole run, or of one call of a benchmark."""
     return result._measured_j()
+
+
+def estimate_of(result: Metered) -> CpuEstimate | None:
+    """An estimate from version 0.1 has no idle part."""
+    if (energy_j := result.energy_estimate_j) is None:
+        return None
+    low_j, high_j = result.energy_estimate_low_j or energy_j, result.energy_estimate_high_j or energy_j
+    return CpuEstimate(
+        energy_j=Range(value=energy_j, low=low_j, high=high_j),
+        idle_w=result.records.estimate_idle_w or NOTHING,
+        method=result.energy_estimate_method or "",
+    )
 
 
 def footprint_of(result: Metered, grid: Grid) -> list[FootprintRow]:
@@ -163,9 +189,9 @@ def metered_fields(usage: Usage, calls: int = 1, work_share: float = 1.0) -> Met
         "rss_growth_bytes": memory.growth_bytes if memory else None,
         "peak_rss_method": memory.method if memory else None,
         "energy_status": energy.status,
-        "energy_estimate_j": estimate.energy_j / calls if estimate else None,
-        "energy_estimate_low_j": estimate.low_j / calls if estimate else None,
-        "energy_estimate_high_j": estimate.high_j / calls if estimate else None,
+        "energy_estimate_j": estimate.energy_j.value / calls if estimate else None,
+        "energy_estimate_low_j": estimate.energy_j.low / calls if estimate else None,
+        "energy_estimate_high_j": estimate.energy_j.high / calls if estimate else None,
         "energy_estimate_method": estimate.method if estimate else None,
         "idle_w": energy.idle_w,
         "above_idle_j": None if energy.above_idle_j is None else energy.above_idle_j * work_share / calls,

@@ -2,7 +2,7 @@
 
 import math
 
-from greenprof.results.metrics import METRICS
+from greenprof.results.metrics import METRICS, is_energy
 
 UNKNOWN = "–"
 
@@ -55,12 +55,28 @@ def quantity(value: float | None, unit: str) -> str:
     return f"{scaled:#.3g} {name}".strip()
 
 
-def shown(tag: str, value: object) -> str:
+def rough(value: float | None, unit: str) -> str:
+    """Two significant digits, which is all that the CPU energy estimate supports."""
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    divisor, name = scale_for(float(f"{value:.2g}"), unit)
+    scaled = float(f"{value / divisor:.2g}")
+    return (f"{scaled:,.0f} {name}" if scaled == 0 or abs(scaled) >= 10 else f"{scaled:#.2g} {name}").strip()
+
+
+def is_rough(tag: str, source: object = None) -> bool:
+    """Whether a figure follows from the CPU energy estimate. `source` is its row's, where the row has one."""
+    return tag in METRICS and is_energy(tag) and ("_estimate_" in tag or source == "estimated")
+
+
+def shown(tag: str, value: object, source: object = None) -> str:
     """Any stored value, by its metric's unit if it has one."""
     if value is None:
         return UNKNOWN
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, int | float) and is_rough(tag, source):
+        return rough(value, METRICS[tag].unit)
     if isinstance(value, int | float) and (tag in METRICS or tag.endswith("_bytes")):
         return quantity(value, METRICS[tag].unit if tag in METRICS else "B")
     if isinstance(value, tuple):

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import platform
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,20 +13,10 @@ import psutil
 from greenprof._version import __version__
 from greenprof.results.records import Facts
 from greenprof.system import nvidia, torch_devices
+from greenprof.system.processor import this_processor
 
 _LIBRARIES = ("torch", "transformers", "numpy", "onnx", "onnxruntime", "coremltools", "jax", "sklearn")
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-
-
-def _cpu_name() -> str:
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        if sys.platform == "darwin":
-            return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
-        if sys.platform == "linux":
-            with Path("/proc/cpuinfo").open() as lines:
-                names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-                return next(names, platform.machine())
-    return platform.processor() or platform.machine()
 
 
 @functools.cache
@@ -36,7 +25,7 @@ def _machine() -> Facts:
         "host": platform.node(),
         "os": f"{platform.system()} {platform.release()}",
         "architecture": platform.machine(),
-        "cpu": _cpu_name(),
+        "cpu": this_processor().name,
         "physical_cores": psutil.cpu_count(logical=False),
         "logical_cores": psutil.cpu_count(),
         "memory_bytes": psutil.virtual_memory().total,
@@ -45,8 +34,12 @@ def _machine() -> Facts:
     }
 
 
+def logical_cores() -> int:
+    return os.cpu_count() or 1
+
+
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else logical_cores()
     return min(cores, _container_cores() or cores)
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.result import notes_of, plain_rows
-from greenprof.results.units import quantity, shown
+from greenprof.results.units import quantity, rough, shown
 from greenprof.views import (
     advice_blocks,
     block_split,
@@ -80,7 +80,7 @@ def _figures(result: Benchmark) -> list[Figure]:
     detail = per_token or f"per call, at {quantity(result.power_w, 'W')}"
     estimated_per_token = ""
     if result.tokens and result.energy_estimate_j:
-        estimated_per_token = f" · ≈ {quantity(result.energy_estimate_j / result.tokens, 'J')} per token"
+        estimated_per_token = f" · ≈ {rough(result.energy_estimate_j / result.tokens, 'J')} per token"
     return figures + energy_blocks.figures(result, detail, estimated_per_token)
 
 

@@ -7,12 +7,12 @@ from greenprof.results.metered import footprint_of, measured_energy_j
 from greenprof.results.records import notes as coded
 from greenprof.results.records.energy import energy_caveat
 from greenprof.results.result import plain_rows
-from greenprof.results.units import UNKNOWN, quantity
+from greenprof.results.units import UNKNOWN, quantity, rough
 from greenprof.views.page import Block, Explorer, Figure, Grid, Note, known_columns
 
 
 def _estimate_range(result: Any) -> str:
-    return f"{quantity(result.energy_estimate_low_j, 'J')} to {quantity(result.energy_estimate_high_j, 'J')}"
+    return f"{rough(result.energy_estimate_low_j, 'J')} to {rough(result.energy_estimate_high_j, 'J')}"
 
 
 def figures(result: Any, detail: str, estimate_detail: str = "") -> list[Figure]:
@@ -26,7 +26,7 @@ def figures(result: Any, detail: str, estimate_detail: str = "") -> list[Figure]
         idle = f"idle is {quantity(result.idle_w, 'W')}"
         found.append(Figure("Above idle", quantity(result.above_idle_j, "J"), result.energy_status, idle))
     if result.energy_estimate_j is not None:
-        value = f"≈ {quantity(result.energy_estimate_j, 'J')}"
+        value = f"≈ {rough(result.energy_estimate_j, 'J')}"
         found.append(Figure("CPU energy", value, "estimated", _estimate_range(result) + per + estimate_detail))
     if result.grid and found:
         is_default = result.records.grid.is_world_average
@@ -35,7 +35,7 @@ def figures(result: Any, detail: str, estimate_detail: str = "") -> list[Figure]
             badge = "partial" if result.energy_status == "partial" else "attributed"
             found.append(Figure("CO2e", quantity(result.carbon_g, "g"), badge, place))
         elif not is_default:
-            found.append(Figure("CO2e", f"≈ {quantity(result.carbon_estimate_g, 'g')}", "estimated", place))
+            found.append(Figure("CO2e", f"≈ {rough(result.carbon_estimate_g, 'g')}", "estimated", place))
     if result.energy_status == "off":
         return found or [Figure("Energy", UNKNOWN, "off")]
     return found or [Figure("Energy", UNKNOWN, "unknown", "The Energy tab says why.")]
@@ -103,7 +103,7 @@ def _by_sensor(result: Any) -> list[Block]:
             text = f"{row['domain']}: {row['reason']} {row['fix'] or ''}".strip()
             found.append(Note(text, is_warning=row["status"] != "measured"))
     if result.energy_estimate_j is not None:
-        estimate = f"CPU energy ≈ {quantity(result.energy_estimate_j, 'J')} ({_estimate_range(result)})."
+        estimate = f"CPU energy ≈ {rough(result.energy_estimate_j, 'J')} ({_estimate_range(result)})."
         found.append(Note(f"{estimate} {result.energy_estimate_method}"))
     return found
 

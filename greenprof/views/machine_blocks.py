@@ -66,7 +66,7 @@ def facts(system: dict[str, Any]) -> Grid:
 
 def all_figures(result: Any) -> Grid:
     rows = [
-        row | {"value": quantity(row["value"], row["unit"]), "note": row["note"] or ""}
+        row | {"value": shown(row["metric"], row["value"]), "note": row["note"] or ""}
         for row in map(vars, summary_of(result))
     ]
     columns = ["label", "value", "source", *["note"] * any(row["note"] for row in rows)]

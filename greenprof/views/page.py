@@ -54,7 +54,9 @@ class Grid:
 
     def cell(self, row: Row, column: str) -> str:
         value = row.get(column)
-        return self.formats[column](value) if column in self.formats and value is not None else shown(column, value)
+        if column in self.formats and value is not None:
+            return self.formats[column](value)
+        return shown(column, value, row.get("source"))
 
     def cells(self, row: Row) -> list[str]:
         return [self.cell(row, column) for column in self.columns]

@@ -10,7 +10,7 @@ from greenprof.results.records import notes as coded
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.run import Run
-from greenprof.results.units import quantity, shown
+from greenprof.results.units import quantity, rough, shown
 from greenprof.views import (
     advice_blocks,
     block_split,
@@ -151,5 +151,5 @@ def _figures(run: Run) -> list[Figure]:
     per_item = f"{quantity(run.energy_per_item_j, 'J')} per item" if run.energy_per_item_j else "whole device"
     per_token = f"{quantity(run.energy_per_token_j, 'J')} per token" if run.energy_per_token_j else ""
     estimated = energy_per_token_j(run)[1]
-    estimated_per_token = f" · ≈ {quantity(estimated, 'J')} per token" if estimated else ""
+    estimated_per_token = f" · ≈ {rough(estimated, 'J')} per token" if estimated else ""
     return figures + energy_blocks.figures(run, per_token or per_item, estimated_per_token)

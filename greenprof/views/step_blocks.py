@@ -4,12 +4,12 @@ from functools import partial
 
 from greenprof.advice.forecast import FEWEST_STEPS, LATER_TOKENS, forecast_of
 from greenprof.results.frames import PlainRow as Row
-from greenprof.results.metrics import METRICS, label_of
+from greenprof.results.metrics import label_of
 from greenprof.results.records.advice import ForecastRow
 from greenprof.results.records.steps import StepRow
 from greenprof.results.run import Run
 from greenprof.results.step_summary import count_of, main_steps, mean_s, steady_steps
-from greenprof.results.units import UNKNOWN, quantity
+from greenprof.results.units import UNKNOWN, quantity, shown
 from greenprof.views.charts import steps as charts
 from greenprof.views.page import Block, Chart, Figure, Grid, Note
 
@@ -31,9 +31,11 @@ def figures(run: Run) -> list[Figure]:
     if count_of(steady) >= FEWEST_STEPS:
         (wall, *others), doubts = forecast_of(run, _PER)
         energy = next((row for row in others if row.value is not None), None)
-        detail = _interval(wall) + (f" · ≈\N{NO-BREAK SPACE}{_amount(energy.metric, energy.value)}" if energy else "")
+        detail = _interval(wall, run) + (
+            f" · ≈\N{NO-BREAK SPACE}{_amount(energy.metric, energy.value, run)}" if energy else ""
+        )
         per = f"{_PER:,} calls" if main[0].kind == "eval" else f"{_PER:,} steps"
-        found.append(Figure(per, f"≈ {_amount('wall_s', wall.value)}", "estimated", detail, tuple(doubts)))
+        found.append(Figure(per, f"≈ {quantity(wall.value, 's')}", "estimated", detail, tuple(doubts)))
     return found
 
 
@@ -96,7 +98,11 @@ def _by_kind(run: Run) -> Grid:
 def _forecast(run: Run) -> list[Block]:
     forecast = forecast_of(run, _PER)
     rows = [
-        {"metric": label_of(row.metric), "value": f"≈ {_amount(row.metric, row.value)}", "interval": _interval(row)}
+        {
+            "metric": label_of(row.metric),
+            "value": f"≈ {_amount(row.metric, row.value, run)}",
+            "interval": _interval(row, run),
+        }
         for row in forecast.rows
         if row.value is not None
     ]
@@ -108,9 +114,12 @@ def _forecast(run: Run) -> list[Block]:
     return [table, *(Note(doubt, is_warning=True) for doubt in forecast.doubts)]
 
 
-def _amount(metric: str, value: float | None) -> str:
-    return quantity(value, METRICS[metric].unit)
+def _amount(metric: str, value: float | None, run: Run) -> str:
+    """Without a sensor, carbon and cost follow from the CPU energy estimate."""
+    return shown(metric, value, "estimated" if run.energy_j is None else None)
 
 
-def _interval(row: ForecastRow) -> str:
-    return UNKNOWN if row.low is None else f"{_amount(row.metric, row.low)} to {_amount(row.metric, row.high)}"
+def _interval(row: ForecastRow, run: Run) -> str:
+    if row.low is None:
+        return UNKNOWN
+    return f"{_amount(row.metric, row.low, run)} to {_amount(row.metric, row.high, run)}"

@@ -11,7 +11,7 @@ from typing import Any
 from greenprof.errors import describe
 from greenprof.results.embedding import squeezed
 from greenprof.results.metrics import METRICS
-from greenprof.results.units import SCALES
+from greenprof.results.units import SCALES, is_rough
 from greenprof.views import html
 from greenprof.views.charts import drawing, rendering
 from greenprof.views.page import Block, Chart, Code, Explorer, Grid, Note, Tab, Tree
@@ -112,7 +112,7 @@ def _column(grid: Grid, tag: str) -> Model:
     place = grid.columns.index(tag)
     column: Model = {"tag": tag, "label": grid.headings()[place], "isNumeric": grid.is_numeric()[place]}
     values = [row.get(tag) for row in grid.rows]
-    if tag in METRICS and tag not in grid.formats:
+    if tag in METRICS and tag not in grid.formats and not any(is_rough(tag, row.get("source")) for row in grid.rows):
         return column | {"unit": METRICS[tag].unit, "values": list(map(_brief, values))}
     texts = [grid.cell(row, tag) for row in grid.rows]
     if all(isinstance(value, int | float | None) and not isinstance(value, bool) for value in values):

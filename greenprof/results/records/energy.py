@@ -37,11 +37,33 @@ class EnergyRow:
 
 
 @record
+class Range:
+    """An estimate, and the ends of its range."""
+
+    value: float
+    low: float
+    high: float
+
+    def times(self, factor: float) -> "Range":
+        return Range(value=self.value * factor, low=self.low * factor, high=self.high * factor)
+
+    def plus(self, other: "Range") -> "Range":
+        return Range(value=self.value + other.value, low=self.low + other.low, high=self.high + other.high)
+
+
+NOTHING = Range(value=0.0, low=0.0, high=0.0)
+
+
+@record
 class CpuEstimate:
-    energy_j: float
-    low_j: float
-    high_j: float
+    """Its idle part is the machine's, and counts once where runs overlap. The rest follows the process's CPU time."""
+
+    energy_j: Range
+    idle_w: Range
     method: str
+
+    def busy_j(self, wall_s: float) -> Range:
+        return self.energy_j.plus(self.idle_w.times(-wall_s))
 
 
 @record

@@ -78,9 +78,6 @@ def test_no_sensor_gives_a_reason_and_a_marked_estimate(powercap, monkeypatch, f
     assert (run.energy_j, run.energy_status) == (None, "unavailable")
     assert "No sensor is exposed" in run.energy.reason[0]
     assert "chmod" not in run.to_markdown()
-    # Cloud Carbon Footprint's watts per busy vCPU run from 3.5 to 4.26.
-    assert run.energy_estimate_low_j == pytest.approx(3.5 * run.cpu_s)
-    assert run.energy_estimate_high_j == pytest.approx(4.26 * run.cpu_s)
     assert run.energy_estimate_low_j < run.energy_estimate_j < run.energy_estimate_high_j
     assert run.summary.source["energy_estimate_j"] == "estimated"
 

@@ -1,0 +1,78 @@
+"""`configure()`: what users know of their grid and their CPU."""
+
+import dataclasses
+import os
+from typing import Any, NamedTuple
+
+from greenprof.arguments import check_not_negative, check_positive
+from greenprof.energy import carbon
+from greenprof.errors import ArgumentError
+
+_UNSET: Any = object()  # the default of a setting that the caller leaves as it is
+_WATTS_VARIABLE = "GREENPROF_CPU_WATTS"
+
+
+class CpuWatts(NamedTuple):
+    """Of all this machine's CPUs together."""
+
+    idle_w: float | None
+    full_w: float
+
+
+_cpu_watts: CpuWatts | None = None
+
+
+def configure(
+    *,
+    country: str | None = _UNSET,
+    intensity: float | None = _UNSET,
+    pue: float | None = _UNSET,
+    price: float | None = _UNSET,
+    cpu_watts: float | tuple[float, float] | None = _UNSET,
+) -> dict[str, Any]:
+    """Say where later measurements run, for their carbon, cost and CPU estimate. Gives the settings now in force.
+
+    country: an ISO code such as "DE" or "DEU", or an English name.
+    intensity: grams of CO2e per kWh, in place of a country's.
+    pue: the data centre's power over that of its computers.
+    price: of a kWh, in any currency.
+    cpu_watts: what all this machine's CPUs draw at full load, or a pair: at rest and at full load.
+    None removes a setting. GREENPROF_COUNTRY, GREENPROF_INTENSITY and so on apply where none is made.
+    """
+    global _cpu_watts
+    watts = _cpu_watts if cpu_watts is _UNSET else None if cpu_watts is None else _checked(cpu_watts)
+    arguments: dict[str, Any] = carbon.Settings(country, intensity, pue, price)._asdict()
+    carbon.configure({name: value for name, value in arguments.items() if value is not _UNSET})
+    _cpu_watts = watts
+    return _in_force()
+
+
+def _in_force() -> dict[str, Any]:
+    settings = dataclasses.asdict(carbon.current())
+    if watts := cpu_watts():
+        settings["cpu_watts"] = watts.full_w if watts.idle_w is None else tuple(watts)
+    return settings
+
+
+def cpu_watts() -> CpuWatts | None:
+    """`configure` wins over the environment."""
+    if _cpu_watts or not (text := os.environ.get(_WATTS_VARIABLE, "").strip()):
+        return _cpu_watts
+    try:
+        return _checked([float(number) for number in text.split(",")] if "," in text else float(text))
+    except ValueError as error:
+        raise ArgumentError(f"{_WATTS_VARIABLE} cannot be {text!r:.40}: {error}") from None
+
+
+def _checked(watts: Any) -> CpuWatts:
+    if not isinstance(watts, tuple | list):
+        check_positive("cpu_watts", watts)
+        return CpuWatts(None, float(watts))
+    if len(watts) != 2:
+        raise ArgumentError(f"cpu_watts must be one number, or two (at rest and at full load), not {watts!r:.40}.")
+    idle_w, full_w = watts
+    check_not_negative("cpu_watts", idle_w)
+    check_positive("cpu_watts", full_w)
+    if idle_w > full_w:
+        raise ArgumentError(f"In cpu_watts, the watts at rest come first and are the smaller, unlike {watts!r:.40}.")
+    return CpuWatts(float(idle_w), float(full_w))
