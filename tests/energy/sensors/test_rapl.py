@@ -1,12 +1,16 @@
 """CPU energy, through a powercap tree in a temporary folder."""
 
 import errno
+import fnmatch
+import re
+import stat
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import greenprof as gp
-from tests.support.basics import by_domain, spin
+from tests.support.basics import by_domain, linux_only, powers, sleep_profiled, spin
 
 SETTLE_S = 0.25  # long enough for several readings
 
@@ -153,3 +157,88 @@ def test_a_counter_that_turns_to_nonsense_keeps_what_was_read(powercap, clock):
         package.set("garbage")
         clock.sleep(SETTLE_S)
     assert (run.energy_j, run.energy_status, run.status) == (pytest.approx(3), "partial", "ok")
+
+
+def test_a_container_that_hides_the_zones_gets_its_fix_and_a_partial_total(powercap, nvml):
+    for entry in ("intel-rapl:0", "intel-rapl:0:0", "intel-rapl:1"):
+        (powercap.root / entry).symlink_to(f"../../devices/virtual/powercap/intel-rapl/{entry}")
+    nvml.add(200)
+    with gp.profile() as run:
+        spin(0.5)
+    rows = by_domain(run)
+    assert list(rows.index) == ["cpu", "gpu0"]
+    assert "container" in rows.reason["cpu"]
+    assert "-v /sys/devices/virtual/powercap:" in rows.fix["cpu"]
+    assert (run.energy_status, run.energy_j) == ("partial", rows.energy_j["gpu0"])
+    assert run.energy_estimate_j > 0
+
+
+def leave_a_dangling_link(folder):
+    folder.rename(folder.with_name("moved"))
+    folder.symlink_to("nowhere")
+
+
+DAMAGE = {
+    "dangling": leave_a_dangling_link,
+    "no name": lambda folder: (folder / "name").unlink(),
+    "empty name": lambda folder: (folder / "name").write_text(""),
+    "no counter": lambda folder: (folder / "energy_uj").unlink(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(("entry", "name"), [("intel-rapl:1", "package-1"), ("intel-rapl:0:0", "dram")])
+def test_a_zone_that_cannot_be_read_makes_the_total_partial(powercap, clock, entry, name, damage):
+    package = powercap.zone("intel-rapl:0", "package-0")
+    DAMAGE[damage](powercap.zone(entry, name).folder)
+    with powercap.drawing({package: 50}):
+        run = sleep_profiled(1)
+    assert (run.energy_j, run.energy_status) == (pytest.approx(50), "partial")
+    lost = run.energy.iloc[1]
+    assert "Error" not in lost.reason
+    assert ("container" if damage == "dangling" else entry) in lost.fix
+
+
+def test_a_zone_of_an_unknown_kind_is_not_taken_for_part_of_a_package(powercap, clock):
+    watts = {powercap.zone("intel-rapl:0", "package-0"): 50, powercap.zone("intel-rapl:1", "accelerator-0"): 20}
+    with powercap.drawing(watts):
+        run = sleep_profiled(1)
+    assert (run.energy_j, run.energy_status) == (pytest.approx(50), "partial")
+    assert "accelerator-0" in by_domain(run).reason["intel-rapl:1"]
+
+
+def test_zones_are_numbered_in_hexadecimal(powercap, clock):
+    watts = {powercap.zone("intel-rapl:9", "package-9"): 50, powercap.zone("intel-rapl:a", "package-10"): 20}
+    with powercap.drawing(watts):
+        assert powers(sleep_profiled(1)) == pytest.approx({"package-9": 50, "package-10": 20})
+
+
+@linux_only
+@pytest.mark.parametrize("entry", ["intel-rapl:0", "intel-rapl-mmio:0"])
+def test_the_commands_for_a_denied_reading_run_as_pasted(powercap, clock, monkeypatch, tmp_path, entry):
+    counter = powercap.zone(entry, "package-0").folder / "energy_uj"
+    read_bytes = Path.read_bytes
+
+    def read_as_another_user(path):
+        if path == counter and not path.stat().st_mode & stat.S_IROTH:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return read_bytes(path)
+
+    def paste(command):
+        command = command.replace("sudo ", "").replace("/etc/udev/rules.d", str(tmp_path))
+        subprocess.run(command, shell=True, check=True, capture_output=True)
+
+    monkeypatch.setattr(Path, "read_bytes", read_as_another_user)
+    counter.chmod(0o400)
+    fix = by_domain(sleep_profiled(0)).fix["package-0"]
+    assert "CVE-2020-8694" in fix
+    for command in re.findall("`(.+?)`", fix):
+        paste(command)
+    assert counter.stat().st_mode & stat.S_IROTH
+
+    counter.chmod(0o400)  # a reboot, after which udev matches the zone's name and puts its path for %p
+    (rules,) = tmp_path.glob("*.rules")
+    pattern, command = re.fullmatch(r'KERNEL=="(.+)", RUN\+="(.+)"\n', rules.read_text()).groups()
+    assert fnmatch.fnmatch(entry, pattern)
+    paste(command.replace("/sys%p", str(counter.parent)))
+    assert counter.stat().st_mode & stat.S_IROTH
