@@ -1,15 +1,35 @@
 """Energy and power of AMD GPUs, through amdsmi."""
 
+import dataclasses
 import functools
 import os
+import re
 import sys
 from types import ModuleType
+from typing import Any, NamedTuple
 
 from greenprof.energy.sensors.protocol import Domain, ReadError
+from greenprof.energy.sensors.rapl import INSIDE_PACKAGE
 from greenprof.errors import describe
 
 DRIVER = "/dev/kfd"
 _SCOPE = "the whole GPU, not this process alone"
+_APU_SCOPE = "the whole chip, both CPU and GPU, not this process alone"
+_UUID = re.compile(r"GPU-[0-9a-f]{1,16}", re.IGNORECASE)
+
+# amdsmi calls an APU a GPU, so chips are known by their PCI device id, or by their target in LLVM's list.
+_MI250_IDS = ("0x7408", "0x740c")
+_MI300A_ID = "0x74a0"
+_RYZEN_TARGETS = re.compile(r"gfx(90[29c]|1013|103[35]|1103|115\d)")
+_DESKTOP_RYZEN_TARGET = "gfx1036"
+
+
+class _Gpu(NamedTuple):
+    handle: object
+    hip_id: int  # its place before any GPU is hidden
+    uuid: str | None
+    device_id: str | None
+    target: str
 
 
 class Amd:
@@ -17,6 +37,7 @@ class Amd:
 
     def __init__(self) -> None:
         self._initialised_in: int | None = None
+        self._chips: dict[int, dict[str, Any]] = {}  # amdsmi's descriptions, which do not change
 
     def domains(self) -> list[Domain]:
         if not os.access(DRIVER, os.F_OK):
@@ -27,7 +48,7 @@ class Amd:
             if self._initialised_in != os.getpid():
                 amdsmi.amdsmi_init(amdsmi.AmdSmiInitFlags.INIT_AMD_GPUS)
                 self._initialised_in = os.getpid()
-            handles = _visible(amdsmi)
+            gpus = self._gpus(amdsmi)
         except Exception as error:
             # Integrated graphics have the driver too, and are inside the CPU's figure.
             if not getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None):
@@ -36,35 +57,145 @@ class Amd:
                 f"amdsmi does not start ({describe(error)}).",
                 "Install the amdsmi package that comes with your ROCm version.",
             )
-            return [Domain("amdsmi", "amd0", "gpu", _SCOPE, problem=problem)]
-        return [
-            Domain(
-                "amdsmi",
-                f"amd{number}",
-                "gpu",
-                _SCOPE,
-                functools.partial(_joules, amdsmi, handle),
-                functools.partial(_watts, amdsmi, handle),
-                counter_may_be_wrong=True,
-            )
-            for number, handle in enumerate(handles)
-        ]
+            return [_missing("amd0", problem)]
+        try:
+            return _domains(amdsmi, gpus, _visible(gpus))
+        except ReadError as problem:
+            return [_missing("amd0", problem)]
+
+    def _gpus(self, amdsmi: ModuleType) -> list[_Gpu]:
+        """In HIP's order, which may not be amdsmi's."""
+        gpus = []
+        for index, handle in enumerate(amdsmi.amdsmi_get_processor_handles()):
+            has_ids = hasattr(amdsmi, "amdsmi_get_gpu_enumeration_info")  # from ROCm 6.4
+            ids = amdsmi.amdsmi_get_gpu_enumeration_info(handle) if has_ids else {"hip_id": index}
+            if not isinstance(ids["hip_id"], int):  # "N/A": HIP cannot use it
+                continue
+            chip = self._chip(amdsmi, index, handle)
+            uuid = _uuid(str(ids.get("hip_uuid") or chip.get("asic_serial")))
+            target = str(chip.get("target_graphics_version"))
+            gpus.append(_Gpu(handle, ids["hip_id"], uuid, chip.get("device_id"), target))
+        return sorted(gpus, key=lambda gpu: gpu.hip_id)
+
+    def _chip(self, amdsmi: ModuleType, index: int, handle: object) -> dict[str, Any]:
+        if index not in self._chips:
+            try:
+                self._chips[index] = amdsmi.amdsmi_get_gpu_asic_info(handle)
+            except Exception:  # its energy may be readable all the same
+                return {}
+        return self._chips[index]
 
 
-def _visible(amdsmi: ModuleType) -> list[object]:
-    """In HIP's order, which may not be amdsmi's."""
-    handles = amdsmi.amdsmi_get_processor_handles()
-    info = getattr(amdsmi, "amdsmi_get_gpu_enumeration_info", None)  # from ROCm 6.4
-    by_index = {info(handle)["hip_id"] if info else index: handle for index, handle in enumerate(handles)}
-    setting = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
-    if setting is None:
-        return [by_index[index] for index in sorted(by_index)]
-    visible = []
-    for entry in dict.fromkeys(map(str.strip, setting.split(","))):
-        if not entry.isdecimal() or int(entry) not in by_index:
+def _uuid(serial: str) -> str | None:
+    """As ROCm's runtime spells it, in capitals."""
+    try:
+        return f"GPU-{int(serial.removeprefix('GPU-'), 16):016X}"
+    except ValueError:
+        return None
+
+
+def _visible(gpus: list[_Gpu]) -> list[_Gpu]:
+    """ROCm's runtime hides GPUs first, and HIP then numbers those that are left."""
+    if (setting := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:
+        gpus = _chosen(gpus, setting, stops_at_repeat=True)
+    if (setting := os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))) is not None:
+        gpus = _chosen(gpus, setting, stops_at_repeat=False)
+    return gpus
+
+
+def _chosen(gpus: list[_Gpu], setting: str, *, stops_at_repeat: bool) -> list[_Gpu]:
+    chosen: list[_Gpu] = []
+    for entry in setting.split(","):
+        gpu = _named(gpus, entry.strip())
+        if gpu is None or (stops_at_repeat and gpu in chosen):
             break
-        visible.append(by_index[int(entry)])
-    return visible
+        if gpu not in chosen:
+            chosen.append(gpu)
+    return chosen
+
+
+def _named(gpus: list[_Gpu], entry: str) -> _Gpu | None:
+    """An entry is an index, or a UUID, or a start of one that fits one GPU alone."""
+    if entry.isdecimal():
+        return gpus[int(entry)] if int(entry) < len(gpus) else None
+    if not _UUID.fullmatch(entry):
+        return None
+    matches = [gpu for gpu in gpus if gpu.uuid and gpu.uuid.startswith(entry.upper())]
+    if not matches and any(gpu.uuid is None for gpu in gpus):
+        raise ReadError(
+            f"It is unknown which GPU {entry} is, because amdsmi does not give every GPU's UUID.",
+            "Choose the GPUs by index, or upgrade to ROCm 6.4 or later.",
+        )
+    return matches[0] if len(matches) == 1 else None
+
+
+def _domains(amdsmi: ModuleType, gpus: list[_Gpu], visible: list[_Gpu]) -> list[Domain]:
+    domains: dict[int, Domain] = {}  # by the die that reports, so that a card appears once
+    for number, gpu in enumerate(visible):
+        name = f"amd{number}"
+        if gpu.device_id not in _MI250_IDS:
+            domains[gpu.hip_id] = _adjusted_for_apu(_domain(amdsmi, name, gpu), gpu)
+        elif (first := _reporting_die(amdsmi, gpus, gpu)) is None:
+            problem = ReadError(
+                "An MI250 reports its energy through its first die alone, and this is a second die whose first "
+                "cannot be read.",
+                "Give the job or the container both dies of the card.",
+            )
+            domains[gpu.hip_id] = _missing(name, problem)
+        elif first.hip_id not in domains:
+            domains[first.hip_id] = _domain(amdsmi, name, first, _both_dies(first, visible))
+    return list(domains.values())
+
+
+def _reporting_die(amdsmi: ModuleType, gpus: list[_Gpu], die: _Gpu) -> _Gpu | None:
+    """An MI250's first die reports the whole card, and its second, which comes next in order, reports nothing.
+
+    Even and odd ids cannot tell them apart, since a container may number its share of the dies from 0.
+    """
+    before = [gpu for gpu in gpus if gpu.hip_id == die.hip_id - 1 and gpu.device_id == die.device_id]
+    return next((gpu for gpu in [die, *before] if _reports_power(amdsmi, gpu)), None)
+
+
+def _reports_power(amdsmi: ModuleType, gpu: _Gpu) -> bool:
+    try:
+        return _watts(amdsmi, gpu.handle) > 0
+    except Exception:  # some drivers refuse, and others answer 0
+        return False
+
+
+def _both_dies(first: _Gpu, visible: list[_Gpu]) -> str:
+    numbers = [number for number, gpu in enumerate(visible) if gpu.hip_id in (first.hip_id, first.hip_id + 1)]
+    if len(numbers) == 2:
+        return f"This figure covers both dies of the card, which are GPUs {numbers[0]} and {numbers[1]}."
+    return "This figure covers both dies of the card, one of which is hidden from this process and may do other work."
+
+
+def _adjusted_for_apu(domain: Domain, gpu: _Gpu) -> Domain:
+    """An APU's figure includes its CPU. The registry settles whether it or RAPL goes into the total."""
+    if gpu.device_id == _MI300A_ID:  # RAPL is not known to include its GPU
+        return dataclasses.replace(domain, part="cpu", scope=_APU_SCOPE)
+    if _RYZEN_TARGETS.fullmatch(gpu.target):  # RAPL includes its GPU, and updates more often
+        return dataclasses.replace(domain, part="cpu", scope=_APU_SCOPE, overlap=INSIDE_PACKAGE)
+    if gpu.target == _DESKTOP_RYZEN_TARGET:  # its figure does not always follow the CPU, so it cannot stand for it
+        return dataclasses.replace(domain, overlap=INSIDE_PACKAGE)
+    return domain
+
+
+def _domain(amdsmi: ModuleType, name: str, gpu: _Gpu, remark: str | None = None) -> Domain:
+    return Domain(
+        "amdsmi",
+        name,
+        "gpu",
+        _SCOPE,
+        functools.partial(_joules, amdsmi, gpu.handle),
+        functools.partial(_watts, amdsmi, gpu.handle),
+        counter_may_be_wrong=True,
+        remark=remark,
+    )
+
+
+def _missing(name: str, problem: ReadError) -> Domain:
+    return Domain("amdsmi", name, "gpu", _SCOPE, problem=problem)
 
 
 def _joules(amdsmi: ModuleType, handle: object) -> float:

@@ -1,5 +1,7 @@
 """The energy sensors that a measurement reads."""
 
+import dataclasses
+
 from greenprof.energy.sensors.amd import Amd
 from greenprof.energy.sensors.apple import Apple
 from greenprof.energy.sensors.custom import Custom
@@ -27,4 +29,33 @@ def all_domains() -> list[Domain]:
     # Windows has no powercap files, and gives the same counters through EMI.
     if any(domain.sensor == "emi" for domain in domains):
         return [domain for domain in domains if domain.sensor != "rapl"]
-    return domains
+    return _with_apus_counted_once(domains)
+
+
+def _with_apus_counted_once(domains: list[Domain]) -> list[Domain]:
+    """amdsmi and RAPL both measure an APU's CPU. An APU that gives way to RAPL stands in where RAPL cannot be read."""
+    apus = [domain for domain in domains if domain.sensor == "amdsmi" and domain.part == "cpu"]
+    if not apus:
+        return domains
+    packages = [domain for domain in domains if domain.sensor == "rapl" and domain.part == "cpu" and not domain.overlap]
+    if all(apu.overlap for apu in apus) and any(map(_is_readable, packages)):
+        return domains
+    reason = "It is left out of the total, because the APU's figure includes the CPU."
+    settled = []
+    for domain in domains:
+        if domain in apus:
+            domain = dataclasses.replace(domain, overlap=None)
+        elif domain in packages:
+            domain = dataclasses.replace(domain, overlap=reason)
+        settled.append(domain)
+    return settled
+
+
+def _is_readable(domain: Domain) -> bool:
+    if domain.joules is None:
+        return False
+    try:
+        domain.joules()
+    except (ReadError, OSError, ValueError):
+        return False
+    return True
