@@ -83,6 +83,29 @@ def on_meter(targets, label, model, card, tools):
     targets.at_most(f"{label}, worst energy per call", max(errors["greenprof"]), 0.02)
 
 
+def reading_share(targets, nvml, card):
+    """The time that the card spends answering, over the time of the work, for a quick driver and a slow one."""
+    usual_s = card.read_s
+    for card.read_s in (usual_s, 0.005):
+        calls = []
+
+        def work(calls=calls):
+            nvml.work(card, 100, 0.01)
+            calls.append((time.perf_counter(), card.reading_s))
+
+        def profiled():
+            with gp.profile():
+                repeat(work, 8)
+
+        for name, run in {"a profile": profiled, "a benchmark": lambda: gp.benchmark(work, seconds=8)}.items():
+            calls.clear()
+            run()
+            (began, before_s), (ended, after_s) = calls[0], calls[-1]
+            label = f"Simulated NVML, {card.read_s * 1e3:g} ms a read, share of {name} spent reading"
+            targets.at_most(label, (after_s - before_s) / (ended - began), 0.01)
+    card.read_s = usual_s
+
+
 def simulated(targets):
     with tempfile.TemporaryDirectory() as folder:
         nvml = FakeNvml(build("cc", folder))
@@ -94,6 +117,7 @@ def simulated(targets):
         tools = {"zeus": by_zeus, "codecarbon": by_codecarbon}
         tools = {"greenprof": by_greenprof} | {n: tool for n, tool in tools.items() if importlib.util.find_spec(n)}
         on_meter(targets, "Simulated NVML", model, card, tools)
+        reading_share(targets, nvml, card)
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         with Powercap(Path(folder)).following(lambda: 1000 * nvml.millijoules(card)):
             on_meter(targets, "Simulated powercap", model, card, {"greenprof": by_greenprof})

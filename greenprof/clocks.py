@@ -12,6 +12,15 @@ class Clock:
     now = staticmethod(time.perf_counter)
     sleep = staticmethod(time.sleep)
 
+    _date_at_zero: float | None = None
+
+    def date_of(self, moment: float) -> float:
+        """As `time.time()` counts. One offset serves every moment, so that windows which nest still do."""
+        offset = time.time() - self.now()
+        if self._date_at_zero is None or offset > self._date_at_zero + 1:  # this clock stops while a machine sleeps
+            self._date_at_zero = offset
+        return self._date_at_zero + moment
+
     def receive(self, inbox: "queue.SimpleQueue[Message]", timeout_s: float | None) -> Message | None:
         """The next message for a background thread, or None if none arrives in time."""
         try:

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from greenprof import clocks
+from greenprof.energy import domain_meter, update_periods
 from tests.fakes.clock import SimulatedClock
 from tests.fakes.nvml import FakeNvml, build
 from tests.fakes.powercap import Powercap
@@ -50,6 +51,11 @@ def powercap(request, tmp_path_factory, monkeypatch):
     """An empty powercap folder, and no GPU: a test sees only the sensors that it sets up."""
     tree = Powercap(tmp_path_factory.mktemp("powercap"), clock_if_used(request))
     monkeypatch.setenv("GREENPROF_POWERCAP_ROOT", str(tree.root))
+    monkeypatch.setattr("greenprof.energy.sensors.emi._is_windows", lambda: False)
+    for learned in (domain_meter.learned_periods_s, update_periods._known, update_periods._never_ticked):
+        learned.clear()
+    if "starved" not in request.node.name:  # the machine that runs the tests may really be busy
+        monkeypatch.setattr("greenprof.system.neighbours.STARVED_SHARE", 2)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr("greenprof.system.torch_devices.cuda_uuids", list)

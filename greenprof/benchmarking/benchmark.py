@@ -18,8 +18,6 @@ from greenprof.runtimes.protocol import Runtime
 from greenprof.runtimes.registry import runtime_for
 from greenprof.tracing.restoring import random_state_kept
 
-_SENSOR_UPDATES = 11  # enough to measure from one tick of a slow counter to the tenth after it
-
 
 def benchmark(
     model: object,
@@ -67,12 +65,12 @@ def measured(runtime: Runtime, options: BenchmarkOptions, name: str) -> tuple[Be
         undo.enter_context(random_state_kept())
         cost_per_call.let_threads_rest()
         idle_w = idle_power.measure(clocks.current) if options.idle else None  # first: a GPU is slow to come to rest
-        timer = timer_for(runtime, options, undo)
         periods = cost_per_call.sensor_periods(options)
+        timer = timer_for(runtime, options, undo)
         timer.warm_up(options)
 
         def make_calls() -> int:
-            take_rounds([timer], options, report, least_s=max(0.25, _SENSOR_UPDATES * (periods.slowest_s or 0)))
+            take_rounds([timer], options, report, least_s=max(0.25, periods.ample_window_s))
             return sum(sample.calls for sample in timer.samples)
 
         repeated = cost_per_call.usage_during(make_calls, timer, options, periods, idle_w)

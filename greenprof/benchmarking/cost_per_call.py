@@ -62,7 +62,7 @@ def usage_during(
     gc.collect(1)
     if sys.platform == "linux":  # the allocator keeps what earlier calls freed, which would hide what a call needs
         getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
-    energy = EnergyOptions(options.estimate, idle_w, periods.observed) if options.energy else None
+    energy = EnergyOptions(options.estimate, idle_w, periods.for_next_window(timer.clock)) if options.energy else None
     work_s, work_cpu_s = timer.work_s, timer.work_cpu_s
     with open_window(timer.clock, energy) as window:
         calls = make_calls()

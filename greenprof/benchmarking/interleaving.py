@@ -39,6 +39,7 @@ class Interleaving:
         self._own_options: dict[str, BenchmarkOptions] = {}
         self._other_errors: dict[str, list[OutputError]] = {}
         self._options, self._accuracy, self._undo = options, accuracy, undo
+        self._periods = cost_per_call.sensor_periods(options)
 
     def add(self, name: str, load: Callable[[], Runtime], options: BenchmarkOptions | None = None) -> None:
         """Load a candidate and warm it up. It may have options of its own."""
@@ -68,7 +69,7 @@ class Interleaving:
     def run(self, report: Report, options: BenchmarkOptions | None = None) -> list[Candidate]:
         self._time(options or self._options, report)
         tokens = {name: timer.token_rates() for name, timer in self.timers.items()}
-        periods = cost_per_call.sensor_periods(self._options)
+        periods = self._periods
         for name, windows in self._windows(periods, report).items():
             if name not in self.timers:
                 continue

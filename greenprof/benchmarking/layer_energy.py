@@ -49,7 +49,7 @@ def measure(
         workload.call()
     calls = sorted(recorder.calls.values(), key=lambda call: -sum(table.rows[row].self_s for row in call.uses))
     affordable_s = 0.8 * budget_s / max(1, len(calls)) - periods.slowest_s
-    window_s = max(periods.shortest_window_s, min(10 * periods.slowest_s, affordable_s), 0.25)
+    window_s = max(periods.shortest_window_s, min(periods.ample_window_s, affordable_s), 0.25)
     costs: dict[LeafCall, _Cost] = {}
     problems: Counter[str] = Counter()
     for number, call in enumerate(calls):
@@ -69,10 +69,11 @@ def measure(
 
 def _replayed(call: LeafCall, workload: Workload, window_s: float, periods: UpdatePeriods, whole: EnergyUse) -> _Cost:
     clock = workload.clock
+    steady = periods.for_next_window(clock)
     with sys.modules["torch"].no_grad(), workload.calling(), call.replaying() as replay:
         settling_s = max(periods.slowest_s or 0.0, _BURST_S)  # power takes a moment to follow the work
         count, elapsed_s = _repeated(replay, 1, settling_s, clock)
-        with open_window(clock, EnergyOptions(estimate=False, steady_periods=periods.observed)) as window:
+        with open_window(clock, EnergyOptions(estimate=False, steady=steady)) as window:
             count, _ = _repeated(replay, max(1, int(_BURST_S * count / elapsed_s)), window_s, clock)
     usage = window.usage()
     if usage.energy.energy_j is None or sensors_in(usage.energy.domains) != sensors_in(whole.domains):

@@ -2,22 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from greenprof.clocks import Clock
+from greenprof.energy.counter_history import CounterHistory
 from greenprof.energy.sensors.protocol import Domain, ReadError
 from greenprof.errors import describe
 from greenprof.system.device_thread import HANG_S, HUNG
 
 _SLACK_S = 1.0  # a counter may report this much of the past in one step
-
-
-class Tick(NamedTuple):
-    """A counter changed at some time between two readings."""
-
-    at: float
-    doubt_s: float
-    energy_j: float
+_AVERAGED_OVER_S = 1.0
 
 
 class Channel:
@@ -29,7 +22,7 @@ class Channel:
         self.missing_s = 0.0
         self.fault: ReadError | None = None
         self.value: float | None = None
-        self.read_at = self.began_at = clock.now()
+        self.asked_at = self.read_at = self.began_at = clock.now()
         self.is_failing = False
         self.readings = 0
         self.is_closed = False
@@ -55,7 +48,8 @@ class Channel:
             self._advance(self.value, value, now)
         elif self.is_failing:
             self.missing_s += now - self.began_at
-        self.value, self.read_at, self.is_failing = value, now, False
+        self.value, self.is_failing = value, False
+        self.asked_at, self.read_at = asked_at, now
         self.readings += 1
 
     def fail(self, reason: str, fix: str | None = None) -> None:
@@ -78,26 +72,14 @@ class Channel:
 class CounterChannel(Channel):
     def __init__(self, read: Callable[[], float], domain: Domain, clock: Clock) -> None:
         super().__init__(read, domain, clock)
-        self.changed_at = self.began_at
-        self.changes = 0
-        self.longest_still_s = 0.0
-        self.first_tick: Tick | None = None
-        self.last_tick: Tick | None = None
-        self._sum_w = self._sum_squares = 0.0  # of the power from each tick to the next
-
-    def scatter_w(self) -> float:
-        """Two standard errors of the mean power."""
-        if (count := self.changes - 1) < 2:
-            return 0.0
-        variance = max(0.0, self._sum_squares - self._sum_w**2 / count) / (count - 1)
-        return 2 * math.sqrt(variance / count)
+        self.history = CounterHistory(self.began_at)
 
     def _advance(self, before: float, value: float, now: float) -> None:
         step, wrap_j = value - before, self._domain.wrap_j
         if step == 0:
-            self.longest_still_s = max(self.longest_still_s, now - self.changed_at)
+            self.history.stood_still(now)
             return
-        limit_j = self._domain.max_w * (now - self.changed_at + _SLACK_S)
+        limit_j = self._domain.max_w * (now - self.history.changed_at + _SLACK_S)
         if step < 0 and not wrap_j:
             self._lose_interval(now, "The counter stepped back, and its range is unknown.")
         elif step < 0 and wrap_j and not 0 <= step + wrap_j <= limit_j:
@@ -107,17 +89,10 @@ class CounterChannel(Channel):
         elif wrap_j and self._likely_j(now) > wrap_j:
             self._lose_interval(now, "The counter went unread for so long that it may have wrapped twice.")
         else:
-            self.energy_j += step if step > 0 else step + (wrap_j or 0)
-            self.changes += 1
-            self._note(Tick((self.read_at + now) / 2, (now - self.read_at) / 2, self.energy_j))
-        self.changed_at = now
-
-    def _note(self, tick: Tick) -> None:
-        if self.last_tick and tick.at > self.last_tick.at:
-            watts = (tick.energy_j - self.last_tick.energy_j) / (tick.at - self.last_tick.at)
-            self._sum_w += watts
-            self._sum_squares += watts**2
-        self.first_tick, self.last_tick = self.first_tick or tick, tick
+            step = step if step > 0 else step + (wrap_j or 0)
+            self.energy_j += step
+            self.history.changed(self.read_at, now, step)
+        self.history.restart(now)
 
     def _likely_j(self, now: float) -> float:
         """What the interval up to `now` would hold at the mean power so far."""
@@ -126,6 +101,15 @@ class CounterChannel(Channel):
 
 
 class PowerChannel(Channel):
+    def __init__(self, read: Callable[[], float], domain: Domain, clock: Clock) -> None:
+        super().__init__(read, domain, clock)
+        self._lowest_w, self._highest_w = math.inf, 0.0
+
+    def doubt_j(self, wall_s: float) -> float:
+        """Power may be a mean over the last second, and few readings may miss what it does between them."""
+        swing_w = max(0.0, self._highest_w - self._lowest_w)
+        return swing_w * (_AVERAGED_OVER_S + wall_s / math.sqrt(self.readings or 1)) / 2
+
     def _advance(self, before: float, value: float, now: float) -> None:
         if (highest_w := max(before, value)) > self._domain.max_w:
             self._lose_interval(now, f"The sensor read {highest_w:.3g} W, which is more than the device can draw.")
@@ -133,3 +117,4 @@ class PowerChannel(Channel):
             self.missing_s += now - self.read_at
         else:
             self.energy_j += (before + value) / 2 * (now - self.read_at)
+            self._lowest_w, self._highest_w = min(self._lowest_w, before, value), max(self._highest_w, highest_w)

@@ -5,28 +5,37 @@ import math
 
 from greenprof.clocks import Clock
 from greenprof.energy.channels import Channel, CounterChannel, PowerChannel
-from greenprof.energy.sensors.protocol import Domain, ReadError
+from greenprof.energy.rhythm import BetweenTicks, Rhythm
+from greenprof.energy.sensors.protocol import Domain, DomainKey, ReadError
 from greenprof.results.records.energy import COUNTER, INTEGRATED_POWER, TICK_TO_TICK, EnergyRow
+from greenprof.results.units import quantity
 from greenprof.system.device_thread import HUNG
 
 MIN_UPDATES = 3  # with fewer, the figure would depend mostly on where the ticks happened to fall
 STUCK_AFTER_S = 1.5
-SLOW_PERIOD_S = 0.01  # from here up, it matters where in a window the ticks fall
+_AGREEMENT = 0.15  # between a counter and its power, beyond what their timing explains
+
+learned_periods_s: dict[DomainKey, float] = {}  # for later windows that are too short to show them
 
 
 class DomainMeter:
     """Prefers the domain's counter, and integrates its power where the counter does worse.
 
-    `is_steady` says that the same work is repeated throughout, so a slow counter can be read from tick to tick.
+    `is_steady` says that the same work is repeated throughout, so a counter with a `rhythm` is read from tick to tick.
     """
 
-    def __init__(self, domain: Domain, clock: Clock, *, is_steady: bool = False) -> None:
+    def __init__(self, domain: Domain, clock: Clock, rhythm: Rhythm | None = None, *, is_steady: bool = False) -> None:
         self.domain = domain
-        self.follows_ticks = is_steady and domain.joules is not None and domain.period_s >= SLOW_PERIOD_S
         self.answered_at = math.inf
-        self._clock, self._is_steady = clock, is_steady
+        self.ticks_with: DomainMeter | None = None
+        self._clock, self._rhythm, self._is_steady = clock, rhythm, is_steady
+        self._learned_s = learned_periods_s.get(domain.key)
         self._shown = (0.0, 0.0)  # the energy and the time at which the power was last given
         self._reset()
+
+    def tick_with(self, other: "DomainMeter") -> None:
+        """A part that rests cannot show its period, so it takes that of one on the same chip that never does."""
+        self.ticks_with, self._rhythm = other, other._rhythm
 
     def start(self) -> None:
         self._reset()
@@ -36,6 +45,7 @@ class DomainMeter:
     def poll(self) -> None:
         for channel in self._channels:
             channel.poll()
+        self._note_between_ticks()
 
     def poll_counter(self) -> None:
         if self.counter and not self.counter.is_failing and not self.counter.is_closed:
@@ -48,6 +58,9 @@ class DomainMeter:
                 if not channel.is_failing or not channel.readings:
                     break
             channel.close()
+        self._note_between_ticks()
+        if (seen_s := self._seen_period_s()) and not self._rhythm:
+            learned_periods_s[self.domain.key] = seen_s
 
     def give_up(self) -> None:
         for channel in self._channels:
@@ -55,13 +68,33 @@ class DomainMeter:
                 channel.fail(HUNG, "Check the device's driver.")
                 channel.close()
 
-    def observed_period_s(self) -> float | None:
+    @property
+    def follows_ticks(self) -> bool:
+        return bool(self.between_ticks and self.counter and not self.counter.is_failing)
+
+    @property
+    def needs_a_first_look(self) -> bool:
+        """Whether it must be read soon, whatever that costs, to show that it ticks as often as expected."""
         counter = self.counter
-        if not counter or not counter.first_tick or not counter.last_tick:
-            return None
-        if not 2 <= counter.changes < counter.readings / 3:
-            return None
-        return (counter.last_tick.at - counter.first_tick.at) / (counter.changes - 1)
+        return bool(counter and 0 < counter.readings <= MIN_UPDATES and self._is_unproven() and not self.ticks_with)
+
+    @property
+    def depends_on_power(self) -> bool:
+        counter = self.counter
+        return bool(self._power) and (not counter or counter.is_failing or self._is_stuck(counter))
+
+    def period_s(self) -> float:
+        """As this window shows it, or else as it was learned before, or else as it is expected."""
+        if self.ticks_with:
+            return self.ticks_with.period_s()
+        if self._rhythm:
+            return self._rhythm.period_s
+        if seen_s := self._seen_period_s():
+            return seen_s
+        period_s = self._learned_s or self.domain.period_s
+        if self.counter is None or self.domain.is_period_certain or not self.counter.history.changes:
+            return period_s
+        return max(period_s, self.counter.history.longest_still_s)
 
     def power_w(self) -> float | None:
         """The power now, or else the mean since the last time that it was known."""
@@ -70,10 +103,10 @@ class DomainMeter:
         if self.counter is None:
             return None
         shown_j, shown_at = self._shown
-        elapsed_s = self.counter.changed_at - shown_at
-        if elapsed_s < MIN_UPDATES * self.domain.period_s:
+        elapsed_s = self.counter.history.changed_at - shown_at
+        if elapsed_s < MIN_UPDATES * self.period_s():
             return None
-        self._shown = (self.counter.energy_j, self.counter.changed_at)
+        self._shown = (self.counter.energy_j, self.counter.history.changed_at)
         return (self.counter.energy_j - shown_j) / elapsed_s or None
 
     @property
@@ -81,7 +114,12 @@ class DomainMeter:
         return any(channel.readings for channel in self._channels)
 
     def is_too_short(self, wall_s: float) -> bool:
-        return self.is_readable and wall_s < MIN_UPDATES * self.domain.period_s
+        if (other := self.ticks_with) and other.counter:  # standing still is rest only if that one has ticked
+            return self.is_readable and (other.is_too_short(wall_s) or not other.counter.history.changes)
+        changes = self.counter.history.changes if self.counter else 0
+        # The time of a tick is known only to within a reading, so the period can seem a little longer than it is.
+        least_s = (MIN_UPDATES - 0.5 * (changes >= MIN_UPDATES)) * self.period_s()
+        return self.is_readable and (wall_s < least_s or (changes == 1 and self._is_unproven()))
 
     def row(self, wall_s: float) -> EnergyRow:
         domain = self.domain
@@ -93,11 +131,11 @@ class DomainMeter:
         except ReadError as problem:
             return dataclasses.replace(unread, reason=problem.reason, fix=problem.fix)
         gap = self._gap(channel)
-        power_w = channel.energy_j / max(wall_s - channel.missing_s, domain.period_s)
+        power_w = channel.energy_j / max(wall_s - channel.missing_s, min(domain.period_s, self.period_s()))
         row = dataclasses.replace(
             unread,
             energy_j=channel.energy_j,
-            uncertainty_j=power_w * self._period_s(channel, wall_s),
+            uncertainty_j=self._uncertainty_j(channel, power_w, wall_s),
             power_w=power_w,
             counted=domain.overlap is None,
             status="partial" if gap else "measured",
@@ -105,9 +143,29 @@ class DomainMeter:
             reason=" ".join(filter(None, [gap, remark, domain.overlap, domain.remark])) or None,
             fix="Measure again to get a complete figure." if gap else None,
         )
-        if self.follows_ticks and isinstance(channel, CounterChannel) and not gap:
-            return _from_tick_to_tick(row, channel, wall_s)
+        # The first tick holds energy from before the window, and the end has not ticked yet, so both are left out.
+        if (
+            self.between_ticks
+            and channel is self.counter
+            and not gap
+            and (steady := self.between_ticks.power(wall_s / 4))
+        ):
+            energy_j, uncertainty_j = steady.power_w * wall_s, steady.uncertainty_w * wall_s
+            return dataclasses.replace(
+                row, energy_j=energy_j, power_w=steady.power_w, uncertainty_j=uncertainty_j, method=TICK_TO_TICK
+            )
         return row
+
+    def disagreement(self, wall_s: float) -> str | None:
+        """How the counter and the power readings differ, if that is by more than their timing explains."""
+        counter, power = self.counter, self._power
+        if not counter or not power or wall_s < 0.99 or counter.missing_s or power.missing_s or not power.energy_j:
+            return None
+        larger_j = max(counter.energy_j, power.energy_j)
+        explained_j = larger_j * (_AGREEMENT + 1.5 * self.period_s() / wall_s) + 2 * power.doubt_j(wall_s)
+        if abs(counter.energy_j - power.energy_j) <= explained_j:
+            return None
+        return f"{quantity(counter.energy_j, 'J')} against {quantity(power.energy_j, 'J')}"
 
     def _reset(self) -> None:
         domain, clock = self.domain, self._clock
@@ -115,16 +173,35 @@ class DomainMeter:
         self._power = PowerChannel(domain.watts, domain, clock) if domain.watts else None
         self._channels = [channel for channel in (self.counter, self._power) if channel]
         self._shown = (0.0, clock.now())
+        self.between_ticks = BetweenTicks(self._rhythm, clock.now()) if self._rhythm else None
+
+    def _note_between_ticks(self) -> None:
+        if self.between_ticks and self.counter and not self.counter.is_failing:
+            self.between_ticks.add(self.counter.asked_at, self.counter.read_at, self.counter.energy_j)
+
+    def _seen_period_s(self) -> float | None:
+        if self.counter is None or self.domain.may_rest or (gap_s := self.counter.history.usual_gap_s()) is None:
+            return None
+        history, expected_s = self.counter.history, self._learned_s or self.domain.period_s
+        if history.is_slower_than_the_readings():
+            return gap_s if history.changes >= MIN_UPDATES else None
+        # It changed at every reading, which tells something only if those were close together.
+        return min(gap_s, self.domain.period_s, expected_s) if gap_s <= max(2 * self.domain.period_s, 0.25) else None
+
+    def _is_unproven(self) -> bool:
+        return not (self.domain.is_period_certain or self._learned_s or self._seen_period_s())
 
     def _best_channel(self, wall_s: float) -> tuple[Channel, str | None]:
         """The channel to report, and why it is not the counter. Raises a ReadError if neither has a figure."""
         counter, power = self.counter, self._power
         if self.domain.problem:
             raise ReadError(self.domain.problem.reason, self.domain.problem.fix)
+        if power and power.energy_j > 0 and (fault := self._counter_fault(power, wall_s)):
+            if wall_s < MIN_UPDATES * self.domain.period_s:
+                raise self._too_short()
+            return power, f"This is integrated from power readings, because {fault}."
         if self.is_too_short(wall_s):
             raise self._too_short()
-        if power and power.energy_j > 0 and (fault := self._counter_fault(power, wall_s)):
-            return power, f"This is integrated from power readings, because {fault}."
         if counter and (counter.energy_j > 0 or (self.domain.may_rest and not counter.fault)):
             return counter, None
         for channel in self._channels:
@@ -133,7 +210,8 @@ class DomainMeter:
         if wall_s < STUCK_AFTER_S:
             raise self._too_short()
         raise ReadError(
-            f"The sensor is stuck: its reading did not change for {wall_s:.1f} s.", "Check the device's driver."
+            f"The sensor's reading did not change for {wall_s:.1f} s, so it is stuck or updates less often than that.",
+            "Run `greenprof system-info --check` to see which.",
         )
 
     def _counter_fault(self, power: PowerChannel, wall_s: float) -> str | None:
@@ -142,46 +220,50 @@ class DomainMeter:
             return "the device has no energy counter"
         if self._is_stuck(counter) or not counter.energy_j:
             return "the energy counter is stuck"
-        if self.domain.counter_may_be_wrong and wall_s > 1 and not 0.7 < counter.energy_j / power.energy_j < 1.4:
-            return "the energy counter disagrees with them"
-        if counter.missing_s and not power.missing_s:
+        if (counter.missing_s or self._stalled_s(counter)) and not power.missing_s:
             return "the energy counter has a gap"
+        if self.is_too_short(wall_s):
+            return "the energy counter updates too seldom"
+        if figures := self.disagreement(wall_s):
+            return f"the energy counter disagrees with them ({figures})"
         return None
 
     def _too_short(self) -> ReadError:
-        reason = f"The work was too short for a sensor that updates about every {self.domain.period_s * 1e3:g} ms."
+        still_s = self.counter.history.longest_still_s if self.counter else 0.0
+        if self._is_unproven() and still_s > self.domain.period_s:
+            reason = f"The work was too short for this sensor, which did not update for {quantity(still_s, 's')}."
+        else:
+            reason = f"The work was too short for a sensor that updates about every {self.period_s() * 1e3:.0f} ms."
         if self._is_steady:
             return ReadError(reason, "Give more iterations or seconds, or leave both out.")
         return ReadError(reason, "Use gp.benchmark, which repeats the work for long enough.")
 
     def _is_stuck(self, counter: CounterChannel) -> bool:
-        limit_s = max(STUCK_AFTER_S, MIN_UPDATES * self.domain.period_s)
-        return counter.longest_still_s > limit_s and not self.domain.may_rest
+        """For a counter that has ticked too seldom to show its period."""
+        limit_s = max(STUCK_AFTER_S, MIN_UPDATES * self.period_s())
+        history = counter.history
+        return history.changes < MIN_UPDATES and history.longest_still_s > limit_s and not self.domain.may_rest
+
+    def _stalled_s(self, counter: CounterChannel) -> float:
+        if self._is_stuck(counter):
+            return counter.history.longest_still_s
+        return 0.0 if self.domain.may_rest else counter.history.stalled_s(self.period_s())
 
     def _gap(self, channel: Channel) -> str | None:
         if channel.missing_s and channel.fault:
             return (
                 f"{channel.fault.reason} Readings for {channel.missing_s:.2g} s are missing, so this is a lower bound."
             )
-        if isinstance(channel, CounterChannel) and self._is_stuck(channel):
-            return f"The counter was stuck for {channel.longest_still_s:.1f} s, so this is a lower bound."
+        if isinstance(channel, CounterChannel) and (stalled_s := self._stalled_s(channel)):
+            return f"The counter was stuck for at least {stalled_s:.1f} s, so this is a lower bound."
         return None
 
-    def _period_s(self, channel: Channel, wall_s: float) -> float:
-        """The stated update period, or the observed one where the counter is slower than that."""
-        if isinstance(channel, CounterChannel) and 0 < channel.changes < channel.readings - 2:
-            return max(self.domain.period_s, wall_s / channel.changes)
-        return self.domain.period_s
-
-
-def _from_tick_to_tick(row: EnergyRow, counter: CounterChannel, wall_s: float) -> EnergyRow:
-    """The first tick holds energy from before the window, and the end has not ticked yet, so both are left out."""
-    first, last = counter.first_tick, counter.last_tick
-    if not first or not last or (span_s := last.at - first.at) < 0.4 * wall_s:
-        return row
-    power_w = (last.energy_j - first.energy_j) / span_s
-    timing_doubt_j = power_w * wall_s * (first.doubt_s + last.doubt_s) / span_s
-    uncertainty_j = math.hypot(timing_doubt_j, counter.scatter_w() * wall_s)
-    return dataclasses.replace(
-        row, energy_j=power_w * wall_s, power_w=power_w, uncertainty_j=uncertainty_j, method=TICK_TO_TICK
-    )
+    def _uncertainty_j(self, channel: Channel, power_w: float, wall_s: float) -> float:
+        """One update at the mean power, and for power readings, what they can have missed or disagreed on."""
+        if isinstance(channel, PowerChannel):
+            apart_j = abs(self.counter.energy_j - channel.energy_j) if self.counter and self.disagreement(wall_s) else 0
+            return max(power_w * self.domain.period_s + channel.doubt_j(wall_s), apart_j)
+        assert isinstance(channel, CounterChannel)
+        changes = channel.history.changes
+        is_often_still = 0 < changes < channel.readings - 2
+        return power_w * max(self.period_s(), wall_s / changes if is_often_still else 0.0)

@@ -23,7 +23,7 @@ def measure(clock: Clock) -> IdlePowers:
     periods = update_periods.probe(clock)
     if periods.slowest_s is None:
         return {}
-    meter = EnergyMeter(clock, periods.observed)
+    meter = EnergyMeter(clock, periods.for_next_window(clock))
     try:
         meter.start()
         began = clock.now()

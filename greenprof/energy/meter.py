@@ -1,78 +1,86 @@
 """Reads every energy sensor over a window."""
 
-import dataclasses
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from greenprof.clocks import Clock
 from greenprof.energy import overlaps
 from greenprof.energy.domain_meter import DomainMeter
+from greenprof.energy.reader import Reader
+from greenprof.energy.rhythm import Rhythm
+from greenprof.energy.sensors.protocol import Domain, DomainKey
 from greenprof.energy.sensors.registry import all_domains
 from greenprof.results.records.energy import EnergyUse
-from greenprof.system.device_thread import DeviceThread
 
-Periods = Mapping[tuple[str, str], float]  # observed update periods, by sensor and domain
-
-TICK_WATCH_S = 0.003
-_POWER_WATCH_S = 0.1
 _PROMPT_S = 0.05
 
 
+class Steady(NamedTuple):
+    """Says that the same work is repeated throughout a window, so that slow counters are read from tick to tick."""
+
+    rhythms: Mapping[DomainKey, Rhythm]
+    longest_gap_s: float  # between two readings, so that the shortest window holds three
+
+
 class EnergyMeter:
-    """From `start` to `close`, each domain is read in a thread of its own.
+    """From `start` to `close`, each device is read in a thread of its own. `is_attended` promises calls of `poll`."""
 
-    Give `steady_periods` where the same work is repeated throughout, so that slow counters are read from tick to tick.
-    """
-
-    def __init__(self, clock: Clock, steady_periods: Periods | None = None) -> None:
-        self._clock = clock
-        self.meters = []
-        for domain in all_domains():
-            if period_s := (steady_periods or {}).get((domain.sensor, domain.name)):
-                domain = dataclasses.replace(domain, period_s=period_s)
-            self.meters.append(DomainMeter(domain, clock, is_steady=steady_periods is not None))
-        self._threads: dict[DomainMeter, DeviceThread] = {}
+    def __init__(self, clock: Clock, steady: Steady | None = None, *, is_attended: bool = True) -> None:
+        self._clock, self._steady, self._is_attended = clock, steady, is_attended
+        rhythms = steady.rhythms if steady else {}
+        self.meters = [
+            DomainMeter(domain, clock, rhythms.get(domain.key), is_steady=steady is not None)
+            for domain in all_domains()
+        ]
+        self.readers: list[Reader] = []
+        self.gaps_s: dict[DomainKey, float] = {}  # between readings, as their cost set them by the end
         self._mirrors = overlaps.Mirrors(self.meters)
 
     @property
     def cpu_s(self) -> float:
         """What the reading itself has cost."""
-        return sum(thread.cpu_s for thread in self._threads.values())
+        return sum(reader.thread.cpu_s for reader in self.readers)
 
     def start(self) -> None:
-        for meter in self.meters:
-            if meter.domain.joules or meter.domain.watts:
-                self._threads[meter] = self._thread_for(meter)
+        longest_gap_s = self._steady.longest_gap_s if self._steady else math.inf
+        for meters in self._by_device():
+            self.readers.append(Reader(meters, self._clock, longest_gap_s, is_attended=self._is_attended))
         began = self._clock.now()
-        self._run_on_each(list(self._threads), lambda meter: meter.start)
+        _run_on_each(self.readers, Reader.start)
         if self._clock.now() - began > _PROMPT_S:  # the others would count the time spent waiting for a slow one
-            prompt = [meter for meter in self._threads if meter.answered_at - began < _PROMPT_S]
-            self._run_on_each(prompt, lambda meter: meter.start)
+            _run_on_each([one for one in self.readers if one.meters[-1].answered_at - began < _PROMPT_S], Reader.start)
 
     def poll(self) -> None:
-        """Asks for readings, and waits for none."""
-        if all(self._threads[meter].is_free for pair in self._mirrors.suspects for meter in pair):
+        """Asks for the readings that are due, and waits for none."""
+        if all(reader.thread.is_free for reader in self.readers if reader.meters[0].domain.may_mirror):
             self._mirrors.compare()
-        for meter, thread in self._threads.items():
-            if thread.is_free:
-                thread.ask(meter.poll)
+        for reader in self.readers:
+            reader.poll()
 
     def close(self) -> None:
+        self.gaps_s = {meter.domain.key: reader.pace.gap_s() for reader in self.readers for meter in reader.meters}
         try:
-            for meter in self._run_on_each(list(self._threads), lambda meter: meter.close):
-                meter.give_up()
+            for reader in _run_on_each(self.readers, Reader.finish):
+                for meter in reader.meters:
+                    meter.give_up()
         finally:
-            for thread in self._threads.values():
-                thread.close()
+            for reader in self.readers:
+                reader.close()
         self._mirrors.compare()
 
     def powers_w(self) -> tuple[dict[str, float], float | None]:
         """Each domain's power now, and their total."""
         mirrors = self._mirrors.originals()
-        known = {m: watts for m in self._threads if m not in mirrors and (watts := m.power_w()) is not None}
+        known = {m: watts for m in self.meters if m not in mirrors and (watts := m.power_w()) is not None}
         return {meter.domain.name: watts for meter, watts in known.items()}, overlaps.total_power_w(known)
 
     def use(self, wall_s: float) -> EnergyUse:
         return overlaps.total_energy({meter: meter.row(wall_s) for meter in self.meters}, self._mirrors.originals())
+
+    def domain_called(self, sensor: str, name: str) -> Domain:
+        return next(meter.domain for meter in self.meters if (meter.domain.sensor, meter.domain.name) == (sensor, name))
 
     def covers_cpu(self, wall_s: float) -> bool:
         return any(
@@ -81,18 +89,19 @@ class EnergyMeter:
             if meter.domain.part == "cpu" or (meter.domain.part == "machine" and meter.domain.overlap is None)
         )
 
-    def _thread_for(self, meter: DomainMeter) -> DeviceThread:
-        sensor = meter.domain.sensor
-        if meter.follows_ticks:
-            return DeviceThread(sensor, self._clock, meter.poll_counter, TICK_WATCH_S)
-        if meter.domain.watts:  # power keeps no record, so it is read as often as it changes
-            return DeviceThread(sensor, self._clock, meter.poll, _POWER_WATCH_S)
-        return DeviceThread(sensor, self._clock)
+    def _by_device(self) -> list[list[DomainMeter]]:
+        devices: dict[object, list[DomainMeter]] = defaultdict(list)
+        for meter in self.meters:
+            if meter.domain.joules or meter.domain.watts:
+                together = devices[meter.domain.read_with or meter]
+                if together and meter.domain.may_rest:
+                    meter.tick_with(together[0])
+                together.append(meter)
+        return list(devices.values())
 
-    def _run_on_each(
-        self, meters: list[DomainMeter], job_of: Callable[[DomainMeter], Callable[[], None]]
-    ) -> list[DomainMeter]:
-        """Gives the meters whose device hangs."""
-        for meter in meters:
-            self._threads[meter].ask(job_of(meter))
-        return [meter for meter in meters if not self._threads[meter].wait()]
+
+def _run_on_each(readers: list[Reader], job: Callable[[Reader], None]) -> list[Reader]:
+    """Gives the readers whose device hangs."""
+    for reader in readers:
+        job(reader)
+    return [reader for reader in readers if not reader.thread.wait()]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import time
 
 from greenprof.advice.forecast import energy_per_token_j
 from greenprof.errors import describe
@@ -24,6 +23,7 @@ from greenprof.results.run import Run, RunRecords, RunStatus
 from greenprof.results.units import quantity
 from greenprof.system import memory_limit
 from greenprof.system.ceilings import with_bounds
+from greenprof.system.machine import parent_ids
 from greenprof.tracing.functions.tables import tables_of
 from greenprof.tracing.trace import Trace
 
@@ -99,6 +99,8 @@ def _measured(
         lines=lines.rows() if lines else (),
         energy=usage.energy.domains,
         grid=usage.energy.grid,
+        process_energy_note=usage.energy.process_note,
+        parent_ids=parent_ids(),
         estimate_idle_w=usage.energy.estimate.idle_w if usage.energy.estimate else None,
         gpus=usage.gpus,
         timeline=usage.timeline,
@@ -119,7 +121,7 @@ def _measured(
         created=unfinished.created,
         status=status,
         error=describe(error) if error is not None and status != "ok" else None,
-        started_at=time.time() - (parts.clock.now() - window.started_at),
+        started_at=window.start_date,
         wall_s=usage.wall_s,
         cpu_s=usage.cpu_s,
         children_cpu_s=usage.children_cpu_s,
@@ -135,6 +137,7 @@ def _measured(
         items=items,
         items_per_s=handled / usage.wall_s if handled else None,
         energy_j=energy_j,
+        process_energy_j=usage.energy.process_j,
         energy_per_item_j=energy_j / handled if handled and energy_j is not None else None,
         step_s=step_summary.mean_s(step_summary.steady_steps(steps)),
         flops=use.flops,

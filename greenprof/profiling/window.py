@@ -8,15 +8,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from greenprof.clocks import Clock
+from greenprof.energy.attribution import attributed
 from greenprof.energy.idle import IdlePowers
-from greenprof.energy.meter import EnergyMeter, Periods
+from greenprof.energy.meter import EnergyMeter, Steady
 from greenprof.energy.report import energy_use
 from greenprof.interrupts import HeldInterrupts
 from greenprof.results.records import Facts
 from greenprof.results.records.energy import EnergyUse
-from greenprof.results.records.notes import Failures, Note, warning
+from greenprof.results.records.notes import Failures, Note
 from greenprof.results.records.usage import GpuRow, Usage
-from greenprof.system import torch_devices
+from greenprof.system import neighbours, torch_devices
 from greenprof.system.cpu_time import CpuTime
 from greenprof.system.gpus import Gpus
 from greenprof.system.machine import describe_system
@@ -29,7 +30,6 @@ from greenprof.tracing.lines import LineSampler
 from greenprof.tracing.source import Source
 
 _FASTEST_INTERVAL_S, _SLOWEST_INTERVAL_S = 0.025, 0.2
-_BUSY_NEIGHBOURS_CORES = 0.25
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Progress:
 class EnergyOptions:
     estimate: bool
     idle_w: IdlePowers | None = None
-    steady_periods: Periods | None = None  # set where the same work is repeated throughout the window
+    steady: Steady | None = None
 
 
 class Window:
@@ -74,7 +74,7 @@ class Window:
 
         with self.failures.contained("Reading the GPUs"):
             self._gpus.start()
-        self._meter = EnergyMeter(clock, energy.steady_periods) if energy else None
+        self._meter = EnergyMeter(clock, energy.steady) if energy else None
         self._cpu = CpuTime(self._profiler_cpu_s)
         self.sampler = SamplingThread(clock, self.failures)
         with self.failures.contained("Reading memory"):
@@ -85,6 +85,7 @@ class Window:
             self._meter.start()
         self._cpu.start()
         self.started_at = clock.now()
+        self.start_date = clock.date_of(self.started_at)
         jobs = [Job(self._sample, _interval_s), *other_jobs]
         if lines := self.lines:
             lines.begin(self.started_at)
@@ -128,7 +129,10 @@ class Window:
             energy, energy_notes = energy_use(
                 self._meter, wall_s, self._cpu.seconds, estimate=options.estimate, idle_w=options.idle_w
             )
-            notes = [*self._busy_neighbours(self._meter, wall_s), *notes, *energy_notes]
+            energy = attributed(energy, self._meter, self._cpu.share(), self._gpus.shares())
+            notes += energy_notes
+        is_cpu_measured = bool(self._meter and self._meter.covers_cpu(wall_s))
+        notes = [*neighbours.notes_on(self._cpu, wall_s, is_cpu_measured=is_cpu_measured), *notes]
         powers_w = {row.domain: row.power_w for row in energy.domains}
         return Usage(
             wall_s=wall_s,
@@ -146,20 +150,6 @@ class Window:
 
     def _profiler_cpu_s(self) -> float:
         return self.sampler.cpu_s + self._gpus.cpu_s + (self._meter.cpu_s if self._meter else 0.0)
-
-    def _busy_neighbours(self, meter: EnergyMeter, wall_s: float) -> list[Note]:
-        """A CPU sensor also counts the work of other processes."""
-        share, busy_s = self._cpu.share(), self._cpu.machine_busy_s
-        if share is None or busy_s is None or share >= 0.9:
-            return []
-        cores = (1 - share) * busy_s / wall_s
-        if cores <= _BUSY_NEIGHBOURS_CORES or not meter.covers_cpu(wall_s):
-            return []
-        text = (
-            f"Other processes kept {cores:.1f} cores busy, and this one had {share:.0%} of the CPU's busy time. "
-            "The measured energy includes their work."
-        )
-        return [warning("cpu_shared", text)]
 
     def _close_readers(self) -> None:
         wall_s = self.stopped_at - self.started_at

@@ -100,6 +100,7 @@ METRICS = {
         Metric("total_bytes", "Total", "B", None),
         # Energy
         Metric("energy_j", "Energy", "J"),
+        Metric("process_energy_j", "Energy of this process", "J", source="attributed"),
         Metric("uncertainty_j", "Uncertainty (±)", "J", source="estimated"),
         Metric("energy_per_item_j", "Energy per item", "J", aggregation="mean"),
         Metric("energy_estimate_j", "CPU energy estimate", "J", source="estimated"),

@@ -64,6 +64,8 @@ class RunRecords(MeteredRecords):
     stack_samples: int | None = None
     generation: Generation | None = None
     flops_exactness: Exactness | None = None
+    process_energy_note: str | None = None
+    parent_ids: Sequence[int] = ()
 
 
 @result_class
@@ -89,6 +91,7 @@ class Run(Metered):
     children_peak_rss_bytes: int | None = None
     peak_tensor_bytes: int | None = None
     energy_j: float | None = None
+    process_energy_j: float | None = None
     energy_per_item_j: float | None = None
     step_s: float | None = None
     first_token_s: float | None = None
@@ -150,6 +153,8 @@ class Run(Metered):
     def _caveat(self, tag: str) -> str | None:
         if tag == "energy_j" or (tag == "energy_per_item_j" and self.items):
             return energy_caveat(self.energy_status, self.records.energy)
+        if tag == "process_energy_j":
+            return self.records.process_energy_note
         if tag == "outside_s" and self.outside_s is None:
             return "Layers were not traced."
         if tag == "flops" and self.flops is not None and self.peak_flops_per_s is None:
@@ -180,6 +185,8 @@ class Run(Metered):
             "stack_samples": records.stack_samples,
             "generation": records.generation and vars(records.generation),
             "flops_exactness": records.flops_exactness,
+            "process_energy_note": records.process_energy_note,
+            "parent_ids": list(records.parent_ids),
         }
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 
@@ -24,17 +25,26 @@ def _machine_busy_s() -> float | None:
     return None
 
 
+def _queued_s(thread_id: int) -> float | None:
+    """How long a thread has been ready to run with no core free for it. Only Linux tells."""
+    path = f"/proc/self/task/{thread_id}/schedstat"
+    with contextlib.suppress(OSError, ValueError, IndexError), open(path, "rb", buffering=0) as stat:
+        return int(stat.read(128).split()[1]) / 1e9
+    return None
+
+
 class CpuTime:
     """`profiler_cpu_s` gives what greenprof's own threads have used, which is not the work's."""
 
     def __init__(self, profiler_cpu_s: Callable[[], float]) -> None:
         self.children = Children()
         self.machine_busy_s: float | None = None
-        self._profiler_cpu_s = profiler_cpu_s
+        self.queued_s: float | None = None  # of the thread that does the work
+        self._profiler_cpu_s, self._thread_id = profiler_cpu_s, threading.get_native_id()
         self._own_s: float | None = None
 
     def start(self) -> None:
-        self._busy_at_start_s = _machine_busy_s()
+        self._busy_at_start_s, self._queued_at_start_s = _machine_busy_s(), _queued_s(self._thread_id)
         self._start_s = time.process_time() - self._profiler_cpu_s()
 
     def stop(self) -> None:
@@ -43,6 +53,8 @@ class CpuTime:
     def read_machine(self, wall_s: float) -> None:
         if wall_s > _SHARE_NEEDS_S / 10 and self._busy_at_start_s is not None and (busy_s := _machine_busy_s()):
             self.machine_busy_s = busy_s - self._busy_at_start_s
+            if self._queued_at_start_s is not None and (queued_s := _queued_s(self._thread_id)) is not None:
+                self.queued_s = queued_s - self._queued_at_start_s
 
     @property
     def seconds(self) -> float:

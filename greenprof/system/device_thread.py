@@ -28,10 +28,14 @@ class _Request:
 
 
 class DeviceThread:
-    """`idle_job` runs whenever nothing has been asked for `idle_s` seconds. Jobs record their own faults."""
+    """`idle_job` runs whenever nothing has been asked for as long as `idle_s` says. Jobs record their own faults."""
 
     def __init__(
-        self, sensor: str, clock: Clock, idle_job: Callable[[], None] | None = None, idle_s: float | None = None
+        self,
+        sensor: str,
+        clock: Clock,
+        idle_job: Callable[[], None] | None = None,
+        idle_s: Callable[[], float | None] = lambda: None,
     ) -> None:
         self.cpu_s = 0.0
         self._sensor, self._clock = sensor, clock
@@ -72,9 +76,10 @@ class DeviceThread:
 
     def _serve(self) -> None:
         while True:
-            request = self._clock.receive(self._requests, self._idle_s)
+            request = self._clock.receive(self._requests, self._idle_s())
             job = request.job if request else self._idle_job
             if job is None:
+                self._idle_job, self._idle_s = None, lambda: None  # they refer back to this thread's owner
                 return
             self._busy_since = time.perf_counter()
             try:

@@ -1,41 +1,42 @@
 """One GPU's memory, use, throttling and other users over a window."""
 
-import os
-import sys
-
-import psutil
-
 from greenprof.clocks import Clock
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.records.usage import GpuRow
-from greenprof.system import nvidia, torch_devices
+from greenprof.system import nvidia
 from greenprof.system.device_thread import DeviceThread
+from greenprof.system.gpu_users import GpuUsers
+from greenprof.system.pace import Pace
 
-_PROCESSES_EVERY_S = 1.0
+_SHORTEST_GAP_S, _USERS_GAP_S = 0.05, 1.0
 
 
 class GpuWatch:
     def __init__(self, gpu: nvidia.Gpu, clock: Clock) -> None:
         self.gpu, self.thread = gpu, DeviceThread("nvml", clock)
-        self._clock = clock
         self.memory: nvidia.GpuMemory | None = None
+        self._users = GpuUsers(gpu)
+        self._pace, self._users_pace = Pace(clock), Pace(clock)
         self._percent: float | None = None
         self._percent_sum, self._percent_count = 0.0, 0
         self._throttles: set[str] | None = None
-        self._others: int | None = None
-        self._count_processes_at = 0.0
-        self.thread.ask(self._read_memory)
+        self.thread.ask(self._read_first)
 
     def poll(self) -> None:
-        if self.thread.is_free:
-            self.thread.ask(self._read)
+        if self.thread.is_free and self._pace.has_waited(max(_SHORTEST_GAP_S, self._pace.gap_s())):
+            self.thread.ask(self._read_what_is_due)
 
     def close(self) -> None:
-        self._count_processes_at = 0.0
-        self.thread.ask(self._read)
+        self.thread.ask(self._read_all)
         if not self.thread.wait():
             self.memory, self._percent = None, None
+        self._pace.close()
+        self._users_pace.close()
         self.thread.close()
+
+    def share(self) -> float | None:
+        """This process's part of the GPU's use."""
+        return self._users.share(self.row().gpu_percent)
 
     def levels(self) -> dict[str, float | None]:
         used_bytes = self.memory.used_bytes if self.memory else None
@@ -51,40 +52,38 @@ class GpuWatch:
             free_bytes=free_bytes,
             total_bytes=total_bytes,
             gpu_percent=self._percent_sum / self._percent_count if self._percent_count else None,
-            other_processes=self._others,
+            other_processes=self._users.others,
             throttled=None if self._throttles is None else ", ".join(sorted(self._throttles)) or "no",
         )
 
     def warnings(self) -> list[Note]:
         label, notes = self.gpu.label, []
-        if self._others:
-            text = f"Other processes were on {label} ({self._others}). Its energy and utilisation include their work."
+        if others := self._users.others:
+            text = f"Other processes were on {label} ({others}). Its energy and utilisation include their work."
             notes.append(warning("gpu_shared", text))
         if self._throttles:
             text = f"{label} was throttling ({self.row().throttled}), which changes both time and energy."
             notes.append(warning("gpu_throttled", text))
         return notes
 
-    def _read_memory(self) -> None:
-        self.memory = self.gpu.memory()
+    def _read_first(self) -> None:
+        """This shows what a reading costs. Use and throttling are still those of earlier work."""
+        self._read_all()
+        self._percent, self._percent_sum, self._percent_count, self._throttles = None, 0.0, 0, None
 
-    def _read(self) -> None:
-        self._read_memory()
+    def _read_all(self) -> None:
+        self._pace.timed(self._read_levels)
+        self._users_pace.timed(self._users.read)
+
+    def _read_what_is_due(self) -> None:
+        self._pace.timed(self._read_levels)
+        if self._users_pace.has_waited(max(_USERS_GAP_S, self._users_pace.gap_s())):
+            self._users_pace.timed(self._users.read)
+
+    def _read_levels(self) -> None:
+        self.memory = self.gpu.memory()
         if (percent := self.gpu.utilisation()) is not None:
             self._percent_sum, self._percent_count = self._percent_sum + percent, self._percent_count + 1
         self._percent = percent
         if (throttles := self.gpu.throttles()) is not None:
             self._throttles = throttles | (self._throttles or set())
-        if self._clock.now() > self._count_processes_at and (ids := self.gpu.process_ids()) is not None:
-            self._count_processes_at = self._clock.now() + _PROCESSES_EVERY_S
-            self._others = max(self._others or 0, _count_others(ids))
-
-
-def _count_others(ids: list[int]) -> int:
-    """In a container NVML may give the host's ids. One of them is then ours, if we can be on a GPU at all."""
-    if set(ids) <= {os.getpid()}:
-        return 0
-    ours = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
-    may_be_there = torch_devices.cuda_uuids() or any(name in sys.modules for name in ("onnxruntime", "jax", "cupy"))
-    is_hidden = may_be_there and ours.isdisjoint(ids) and not all(map(psutil.pid_exists, ids))
-    return sum(pid not in ours for pid in ids) - bool(is_hidden)

@@ -45,6 +45,9 @@ class Gpus:
         readings = ((watch.gpu.label, watch.memory) for watch in self.watches)
         return {label: (memory.used_bytes, memory.total_bytes) for label, memory in readings if memory}
 
+    def shares(self) -> dict[str, float | None]:
+        return {watch.gpu.label: watch.share() for watch in self.watches}
+
     def report(self) -> tuple[list[GpuRow], list[Note]]:
         rows = {watch.gpu.label: watch.row() for watch in self.watches}
         notes = [note for watch in self.watches for note in watch.warnings()]

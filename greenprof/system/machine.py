@@ -34,6 +34,18 @@ def _machine() -> Facts:
     }
 
 
+def parent_ids() -> list[int]:
+    """The processes above this one. A profile in any of them counts this one's CPU time too."""
+    return _parent_ids(os.getpid())
+
+
+@functools.cache
+def _parent_ids(process_id: int) -> list[int]:
+    with contextlib.suppress(psutil.Error):
+        return [parent.pid for parent in psutil.Process(process_id).parents()]
+    return []
+
+
 def logical_cores() -> int:
     return os.cpu_count() or 1
 

@@ -37,6 +37,12 @@ class GpuMemory(NamedTuple):
     total_bytes: int
 
 
+class ProcessUse(NamedTuple):
+    process_id: int
+    at_us: int  # by the calendar
+    percent: int
+
+
 @dataclass(frozen=True)
 class Gpu:
     """A GPU that this process may use. `handle` is None where NVML cannot reach it."""
@@ -73,6 +79,11 @@ class Gpu:
 
     def process_ids(self) -> list[int] | None:
         return self._ask(lambda nvml: [p.pid for p in nvml.nvmlDeviceGetComputeRunningProcesses(self.handle)])
+
+    def use_by_process(self, since_us: int) -> list[ProcessUse]:
+        """The driver's samples since then. Many cards and containers have none."""
+        samples = self._ask(lambda nvml: nvml.nvmlDeviceGetProcessUtilization(self.handle, since_us)) or ()
+        return [ProcessUse(sample.pid, sample.timeStamp, sample.smUtil) for sample in samples if sample.smUtil <= 100]
 
     def _ask(self, query: Callable[[ModuleType], Answer]) -> Answer | None:
         """None where this card or driver does not answer the query."""

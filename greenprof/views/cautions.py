@@ -8,9 +8,9 @@ from greenprof.views.page import Figure, Note
 
 _TIME = ("Speed", "Wall time", "Median")
 _ENERGY = ("Energy", "CPU energy")
-_ON_TIME = """unfinished cpu_shared gpu_shared gpu_throttled few_samples queue_times mps xla xpu cupti_loaded
-ranks_missing inputs_changed provider_fell_back single_runs not_interleaved mixed_kinds inputs_differ items_differ
-machines_differ one_forward_pass"""
+_ON_TIME = """unfinished cpu_shared cpu_starved gpu_shared gpu_throttled few_samples queue_times mps xla xpu
+cupti_loaded ranks_missing inputs_changed provider_fell_back single_runs not_interleaved mixed_kinds inputs_differ
+items_differ machines_differ one_forward_pass"""
 
 # By a note's code, the labels of the figures that it can stand beside. The first that the page has is taken.
 _LABELS: dict[str, tuple[str, ...]] = {

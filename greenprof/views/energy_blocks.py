@@ -98,6 +98,9 @@ def _by_sensor(result: Any) -> list[Block]:
     share = f"This process had {quantity(result.cpu_share, 'share')} of the CPU's busy time."
     footer = share if result.cpu_share is not None else ""
     found: list[Block] = [Grid("Sensors", known_columns(columns.split(), rows), rows, labels, footer)]
+    if result.kind == "run" and (note := result.records.process_energy_note):
+        part = "unknown" if result.process_energy_j is None else quantity(result.process_energy_j, "J")
+        found.append(Note(f"This process's part of the energy is {part}. {note}"))
     for row in rows:
         if row["reason"]:
             text = f"{row['domain']}: {row['reason']} {row['fix'] or ''}".strip()

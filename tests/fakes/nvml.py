@@ -5,6 +5,8 @@ import subprocess
 from pathlib import Path
 
 NOT_SUPPORTED, GPU_IS_LOST, NOT_READY, UNKNOWN = 3, 15, 27, 999
+# The period is a little off the one that greenprof expects, so that it has to be learned.
+HABITS = {"period": 0.103, "late": 0.015, "batched": 0.05, "read_s": 0.0005, "counter_scale": 1}
 
 
 class Card(ctypes.Structure):
@@ -18,7 +20,12 @@ class Card(ctypes.Structure):
         ("throttles", ctypes.c_ulonglong),
         ("process", ctypes.c_uint),
         ("hangs", ctypes.c_uint),
-        *((name, ctypes.c_double) for name in ("noise", "since", "pending_j", "shown_j", "true_j")),
+        ("second_process", ctypes.c_uint),
+        ("percents", ctypes.c_uint * 2),
+        ("has_instant_power", ctypes.c_uint),
+        ("reads", ctypes.c_uint),
+        *((name, ctypes.c_double) for name in ("noise", *HABITS, "since", "true_j", "reading_s")),
+        *((name, ctypes.c_double * 128) for name in ("counted_j", "drawn_j")),
     ]
 
 
@@ -32,6 +39,7 @@ class FakeNvml:
     def __init__(self, path, clock=None):
         """Without a simulated `clock`, the cards run on the real one."""
         self.library, self._clock = ctypes.CDLL(str(path)), clock
+        self.library.advance_card.restype = ctypes.c_double
         now = ctypes.c_double.in_dll(self.library, "simulated_now")
         now.value = 0
         if clock:
@@ -42,7 +50,7 @@ class FakeNvml:
         self._count.value = self.init_status.value = 0
 
     def add(self, watts, **settings):
-        self.cards[self._count.value] = Card(watts=watts, **settings)
+        self.cards[self._count.value] = Card(watts=watts, **HABITS | settings)
         self._count.value += 1
         return self.cards[self._count.value - 1]
 
@@ -57,6 +65,5 @@ class FakeNvml:
         self.library.advance_card(ctypes.byref(card), ctypes.c_double(idle_w))
 
     def millijoules(self, card):
-        value = ctypes.c_ulonglong()
-        self.library.nvmlDeviceGetTotalEnergyConsumption(ctypes.byref(card), ctypes.byref(value))
-        return value.value
+        """Without the cost of a reading."""
+        return int(1000 * self.library.advance_card(ctypes.byref(card), ctypes.c_double(-1)))

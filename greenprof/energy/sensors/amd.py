@@ -189,8 +189,8 @@ def _domain(amdsmi: ModuleType, name: str, gpu: _Gpu, remark: str | None = None)
         _SCOPE,
         functools.partial(_joules, amdsmi, gpu.handle),
         functools.partial(_watts, amdsmi, gpu.handle),
-        counter_may_be_wrong=True,
         remark=remark,
+        source=gpu.hip_id,
     )
 
 

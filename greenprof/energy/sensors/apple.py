@@ -2,6 +2,7 @@
 
 import functools
 import platform
+import subprocess
 import sys
 import threading
 from typing import Any
@@ -24,6 +25,15 @@ def _is_apple_silicon() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
+@functools.cache
+def _is_virtual() -> bool:
+    """There, opening the counters can crash the process."""
+    try:
+        return subprocess.check_output(["/usr/sbin/sysctl", "-n", "kern.hv_vmm_present"], text=True).strip() == "1"
+    except (OSError, subprocess.SubprocessError):
+        return False
+
+
 class Apple:
     name = "apple"
 
@@ -31,10 +41,14 @@ class Apple:
         self._monitor: Any = None  # the binding has no type information
         self._present: list[str] = []
         self._lock = threading.Lock()
+        self._latest = threading.local()
 
     def domains(self) -> list[Domain]:
         if not _is_apple_silicon():
             return []
+        if _is_virtual():
+            problem = ReadError("A virtual machine cannot read the chip's counters.", "Measure on macOS itself.")
+            return [Domain("apple", "cpu", "cpu", _SCOPE, problem=problem)]
         try:
             if self._monitor is None:
                 import zeus_apple_silicon
@@ -53,15 +67,29 @@ class Apple:
             return [Domain("apple", "cpu", "cpu", _SCOPE, problem=problem)]
         return [
             Domain(
-                "apple", name, part, _SCOPE, functools.partial(self._joules, field), max_w=500, may_rest=part == "gpu"
+                "apple",
+                name,
+                part,
+                _SCOPE,
+                functools.partial(self._joules, field),
+                max_w=500,
+                read_with="apple",
+                may_rest=part == "gpu",
+                source=self,
             )
             for name, (field, part) in _FIELDS.items()
             if name in self._present or name == "cpu"
         ]
 
     def _joules(self, field: str) -> float:
-        with self._lock:
-            millijoules = getattr(self._monitor.get_cumulative_energy(), field)
+        """A reading holds the GIL for milliseconds, so it serves each field once before the next is taken."""
+        unused = vars(self._latest)
+        if field not in unused:
+            unused.clear()
+            with self._lock:
+                reading = self._monitor.get_cumulative_energy()
+            unused |= {name: getattr(reading, name, None) for name, _ in _FIELDS.values()}
+        millijoules = unused.pop(field)
         if millijoules is None:
             raise ReadError("This chip does not report it.", "Upgrade zeus-apple-silicon.")
         return float(millijoules / 1e3)

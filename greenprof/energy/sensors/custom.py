@@ -43,7 +43,9 @@ def register_sensor(sensor: object) -> Callable[[], None]:
         raise ArgumentError("A sensor's period_s and max_w must be numbers above zero.")
     lock = threading.Lock()
     joules, watts = (read and functools.partial(_in_turn, read, lock) for read in (joules, watts))
-    domain = Domain(name, name, covers, _SCOPES[covers], joules, watts, float(period_s), max_w=float(max_w))
+    domain = Domain(
+        name, name, covers, _SCOPES[covers], joules, watts, float(period_s), max_w=float(max_w), source=lock
+    )
     _domains[name] = domain
 
     def remove() -> None:

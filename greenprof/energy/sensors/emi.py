@@ -93,6 +93,7 @@ class Emi:
                     scope=SCOPES[family],
                     joules=functools.partial(self._joules, channel),
                     period_s=0.001,
+                    source=self._meters,
                     max_w=2000.0,
                     overlap=None if is_counted else INSIDE_PACKAGE,
                     # Each die may repeat its socket's counter, so only the readings can tell dies from sockets.

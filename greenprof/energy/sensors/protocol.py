@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 # A machine holds all the other parts, except an extra one.
 Part = Literal["cpu", "memory", "gpu", "other", "machine", "extra"]
+DomainKey = tuple[str, str, object]
 
 
 class ReadError(Exception):
@@ -26,15 +27,22 @@ class Domain:
     scope: str
     joules: Callable[[], float] | None = None  # a running counter
     watts: Callable[[], float] | None = None  # the fallback, and the check on a counter that stands still
-    period_s: float = 0.1  # how often the reading changes
+    period_s: float = 0.1  # how often the reading is expected to change, until that has been learned
+    is_period_certain: bool = False  # then a short window need not show the counter ticking more than once
     wrap_j: float | None = None
     max_w: float = 5000.0  # more than this is a reset or nonsense, not power
     overlap: str | None = None  # set where adding this domain to the total would count energy twice
     may_mirror: str | None = None  # domains that share this key may be views of one counter
-    counter_may_be_wrong: bool = False  # then it is checked against the power
+    read_with: str | None = None  # domains that share this key come from one reading, and are read in turn
     may_rest: bool = False  # a part that powers down, so that a counter standing still is no fault
     remark: str | None = None
     problem: ReadError | None = None
+    source: object = None  # tells apart devices that have had one name
+
+    @property
+    def key(self) -> DomainKey:
+        """What has been learned about a counter is kept under this."""
+        return self.sensor, self.name, self.source
 
 
 class Sensor(Protocol):

@@ -96,6 +96,8 @@ def _domain(zone: Path, name: str, family: str) -> Domain:
         scope=SCOPES.get(family, _ANY_SCOPE),
         joules=functools.partial(_read_joules, zone / "energy_uj"),
         period_s=0.001,
+        is_period_certain=True,
+        source=zone,
         wrap_j=wrap_j,
         max_w=2000.0,
         overlap=_OVERLAPS.get(family, INSIDE_PACKAGE),

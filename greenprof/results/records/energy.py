@@ -111,6 +111,8 @@ class EnergyUse:
     energy_j: float | None = None
     idle_w: float | None = None
     above_idle_j: float | None = None
+    process_j: float | None = None
+    process_note: str | None = None  # how it was attributed, or why it could not be
     estimate: CpuEstimate | None = None
     grid: Grid | None = None
 

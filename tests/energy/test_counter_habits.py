@@ -1,0 +1,85 @@
+"""Counters that are slow to read, tick seldom, late or in batches, stall, or are wrong."""
+
+import time
+
+import pytest
+
+import greenprof as gp
+from tests.fakes.nvml import NOT_SUPPORTED
+from tests.support.basics import by_domain, sleep_profiled
+
+
+@pytest.mark.parametrize("period", [0.02, 0.093, 0.103, 0.25])
+@pytest.mark.parametrize("start_s", [0, 0.37, 1.91, 7.3])
+def test_steady_power_is_right_whatever_the_period(period, start_s, nvml, clock):
+    card = nvml.add(10, period=period, late=period / 7, batched=0.15, power_status=NOT_SUPPORTED)
+    clock.sleep(start_s)
+    row = by_domain(gp.benchmark(lambda: nvml.work(card, 200, 0.05), layers=False)).loc["gpu0"]
+    assert (row.power_w, row.method) == (pytest.approx(200, rel=0.02), "counter, from tick to tick")
+    assert row.uncertainty_j < 0.05 * row.energy_j
+
+
+def test_timed_calls_never_see_nvml_read_faster_than_every_50_ms(nvml, clock):
+    card, seen = nvml.add(10), []
+    gp.benchmark(lambda: (nvml.work(card, 200, 0.05), seen.append((clock.time, card.reads))), seconds=3, layers=False)
+    (began, before), (ended, after) = seen[0], seen[-1]
+    assert 10 < after - before <= (ended - began) / 0.05
+
+
+@pytest.mark.slow
+def test_slow_reads_take_under_one_percent_of_the_work(nvml):
+    card = nvml.add(200, read_s=0.004)
+    sleep_profiled(0.5)  # the first window looks twice, to see that the counter ticks as expected
+    with gp.profile() as run:
+        before_s = card.reading_s
+        time.sleep(3)
+        reading_s = card.reading_s - before_s
+    assert 0 < reading_s < 0.01 * run.wall_s
+    assert run.energy_j == pytest.approx(200 * run.wall_s, rel=0.25)
+
+
+def test_a_counter_that_disagrees_with_its_power_is_not_trusted(nvml, clock):
+    nvml.add(327, counter_scale=187 / 327)
+    row = by_domain(sleep_profiled(3)).loc["gpu0"]
+    assert (row.power_w, row.method) == (pytest.approx(327), "integrated power")
+    assert "disagrees" in row.reason and row.uncertainty_j > 0.9 * 3 * (327 - 187)
+
+
+@pytest.mark.parametrize("seconds", [0.5, 1.1, 2, 5])
+@pytest.mark.parametrize("has_instant_power", [0, 1])
+def test_power_that_lags_a_load_is_no_disagreement(seconds, has_instant_power, nvml, clock):
+    card = nvml.add(20, has_instant_power=has_instant_power)
+    with gp.profile() as run:
+        nvml.work(card, 300, seconds)
+    row = by_domain(run).loc["gpu0"]
+    assert (row.method, row.status) == ("counter", "measured")
+    assert row.energy_j == pytest.approx(300 * seconds, abs=300 * 2.2 * card.period)
+
+
+@pytest.mark.parametrize("stalls_at", [0.5, 1.13, 2.4])
+@pytest.mark.parametrize(("catches_up", "status"), [(False, "partial"), (True, "measured")])
+def test_a_stall_is_a_gap_unless_the_counter_makes_up_for_it(stalls_at, catches_up, status, powercap, clock):
+    began = clock.time
+
+    def microjoules():
+        stalled_s = min(max(0, clock.time - began - stalls_at), 0.6)
+        is_over = stalled_s > 0.6 - 1e-6
+        return round(50e6 * (clock.time - began - (0 if is_over and catches_up else stalled_s)))
+
+    with powercap.following(microjoules):
+        run = sleep_profiled(3)
+    assert (run.energy_status, run.energy_j) == (status, pytest.approx(150 if catches_up else 120))
+
+
+def test_a_stalled_gpu_counter_gives_way_to_its_power(nvml, clock):
+    card = nvml.add(200)
+    with gp.profile() as run:
+        for card.is_stuck, seconds in [(0, 1), (1, 0.6), (0, 1)]:
+            nvml.work(card, 200, seconds)
+    assert (run.energy_j, by_domain(run).method["gpu0"]) == (pytest.approx(520), "integrated power")
+
+
+def test_a_period_that_one_window_learned_keeps_a_short_one_honest(powercap, clock):
+    with powercap.following(lambda: int(clock.time * 2) * 25_000_000):  # 50 W, shown twice a second
+        assert sleep_profiled(5.2).energy_j == pytest.approx(260, abs=25)
+        assert sleep_profiled(0.4).energy_j is None
