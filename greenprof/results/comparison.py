@@ -6,6 +6,7 @@ from typing import Any, Literal
 from greenprof.files import PathLike
 from greenprof.results.analysis import Analysis
 from greenprof.results.benchmark import Benchmark
+from greenprof.results.flat import known_numbers, under_names
 from greenprof.results.frames import Frame
 from greenprof.results.records import record
 from greenprof.results.result import Records, Result, SummaryRow, contents_of, result_class
@@ -93,6 +94,15 @@ class Comparison(Result):
     def results(self) -> dict[str, Any]:
         """Each candidate's own result, by name."""
         return dict(self.records.results)
+
+    def metrics(self) -> dict[str, int | float]:
+        """The best candidate's row, and every candidate's figures as `candidate/metric`, for any tracker."""
+        candidates = []
+        for row in self.records.table:
+            result = self.records.results.get(row.name)
+            own_figures = result.metrics() if result else {}
+            candidates.append(([row.name], own_figures | known_numbers(vars(row))))
+        return super().metrics() | under_names(candidates)
 
     def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
         return super().to_csv(path, table=table)

@@ -14,6 +14,7 @@ from greenprof._version import __version__
 from greenprof.errors import ArgumentError, GreenprofError, suggestion
 from greenprof.files import PathLike, write_atomically
 from greenprof.results import upward
+from greenprof.results.flat import known_numbers
 from greenprof.results.frames import Frame, PlainRow
 from greenprof.results.metrics import METRICS
 from greenprof.results.records import loadable, record
@@ -98,6 +99,10 @@ class Result:
     def charts(self) -> dict[str, Any]:
         """The panel's plots by title, as Altair charts to restyle or save."""
         return upward.charts(self)
+
+    def metrics(self) -> dict[str, int | float]:
+        """The known figures as a flat dict of plain numbers, for any experiment tracker. The keys are `summary`'s."""
+        return known_numbers({row.metric: row.value for row in self._summary_rows()})
 
     def to_dict(self) -> dict[str, Any]:
         """Everything that the result holds, as plain values. `save` writes this."""

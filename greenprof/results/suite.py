@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from greenprof.files import PathLike
 from greenprof.results.comparison import Status
+from greenprof.results.flat import under_names
 from greenprof.results.frames import Frame
 from greenprof.results.records import Facts, record
 from greenprof.results.result import Records, Result, SummaryRow, result_class
@@ -55,6 +56,11 @@ class Suite(Result):
     records: SuiteRecords
 
     table = Frame(CaseRow)
+
+    def metrics(self) -> dict[str, int | float]:
+        """The totals, and every row's figures as `case/precision/backend/metric`, for any tracker."""
+        rows = [([row.name, row.precision, row.backend], vars(row)) for row in self.records.table]
+        return super().metrics() | under_names(rows)
 
     def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
         return super().to_csv(path, table=table)
