@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from greenprof.energy.settings import configure
     from greenprof.holders.memory_in_use import memory_in_use
     from greenprof.importing.load import load
+    from greenprof.integrations.lightning_callback import LightningCallback
+    from greenprof.integrations.transformers_callback import TrainerCallback
     from greenprof.notebook.report import report
     from greenprof.profiling.merge import merge
     from greenprof.profiling.profile import profile
@@ -42,11 +44,13 @@ __all__ = [
     "Benchmark",
     "Comparison",
     "GreenprofError",
+    "LightningCallback",
     "MemoryInUse",
     "MemoryPlan",
     "Run",
     "Suite",
     "Sweep",
+    "TrainerCallback",
     "__version__",
     "analyze",
     "benchmark",
@@ -82,6 +86,8 @@ _HOMES = {
     "analyze": "static.analyze",
     "benchmark": "benchmarking.benchmark",
     "compare": "comparing",
+    "LightningCallback": "integrations.lightning_callback",
+    "TrainerCallback": "integrations.transformers_callback",
     "load": "importing.load",
     "MemoryInUse": "results.memory_in_use",
     "MemoryPlan": "results.memory_plan",

@@ -18,6 +18,7 @@ from greenprof.profiling.options import ProfileOptions
 from greenprof.profiling.window import EnergyOptions, Progress, Window
 from greenprof.results.history import remember
 from greenprof.results.records.memory import Place
+from greenprof.results.records.usage import Usage
 from greenprof.results.run import Run, finish_run, unfinished_run
 from greenprof.system import torch_devices
 from greenprof.tracing.memory.places import Spot
@@ -87,6 +88,10 @@ class Recording:
         phase, site = parts.tracer.home_at_work() if parts and parts.tracer else ("other", None)
         lines = parts.line_finder.lines_in_thread(self._home) if parts else []
         return Spot(phase, site, lines).as_place(name_without_table)
+
+    def usage_so_far(self) -> Usage | None:
+        """As of the latest sample. It waits for no sensor or GPU."""
+        return self._window.usage(self._clock.now()) if self._window and not self._is_stopped else None
 
     def _so_far(self) -> Run | None:
         if not self._window or not self._instruments:

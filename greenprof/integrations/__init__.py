@@ -1,0 +1,1 @@
+"""Callbacks that profile a training run, and log through its framework's own loggers."""

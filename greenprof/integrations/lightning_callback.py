@@ -1,0 +1,99 @@
+"""The callback for Lightning's `Trainer`."""
+
+import importlib.util
+import sys
+from typing import Any
+
+from greenprof.errors import require
+from greenprof.integrations.callback import ProfilingCallback
+from greenprof.integrations.training_profile import TrainingProfile
+from greenprof.results.flat import Numbers
+
+# Lightning puts these methods of the model on every callback, whenever a trainer starts.
+_LENT_BY_MODEL = ("log", "log_dict")
+
+
+class LightningCallback(ProfilingCallback):
+    """Profiles each `fit()` of a Lightning `Trainer`, and sends step time, memory, energy and carbon to its loggers.
+
+        trainer = lightning.Trainer(callbacks=[greenprof.LightningCallback()])
+
+    It takes the name and the options of `profile()`. When training has ended, `run` is its `Run`.
+    """
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in _LENT_BY_MODEL}
+
+    @staticmethod
+    def _framework_classes() -> tuple[type, ...]:
+        """Lightning comes as two packages, each with its own classes."""
+        if imported := [name for name in ("lightning.pytorch", "pytorch_lightning") if sys.modules.get(name)]:
+            return tuple(sys.modules[name].Callback for name in imported)
+        if not importlib.util.find_spec("lightning") and importlib.util.find_spec("pytorch_lightning"):
+            return (require("pytorch_lightning", "pytorch-lightning").Callback,)
+        return (require("lightning.pytorch", "lightning").Callback,)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._updates = trainer.global_step
+        self._start_profile(is_first_rank=trainer.is_global_zero)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._profile:
+            self._profile.steps.skip_time()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._profile:
+            self._profile.steps.skip_time()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if (profile := self._profile) is None:
+            return
+        with profile.contained("Logging"):
+            has_updated = trainer.global_step != self._updates
+            self._updates = trainer.global_step
+            if has_updated:
+                profile.steps.end_step()
+            else:
+                profile.steps.count_time()
+            is_accumulating = pl_module.automatic_optimization and not has_updated
+            if not is_accumulating and _is_time_to_log(trainer):
+                _log(trainer, profile, profile.figures_so_far())
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._finish(trainer, None)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, SystemExit) and trainer.received_sigterm:  # it would read as a clean exit
+            exception = KeyboardInterrupt("Training was stopped by SIGTERM")
+        self._finish(trainer, exception)
+        self._release_model()  # Lightning skips `teardown` after an exception
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._release_model()
+
+    def _release_model(self) -> None:
+        for name in _LENT_BY_MODEL:
+            vars(self).pop(name, None)
+
+    def _finish(self, trainer: Any, error: BaseException | None) -> None:
+        if self._profile:
+            _log(trainer, self._profile, self._profile.finish(error))
+
+
+def _logged_step(trainer: Any) -> int:
+    """Where Lightning plots the loss. `global_step` is ahead of that, and counts each of several optimizers."""
+    return getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
+
+
+def _is_time_to_log(trainer: Any) -> bool:
+    every = trainer.log_every_n_steps
+    return bool(trainer.loggers and every) and (_logged_step(trainer) + 1) % every == 0
+
+
+def _log(trainer: Any, profile: TrainingProfile, figures: Numbers) -> None:
+    """Straight to the loggers: `LightningModule.log` would round each figure to a float32 on the model's device."""
+    if not figures or not trainer.is_global_zero:
+        return
+    for logger in trainer.loggers:
+        with profile.contained(f"Logging to {type(logger).__name__}"):
+            logger.log_metrics(dict(figures), step=_logged_step(trainer))

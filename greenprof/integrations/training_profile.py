@@ -1,0 +1,127 @@
+"""The profile of one training run, and the figures that are logged from it."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+
+from greenprof import clocks
+from greenprof.errors import describe
+from greenprof.integrations.intervals import Samples, StepTimer
+from greenprof.profiling.options import ProfileOptions
+from greenprof.profiling.recording import Recording
+from greenprof.results.flat import Numbers, known_numbers
+from greenprof.results.records.usage import TimelinePoint, Usage
+from greenprof.results.result import is_finished
+from greenprof.results.run import Run
+
+_PREFIX = "greenprof/"
+_TOTALS = (
+    *("wall_s", "step_s", "items_per_s", "mfu", "peak_rss_bytes", "peak_tensor_bytes"),
+    *("energy_j", "energy_per_item_j", "carbon_g", "cost", "energy_estimate_j", "carbon_estimate_g"),
+)
+# Until the sensors have answered one sample, a CPU that they cover looks like one that needs an estimate.
+_SAMPLES_BEFORE_ESTIMATE = 2
+
+# Not `warnings`, which a filter can turn into an exception.
+_logger = logging.getLogger("greenprof")
+
+
+class TrainingProfile:
+    """No method raises an `Exception`: a failure costs its figures, and training goes on. It holds no model."""
+
+    def __init__(self) -> None:
+        self.run: Run | None = None
+        self.steps = StepTimer(clocks.current)
+        self._samples = Samples()
+        self._recording: Recording | None = None
+        self._usage: Usage | None = None
+        self._samples_in_usage = 0
+        self._failed_actions: set[str] = set()
+
+    @property
+    def is_open(self) -> bool:
+        return self._recording is not None
+
+    def start(self, name: str | None, options: ProfileOptions) -> None:
+        with self.contained("Starting the profile"):
+            self._recording = Recording(name, options)
+            try:
+                self._recording.start(on_progress=self._samples.add)
+            except BaseException as error:
+                self.finish(error)
+                raise
+        self.steps.skip_time()
+
+    def figures_so_far(self) -> Numbers:
+        """What to log now. It begins a new interval for the step time and the power."""
+        with self.contained("Reading the profile"):
+            if usage := self._recent_usage():
+                means = {"step_s": self.steps.take_mean_s(), "power_w": self._samples.take_power_w()}
+                peak = {"peak_rss_bytes": usage.memory.peak_bytes if usage.memory else None}
+                return _prefixed(means | self._memory_now(usage.timeline) | peak | self._energy_so_far(usage))
+        return {}
+
+    def finish(self, error: BaseException | None = None) -> Numbers:
+        """Closes the profile, and gives the figures of the whole run. Later calls give none."""
+        if (recording := self._recording) is None:
+            return {}
+        with self.contained("Finishing the profile"):
+            try:
+                recording.finish(error)
+            except KeyboardInterrupt as interrupt:  # it may have come while a GPU was being waited for
+                recording.finish(interrupt)
+                raise
+            finally:
+                self._recording = self._usage = None
+                self.run = recording.run if is_finished(recording.run) else None
+            if self.run:
+                return _prefixed(self._totals(self.run))
+        return {}
+
+    @contextlib.contextmanager
+    def contained(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if action not in self._failed_actions:  # it would fail again at every log
+                self._failed_actions.add(action)
+                _logger.warning("%s failed, so greenprof's figures may be missing (%s).", action, describe(error))
+
+    def _recent_usage(self) -> Usage | None:
+        """The readings change only with a sample, so logging at every step of a quick model stays cheap."""
+        count = self._samples.count
+        if self._recording and (self._usage is None or count > self._samples_in_usage):
+            self._usage, self._samples_in_usage = self._recording.usage_so_far(), count
+        return self._usage
+
+    def _memory_now(self, timeline: Sequence[TimelinePoint]) -> dict[str, float | None]:
+        if (sample := self._samples.latest) is None:
+            return {"rss_bytes": timeline[-1].rss_bytes if timeline else None}
+        fullest_gpu_bytes = max((used_bytes for used_bytes, _ in sample.gpus.values()), default=None)
+        return {"rss_bytes": sample.rss_bytes, "gpu_memory_bytes": fullest_gpu_bytes}
+
+    def _energy_so_far(self, usage: Usage) -> dict[str, float | None]:
+        energy_j, estimate, grid = usage.energy.energy_j, usage.energy.estimate, usage.energy.grid
+        figures: dict[str, float | None] = {}
+        if energy_j:
+            figures["energy_j"] = energy_j
+            figures["carbon_g"] = grid.carbon_g(energy_j) if grid else None
+            figures["cost"] = grid.cost(energy_j) if grid else None
+        if estimate and self._samples_in_usage >= _SAMPLES_BEFORE_ESTIMATE:
+            figures["energy_estimate_j"] = estimate.energy_j
+            figures["carbon_estimate_g"] = grid.carbon_g(estimate.energy_j) if grid else None
+        return figures
+
+    def _totals(self, run: Run) -> dict[str, float | None]:
+        totals = {tag: getattr(run, tag) for tag in _TOTALS} | self._memory_now(run.records.timeline)
+        if run.step_s is None:  # without layers, the run has not seen the steps
+            totals["step_s"] = self.steps.take_mean_s()
+        if run.energy_j:
+            totals["power_w"] = run.energy_j / run.wall_s
+        gpu_peaks = [gpu.peak_allocated_bytes for gpu in run.records.gpus if gpu.peak_allocated_bytes]
+        totals["peak_allocated_bytes"] = max(gpu_peaks, default=None)
+        return totals
+
+
+def _prefixed(figures: Mapping[str, object]) -> Numbers:
+    return {_PREFIX + tag: value for tag, value in known_numbers(figures).items()}
