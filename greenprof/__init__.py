@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from greenprof.integrations.lightning_callback import LightningCallback
     from greenprof.integrations.transformers_callback import TrainerCallback
     from greenprof.notebook.report import report
+    from greenprof.notebook.totals import total
     from greenprof.profiling.merge import merge
     from greenprof.profiling.profile import profile
     from greenprof.profiling.recording import step
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from greenprof.results.run import Run
     from greenprof.results.suite import Suite
     from greenprof.results.sweep import Sweep
+    from greenprof.results.total import Total
     from greenprof.static.analyze import analyze
     from greenprof.static.planning.plan import plan_memory
     from greenprof.suites.suite import suite
@@ -50,6 +52,7 @@ __all__ = [
     "Run",
     "Suite",
     "Sweep",
+    "Total",
     "TrainerCallback",
     "__version__",
     "analyze",
@@ -68,6 +71,7 @@ __all__ = [
     "step",
     "suite",
     "sweep",
+    "total",
     "transform",
 ]
 
@@ -99,6 +103,8 @@ _HOMES = {
     "report": "notebook.report",
     "runs": "results.history",
     "step": "profiling.recording",
+    "Total": "results.total",
+    "total": "notebook.totals",
     "transform": "benchmarking.optimize",
 }
 

@@ -18,6 +18,7 @@ from greenprof.results.records.energy import EnergyRow
 from greenprof.results.records.layers import with_attributed_energy
 from greenprof.results.records.notes import warning
 from greenprof.results.result import add_notes
+from greenprof.results.spent import of_benchmarks_calls
 from greenprof.runtimes import module_layers
 from greenprof.runtimes.protocol import LayerTable
 from greenprof.system.ceilings import with_bounds
@@ -100,6 +101,8 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
         **latencies.distribution,
         **metered_fields(usage, calls, measured.repeated.work_share),
     )
+    spent = of_benchmarks_calls(result, timer.clock.date_of(timer.clock.now()))  # for a candidate that is saved alone
+    result.records = dataclasses.replace(result.records, spent=spent)
     if unused := unused_gpus(result):
         counted = " Its idle energy is in the total." if energy_j else ""
         add_notes(result, [warning("gpu_unused", f"{', '.join(unused)} was not used.{counted}")])

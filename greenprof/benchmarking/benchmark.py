@@ -12,6 +12,7 @@ from greenprof.benchmarking.rounds import take_rounds, timer_for
 from greenprof.benchmarking.timer import Timer
 from greenprof.energy import idle as idle_power
 from greenprof.names import default_name
+from greenprof.profiling.job_meter import JobMeter
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.history import remember
 from greenprof.runtimes.protocol import Runtime
@@ -53,7 +54,10 @@ def benchmark(
     options = BenchmarkOptions(
         items, warmup, iterations, seconds, device, layers, energy, estimate, roofline, layer_energy, idle
     )
-    result, _ = measured(runtime_for(model, inputs, options.device), options, name or default_name(model))
+    runtime, name = runtime_for(model, inputs, options.device), name or default_name(model)
+    with JobMeter(name, "benchmark", energy=energy, estimate=estimate) as job:
+        result, _ = measured(runtime, options, name)
+        job.stop_for(result)
     remember(result)
     return result
 

@@ -9,6 +9,7 @@ from greenprof.benchmarking.interleaving import Accuracy, Interleaving
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import progress
 from greenprof.benchmarking.verdicts import Candidate
+from greenprof.profiling.job_meter import JobMeter
 from greenprof.results.comparison import Comparison
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import notes_of
@@ -20,6 +21,9 @@ def compare_models(
     models: Mapping[str, object], inputs: object, name: str | None, options: BenchmarkOptions, accuracy: Accuracy | None
 ) -> Comparison:
     with contextlib.ExitStack() as undo:
+        job = undo.enter_context(
+            JobMeter(name or "comparison", "comparison", energy=options.energy, estimate=options.estimate)
+        )
         report = undo.enter_context(progress("Comparing"))
         undo.enter_context(random_state_kept())
         interleaving = Interleaving(options, accuracy, undo)
@@ -27,7 +31,9 @@ def compare_models(
             report(0, f"warming up {label}")
             interleaving.add(label, functools.partial(runtime_for, model, inputs, options.device))
         candidates = interleaving.run(report)
-    return verdicts.build(candidates, name, notes_on(candidates))
+        comparison = verdicts.build(candidates, name, notes_on(candidates))
+        job.stop_for(comparison)
+    return comparison
 
 
 def notes_on(candidates: Sequence[Candidate]) -> list[Note]:

@@ -17,6 +17,7 @@ from greenprof.benchmarking.progress_bar import progress
 from greenprof.benchmarking.verdicts import Aim
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError
 from greenprof.names import default_name
+from greenprof.profiling.job_meter import JobMeter
 from greenprof.results.comparison import Comparison
 from greenprof.results.history import remember
 from greenprof.results.records.notes import warning
@@ -92,8 +93,10 @@ def optimize(
     original, book = examples.runtime, examples.recipes()
     plan = _plan(book, recipes)
     energy_s = ENERGY_ROUNDS * periods.shortest_window_s  # for each candidate
+    title = name or f"Optimising {default_name(model)}"
 
     with contextlib.ExitStack() as undo:
+        job = undo.enter_context(JobMeter(title, "comparison", energy=energy))
         report = undo.enter_context(progress("Optimising"))
         undo.enter_context(random_state_kept())
         interleaving = Interleaving(options, accuracy, undo)
@@ -135,8 +138,8 @@ def optimize(
             "To judge the recipes on generation, use `gp.optimize(model.generate, inputs)`."
         )
         notes.append(warning("one_forward_pass", text))
-    title = name or f"Optimising {default_name(model)}"
     comparison = verdicts.build(candidates, title, notes, goal=f"least {objective}, {rule}", aim=objective)
+    job.stop_for(comparison)
     remember(comparison)
     return comparison
 

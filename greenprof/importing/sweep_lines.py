@@ -15,6 +15,7 @@ from greenprof.advice.goal import Goal
 from greenprof.errors import FileError, GreenprofError
 from greenprof.results import loading
 from greenprof.results.result import FORMAT_VERSION, contents_of, notes_of
+from greenprof.results.spent import of_trials
 from greenprof.results.sweep import Sweep, Trial
 
 _VERSION = 2
@@ -60,6 +61,9 @@ def read(text: str, source: str) -> Sweep | None:
         whole = head | {"format_version": FORMAT_VERSION, "progress": progress}
         sweep = loading.from_dict(whole | {"trials": [trials[position] for position in sorted(trials)]}, source)
         assert isinstance(sweep, Sweep)
+        counted = [trial["position"] for trial in head["trials"] if sweep.records.spent]
+        newer = of_trials(sweep.name, [trial for trial in sweep.records.trials if trial.position not in counted])
+        sweep.records = dataclasses.replace(sweep.records, spent=[*sweep.records.spent, *newer])
         return _judged(sweep)
     except FileError:
         raise

@@ -17,7 +17,15 @@ from greenprof.results.run import Run
 _PREFIX = "greenprof/"
 _TOTALS = (
     *("wall_s", "step_s", "items_per_s", "mfu", "peak_rss_bytes", "peak_tensor_bytes"),
-    *("energy_j", "energy_per_item_j", "carbon_g", "cost", "energy_estimate_j", "carbon_estimate_g"),
+    *(
+        "energy_j",
+        "process_energy_j",
+        "energy_per_item_j",
+        "carbon_g",
+        "cost",
+        "energy_estimate_j",
+        "carbon_estimate_g",
+    ),
 )
 # Until the sensors have answered one sample, a CPU that they cover looks like one that needs an estimate.
 _SAMPLES_BEFORE_ESTIMATE = 2
@@ -108,8 +116,8 @@ class TrainingProfile:
             figures["carbon_g"] = grid.carbon_g(energy_j) if grid else None
             figures["cost"] = grid.cost(energy_j) if grid else None
         if estimate and self._samples_in_usage >= _SAMPLES_BEFORE_ESTIMATE:
-            figures["energy_estimate_j"] = estimate.energy_j
-            figures["carbon_estimate_g"] = grid.carbon_g(estimate.energy_j) if grid else None
+            figures["energy_estimate_j"] = estimate.energy_j.value
+            figures["carbon_estimate_g"] = grid.carbon_g(estimate.energy_j.value) if grid else None
         return figures
 
     def _totals(self, run: Run) -> dict[str, float | None]:

@@ -11,6 +11,7 @@ from greenprof.notebook.notebook_file import code_cells
 from greenprof.notebook.report_html import identities_in
 from greenprof.notebook.static_html.placeholders import as_output
 from greenprof.results import embedding as packing
+from greenprof.results import receipts
 from greenprof.results.result import Result
 
 _UNSAVED = "This cell ran after the notebook was saved, so any output other than greenprof's results is left out."
@@ -27,7 +28,7 @@ def catch_up(notebook: Any, saved_at: float, journal: Journal) -> int:
         if cell is None:
             if is_own_notebook and execution.started_at < saved_at:
                 continue  # it was deleted or rewritten before the save
-            if made:
+            if made or execution.spent:
                 cells[execution] = v4.new_code_cell(execution.source)
                 notebook.cells.append(cells[execution])
         elif _was_cleared(cell, execution, saved_at):
@@ -43,6 +44,8 @@ def catch_up(notebook: Any, saved_at: float, journal: Journal) -> int:
     held = {identity for cell in notebook.cells for identity in identities_in(cell)}
     for execution, cell in cells.items():
         cell.outputs += _outputs(journal.results_of(execution), held)
+        if execution.spent:
+            cell.outputs.append(v4.new_output("display_data", receipts.bundle(execution.spent)))
     if strays := _outputs(journal.results_of(None), held):
         notebook.cells.append(v4.new_code_cell(outputs=strays))
     return behind
@@ -97,7 +100,8 @@ def _is_saved(cell: Any, execution: Execution, saved_at: float, made: list[Resul
 
 
 def _reset(cell: Any, execution: Execution, saved_at: float) -> None:
-    was_silent = cell.execution_count and not cell.outputs and cell.source.strip() == execution.source.strip()
+    has_output = any(receipts.MIME not in output.get("data", {}) for output in cell.outputs)
+    was_silent = cell.execution_count and not has_output and cell.source.strip() == execution.source.strip()
     if saved_at < execution.started_at:  # otherwise the file has the newer source
         cell.source = execution.source
     cell.execution_count = execution.number

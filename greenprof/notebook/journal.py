@@ -2,13 +2,16 @@
 
 import time
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
 from greenprof.notebook.cell_costs import CellCost, cost_of
-from greenprof.results.history import HISTORY_LENGTH, origin_of, runs, total_made
+from greenprof.results import ledger
+from greenprof.results.history import origin_of, runs
+from greenprof.results.records.spending import Spending
 from greenprof.results.result import Result
 
 _MOST_CELLS, _MOST_EDITS = 5000, 20
@@ -24,6 +27,7 @@ class Execution:
     ended_at: float | None = None
     number: int | None = None
     earlier_sources: tuple[str, ...] = ()  # what ran under the same id before, latest first
+    spent: Sequence[Spending] = ()  # this includes work whose result has been dropped, or that failed and has none
 
 
 class Journal:
@@ -33,8 +37,8 @@ class Journal:
         self._running: Execution | None = None
         self._makers: weakref.WeakKeyDictionary[Result, Execution | None] = weakref.WeakKeyDictionary()
         self._costs: dict[object, CellCost] = {}
-        self._made_before_cell = total_made()
         self._recall(history)
+        ledger.take_recent()
 
     def _recall(self, history: list[str]) -> None:
         """IPython keeps no times, so such a cell is dated by the last result that was made up to its end."""
@@ -49,7 +53,7 @@ class Journal:
     def cell_began(self, info: Any) -> None:
         self._running = None
         self._claim_new_results()  # a thread or a widget made these, between cells
-        self._made_before_cell = total_made()
+        ledger.take_recent()
         self._open(info, time.time())
 
     def cell_ended(self, info: Any, number: int | None, error: BaseException | None, *, is_profiled: bool) -> None:
@@ -60,9 +64,8 @@ class Journal:
         execution.number, execution.ended_at = number, time.time()
         made = self.results_of(execution)
         self._running = None
-        # A run that covers the whole cell ends last, so the history still has it.
-        is_cut = not is_profiled and total_made() - self._made_before_cell > HISTORY_LENGTH
-        if cost := cost_of(number, execution.source, made, error, is_profiled_whole=is_profiled, is_cut=is_cut):
+        execution.spent = ledger.take_recent()
+        if cost := cost_of(number, execution.source, execution.spent, made, error, is_profiled_whole=is_profiled):
             _keep(self._costs, execution.cell_id or execution, cost)
 
     def executions(self) -> list[Execution]:

@@ -11,6 +11,8 @@ from greenprof.notebook import front_ends, notebook_file, own_notebook, report_h
 from greenprof.notebook.catching_up import catch_up
 from greenprof.notebook.journal import Journal
 from greenprof.notebook.static_html import widgets
+from greenprof.notebook.work import of_results
+from greenprof.results.total import Total, total_of
 from greenprof.views import report
 
 _NO_FILE = "The notebook's file was not found, so this holds only the kernel's results. Name it with --notebook."
@@ -26,7 +28,7 @@ def write(shell: Any, journal: Journal, source: Path | None, target: Path | None
     source = source or own_notebook.find(shell, journal)
     if source is None:
         target = target or Path("report.html")
-        write_atomically(target, report.of_results("greenprof report", journal.results(), [_NO_FILE]))
+        write_atomically(target, report.of_results("greenprof report", journal.results(), _total(journal), [_NO_FILE]))
         return f"Wrote {target}. {_NO_FILE}"
     target = target or source.with_suffix(".html")
     if target.resolve() == source.resolve():
@@ -35,6 +37,12 @@ def write(shell: Any, journal: Journal, source: Path | None, target: Path | None
     behind = _write_notebook(notebook, source.stat().st_mtime, journal, source, target)
     advice = f"\n{_lack(behind)} Save the notebook, and run %greenreport again." if behind else ""
     return f"Wrote {_short(target)} from {_short(source)}.{advice}"
+
+
+def _total(journal: Journal) -> Total:
+    """Of the latest run of each cell, as a saved notebook would have it."""
+    in_cells = [spending for execution in journal.executions() for spending in execution.spent]
+    return total_of([*in_cells, *of_results(journal.results()).spendings], "Total")
 
 
 def _from_colab() -> Any:

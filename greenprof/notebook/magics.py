@@ -17,7 +17,9 @@ from greenprof.notebook import cell_costs, flags
 from greenprof.notebook.journal import Journal
 from greenprof.notebook.live_line import LiveLine
 from greenprof.notebook.rewriting import StopAfterBody, restore_header, rewrite_header
+from greenprof.notebook.totals import total
 from greenprof.profiling.recording import Recording
+from greenprof.results import ledger
 from greenprof.results.result import is_finished
 from greenprof.tracing.source import Source
 from greenprof.tracing.tracebacks import hide_this_frame
@@ -148,7 +150,7 @@ class CellProfiler:
         return None if source.rstrip().endswith(";") else value
 
     def greenprof(self, line: str) -> None:
-        """`%greenprof on` profiles each following cell, `%greenprof off` stops, and `%greenprof` shows their costs.
+        """`%greenprof on` profiles each following cell, `%greenprof off` stops, and `%greenprof` shows the total.
 
         `%greenprof memory` lists what keeps tensors, arrays and DataFrames alive.
         """
@@ -159,8 +161,8 @@ class CellProfiler:
             display.show(memory_in_use())
         elif word:
             self._profiles_every_cell = word == "on"
-        elif costs := self._journal.costs():
-            display.show_table(cell_costs.table(costs))
+        elif (so_far := total()).records.table:
+            display.show_summary(cell_costs.page(self._journal.costs(), so_far))
         else:
             print("No cell has been profiled yet. Use %greenprof on, or %%greenprofile.")
 
@@ -235,6 +237,7 @@ class CellProfiler:
                 result.error_in_exec = interrupt  # the kernel reads this for its reply, and so Run All stops
                 self._shell.showtraceback((KeyboardInterrupt, interrupt, None), exception_only=True)
         self._journal.cell_ended(info, number, error, is_profiled=self._covers_the_cell)
+        ledger.save_in_notebook()  # its own callback may have run before the cell's profile ended
 
     def _finish_down_to(self, depth: int, error: BaseException | None) -> None:
         if self._open and self._open[-1].depth >= depth:

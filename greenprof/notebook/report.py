@@ -8,6 +8,7 @@ from typing import Any
 from greenprof.errors import ArgumentError, GreenprofError
 from greenprof.files import PathLike, as_path, write_atomically
 from greenprof.importing.load import load
+from greenprof.notebook.totals import total
 from greenprof.results.result import Result
 from greenprof.views import report as report_view
 
@@ -44,7 +45,7 @@ def report(
     if execute or profile_all or not sources:
         raise ArgumentError("Only a notebook can be executed." if sources else "There are no results to report.")
     results = [one if isinstance(one, Result) else load(one) for one in sources]
-    write_atomically(target, report_view.of_results(title or "greenprof report", results))
+    write_atomically(target, report_view.of_results(title or "greenprof report", results, total(results)))
     return target
 
 

@@ -15,7 +15,10 @@ from greenprof.errors import FileError, describe
 from greenprof.notebook.static_html import streams
 from greenprof.notebook.static_html.outputs import Renderer
 from greenprof.notebook.static_html.placeholders import placeholder
+from greenprof.notebook.work import of_notebook
 from greenprof.results import embedding as packing
+from greenprof.results import receipts
+from greenprof.results.total import total_of
 from greenprof.views import html, report
 from greenprof.views.page import Note
 
@@ -41,7 +44,9 @@ def render(notebook: Any, title: str, folder: Path, notes: Sequence[str] = ()) -
     body = _Body(notebook, folder)
     with warnings.catch_warnings(action="ignore"):
         cells = "".join(map(body.cell, notebook.cells))
-    return report.render(title, body.items(), f"<h2>Notebook</h2>{cells}", notes, _code_colours())
+    work = of_notebook(notebook, title)
+    total = total_of(work.spendings, title, work.notes)
+    return report.render(title, body.items(), total, f"<h2>Notebook</h2>{cells}", notes, _code_colours())
 
 
 class _Body:
@@ -83,6 +88,8 @@ class _Body:
     def _output(self, output: Any, place: str) -> str:
         marks = output.get("metadata", {}).get(packing.MIME, {})
         if marks.get("viewer"):  # the report draws its own, from the data in the result's first output
+            return ""
+        if receipts.MIME in output.get("data", {}):
             return ""
         if packing.MIME not in output.get("data", {}):
             return self._foreign(output)

@@ -8,13 +8,13 @@ from greenprof.arguments import check_name
 from greenprof.errors import ArgumentError
 from greenprof.files import PathLike, as_path
 from greenprof.profiling import shared_devices
-from greenprof.profiling.shared_devices import total
 from greenprof.results.history import remember
 from greenprof.results.loading import load_saved
 from greenprof.results.records.layers import Exactness, LayerRow, OperatorRow
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import notes_of
 from greenprof.results.run import RankRow, Run
+from greenprof.results.summing import known_sum
 
 
 def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
@@ -26,9 +26,10 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
     fullest = max(given, key=lambda run: run.peak_tensor_bytes or 0)
     failed = next((run for run in given if run.status != "ok"), None)
     energy = shared_devices.energy_of(given)
-    items = total(run.items for run in given)
+    estimate, attributed_j = energy.estimate, [run.process_energy_j for run in given]
+    items = known_sum(run.items for run in given)
     handled = None if failed else items
-    tokens = total(run.tokens for run in given)
+    tokens = known_sum(run.tokens for run in given)
     generating_s = max((run.records.generation.wall_s for run in given if run.records.generation), default=None)
     records = dataclasses.replace(
         slowest.records,
@@ -40,6 +41,8 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         out_of_memory=next(filter(None, (run.records.out_of_memory for run in given)), None),
         ranks=[_rank_row(rank, run) for rank, run in ranks.items()],
         energy=energy.domains,
+        estimate_idle_w=estimate.idle_w if estimate else None,
+        process_energy_note=min(given, key=lambda run: run.process_energy_j is not None).records.process_energy_note,
         gpus=shared_devices.gpus_of(given),
         flops_exactness=_weakest(run.records.flops_exactness for run in given),
         note_details=_notes(ranks, slowest.system.get("world_size")),
@@ -52,10 +55,10 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         status=failed.status if failed else "ok",
         error=failed.error if failed else None,
         cpu_s=sum(run.cpu_s for run in given),
-        children_cpu_s=total(run.children_cpu_s for run in given),
+        children_cpu_s=known_sum(run.children_cpu_s for run in given),
         cpu_share=None,
         overhead_s=sum(run.overhead_s for run in given),
-        flops=total(run.flops for run in given),
+        flops=known_sum(run.flops for run in given),
         tokens=tokens,
         tokens_per_s=tokens / generating_s if tokens and generating_s else None,
         energy_per_token_j=None,  # each rank's holds the whole of a sensor that they share
@@ -64,15 +67,17 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         peak_rss_bytes=_largest(run.peak_rss_bytes for run in given),
         peak_tensor_bytes=fullest.peak_tensor_bytes,
         peak_rss_delta_bytes=_largest(run.peak_rss_delta_bytes for run in given),
-        rss_growth_bytes=total(run.rss_growth_bytes for run in given),
+        rss_growth_bytes=known_sum(run.rss_growth_bytes for run in given),
         energy_j=energy.energy_j,
         energy_status=energy.status,
         energy_per_item_j=energy.energy_j / handled if handled and energy.energy_j else None,
         idle_w=energy.idle_w,
         above_idle_j=energy.above_idle_j,
-        energy_estimate_j=total(run.energy_estimate_j for run in given),
-        energy_estimate_low_j=total(run.energy_estimate_low_j for run in given),
-        energy_estimate_high_j=total(run.energy_estimate_high_j for run in given),
+        process_energy_j=None if None in attributed_j else known_sum(attributed_j),
+        energy_estimate_j=estimate.energy_j.value if estimate else None,
+        energy_estimate_low_j=estimate.energy_j.low if estimate else None,
+        energy_estimate_high_j=estimate.energy_j.high if estimate else None,
+        energy_estimate_method=estimate.method if estimate else None,
         records=records,
     )
     remember(merged)
@@ -104,7 +109,7 @@ def _weakest(marks: Iterable[Exactness | None]) -> Exactness | None:
 
 def _layers(ranks: Mapping[int, Run], energy_j: float | None) -> list[LayerRow]:
     # Each rank shared out the whole of a sensor that they have in common.
-    scale = (energy_j or 0.0) / (total(run.energy_j for run in ranks.values()) or 1.0)
+    scale = (energy_j or 0.0) / (known_sum(run.energy_j for run in ranks.values()) or 1.0)
     return [
         dataclasses.replace(
             row,

@@ -16,10 +16,12 @@ from greenprof.profiling.autosave import Autosave
 from greenprof.profiling.instruments import Instruments
 from greenprof.profiling.options import ProfileOptions
 from greenprof.profiling.window import EnergyOptions, Progress, Window
+from greenprof.results import ledger
 from greenprof.results.history import remember
 from greenprof.results.records.memory import Place
 from greenprof.results.records.usage import Usage
 from greenprof.results.run import Run, finish_run, unfinished_run
+from greenprof.results.spent import spendings_of
 from greenprof.system import torch_devices
 from greenprof.tracing.memory.places import Spot
 from greenprof.tracing.source import Source
@@ -64,6 +66,7 @@ class Recording:
                 lock = parts.follower.lock if parts.follower else None
                 self._window = Window(self._clock, energy, on_progress, source, parts.gpu, parts.stacks, jobs, lock)
                 parts.steps.begin(self._window.started_at)
+                ledger.opened(self, self._window.start_date)
             except BaseException:
                 parts.detach()
                 raise
@@ -124,9 +127,11 @@ class Recording:
         with HeldInterrupts():
             if self in _open:
                 _open.remove(self)
+                ledger.closed(self)
                 if self._window and self._instruments:
                     finish_run(self.run, assembly.finished(self.run, self._instruments, self._window, error))
                     remember(self.run)
+                    ledger.enter(spendings_of(self.run))
                     if self._autosave:
                         self._autosave.save_last(self.run)
                 # Freeing these runs finalizers, in which Python would drop an interrupt.

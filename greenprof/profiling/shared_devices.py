@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
-from greenprof.results.records.energy import EnergyRow, EnergyStatus, EnergyUse
+from greenprof.results.coverage import Coverage
+from greenprof.results.metered import estimate_of
+from greenprof.results.records.energy import CpuEstimate, EnergyRow, EnergyStatus, EnergyUse
 from greenprof.results.records.usage import GpuRow
 from greenprof.results.run import Run
+from greenprof.results.summing import known_sum, sum_of_ranges
 
-Number = TypeVar("Number", int, float)
 Device = tuple[str, str]  # its host, and its UUID or else its label
 
 
@@ -20,12 +21,6 @@ class _Overlap:
 
     end: float
     rows: list[EnergyRow]
-
-
-def total(values: Iterable[Number | None]) -> Number | None:
-    """The sum of those that are known."""
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
 
 
 def energy_of(runs: Sequence[Run]) -> EnergyUse:
@@ -42,16 +37,17 @@ def energy_of(runs: Sequence[Run]) -> EnergyUse:
     labels = _labels(runs)
     domains = [_summed(labels[device], groups) for device, groups in overlaps.items()]
     counted = [row for row in domains if row.counted]
-    energy_j = total(row.energy_j for row in counted)
+    energy_j = known_sum(row.energy_j for row in counted)
     statuses = {run.energy_status for run in runs}
     mixed: EnergyStatus = "unavailable" if energy_j is None else "partial"
     has_idle = all(row.above_idle_j is not None for row in counted)
     return EnergyUse(
         status=statuses.pop() if len(statuses) == 1 else mixed,
         domains=domains,
+        estimate=_estimate(runs),
         energy_j=energy_j,
-        idle_w=total(row.idle_w for row in counted) if has_idle else None,
-        above_idle_j=total(row.above_idle_j for row in counted) if has_idle else None,
+        idle_w=known_sum(row.idle_w for row in counted) if has_idle else None,
+        above_idle_j=known_sum(row.above_idle_j for row in counted) if has_idle else None,
     )
 
 
@@ -65,10 +61,27 @@ def gpus_of(runs: Sequence[Run]) -> list[GpuRow]:
             rows[device] = dataclasses.replace(
                 gpu,
                 gpu=labels[device],
-                peak_allocated_bytes=total(one.peak_allocated_bytes for one in sharers),
-                peak_reserved_bytes=total(one.peak_reserved_bytes for one in sharers),
+                peak_allocated_bytes=known_sum(one.peak_allocated_bytes for one in sharers),
+                peak_reserved_bytes=known_sum(one.peak_reserved_bytes for one in sharers),
             )
     return list(rows.values())
+
+
+def _estimate(runs: Sequence[Run]) -> CpuEstimate | None:
+    """A host's idle power counts once, however many ranks it has."""
+    coverage, idle, busy, method = Coverage(), [], [], ""
+    for run in sorted(runs, key=lambda run: -run.wall_s):
+        if estimate := estimate_of(run):
+            share = coverage.claim(run.system.get("host"), run.started_at, run.wall_s)
+            idle.append(estimate.idle_w.times(share * run.wall_s))
+            busy.append(estimate.busy_j(run.wall_s))
+            method = method or estimate.method
+    idle_j, energy_j = sum_of_ranges(idle), sum_of_ranges(idle + busy)
+    if idle_j is None or energy_j is None:
+        return None
+    return CpuEstimate(
+        energy_j=energy_j, idle_w=idle_j.times(1 / (max(run.wall_s for run in runs) or 1)), method=method
+    )
 
 
 def _summed(label: str, groups: Sequence[_Overlap]) -> EnergyRow:
@@ -76,9 +89,9 @@ def _summed(label: str, groups: Sequence[_Overlap]) -> EnergyRow:
     return dataclasses.replace(
         largest[0],
         domain=label,
-        energy_j=total(row.energy_j for row in largest),
-        uncertainty_j=total(row.uncertainty_j for row in largest),
-        above_idle_j=total(row.above_idle_j for row in largest),
+        energy_j=known_sum(row.energy_j for row in largest),
+        uncertainty_j=known_sum(row.uncertainty_j for row in largest),
+        above_idle_j=known_sum(row.above_idle_j for row in largest),
     )
 
 

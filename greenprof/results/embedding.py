@@ -30,13 +30,17 @@ def pack(result: Result) -> str:
     return squeezed(_text(result))
 
 
-def unpack(text: str | list[str]) -> Result:
+def unsqueezed(text: str | list[str]) -> str:
     """A notebook file may hold the text as a list of lines."""
     try:
         content = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(base64.b64decode("".join(text)), _LARGEST)
     except (binascii.Error, zlib.error, TypeError, ValueError) as error:
         raise FileError("A result's data in the notebook is damaged.") from error
-    return from_json(content.decode(errors="replace"), "A result in the notebook")
+    return content.decode(errors="replace")
+
+
+def unpack(text: str | list[str]) -> Result:
+    return from_json(unsqueezed(text), "A result in the notebook")
 
 
 def fingerprint(result: Result) -> str:

@@ -25,7 +25,6 @@ class Origin(NamedTuple):
 
 _history: deque[Result] = deque(maxlen=HISTORY_LENGTH)
 _origins: weakref.WeakKeyDictionary[Result, Origin] = weakref.WeakKeyDictionary()
-_total_made = 0
 
 
 class RunList(list[Any]):
@@ -42,15 +41,8 @@ class RunList(list[Any]):
 
 
 def remember(result: Result) -> None:
-    global _total_made
-    _total_made += 1
-    _origins[result] = Origin(time.time(), _running_cell())
+    _origins[result] = Origin(time.time(), running_cell())
     _history.append(result)
-
-
-def total_made() -> int:
-    """The number of this process's results, with those that the history has dropped."""
-    return _total_made
 
 
 def origin_of(result: Result) -> Origin:
@@ -58,7 +50,7 @@ def origin_of(result: Result) -> Origin:
     return _origins[result]
 
 
-def _running_cell() -> int | None:
+def running_cell() -> int | None:
     get_ipython = getattr(builtins, "get_ipython", None)  # IPython puts it there while a cell runs
     history = getattr(get_ipython and get_ipython(), "history_manager", None)
     return len(history.input_hist_raw) - 1 if history else None

@@ -20,12 +20,13 @@ from greenprof.results.result import FORMAT_VERSION, Result, frames_of
 from greenprof.results.run import Run
 from greenprof.results.suite import Suite
 from greenprof.results.sweep import Sweep
+from greenprof.results.total import Total
 
 if TYPE_CHECKING:
     import pydantic
 
 KINDS: dict[str, type[Result]] = {
-    kind.kind: kind for kind in (Run, Benchmark, Comparison, Analysis, Sweep, Suite, MemoryPlan, MemoryInUse)
+    kind.kind: kind for kind in (Run, Benchmark, Comparison, Analysis, Sweep, Suite, MemoryPlan, MemoryInUse, Total)
 }
 
 # A file may lack these. A table that is added to a result goes here, since earlier files do not have it.

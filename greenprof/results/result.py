@@ -17,9 +17,10 @@ from greenprof.results import upward
 from greenprof.results.flat import known_numbers
 from greenprof.results.frames import Frame, PlainRow
 from greenprof.results.metrics import METRICS
-from greenprof.results.records import loadable, record
+from greenprof.results.records import loadable, plain, record
 from greenprof.results.records.advice import Finding
 from greenprof.results.records.notes import UNCODED, Note, warning
+from greenprof.results.records.spending import Spending
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,6 +51,7 @@ class Records:
     """The tables and the coded notes of a result. Each kind of result adds its own tables."""
 
     note_details: Sequence[Note] = ()
+    spent: Sequence[Spending] = ()  # all the work that it took, where its own figures are of only a part
 
 
 @record
@@ -230,7 +232,8 @@ def contents_of(result: Result, *, leave_out: str | None = None) -> dict[str, An
     values = {name: getattr(result, name) for name in names}
     notes = {"note_details": [vars(note) for note in notes_of(result)]}
     tables = {name: plain_rows(result, name) for name in frames_of(type(result)) if name != leave_out}
-    return header | values | notes | tables | result._extra_contents(leave_out)
+    spent = {"spent": plain(list(result.records.spent))} if result.records.spent else {}
+    return header | values | notes | tables | spent | result._extra_contents(leave_out)
 
 
 def as_json(result: Result) -> str:

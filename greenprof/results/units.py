@@ -1,5 +1,6 @@
 """Stored seconds, bytes and joules, scaled for reading."""
 
+import decimal
 import math
 
 from greenprof.results.metrics import METRICS, is_energy
@@ -62,6 +63,11 @@ def rough(value: float | None, unit: str) -> str:
     divisor, name = scale_for(float(f"{value:.2g}"), unit)
     scaled = float(f"{value / divisor:.2g}")
     return (f"{scaled:,.0f} {name}" if scaled == 0 or abs(scaled) >= 10 else f"{scaled:#.2g} {name}").strip()
+
+
+def with_digits(value: float, digits: int) -> str:
+    """Without an exponent, as in a paper's text."""
+    return format(decimal.Decimal(f"{value:.{digits - 1}e}"), "f") if value else "0"
 
 
 def is_rough(tag: str, source: object = None) -> bool:

@@ -72,6 +72,12 @@ def score_parts(benchmark: Benchmark) -> list[ScorePart]:
     return green_score.parts(benchmark)
 
 
+def current_grid() -> Grid:
+    from greenprof.energy import carbon
+
+    return carbon.current()
+
+
 def grid_with(
     grid: Grid | None, country: str | None, intensity: float | None, pue: float | None, price: float | None
 ) -> Grid:

@@ -14,6 +14,7 @@ from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import Report
 from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.errors import NotApplicableError, is_out_of_memory
+from greenprof.profiling.job_meter import JobMeter
 from greenprof.results.suite import CaseRow, Suite, SuiteRecords
 from greenprof.runtimes.protocol import Runtime
 from greenprof.runtimes.recipes import onnx_steps
@@ -24,8 +25,16 @@ from greenprof.system.machine import describe_system
 
 
 def run(plan: Plan, name: str, folder: Path, command: str, energy: bool, report: Report) -> Suite:
-    options = BenchmarkOptions(warmup=plan.warmup, iterations=plan.runs, layers=False, energy=energy, estimate=False)
     output_folder.check_writable(folder)
+    with JobMeter(name, "suite", energy=energy) as job:
+        records = SuiteRecords(table=_rows(plan, energy, report))
+        result = Suite(name=name, output_dir=str(folder), command=command, system=describe_system(), records=records)
+        job.stop_for(result)
+    return result
+
+
+def _rows(plan: Plan, energy: bool, report: Report) -> list[CaseRow]:
+    options = BenchmarkOptions(warmup=plan.warmup, iterations=plan.runs, layers=False, energy=energy, estimate=False)
     periods = cost_per_call.sensor_periods(options)
     rows = []
     for number, case in enumerate(plan.cases):
@@ -48,8 +57,7 @@ def run(plan: Plan, name: str, folder: Path, command: str, energy: bool, report:
                 status, reason = outcome_of(error)
                 row = dataclasses.replace(row, status=status, reason=reason, out_of_memory=is_out_of_memory(error))
             rows.append(row)
-    records = SuiteRecords(table=rows)
-    return Suite(name=name, output_dir=str(folder), command=command, system=describe_system(), records=records)
+    return rows
 
 
 class _Operator:

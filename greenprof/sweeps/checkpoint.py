@@ -12,7 +12,9 @@ from greenprof.files import PathLike, as_path
 from greenprof.importing import sweep_lines
 from greenprof.importing.load import load
 from greenprof.results.records.notes import UNCODED, Note, warning
+from greenprof.results.records.spending import Spending
 from greenprof.results.result import notes_of, now
+from greenprof.results.spent import of_trials, spendings_of
 from greenprof.results.sweep import Sweep, SweepRecords, Trial
 from greenprof.sweeps import identity
 from greenprof.sweeps.checkpoint_file import CheckpointFile
@@ -34,7 +36,9 @@ class Checkpoint:
         self.attempts: dict[Position, int] = {}  # of what was begun and has not finished
         self.tied: list[list[int]] = []
         self.notes: list[Note] = []
+        self.spent: list[Spending] = []
         self.is_complete = False
+        self._resumed: set[Position] = set()
         self._name, self._space, self._goal, self._settings = name, space, goal, dict(settings)
         self._created, self._system, self._code = now(), describe_system(), identity.of_code(build)
         self._models = identity.of_models(build)
@@ -66,6 +70,12 @@ class Checkpoint:
         if self._file:
             self._file.append(sweep_lines.trial_line(self.done[position]), settles=True)
 
+    def spent_elsewhere(self) -> list[Spending]:
+        """The new trials on a cluster's other machines, which this one's sensors did not see."""
+        new = [trial for position, trial in self.done.items() if position not in self._resumed]
+        here = self._system.get("host")
+        return of_trials(self._name, [trial for trial in new if (trial.machine or "").partition(" (")[0] != here])
+
     def close(self) -> None:
         """Leaves an ordinary saved sweep. If that fails, the lines so far stay."""
         file, self._file = self._file, None
@@ -96,7 +106,7 @@ class Checkpoint:
             complete=self.is_complete,
             progress=progress,
             system=self._system,
-            records=SweepRecords(trials=trials, values=space.values, note_details=notes),
+            records=SweepRecords(trials=trials, values=space.values, note_details=notes, spent=list(self.spent)),
         )
 
     def _resume(self, path: Path) -> None:
@@ -118,6 +128,7 @@ class Checkpoint:
         except (LookupError, TypeError, ValueError) as error:
             raise FileError(f"{path} is damaged. {_LEFT_ALONE}") from error
         self.done = {tuple(trial.position): trial for trial in saved.records.trials}
+        self.spent, self._resumed = spendings_of(saved), set(self.done)
         self.is_complete, self._created = saved.complete, saved.created
         if saved.progress.get("code") != self._code:
             text = f"The code of build has changed since {len(self.done)} of these trials were measured."

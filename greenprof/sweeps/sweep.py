@@ -1,5 +1,6 @@
 """`sweep()`."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, SupportsFloat
@@ -11,6 +12,8 @@ from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import progress
 from greenprof.errors import ArgumentError
 from greenprof.files import PathLike
+from greenprof.profiling.job_meter import JobMeter
+from greenprof.results import ledger
 from greenprof.results.history import remember
 from greenprof.results.sweep import Sweep, Trial
 from greenprof.sweeps import final_round, interruption, runners, strategies
@@ -91,7 +94,8 @@ def sweep(
     }
     saved_settings = {key: _as_saved(value) for key, value in settings.items()}
     state = Checkpoint(name or "sweep", build, parameters, goal, saved_settings, checkpoint)
-    with progress(name or "Sweeping") as report, Live() as live:
+    job = contextlib.nullcontext() if state.is_complete else JobMeter(name or "sweep", "sweep", energy=energy)
+    with job as meter, progress(name or "Sweeping") as report, Live() as live:
 
         def show() -> None:
             report(len(state.done) / search.most, f"{len(state.done)} of {search.most} trials")
@@ -110,6 +114,9 @@ def sweep(
             for position in runner.running:
                 state.withdraw(position)
             runner.close()
+            if meter:
+                ledger.enter(elsewhere := state.spent_elsewhere())
+                state.spent += [*meter.stop(), *elsewhere]
             remember(result := state.result())
             live.result = result
             state.close()

@@ -15,7 +15,9 @@ items_differ machines_differ one_forward_pass"""
 # By a note's code, the labels of the figures that it can stand beside. The first that the page has is taken.
 _LABELS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_ON_TIME.split(), _TIME),
-    **dict.fromkeys(["energy_partial", "energy_includes_warm_up", "idle_unknown", "cpu_watts_invalid"], _ENERGY),
+    **dict.fromkeys(
+        ["energy_partial", "energy_includes_warm_up", "idle_unknown", "cpu_watts_invalid", "total_unmeasured"], _ENERGY
+    ),
     **dict.fromkeys(["analysis_incomplete", "open_dims"], ("MACs",)),
     "carbon_settings_invalid": ("CO2e", *_ENERGY),
     **dict.fromkeys(["flops_incomplete", "flops_estimated", "mfu_unknown"], ("MFU", "FLOPs")),

@@ -5,11 +5,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from greenprof.results import ledger
 from greenprof.results.embedding import MIME, pack
+from greenprof.results.spent import spendings_of
 from greenprof.views import html, text, viewer
 from greenprof.views.charts.base import safe
 from greenprof.views.charts.drawing import DrawingError
-from greenprof.views.page import Chart, Grid, Page
+from greenprof.views.page import Chart, Page
 from greenprof.views.pages import history_table, one_line, page_of
 
 _VIEWER_METADATA = {MIME: {"viewer": True}}  # a report makes its own tabs, from the headline's data
@@ -79,15 +81,19 @@ def show_briefly(result: Any) -> None:
     display({"text/html": markup, "text/plain": line, **_data(result)}, metadata={MIME: {"brief": True}}, raw=True)
 
 
-def show_table(grid: Grid) -> None:
+def show_summary(page: Page) -> None:
     from IPython.display import display
 
-    display({"text/html": html.standalone_table(grid), "text/plain": text.table(grid)}, raw=True)
+    display({"text/html": html.style() + html.summary(page), "text/plain": text.render(page)}, raw=True)
 
 
 def _data(result: Any) -> dict[str, str]:
     """With this in the output, a report can be made from the saved notebook."""
-    return {MIME: pack(result)} if in_notebook() else {}
+    if not in_notebook():
+        return {}
+    if result.kind != "total":  # a notebook's total leaves those out
+        ledger.note_as_saved(spendings_of(result))
+    return {MIME: pack(result)}
 
 
 def as_text(result: Any) -> str:

@@ -13,6 +13,7 @@ from greenprof.views.page import Grid, Page, known_columns
 from greenprof.views.run_page import run_page
 from greenprof.views.suite_page import suite_page
 from greenprof.views.sweep_page import sweep_page
+from greenprof.views.total_page import total_page
 
 _PAGES: dict[str, Callable[[Any], Page]] = {
     "run": run_page,
@@ -23,6 +24,7 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
     "suite": suite_page,
     "memory_plan": memory_plan_page,
     "memory_in_use": memory_in_use_page,
+    "total": total_page,
 }
 
 

@@ -1,10 +1,8 @@
 """The figures that both callbacks log, without a framework."""
 
-import time
-
 import pytest
 
-from greenprof.energy.estimate import BUSY_VCPU_W
+from greenprof.energy import estimate
 from greenprof.integrations.training_profile import TrainingProfile
 from greenprof.profiling.options import ProfileOptions
 from tests.fakes.cuda import FakeGpu, Kernel
@@ -46,14 +44,14 @@ def test_step_time_and_power_are_means_since_the_last_log(start, clock, nvml):
     assert named(profile.finish())["power_w"] == pytest.approx(joules / 18, rel=0.02)
 
 
-def test_without_a_sensor_energy_is_logged_only_as_an_estimate(start, clock):
-    began_s, profile = time.process_time(), start()
-    spin(0.05)
+def test_without_a_sensor_energy_is_logged_only_as_an_estimate(start, clock, monkeypatch):
+    monkeypatch.setenv("GREENPROF_CPU_WATTS", "40, 40")
+    monkeypatch.setattr(estimate, "usable_cores", estimate.logical_cores)
+    profile = start()
     clock.sleep(0.5)
     for figures in map(named, [profile.figures_so_far(), profile.finish()]):
         assert figures.keys().isdisjoint({"energy_j", "carbon_g", "power_w"})
-        most_j = (time.process_time() - began_s) * max(BUSY_VCPU_W)
-        assert 0.04 * min(BUSY_VCPU_W) < figures["energy_estimate_j"] < most_j
+        assert figures["energy_estimate_j"] == pytest.approx(40 * 0.5)
         intensity = profile.run.grid["intensity"]
         assert figures["carbon_estimate_g"] == pytest.approx(figures["energy_estimate_j"] / 3.6e6 * intensity)
 

@@ -1,12 +1,10 @@
 """The table of `%greenprof`."""
 
-import dataclasses
 import re
 
 import pytest
 
-from greenprof.notebook import cell_costs
-from tests.support.basics import sleep_profiled
+from greenprof.results.units import quantity
 from tests.support.kernels import Kernel
 
 
@@ -29,7 +27,7 @@ def table_of(kernel):
 
 
 def row_of(kernel, code):
-    (row,) = (line for line in table_of(kernel).splitlines() if code in line)
+    (row,) = (line for line in table_of(kernel).splitlines() if code in line and re.match(r"\s+\[", line))
     return row
 
 
@@ -59,22 +57,12 @@ def test_reloading_keeps_it_on_and_keeps_the_costs(kernel):
     assert ("before = 1" in table_of(kernel), "after = 1" in table_of(kernel)) == (True, True)
 
 
-def test_the_total_adds_each_second_once_and_marks_incomplete_energy(clock):
-    def run(started_at, wall_s, energy_j):
-        status = "unavailable" if energy_j is None else "measured"
-        figures = {"started_at": started_at, "wall_s": wall_s, "cpu_s": 1.0, "energy_j": energy_j}
-        return dataclasses.replace(sleep_profiled(1), energy_status=status, **figures)
-
-    cells = [[run(1.0, 1.0, 10.0), run(0.0, 3.0, 30.0), run(3.0, 1.0, 10.0)], [run(9.0, 4.0, None)]]
-    grid = cell_costs.table([cell_costs.cost_of(1, "x", made, None, is_profiled_whole=True) for made in cells])
-    assert [(row["wall_s"], row["share"]) for row in grid.rows] == [(4, 0.5), (4, 0.5)]
-    assert grid.footer == "Total: wall time 8.00 s, CPU time 3.00 s, energy at least 40.0 J."
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("header", "count", "is_cut"), [("", 100, False), ("", 101, True), ("%%greenprofile --quiet\n", 101, False)]
-)
-def test_a_cell_with_more_runs_than_are_kept_says_so(kernel, header, count, is_cut):
-    kernel.run(f"{header}for _ in range({count}):\n    with gp.profile(): pass")
-    assert ("the true total is higher" in table_of(kernel)) == is_cut
+def test_it_shows_the_kernels_total_with_benchmarks_and_more_runs_than_are_kept(kernel):
+    kernel.run("for _ in range(120):\n    with gp.profile(): time.sleep(0.01)")
+    kernel.run("timed = gp.benchmark(time.sleep, 0.01, iterations=30)")
+    kernel.run("unprofiled = sum(range(9))")
+    shown = table_of(kernel)
+    assert float(re.search(r"part\s+([\d.]+) s", row_of(kernel, "range(120)"))[1]) >= 1.2
+    assert "sleep" in row_of(kernel, "timed =") and "CO2e" in shown
+    assert re.search(rf"Wall time\s+{quantity(kernel.value('gp.total().wall_s'), 's')}", shown)

@@ -42,4 +42,6 @@ def plain(value: Any) -> Any:
     """A record that holds other records, as dicts and lists."""
     if dataclasses.is_dataclass(value):
         return {name: plain(item) for name, item in vars(value).items()}
+    if isinstance(value, dict):
+        return dict(value)
     return list(map(plain, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,115 @@
+"""Finds the profiled work in a kernel, a notebook or some results, and names the work that is missing."""
+
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from greenprof.errors import FileError
+from greenprof.results import embedding, ledger, receipts
+from greenprof.results.records.notes import Note, warning
+from greenprof.results.records.spending import Spending
+from greenprof.results.reporting import NOT_PROFILED
+from greenprof.results.result import Result, notes_of
+from greenprof.results.spent import spendings_of
+from greenprof.results.summing import parts_of
+from greenprof.results.units import quantity
+
+# Lines that are no work worth naming.
+_IDLE_LINE = re.compile(
+    r"\s*($|#|(import|from)\s|%(\w*load_ext|autoreload|matplotlib|cd|greenprof|greenreport)\b"
+    r"|(\w+ = )?(gp|greenprof)\.(total|configure|runs)\()"
+)
+_RAN_NOTHING = ("analysis", "memory_plan", "memory_in_use")
+_MOST_NAMED, _WIDEST = 6, 32
+
+
+class Work(NamedTuple):
+    subject: str
+    spendings: list[Spending]
+    notes: list[Note]
+
+
+def of_kernel() -> Work:
+    """With every run of every cell, since each one used energy."""
+    spendings = ledger.entries()
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    history = getattr(get_ipython and get_ipython(), "history_manager", None)
+    sources = history.input_hist_raw[:-1] if history else []  # the last is running now
+    profiled = {one.cell for one in spendings}
+    notes = _on_cells({f"[{number}]": source for number, source in enumerate(sources) if number not in profiled})
+    return Work("this kernel" if history else "this process", spendings, notes + _on_cpu_time(spendings))
+
+
+def of_notebook(notebook: Any, name: str) -> Work:
+    """Cells are numbered by their place among the code cells, as in a report."""
+    spendings, notes, unprofiled = [], [], {}
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    for place, cell in enumerate(cells, 1):
+        found = []
+        for output in cell.get("outputs", []):
+            try:
+                found += _in_output(output.get("data", {}))
+            except FileError as error:
+                notes.append(warning(NOT_PROFILED, f"Some work of cell {place} is missing. {error}"))
+        spendings += [dataclasses.replace(one, cell=place) for one in found]
+        if not found and cell.get("execution_count"):
+            unprofiled[f"cell {place}"] = cell.source
+    return Work(name, spendings, [*_on_cells(unprofiled), *_on_lost_outputs(cells), *notes])
+
+
+def of_results(results: Sequence[Result]) -> Work:
+    spendings, notes = [], []
+    for result in results:
+        found = spendings_of(result)
+        spendings += found
+        if result.kind == "total":
+            notes += [note for note in notes_of(result) if note.code == NOT_PROFILED]
+        elif not found and result.kind not in _RAN_NOTHING:
+            text = f"{result.name} is left out, because it does not say how much work was done to make it."
+            notes.append(warning(NOT_PROFILED, text))
+    return Work(results[0].name if len(results) == 1 else "the results", spendings, notes)
+
+
+def _in_output(data: Mapping[str, Any]) -> list[Spending]:
+    if receipts.MIME in data:
+        return receipts.read(data[receipts.MIME])
+    result = embedding.unpack(data[embedding.MIME]) if embedding.MIME in data else None
+    return spendings_of(result) if result and result.kind != "total" else []  # a total may be of other notebooks
+
+
+def _on_cells(sources: Mapping[str, str]) -> list[Note]:
+    named = []
+    for label, source in sources.items():
+        if line := next((line.strip() for line in source.splitlines() if not _IDLE_LINE.match(line)), None):
+            code = (line if len(line) <= _WIDEST else line[: _WIDEST - 1] + "…").replace("`", "'")
+            named.append(f"{label} `{code}`")
+    if not named:
+        return []
+    count = "1 cell was not profiled, so its" if len(named) == 1 else f"{len(named)} cells were not profiled, so their"
+    more = f" and {len(named) - _MOST_NAMED} more" if named[_MOST_NAMED:] else ""
+    text = f"{count} work is missing: {', '.join(named[:_MOST_NAMED])}{more}. `%greenprof on` profiles every cell."
+    return [warning(NOT_PROFILED, text)]
+
+
+def _on_lost_outputs(cells: Sequence[Any]) -> list[Note]:
+    """A cell's number says how many ran before it."""
+    numbers = {cell.execution_count for cell in cells if cell.get("execution_count")}
+    if (lost := max(numbers, default=0) - len(numbers)) <= 0:
+        return []
+    text = (
+        f"At least {lost} earlier run{'s' * (lost > 1)} of a cell left no output in the notebook, so that work is "
+        "missing. `gp.total()` in the kernel counts every run."
+    )
+    return [warning(NOT_PROFILED, text)]
+
+
+def _on_cpu_time(spendings: Sequence[Spending]) -> list[Note]:
+    """This also shows unprofiled work in a script, and beside a `with` block."""
+    profiled_s = sum(part.added.cpu_s or 0.0 for part in parts_of(spendings))
+    if (outside_s := sum(os.times()[:4]) - profiled_s) < 0.05 * profiled_s:
+        return []
+    text = f"Work that was not profiled, imports included, took {quantity(outside_s, 's')} of CPU time, and is missing."
+    return [warning(NOT_PROFILED, text)]

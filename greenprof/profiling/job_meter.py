@@ -1,0 +1,79 @@
+"""Meters the whole of a benchmark, a comparison, a sweep or a suite, warm-up and all, for the total."""
+
+import dataclasses
+import os
+from types import TracebackType
+from typing import Self
+
+from greenprof import clocks
+from greenprof.energy.meter import EnergyMeter
+from greenprof.energy.report import energy_use
+from greenprof.interrupts import HeldInterrupts
+from greenprof.results import ledger, spent
+from greenprof.results.records.energy import EnergyUse
+from greenprof.results.records.spending import Spending
+from greenprof.results.result import Result
+from greenprof.system.cpu_time import CpuTime
+from greenprof.system.machine import describe_system, parent_ids
+
+
+class JobMeter:
+    """Work that fails has been done all the same, so it goes into the ledger too."""
+
+    def __init__(self, name: str, kind: str, *, energy: bool, estimate: bool = True) -> None:
+        self._name, self._kind, self._estimate, self._clock = name, kind, estimate, clocks.current
+        self._meter = EnergyMeter(self._clock, is_attended=False) if energy else None
+        self._cpu = CpuTime(lambda: 0.0)
+        self._began: float | None = None
+        self._spending: Spending | None = None
+
+    def __enter__(self) -> Self:
+        try:
+            with HeldInterrupts():
+                if self._meter:
+                    self._meter.start()
+                self._cpu.start()
+                self._began = self._clock.now()
+                self._start_date = self._clock.date_of(self._began)
+                ledger.opened(self, self._start_date)
+        except KeyboardInterrupt:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.stop()
+
+    def stop(self) -> list[Spending]:
+        """Later calls give the same."""
+        with HeldInterrupts():
+            if self._spending is None and self._began is not None:
+                self._spending = self._read(self._clock.now() - self._began)
+                ledger.closed(self)
+                ledger.enter([self._spending])
+        return [self._spending] if self._spending else []
+
+    def stop_for(self, result: Result) -> None:
+        """The result keeps what it took to make it, so that its saved copy can be added up."""
+        self._name = result.name
+        result.records = dataclasses.replace(result.records, spent=self.stop())
+
+    def _read(self, wall_s: float) -> Spending:
+        self._cpu.stop()
+        self._cpu.children.sample(final=True)
+        use, uuids = EnergyUse(status="off"), {}
+        if meter := self._meter:
+            meter.close()
+            use, _ = energy_use(meter, wall_s, self._cpu.seconds, estimate=self._estimate, idle_w=None)
+            uuids = {one.domain.name: str(one.domain.source) for one in meter.meters if one.domain.sensor == "nvml"}
+        return spent.of_window(
+            self._name,
+            self._kind,
+            describe_system(),
+            use,
+            uuids,
+            process_ids=[os.getpid(), *parent_ids()],
+            started_at=self._start_date,
+            wall_s=wall_s,
+            cpu_s=self._cpu.seconds,
+        )

@@ -1,0 +1,72 @@
+"""A receipt is an invisible output in a notebook that says what its cell's work used."""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from greenprof.errors import FileError
+from greenprof.results.records import plain
+from greenprof.results.records.spending import Spending
+
+MIME = "application/vnd.greenprof.spent"
+_VERSION = 1
+
+_is_waiting = False
+
+
+def bundle(spendings: Sequence[Spending]) -> dict[str, str]:
+    """The empty text keeps a front end from saying that it cannot show the data."""
+    from greenprof.results.embedding import squeezed
+
+    rows = [{field: value for field, value in row.items() if value is not None} for row in plain(list(spendings))]
+    return {"text/plain": "", MIME: squeezed(json.dumps({"format_version": _VERSION, "spent": rows}))}
+
+
+def read(packed: str | list[str]) -> list[Spending]:
+    import pydantic
+
+    from greenprof.results.embedding import unsqueezed
+
+    try:
+        content = json.loads(unsqueezed(packed))
+        if content["format_version"] <= _VERSION:
+            return pydantic.TypeAdapter(list[Spending]).validate_python(content["spent"])
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise FileError("The record of a cell's work is damaged.") from error
+    raise FileError("The record of a cell's work is from a newer version of greenprof. Upgrade to count it.")
+
+
+def publish(spendings: Sequence[Spending]) -> None:
+    from IPython.display import display
+
+    display(bundle(spendings), raw=True)
+
+
+def after_this_cell(action: Callable[[], None]) -> bool:
+    """Runs `action` once when the cell ends, with or without the extension. False outside a notebook's kernel."""
+    global _is_waiting
+    shell = _shell()
+    if getattr(shell, "kernel", None) is None:
+        return False
+
+    def cell_ended(_: object) -> None:
+        global _is_waiting
+        if not is_output_captured():  # %%capture runs a cell within the cell
+            _is_waiting = False
+            shell.events.unregister("post_run_cell", cell_ended)
+            action()
+
+    if not _is_waiting:
+        _is_waiting = True
+        shell.events.register("post_run_cell", cell_ended)
+    return True
+
+
+def is_output_captured() -> bool:
+    return type(getattr(_shell(), "display_pub", None)).__name__ == "CapturingDisplayPublisher"
+
+
+def _shell() -> Any:
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_ipython and get_ipython()

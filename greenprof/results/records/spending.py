@@ -1,0 +1,39 @@
+"""What one piece of work used, in just enough detail to add it to others."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from greenprof.results.records import record
+from greenprof.results.records.energy import EnergyStatus, Grid, Range
+
+
+@record
+class Spending:
+    name: str
+    kind: str  # of its result
+    cell: int | None = None
+    count: int = 1  # of the profiles that were folded into it
+    host: str | None = None
+    process_ids: Sequence[int] = ()  # its own process, and then those above it
+    started_at: float | None = None  # as `time.time()` counts
+    span_s: float = 0.0  # from its start to its end. It is 0 where only one moment of the work is known.
+    wall_s: float
+    cpu_s: float | None = None
+    energy_status: EnergyStatus
+    devices_j: dict[str, float] = dataclasses.field(default_factory=dict)  # by UUID, or else by domain
+    sensors: Sequence[str] = ()
+    estimate_idle_j: Range | None = None  # the machine's part of the CPU estimate
+    estimate_busy_j: Range | None = None  # the process's part
+    estimate_method: str | None = None
+    grid: Grid | None = None
+    hardware: str | None = None
+    ranks_cpu_s: Sequence[float] = ()  # a merged run's ranks are known by these
+    is_lower_bound: bool = False  # it leaves out some of its work, such as a benchmark's warm-up
+
+    @property
+    def energy_j(self) -> float | None:
+        return sum(self.devices_j.values()) if self.devices_j else None
+
+    @property
+    def estimate_j(self) -> Range | None:
+        return self.estimate_idle_j and self.estimate_busy_j and self.estimate_idle_j.plus(self.estimate_busy_j)

@@ -1,0 +1,156 @@
+"""The result of adding up a project's work."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from greenprof.errors import ArgumentError
+from greenprof.files import PathLike
+from greenprof.results import reporting, upward
+from greenprof.results.frames import Frame
+from greenprof.results.records import record
+from greenprof.results.records.energy import WORLD, EnergyStatus
+from greenprof.results.records.notes import Note, info, warning
+from greenprof.results.records.spending import Spending
+from greenprof.results.result import Records, Result, SummaryRow, result_class, with_sources
+from greenprof.results.summing import Part, known_sum, parts_of
+from greenprof.results.units import quantity
+
+_NO_SENSOR = "total_no_sensor"
+
+
+@record
+class TotalRow:
+    """What one piece of work adds to the total."""
+
+    name: str
+    kind: str
+    cell: int | None = None
+    count: int
+    wall_s: float
+    cpu_s: float | None = None
+    energy_j: float | None = None
+    energy_estimate_j: float | None = None
+    carbon_g: float | None = None
+    carbon_estimate_g: float | None = None
+    energy_status: EnergyStatus
+
+
+@record
+class TotalRecords(Records):
+    table: Sequence[TotalRow]
+
+
+@result_class
+class Total(Result):
+    """What a kernel, a notebook or some results used in all. Made by `total()`."""
+
+    kind = "total"
+
+    wall_s: float
+    cpu_s: float | None = None
+    energy_j: float | None = None
+    energy_status: EnergyStatus
+    energy_estimate_j: float | None = None
+    energy_estimate_low_j: float | None = None
+    energy_estimate_high_j: float | None = None
+    carbon_g: float | None = None
+    carbon_estimate_g: float | None = None
+    records: TotalRecords
+
+    table = Frame(TotalRow)
+
+    def statement(self) -> str:
+        """A paragraph for a paper: the kWh and CO2e, the hardware, the grid, the method and its limits."""
+        return reporting.statement(self.records.spent, self.records.note_details)
+
+    def model_card(self) -> dict[str, float | str]:
+        """The fields that go under `co2_eq_emissions` in a Hugging Face model card. `emissions` is in grams."""
+        return reporting.model_card(self.records.spent)
+
+    def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
+        return super().to_csv(path, table=table)
+
+    def _caveat(self, tag: str) -> str | None:
+        if tag not in ("energy_j", "carbon_g"):
+            return None
+        codes = (_NO_SENSOR, reporting.UNMEASURED)
+        return next((note.text for note in self.records.note_details if note.code in codes), None)
+
+    def _summary_rows(self) -> list[SummaryRow]:
+        partial = dict.fromkeys(("energy_j", "carbon_g"), "partial") if self.energy_status == "partial" else {}
+        return with_sources(super()._summary_rows(), partial)
+
+
+def total_of(spendings: Iterable[Spending], name: str, notes: Iterable[Note] = ()) -> Total:
+    spendings, on_grid = _with_grids(list(spendings))
+    parts = parts_of(spendings)
+    sums = reporting.sums_of([part.added for part in parts])
+    estimate = sums.estimate_j
+    return Total(
+        name=name,
+        wall_s=sums.wall_s,
+        cpu_s=known_sum(part.added.cpu_s for part in parts),
+        energy_j=sums.energy_j,
+        energy_status=sums.status,
+        energy_estimate_j=estimate.value if estimate else None,
+        energy_estimate_low_j=estimate.low if estimate else None,
+        energy_estimate_high_j=estimate.high if estimate else None,
+        carbon_g=sums.carbon_g,
+        carbon_estimate_g=sums.carbon_estimate_g.value if sums.carbon_estimate_g else None,
+        records=TotalRecords(
+            table=[_row(part.added) for part in parts],
+            spent=[part.whole for part in parts],
+            note_details=[*_notes_on(parts), *on_grid, *notes],
+        ),
+    )
+
+
+def _with_grids(spendings: list[Spending]) -> tuple[list[Spending], list[Note]]:
+    """Work that was saved without a grid is taken to have run on the one that is configured now."""
+    if all(one.grid for one in spendings):
+        return spendings, []
+    try:
+        grid, notes = upward.current_grid(), []
+    except ArgumentError as error:
+        grid, notes = WORLD, [warning("carbon_settings_invalid", f"The world's average grid is used. {error}")]
+    return [one if one.grid else dataclasses.replace(one, grid=grid) for one in spendings], notes
+
+
+def _row(added: Spending) -> TotalRow:
+    sums = reporting.sums_of([added])
+    return TotalRow(
+        name=added.name,
+        kind=added.kind,
+        cell=added.cell,
+        count=added.count,
+        wall_s=added.wall_s,
+        cpu_s=added.cpu_s,
+        energy_j=added.energy_j,
+        energy_estimate_j=sums.estimate_j.value if sums.estimate_j else None,
+        carbon_g=sums.carbon_g,
+        carbon_estimate_g=sums.carbon_estimate_g.value if sums.carbon_estimate_g else None,
+        energy_status=added.energy_status,
+    )
+
+
+def _notes_on(parts: Sequence[Part]) -> list[Note]:
+    if not parts:
+        return [warning("nothing_profiled", "No profiled work was found, so there is nothing to add up.")]
+    notes, added = [], [part.added for part in parts]
+    if not any(one.devices_j for one in added):
+        text = "No energy was measured. `greenprof system-info` says why, and how to get a sensor."
+        notes.append(info(_NO_SENSOR, text))
+    elif unmeasured := [one for one in added if one.energy_status != "measured"]:
+        text = (
+            f"The measured energy is a lower bound: for {quantity(sum(one.wall_s for one in unmeasured), 's')} of the "
+            "work, a sensor was missing, switched off or too slow for so short a block."
+        )
+        notes.append(warning(reporting.UNMEASURED, text))
+    if names := list(dict.fromkeys(one.name for one in added if one.is_lower_bound)):
+        listed = ", ".join(names[:5]) + (" and others" if names[5:] else "")
+        text = f"Of {listed}, only a part is known: the timed calls without warm-up, or the run until it was saved."
+        notes.append(warning(reporting.PARTLY_KNOWN, text))
+    if any(part.is_split for part in parts):
+        text = "Some profiles overlap in part. What the shorter one adds was attributed by its share of the time."
+        notes.append(info(reporting.SPLIT, text))
+    return notes
