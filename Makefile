@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+OWN_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test quick check lab benchmarks
+.PHONY: demo test quick check lab benchmarks gpu
 
 demo: .venv/ready
 	$(BIN)/python scripts/demo.py
@@ -32,6 +33,12 @@ benchmarks: .venv/ready
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/budgets.py
 	$(BIN)/python benchmarks/energy.py
+
+# It uses the machine's own Python, since the virtual environment may have a torch without CUDA.
+OUT ?= docs
+gpu: PATH := $(OWN_PATH)
+gpu:
+	$(PYTHON) scripts/gpu.py $(OUT)
 
 .venv/ready: pyproject.toml requirements-dev.txt requirements-test.txt
 	$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'greenprof needs Python 3.11+: make PYTHON=python3.12')"

@@ -141,16 +141,16 @@ def real(targets):
         model(images)
         torch.cuda.synchronize()
 
-    repeat(call, 10)  # a warm GPU draws more
+    repeat(call, 5)  # a warm GPU draws more
     ratios = []
     for _ in range(3):  # Zeus's method: the counter at both ends of a long window
         before_mj = pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)
-        calls = repeat(call, 10)
+        calls = repeat(call, 8)
         theirs = (pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) - before_mj) / 1e3 / calls
-        energy = gp.benchmark(call, seconds=10, layers=False).energy.set_index("domain")
+        energy = gp.benchmark(call, seconds=8, layers=False).energy.set_index("domain")
         ratios.append(energy.energy_per_call_j["gpu0"] / theirs)
     targets.at_most("Real GPU, total against Zeus's method", abs(statistics.median(ratios) - 1), 0.02)
-    result = gp.benchmark(model, images, seconds=3, layer_energy=120)
+    result = gp.benchmark(model, images, seconds=3, layer_energy=70)
     targets.at_most(
         "Real GPU, ResNet-50 unexplained", abs(result.unexplained_energy_j / result.energy_per_call_j), 0.15
     )
@@ -158,7 +158,9 @@ def real(targets):
 
 if __name__ == "__main__":
     targets = Targets()
-    if sys.argv[1:] == ["simulated"] or not torch.cuda.device_count():
+    if sys.argv[1:] == ["real"]:
+        real(targets)
+    elif sys.argv[1:] == ["simulated"] or not torch.cuda.device_count():
         simulated(targets)
     else:  # a process has one NVML library
         targets.missed += ["simulated"] * bool(subprocess.call([sys.executable, __file__, "simulated"]))

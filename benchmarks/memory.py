@@ -1,6 +1,7 @@
 """The followed and the planned peak of tensors, beside torch's MemTracker, with torch's allocator as the truth.
 
-Name cases, or `large`, to run only those. With a GPU, the models run there.
+Name cases, or `large`, to run only those. `offline` runs three with random weights, which need no download.
+With a GPU, the models run there.
 """
 
 import itertools
@@ -78,6 +79,13 @@ CASES = {
     "vit": Case(lambda: pretrained("AutoModelForImageClassification", "google/vit-base-patch16-224"), images, 4),
     "llama": Case(llama, text, 2),
     "generation": Case(llama, prompts, 8, trains=False),
+}
+
+SMALL_LLAMA = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
+OFFLINE = {
+    "random resnet": Case(lambda: transformers.ResNetForImageClassification(transformers.ResNetConfig()), images, 8),
+    "random vit": Case(lambda: transformers.ViTForImageClassification(transformers.ViTConfig()), images, 4),
+    "random llama": Case(lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL_LLAMA)), text, 2),
 }
 
 
@@ -191,6 +199,6 @@ def large(targets):
 if __name__ == "__main__":
     targets = Targets()
     transformers.set_seed(0)
-    for name in sys.argv[1:] or [*CASES, "large"]:
-        large(targets) if name == "large" else measure(name, CASES[name], targets)
+    for name in OFFLINE if sys.argv[1:] == ["offline"] else sys.argv[1:] or [*CASES, "large"]:
+        large(targets) if name == "large" else measure(name, (CASES | OFFLINE)[name], targets)
     targets.exit()

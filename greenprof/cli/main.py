@@ -54,8 +54,23 @@ def _root(
 
 
 @app.command("system-info")
-def system_info(form: AsFormat = None) -> None:
+def system_info(
+    form: AsFormat = None,
+    check: Annotated[
+        bool, Option("--check", help="Test each sensor at rest and under load. Exits with 1 on a failure.")
+    ] = False,
+    output: Annotated[
+        Path | None, Option("--output", "-o", callback=writable, help="Save the check's raw readings here, as JSON.")
+    ] = None,
+    replay: Annotated[Path | None, Option(help="Judge the readings that --output saved, and read no sensor.")] = None,
+) -> None:
     """Hardware, versions, providers, and each sensor's state with its fix."""
+    if check or replay:
+        from greenprof.cli import sensor_check
+
+        raise typer.Exit(0 if sensor_check.check(output, replay, form) else 1)
+    if output:
+        raise typer.BadParameter("--output saves the readings of a check, so it needs --check.")
     from greenprof.cli import system_info as machine
 
     machine.show(form)

@@ -26,7 +26,7 @@ def named(figures):
 
 
 def test_step_time_and_power_are_means_since_the_last_log(start, clock, nvml):
-    card = nvml.add(100, used_bytes=3 << 30)
+    card = nvml.add(100, used_bytes=3 << 30, has_instant_power=1)
     nvml.add(10, used_bytes=1 << 30)
     profile, joules = start(), 0
     for watts, steps_s in [(100, [2, 4]), (300, [5, 5, 2])]:

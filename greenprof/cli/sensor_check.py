@@ -1,0 +1,67 @@
+"""`greenprof system-info --check`."""
+
+import dataclasses
+import json
+import textwrap
+from pathlib import Path
+
+from greenprof import clocks
+from greenprof.checking import cross_checks, loads, recorder
+from greenprof.checking import trace as traces
+from greenprof.checking.judging import Line, lines_of
+from greenprof.checking.trace import Trace
+from greenprof.cli.output import Format, say, write_data
+from greenprof.errors import describe
+from greenprof.files import write_atomically
+
+_WIDTH = 100
+_STYLES = {"pass": "green", "fail": "red", "skip": "dim"}
+
+
+def check(output: Path | None, replay: Path | None, form: Format | None) -> bool:
+    """Whether no line failed."""
+    trace = traces.read(replay) if replay else _recorded()
+    if output:
+        write_atomically(output, traces.as_json(trace))
+    lines = lines_of(trace)
+    if form == "json":
+        write_data(json.dumps([line._asdict() for line in lines], indent=1) + "\n")
+    elif form == "csv":
+        write_data(_as_csv(lines))
+    else:
+        _print(lines)
+    if output:
+        say(f"Wrote {output}", to_errors=True)
+    return all(line.outcome != "fail" for line in lines)
+
+
+def _recorded() -> Trace:
+    say("Checking the sensors. This takes under a minute; leave the machine idle meanwhile.", to_errors=True)
+    devices, gpu_loads, failures = loads.cuda_devices(), [], []
+    try:
+        gpu_loads = [loads.on_gpu(device) for device in devices]
+    except RuntimeError as error:  # such as a GPU whose memory is full
+        failures = [traces.CrossCheck(device="cuda", what="load", method=f"It could not run ({describe(error)}).")]
+    trace = recorder.record(clocks.current, gpu_loads)
+    # These come last, since a GPU draws more for some seconds after any work.
+    found = cross_checks.on_device(devices[0]) if gpu_loads else failures
+    return dataclasses.replace(trace, cross_checks=found)
+
+
+def _print(lines: list[Line]) -> None:
+    subject_width, check_width = (max((len(line[column]) for line in lines), default=0) for column in (0, 1))
+    for line in lines:
+        start = f"{line.outcome.upper()}  {line.subject:{subject_width}}  {line.check:{check_width}}  "
+        # A command must stay on one line, to be pasted.
+        reason = [line.reason] if "`" in line.reason else textwrap.wrap(line.reason, max(40, _WIDTH - len(start)))
+        say(start + f"\n{' ' * len(start)}".join(reason), style=_STYLES[line.outcome])
+    passed, failed, skipped = (sum(line.outcome == outcome for line in lines) for outcome in _STYLES)
+    say(f"{passed} passed, {failed} failed, {skipped} skipped.")
+
+
+def _as_csv(lines: list[Line]) -> str:
+    import pandas as pd
+
+    from greenprof.views.exporters import csv
+
+    return csv.render(pd.DataFrame(lines, columns=Line._fields))
