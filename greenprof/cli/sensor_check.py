@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import textwrap
 from pathlib import Path
 
@@ -52,11 +53,19 @@ def _print(lines: list[Line]) -> None:
     subject_width, check_width = (max((len(line[column]) for line in lines), default=0) for column in (0, 1))
     for line in lines:
         start = f"{line.outcome.upper()}  {line.subject:{subject_width}}  {line.check:{check_width}}  "
-        # A command must stay on one line, to be pasted.
-        reason = [line.reason] if "`" in line.reason else textwrap.wrap(line.reason, max(40, _WIDTH - len(start)))
-        say(start + f"\n{' ' * len(start)}".join(reason), style=_STYLES[line.outcome])
+        say(
+            start + f"\n{' ' * len(start)}".join(_wrapped(line.reason, max(40, _WIDTH - len(start)))),
+            style=_STYLES[line.outcome],
+        )
     passed, failed, skipped = (sum(line.outcome == outcome for line in lines) for outcome in _STYLES)
     say(f"{passed} passed, {failed} failed, {skipped} skipped.")
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    """A command stays on one line, so that it can be pasted."""
+    joined = re.sub(r"`[^`]*`", lambda command: command[0].replace(" ", "\0"), text)
+    lines = textwrap.wrap(joined, width, break_long_words=False, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in lines]
 
 
 def _as_csv(lines: list[Line]) -> str:

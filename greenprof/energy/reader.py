@@ -11,13 +11,17 @@ from greenprof.system.pace import Pace
 _POWER_GAPS_S = (0.1, 1.0)  # power keeps no record, so it is read in good time whatever that costs
 _LONGEST_GAP_S = 30.0  # well before a counter can wrap
 _UNATTENDED_GAP_S = 1.0
+_STEADY_WEIGHT = 5  # a benchmark's energy rests on these readings
 
 
 class Reader:
     """`meters` are domains that one reading of the device serves. `longest_gap_s` is set in a steady window."""
 
     def __init__(self, meters: Sequence[DomainMeter], clock: Clock, longest_gap_s: float, *, is_attended: bool) -> None:
-        self.meters, self.pace = meters, Pace(clock)
+        self.meters, self.pace = (
+            meters,
+            Pace(clock, _STEADY_WEIGHT if any(meter.between_ticks for meter in meters) else 1),
+        )
         self._clock, self._longest_gap_s, self._is_attended = clock, longest_gap_s, is_attended
         self._is_started = False
         self.thread = DeviceThread(meters[0].domain.sensor, clock, self._poll_if_due, self._wait_s)

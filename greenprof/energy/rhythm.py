@@ -30,6 +30,9 @@ class Rhythm:
     def periods_at(self, time: float) -> float:
         return (time - self.tick_at) / self.period_s
 
+    def in_whole_periods(self, seconds: float) -> float:
+        return math.ceil(seconds / self.period_s) * self.period_s
+
     def best_time_after(self, time: float) -> float:
         return self.tick_at + (math.ceil(self.periods_at(time) - _BEST) + _BEST) * self.period_s
 
@@ -73,11 +76,12 @@ class BetweenTicks:
         # Earlier ticks hold energy from before the window, even if they come after its start.
         self._first_number = math.ceil(rhythm.periods_at(began_at) + 0.25)
         self._readings: list[tuple[int, float]] = []
+        self._unsafe: tuple[int, float] | None = None  # the latest reading, if it may show the tick before
 
     def next_time(self, now: float, gap_s: float) -> float:
         rhythm = self.rhythm
         last_number = self._readings[-1][0] if self._readings else None
-        number = self._first_number if last_number is None else last_number + math.ceil(gap_s / rhythm.period_s)
+        number = self._first_number if last_number is None else last_number + math.ceil(gap_s / rhythm.period_s - 0.01)
         return rhythm.best_time_after(max(now + rhythm.period_s / 10, rhythm.tick_at + number * rhythm.period_s))
 
     def add(self, asked_at: float, answered_at: float, energy_j: float) -> None:
@@ -85,14 +89,18 @@ class BetweenTicks:
         is_safe = phase >= _SAFE_FROM and self.rhythm.periods_at(answered_at) - number <= _SAFE_UNTIL
         is_new = not self._readings or (number > self._readings[-1][0] and energy_j > self._readings[-1][1])
         if is_safe and is_new and number >= self._first_number:
-            self._readings[_MOST_READINGS:] = [(int(number), energy_j)]
+            self._readings[_MOST_READINGS:], self._unsafe = [(int(number), energy_j)], None
+        elif self._readings and energy_j > self._readings[-1][1]:
+            self._unsafe = (math.floor(self.rhythm.periods_at(answered_at) + 1 - _SAFE_UNTIL), energy_j)
 
     def power(self, least_s: float) -> SteadyPower | None:
         """None if the readings span less than `least_s`."""
         period_s, readings = self.rhythm.period_s, self._readings[:]
         if len(readings) < 2 or (readings[-1][0] - readings[0][0]) * period_s < least_s:
             return None
-        readings = _renumbered(readings) or readings
+        # The reading at the end of the window costs the work nothing, and can show which of two others was stale.
+        with_last = self._unsafe and _renumbered([*readings, self._unsafe])
+        readings = with_last or _renumbered(readings) or readings
         ticks, energy_j = readings[-1][0] - readings[0][0], readings[-1][1] - readings[0][1]
         steps_j = [(later[1] - earlier[1]) / (later[0] - earlier[0]) for earlier, later in itertools.pairwise(readings)]
         if len(steps_j) > 1:

@@ -15,7 +15,7 @@ from greenprof.energy.sensors.protocol import DomainKey
 
 SLOW_PERIOD_S = 0.015  # from here up, it matters where in a window the ticks fall
 WATCH_S = 0.005
-_WANTED_ERROR, _FEWEST_TICKS = 0.003, 5
+_WANTED_ERROR, _FEWEST_TICKS = 0.002, 8
 _LONGEST_FIT_S, _LONGEST_PERIOD_S, _BRIEF_S = 2.5, 3.0, 0.35
 _EDGE_PERIODS = 2.3  # that a window can lose before its first reading between ticks, and after its last
 _ROOM_FOR_OTHERS = 1.5  # a window also reads memory and utilisation
@@ -71,8 +71,8 @@ def probe(clock: Clock) -> UpdatePeriods:
             is_slow = domain.key in slow
             learned_periods_s[domain.key] = rhythm.period_s if is_slow else min(rhythm.period_s, domain.period_s)
     periods_s = [learned_periods_s[d.key] if found.get(d.key) else d.period_s for d in counted if not d.may_rest]
-    gap_s = max((gap_s for key, gap_s in meter.gaps_s.items() if key in slow), default=0.0)
-    return UpdatePeriods(max(periods_s, default=None), slow, _ROOM_FOR_OTHERS * gap_s)
+    gaps_s = [rhythm.in_whole_periods(_ROOM_FOR_OTHERS * meter.gaps_s[key]) for key, rhythm in slow.items()]
+    return UpdatePeriods(max(periods_s, default=None), slow, max(gaps_s, default=0.0))
 
 
 def rhythm_so_far(meter: DomainMeter, elapsed_s: float) -> Rhythm | None:

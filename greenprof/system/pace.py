@@ -12,12 +12,12 @@ _open: list["Pace"] = []
 
 
 class Pace:
-    """Of one kind of reading."""
+    """Of one kind of reading. One with more `weight` gets that many times as much of the time."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, weight: float = 1.0) -> None:
         self.cost_s: float | None = None
         self.read_at = -math.inf
-        self._clock = clock
+        self._clock, self._weight = clock, weight
         _open.append(self)
 
     def timed(self, read: Callable[[], None]) -> None:
@@ -29,8 +29,8 @@ class Pace:
 
     def gap_s(self) -> float:
         """Sharing the time by the root of each cost keeps cheap readings frequent beside dear ones."""
-        roots = sum(pace._root_of_cost() for pace in _open[:])
-        return self._root_of_cost() * roots / _SHARE_OF_TIME
+        roots = sum(pace._weight * pace._root_of_cost() for pace in _open[:])
+        return self._root_of_cost() * roots / self._weight / _SHARE_OF_TIME
 
     def has_waited(self, gap_s: float) -> bool:
         return self._clock.now() - self.read_at >= gap_s - 1e-9

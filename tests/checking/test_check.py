@@ -92,7 +92,7 @@ def test_a_trace_plays_through_the_real_meter(clock, cli):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "[]", '{"format": "greenprof"}', SAVED.read_text().replace('"values": [', '"values": [1,')]
+    "text", ["x", "[]", '{"format": "greenprof"}', SAVED.read_text().replace('"values": [', '"values": [1,')]
 )
 def test_a_file_that_is_no_trace_is_refused(cli, tmp_path, text):
     (tmp_path / "other.json").write_text(text)
@@ -137,16 +137,15 @@ def test_cross_checks_compare_with_independent_readings():
 def test_it_needs_no_notebook_library():
     printed = run_python("""
         import sys
-        sys.modules.update(dict.fromkeys(["IPython", "altair", "pydantic", "ipywidgets"]))
         sys.argv = ["greenprof", "system-info", "--check"]
         import greenprof as gp, greenprof.cli.main as cli
         print(gp.benchmark(sum, range(9), iterations=3).calls > 0, gp.total().wall_s > 0)
         try:
             cli.main()
         except SystemExit:
-            pass
+            print(sys.modules.keys() & {"IPython", "altair", "ipywidgets"})
     """)
-    assert printed.startswith("True True") and "failed" in printed
+    assert printed.startswith("True True") and "failed" in printed and printed.endswith("set()")
 
 
 def test_make_gpu_writes_each_steps_figures_and_keeps_to_its_time(tmp_path):
