@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from html import escape
 from typing import Any
 
+from greenprof.shells import running_shell
+
 SHOW_AFTER_S, UPDATE_EVERY_S = 1.5, 0.25
 
 Report = Callable[[float, str], None]  # the share that is done, and what is under way
@@ -61,7 +63,7 @@ class _TerminalBar:
 
 
 def _bar_for_the_audience(title: str) -> _NotebookBar | _TerminalBar | None:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = running_shell()
     if getattr(shell, "kernel", None) is not None:
         return _NotebookBar(title, shell)
     return _TerminalBar(title) if sys.stderr and sys.stderr.isatty() else None

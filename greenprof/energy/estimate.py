@@ -28,7 +28,7 @@ def cpu_estimate(cpu_s: float, wall_s: float) -> CpuEstimate:
     if given := cpu_watts():
         power, source = from_given(given, logical_cores(), power), "from the watts that were given"
     method = (
-        "This estimates the energy of the CPU package, idle power included, and not that at the wall. "
+        "The estimate is for the CPU package, idle power included, and not for the whole machine at the wall. "
         f"Each hardware thread that the process may use ({threads} here) is taken to draw {power.idle_w.value:.2g} W "
         f"at rest and {power.full_w.value:.2g} W when busy, {source}."
     )

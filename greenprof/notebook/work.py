@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,11 +15,12 @@ from greenprof.results.result import Result, notes_of
 from greenprof.results.spent import spendings_of
 from greenprof.results.summing import parts_of
 from greenprof.results.units import quantity
+from greenprof.shells import cell_sources
 
 # Lines that are no work worth naming.
 _IDLE_LINE = re.compile(
     r"\s*($|#|(import|from)\s|%(\w*load_ext|autoreload|matplotlib|cd|greenprof|greenreport)\b"
-    r"|(\w+ = )?(gp|greenprof)\.(total|configure|runs)\()"
+    r"|.*\b(gp|greenprof)\.(total|configure|runs)\()"
 )
 _RAN_NOTHING = ("analysis", "memory_plan", "memory_in_use")
 _MOST_NAMED, _WIDEST = 6, 32
@@ -35,12 +35,10 @@ class Work(NamedTuple):
 def of_kernel() -> Work:
     """With every run of every cell, since each one used energy."""
     spendings = ledger.entries()
-    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
-    history = getattr(get_ipython and get_ipython(), "history_manager", None)
-    sources = history.input_hist_raw[:-1] if history else []  # the last is running now
+    sources = cell_sources()[:-1]  # the last is running now
     profiled = {one.cell for one in spendings}
-    notes = _on_cells({f"[{number}]": source for number, source in enumerate(sources) if number not in profiled})
-    return Work("this kernel" if history else "this process", spendings, notes + _on_cpu_time(spendings))
+    notes = _on_cells({f"cell {number}": source for number, source in enumerate(sources) if number not in profiled})
+    return Work("this kernel" if sources else "this process", spendings, notes + _on_cpu_time(spendings))
 
 
 def of_notebook(notebook: Any, name: str) -> Work:

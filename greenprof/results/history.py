@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import time
 import weakref
 from collections import deque
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.results import upward
 from greenprof.results.result import Result
+from greenprof.shells import running_cell
 
 if TYPE_CHECKING:
     from IPython.lib.pretty import RepresentationPrinter
@@ -48,12 +48,6 @@ def remember(result: Result) -> None:
 def origin_of(result: Result) -> Origin:
     """For a result in the history. With this, the extension can place results from before it was loaded."""
     return _origins[result]
-
-
-def running_cell() -> int | None:
-    get_ipython = getattr(builtins, "get_ipython", None)  # IPython puts it there while a cell runs
-    history = getattr(get_ipython and get_ipython(), "history_manager", None)
-    return len(history.input_hist_raw) - 1 if history else None
 
 
 @overload

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Iterable, Sequence
 
 from greenprof.results import receipts
-from greenprof.results.history import running_cell
 from greenprof.results.records.spending import Spending
 from greenprof.results.summing import folded, parts_of
+from greenprof.shells import running_cell
 
 _FOLD_EVERY, _MOST_IN_A_CELL, _MOST_IN_A_RECEIPT = 1000, 100, 20
 

@@ -1,13 +1,12 @@
 """A receipt is an invisible output in a notebook that says what its cell's work used."""
 
 import json
-import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from greenprof.errors import FileError
 from greenprof.results.records import plain
 from greenprof.results.records.spending import Spending
+from greenprof.shells import running_shell
 
 MIME = "application/vnd.greenprof.spent"
 _VERSION = 1
@@ -46,7 +45,7 @@ def publish(spendings: Sequence[Spending]) -> None:
 def after_this_cell(action: Callable[[], None]) -> bool:
     """Runs `action` once when the cell ends, with or without the extension. False outside a notebook's kernel."""
     global _is_waiting
-    shell = _shell()
+    shell = running_shell()
     if getattr(shell, "kernel", None) is None:
         return False
 
@@ -64,9 +63,4 @@ def after_this_cell(action: Callable[[], None]) -> bool:
 
 
 def is_output_captured() -> bool:
-    return type(getattr(_shell(), "display_pub", None)).__name__ == "CapturingDisplayPublisher"
-
-
-def _shell() -> Any:
-    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
-    return get_ipython and get_ipython()
+    return type(getattr(running_shell(), "display_pub", None)).__name__ == "CapturingDisplayPublisher"

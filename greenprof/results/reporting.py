@@ -122,7 +122,7 @@ def _estimated(sums: Sums) -> str | None:
 
 def _grids(added: Sequence[Spending]) -> str:
     def described(grid: Grid) -> str:
-        pue = "no overhead for cooling" if grid.pue == 1 else f"a PUE of {grid.pue:g}"
+        pue = "no data-centre overhead (a PUE of 1)" if grid.pue == 1 else f"a PUE of {grid.pue:g}"
         return f"{grid.intensity:g} g of CO2e per kWh, {grid.source}, and {pue}"
 
     grids = _distinct(described(one.grid) for one in added if one.grid and (one.devices_j or one.estimate_j))

@@ -15,7 +15,7 @@ Number = TypeVar("Number", int, float)
 
 class Part(NamedTuple):
     whole: Spending
-    added: Spending  # with only what no longer piece of work holds
+    added: Spending  # without what a longer piece of work already holds
     is_split: bool  # it overlaps other work in part, so some of its figures were shared out by time
 
 

@@ -145,6 +145,8 @@ def _notes_on(parts: Sequence[Part]) -> list[Note]:
             f"The measured energy is a lower bound: for {quantity(sum(one.wall_s for one in unmeasured), 's')} of the "
             "work, a sensor was missing, switched off or too slow for so short a block."
         )
+        if all(one.devices_j and one.estimate_j for one in unmeasured):
+            text = "The measured energy is a lower bound, because the CPU had no sensor. Its energy is estimated apart."
         notes.append(warning(reporting.UNMEASURED, text))
     if names := list(dict.fromkeys(one.name for one in added if one.is_lower_bound)):
         listed = ", ".join(names[:5]) + (" and others" if names[5:] else "")

@@ -62,7 +62,7 @@ def _summary(items: Sequence[Item], total: Total, notes: Sequence[str]) -> str:
     systems = [one.system for item in items for one in _measured(item.result)]
     figures, on_total = cautions.placed(_figures(items, total), notes_of(total) if total.records.table else [])
     page = Page("Summary", now()[:10], figures, [*(Note(text, True) for text in notes), *on_total], [], [])
-    blocks: list[Note | Grid] = [*total_page.costliest(total, "Cell {}"), *_findings(items)]
+    blocks: list[Note | Grid] = [*total_page.costliest(total), *_findings(items)]
     if not items and not total.records.table:
         blocks.append(Note("No greenprof result was found. `greenprof report NOTEBOOK --profile-all` makes some."))
     entries = "".join(

@@ -1,12 +1,13 @@
 """The page of a `Total`."""
 
+import math
 from collections import defaultdict
 
 from greenprof.results.frames import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.summing import known_sum
 from greenprof.results.total import Total
-from greenprof.results.units import UNKNOWN, quantity, rough
+from greenprof.results.units import UNKNOWN, quantity, rough, with_digits
 from greenprof.views import cautions
 from greenprof.views.page import Block, Code, Explorer, Figure, Grid, Note, Page, Tab, known_columns
 
@@ -40,12 +41,12 @@ def figures(total: Total) -> list[Figure]:
     return found if found[2:] else [*found, Figure("Energy", UNKNOWN, "unknown")]
 
 
-def costliest(total: Total, cell_label: str = "[{}]") -> list[Grid]:
+def costliest(total: Total) -> list[Grid]:
     """By cell where the work has cells, and otherwise by name."""
     groups: dict[object, list[Row]] = defaultdict(list)
     for row in plain_rows(total, "table"):
         groups[row["cell"] or row["name"]].append(row)
-    rows = [_summed(group, total.wall_s, cell_label) for group in groups.values()]
+    rows = [_summed(group, total.wall_s) for group in groups.values()]
     kept = sorted(rows, key=lambda row: -row["wall_s"])[:_MOST_ROWS]
     footer = f"These are the {_MOST_ROWS} longest of {len(rows):,}." if rows[_MOST_ROWS:] else ""
     rows = [row for row in rows if any(row is other for other in kept)]
@@ -54,14 +55,14 @@ def costliest(total: Total, cell_label: str = "[{}]") -> list[Grid]:
     return [Grid(f"Cost by {each}", columns, rows, _LABELS | {"name": each.capitalize()}, footer)] if rows else []
 
 
-def _summed(rows: list[Row], wall_s: float, cell_label: str) -> Row:
+def _summed(rows: list[Row], wall_s: float) -> Row:
     names = list(dict.fromkeys(row["name"] for row in rows))
     if cell := rows[0]["cell"]:
         names = [name for name in names if name.partition(" ")[0] not in ("cell", "run") or not name[-1].isdigit()]
     name = ", ".join(names[:3]) + ", …" * bool(names[3:])
     amounts = {tag: known_sum(row[tag] for row in rows) for tag in _AMOUNTS}
     share = (amounts["wall_s"] or 0.0) / wall_s if wall_s else None
-    return amounts | {"name": ": ".join(filter(None, [cell and cell_label.format(cell), name])), "share": share}
+    return amounts | {"name": ": ".join(filter(None, [cell and f"Cell {cell}", name])), "share": share}
 
 
 def _place(total: Total) -> str:
@@ -75,8 +76,10 @@ def _for_a_paper(total: Total) -> list[Block]:
     if total.carbon_g is not None or total.carbon_estimate_g is not None:
         import yaml
 
-        card = yaml.safe_dump({"co2_eq_emissions": total.model_card()}, sort_keys=False, allow_unicode=True)
-        blocks.append(Code("For a model card", card))
+        card = total.model_card()
+        card["emissions"] = float(with_digits(float(card["emissions"]), 2 if total.energy_j is None else 3))
+        text = yaml.safe_dump({"co2_eq_emissions": card}, sort_keys=False, allow_unicode=True, width=math.inf)
+        blocks.append(Code("For a model card", text))
     if "world average" in _place(total):
         blocks.append(Note('To use your own grid, give your country, as in `gp.total(country="DE")`.'))
     return blocks
@@ -85,5 +88,5 @@ def _for_a_paper(total: Total) -> list[Block]:
 def _all_work(total: Total) -> Explorer:
     rows = plain_rows(total, "table")
     columns = known_columns(["name", "kind", "cell", "count", *_AMOUNTS], rows)
-    footer = "Each row has only what no longer piece of work holds, so the rows add up to the total."
+    footer = "Work that ran inside other work counts once, so the rows add up to the total."
     return Explorer(Grid("All work", columns, rows, _LABELS, footer))

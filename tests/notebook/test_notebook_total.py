@@ -1,6 +1,7 @@
 """The total of a notebook, in its kernel and from its saved file."""
 
 import json
+import re
 
 import nbclient
 import nbformat
@@ -47,7 +48,8 @@ def test_the_saved_notebook_has_all_that_its_kernel_counted(saved):
     assert list(total.table.name) == ["before the extension", "shown", "quiet", "timed", "sweep", "captured", "many"]
     assert total.metrics() == pytest.approx(in_kernel, rel=1e-4)
     assert (total.table["count"].iloc[-1], total.wall_s > 1.35) == (150, True)
-    assert "forgotten" in " ".join(notes) and "cell 10 `forgotten" in " ".join(total.notes)
+    for said in (notes, total.notes):
+        assert re.findall(r"cell (\d+) `", " ".join(said)) == ["1", "10"]
     assert list(path.parent.iterdir()) == [path]
 
 
