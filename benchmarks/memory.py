@@ -185,7 +185,8 @@ def measure(name, case, targets):
     added = {way: statistics.median(map(lambda a, b: a / b - 1, samples[way], samples["bare"])) for way in ways}
     shares = ", ".join(f"{way} adds {share:.0%}" for way, share in added.items() if way != "bare")
     print(f"{name}: a step takes {statistics.median(samples['bare']):.2f} s; {shares}, start and stop included.")
-    targets.at_most(f"{name}, time added by memory=True", added["greenprof"], 0.25)
+    if DEVICE == "cpu":  # the target is for the CPU. A GPU's steps are too short to hide the same cost per operator.
+        targets.at_most(f"{name}, time added by memory=True", added["greenprof"], 0.25)
 
 
 def large(targets):

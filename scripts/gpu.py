@@ -1,6 +1,6 @@
 """Runs everything that needs a real NVIDIA GPU, in under ten minutes, and writes the figures for the docs.
 
-It needs pytest, hypothesis, torch and transformers, but neither IPython, Altair, an installed greenprof nor a network.
+docs/hardware.md lists what it needs. That is neither IPython, Altair, an installed greenprof nor a network.
 """
 
 import datetime

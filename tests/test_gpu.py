@@ -152,6 +152,7 @@ def test_layers_energies_add_up_to_the_whole(work):
 
 
 def test_every_suite_operator_runs_on_cuda(tmp_path):
+    pytest.importorskip("bs4", reason="reading a suite file needs beautifulsoup4")
     from greenprof.suites.cases import FAMILY
 
     sizes = "input_shape: 2x8x8x8, output_channels: 8, matrix_m: 32, matrix_k: 32, matrix_n: 32"

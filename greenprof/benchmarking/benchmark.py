@@ -74,7 +74,9 @@ def measured(runtime: Runtime, options: BenchmarkOptions, name: str) -> tuple[Be
         timer.warm_up(options)
 
         def make_calls() -> int:
-            take_rounds([timer], options, report, least_s=max(0.25, periods.ample_window_s))
+            take_rounds(
+                [timer], options, report, least_s=max(0.25, periods.ample_window_s, periods.window_s(timer.usual_s))
+            )
             return sum(sample.calls for sample in timer.samples)
 
         repeated = cost_per_call.usage_during(make_calls, timer, options, periods, idle_w)

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -14,9 +15,11 @@ from greenprof.energy import update_periods
 from greenprof.energy.idle import IdlePowers
 from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.profiling.window import EnergyOptions, open_window
+from greenprof.results.records.energy import TICK_TO_TICK
 from greenprof.results.records.usage import Usage
 
 _LONGEST_REST_S = 0.4
+_NEGLIGIBLE = 0.02
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,13 @@ class RepeatedUsage:
     def calls_worth(self) -> float:
         """How many calls would have filled the window. Its energy is divided by this."""
         return self.calls / self.work_share
+
+    @property
+    def edge_doubt(self) -> float:
+        """The share of the energy that a slow counter may have put outside the window, alike in every window."""
+        rows = [row for row in self.usage.energy.domains if row.counted and row.method != TICK_TO_TICK]
+        share = sum(row.uncertainty_j or 0.0 for row in rows) / (self.usage.energy.energy_j or math.inf)
+        return share / 2 if share > _NEGLIGIBLE else 0.0
 
     @property
     def energy_per_call_j(self) -> float | None:
@@ -62,7 +72,11 @@ def usage_during(
     gc.collect(1)
     if sys.platform == "linux":  # the allocator keeps what earlier calls freed, which would hide what a call needs
         getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
-    energy = EnergyOptions(options.estimate, idle_w, periods.for_next_window(timer.clock)) if options.energy else None
+    energy = (
+        EnergyOptions(options.estimate, idle_w, periods.for_next_window(timer.clock, timer.usual_s))
+        if options.energy
+        else None
+    )
     work_s, work_cpu_s = timer.work_s, timer.work_cpu_s
     with open_window(timer.clock, energy) as window:
         calls = make_calls()
@@ -84,7 +98,7 @@ def usage_alone(timer: Timer, options: BenchmarkOptions, periods: UpdatePeriods)
     """From calls that are not among the samples, for just as long as the sensors need."""
 
     def make_calls() -> int:
-        calls, end = 0, timer.clock.now() + periods.shortest_window_s
+        calls, end = 0, timer.clock.now() + periods.window_s(timer.usual_s)
         while not calls or timer.clock.now() < end:
             calls += timer.take().calls
         return calls

@@ -78,6 +78,7 @@ class Interleaving:
             energy_j = energies_j[-1]
             if all(energies_j):
                 candidate.energies_j = list(filter(None, energies_j))
+                candidate.energy_doubt = statistics.fmean(window.edge_doubt for window in windows)
                 energy_j = statistics.fmean(candidate.energies_j)
             with self._dropped_on_failure(name):
                 measured = Measurements(timer, periods, windows[-1], energy_j, tokens[name], candidate.accuracy)

@@ -49,6 +49,7 @@ class Candidate:
     code: str | None = None
     times_s: Sequence[float] = ()  # by round
     energies_j: Sequence[float] = ()  # per call, by round
+    energy_doubt: float = 0.0  # a share by which all the rounds may be wrong alike
 
     def note_error(self, error: OutputError) -> None:
         self.error, self.reason = error, error.problem or self.reason
@@ -129,7 +130,9 @@ def _row(candidate: Candidate, baseline: Candidate) -> CandidateRow:
         ratio, interval = row.energy_per_call_j / reference.energy_per_call_j, None
         logs = [math.log(a / b) for a, b in zip(candidate.energies_j, baseline.energies_j, strict=False)]
         if bounds := mean_interval(logs):
-            ratio, interval = math.exp(statistics.fmean(logs)), (math.exp(bounds[0]), math.exp(bounds[1]))
+            doubt = math.hypot(candidate.energy_doubt, baseline.energy_doubt)
+            ratio = math.exp(statistics.fmean(logs))
+            interval = (math.exp(bounds[0] - doubt), math.exp(bounds[1] + doubt))
         low, high = interval or (None, None)
         row = dataclasses.replace(row, energy_ratio=ratio, energy_ratio_low=low, energy_ratio_high=high)
         row = dataclasses.replace(row, energy_verdict=_ENERGY[judge(ratio, interval)])

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from greenprof.checking.trace import CrossCheck, Readings, SensorTrace, Trace
 from greenprof.energy import rhythm
+from greenprof.energy.counter_history import CounterHistory
 from greenprof.energy.domain_meter import MIN_UPDATES
 from greenprof.energy.rhythm import Tick
 from greenprof.results.units import quantity
@@ -80,8 +81,8 @@ def _period(sensor: SensorTrace, trace: Trace) -> Verdict:
             "fail",
             f"The counter changed {len(ticks)} times in {seconds}, so it is stuck. Check the device's driver.",
         )
-    if (still_s := _longest_still_s(sensor.joules)) > max(0.3, 3.5 * found.period_s):
-        return "fail", f"The counter stood still for {quantity(still_s, 's')}, though it usually ticks far more often."
+    if stalled_s := _stalled_s(sensor, found.period_s):
+        return "fail", f"The counter stood still for {quantity(stalled_s, 's')}, and did not make up for that."
     period = quantity(found.period_s, "s")
     if len(at_rest) > 0.8 * sum(time_s < trace.load_from_s for time_s in sensor.joules.times_s):
         return "pass", f"The counter changed at every reading, so it updates at least every {period}."
@@ -107,7 +108,10 @@ def _responds(sensor: SensorTrace, trace: Trace) -> Verdict:
         fix = " Install torch with CUDA or ROCm to load it." if sensor.sensor in ("nvml", "amdsmi") else ""
         return "skip", f"The check puts no known load on this part.{fix}"
     mean_w = _counted_w if sensor.joules.values else _read_w
-    idle_w, load_w = mean_w(sensor, 0.0, trace.load_from_s), mean_w(sensor, trace.load_from_s, trace.load_until_s)
+    idle_w, load_w = (
+        mean_w(sensor, -_SETTLING_S, trace.load_from_s),
+        mean_w(sensor, trace.load_from_s, trace.load_until_s),
+    )
     if idle_w is None or load_w is None:
         return "fail", "It changed too seldom to give the power at rest and under load."
     figures = f"It read {quantity(idle_w, 'W')} at rest and {quantity(load_w, 'W')} under load"
@@ -150,9 +154,15 @@ def _steps(sensor: SensorTrace) -> list[tuple[Tick, float]]:
     return steps
 
 
-def _longest_still_s(readings: Readings) -> float:
-    stretches = (list(same) for _, same in itertools.groupby(_pairs(readings), key=lambda pair: pair[1]))
-    return max(same[-1][0] - same[0][0] for same in stretches)
+def _stalled_s(sensor: SensorTrace, period_s: float) -> float:
+    """As the meter would judge it."""
+    history, steps_j = CounterHistory(sensor.joules.times_s[0]), (step_j for _, step_j in _steps(sensor))
+    for (before_s, before_j), (after_s, after_j) in itertools.pairwise(_pairs(sensor.joules)):
+        if after_j == before_j:
+            history.stood_still(after_s)
+        else:
+            history.changed(before_s, after_s, next(steps_j))
+    return history.stalled_s(period_s)
 
 
 def _counted_w(sensor: SensorTrace, since_s: float, until_s: float) -> float | None:

@@ -83,5 +83,5 @@ def _grid_of(country: object) -> Grid:
         return WORLD
     if (row := _countries().get(key)) is None:
         raise ArgumentError(f"There is no country {country!r:.40} in the table. {suggestion(key, _countries())}")
-    source = f"{row['name']}'s average for {row['year']} ({GRID_CREDIT})"
+    source = f"the {row['year']} average for {row['name']} ({GRID_CREDIT})"
     return Grid(country=row["code"], intensity=float(row["g_per_kwh"]), source=source, pue=1.0)

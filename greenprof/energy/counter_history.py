@@ -28,6 +28,7 @@ class CounterHistory:
         self._still_s = 0.0
         self._steps: deque[_Step] = deque(maxlen=64)
         self._pauses: list[_Step] = []
+        self._first_step: _Step | None = None
 
     def stood_still(self, now: float) -> None:
         self._still_s = now - self.changed_at
@@ -35,6 +36,7 @@ class CounterHistory:
 
     def changed(self, read_before_at: float, now: float, energy_j: float) -> None:
         step = _Step(self._still_s, now - self.changed_at, energy_j, self._latest_power_w())
+        self._first_step = self._first_step or step
         if step.still_s > _SHORTEST_STALL_S:
             self._pauses = sorted([*self._pauses, step], key=lambda pause: -pause.still_s)[:_MOST_PAUSES]
         if self.changes and step.elapsed_s:  # the first step began before the window did
@@ -45,6 +47,16 @@ class CounterHistory:
 
     def restart(self, now: float) -> None:
         self.changed_at, self._still_s = now, 0.0
+
+    @property
+    def still_s(self) -> float:
+        """For how long it has now been seen to stand still."""
+        return self._still_s
+
+    def update_at_the_edges_j(self, period_s: float) -> float:
+        """The larger of the first update and the last. A step between sparse readings holds several."""
+        steps = filter(None, [self._first_step, *list(self._steps)[-1:]])
+        return max((step.energy_j / max(1, step.elapsed_s // period_s) for step in steps), default=0.0)
 
     def usual_gap_s(self) -> float | None:
         """From one change to the next. That is the period only if it `is_slower_than_the_readings`."""

@@ -1,11 +1,13 @@
 """Turns one domain's readings into joules, or into the reason why there are none."""
 
+import contextlib
 import dataclasses
 import math
 
 from greenprof.clocks import Clock
+from greenprof.energy.agreement import Agreement
 from greenprof.energy.channels import Channel, CounterChannel, PowerChannel
-from greenprof.energy.rhythm import BetweenTicks, Rhythm
+from greenprof.energy.rhythm import BetweenTicks, Rhythm, SteadyPower
 from greenprof.energy.sensors.protocol import Domain, DomainKey, ReadError
 from greenprof.results.records.energy import COUNTER, INTEGRATED_POWER, TICK_TO_TICK, EnergyRow
 from greenprof.results.units import quantity
@@ -13,7 +15,6 @@ from greenprof.system.device_thread import HUNG
 
 MIN_UPDATES = 3  # with fewer, the figure would depend mostly on where the ticks happened to fall
 STUCK_AFTER_S = 1.5
-_AGREEMENT = 0.15  # between a counter and its power, beyond what their timing explains
 
 learned_periods_s: dict[DomainKey, float] = {}  # for later windows that are too short to show them
 
@@ -21,15 +22,16 @@ learned_periods_s: dict[DomainKey, float] = {}  # for later windows that are too
 class DomainMeter:
     """Prefers the domain's counter, and integrates its power where the counter does worse.
 
-    `is_steady` says that the same work is repeated throughout, so a counter with a `rhythm` is read from tick to tick.
+    `call_s` is set where one call is repeated throughout. Then a counter with a `rhythm` is read from tick to tick.
     """
 
-    def __init__(self, domain: Domain, clock: Clock, rhythm: Rhythm | None = None, *, is_steady: bool = False) -> None:
+    def __init__(self, domain: Domain, clock: Clock, rhythm: Rhythm | None = None, call_s: float | None = None) -> None:
         self.domain = domain
         self.answered_at = math.inf
         self.ticks_with: DomainMeter | None = None
-        self._clock, self._rhythm, self._is_steady = clock, rhythm, is_steady
+        self._clock, self._rhythm, self._call_s = clock, rhythm, call_s
         self._learned_s = learned_periods_s.get(domain.key)
+        self._looks: list[float] = []  # the counter, at the end of the window and just after
         self._shown = (0.0, 0.0)  # the energy and the time at which the power was last given
         self._reset()
 
@@ -45,7 +47,7 @@ class DomainMeter:
     def poll(self) -> None:
         for channel in self._channels:
             channel.poll()
-        self._note_between_ticks()
+        self._note_readings()
 
     def poll_counter(self) -> None:
         if self.counter and not self.counter.is_failing and not self.counter.is_closed:
@@ -58,7 +60,7 @@ class DomainMeter:
                 if not channel.is_failing or not channel.readings:
                     break
             channel.close()
-        self._note_between_ticks()
+        self._note_readings()
         if (seen_s := self._seen_period_s()) and not self._rhythm:
             learned_periods_s[self.domain.key] = seen_s
 
@@ -73,10 +75,31 @@ class DomainMeter:
         return bool(self.between_ticks and self.counter and not self.counter.is_failing)
 
     @property
-    def needs_a_first_look(self) -> bool:
-        """Whether it must be read soon, whatever that costs, to show that it ticks as often as expected."""
-        counter = self.counter
-        return bool(counter and 0 < counter.readings <= MIN_UPDATES and self._is_unproven() and not self.ticks_with)
+    def needs_a_look(self) -> bool:
+        """Whether it must be read soon, whatever that costs: to show that it ticks as expected, or that it stalls."""
+        if (counter := self.counter) is None or self.ticks_with:
+            return False
+        if self._is_unproven():
+            return 0 < counter.readings <= MIN_UPDATES
+        return bool(counter.history.still_s) and 1.5 < counter.history.still_s / self.period_s() < 4
+
+    @property
+    def was_read_too_seldom(self) -> bool:
+        """It changed once, was never seen to stand still, and has not been seen to since."""
+        if (counter := self.counter) is None or counter.is_failing or not self._is_unproven():
+            return False
+        has_time = counter.read_at - counter.began_at >= MIN_UPDATES * max(self.domain.period_s, 0.1)
+        is_unsure = counter.history.changes == 1 and counter.history.longest_still_s <= self.domain.period_s
+        return has_time and is_unsure and len(set(self._looks)) == len(self._looks)
+
+    def look_again(self) -> None:
+        """About a period after the last reading. Two changes in a row show that the counter is as quick as expected."""
+        if self.counter and self.counter.value is not None and self.domain.joules:
+            self._looks = self._looks or [self.counter.value]
+            with contextlib.suppress(Exception):  # its figure is then unknown
+                self._looks.append(self.domain.joules())
+            if len(set(self._looks)) > 2:
+                self._learned_s = learned_periods_s[self.domain.key] = self.domain.period_s
 
     @property
     def depends_on_power(self) -> bool:
@@ -143,39 +166,42 @@ class DomainMeter:
             reason=" ".join(filter(None, [gap, remark, domain.overlap, domain.remark])) or None,
             fix="Measure again to get a complete figure." if gap else None,
         )
-        # The first tick holds energy from before the window, and the end has not ticked yet, so both are left out.
-        if (
-            self.between_ticks
-            and channel is self.counter
-            and not gap
-            and (steady := self.between_ticks.power(wall_s / 4))
-        ):
+        if channel is self.counter and not gap and (steady := self._steady_power(channel.energy_j, wall_s)):
             energy_j, uncertainty_j = steady.power_w * wall_s, steady.uncertainty_w * wall_s
-            return dataclasses.replace(
+            row = dataclasses.replace(
                 row, energy_j=energy_j, power_w=steady.power_w, uncertainty_j=uncertainty_j, method=TICK_TO_TICK
             )
+        if self.counter and self._power and self._disagreement(wall_s):
+            apart_j = abs(self.counter.energy_j - self._power.energy_j)
+            return dataclasses.replace(row, uncertainty_j=max(row.uncertainty_j or 0.0, apart_j))
         return row
 
-    def disagreement(self, wall_s: float) -> str | None:
-        """How the counter and the power readings differ, if that is by more than their timing explains."""
-        counter, power = self.counter, self._power
-        if not counter or not power or wall_s < 0.99 or counter.missing_s or power.missing_s or not power.energy_j:
-            return None
-        larger_j = max(counter.energy_j, power.energy_j)
-        explained_j = larger_j * (_AGREEMENT + 1.5 * self.period_s() / wall_s) + 2 * power.doubt_j(wall_s)
-        if abs(counter.energy_j - power.energy_j) <= explained_j:
-            return None
-        return f"{quantity(counter.energy_j, 'J')} against {quantity(power.energy_j, 'J')}"
+    def _steady_power(self, counted_j: float, wall_s: float) -> SteadyPower | None:
+        """The first tick holds energy from before the window, and the end has not ticked yet, so both are left out."""
+        steady, period_s = self.between_ticks and self.between_ticks.power(wall_s / 4), self.period_s()
+        if not steady or (self._call_s or 0.0) <= period_s:
+            return steady or None
+        # The middle of a few long calls stands for the whole only if their power is constant.
+        is_like_the_whole = abs(steady.power_w * wall_s - counted_j) <= 2.5 * period_s * steady.power_w
+        return steady if steady.is_even and is_like_the_whole else None
+
+    def _disagreement(self, wall_s: float) -> str | None:
+        if self.counter and self._power and self._agreement and self._agreement.is_broken(wall_s, self.period_s()):
+            return f"{quantity(self.counter.energy_j, 'J')} against {quantity(self._power.energy_j, 'J')}"
+        return None
 
     def _reset(self) -> None:
         domain, clock = self.domain, self._clock
         self.counter = CounterChannel(domain.joules, domain, clock) if domain.joules else None
         self._power = PowerChannel(domain.watts, domain, clock) if domain.watts else None
+        self._agreement = Agreement(self.counter, self._power) if self.counter and self._power else None
         self._channels = [channel for channel in (self.counter, self._power) if channel]
         self._shown = (0.0, clock.now())
         self.between_ticks = BetweenTicks(self._rhythm, clock.now()) if self._rhythm else None
 
-    def _note_between_ticks(self) -> None:
+    def _note_readings(self) -> None:
+        if self._agreement:
+            self._agreement.note(self._rhythm.period_s if self._rhythm else self.domain.period_s)
         if self.between_ticks and self.counter and not self.counter.is_failing:
             self.between_ticks.add(self.counter.asked_at, self.counter.read_at, self.counter.energy_j)
 
@@ -203,7 +229,8 @@ class DomainMeter:
         if self.is_too_short(wall_s):
             raise self._too_short()
         if counter and (counter.energy_j > 0 or (self.domain.may_rest and not counter.fault)):
-            return counter, None
+            figures = self._disagreement(wall_s)
+            return counter, figures and f"The counter disagrees with the few power readings there are ({figures})."
         for channel in self._channels:
             if channel.fault and (channel.readings or not self.is_readable):
                 raise ReadError(channel.fault.reason, channel.fault.fix or "Measure again.")
@@ -222,19 +249,20 @@ class DomainMeter:
             return "the energy counter is stuck"
         if (counter.missing_s or self._stalled_s(counter)) and not power.missing_s:
             return "the energy counter has a gap"
+        if not self._agreement or not self._agreement.favours_power(wall_s, self.domain.period_s):
+            return None
         if self.is_too_short(wall_s):
             return "the energy counter updates too seldom"
-        if figures := self.disagreement(wall_s):
+        if figures := self._disagreement(wall_s):
             return f"the energy counter disagrees with them ({figures})"
         return None
 
     def _too_short(self) -> ReadError:
-        still_s = self.counter.history.longest_still_s if self.counter else 0.0
-        if self._is_unproven() and still_s > self.domain.period_s:
-            reason = f"The work was too short for this sensor, which did not update for {quantity(still_s, 's')}."
+        if self.counter and self._is_unproven() and self.counter.history.longest_still_s > self.domain.period_s:
+            reason = f"The work was too short for this sensor, which updated fewer than {MIN_UPDATES} times during it."
         else:
             reason = f"The work was too short for a sensor that updates about every {self.period_s() * 1e3:.0f} ms."
-        if self._is_steady:
+        if self._call_s is not None:
             return ReadError(reason, "Give more iterations or seconds, or leave both out.")
         return ReadError(reason, "Use gp.benchmark, which repeats the work for long enough.")
 
@@ -259,11 +287,12 @@ class DomainMeter:
         return None
 
     def _uncertainty_j(self, channel: Channel, power_w: float, wall_s: float) -> float:
-        """One update at the mean power, and for power readings, what they can have missed or disagreed on."""
+        """One update at the mean power or that at an edge, and for power readings, what they can have missed."""
         if isinstance(channel, PowerChannel):
-            apart_j = abs(self.counter.energy_j - channel.energy_j) if self.counter and self.disagreement(wall_s) else 0
-            return max(power_w * self.domain.period_s + channel.doubt_j(wall_s), apart_j)
+            return power_w * self.domain.period_s + channel.doubt_j(wall_s)
         assert isinstance(channel, CounterChannel)
-        changes = channel.history.changes
+        changes, period_s = channel.history.changes, self.period_s()
         is_often_still = 0 < changes < channel.readings - 2
-        return power_w * max(self.period_s(), wall_s / changes if is_often_still else 0.0)
+        last_w = self._power.value if self._power and not self._power.fault else None
+        edge_j = max(channel.history.update_at_the_edges_j(period_s), (last_w or 0.0) * period_s)
+        return max(power_w * max(period_s, wall_s / changes if is_often_still else 0.0), edge_j)

@@ -14,7 +14,7 @@ from greenprof.energy.sensors.protocol import Domain, DomainKey
 from greenprof.energy.sensors.registry import all_domains
 from greenprof.results.records.energy import EnergyUse
 
-_PROMPT_S = 0.05
+_PROMPT_S, _LONGEST_LOOK_S = 0.05, 0.15
 
 
 class Steady(NamedTuple):
@@ -22,6 +22,7 @@ class Steady(NamedTuple):
 
     rhythms: Mapping[DomainKey, Rhythm]
     longest_gap_s: float  # between two readings, so that the shortest window holds three
+    call_s: float = 0.0  # how long one repetition takes
 
 
 class EnergyMeter:
@@ -31,7 +32,7 @@ class EnergyMeter:
         self._clock, self._steady, self._is_attended = clock, steady, is_attended
         rhythms = steady.rhythms if steady else {}
         self.meters = [
-            DomainMeter(domain, clock, rhythms.get(domain.key), is_steady=steady is not None)
+            DomainMeter(domain, clock, rhythms.get(domain.key), steady.call_s if steady else None)
             for domain in all_domains()
         ]
         self.readers: list[Reader] = []
@@ -65,6 +66,7 @@ class EnergyMeter:
             for reader in _run_on_each(self.readers, Reader.finish):
                 for meter in reader.meters:
                     meter.give_up()
+            self._look_again()
         finally:
             for reader in self.readers:
                 reader.close()
@@ -88,6 +90,13 @@ class EnergyMeter:
             for meter in self.meters
             if meter.domain.part == "cpu" or (meter.domain.part == "machine" and meter.domain.overlap is None)
         )
+
+    def _look_again(self) -> None:
+        """Work that holds the GIL keeps a counter from being read. How it ticks can still be seen afterwards."""
+        for _ in range(2):
+            if unsure := [one for one in self.readers if one.thread.is_free and one.meters[0].was_read_too_seldom]:
+                self._clock.sleep(min(1.25 * max(one.meters[0].domain.period_s for one in unsure), _LONGEST_LOOK_S))
+                _run_on_each(unsure, Reader.look_again)
 
     def _by_device(self) -> list[list[DomainMeter]]:
         devices: dict[object, list[DomainMeter]] = defaultdict(list)

@@ -11,7 +11,7 @@ from greenprof.system.pace import Pace
 _POWER_GAPS_S = (0.1, 1.0)  # power keeps no record, so it is read in good time whatever that costs
 _LONGEST_GAP_S = 30.0  # well before a counter can wrap
 _UNATTENDED_GAP_S = 1.0
-_STEADY_WEIGHT = 5  # a benchmark's energy rests on these readings
+_WEIGHT, _STEADY_WEIGHT = 3, 5  # against readings of memory and utilisation, on which no figure of energy rests
 
 
 class Reader:
@@ -20,10 +20,12 @@ class Reader:
     def __init__(self, meters: Sequence[DomainMeter], clock: Clock, longest_gap_s: float, *, is_attended: bool) -> None:
         self.meters, self.pace = (
             meters,
-            Pace(clock, _STEADY_WEIGHT if any(meter.between_ticks for meter in meters) else 1),
+            Pace(
+                clock, _STEADY_WEIGHT if any(meter.between_ticks for meter in meters) else _WEIGHT if is_attended else 1
+            ),
         )
         self._clock, self._longest_gap_s, self._is_attended = clock, longest_gap_s, is_attended
-        self._is_started = False
+        self._is_started, self._phase = False, 0.0
         self.thread = DeviceThread(meters[0].domain.sensor, clock, self._poll_if_due, self._wait_s)
 
     def start(self) -> None:
@@ -38,6 +40,9 @@ class Reader:
         """For learning when they tick, while no work is being timed."""
         if self.thread.is_free:
             self.thread.ask(functools.partial(self._on_each, DomainMeter.poll_counter))
+
+    def look_again(self) -> None:
+        self.thread.ask(functools.partial(self._on_each, DomainMeter.look_again))
 
     def finish(self) -> None:
         self._is_started = False
@@ -74,12 +79,13 @@ class Reader:
             return meter.between_ticks.next_time(now, min(gap_s, self._longest_gap_s)) - now
         if self._is_attended and not any(meter.domain.watts for meter in self.meters):
             return None  # each waking takes the GIL, so the sampling thread's are enough
-        return max(self.pace.read_at + max(gap_s, _POWER_GAPS_S[0]) - now, 0.001)
+        self._phase = (self._phase + 0.618) % 1  # the gap varies, or it could fall into step with a loop
+        return max(self.pace.read_at + max(gap_s, _POWER_GAPS_S[0] * 0.7) * (1 + 0.6 * self._phase) - now, 0.001)
 
     def _gap_s(self) -> float:
         period_s = min(meter.domain.period_s for meter in self.meters)
         gap_s = max(self.pace.gap_s(), period_s / 2)
-        if any(meter.needs_a_first_look for meter in self.meters):
+        if any(meter.needs_a_look for meter in self.meters):
             return min(gap_s, max(period_s, _POWER_GAPS_S[0]))
         if any(meter.depends_on_power for meter in self.meters):
             return min(gap_s, _POWER_GAPS_S[1])

@@ -66,6 +66,7 @@ def fit(ticks: Sequence[Tick]) -> Rhythm | None:
 class SteadyPower(NamedTuple):
     power_w: float
     uncertainty_w: float
+    is_even: bool  # several readings show that the power did not change
 
 
 class BetweenTicks:
@@ -100,7 +101,8 @@ class BetweenTicks:
             return None
         # The reading at the end of the window costs the work nothing, and can show which of two others was stale.
         with_last = self._unsafe and _renumbered([*readings, self._unsafe])
-        readings = with_last or _renumbered(readings) or readings
+        even = with_last or _renumbered(readings)
+        readings = even or readings
         ticks, energy_j = readings[-1][0] - readings[0][0], readings[-1][1] - readings[0][1]
         steps_j = [(later[1] - earlier[1]) / (later[0] - earlier[0]) for earlier, later in itertools.pairwise(readings)]
         if len(steps_j) > 1:
@@ -108,7 +110,9 @@ class BetweenTicks:
         else:  # nothing would show that one of the two was stale
             error = 0.5 / ticks
         power_w = energy_j / (ticks * period_s)
-        return SteadyPower(power_w, 2 * power_w * math.hypot(error, self.rhythm.error))
+        return SteadyPower(
+            power_w, 2 * power_w * math.hypot(error, self.rhythm.error), bool(even) and len(steps_j) >= 3
+        )
 
 
 def _renumbered(readings: list[tuple[int, float]]) -> list[tuple[int, float]] | None:

@@ -16,7 +16,7 @@ from greenprof.energy.sensors.protocol import DomainKey
 SLOW_PERIOD_S = 0.015  # from here up, it matters where in a window the ticks fall
 WATCH_S = 0.005
 _WANTED_ERROR, _FEWEST_TICKS = 0.002, 8
-_LONGEST_FIT_S, _LONGEST_PERIOD_S, _BRIEF_S = 2.5, 3.0, 0.35
+_LONGEST_FIT_S, _LONGEST_PERIOD_S, _BRIEF_S = 2.5, 5.0, 0.35
 _EDGE_PERIODS = 2.3  # that a window can lose before its first reading between ticks, and after its last
 _ROOM_FOR_OTHERS = 1.5  # a window also reads memory and utilisation
 _STEADY_UPDATES, _LONGEST_STEADY_S = 11, 3.0
@@ -42,13 +42,19 @@ class UpdatePeriods:
         """Enough for the counter's own noise to average out."""
         return max(self.shortest_window_s, min(_STEADY_UPDATES * (self.slowest_s or 0.0), _LONGEST_STEADY_S))
 
-    def for_next_window(self, clock: Clock) -> Steady:
+    def window_s(self, call_s: float) -> float:
+        """Calls that outlast a slow counter's period may be uneven, so they need a longer window."""
+        if not self.rhythms or call_s <= (slowest_s := self.slowest_s or 0.0):
+            return self.shortest_window_s
+        return max(self.shortest_window_s, min(2 * _STEADY_UPDATES * slowest_s, _LONGEST_STEADY_S))
+
+    def for_next_window(self, clock: Clock, call_s: float = 0.0) -> Steady:
         """Waits for a tick of each counter whose ticks can no longer be foretold."""
         soon = clock.now() + self.shortest_window_s / 2
         if stale := [key for key in self.rhythms if not _known[key].is_in_phase_at(soon)]:
             _watch(clock, lambda meter, elapsed_s: meter.domain.key not in stale or _has_phase(meter, elapsed_s))
         longest_gap_s = (self.shortest_window_s - _EDGE_PERIODS * (self.slowest_s or 0.0)) / 2
-        return Steady({key: _known[key] for key in self.rhythms}, longest_gap_s)
+        return Steady({key: _known[key] for key in self.rhythms}, longest_gap_s, call_s)
 
 
 def probe(clock: Clock) -> UpdatePeriods:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
+from greenprof.shells import running_shell
 from greenprof.tracing.scope import locals_of
 
 TRACEBACK = "the last traceback"
@@ -17,10 +18,6 @@ class Holder(NamedTuple):
     kind: Literal["variable", "output", "traceback"]
     type: str
     roots: list[object]
-
-
-def running_shell() -> Any:
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def holders_for(caller: FrameType) -> tuple[list[Holder], list[dict[str, Any]]]:

@@ -21,6 +21,7 @@ from greenprof.notebook.totals import total
 from greenprof.profiling.recording import Recording
 from greenprof.results import ledger
 from greenprof.results.result import is_finished
+from greenprof.results.spent import spendings_of
 from greenprof.tracing.source import Source
 from greenprof.tracing.tracebacks import hide_this_frame
 from greenprof.views import display
@@ -221,7 +222,7 @@ class CellProfiler:
         depth, self._depth = self._depth, max(0, self._depth - 1)
         error = KeyboardInterrupt() if result is None else result.error_in_exec
         try:
-            self._finish_down_to(depth, error)
+            self._finish_down_to(depth, error, ends_the_cell=not self._depth)
         except KeyboardInterrupt as interrupt:  # IPython would print it as our failure, and go on to the next cell
             self._late_interrupt = interrupt.with_traceback(None)
         if not self._depth:
@@ -237,16 +238,16 @@ class CellProfiler:
                 result.error_in_exec = interrupt  # the kernel reads this for its reply, and so Run All stops
                 self._shell.showtraceback((KeyboardInterrupt, interrupt, None), exception_only=True)
         self._journal.cell_ended(info, number, error, is_profiled=self._covers_the_cell)
-        ledger.save_in_notebook()  # its own callback may have run before the cell's profile ended
+        ledger.cell_ending.reach()
 
-    def _finish_down_to(self, depth: int, error: BaseException | None) -> None:
+    def _finish_down_to(self, depth: int, error: BaseException | None, *, ends_the_cell: bool = False) -> None:
         if self._open and self._open[-1].depth >= depth:
             try:
-                self._finish(error)
+                self._finish(error, ends_the_cell=ends_the_cell)
             finally:  # an interrupt while one run is drawn must not leave the next one open
-                self._finish_down_to(depth, error)
+                self._finish_down_to(depth, error, ends_the_cell=ends_the_cell)
 
-    def _finish(self, error: BaseException | None) -> None:
+    def _finish(self, error: BaseException | None, *, ends_the_cell: bool = False) -> None:
         profile = self._open[-1]
         try:
             run = profile.recording.finish(error)
@@ -259,6 +260,8 @@ class CellProfiler:
             display.show_briefly(run)
         elif not profile.flags.is_quiet:
             display.show(run)
+        if ends_the_cell and not profile.flags.is_quiet:
+            ledger.note_as_saved(spendings_of(run))
 
     def _close(self, profile: _OpenProfile, error: BaseException | None) -> None:
         self._open.remove(profile)

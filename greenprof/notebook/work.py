@@ -6,9 +6,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from greenprof import clocks
 from greenprof.errors import FileError
 from greenprof.results import embedding, ledger, receipts
-from greenprof.results.records.notes import Note, warning
+from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.records.spending import Spending
 from greenprof.results.reporting import NOT_PROFILED
 from greenprof.results.result import Result, notes_of
@@ -38,24 +39,43 @@ def of_kernel() -> Work:
     sources = cell_sources()[:-1]  # the last is running now
     profiled = {one.cell for one in spendings}
     notes = _on_cells({f"cell {number}": source for number, source in enumerate(sources) if number not in profiled})
-    return Work("this kernel" if sources else "this process", spendings, notes + _on_cpu_time(spendings))
+    return Work(
+        "this kernel" if sources else "this process", spendings, notes + _on_open_work() + _on_cpu_time(spendings)
+    )
 
 
 def of_notebook(notebook: Any, name: str) -> Work:
     """Cells are numbered by their place among the code cells, as in a report."""
-    spendings, notes, unprofiled = [], [], {}
-    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    for place, cell in enumerate(cells, 1):
-        found = []
+    spendings, notes, not_counted = list[Spending](), [], set[int]()
+    cells = dict(enumerate((cell for cell in notebook.cells if cell.cell_type == "code"), 1))
+    for place, cell in cells.items():
         for output in cell.get("outputs", []):
+            if output.get("metadata", {}).get(embedding.MIME, {}).get("made_elsewhere"):
+                not_counted.add(place)
+                continue
             try:
-                found += _in_output(output.get("data", {}))
+                found = _in_output(output.get("data", {}))
             except FileError as error:
                 notes.append(warning(NOT_PROFILED, f"Some work of cell {place} is missing. {error}"))
-        spendings += [dataclasses.replace(one, cell=place) for one in found]
-        if not found and cell.get("execution_count"):
-            unprofiled[f"cell {place}"] = cell.source
-    return Work(name, spendings, [*_on_cells(unprofiled), *_on_lost_outputs(cells), *notes])
+                continue
+            spendings += [dataclasses.replace(one, cell=_place_of(one, place, cells)) for one in found]
+    if not_counted:
+        places = ", ".join(f"cell {place}" for place in sorted(not_counted))
+        text = (
+            f"Results that another process made are left out ({places}). To count them, give their files to `gp.total`."
+        )
+        notes.append(info("made_elsewhere", text))
+    known = not_counted | {one.cell for one in spendings}
+    ran = {place: cell for place, cell in cells.items() if cell.get("execution_count")}
+    unprofiled = {f"cell {place}": cell.source for place, cell in ran.items() if place not in known}
+    return Work(name, spendings, [*_on_cells(unprofiled), *_on_lost_outputs(list(ran.values())), *notes])
+
+
+def _place_of(spending: Spending, found_in: int, cells: Mapping[int, Any]) -> int:
+    """A receipt has the number of its own cell, and may have had to wait for the next one."""
+    if spending.cell is None or spending.cell == cells[found_in].get("execution_count"):
+        return found_in
+    return next((place for place, cell in cells.items() if cell.get("execution_count") == spending.cell), found_in)
 
 
 def of_results(results: Sequence[Result]) -> Work:
@@ -75,7 +95,9 @@ def _in_output(data: Mapping[str, Any]) -> list[Spending]:
     if receipts.MIME in data:
         return receipts.read(data[receipts.MIME])
     result = embedding.unpack(data[embedding.MIME]) if embedding.MIME in data else None
-    return spendings_of(result) if result and result.kind != "total" else []  # a total may be of other notebooks
+    if result is None or result.kind == "total":  # a total may be of other notebooks
+        return []
+    return spendings_of(result)
 
 
 def _on_cells(sources: Mapping[str, str]) -> list[Note]:
@@ -94,13 +116,21 @@ def _on_cells(sources: Mapping[str, str]) -> list[Note]:
 
 def _on_lost_outputs(cells: Sequence[Any]) -> list[Note]:
     """A cell's number says how many ran before it."""
-    numbers = {cell.execution_count for cell in cells if cell.get("execution_count")}
+    numbers = {cell.execution_count for cell in cells}
     if (lost := max(numbers, default=0) - len(numbers)) <= 0:
         return []
     text = (
         f"At least {lost} earlier run{'s' * (lost > 1)} of a cell left no output in the notebook, so that work is "
         "missing. `gp.total()` in the kernel counts every run."
     )
+    return [warning(NOT_PROFILED, text)]
+
+
+def _on_open_work() -> list[Note]:
+    clock, since = clocks.current, ledger.earliest_open()
+    if since is None or (open_s := clock.date_of(clock.now()) - since) < 1:
+        return []
+    text = f"A profile that began {quantity(open_s, 's')} ago is still open, so its work is missing."
     return [warning(NOT_PROFILED, text)]
 
 

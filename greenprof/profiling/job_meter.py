@@ -13,6 +13,7 @@ from greenprof.results import ledger, spent
 from greenprof.results.records.energy import EnergyUse
 from greenprof.results.records.spending import Spending
 from greenprof.results.result import Result
+from greenprof.system import nvidia
 from greenprof.system.cpu_time import CpuTime
 from greenprof.system.machine import describe_system, parent_ids
 
@@ -61,17 +62,16 @@ class JobMeter:
     def _read(self, wall_s: float) -> Spending:
         self._cpu.stop()
         self._cpu.children.sample(final=True)
-        use, uuids = EnergyUse(status="off"), {}
+        use, gpus = EnergyUse(status="off"), nvidia.visible_gpus()
         if meter := self._meter:
             meter.close()
             use, _ = energy_use(meter, wall_s, self._cpu.seconds, estimate=self._estimate, idle_w=None)
-            uuids = {one.domain.name: str(one.domain.source) for one in meter.meters if one.domain.sensor == "nvml"}
         return spent.of_window(
             self._name,
             self._kind,
-            describe_system(),
+            describe_system(gpus),
             use,
-            uuids,
+            {gpu.label: gpu.uuid for gpu in gpus},
             process_ids=[os.getpid(), *parent_ids()],
             started_at=self._start_date,
             wall_s=wall_s,

@@ -14,6 +14,7 @@ from greenprof.results.records.layers import Exactness, LayerRow, OperatorRow
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import notes_of
 from greenprof.results.run import RankRow, Run
+from greenprof.results.spent import spendings_of
 from greenprof.results.summing import known_sum
 
 
@@ -41,6 +42,7 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         out_of_memory=next(filter(None, (run.records.out_of_memory for run in given)), None),
         ranks=[_rank_row(rank, run) for rank, run in ranks.items()],
         energy=energy.domains,
+        spent=[spending for run in given for spending in spendings_of(run)],
         estimate_idle_w=estimate.idle_w if estimate else None,
         process_energy_note=min(given, key=lambda run: run.process_energy_j is not None).records.process_energy_note,
         gpus=shared_devices.gpus_of(given),

@@ -10,6 +10,7 @@ from greenprof.results.metered import estimate_of
 from greenprof.results.records.energy import CpuEstimate, EnergyRow, EnergyStatus, EnergyUse
 from greenprof.results.records.usage import GpuRow
 from greenprof.results.run import Run
+from greenprof.results.spent import spendings_of
 from greenprof.results.summing import known_sum, sum_of_ranges
 
 Device = tuple[str, str]  # its host, and its UUID or else its label
@@ -68,11 +69,11 @@ def gpus_of(runs: Sequence[Run]) -> list[GpuRow]:
 
 
 def _estimate(runs: Sequence[Run]) -> CpuEstimate | None:
-    """A host's idle power counts once, however many ranks it has."""
+    """The idle power of some cores counts once, however many ranks share them."""
     coverage, idle, busy, method = Coverage(), [], [], ""
     for run in sorted(runs, key=lambda run: -run.wall_s):
         if estimate := estimate_of(run):
-            share = coverage.claim(run.system.get("host"), run.started_at, run.wall_s)
+            share = coverage.claim((run.system.get("host"), run.system.get("cpu_affinity")), spendings_of(run)[0].times)
             idle.append(estimate.idle_w.times(share * run.wall_s))
             busy.append(estimate.busy_j(run.wall_s))
             method = method or estimate.method

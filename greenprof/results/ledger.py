@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Sequence
 
 from greenprof.results import receipts
+from greenprof.results.cell_ending import CellEnding, is_output_captured
 from greenprof.results.records.spending import Spending
 from greenprof.results.summing import folded, parts_of
 from greenprof.shells import running_cell
@@ -36,14 +37,19 @@ _saved_with_a_result: set[float | None] = set()
 def opened(key: object, started_at: float) -> None:
     """Work has begun that will hold whatever is entered until it is `closed`."""
     _open_since[key] = started_at
+    cell_ending.expect()
 
 
 def closed(key: object) -> None:
     _open_since.pop(key, None)
 
 
+def earliest_open() -> float | None:
+    return min(_open_since.copy().values(), default=None)
+
+
 def enter(spendings: Iterable[Spending]) -> None:
-    is_in_notebook = receipts.after_this_cell(save_in_notebook)
+    is_in_notebook = cell_ending.expect()
     with _lock:
         for spending in spendings:
             entry = dataclasses.replace(spending, cell=running_cell())
@@ -67,12 +73,12 @@ def take_recent() -> list[Spending]:
 
 
 def note_as_saved(spendings: Iterable[Spending]) -> None:
-    """The notebook has just been given a result that holds these."""
-    if _unsaved.entries and not receipts.is_output_captured():
+    """The cell has ended with a result that holds these, so nothing can clear it any more."""
+    if _unsaved.entries and not is_output_captured():
         _saved_with_a_result.update(one.started_at for one in spendings if one.span_s)
 
 
-def save_in_notebook() -> None:
+def _save_in_notebook() -> None:
     """Adds an invisible output for the work that the cell's results do not hold, so that it outlives the kernel."""
     global _unsaved
     with _lock:
@@ -85,6 +91,9 @@ def save_in_notebook() -> None:
         _saved_with_a_result.clear()
     if needed:
         receipts.publish(needed)
+
+
+cell_ending = CellEnding(_save_in_notebook)
 
 
 def _with_runs_folded(spendings: Sequence[Spending], most: int) -> list[Spending]:

@@ -1,17 +1,14 @@
 """A receipt is an invisible output in a notebook that says what its cell's work used."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from greenprof.errors import FileError
 from greenprof.results.records import plain
 from greenprof.results.records.spending import Spending
-from greenprof.shells import running_shell
 
 MIME = "application/vnd.greenprof.spent"
 _VERSION = 1
-
-_is_waiting = False
 
 
 def bundle(spendings: Sequence[Spending]) -> dict[str, str]:
@@ -40,27 +37,3 @@ def publish(spendings: Sequence[Spending]) -> None:
     from IPython.display import display
 
     display(bundle(spendings), raw=True)
-
-
-def after_this_cell(action: Callable[[], None]) -> bool:
-    """Runs `action` once when the cell ends, with or without the extension. False outside a notebook's kernel."""
-    global _is_waiting
-    shell = running_shell()
-    if getattr(shell, "kernel", None) is None:
-        return False
-
-    def cell_ended(_: object) -> None:
-        global _is_waiting
-        if not is_output_captured():  # %%capture runs a cell within the cell
-            _is_waiting = False
-            shell.events.unregister("post_run_cell", cell_ended)
-            action()
-
-    if not _is_waiting:
-        _is_waiting = True
-        shell.events.register("post_run_cell", cell_ended)
-    return True
-
-
-def is_output_captured() -> bool:
-    return type(getattr(running_shell(), "display_pub", None)).__name__ == "CapturingDisplayPublisher"

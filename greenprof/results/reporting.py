@@ -1,5 +1,6 @@
 """A total in words: a paragraph for a paper, and the fields of a model card."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -15,10 +16,19 @@ Item = TypeVar("Item")
 
 # The codes of the notes that the paragraph speaks of.
 UNMEASURED, PARTLY_KNOWN, SPLIT, NOT_PROFILED = "total_unmeasured", "total_partly_known", "total_split", "not_profiled"
+UNCOVERED = "total_uncovered"
 
-_SENSORS = {"rapl": "RAPL", "emi": "RAPL on Windows", "nvml": "NVML", "apple": "Apple's IOReport", "jetson": "INA3221"}
+_SENSORS = {
+    "rapl": "RAPL",
+    "amdsmi": "AMD SMI",
+    "emi": "RAPL on Windows",
+    "nvml": "NVML",
+    "apple": "Apple's IOReport",
+    "jetson": "INA3221",
+}
 _LIMITS = {
     UNMEASURED: "Sensors covered only part of the hardware or of the time, so the measured energy is a lower bound.",
+    UNCOVERED: "For some of the time, energy was neither measured nor estimated, so the true figure is higher.",
     PARTLY_KNOWN: "For some of the work, only the timed calls or the part before a save are known.",
     SPLIT: "Where profiles overlapped in part, the shared energy was attributed by time.",
 }
@@ -71,7 +81,7 @@ def statement(spent: Sequence[Spending], notes: Iterable[Note]) -> str:
     return " ".join(sentences)
 
 
-def model_card(spent: Sequence[Spending]) -> dict[str, float | str]:
+def model_card(spent: Sequence[Spending], notes: Iterable[Note]) -> dict[str, float | str]:
     added = [part.added for part in parts_of(spent)]
     sums = sums_of(added)
     measured_g, estimated_g = sums.carbon_g, sums.carbon_estimate_g
@@ -89,9 +99,11 @@ def model_card(spent: Sequence[Spending]) -> dict[str, float | str]:
         origins.append(f"{value} g (range {low} to {high}) from CPU energy estimated without a sensor")
     grids = _distinct(one.grid for one in added)
     intensities = " and ".join(_distinct(f"{grid.intensity:g}" for grid in grids))
+    is_short = any(note.code in (UNCOVERED, PARTLY_KNOWN) for note in notes)
+    limit = "; some of the work's energy is unknown and left out" if is_short else ""
     card: dict[str, float | str | None] = {
         "emissions": (measured_g or 0.0) + (estimated_g.value if estimated_g else 0.0),
-        "source": f"greenprof {__version__}: {', plus '.join(origins)}, at {intensities} g CO2e per kWh",
+        "source": f"greenprof {__version__}: {', plus '.join(origins)}, at {intensities} g CO2e per kWh{limit}",
         "geographical_location": ", ".join(_distinct(grid.country for grid in grids)),
         "hardware_used": _hardware(added),
     }
@@ -104,7 +116,7 @@ def _measured(sums: Sums, added: Sequence[Spending]) -> str | None:
     bound = "at least " if sums.status == "partial" else ""
     return (
         f"It used {bound}{_kwh(sums.energy_j, 3)} kWh as measured with {_sensors(added)}, "
-        f"which corresponds to {quantity(sums.carbon_g, 'g')} of CO2e."
+        f"which corresponds to {bound}{quantity(sums.carbon_g, 'g')} of CO2e."
     )
 
 
@@ -130,12 +142,21 @@ def _grids(added: Sequence[Spending]) -> str:
 
 
 def _sensors(added: Sequence[Spending]) -> str:
-    names = _distinct(_SENSORS.get(sensor, sensor) for one in added for sensor in one.sensors)
+    names = _distinct(_SENSORS.get(sensor) or f'the meter "{sensor}"' for one in added for sensor in one.sensors)
     return " and ".join(names) or "hardware sensors"
 
 
 def _hardware(added: Sequence[Spending]) -> str:
-    return ", and on ".join(_distinct(one.hardware for one in added))
+    """Machines that are alike are counted. Ranks on one machine may each have seen only their own GPU."""
+    machines = Counter[str]()
+    for host in {one.host: None for one in added}:
+        own = [one for one in added if one.host == host]
+        gpus = Counter({uuid: name for one in own for uuid, name in one.gpus.items()}.values())
+        parts = [*(f"{count} × {name}" for name, count in gpus.items()), *_distinct(one.hardware for one in own)]
+        machines.update([" and ".join(parts)] if parts else [])
+    return ", and on ".join(
+        text if count == 1 else f"{count} machines, each with {text}" for text, count in machines.items()
+    )
 
 
 def _kwh(joules: float, digits: int) -> str:

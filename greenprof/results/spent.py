@@ -21,10 +21,10 @@ from greenprof.results.sweep import Sweep, Trial
 
 def spendings_of(result: Result) -> list[Spending]:
     """Empty for a result that ran nothing, such as an analysis, or that was imported without its number of calls."""
-    if isinstance(result, Run):
-        return [_of_run(result)]
     if result.records.spent:
         return list(result.records.spent)
+    if isinstance(result, Run):
+        return [_of_run(result)]
     if isinstance(result, Comparison):
         return [one for member in result.records.results.values() for one in spendings_of(member)]
     # These were saved by version 0.1, or are a part of something larger. Only their timed calls are known.
@@ -34,7 +34,7 @@ def spendings_of(result: Result) -> list[Spending]:
         return of_trials(result.name, result.records.trials)
     if isinstance(result, Suite) and result.baseline is None:
         rows = [_timed_calls(result.name, "suite", vars(row), row.energy_status) for row in result.records.table]
-        return _as_one(rows, host=_host(result.system), hardware=hardware_in(result.system))
+        return _as_one(rows, **_machine(result.system, {}))
     return []
 
 
@@ -50,7 +50,6 @@ def of_window(
     return Spending(
         name=name,
         kind=kind,
-        host=_host(system),
         span_s=wall_s,
         energy_status=use.status,
         devices_j=dict(devices_j),
@@ -59,7 +58,7 @@ def of_window(
         estimate_busy_j=estimate.busy_j(wall_s) if estimate else None,
         estimate_method=estimate.method if estimate else None,
         grid=use.grid,
-        hardware=hardware_in(system),
+        **_machine(system, uuids),
         **figures,
     )
 
@@ -76,14 +75,13 @@ def of_benchmarks_calls(result: Benchmark, moment: float | None) -> list[Spendin
     return [
         dataclasses.replace(
             calls,
-            host=_host(result.system),
             process_ids=_process_ids(result.system),
             started_at=moment,
             devices_j={device: share * (calls.energy_j or 0.0) for device, share in shares.items()} or calls.devices_j,
             sensors=sorted({row.sensor for row in counted}),
             estimate_method=result.energy_estimate_method,
             grid=result.records.grid,
-            hardware=hardware_in(result.system),
+            **_machine(result.system, uuids),
         )
     ]
 
@@ -97,13 +95,15 @@ def of_trials(name: str, trials: Sequence[Trial]) -> list[Spending]:
     return spendings
 
 
-def hardware_in(system: Facts) -> str | None:
-    gpus = Counter(str(system["gpus"]).split(", ")) if system.get("gpus") else Counter()
-    parts = [f"{count} × {name}" for name, count in gpus.items()]
-    if cpu := system.get("cpu"):
-        threads = system.get("usable_cores")
-        parts.append(f"{cpu} ({threads} hardware thread{'s' * (threads != 1)})" if threads else str(cpu))
-    return " and ".join(parts) or None
+def _machine(system: Facts, uuids: Mapping[str, str | None]) -> dict[str, Any]:
+    names = str(system["gpus"]).split(", ") if system.get("gpus") else []
+    cpu, threads = system.get("cpu"), system.get("usable_cores")
+    return {
+        "host": None if system.get("host") is None else str(system["host"]),
+        "cores": None if system.get("cpu_affinity") is None else str(system["cpu_affinity"]),
+        "hardware": cpu and (f"{cpu} ({threads} hardware thread{'s' * (threads != 1)})" if threads else str(cpu)),
+        "gpus": {uuids.get(f"gpu{number}") or f"gpu{number}": name for number, name in enumerate(names)},
+    }
 
 
 def _of_run(run: Run) -> Spending:
@@ -147,16 +147,12 @@ def _timed_calls(name: str, kind: str, figures: Mapping[str, Any], status: str |
     )
 
 
-def _as_one(rows: Iterable[Spending | None], *, host: str | None, hardware: str | None) -> list[Spending]:
+def _as_one(rows: Iterable[Spending | None], **machine: Any) -> list[Spending]:
     # Each gets a process of its own, so that two with equal figures are not taken for copies.
     known = [dataclasses.replace(row, process_ids=[number]) for number, row in enumerate(rows) if row]
     if not known:
         return []
-    return [dataclasses.replace(folded(known), count=1, process_ids=(), host=host, hardware=hardware)]
-
-
-def _host(system: Facts) -> str | None:
-    return None if system.get("host") is None else str(system["host"])
+    return [dataclasses.replace(folded(known), count=1, process_ids=(), **machine)]
 
 
 def _process_ids(system: Facts, parent_ids: Sequence[int] = ()) -> list[int]:

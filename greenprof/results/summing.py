@@ -12,6 +12,8 @@ from greenprof.results.records.spending import Spending
 
 Number = TypeVar("Number", int, float)
 
+_MOST_STRETCHES = 8  # of folded work. Another process may have worked in the gaps between them.
+
 
 class Part(NamedTuple):
     whole: Spending
@@ -41,7 +43,10 @@ def parts_of(spendings: Iterable[Spending]) -> list[Part]:
     """In the order given, without those that add nothing. The longest counts whole, and the others fill the gaps."""
     distinct = _distinct(list(spendings))
     coverage = Coverage()
-    longest_first = sorted(range(len(distinct)), key=lambda number: -distinct[number].span_s)
+    for one in distinct:
+        if one.energy_status == "measured":
+            coverage.claim(("measured", one.host), one.times)
+    longest_first = sorted(range(len(distinct)), key=lambda n: -min(distinct[n].span_s, distinct[n].wall_s))
     parts = {number: _part(distinct[number], coverage) for number in longest_first}
     return [part for number in range(len(distinct)) if (part := parts[number])]
 
@@ -53,14 +58,17 @@ def folded(spendings: Sequence[Spending]) -> Spending:
     count, devices_j = sum(one.count for one in added), Counter[str]()
     for one in added:
         devices_j.update(one.devices_j)
-    dated = [(one.started_at, one.started_at + one.span_s) for one in added if one.started_at is not None]
-    start = min((since for since, _ in dated), default=None)
+    coverage = Coverage()
+    for one in added:
+        coverage.claim(None, one.times)
+    outline = coverage.outline(None, _MOST_STRETCHES)
     return dataclasses.replace(
         added[-1],
         name=names.pop() if len(names) == 1 else "several profiles",
         count=count,
-        started_at=start,
-        span_s=0.0 if start is None else max(until for _, until in dated) - start,
+        started_at=outline[0].start if outline else None,
+        span_s=outline[-1].start + outline[-1].seconds - outline[0].start if outline else 0.0,
+        stretches=outline,
         wall_s=sum(one.wall_s for one in added),
         cpu_s=known_sum(one.cpu_s for one in added),
         energy_status=status_of(added),
@@ -84,35 +92,36 @@ def _distinct(spendings: list[Spending]) -> list[Spending]:
 
 
 def _part(one: Spending, coverage: Coverage) -> Part | None:
-    """A sensor and idle power belong to a machine, and CPU time to a process and those above it."""
-    shares = []
+    """A sensor belongs to a machine, idle power to its cores, and CPU time to a process and those above it."""
+    shares, times = [], one.times
+    own, *parents = one.process_ids or [0]
 
     def claim(*subject: object) -> float:
-        shares.append(coverage.claim(subject, one.started_at, one.span_s))
+        shares.append(coverage.claim(subject, times))
         return shares[-1]
 
-    def claim_for_process(figure: str) -> float:
-        own, *parents = [(figure, one.host, process) for process in one.process_ids or [0]]
-        in_parents = [coverage.new_share(parent, one.started_at, one.span_s) for parent in parents]
-        shares.append(min([coverage.claim(own, one.started_at, one.span_s), *in_parents]))
+    def claim_for_process(figure: str, *also: float) -> float:
+        in_parents = [coverage.new_share((figure, one.host, parent), times) for parent in parents]
+        shares.append(min([coverage.claim((figure, one.host, own), times), *in_parents, *also]))
         return shares[-1]
 
     devices_j = {device: share * j for device, j in one.devices_j.items() if (share := claim(one.host, device))}
-    idle_j = one.estimate_idle_j and one.estimate_idle_j.times(claim("idle", one.host))
-    busy_j = one.estimate_busy_j and one.estimate_busy_j.times(claim_for_process("busy"))
+    unmeasured = coverage.new_share(("measured", one.host), times)
+    idle_j = busy_j = None
+    if one.estimate_idle_j and one.estimate_busy_j and unmeasured:
+        on_cores = coverage.claim(("idle", one.host, one.cores), times)
+        idle_j = one.estimate_idle_j.times(claim_for_process("idle process", on_cores, unmeasured))
+        busy_j = one.estimate_busy_j.times(claim_for_process("busy", unmeasured))
     cpu_s = one.cpu_s and one.cpu_s * claim_for_process("cpu")
     is_split = any(0 < share < 1 for share in shares)
     wall_s = one.wall_s * claim("wall")
-    if one.energy_status == "measured":
-        coverage.claim(("measured", one.host), one.started_at, one.span_s)
     if not any(shares):
         return None
-    is_measured_by_another = not coverage.new_share(("measured", one.host), one.started_at, one.span_s)
     added = dataclasses.replace(
         one,
         wall_s=wall_s,
         cpu_s=cpu_s,
-        energy_status="measured" if is_measured_by_another else one.energy_status,
+        energy_status=one.energy_status if unmeasured else "measured",
         devices_j=devices_j,
         estimate_idle_j=idle_j,
         estimate_busy_j=busy_j,

@@ -65,7 +65,7 @@ class Total(Result):
 
     def model_card(self) -> dict[str, float | str]:
         """The fields that go under `co2_eq_emissions` in a Hugging Face model card. `emissions` is in grams."""
-        return reporting.model_card(self.records.spent)
+        return reporting.model_card(self.records.spent, self.records.note_details)
 
     def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
         return super().to_csv(path, table=table)
@@ -138,7 +138,7 @@ def _notes_on(parts: Sequence[Part]) -> list[Note]:
         return [warning("nothing_profiled", "No profiled work was found, so there is nothing to add up.")]
     notes, added = [], [part.added for part in parts]
     if not any(one.devices_j for one in added):
-        text = "No energy was measured. `greenprof system-info` says why, and how to get a sensor."
+        text = "No energy was measured. Each result's `summary` says why, and how to mend that."
         notes.append(info(_NO_SENSOR, text))
     elif unmeasured := [one for one in added if one.energy_status != "measured"]:
         text = (
@@ -148,6 +148,13 @@ def _notes_on(parts: Sequence[Part]) -> list[Note]:
         if all(one.devices_j and one.estimate_j for one in unmeasured):
             text = "The measured energy is a lower bound, because the CPU had no sensor. Its energy is estimated apart."
         notes.append(warning(reporting.UNMEASURED, text))
+    uncovered = [one for one in added if not one.devices_j and not one.estimate_j and one.energy_status != "measured"]
+    if uncovered and any(one.estimate_j for one in added):
+        seconds = quantity(sum(one.wall_s for one in uncovered), "s")
+        text = (
+            f"For up to {seconds} of the work, energy was neither measured nor estimated, so the true figure is higher."
+        )
+        notes.append(warning(reporting.UNCOVERED, text))
     if names := list(dict.fromkeys(one.name for one in added if one.is_lower_bound)):
         listed = ", ".join(names[:5]) + (" and others" if names[5:] else "")
         text = f"Of {listed}, only a part is known: the timed calls without warm-up, or the run until it was saved."

@@ -63,11 +63,20 @@ def _container_cores() -> int | None:
     return None
 
 
+def _as_ranges(numbers: set[int]) -> str:
+    """As `taskset` writes them."""
+    firsts = sorted(number for number in numbers if number - 1 not in numbers)
+    lasts = sorted(number for number in numbers if number + 1 not in numbers)
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
 def describe_system(gpus: Sequence[nvidia.Gpu] | None = None) -> Facts:
     """Versions are those of the libraries that the process has imported."""
     gpus = nvidia.visible_gpus() if gpus is None else gpus
     facts = dict(_machine())
     facts |= {"usable_cores": usable_cores(), "process_id": os.getpid()}
+    if sys.platform == "linux" and len(cores := os.sched_getaffinity(0)) < logical_cores():
+        facts["cpu_affinity"] = _as_ranges(cores)
     if names := [gpu.name for gpu in gpus if gpu.name]:
         facts |= {"gpus": ", ".join(names), "nvidia_driver": nvidia.driver_version()}
     for library in _LIBRARIES:

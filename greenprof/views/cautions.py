@@ -19,6 +19,7 @@ _LABELS: dict[str, tuple[str, ...]] = {
         ["energy_partial", "energy_includes_warm_up", "idle_unknown", "cpu_watts_invalid", "total_unmeasured"], _ENERGY
     ),
     **dict.fromkeys(["analysis_incomplete", "open_dims"], ("MACs",)),
+    "total_uncovered": ("CPU energy",),
     "carbon_settings_invalid": ("CO2e", *_ENERGY),
     **dict.fromkeys(["flops_incomplete", "flops_estimated", "mfu_unknown"], ("MFU", "FLOPs")),
     "training_in_no_step": ("Model call", "Tokens"),

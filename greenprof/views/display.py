@@ -1,13 +1,14 @@
 """Shows a result in IPython: HTML and a widget in a notebook, text in a terminal."""
 
 import os
+import platform
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from greenprof.results import ledger
 from greenprof.results.embedding import MIME, pack
 from greenprof.results.spent import spendings_of
+from greenprof.shells import running_shell
 from greenprof.views import html, text, viewer
 from greenprof.views.charts.base import safe
 from greenprof.views.charts.drawing import DrawingError
@@ -19,9 +20,7 @@ _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 
 
 def in_notebook() -> bool:
-    from IPython.core.getipython import get_ipython
-
-    return getattr(get_ipython(), "kernel", None) is not None
+    return getattr(running_shell(), "kernel", None) is not None
 
 
 def show(result: Any) -> None:
@@ -29,9 +28,8 @@ def show(result: Any) -> None:
 
     page = page_of(result)
     # The headline is an output of its own, so that it shows at once, and wherever scripts cannot run.
-    display(
-        {"text/html": html.style() + html.summary(page), "text/plain": text.render(page), **_data(result)}, raw=True
-    )
+    headline = {"text/html": html.style() + html.summary(page), "text/plain": text.render(page), **_data(result)}
+    display(headline, metadata={MIME: marks} if (marks := _marks(result)) else None, raw=True)
     if in_notebook() and page.tabs:
         _show_tabs(page)
 
@@ -89,11 +87,14 @@ def show_summary(page: Page) -> None:
 
 def _data(result: Any) -> dict[str, str]:
     """With this in the output, a report can be made from the saved notebook."""
-    if not in_notebook():
-        return {}
-    if result.kind != "total":  # a notebook's total leaves those out
-        ledger.note_as_saved(spendings_of(result))
-    return {MIME: pack(result)}
+    return {MIME: pack(result)} if in_notebook() else {}
+
+
+def _marks(result: Any) -> dict[str, bool]:
+    """A result that was only loaded to be looked at is no part of this notebook's total."""
+    here = (platform.node(), os.getpid())
+    makers = {(one.host, *one.process_ids[:1]) for one in spendings_of(result)}
+    return {"made_elsewhere": True} if makers and here not in makers else {}
 
 
 def as_text(result: Any) -> str:

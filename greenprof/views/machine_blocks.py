@@ -8,7 +8,13 @@ from greenprof.results.result import plain_rows, summary_of
 from greenprof.results.units import quantity, shown
 from greenprof.views.page import Block, Figure, Grid, known_columns
 
-_FACT_LABELS = {"os": "Operating system", "cpu": "CPU", "gpus": "GPUs", "memory_bytes": "Memory"}
+_FACT_LABELS = {
+    "os": "Operating system",
+    "cpu": "CPU",
+    "cpu_affinity": "CPU affinity",
+    "gpus": "GPUs",
+    "memory_bytes": "Memory",
+}
 
 
 def subtitle(system: dict[str, Any], created: str) -> str:

@@ -5,6 +5,8 @@ import time
 import pytest
 
 import greenprof as gp
+from greenprof.energy.reader import Reader
+from greenprof.system.pace import Pace
 from tests.fakes.nvml import NOT_SUPPORTED
 from tests.support.basics import by_domain, sleep_profiled
 
@@ -77,6 +79,43 @@ def test_a_stalled_gpu_counter_gives_way_to_its_power(nvml, clock):
         for card.is_stuck, seconds in [(0, 1), (1, 0.6), (0, 1)]:
             nvml.work(card, 200, seconds)
     assert (run.energy_j, by_domain(run).method["gpu0"]) == (pytest.approx(520), "integrated power")
+
+
+def test_a_burst_that_sparse_power_readings_miss_leaves_the_counter_trusted(nvml, clock, monkeypatch):
+    monkeypatch.setattr(Pace, "gap_s", lambda _: 0.6)
+    card = nvml.add(70, has_instant_power=1)
+    with gp.profile() as run:
+        for watts, seconds in [(70, 0.25), (600, 0.2), (70, 1.7)]:
+            nvml.work(card, watts, seconds)
+    assert (run.energy_j, by_domain(run).method["gpu0"]) == (pytest.approx(256.5, rel=0.07), "counter")
+
+
+def test_where_a_long_call_has_its_burst_does_not_decide_a_comparison(nvml, clock):
+    card = nvml.add(50)
+
+    def with_burst_at(seconds):
+        return lambda: [nvml.work(card, *load) for load in [(50, seconds), (600, 0.15), (50, 0.65 - seconds)]]
+
+    table = gp.compare({str(at): with_burst_at(at) for at in (0, 0.3, 0.65)}, iterations=6, layers=False).table
+    assert list(table.energy_per_call_j) == pytest.approx([122.5] * 3, rel=0.15)
+    assert not {"more", "less"} & set(table.energy_verdict)
+
+
+def test_the_uncertainty_covers_a_load_that_ended_just_before_the_block(nvml, clock):
+    card = nvml.add(50, batched=0, late=0)
+    for _ in range(8):
+        nvml.work(card, 600, 0.52)
+        row = by_domain(sleep_profiled(0.5)).loc["gpu0"]
+        assert abs(row.energy_j - 25) <= row.uncertainty_j
+
+
+def test_a_counter_that_could_not_be_read_during_the_work_keeps_its_figure(nvml, clock, monkeypatch):
+    for method in ("poll", "_wait_s"):  # as when one call holds the GIL throughout
+        monkeypatch.setattr(Reader, method, lambda _: None)
+    card = nvml.add(70, batched=0)
+    with gp.profile() as run:
+        nvml.work(card, 400, 3)
+    assert (run.energy_j, by_domain(run).method["gpu0"]) == (pytest.approx(1200, rel=0.05), "counter")
 
 
 def test_a_period_that_one_window_learned_keeps_a_short_one_honest(powercap, clock):

@@ -10,7 +10,7 @@ import pytest
 import greenprof as gp
 from greenprof.results import receipts
 from greenprof.results.units import quantity
-from tests.support.basics import ROOT
+from tests.support.basics import RELEASED, ROOT
 from tests.support.kernels import notebook_of
 
 SETUP = """import json, time, greenprof as gp
@@ -57,7 +57,7 @@ def test_the_saved_notebook_has_all_that_its_kernel_counted(saved):
 def test_little_is_added_and_nothing_shows(saved):
     added = [[o.data for o in cell.outputs if receipts.MIME in o.get("data", {})] for cell in saved[1].cells]
     assert [len(own) for own in added[:6] + added[7:]] == [0, 1, 0, 0, 1, 1, 1, 1, 0, 0]
-    assert all(len(json.dumps(data)) < 1200 and data["text/plain"] == "" for own in added for data in own)
+    assert all(len(json.dumps(data)) < 1500 and data["text/plain"] == "" for own in added for data in own)
 
 
 @pytest.mark.slow
@@ -66,6 +66,22 @@ def test_the_report_shows_that_total(saved, tmp_path):
     summary = page.partition("<h2>Notebook")[0]
     for text in (quantity(total.wall_s, "s"), quantity(total.carbon_g, "g"), "Cell 5: quiet", "forgotten"):
         assert text in summary
+
+
+@pytest.mark.slow
+def test_clearing_outputs_loses_neither_the_users_text_nor_work_and_loaded_results_stay_out(tmp_path):
+    notebook = notebook_of(
+        f"{SETUP}\nfrom IPython.display import clear_output",
+        "with gp.profile('live'):\n    time.sleep(0.1)\n    print('kept')\n    clear_output(wait=True)",
+        f"gp.load({str(RELEASED / 'run-format-1.json')!r})",
+        "for _ in range(3):\n    with gp.profile('epoch') as run: pass\n    clear_output()\n    display(run)",
+        "with gp.profile('last'):\n    clear_output(wait=True)\n    print('kept too')",
+    )
+    nbformat.write(nbclient.execute(notebook), tmp_path / "work.ipynb")
+    total = gp.total(tmp_path / "work.ipynb")
+    assert [notebook.cells[place].outputs[0].text for place in (1, 4)] == ["kept\n", "kept too\n"]
+    assert list(zip(total.table.name, total.table.cell, strict=True)) == [("live", 2), *[("epoch", 4)] * 3, ("last", 5)]
+    assert "another process made are left out (cell 3)" in total.notes[-1]
 
 
 def test_a_saved_receipt_still_counts_and_a_damaged_one_is_named(tmp_path):

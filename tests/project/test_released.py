@@ -91,7 +91,8 @@ def test_a_released_notebook_still_gives_its_results_and_a_report(tmp_path):
     assert list(results[0].layers.calls) == [3] * 4
     assert results[3].macs == 4 * (8 * 16 + 16 * 2)
     page = gp.report(path).read_text()
-    assert "in 2 profiles" in page and "Tabs in a running notebook" not in page
+    # Two runs, a benchmark, and the two candidates of a comparison.
+    assert "in 5 profiles" in page and "Tabs in a running notebook" not in page
 
 
 def test_a_released_checkpoint_resumes_where_it_stopped(tmp_path):

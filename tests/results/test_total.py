@@ -12,6 +12,7 @@ from greenprof.energy import carbon
 from greenprof.results import ledger
 from greenprof.results.records.energy import WORLD
 from greenprof.results.records.spending import Spending
+from greenprof.results.summing import folded
 from greenprof.results.total import total_of
 from tests.support.basics import HOSTILE, RELEASED, sleep_profiled
 
@@ -57,6 +58,35 @@ def test_each_second_counts_once_for_each_machine_and_process(stretches):
     assert total.energy_j == pytest.approx(10 * len({key[:2] for key in seconds}))
     assert total.cpu_s == pytest.approx(len(seconds))
     assert total.table.energy_j.sum() == pytest.approx(total.energy_j)
+
+
+def test_folded_work_does_not_swallow_another_process_in_its_gap():
+    many = folded([spending(second, 0.5) for second in [*range(30), *range(40, 70)]])
+    assert total_of([many, spending(31, 8, processes=[2])], "all").energy_j == pytest.approx(10 * (30 + 8))
+
+
+def test_ranks_on_several_machines_keep_their_hardware_and_count_once_beside_their_merge(nvml, sensor):
+    nvml.add(100)
+    run = sleep_profiled(2)
+    ranks = [dataclasses.replace(run, system=run.system | {"host": host}) for host in ("a", "b", "c")]
+    total = gp.total([gp.merge(ranks), ranks[0]])
+    assert total.energy_j == pytest.approx(3 * run.energy_j)
+    assert total.model_card()["hardware_used"].startswith("3 machines, each with 1 × Fake GPU and")
+
+
+def test_processes_on_different_cores_each_have_their_idle_power(clock):
+    run = sleep_profiled(10)
+    pinned = [dataclasses.replace(run, system=run.system | {"cpu_affinity": str(n), "process_id": -n}) for n in (1, 2)]
+    both_j = [gp.total(pinned).energy_estimate_j, gp.merge(pinned).energy_estimate_j]
+    assert both_j == pytest.approx([2 * run.energy_estimate_j] * 2)
+
+
+def test_time_with_no_figure_of_either_kind_is_named(clock):
+    with gp.profile(energy=False) as unread:
+        clock.sleep(20)
+    total = gp.total([unread, sleep_profiled(1)])
+    assert "20.0 s" in " ".join(total.notes) and "true figure is higher" in total.statement()
+    assert "left out" in total.model_card()["source"]
 
 
 def test_a_child_process_is_inside_its_parents_profile():

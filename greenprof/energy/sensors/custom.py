@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+import os
 import threading
 from collections.abc import Callable
 
@@ -41,10 +42,10 @@ def register_sensor(sensor: object) -> Callable[[], None]:
     period_s, max_w = getattr(sensor, "period_s", 0.1), getattr(sensor, "max_w", 20_000)
     if not all(isinstance(value, numbers.Real) and 0 < float(value) < 1e9 for value in (period_s, max_w)):
         raise ArgumentError("A sensor's period_s and max_w must be numbers above zero.")
-    lock = threading.Lock()
-    joules, watts = (read and functools.partial(_in_turn, read, lock) for read in (joules, watts))
+    locks: dict[int, threading.Lock] = {}  # by process, since a forked child would inherit one that is held
+    joules, watts = (read and functools.partial(_in_turn, read, locks) for read in (joules, watts))
     domain = Domain(
-        name, name, covers, _SCOPES[covers], joules, watts, float(period_s), max_w=float(max_w), source=lock
+        name, name, covers, _SCOPES[covers], joules, watts, float(period_s), max_w=float(max_w), source=object()
     )
     _domains[name] = domain
 
@@ -55,8 +56,9 @@ def register_sensor(sensor: object) -> Callable[[], None]:
     return remove
 
 
-def _in_turn(read: Callable[[], float], lock: threading.Lock) -> float:
+def _in_turn(read: Callable[[], float], locks: dict[int, threading.Lock]) -> float:
     """Profiles may nest, and a meter on a serial port cannot answer two at once."""
+    lock = locks.setdefault(os.getpid(), threading.Lock())
     if not lock.acquire(timeout=HANG_S):
         raise ReadError(HUNG)
     try:

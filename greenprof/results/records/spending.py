@@ -8,6 +8,12 @@ from greenprof.results.records.energy import EnergyStatus, Grid, Range
 
 
 @record
+class Stretch:
+    start: float
+    seconds: float
+
+
+@record
 class Spending:
     name: str
     kind: str  # of its result
@@ -17,6 +23,7 @@ class Spending:
     process_ids: Sequence[int] = ()  # its own process, and then those above it
     started_at: float | None = None  # as `time.time()` counts
     span_s: float = 0.0  # from its start to its end. It is 0 where only one moment of the work is known.
+    stretches: Sequence[Stretch] = ()  # when folded work ran, if there are gaps in its span
     wall_s: float
     cpu_s: float | None = None
     energy_status: EnergyStatus
@@ -26,9 +33,17 @@ class Spending:
     estimate_busy_j: Range | None = None  # the process's part
     estimate_method: str | None = None
     grid: Grid | None = None
-    hardware: str | None = None
-    ranks_cpu_s: Sequence[float] = ()  # a merged run's ranks are known by these
+    cores: str | None = None  # which of the machine's it could use, if not all
+    hardware: str | None = None  # apart from `gpus`
+    gpus: dict[str, str] = dataclasses.field(default_factory=dict)  # their names, by UUID
+    ranks_cpu_s: Sequence[float] = ()  # the ranks of a run that version 0.1 merged are known by these
     is_lower_bound: bool = False  # it leaves out some of its work, such as a benchmark's warm-up
+
+    @property
+    def times(self) -> Sequence[Stretch]:
+        if self.stretches or self.started_at is None:
+            return self.stretches
+        return [Stretch(start=self.started_at, seconds=self.span_s)]
 
     @property
     def energy_j(self) -> float | None:
