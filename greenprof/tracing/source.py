@@ -4,12 +4,13 @@ import ast
 import functools
 import inspect
 import linecache
-import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
+
+from greenprof.tracing import stacks
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -50,11 +51,10 @@ class Source:
         """The outermost one, so that a line's time includes what it calls."""
         if self.frame is not None:
             return self.frame
-        frame, found = sys._current_frames().get(thread), None
-        while frame is not None:
+        found = None
+        for frame in stacks.stack_of(thread):
             if frame.f_code is self.code or (self.code is None and frame.f_code.co_filename == self.filename):
                 found = frame
-            frame = frame.f_back
         return found
 
     def statements(self) -> list[ast.stmt]:

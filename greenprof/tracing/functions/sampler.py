@@ -1,5 +1,6 @@
 """Samples one thread's stack into a tree of calls. It sets no trace function and no signal handler."""
 
+import operator
 import sys
 import threading
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from greenprof.clocks import Clock
+from greenprof.tracing import stacks
 from greenprof.tracing.functions import switch_interval
 
 _SHORTEST_S, _LONGEST_S = 0.003, 0.1
@@ -18,6 +20,7 @@ _LATE_S = 5e-4
 _MEMORY = 0.8  # of the average over recent samples
 _MOST_NODES = 30_000
 _DEEPEST = 400
+_CODE = operator.attrgetter("f_code")
 
 
 class Function(NamedTuple):
@@ -77,8 +80,7 @@ class StackSampler:
         with self._lock:
             if self._is_in_a_phase is None:
                 return
-            frames, is_other, now = sys._current_frames(), not self._is_in_a_phase(), self._now()
-            frames.pop(threading.get_ident(), None)  # our own frame would be in a cycle that keeps the others alive
+            frames, is_other, now = stacks.other_threads(), not self._is_in_a_phase(), self._now()
             if (frame := frames.pop(self._owner, None)) is None:
                 return
             self._credit((self._node_of(frame), is_other), now)
@@ -125,11 +127,10 @@ class StackSampler:
             node = child
         return node
 
-    def _path(self, frame: FrameType | None) -> list[Function]:
+    def _path(self, frame: FrameType) -> list[Function]:
         """From the outermost call. A function that calls itself appears once."""
         path, functions, inner = [], self._functions, None
-        while frame is not None:
-            code, frame = frame.f_code, frame.f_back
+        for code in map(_CODE, stacks.outward_from(frame)):
             if code is not inner:
                 known = functions.get(id(code)) or self._describe(code)
                 path.append(known[0])

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import linecache
 import os
-import sys
-import traceback
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import NamedTuple
 
 from greenprof.results.records.memory import PhaseName, Place, SourceLine
+from greenprof.tracing import stacks
 from greenprof.tracing.call_tree import Site
 from greenprof.tracing.functions.origins import is_users
 from greenprof.tracing.module_tree import Member
@@ -47,10 +46,7 @@ class LineFinder:
         self._numbers = range(block.first, block.first + len(block.lines)) if block else range(0)
 
     def lines_in_thread(self, thread: int) -> list[Line]:
-        frames = sys._current_frames()
-        frame = frames.get(thread)
-        frames.clear()  # it holds this very frame, and the cycle would keep every thread's variables alive
-        return self.lines_in(traceback.walk_stack(frame)) if frame else []
+        return self.lines_in([(frame, frame.f_lineno) for frame in stacks.stack_of(thread)])
 
     def lines_in(self, frames: Iterable[tuple[FrameType, int]]) -> list[Line]:
         """From frames that are given innermost first: the block's line, and then the user's innermost."""
