@@ -38,7 +38,7 @@ class RepeatedUsage:
         """The share of the energy that a slow counter may have put outside the window, alike in every window."""
         rows = [row for row in self.usage.energy.domains if row.counted and row.method != TICK_TO_TICK]
         share = sum(row.uncertainty_j or 0.0 for row in rows) / (self.usage.energy.energy_j or math.inf)
-        return share / 2 if share > _NEGLIGIBLE else 0.0
+        return share if share > _NEGLIGIBLE else 0.0
 
     @property
     def energy_per_call_j(self) -> float | None:
