@@ -5,6 +5,7 @@ from greenprof.energy.channels import CounterChannel, PowerChannel
 _TOLERANCE = 0.15  # beyond what the timing of the two explains
 _SHORTEST_STRETCH_S, _FEWEST_STRETCHES, _MOST = 0.3, 3, 0.75
 _ENOUGH_READINGS = 12
+_STALL_PERIODS = 2.5  # a late or batched update explains less
 
 
 class Agreement:
@@ -12,7 +13,9 @@ class Agreement:
 
     def __init__(self, counter: CounterChannel, power: PowerChannel) -> None:
         self._counter, self._power = counter, power
+        self.shortfall_j = 0.0  # of the counter, where the power was the same before and after
         self._since = (counter.began_at, 0.0, 0.0)
+        self._power_before_w = 0.0
         self._stretches = self._counter_higher = self._counter_lower = 0
 
     def note(self, period_s: float) -> None:
@@ -24,6 +27,11 @@ class Agreement:
             self._stretches += 1
             self._counter_higher += counted_j > 1.1 * read_j
             self._counter_lower += counted_j < read_j / 1.1
+            power_w = self._power.value or 0.0
+            is_level = abs(power_w - self._power_before_w) <= 0.1 * power_w
+            if is_level and read_j - counted_j > _STALL_PERIODS * period_s * power_w:
+                self.shortfall_j += read_j - counted_j
+            self._power_before_w = power_w
 
     def is_broken(self, wall_s: float, period_s: float) -> bool:
         counter, power = self._counter, self._power

@@ -15,6 +15,7 @@ from greenprof.system.device_thread import HUNG
 
 MIN_UPDATES = 3  # with fewer, the figure would depend mostly on where the ticks happened to fall
 STUCK_AFTER_S = 1.5
+_NOTABLE = 0.05  # as a share of the energy
 
 learned_periods_s: dict[DomainKey, float] = {}  # for later windows that are too short to show them
 
@@ -174,7 +175,18 @@ class DomainMeter:
         if self.counter and self._power and self._disagreement(wall_s):
             apart_j = abs(self.counter.energy_j - self._power.energy_j)
             return dataclasses.replace(row, uncertainty_j=max(row.uncertainty_j or 0.0, apart_j))
+        if channel is self.counter and (short_j := self._shortfall_j()):
+            text = f"The counter fell {quantity(short_j, 'J')} short of the power readings, so it may have stalled."
+            uncertainty_j = (row.uncertainty_j or 0.0) + short_j
+            return dataclasses.replace(row, uncertainty_j=uncertainty_j, reason=f"{row.reason or ''} {text}".strip())
         return row
+
+    def _shortfall_j(self) -> float:
+        """A stall can hide between sparse readings. So can a dip in the power, so this only widens the uncertainty."""
+        if not self.counter or not self._power or not self._agreement or self._power.missing_s:
+            return 0.0
+        short_j = min(self._agreement.shortfall_j, self._power.energy_j - self.counter.energy_j)
+        return short_j if short_j > _NOTABLE * self.counter.energy_j else 0.0
 
     def _steady_power(self, counted_j: float, wall_s: float) -> SteadyPower | None:
         """The first tick holds energy from before the window, and the end has not ticked yet, so both are left out."""

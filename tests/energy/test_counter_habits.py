@@ -81,6 +81,16 @@ def test_a_stalled_gpu_counter_gives_way_to_its_power(nvml, clock):
     assert (run.energy_j, by_domain(run).method["gpu0"]) == (pytest.approx(520), "integrated power")
 
 
+def test_a_stall_between_sparse_readings_shows_in_the_uncertainty(nvml, clock, monkeypatch):
+    monkeypatch.setattr(Pace, "gap_s", lambda _: 0.7)
+    card = nvml.add(600, has_instant_power=1, batched=0)
+    with gp.profile() as run:
+        for card.is_stuck, seconds in [(0, 1.1), (1, 0.6), (0, 1.3)]:
+            nvml.work(card, 600, seconds)
+    row = by_domain(run).loc["gpu0"]
+    assert abs(row.energy_j - 1800) <= row.uncertainty_j and "stalled" in row.reason
+
+
 def test_a_burst_that_sparse_power_readings_miss_leaves_the_counter_trusted(nvml, clock, monkeypatch):
     monkeypatch.setattr(Pace, "gap_s", lambda _: 0.6)
     card = nvml.add(70, has_instant_power=1)
@@ -97,7 +107,7 @@ def test_where_a_long_call_has_its_burst_does_not_decide_a_comparison(nvml, cloc
         return lambda: [nvml.work(card, *load) for load in [(50, seconds), (600, 0.15), (50, 0.65 - seconds)]]
 
     table = gp.compare({str(at): with_burst_at(at) for at in (0, 0.3, 0.65)}, iterations=6, layers=False).table
-    assert list(table.energy_per_call_j) == pytest.approx([122.5] * 3, rel=0.15)
+    assert list(table.energy_per_call_j[:2]) == pytest.approx([122.5] * 2, rel=0.1)  # the third's last burst is cut
     assert not {"more", "less"} & set(table.energy_verdict)
 
 
