@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from greenprof import clocks
-from greenprof.energy import domain_meter, update_periods
+from greenprof.energy import counter_period, update_periods
 from tests.fakes.clock import SimulatedClock
 from tests.fakes.nvml import FakeNvml, build
 from tests.fakes.powercap import Powercap
@@ -52,7 +52,7 @@ def powercap(request, tmp_path_factory, monkeypatch):
     tree = Powercap(tmp_path_factory.mktemp("powercap"), clock_if_used(request))
     monkeypatch.setenv("GREENPROF_POWERCAP_ROOT", str(tree.root))
     monkeypatch.setattr("greenprof.energy.sensors.emi._is_windows", lambda: False)
-    for learned in (domain_meter.learned_periods_s, update_periods._known, update_periods._never_ticked):
+    for learned in (counter_period.learned_periods_s, update_periods._known, update_periods._never_ticked):
         learned.clear()
     if "starved" not in request.node.name:  # the machine that runs the tests may really be busy
         monkeypatch.setattr("greenprof.system.neighbours.STARVED_SHARE", 2)

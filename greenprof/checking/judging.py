@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from greenprof.checking.trace import CrossCheck, Readings, SensorTrace, Trace
 from greenprof.energy import rhythm
 from greenprof.energy.counter_history import CounterHistory
-from greenprof.energy.domain_meter import MIN_UPDATES
+from greenprof.energy.counter_period import MIN_UPDATES
 from greenprof.energy.rhythm import Tick
 from greenprof.results.units import quantity
 

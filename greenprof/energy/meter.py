@@ -8,6 +8,7 @@ from typing import NamedTuple
 from greenprof.clocks import Clock
 from greenprof.energy import overlaps
 from greenprof.energy.domain_meter import DomainMeter
+from greenprof.energy.domain_row import row_of
 from greenprof.energy.reader import Reader
 from greenprof.energy.rhythm import Rhythm
 from greenprof.energy.sensors.protocol import Domain, DomainKey
@@ -79,14 +80,14 @@ class EnergyMeter:
         return {meter.domain.name: watts for meter, watts in known.items()}, overlaps.total_power_w(known)
 
     def use(self, wall_s: float) -> EnergyUse:
-        return overlaps.total_energy({meter: meter.row(wall_s) for meter in self.meters}, self._mirrors.originals())
+        return overlaps.total_energy({meter: row_of(meter, wall_s) for meter in self.meters}, self._mirrors.originals())
 
     def domain_called(self, sensor: str, name: str) -> Domain:
         return next(meter.domain for meter in self.meters if (meter.domain.sensor, meter.domain.name) == (sensor, name))
 
     def covers_cpu(self, wall_s: float) -> bool:
         return any(
-            meter.is_too_short(wall_s) or meter.row(wall_s).counted
+            meter.is_too_short(wall_s) or row_of(meter, wall_s).counted
             for meter in self.meters
             if meter.domain.part == "cpu" or (meter.domain.part == "machine" and meter.domain.overlap is None)
         )
@@ -94,7 +95,8 @@ class EnergyMeter:
     def _look_again(self) -> None:
         """Work that holds the GIL keeps a counter from being read. How it ticks can still be seen afterwards."""
         for _ in range(2):
-            if unsure := [one for one in self.readers if one.thread.is_free and one.meters[0].was_read_too_seldom]:
+            free = (reader for reader in self.readers if reader.thread.is_free)
+            if unsure := [reader for reader in free if reader.meters[0].period.was_read_too_seldom()]:
                 self._clock.sleep(min(1.25 * max(one.meters[0].domain.period_s for one in unsure), _LONGEST_LOOK_S))
                 _run_on_each(unsure, Reader.look_again)
 

@@ -5,7 +5,8 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from greenprof.energy.domain_meter import MIN_UPDATES, DomainMeter
+from greenprof.energy.counter_period import MIN_UPDATES
+from greenprof.energy.domain_meter import DomainMeter
 from greenprof.results.records.energy import EnergyRow, EnergyUse
 
 

@@ -42,7 +42,7 @@ class Reader:
             self.thread.ask(functools.partial(self._on_each, DomainMeter.poll_counter))
 
     def look_again(self) -> None:
-        self.thread.ask(functools.partial(self._on_each, DomainMeter.look_again))
+        self.thread.ask(functools.partial(self._on_each, lambda meter: meter.period.look_again()))
 
     def finish(self) -> None:
         self._is_started = False
@@ -85,7 +85,7 @@ class Reader:
     def _gap_s(self) -> float:
         period_s = min(meter.domain.period_s for meter in self.meters)
         gap_s = max(self.pace.gap_s(), period_s / 2)
-        if any(meter.needs_a_look for meter in self.meters):
+        if any(meter.period.needs_a_look() for meter in self.meters):
             return min(gap_s, max(period_s, _POWER_GAPS_S[0]))
         if any(meter.depends_on_power for meter in self.meters):
             return min(gap_s, _POWER_GAPS_S[1])

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from greenprof.clocks import Clock
 from greenprof.energy import rhythm as rhythms
-from greenprof.energy.domain_meter import MIN_UPDATES, DomainMeter, learned_periods_s
+from greenprof.energy.counter_period import MIN_UPDATES, learned_periods_s
+from greenprof.energy.domain_meter import DomainMeter
 from greenprof.energy.meter import EnergyMeter, Steady
 from greenprof.energy.rhythm import Rhythm
 from greenprof.energy.sensors.protocol import DomainKey
