@@ -1,5 +1,6 @@
 """Sorts a CPU into a generation and class, which is a row of cpu_power.csv."""
 
+import functools
 import re
 
 from greenprof.system.processor import Processor
@@ -44,6 +45,7 @@ _SERVERS = {
 }
 
 
+@functools.cache
 def kind_of(processor: Processor) -> str:
     name = re.sub(r"\((R|TM)\)|®|\w+-Core", "", processor.name, flags=re.IGNORECASE)
     numbers = (processor.family, processor.model)

@@ -18,7 +18,8 @@ class Coverage:
 
     def new_share(self, subject: Hashable, times: Sequence[Stretch]) -> float:
         """The part of these times that has not been counted. A mere moment either has been or has not."""
-        known = self._stretches[subject]
+        if not (known := self._stretches.get(subject)):
+            return 1.0
         touching = [(one, known[_touching(known, one.start, one.start + one.seconds)]) for one in times]
         if not (whole_s := sum(one.seconds for one in times)):
             return 0.0 if any(found for _, found in touching) else 1.0

@@ -12,7 +12,7 @@ from greenprof.results.records.spending import Spending
 from greenprof.results.summing import folded, parts_of
 from greenprof.shells import running_cell
 
-_FOLD_EVERY, _MOST_IN_A_CELL, _MOST_IN_A_RECEIPT = 1000, 100, 20
+_FOLD_EVERY, _MOST_IN_A_CELL, _MOST_IN_A_RECEIPT = 250, 100, 20
 
 _open_since: dict[object, float] = {}
 
@@ -54,7 +54,8 @@ def enter(spendings: Iterable[Spending]) -> None:
         for spending in spendings:
             entry = dataclasses.replace(spending, cell=running_cell())
             _all.add(entry)
-            _recent.add(entry)
+            if entry.cell is not None:
+                _recent.add(entry)
             if is_in_notebook:
                 _unsaved.add(entry)
 
