@@ -40,7 +40,7 @@ def test_lines_and_functions_get_no_time_from_after_the_end(monkeypatch):
     with gp.profile() as run:
         time.sleep(0.05)
     assert run.lines.wall_s.sum() == pytest.approx(run.wall_s)
-    assert run.functions.total_s.max() <= run.wall_s * 1.000001
+    assert run.functions.total_s.max() <= run.wall_s + 1e-5  # they are rounded to microseconds
 
 
 def test_a_decorated_function_has_lines():
