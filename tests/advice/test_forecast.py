@@ -82,11 +82,11 @@ def test_energy_follows_the_steady_power_and_not_that_of_the_set_up(powercap, cl
             clock.sleep(2)
         with powercap.drawing({zone: 100}):
             for _ in range(20):
-                clock.sleep(0.1)
+                clock.sleep(0.5)  # the timeline's power can lag by a sample, which must be a small part of the steps
                 gp.step()
-    forecast, energy_j = run.forecast(steps=1000), 2 * 10 + 1000 * 0.1 * 100
+    forecast, energy_j = run.forecast(steps=1000), 2 * 10 + 1000 * 0.5 * 100
     assert list(forecast.index) == ["wall_s", "energy_j", "energy_estimate_j", "carbon_g", "cost"]
-    expected = [102, energy_j, energy_j / 3.6e6 * 360, energy_j / 3.6e6 * 0.36]
+    expected = [502, energy_j, energy_j / 3.6e6 * 360, energy_j / 3.6e6 * 0.36]
     assert list(forecast.value.dropna()) == pytest.approx(expected, rel=0.02)
     assert (forecast.low < forecast.value).sum() == (forecast.value < forecast.high).sum() == 4
 

@@ -1,7 +1,7 @@
 """`benchmark`. Where times matter, the work sleeps on a simulated clock."""
 
 import itertools
-import threading
+import types
 
 import numpy as np
 import pytest
@@ -10,7 +10,8 @@ from torch import nn
 
 import greenprof as gp
 from greenprof.benchmarking import latency
-from tests.support.basics import MIB, by_domain, linux_only, spin
+from tests.support.basics import MIB, by_domain, linux_only
+from tests.support.simulated_work import WorkClock
 
 
 def test_statistics_are_those_of_the_samples_and_the_first_call_is_apart(clock):
@@ -91,8 +92,11 @@ def test_bad_arguments(model, options, message):
         gp.benchmark(model, **options)
 
 
-def test_timing_waits_for_spinning_threads_to_rest():
-    spinner, overlaps = threading.Thread(target=spin, args=[0.1]), []
-    spinner.start()
-    gp.benchmark(lambda: overlaps.append(spinner.is_alive()), iterations=3)
+def test_timing_waits_for_spinning_threads_to_rest(monkeypatch):
+    """On a clock of its own, since a busy machine may give a real thread no core to spin on."""
+    clock, overlaps = WorkClock(), []
+    rests_at = clock.now() + 0.1
+    times = {"perf_counter": clock.now, "sleep": clock.sleep, "process_time": lambda: min(clock.now(), rests_at)}
+    monkeypatch.setattr("greenprof.benchmarking.cost_per_call.time", types.SimpleNamespace(**times))
+    gp.benchmark(lambda: overlaps.append(clock.now() < rests_at), iterations=3)
     assert not any(overlaps)
