@@ -1,6 +1,7 @@
 """Names for things that the user did not name, or named twice."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,3 +22,12 @@ def distinct(names: Iterable[str]) -> list[str]:
             candidate = f"{name} #{number}"
         found[candidate] = None
     return list(found)
+
+
+def is_automatic(name: str) -> bool:
+    """Whether a profile got this name because the user gave none."""
+    return re.fullmatch(r"(cell|run) \d+", name) is not None
+
+
+def shortened(text: str, widest: int) -> str:
+    return text if len(text) <= widest else text[: widest - 1] + "…"

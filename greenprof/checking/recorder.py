@@ -1,17 +1,16 @@
 """Reads every sensor at rest and then under load, and keeps each reading."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from greenprof.checking import loads
 from greenprof.checking.trace import Readings, SensorTrace, Trace
 from greenprof.clocks import Clock
+from greenprof.energy.channels import checked_reading
 from greenprof.energy.sensors.protocol import Domain, ReadError
 from greenprof.energy.sensors.registry import all_domains
 from greenprof.energy.update_periods import WATCH_S
-from greenprof.errors import describe
 from greenprof.system.device_thread import HUNG, DeviceThread
 from greenprof.system.machine import describe_system
 
@@ -29,14 +28,11 @@ class _Tape:
         if self._read is None:
             return
         asked_s = self._now()
-        try:
-            if not math.isfinite(value := float(self._read())) or value < 0:
-                raise ReadError(f"The sensor returned nonsense ({value}).")
+        value = checked_reading(self._read)
+        if isinstance(value, ReadError):
+            self.fail(value.reason, value.fix)
+        else:
             self._rows.append((asked_s, self._now() - asked_s, value))
-        except ReadError as problem:
-            self.fail(problem.reason, problem.fix)
-        except Exception as error:  # a driver may raise anything
-            self.fail(f"A reading failed ({describe(error)}).")
 
     def fail(self, reason: str, fix: str | None = None) -> None:
         self._problem = ReadError(reason, fix)

@@ -13,6 +13,17 @@ _SLACK_S = 1.0  # a counter may report this much of the past in one step
 _AVERAGED_OVER_S = 1.0
 
 
+def checked_reading(read: Callable[[], float]) -> float | ReadError:
+    """The value, or why there is none. The error is a new one that was never raised, so it holds no frames alive."""
+    try:
+        value = float(read())
+    except ReadError as error:
+        return ReadError(error.reason, error.fix)
+    except (Exception, SystemExit) as error:  # a driver or a user's meter may raise anything
+        return ReadError(f"A reading failed ({describe(error)}).")
+    return value if math.isfinite(value) and value >= 0 else ReadError(f"The sensor returned nonsense ({value}).")
+
+
 class Channel:
     """One way of reading a domain: its counter or its power."""
 
@@ -29,15 +40,9 @@ class Channel:
 
     def poll(self) -> None:
         asked_at = self._clock.now()
-        try:
-            value = float(self._read())
-            if not math.isfinite(value) or value < 0:
-                raise ReadError(f"The sensor returned nonsense ({value}).")
-        except ReadError as error:
-            self.fail(error.reason, error.fix)
-            return
-        except (Exception, SystemExit) as error:  # a driver or a user's meter may raise anything
-            self.fail(f"A reading failed ({describe(error)}).")
+        value = checked_reading(self._read)
+        if isinstance(value, ReadError):
+            self.fail(value.reason, value.fix)
             return
         now = self._clock.now()
         if self.is_closed:

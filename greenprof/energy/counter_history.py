@@ -25,17 +25,17 @@ class CounterHistory:
         self.changed_at = began_at
         self.longest_still_s = 0.0
         self.ticks: deque[Tick] = deque(maxlen=64)
-        self._still_s = 0.0
+        self.still_s = 0.0  # for how long it has now been seen to stand still
         self._steps: deque[_Step] = deque(maxlen=64)
         self._pauses: list[_Step] = []
         self._first_step: _Step | None = None
 
     def stood_still(self, now: float) -> None:
-        self._still_s = now - self.changed_at
-        self.longest_still_s = max(self.longest_still_s, self._still_s)
+        self.still_s = now - self.changed_at
+        self.longest_still_s = max(self.longest_still_s, self.still_s)
 
     def changed(self, read_before_at: float, now: float, energy_j: float) -> None:
-        step = _Step(self._still_s, now - self.changed_at, energy_j, self._latest_power_w())
+        step = _Step(self.still_s, now - self.changed_at, energy_j, self._latest_power_w())
         self._first_step = self._first_step or step
         if step.still_s > _SHORTEST_STALL_S:
             self._pauses = sorted([*self._pauses, step], key=lambda pause: -pause.still_s)[:_MOST_PAUSES]
@@ -46,12 +46,7 @@ class CounterHistory:
         self.restart(now)
 
     def restart(self, now: float) -> None:
-        self.changed_at, self._still_s = now, 0.0
-
-    @property
-    def still_s(self) -> float:
-        """For how long it has now been seen to stand still."""
-        return self._still_s
+        self.changed_at, self.still_s = now, 0.0
 
     def update_at_the_edges_j(self, period_s: float) -> float:
         """The larger of the first update and the last. A step between sparse readings holds several."""
@@ -73,7 +68,7 @@ class CounterHistory:
             return 0.0
         limit_s = max(_SHORTEST_STALL_S, 2.5 * period_s)
         lost = [pause.still_s for pause in self._pauses if pause.still_s > limit_s and not self._is_made_up(pause)]
-        return sum(lost) + (self._still_s if self._still_s > limit_s else 0.0)
+        return sum(lost) + (self.still_s if self.still_s > limit_s else 0.0)
 
     def _is_made_up(self, pause: _Step) -> bool:
         power_w = pause.power_before_w or self._latest_power_w() or 0.0

@@ -18,12 +18,10 @@ class Reader:
     """`meters` are domains that one reading of the device serves. `longest_gap_s` is set in a steady window."""
 
     def __init__(self, meters: Sequence[DomainMeter], clock: Clock, longest_gap_s: float, *, is_attended: bool) -> None:
-        self.meters, self.pace = (
-            meters,
-            Pace(
-                clock, _STEADY_WEIGHT if any(meter.between_ticks for meter in meters) else _WEIGHT if is_attended else 1
-            ),
-        )
+        weight = _WEIGHT if is_attended else 1
+        if any(meter.between_ticks for meter in meters):
+            weight = _STEADY_WEIGHT
+        self.meters, self.pace = meters, Pace(clock, weight)
         self._clock, self._longest_gap_s, self._is_attended = clock, longest_gap_s, is_attended
         self._is_started, self._phase = False, 0.0
         self.thread = DeviceThread(meters[0].domain.sensor, clock, self._poll_if_due, self._wait_s)

@@ -64,7 +64,7 @@ def probe(clock: Clock) -> UpdatePeriods:
 
     def is_learned(meter: DomainMeter, elapsed_s: float) -> bool:
         if meter.domain.key not in found:
-            rhythm = rhythm_so_far(meter, elapsed_s)
+            rhythm = _rhythm_so_far(meter, elapsed_s)
             if rhythm or _is_standing_still(meter, elapsed_s):
                 found[meter.domain.key] = rhythm
         return meter.domain.key in found
@@ -82,7 +82,7 @@ def probe(clock: Clock) -> UpdatePeriods:
     return UpdatePeriods(max(periods_s, default=None), slow, max(gaps_s, default=0.0))
 
 
-def rhythm_so_far(meter: DomainMeter, elapsed_s: float) -> Rhythm | None:
+def _rhythm_so_far(meter: DomainMeter, elapsed_s: float) -> Rhythm | None:
     """None while more ticks are needed."""
     ticks = list(meter.counter.history.ticks.copy()) if meter.counter else []
     if len(ticks) >= 2 and (known := _known.get(meter.domain.key)) and (same := known.confirmed_by(*ticks[-2:])):

@@ -1,9 +1,9 @@
 """What `%greenprof` shows: the kernel's total, and what each profiled cell cost."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from greenprof.names import is_automatic, shortened
 from greenprof.results.records.spending import Spending
 from greenprof.results.result import Result, notes_of
 from greenprof.results.run import Run
@@ -43,14 +43,14 @@ def cost_of(
     """The sum of a cell's work. What ran inside other work is not added again."""
     if not (added := [part.added for part in parts_of(spent)]):
         return None
-    names = dict.fromkeys(one.name for one in spent if not re.fullmatch(r"(cell|run) \d+", one.name))
+    names = dict.fromkeys(one.name for one in spent if not is_automatic(one.name))
     lines = (line.strip() for line in source.splitlines() if line.strip() and not line.startswith("%%"))
     peaks = [run.peak_rss_delta_bytes for run in made if isinstance(run, Run) and run.peak_rss_delta_bytes is not None]
     ending = None if error is None else "failed" if isinstance(error, Exception) else "interrupted"
     return CellCost(
         cell=f"[{number or ' '}]",
-        name=_shortened(", ".join(names)) or None,
-        code=_shortened(next(lines, "")),
+        name=shortened(", ".join(names), _WIDEST) or None,
+        code=shortened(next(lines, ""), _WIDEST),
         status=", ".join(filter(None, [ending, None if is_profiled_whole else "part"])) or None,
         wall_s=sum(one.wall_s for one in added),
         cpu_s=known_sum(one.cpu_s for one in added),
@@ -76,7 +76,3 @@ def _table(costs: Sequence[CellCost], total_s: float) -> Grid:
     if (earlier_s := total_s - sum(cost.wall_s for cost in costs)) > 0.001 * total_s:
         footer.append(f"The total also has {quantity(earlier_s, 's')} from earlier runs of cells.")
     return Grid("Cost by cell", columns, rows, {"energy_estimate_j": "CPU energy (estimated)"}, " ".join(footer))
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _WIDEST else text[: _WIDEST - 1] + "…"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from greenprof import clocks
 from greenprof.errors import FileError
+from greenprof.names import shortened
 from greenprof.results import embedding, ledger, receipts
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.records.spending import Spending
@@ -104,7 +105,7 @@ def _on_cells(sources: Mapping[str, str]) -> list[Note]:
     named = []
     for label, source in sources.items():
         if line := next((line.strip() for line in source.splitlines() if not _IDLE_LINE.match(line)), None):
-            code = (line if len(line) <= _WIDEST else line[: _WIDEST - 1] + "…").replace("`", "'")
+            code = shortened(line, _WIDEST).replace("`", "'")
             named.append(f"{label} `{code}`")
     if not named:
         return []

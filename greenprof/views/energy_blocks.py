@@ -11,7 +11,7 @@ from greenprof.results.units import UNKNOWN, quantity, rough
 from greenprof.views.page import Block, Explorer, Figure, Grid, Note, known_columns
 
 
-def _estimate_range(result: Any) -> str:
+def estimate_range(result: Any) -> str:
     return f"{rough(result.energy_estimate_low_j, 'J')} to {rough(result.energy_estimate_high_j, 'J')}"
 
 
@@ -27,10 +27,10 @@ def figures(result: Any, detail: str, estimate_detail: str = "") -> list[Figure]
         found.append(Figure("Above idle", quantity(result.above_idle_j, "J"), result.energy_status, idle))
     if result.energy_estimate_j is not None:
         value = f"≈ {rough(result.energy_estimate_j, 'J')}"
-        found.append(Figure("CPU energy", value, "estimated", _estimate_range(result) + per + estimate_detail))
+        found.append(Figure("CPU energy", value, "estimated", estimate_range(result) + per + estimate_detail))
     if result.grid and found:
         is_default = result.records.grid.is_world_average
-        place = "world average" if is_default else result.grid["country"] or "given intensity"
+        place = result.records.grid.place
         if result.carbon_g is not None:
             badge = "partial" if result.energy_status == "partial" else "attributed"
             found.append(Figure("CO2e", quantity(result.carbon_g, "g"), badge, place))
@@ -106,7 +106,7 @@ def _by_sensor(result: Any) -> list[Block]:
             text = f"{row['domain']}: {row['reason']} {row['fix'] or ''}".strip()
             found.append(Note(text, is_warning=row["status"] != "measured"))
     if result.energy_estimate_j is not None:
-        estimate = f"CPU energy ≈ {rough(result.energy_estimate_j, 'J')} ({_estimate_range(result)})."
+        estimate = f"CPU energy ≈ {rough(result.energy_estimate_j, 'J')} ({estimate_range(result)})."
         found.append(Note(f"{estimate} {result.energy_estimate_method}"))
     return found
 

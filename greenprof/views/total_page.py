@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 
+from greenprof.names import is_automatic
 from greenprof.results.frames import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.summing import known_sum
 from greenprof.results.total import Total
 from greenprof.results.units import UNKNOWN, quantity, rough, with_digits
-from greenprof.views import cautions
+from greenprof.views import cautions, energy_blocks
 from greenprof.views.page import Block, Code, Explorer, Figure, Grid, Note, Page, Tab, known_columns
 
 _MOST_ROWS = 12
@@ -34,7 +35,7 @@ def figures(total: Total) -> list[Figure]:
         found.append(Figure("Energy", quantity(total.energy_j, "J"), total.energy_status))
         found.append(Figure("CO2e", quantity(total.carbon_g, "g"), badge, place))
     if total.energy_estimate_j is not None:
-        span = f"{rough(total.energy_estimate_low_j, 'J')} to {rough(total.energy_estimate_high_j, 'J')}"
+        span = energy_blocks.estimate_range(total)
         found.append(Figure("CPU energy", f"≈ {rough(total.energy_estimate_j, 'J')}", "estimated", span))
         label = "CO2e" if total.energy_j is None else "CO2e of the CPU"
         found.append(Figure(label, f"≈ {rough(total.carbon_estimate_g, 'g')}", "estimated", place))
@@ -58,7 +59,7 @@ def costliest(total: Total) -> list[Grid]:
 def _summed(rows: list[Row], wall_s: float) -> Row:
     names = list(dict.fromkeys(row["name"] for row in rows))
     if cell := rows[0]["cell"]:
-        names = [name for name in names if name.partition(" ")[0] not in ("cell", "run") or not name[-1].isdigit()]
+        names = [name for name in names if not is_automatic(name)]
     name = ", ".join(names[:3]) + ", …" * bool(names[3:])
     amounts = {tag: known_sum(row[tag] for row in rows) for tag in _AMOUNTS}
     share = (amounts["wall_s"] or 0.0) / wall_s if wall_s else None
@@ -66,9 +67,7 @@ def _summed(rows: list[Row], wall_s: float) -> Row:
 
 
 def _place(total: Total) -> str:
-    grids = {one.grid for one in total.records.spent if one.grid}
-    places = {"world average" if grid.is_world_average else grid.country or "given intensity" for grid in grids}
-    return ", ".join(sorted(places))
+    return ", ".join(sorted({one.grid.place for one in total.records.spent if one.grid}))
 
 
 def _for_a_paper(total: Total) -> list[Block]:

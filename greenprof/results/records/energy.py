@@ -80,6 +80,10 @@ class Grid:
     def is_world_average(self) -> bool:
         return self.country is None and self.intensity == WORLD.intensity
 
+    @property
+    def place(self) -> str:
+        return "world average" if self.is_world_average else self.country or "given intensity"
+
     def carbon_g(self, energy_j: float) -> float:
         return self._kwh(energy_j) * self.intensity
 
