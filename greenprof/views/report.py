@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
 
@@ -11,7 +11,6 @@ from greenprof.advice import findings
 from greenprof.results import embedding as packing
 from greenprof.results.result import notes_of, now
 from greenprof.results.total import Total
-from greenprof.results.units import quantity
 from greenprof.views import advice_blocks, cautions, document, html, machine_blocks, total_page, viewer
 from greenprof.views.page import Figure, Grid, Note, Page, known_columns
 from greenprof.views.pages import one_line, page_of
@@ -90,8 +89,9 @@ def _label(item: Item) -> str:
 
 def _figures(items: Sequence[Item], total: Total) -> list[Figure]:
     figures = total_page.figures(total)
-    if peak := max((item.result.peak_rss_bytes or 0 for item in items if item.result.kind == "run"), default=0):
-        figures.insert(2, Figure("Peak memory", quantity(peak, "B"), "measured"))
+    if runs := [item.result for item in items if item.result.kind == "run" and item.result.peak_rss_bytes]:
+        fullest = max(runs, key=lambda run: run.peak_rss_bytes)
+        figures.insert(2, replace(machine_blocks.memory_figure(fullest), detail=""))  # its growth is one run's only
     return figures
 
 

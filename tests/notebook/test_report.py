@@ -1,6 +1,8 @@
 """Reports: of saved notebooks, of notebooks that are run first, and of results."""
 
 import json
+import re
+from dataclasses import replace
 
 import nbclient
 import nbformat
@@ -146,3 +148,15 @@ def cells(count):
 import sys""")
     before, after = (json.loads(kernel.run(f"print(json.dumps(cells({count})))").printed) for count in (4, 20))
     assert after == before
+
+
+@pytest.mark.parametrize(("sampled", "badge"), [((), "measured"), (("peak_rss_bytes",), "sampled")])
+def test_the_summary_marks_its_peak_as_the_fullest_run_does(tmp_path, sampled, badge):
+    def run_with(peak_bytes, sampled_metrics):
+        with gp.profile() as run:
+            pass
+        return replace(run, peak_rss_bytes=peak_bytes, records=replace(run.records, sampled_metrics=sampled_metrics))
+
+    gp.report([run_with(2**20, ()), run_with(3 * 2**30, sampled)], tmp_path / "report.html")
+    text = re.sub("<[^>]+>", " ", (tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert re.search(r"Peak memory\s+(\w+)\s+(\S+ \w+)", text).groups() == (badge, "3.00 GiB")
