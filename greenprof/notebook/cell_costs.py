@@ -74,5 +74,7 @@ def _table(costs: Sequence[CellCost], total_s: float) -> Grid:
     if not all(cost.is_profiled_whole for cost in costs):
         footer.append('In a cell marked "part", only the profiled statements count.')
     if (earlier_s := total_s - sum(cost.wall_s for cost in costs)) > 0.001 * total_s:
-        footer.append(f"The total also has {quantity(earlier_s, 's')} from earlier runs of cells.")
+        footer.append(
+            f"The total also has {quantity(earlier_s, 's')} from earlier work, such as earlier runs of cells."
+        )
     return Grid("Cost by cell", columns, rows, {"energy_estimate_j": "CPU energy (estimated)"}, " ".join(footer))
