@@ -1,8 +1,10 @@
 """The errors that a user can cause."""
 
+import contextlib
 import difflib
 import importlib
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 
@@ -58,3 +60,15 @@ def is_out_of_memory(error: BaseException) -> bool:
     """torch and ONNX Runtime say so only in words."""
     words = ("out of memory", "outofmemory", "can't allocate", "cannot allocate", "failed to allocate", "bad_alloc")
     return isinstance(error, MemoryError) or any(map(describe(error).lower().__contains__, words))
+
+
+@contextlib.contextmanager
+def warnings_ignored() -> Iterator[None]:
+    """Hides warnings. After `warnings.catch_warnings`, every warning that Python shows only once would show again."""
+    filters: list[object] = warnings.filters  # type: ignore[assignment]
+    before = filters.copy()
+    filters.insert(0, ("ignore", None, Warning, None, 0))
+    try:
+        yield
+    finally:
+        filters[:] = before

@@ -11,13 +11,12 @@ import pickle
 import re
 import runpy
 import sys
-import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from greenprof.errors import ArgumentError, FileError, require, suggestion
+from greenprof.errors import ArgumentError, FileError, require, suggestion, warnings_ignored
 from greenprof.files import opened
 from greenprof.static.example_inputs import Arguments, is_module
 
@@ -63,7 +62,7 @@ def _from_file(path: Path, allow_pickle: bool) -> tuple[Module, object]:
     if (is_exported or is_scripted) and not allow_pickle:
         raise _refusal(f"{path} is {'an exported program with pickles inside' if is_exported else 'TorchScript'}")
     torch = require("torch", "greenprof[torch]")
-    with warnings.catch_warnings(action="ignore"):
+    with warnings_ignored():
         if is_exported:
             program = torch.export.load(path)
             return program.module(), program.example_inputs and Arguments(*program.example_inputs)
@@ -78,7 +77,7 @@ def _unpickled(path: Path, allow_pickle: bool) -> Any:
     if allow_pickle:
         sys.path.insert(0, os.getcwd())  # for the classes that it names
     try:
-        with opened(path) as file, warnings.catch_warnings(action="ignore"):
+        with opened(path) as file, warnings_ignored():
             return sys.modules["torch"].load(file, map_location="cpu", weights_only=not allow_pickle)
     except pickle.UnpicklingError as error:
         if allow_pickle:
@@ -104,7 +103,7 @@ def _from_factory(home: str, name: str, *, needs_values: bool) -> Module:
 
 def _built_without_values(factory: Callable[[], Any]) -> Any:
     """A factory that loads or reads weights fails on the meta device, and is then called as usual."""
-    with contextlib.suppress(Exception), sys.modules["torch"].device("meta"), warnings.catch_warnings(action="ignore"):
+    with contextlib.suppress(Exception), sys.modules["torch"].device("meta"), warnings_ignored():
         return factory()
     return factory()
 

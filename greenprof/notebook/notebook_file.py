@@ -1,13 +1,12 @@
 """Reads a notebook, and runs it."""
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
 import nbformat
 
-from greenprof.errors import FileError, describe, require
+from greenprof.errors import FileError, describe, require, warnings_ignored
 from greenprof.files import decoded, read_bytes
 
 
@@ -17,7 +16,7 @@ def read(path: Path) -> Any:
 
 def parse(text: str, name: str) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings_ignored():
             notebook = nbformat.convert(nbformat.reader.reads(text), 4)
             nbformat.validate(nbformat.validator.normalize(notebook)[1], relax_add_props=True)
     except Exception as error:

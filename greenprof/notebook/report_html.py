@@ -1,7 +1,6 @@
 """A notebook as a report: its cells in order, under a summary of the results that they hold."""
 
 import contextlib
-import warnings
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
@@ -11,7 +10,7 @@ from nbconvert.filters import Highlight2HTML
 from nbconvert.preprocessors import HighlightMagicsPreprocessor
 from pygments.formatters import HtmlFormatter
 
-from greenprof.errors import FileError, describe
+from greenprof.errors import FileError, describe, warnings_ignored
 from greenprof.notebook.static_html import streams
 from greenprof.notebook.static_html.outputs import Renderer
 from greenprof.notebook.static_html.placeholders import placeholder
@@ -42,7 +41,7 @@ def _packed_in(cell: Any) -> list[str]:
 
 def render(notebook: Any, title: str, folder: Path, notes: Sequence[str] = ()) -> str:
     body = _Body(notebook, folder)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings_ignored():
         cells = "".join(map(body.cell, notebook.cells))
     work = of_notebook(notebook, title)
     total = total_of(work.spendings, title, work.notes)

@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import os
 import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from greenprof import torch_compat
-from greenprof.errors import describe
+from greenprof.errors import describe, warnings_ignored
 from greenprof.results.records.layers import LayerRow, OperatorRow
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.tracing.call_tree import Site
@@ -61,7 +60,7 @@ class OperatorTracer(Listener):
         kinds = torch.profiler.ProfilerActivity
         self._has_kernels = torch.cuda.is_initialized()  # asking for kernels would create a CUDA context
         profiler = torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if self._has_kernels else [kinds.CPU])
-        with warnings.catch_warnings(action="ignore"):
+        with warnings_ignored():
             profiler.start()
         self._profiler, self._is_running = profiler, True
 

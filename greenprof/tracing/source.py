@@ -4,12 +4,12 @@ import ast
 import functools
 import inspect
 import linecache
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
+from greenprof.errors import warnings_ignored
 from greenprof.tracing import stacks
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
@@ -80,7 +80,7 @@ class Source:
 @functools.lru_cache(maxsize=16)
 def _parsed(text: str) -> ast.Module:
     try:
-        with warnings.catch_warnings(action="ignore"):  # Python gave them when it compiled the file
+        with warnings_ignored():  # Python gave them when it compiled the file
             return ast.parse(text)
     except (SyntaxError, ValueError):  # the file has changed since it was imported
         return ast.Module([], [])

@@ -4,13 +4,20 @@ import contextlib
 import io
 import logging
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from greenprof.errors import ArgumentError, FileError, NotApplicableError, describe, require, suggestion
+from greenprof.errors import (
+    ArgumentError,
+    FileError,
+    NotApplicableError,
+    describe,
+    require,
+    suggestion,
+    warnings_ignored,
+)
 
 Session = Any  # ONNX Runtime has no type information
 Source = Path | bytes  # an ONNX model
@@ -72,7 +79,7 @@ def quietly() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        with warnings_ignored(), contextlib.redirect_stdout(io.StringIO()):
             yield
     finally:
         logging.disable(before)

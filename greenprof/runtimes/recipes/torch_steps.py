@@ -4,14 +4,13 @@ import contextlib
 import functools
 import importlib.util
 import io
-import warnings
 from collections.abc import Callable, Iterable
 from typing import cast
 
 import torch
 from torch.nn import Module
 
-from greenprof.errors import NotApplicableError, require
+from greenprof.errors import NotApplicableError, require, warnings_ignored
 from greenprof.nested import tensors_in
 from greenprof.runtimes.recipes import onnx_steps
 from greenprof.runtimes.recipes.protocol import ORIGINAL
@@ -71,7 +70,7 @@ def dynamic_int8(model: Module) -> Module:
     if torch.backends.quantized.engine == "none" and "qnnpack" in torch.backends.quantized.supported_engines:
         torch.backends.quantized.engine = "qnnpack"  # on Apple silicon torch chooses none. The copy needs it to run.
     holder = torch.nn.Sequential(model)  # only children are swapped
-    with warnings.catch_warnings(action="ignore"):
+    with warnings_ignored():
         return torch.ao.quantization.quantize_dynamic(holder, _QUANTISABLE, inplace=True)[0]
 
 

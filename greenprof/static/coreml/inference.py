@@ -6,14 +6,13 @@ import contextlib
 import functools
 import io
 import logging
-import warnings
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from greenprof.costs.graph import Node, Tensor, inference_problem
-from greenprof.errors import require
+from greenprof.errors import require, warnings_ignored
 
 if TYPE_CHECKING:
     from coremltools.converters.mil.mil import Var
@@ -44,7 +43,7 @@ def resolve(node: Node, arguments: dict[str, list[Tensor]], opset: str) -> None:
         return
     mil = _mil()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings_ignored():
             results = _inferred(mil, node, arguments, opset)
     except _REFUSED as error:
         if not node.output.is_resolved:  # with a known shape, only the output's values are lost
@@ -64,7 +63,7 @@ def _mil() -> ModuleType:
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
-        with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        with contextlib.redirect_stderr(io.StringIO()), warnings_ignored():
             return require("coremltools.converters.mil.mil", "greenprof[coreml]")
     finally:
         logger.setLevel(level)

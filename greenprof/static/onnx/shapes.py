@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import re
-import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -18,7 +17,7 @@ from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
 from onnx.defs import OpSchema
 
 from greenprof.costs.graph import Node, Slot, Tensor, UnresolvedError, inference_problem
-from greenprof.errors import require
+from greenprof.errors import require, warnings_ignored
 
 INDEX_TYPES = {TensorProto.INT32, TensorProto.INT64, TensorProto.UINT64, TensorProto.BOOL, TensorProto.STRING}
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
@@ -173,7 +172,7 @@ def _evaluated(proto: NodeProto, node: Node, opsets: dict[str, int]) -> list[Ten
     feeds = {proto.input[int(slot)]: operand.value for slot, operand in node.inputs.items()}
     results = [helper.make_empty_tensor_value_info(name) for name in proto.output]
     graph = helper.make_graph([proto], "node", [helper.make_empty_tensor_value_info(name) for name in feeds], results)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings_ignored():
         return [of_array(np.asarray(value)) for value in ReferenceEvaluator(graph, opsets=opsets).run(None, feeds)]
 
 

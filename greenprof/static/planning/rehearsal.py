@@ -3,14 +3,13 @@
 import contextlib
 import dataclasses
 import logging
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from greenprof import clocks, torch_compat
-from greenprof.errors import ArgumentError
+from greenprof.errors import ArgumentError, warnings_ignored
 from greenprof.nested import is_tensor, tensors_in
 from greenprof.results.records.memory import MemoryRow, Peak
 from greenprof.static.example_inputs import Arguments
@@ -163,7 +162,7 @@ def _left_untouched(setup: Setup) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(state_kept(setup.model, depth=4))
         stack.enter_context(random_state_kept())
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(warnings_ignored())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.enter_context(torch_compat.compiler_off())

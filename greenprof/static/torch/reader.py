@@ -3,13 +3,12 @@
 import contextlib
 import copy
 import threading
-import warnings
 
 import torch
 
 from greenprof import torch_compat
 from greenprof.costs.graph import Graph
-from greenprof.errors import ArgumentError, GreenprofError, describe
+from greenprof.errors import ArgumentError, GreenprofError, describe, warnings_ignored
 from greenprof.nested import is_tensor, mapped, tensors_in
 from greenprof.static.example_inputs import Arguments, likely_mistake
 from greenprof.static.torch.recorder import Recorder
@@ -59,7 +58,7 @@ def _traced(model: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, 
     with contextlib.ExitStack() as stack:
         stack.enter_context(state_kept(model))
         stack.enter_context(random_state_kept())
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(warnings_ignored())
         stack.enter_context(torch.no_grad())
         # Its fused kernels would hide the products inside.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())

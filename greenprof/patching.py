@@ -1,0 +1,118 @@
+"""The one way in which greenprof wraps another library's function."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any, Self
+
+Function = Callable[..., Any]
+# Makes the wrapper, given the original and a function that says whether this wrapper is still in use.
+Wrap = Callable[[Function, Callable[[], bool]], Function]
+
+
+@dataclass(eq=False)
+class _Layer:
+    """One wrapper of ours, and what lies under it."""
+
+    patch: "Patch | None"  # None once the wrapper is out of use
+    original: Function
+    was_inherited: bool  # the owner did not have the attribute itself, so restoring it means deleting it
+
+    def is_active(self) -> bool:
+        return self.patch is not None
+
+
+class Patch:
+    """Wraps the function `name` of a class, module or object, from the first `apply` to the matching last `undo`.
+
+    If somebody else wraps over ours, ours cannot be taken out. It must then pass calls straight on, which its
+    `is_active` tells it. A later `apply` adds a new wrapper on top, so that no call is seen twice. A forked child
+    starts with every patch undone.
+    """
+
+    def __init__(self, owner: object, name: str, wrap: Wrap, on_change: Callable[[], None] | None = None) -> None:
+        """`on_change` is called whenever the attribute may have changed, for a library that keeps a copy of it."""
+        self._owner, self._name, self._wrap, self._on_change = owner, name, wrap, on_change
+        self._users = 0
+        self._layer: _Layer | None = None
+
+    def __enter__(self) -> Self:
+        self.apply()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def apply(self) -> None:
+        with _lock:
+            if not self._users:
+                self._put(self._wrapped(*self._in_use(*self._current())), is_inherited=False)
+                _applied.append(self)
+            self._users += 1
+
+    def undo(self) -> None:
+        """Does nothing if the patch is not applied."""
+        with _lock:
+            if not self._users:
+                return
+            self._users -= 1
+            if not self._users:
+                _applied.remove(self)
+                self._retire()
+                self._put(*self._in_use(*self._current()))
+
+    def _current(self) -> tuple[Function, bool]:
+        return getattr(self._owner, self._name), self._name not in vars(self._owner)
+
+    def _wrapped(self, original: Function, was_inherited: bool) -> Function:
+        layer = _Layer(self, original, was_inherited)
+        wrapper = self._wrap(original, layer.is_active)
+        self._retire()
+        self._layer = _layers[wrapper] = layer
+        return wrapper
+
+    def _retire(self) -> None:
+        if self._layer:
+            self._layer.patch = self._layer = None
+
+    def _in_use(self, function: Function, is_inherited: bool) -> tuple[Function, bool]:
+        """The function without our retired wrappers. A wrapper above one of those is made anew."""
+        if is_inherited or not is_wrapper(function):
+            return function, is_inherited
+        layer = _layers[function]
+        below = self._in_use(layer.original, layer.was_inherited)
+        if layer.patch is None:
+            return below
+        return function if below[0] is layer.original else layer.patch._wrapped(*below), False
+
+    def _put(self, function: Function, is_inherited: bool) -> None:
+        current, was_inherited = self._current()
+        if is_inherited and not was_inherited:
+            delattr(self._owner, self._name)
+        elif not is_inherited and function is not current:
+            setattr(self._owner, self._name, function)
+        if self._on_change:
+            self._on_change()
+
+
+def is_wrapper(function: object) -> bool:
+    """Whether a patch made this function."""
+    return isinstance(function, FunctionType) and function in _layers
+
+
+def _undo_all_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for patch in _applied[::-1]:
+        patch._users = 1
+        patch.undo()
+
+
+_lock = threading.RLock()
+_applied: list[Patch] = []
+_layers: weakref.WeakKeyDictionary[Function, _Layer] = weakref.WeakKeyDictionary()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_undo_all_in_child)
