@@ -76,7 +76,7 @@ class Patch:
 
     def _retire(self) -> None:
         if self._layer:
-            self._layer.patch = self._layer = None
+            self._layer.patch, self._layer = None, None
 
     def _in_use(self, function: Function, is_inherited: bool) -> tuple[Function, bool]:
         """The function without our retired wrappers. A wrapper above one of those is made anew."""
