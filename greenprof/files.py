@@ -1,12 +1,20 @@
 """Reading and writing the user's files, with errors that name the cause."""
 
 import contextlib
+import functools
+import itertools
 import json
 import os
+import platform
+import re
 import shutil
 import stat
+import sys
 import tempfile
-from collections.abc import Iterator
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,7 +22,26 @@ from greenprof.errors import ArgumentError, FileError
 
 PathLike = str | os.PathLike[str]
 
+_HEAD_BYTES = 1 << 16  # enough to tell what a file is
 _WRITE_BITS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+")
+_DRAFT = re.compile(r"\.greenprof-(?:(?P<machine>\w+)-(?P<process>\d{1,9})-)?[0-9a-f]{12}\.tmp")
+_ABANDONED_AFTER_S = 3600
+# How the files that any release wrote begin: results and checkpoints, sensor traces, Perfetto traces, pages and
+# reports, Markdown, and the tables that the command line gives.
+_OUR_BEGINNINGS = (
+    rb'\{\s*"format":\s*"greenprof( sensor trace)?"',
+    rb'\{"traceEvents":\[\{"pid":1,"tid":1,"ph":"M","name":"process_name"',
+    rb'<!DOCTYPE html>\r?\n<html lang="en"><head>(<\w+ [^<>]*>)+<title>[^<]* \xc2\xb7 greenprof</title><style>\.gp',
+    rb"# .*\r?\n\r?\n([^\r\n]+\r?\n\r?\n){0,2}\| Figure +\| Value +\| Source +\| Detail +\|",
+    rb"name,metric,label,value,unit,source,note\r?\n",
+    rb"name,median_s,speedup,speedup_low,speedup_high,verdict,",
+    rb"model,layer,type,depth,calls,total_s,self_s,",
+    rb"name,operator,precision,backend,inputs,simulated,status,",
+    rb"name,operator,precision,backend,baseline_latency_ms,candidate_latency_ms,speedup,max_abs_error,reason\r?\n",
+)
+
+_files_read: set[tuple[int, ...]] = set()
 
 
 def as_path(path: PathLike) -> Path:
@@ -34,6 +61,7 @@ def opened(path: Path) -> Iterator[BinaryIO]:
                 raise FileError(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")
             if len(head) < 1024 and not head.strip():
                 raise FileError(f"{path} is empty.")
+            _files_read.add(_identity(os.fstat(file.fileno())))
             yield file
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror}.") from error
@@ -53,49 +81,148 @@ def decoded(content: bytes) -> str:
     return UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""
 
 
-def check_not_read_only(path: Path) -> None:
-    """A rename would replace even a read-only file. Its mode counts for root too, as whom containers often run."""
-    with contextlib.suppress(OSError):  # writing names any other problem
-        if path.is_file() and not (path.stat().st_mode & _WRITE_BITS and os.access(path, os.W_OK)):
-            raise FileError(f"Cannot write {path}: it is read-only. Give another path, or make it writable.")
+@dataclass(frozen=True)
+class Destination:
+    """A file that is to be written. Every write goes through here, and `obstacle` decides whether it may."""
 
+    path: Path
+    file_format: str | None = None  # such as "csv". Give it only if the user chose the name.
+    inputs: Sequence[Path] = ()  # the files that the work reads
+    is_vouched_for: bool = False  # another file shows that greenprof wrote this one
 
-def check_writable(path: Path) -> None:
-    """Before long work, whose result would otherwise be lost. It makes the file's folder, and no file."""
-    if path.is_dir():
-        raise FileError(f"Cannot write {path}: it is a folder.")
-    check_not_read_only(path)
-    if path.exists() and not path.is_file():  # a pipe or a device
-        return
-    try:
-        folder = Path(os.path.realpath(path)).parent
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise FileError(f"Cannot write {path}: {error.strerror}.") from error
+    def obstacle(self, content: bytes = b"") -> str | None:
+        """Why what is at the path must stay, and what to do about it. `content` is the new one, if that is known."""
+        path = self.path
+        if not os.path.exists(path) or is_a_stream(path):
+            return None
+        if not path.is_file():
+            return f"it is a {'folder' if path.is_dir() else 'device or a socket'}. Give the path of a file."
+        status = path.stat()
+        is_an_input = "it is an input, which would be lost. Give another path."
+        if any(os.path.exists(source) and path.samefile(source) for source in self.inputs):
+            return is_an_input
+        # A rename would replace even a read-only file. Its mode counts for root too, as whom containers often run.
+        if not (status.st_mode & _WRITE_BITS and os.access(path, os.W_OK)):
+            return "it is read-only. Give another path, or make it writable."
+        if not status.st_size or self.is_vouched_for or self._is_ours(content):
+            return None
+        endings = {Path(name).suffix.lower() for name in (path, os.path.realpath(path))}
+        if self.file_format in ("csv", "md") and endings == {f".{self.file_format}"}:
+            return is_an_input if _identity(status) in _files_read else None  # as in load("a.csv").to_csv("a.csv")
+        return "it holds something that greenprof did not write. Give another path, or delete the file first."
+
+    def check(self) -> None:
+        """Call it before long work, whose result would otherwise be lost. It makes the file's folder, and no file."""
+        with self._allowed():
+            if not is_a_stream(self.path):
+                tempfile.TemporaryFile(dir=_with_its_folder(self.path).parent).close()
+
+    def write(self, text: str | bytes) -> None:
+        """Replaces the file whole or not at all."""
+        content = text if isinstance(text, bytes) else text.encode("utf-8", "backslashreplace")
+        with self._allowed(content):
+            if is_a_stream(self.path):
+                with self.path.open("ab") as stream:
+                    stream.write(content)
+            else:
+                _replace(_with_its_folder(self.path), content)
+
+    @contextlib.contextmanager
+    def _allowed(self, content: bytes = b"") -> Iterator[None]:
+        try:
+            if obstacle := self.obstacle(content):
+                raise FileError(f"Cannot write {self.path}: {obstacle}")
+            yield
+        except OSError as error:
+            raise FileError(f"Cannot write {self.path}: {error.strerror}.") from error
+
+    def _is_ours(self, content: bytes) -> bool:
+        """A CSV has no room for a mark, so one with the very headings that are about to be written is ours too."""
+        if not os.access(self.path, os.R_OK):
+            return False
+        with self.path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+        headings = content[: content.find(b"\n") + 1] if self.file_format == "csv" else b""
+        return any(re.match(ours, head) for ours in _OUR_BEGINNINGS) or (bool(headings) and head.startswith(headings))
 
 
 def write_atomically(path: PathLike, text: str | bytes) -> None:
-    """Replace the file whole or not at all."""
-    shown = as_path(path)
-    check_not_read_only(shown)
-    content = text if isinstance(text, bytes) else text.encode("utf-8", "backslashreplace")
-    target = Path(os.path.realpath(shown))  # write through a symlink, not over it
-    draft = target.parent / f".greenprof-{os.urandom(6).hex()}.tmp"
+    Destination(as_path(path)).write(text)
+
+
+def numbered(path: Path) -> Iterator[Path]:
+    """The names to try in turn where greenprof chooses one: report.html, report-2.html, and so on."""
+    yield path
+    for number in itertools.count(2):
+        yield path.with_stem(f"{path.stem}-{number}")
+
+
+def free_destination(path: Path, inputs: Sequence[Path] = ()) -> Destination:
+    """For a name of greenprof's own choosing. If that is taken, it gets a number."""
+    candidates = (Destination(name, inputs=inputs) for name in numbered(path))
+    return next(one for one in candidates if not one.obstacle())
+
+
+def is_a_stream(path: Path) -> bool:
+    """A pipe, a terminal or standard output, which is added to and never replaced."""
+    if not os.path.exists(path):
+        return False
+    return path.is_fifo() or path.is_char_device() or bool(_DESCRIPTOR.fullmatch(os.path.abspath(path)))
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _with_its_folder(path: Path) -> Path:
+    target = Path(os.path.realpath(path))  # write through a symlink, not over it
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target
+
+
+def _replace(target: Path, content: bytes) -> None:
+    _remove_abandoned_drafts(target.parent)
+    draft = target.parent / f".greenprof-{_machine_tag()}-{os.getpid()}-{os.urandom(6).hex()}.tmp"
     try:
-        if shown.exists() and not shown.is_file():  # a pipe or a device cannot be replaced
-            shown.write_bytes(content)
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        if not _written_unseen(draft, content):
             with draft.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            os.replace(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise FileError(f"Cannot write {shown}: {error.strerror}.") from error
+                _fill(file, content)
+        if target.exists():
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _written_unseen(draft: Path, content: bytes) -> bool:
+    """Most of Linux's file systems can fill a file before it has a name, so that a kill leaves nothing behind."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError), open(os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb") as file:
+            _fill(file, content)
+            # Python follows the link only if it is given a descriptor, which Linux ignores beside an absolute path.
+            os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
+            return True
+    return False
+
+
+def _fill(file: BinaryIO, content: bytes) -> None:
+    file.write(content)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+@functools.lru_cache(maxsize=256)  # listing a large folder for every file would be slow
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """Where a draft needs a name while it is being filled, a process that was killed may have left one."""
+    import psutil
+
+    with contextlib.suppress(OSError):
+        for draft in filter(None, map(_DRAFT.fullmatch, os.listdir(folder))):
+            is_orphan = draft["machine"] == _machine_tag() and not psutil.pid_exists(int(draft["process"]))
+            if is_orphan or time.time() - (folder / draft[0]).stat().st_mtime > _ABANDONED_AFTER_S:
+                (folder / draft[0]).unlink()
+
+
+def _machine_tag() -> str:
+    """Machines may share a folder, and a process id means something on only one of them."""
+    return f"{zlib.crc32(os.fsencode(platform.node())):08x}"

@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 import greenprof as gp
-from greenprof.cli.output import Format, data_only, deliver, format_of, is_a_stream, say, writable
+from greenprof.cli.output import Delivery, Format, data_only, say
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, help="Time, memory and energy of ML code.")
 
@@ -31,9 +31,7 @@ Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps; for ONNX als
 Warmup = Annotated[int | None, Option(min=0, help="Warm-up calls. By default, until times settle.")]
 Iterations = Annotated[int | None, Option(min=1, help="Timed calls. By default, until the median is precise.")]
 Energy = Annotated[bool, Option(help="Read the energy sensors.")]
-Output = Annotated[
-    Path | None, Option("--output", "-o", callback=writable, help="Write the result here: .json, .csv, .html or .md.")
-]
+Output = Annotated[Path | None, Option("--output", "-o", help="Write the result here: .json, .csv, .html or .md.")]
 Dims = Annotated[list[str] | None, Option("--dim", help="A symbolic dimension of an ONNX model, as NAME=SIZE.")]
 AsFormat = Annotated[Format | None, Option("--format", help="Give only the data, on standard output or in --output.")]
 
@@ -60,7 +58,7 @@ def system_info(
         bool, Option("--check", help="Test each sensor at rest and under load. Exits with 1 on a failure.")
     ] = False,
     output: Annotated[
-        Path | None, Option("--output", "-o", callback=writable, help="Save the check's raw readings here, as JSON.")
+        Path | None, Option("--output", "-o", help="Save the check's raw readings here, as JSON.")
     ] = None,
     replay: Annotated[Path | None, Option(help="Judge the readings that --output saved, and read no sensor.")] = None,
 ) -> None:
@@ -95,6 +93,7 @@ def inspect(
     """Count MACs, parameters and activation memory, without running the model."""
     from greenprof.cli import models
 
+    delivery = Delivery(output, form, model, weights)
     with data_only(form):
         if train:
             from greenprof.cli.training_plan import plan
@@ -104,7 +103,7 @@ def inspect(
         else:
             job = models.prepare(model, input_shape, batch_size, weights, allow_pickle, dims=dim, to_run=False)
             result = gp.analyze(job.model, job.inputs, dims=job.dims, function=function, name=job.name)
-    deliver(result, output, form)
+    delivery.deliver(result)
 
 
 def _timing_command(name: str, summary: str, *, with_layers: bool, table: str) -> None:
@@ -128,6 +127,7 @@ def _timing_command(name: str, summary: str, *, with_layers: bool, table: str) -
     ) -> None:
         from greenprof.cli import models
 
+        delivery = Delivery(output, form, model, weights)
         with data_only(form):
             job = models.prepare(model, input_shape, batch_size, weights, allow_pickle, dims=dim)
             with models.failures_named():
@@ -145,7 +145,7 @@ def _timing_command(name: str, summary: str, *, with_layers: bool, table: str) -
                     idle=idle,
                 )
         job.add_notes_to(result)
-        deliver(result, output, form, table=table)
+        delivery.deliver(result, table=table)
 
 
 _timing_command("benchmark", "Time a model, with its memory and energy.", with_layers=False, table="summary")
@@ -174,6 +174,7 @@ def optimize(
     """Try faster forms of a model, and say which is best."""
     from greenprof.cli import models
 
+    delivery = Delivery(output, form, model, weights)
     with data_only(form):
         job = models.prepare(model, input_shape, batch_size, weights, allow_pickle, dims=dim)
         result = gp.optimize(
@@ -190,7 +191,7 @@ def optimize(
             seconds=seconds,
         )
     job.add_notes_to(result)
-    deliver(result, output, form, table="table")
+    delivery.deliver(result, table="table")
 
 
 @app.command(
@@ -208,13 +209,17 @@ def run(
 ) -> None:
     """Profile a script, and exit with its status. A JSON --output is also saved while the script runs."""
     from greenprof.cli import run_script as scripts
+    from greenprof.files import is_a_stream
     from greenprof.profiling.options import ProfileOptions
 
-    autosave = output if output and format_of(output, form) == "json" and not is_a_stream(output) else None
+    # Any of the script's arguments may name a file that it reads, as in --data=train.csv.
+    delivery = Delivery(output, form, script, *context.args, *(text.partition("=")[2] for text in context.args))
+    autosave = output if output and delivery.file_format == "json" and not is_a_stream(output) else None
     options = ProfileOptions(layers=layers, energy=energy, roofline=roofline, memory=memory, autosave=autosave)
     with data_only(None if output else form):
         result, status = scripts.profile(script, context.args, options)
-    deliver(result, output, form)
+    delivery.deliver(result)
+    scripts.end_if_terminated(status)
     raise typer.Exit(status)
 
 
@@ -235,17 +240,17 @@ def compare(
 ) -> None:
     """Set results side by side, and check budgets."""
     from greenprof.advice import budgets, limits
+    from greenprof.suites.folder_comparison import files_read_in, write_comparison
 
     parsed = [limits.parse(text, may_be_relative=True) for text in budget or ()]
+    delivery = Delivery(output, form, *results, *(file for folder in results for file in files_read_in(folder)))
     with data_only(form):
         saved = gp.load(results[0]) if len(results) == 1 and results[0].is_file() else None
         comparison = saved if isinstance(saved, gp.Comparison) else gp.compare(results)  # it keeps its paired rounds
-    deliver(comparison, output, form, table="table")
+    delivery.deliver(comparison, table="table")
     if isinstance(comparison, gp.Suite):
-        from greenprof.suites.folder_comparison import write_comparison
-
-        write_comparison(comparison, folder := output_dir or results[1])
-        say(f"Wrote comparison.csv and comparison.md in {folder}", to_errors=True)
+        folder = output_dir or results[1]
+        say(f"Wrote {write_comparison(comparison, folder)} in {folder}", to_errors=True)
     verdicts = budgets.judge(comparison, parsed, allow_unclear=allow_unclear)
     for holds, line, _ in verdicts:
         say(line, style="green" if holds else "bold red", to_errors=form is not None)
@@ -264,7 +269,7 @@ def report(
         say(f"Wrote {gp.report(sources, html, execute=execute, profile_all=profile_all)}")
         return
     for result in [gp.load(source) for source in sources]:
-        deliver(result, None, None)
+        Delivery(None, None).deliver(result)
 
 
 @app.command()
@@ -278,7 +283,7 @@ def suite(
     """Run a suite of operators, and write its summary, report and plots."""
     with data_only(form):
         result = gp.suite(file, output_dir=output_dir, history=history, energy=energy)
-    deliver(result, None, form, table="table")
+    Delivery(None, form).deliver(result, table="table")
     say(f"Wrote summary.csv, report.md and the plots in {result.output_dir}", to_errors=True)
 
 
@@ -293,7 +298,7 @@ def wizard() -> None:
 @app.command()
 def web(
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8866,
-    output_dir: Annotated[Path, Option(help="Where runs are kept.")] = Path("results"),
+    output_dir: Annotated[Path | None, Option(help="Where runs are kept. By default, results.")] = None,
     browser: Annotated[bool, Option(help="Open the form in a browser.")] = True,
 ) -> None:
     """Serve the suite form on localhost."""

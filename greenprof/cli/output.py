@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import io
 import os
 import sys
 from collections.abc import Iterator
@@ -24,15 +23,14 @@ def say(text: str, *, style: str | None = None, to_errors: bool = False) -> None
     from rich.console import Console
     from rich.text import Text
 
-    from greenprof.views.text import printable
+    from greenprof.views.text import for_stream, printable
 
-    shown = Text("\n".join(map(printable, text.split("\n"))), style=style or "")
+    lines = "\n".join(map(printable, text.split("\n")))
+    shown = Text(for_stream(lines, sys.stderr if to_errors else sys.stdout), style=style or "")
     if style is None and "\n" in text:
         shown.highlight_regex(r"\A.*", "bold")
         shown.highlight_regex(r"\bmeasured\b(?=  |\n)|\bfaster\b", "green")
         shown.highlight_regex(r"\b(estimated|partial|sampled|slower)\b", "yellow")
-    if isinstance(stream := sys.stderr if to_errors else sys.stdout, io.TextIOWrapper):
-        stream.reconfigure(errors="replace")
     Console(stderr=to_errors, soft_wrap=True).print(shown)
 
 
@@ -59,38 +57,33 @@ def write_data(text: str) -> None:
     sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
 
 
-def writable(path: Path | None) -> Path | None:
-    """Checked before the work, whose result would otherwise be lost."""
-    from greenprof.files import as_path, check_writable
+class Delivery:
+    """Where a command's result goes. Make it before the work, so that a file that cannot be written costs none."""
 
-    if path:
-        check_writable(as_path(path))
-    return path
+    def __init__(self, path: Path | None, form: Format | None, *inputs: Path | str | None) -> None:
+        from greenprof.files import Destination, as_path
+        from greenprof.views.exporters.registry import EXPORTERS
 
+        ending = path.suffix.lower().lstrip(".") if path else ""
+        self.file_format = form or (ending if ending in EXPORTERS else "json")
+        self._destination: Destination | None = None
+        self._path, self._form = path, form
+        if path:
+            sources = [Path(os.path.abspath(os.path.expanduser(source))) for source in inputs if source]
+            Destination(as_path(path), self.file_format, sources).check()
+            # A script or a model's factory may change the working folder.
+            self._destination = Destination(as_path(path).absolute(), self.file_format, sources)
 
-def format_of(path: Path, form: Format | None) -> str:
-    from greenprof.views.exporters.registry import EXPORTERS
+    def deliver(self, result: Result, *, table: str = "summary") -> None:
+        from greenprof.views.exporters.registry import EXPORTERS
 
-    ending = path.suffix.lower().lstrip(".")
-    return form or (ending if ending in EXPORTERS else "json")
-
-
-def is_a_stream(path: Path) -> bool:
-    """Such as a pipe, which can be written only once."""
-    return path.exists() and (not path.is_file() or path.parts[1:2] == ("dev",))
-
-
-def deliver(result: Result, path: Path | None, form: Format | None, *, table: str = "summary") -> None:
-    from greenprof.views.exporters.registry import export
-
-    if form and not path:
-        write_data(export(result, form, None, table))
-        return
-    if not form:
-        say(repr(result) + (f"\n\n{_all_layers(result)}" if table == "layers" else ""))
-    if path:
-        export(result, format_of(path, form), path, table)
-        say(f"Wrote {path}", to_errors=True)
+        if not self._form:
+            say(repr(result) + (f"\n\n{_all_layers(result)}" if table == "layers" else ""))
+        if self._destination:
+            self._destination.write(EXPORTERS[self.file_format](result, table))
+            say(f"Wrote {self._path}", to_errors=True)
+        elif self._form:
+            write_data(EXPORTERS[self.file_format](result, table))
 
 
 def _all_layers(result: Result) -> str:

@@ -1,11 +1,12 @@
 """`greenprof run`: a script, as `python` would run it."""
 
 import os
-import runpy
 import signal
 import sys
+import threading
 import traceback
 from pathlib import Path
+from types import ModuleType
 
 from greenprof.errors import FileError
 from greenprof.profiling.options import ProfileOptions
@@ -19,12 +20,13 @@ class Terminated(BaseException):
 
 
 def profile(script: Path, arguments: list[str], options: ProfileOptions) -> tuple[Run, int]:
+    """The working folder stays where the script left it, for its daemon threads and its exit handlers."""
     if not script.is_file():
         raise FileError(f"{script} is not a file.")
-    sys.argv, sys.path[0], folder = [str(script), *arguments], str(script.resolve().parent), os.getcwd()
-    path, failure = str(script.absolute()), None
+    sys.argv, sys.path[0] = [str(script), *arguments], str(script.resolve().parent)
+    path, failure, status = str(script.absolute()), None, None
     recording = Recording(script.name, options)
-    parent = os.getpid()
+    parent, earlier_threads = os.getpid(), _lasting_threads()
 
     def terminate(number: int, _: object) -> None:
         """A scheduler sends this when a job's time is up. A forked worker still dies of it at once."""
@@ -34,15 +36,43 @@ def profile(script: Path, arguments: list[str], options: ProfileOptions) -> tupl
         signal.raise_signal(number)
 
     before = signal.signal(signal.SIGTERM, terminate)
+    # With `runpy`, the script would cease to be `__main__` while its threads still look things up there.
+    our_main, main = sys.modules["__main__"], ModuleType("__main__")
+    sys.modules["__main__"], main.__file__ = main, path
     try:
         recording.start(source=Source.of_file(path))
-        runpy.run_path(path, run_name="__main__")
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
     except BaseException as error:
         failure = error
+    if _lasting_threads() - earlier_threads and not isinstance(failure, Terminated):
+        try:
+            status = _status(failure, path)  # Python shows the error before it waits
+            _wait_for_threads()
+        except (KeyboardInterrupt, Terminated) as error:
+            failure, status = error, None
     run = recording.finish(failure)
     signal.signal(signal.SIGTERM, before)
-    os.chdir(folder)
-    return run, _status(failure, path)
+    sys.modules["__main__"] = our_main
+    return run, _status(failure, path) if status is None else status
+
+
+def end_if_terminated(status: int) -> None:
+    """SIGTERM would have ended the script's threads too, but an ordinary exit waits for them."""
+    if status == 128 + signal.SIGTERM and _lasting_threads():
+        sys.stdout.flush()
+        os._exit(status)
+
+
+def _lasting_threads() -> set[threading.Thread]:
+    return {thread for thread in threading.enumerate() if not thread.daemon} - {threading.main_thread()}
+
+
+def _wait_for_threads() -> None:
+    """Python's own last step. Joining would hang on an idle pool, or on a thread that waits for the main one."""
+    try:
+        vars(threading)["_shutdown"]()
+    finally:
+        vars(threading)["_SHUTTING_DOWN"] = False  # or no library that we import from here on could import a pool
 
 
 def _status(error: BaseException | None, path: str) -> int:

@@ -13,7 +13,7 @@ from greenprof.checking.judging import Line, lines_of
 from greenprof.checking.trace import Trace
 from greenprof.cli.output import Format, say, write_data
 from greenprof.errors import describe
-from greenprof.files import write_atomically
+from greenprof.files import Destination, as_path
 
 _WIDTH = 100
 _STYLES = {"pass": "green", "fail": "red", "skip": "dim"}
@@ -21,9 +21,12 @@ _STYLES = {"pass": "green", "fail": "red", "skip": "dim"}
 
 def check(output: Path | None, replay: Path | None, form: Format | None) -> bool:
     """Whether no line failed."""
+    target = output and Destination(as_path(output), inputs=[replay] if replay else [])
+    if target:
+        target.check()
     trace = traces.read(replay) if replay else _recorded()
-    if output:
-        write_atomically(output, traces.as_json(trace))
+    if target:
+        target.write(traces.as_json(trace))
     lines = lines_of(trace)
     if form == "json":
         write_data(json.dumps([line._asdict() for line in lines], indent=1) + "\n")

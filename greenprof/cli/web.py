@@ -18,7 +18,7 @@ from greenprof.views import html
 _HOST = "127.0.0.1"
 
 
-def serve(port: int, folder: Path, *, opens_browser: bool) -> int:
+def serve(port: int, folder: Path | None, *, opens_browser: bool) -> int:
     require("voila", "greenprof[web]")
     try:
         with socket.create_server((_HOST, port)) as trial:
@@ -40,9 +40,9 @@ def serve(port: int, folder: Path, *, opens_browser: bool) -> int:
                 return 0
 
 
-def _notebook(folder: Path) -> nbformat.NotebookNode:
+def _notebook(folder: Path | None) -> nbformat.NotebookNode:
     style = f"%%html\n<style>{html.asset('web.css')}</style>"
-    form = f"import os, greenprof\nos.chdir({os.getcwd()!r})\ngreenprof.suite(output_dir={str(folder)!r})"
+    form = f"import os, greenprof\nos.chdir({os.getcwd()!r})\ngreenprof.suite(output_dir={folder and str(folder)!r})"
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     return nbformat.v4.new_notebook(
         cells=[nbformat.v4.new_code_cell(source) for source in (style, form)],

@@ -8,8 +8,8 @@ import typer
 
 from greenprof.cli.output import say
 from greenprof.errors import ArgumentError, GreenprofError, suggestion
-from greenprof.files import as_path, write_atomically
-from greenprof.suites import drafts
+from greenprof.files import Destination, as_path, free_destination
+from greenprof.suites import drafts, output_folder
 from greenprof.suites import suite_file as plans
 from greenprof.suites.backends import BACKENDS, RUNNABLE
 from greenprof.suites.cases import FAMILY, PRECISIONS
@@ -52,10 +52,14 @@ def _case(operator: str) -> dict[str, object]:
     return dict(_ask(f"Sizes for {operator} ({meaning})", usual, read))
 
 
-def _new_file(text: str) -> Path:
-    if (path := as_path(text)).exists():
-        raise ArgumentError(f"{path} exists. Give another name.")
-    return path
+def _destination(text: str) -> Destination:
+    (destination := Destination(as_path(text))).check()
+    return destination
+
+
+def _folder(text: str) -> str:
+    output_folder.check(as_path(text))
+    return text
 
 
 def write_suite() -> Path:
@@ -63,10 +67,8 @@ def write_suite() -> Path:
     cases = [_case(name) for name in chosen if name in FAMILY]
     precisions = _ask(f"Precisions ({', '.join(PRECISIONS)})", "fp32, int8_sim", _among(PRECISIONS))
     backends = _ask(f"Backends ({', '.join(RUNNABLE)})", "cpu", _among(BACKENDS))
-    runs, folder = _ask("Timed runs", "5", _count), _ask("Folder for the results", "results", str)
-    usual = next(name for n in range(1, 10**6) if not Path(name := f"suite{f'-{n}' * (n > 1)}.yaml").exists())
-    path: Path = _ask("Save the suite as", usual, _new_file)
-    write_atomically(
-        path, drafts.text_of([n for n in chosen if n in PRESETS], cases, precisions, backends, runs, folder)
-    )
-    return path
+    runs = _ask("Timed runs", "5", _count)
+    folder = _ask("Folder for the results", str(output_folder.usual()), _folder)
+    target = _ask("Save the suite as", str(free_destination(Path("suite.yaml")).path), _destination)
+    target.write(drafts.text_of([n for n in chosen if n in PRESETS], cases, precisions, backends, runs, folder))
+    return target.path

@@ -5,11 +5,12 @@ import math
 from pathlib import Path
 from typing import Any
 
-from greenprof.errors import ArgumentError, FileError
-from greenprof.files import write_atomically
+from greenprof.errors import FileError
+from greenprof.files import Destination
 from greenprof.notebook import front_ends, notebook_file, own_notebook, report_html
 from greenprof.notebook.catching_up import catch_up
 from greenprof.notebook.journal import Journal
+from greenprof.notebook.report import destination_of
 from greenprof.notebook.static_html import widgets
 from greenprof.notebook.work import of_results
 from greenprof.results.total import Total, total_of
@@ -18,25 +19,23 @@ from greenprof.views import report
 _NO_FILE = "The notebook's file was not found, so this holds only the kernel's results. Name it with --notebook."
 
 
-def write(shell: Any, journal: Journal, source: Path | None, target: Path | None) -> str:
+def write(shell: Any, journal: Journal, source: Path | None, named: Path | None) -> str:
     """Gives what the user should be told."""
     if source is None and (notebook := _from_colab()):
         name = notebook.metadata.get("colab", {}).get("name", "Notebook")
-        target = target or Path("report.html")
+        target = destination_of(named, None)
         _write_notebook(notebook, math.inf, journal, Path(name), target)
-        return f"Wrote {target} from the notebook that is open in Colab."
+        return f"Wrote {target.path} from the notebook that is open in Colab."
     source = source or own_notebook.find(shell, journal)
     if source is None:
-        target = target or Path("report.html")
-        write_atomically(target, report.of_results("greenprof report", journal.results(), _total(journal), [_NO_FILE]))
-        return f"Wrote {target}. {_NO_FILE}"
-    target = target or source.with_suffix(".html")
-    if target.resolve() == source.resolve():
-        raise ArgumentError(f"The report would overwrite {source}. Give it a name that ends in .html.")
+        target = destination_of(named, None)
+        target.write(report.of_results("greenprof report", journal.results(), _total(journal), [_NO_FILE]))
+        return f"Wrote {target.path}. {_NO_FILE}"
     notebook = notebook_file.read(source)
+    target = destination_of(named, source, [source])
     behind = _write_notebook(notebook, source.stat().st_mtime, journal, source, target)
     advice = f"\n{_lack(behind)} Save the notebook, and run %greenreport again." if behind else ""
-    return f"Wrote {_short(target)} from {_short(source)}.{advice}"
+    return f"Wrote {_short(target.path)} from {_short(source)}.{advice}"
 
 
 def _total(journal: Journal) -> Total:
@@ -52,10 +51,10 @@ def _from_colab() -> Any:
     return None
 
 
-def _write_notebook(notebook: Any, saved_at: float, journal: Journal, source: Path, target: Path) -> int:
+def _write_notebook(notebook: Any, saved_at: float, journal: Journal, source: Path, target: Destination) -> int:
     behind = catch_up(notebook, saved_at, journal)
     widgets.add_live_state(notebook)
-    write_atomically(target, report_html.render(notebook, source.stem, source.parent, [_lack(behind)] * bool(behind)))
+    target.write(report_html.render(notebook, source.stem, source.parent, [_lack(behind)] * bool(behind)))
     return behind
 
 

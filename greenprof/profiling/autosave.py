@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from greenprof.errors import ArgumentError, FileError, describe
-from greenprof.files import PathLike, as_path, check_writable
+from greenprof.files import Destination, PathLike, as_path
 from greenprof.results.records.notes import warning
 from greenprof.results.result import add_notes
 from greenprof.results.run import Run
@@ -22,7 +22,7 @@ class Autosave:
         self._path = as_path(path).absolute()  # the block may change the working folder
         if self._path.suffix.lower() in _OF_OTHER_FORMATS:
             raise ArgumentError(f"autosave writes JSON, so give it a name such as run.json, not {self._path.name}.")
-        check_writable(self._path)
+        Destination(as_path(path)).check()
         self._wait_s = FIRST_AFTER_S
         self._failure: str | None = None
 

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from pathlib import Path
 
-from greenprof.files import write_atomically
+from greenprof.files import Destination, numbered
 from greenprof.results.loading import load_saved
 from greenprof.results.records import Facts
 from greenprof.results.records.notes import warning
@@ -40,9 +40,18 @@ def compare_folders(baseline: Path, candidate: Path) -> Suite:
     )
 
 
-def write_comparison(result: Suite, folder: Path) -> None:
-    write_atomically(folder / "comparison.csv", summary_csv.render(result.records.table, summary_csv.COMPARISON))
-    result.to_markdown(folder / "comparison.md")
+def files_read_in(folder: Path) -> list[Path]:
+    return [folder / "summary.csv", folder / "suite.json"]
+
+
+def write_comparison(result: Suite, folder: Path) -> str:
+    """Writes comparison.csv and comparison.md, and gives their names. If either is taken, both get a number."""
+    stems = numbered(folder / "comparison")
+    pairs = ([Destination(stem.with_suffix(ending)) for ending in (".csv", ".md")] for stem in stems)
+    table, page = next(pair for pair in pairs if not any(one.obstacle() for one in pair))
+    table.write(summary_csv.render(result.records.table, summary_csv.COMPARISON))
+    page.write(result.to_markdown())
+    return f"{table.path.name} and {page.path.name}"
 
 
 def _rows_in(folder: Path) -> dict[tuple[str, ...], CaseRow]:

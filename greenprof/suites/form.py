@@ -145,6 +145,7 @@ class Form(controls.TitledForm):
             plan = suite_file.parse(text, "The suite", Path())
             options = ["--output-dir", str(self._folder), *([] if self._energy else ["--no-energy"])]
             command = shlex.join(["greenprof", "suite", "suite.yaml", *options])
+            output_folder.check(self._folder)
             try:
                 result = running.run(plan, "suite", self._folder, command, self._energy, self._report)
                 self._report(1, "Writing the files")

@@ -2,11 +2,14 @@
 
 import datetime
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 
-from greenprof.files import check_not_read_only, write_atomically
+from greenprof.errors import FileError
+from greenprof.files import Destination, numbered, write_atomically
+from greenprof.results.loading import load_saved
 from greenprof.results.records.notes import warning
-from greenprof.results.result import add_notes
+from greenprof.results.result import add_notes, as_json
 from greenprof.results.suite import Suite
 from greenprof.suites import summary_csv
 from greenprof.views import suite_page
@@ -16,11 +19,28 @@ from greenprof.views.page import Chart
 _PLOTS = {"latency_plot.png": "median_s", "error_plot.png": "mean_abs_error"}
 
 
-def check_writable(folder: Path) -> None:
-    write_atomically(probe := folder / ".greenprof-probe", "")
-    probe.unlink()
-    for name in ("summary.csv", "report.md", "suite.json", *_PLOTS):
-        check_not_read_only(folder / name)
+def usual() -> Path:
+    """The folder for a suite that names none: results, or results-2 if that holds another program's files."""
+    folders = (folder for folder in numbered(Path("results")) if folder.is_dir() or not folder.exists())
+    return next(folder for folder in folders if not any(one.obstacle() for one in _destinations(folder).values()))
+
+
+def check(folder: Path, inputs: Sequence[Path] = ()) -> None:
+    for destination in _destinations(folder, inputs).values():
+        if obstacle := destination.obstacle():
+            reason = obstacle.partition(". ")[0]
+            raise FileError(f"Cannot write {destination.path}: {reason}. Give another output_dir, or move that file.")
+        destination.check()
+
+
+def _destinations(folder: Path, inputs: Sequence[Path] = ()) -> dict[str, Destination]:
+    """A suite.json that greenprof wrote vouches for the other files that a suite writes beside it."""
+    try:
+        is_ours = (folder / "suite.json").is_file() and isinstance(load_saved(folder / "suite.json"), Suite)
+    except FileError:
+        is_ours = False
+    names = ("suite.json", "summary.csv", "report.md", *_PLOTS)
+    return {name: Destination(folder / name, inputs=inputs, is_vouched_for=is_ours) for name in names}
 
 
 def write(result: Suite, source: str, *, keep: bool) -> Path:
@@ -31,6 +51,7 @@ def write(result: Suite, source: str, *, keep: bool) -> Path:
     except drawing.DrawingError as error:
         add_notes(result, [warning("plots_missing", f"The plots are left out. {error}")])
     files: dict[str, str | bytes] = {
+        "suite.json": as_json(result),  # first, so that it vouches for whatever a killed process leaves
         "summary.csv": summary_csv.render(result.records.table, summary_csv.SUMMARY),
         "report.md": result.to_markdown() + "".join(f"\n![{name}]({name})\n" for name in plots),
         **plots,
@@ -40,9 +61,9 @@ def write(result: Suite, source: str, *, keep: bool) -> Path:
         folders.append(_new_history_folder(folders[0]))
         write_atomically(folders[-1] / "suite.yaml", source)
     for folder in folders:
+        destinations = _destinations(folder)
         for name, content in files.items():
-            write_atomically(folder / name, content)
-        result.save(folder / "suite.json")
+            destinations[name].write(content)
     return folders[-1]
 
 

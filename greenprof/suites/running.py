@@ -19,13 +19,12 @@ from greenprof.results.suite import CaseRow, Suite, SuiteRecords
 from greenprof.runtimes.protocol import Runtime
 from greenprof.runtimes.recipes import onnx_steps
 from greenprof.runtimes.registry import runtime_for
-from greenprof.suites import backends, cases, output_folder
+from greenprof.suites import backends, cases
 from greenprof.suites.suite_file import Plan
 from greenprof.system.machine import describe_system
 
 
 def run(plan: Plan, name: str, folder: Path, command: str, energy: bool, report: Report) -> Suite:
-    output_folder.check_writable(folder)
     with JobMeter(name, "suite", energy=energy) as job:
         records = SuiteRecords(table=_rows(plan, energy, report))
         result = Suite(name=name, output_dir=str(folder), command=command, system=describe_system(), records=records)

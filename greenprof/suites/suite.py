@@ -25,12 +25,14 @@ def suite(
     if path is None:
         from greenprof.suites.form import Form
 
-        return Form(as_path(output_dir or "results"), energy)
+        return Form(as_path(output_dir or output_folder.usual()), energy)
     path = as_path(path)
     with opened(path) as file:
         text = decoded(file.read(4 * MOST_BYTES + 4))
     plan = suite_file.parse(text, str(path), path.parent)
-    folder = as_path(plan.output_dir.replace("\\", os.sep) if output_dir is None else output_dir)
+    in_the_file = plan.output_dir and plan.output_dir.replace("\\", os.sep)
+    folder = as_path((in_the_file or output_folder.usual()) if output_dir is None else output_dir)
+    output_folder.check(folder, [path])
     options = [] if output_dir is None else ["--output-dir", str(folder)]
     if history:
         options.append("--history")

@@ -24,7 +24,7 @@ _MOST_CASES = 2000
 class Plan:
     cases: list[Case]
     backends: tuple[str, ...] = ("cpu",)
-    output_dir: str = "results"
+    output_dir: str | None = None
     warmup: int = 2
     runs: int = 5
     seed: int = 42
@@ -66,7 +66,7 @@ def _with_settings(document: Document, top: dict[str, yaml.Node]) -> Plan:
     output_dir = document.text(top["output_dir"], "output_dir") if "output_dir" in top else ""
     named = top.get("backends", top.get("backend"))
     backends = document.choices(named, BACKENDS, "backend") if named else Plan.backends
-    return Plan([], backends, output_dir or Plan.output_dir, warmup, runs, seed)
+    return Plan([], backends, output_dir or None, warmup, runs, seed)
 
 
 def _preset(document: Document, node: yaml.Node) -> list[Case]:

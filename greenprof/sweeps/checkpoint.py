@@ -50,6 +50,7 @@ class Checkpoint:
             self._path = None  # there is nothing to add, and the file may be read-only
         if self._path:  # a checkpoint that cannot be written shows before any trial
             self._file = CheckpointFile(self._path, self.result())
+            self._path = self._path.absolute()  # a trial may change the working folder
 
     def is_hopeless(self, position: Position) -> bool:
         return self.attempts.get(position, 0) >= _ATTEMPTS

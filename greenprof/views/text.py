@@ -1,6 +1,7 @@
 """A page's summary for a terminal."""
 
 import re
+import sys
 import textwrap
 
 from tabulate import tabulate
@@ -9,6 +10,14 @@ from greenprof.views.page import Grid, Page
 
 _WIDTH = 100
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_PLAINER = dict(zip("≈µ×–−·“”⚠", '~ux---""!', strict=True)) | {"…": "...", "±": "+/-", "→": "->", "≤": "<=", "≥": ">="}
+
+
+def for_stream(words: str, stream: object) -> str:
+    """With only the characters that the stream can write. Windows redirects output in a code page such as cp1252."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    missing = (character for character in set(words) if not character.encode(encoding, "ignore"))
+    return words.translate({ord(character): _PLAINER.get(character, ascii(character)[1:-1]) for character in missing})
 
 
 def printable(value: str) -> str:
@@ -24,7 +33,7 @@ def render(page: Page) -> str:
     parts += map(table, page.tables())
     parts += (_paragraph(note.whole) for note in page.notes)
     parts.append(_paragraph(page.without_tabs))
-    return "\n\n".join(filter(None, parts))
+    return for_stream("\n\n".join(filter(None, parts)), sys.stdout)
 
 
 def _paragraph(words: str) -> str:
@@ -33,11 +42,12 @@ def _paragraph(words: str) -> str:
 
 def table(grid: Grid) -> str:
     body = _aligned([grid.headings(), *map(grid.cells, grid.rows)], grid.is_numeric())
-    return "\n".join(filter(None, [printable(grid.title), body, printable(grid.footer and f"  {grid.footer}")]))
+    parts = [printable(grid.title), body, printable(grid.footer and f"  {grid.footer}")]
+    return for_stream("\n".join(filter(None, parts)), sys.stdout)
 
 
 def _aligned(rows: list[list[str]], to_the_right: list[bool]) -> str:
-    cells = [[printable(cell) for cell in row] for row in rows]
+    cells = [[for_stream(printable(cell), sys.stdout) for cell in row] for row in rows]
     sides = ["right" if is_right else "left" for is_right in to_the_right]
     text = tabulate(cells, tablefmt="plain", colalign=sides if cells else None, disable_numparse=True)
     return textwrap.indent(text, "  ")

@@ -145,3 +145,56 @@ def test_run_keeps_a_scripts_arguments_and_status(tmp_path, ending, status):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, "__main__ ['--help', '-o']" in done.stderr) == (status, True)
     assert max(json.loads(done.stdout)["lines"], key=lambda row: row["wall_s"])["line"] == 3
+
+
+THREADED = """
+import atexit, concurrent.futures, os, pickle, sys, threading, time
+class Settings: pass
+def later():
+    threading.main_thread().join()
+    time.sleep(0.5)
+    with open("thread.txt", "wb") as file:
+        pickle.dump(Settings(), file)
+os.mkdir("work"); os.chdir("work")
+threading.Thread(target=later).start()
+threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+pool = concurrent.futures.ThreadPoolExecutor()
+pool.submit(int)
+atexit.register(lambda: open("exit.txt", "w").close())
+"""
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 0), ("sys.exit(7)", 7), ("1 / 0", 1)])
+@pytest.mark.slow
+def test_run_waits_for_a_scripts_threads_in_the_scripts_folder(tmp_path, ending, status):
+    (tmp_path / "s.py").write_text(THREADED + ending)
+    command = [sys.executable, "-m", "greenprof", "run", "--output", "run.json", "s.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
+    assert (done.returncode, done.stderr.count("Traceback")) == (status, int(status == 1))
+    assert (tmp_path / "work/thread.txt").stat().st_size and (tmp_path / "work/exit.txt").exists()
+    assert gp.load(tmp_path / "run.json").wall_s >= 0.5
+
+
+@pytest.mark.parametrize("is_in_script", [True, False])
+@pytest.mark.slow
+def test_sigterm_ends_a_script_whose_thread_would_go_on(tmp_path, is_in_script):
+    (tmp_path / "s.py").write_text(
+        "import os, threading, time\n"
+        "def work():\n"
+        f"    {is_in_script} or threading.main_thread().join()\n"
+        "    time.sleep(0.1); os.kill(os.getpid(), 15); time.sleep(600)\n"
+        f"threading.Thread(target=work).start(); time.sleep(600 * {is_in_script})"
+    )
+    command = [sys.executable, "-m", "greenprof", "run", "--output", "run.json", "s.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=240)
+    assert (done.returncode, gp.load(tmp_path / "run.json").status) == (143, "interrupted")
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("cp1252", "µ \\u6a21"), ("ascii", "u \\u6a21"), ("utf-16", "µ 模")])
+def test_a_result_prints_in_whatever_encoding_the_output_has(clock, monkeypatch, encoding, name):
+    with gp.profile("µ 模") as run:
+        clock.sleep(1)
+    monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), encoding))
+    print(run, gp.runs(), flush=True)
+    printed = stream.buffer.getvalue().decode(encoding)
+    assert printed.startswith(name) and ("≈ " if encoding == "utf-16" else "~ ") in printed

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from greenprof.files import PathLike, write_atomically
+from greenprof.files import Destination, PathLike, as_path
 from greenprof.results.result import Result, as_json
 from greenprof.views import document
 from greenprof.views.exporters import csv, markdown, trace
@@ -17,7 +17,7 @@ EXPORTERS: dict[str, Exporter] = {}
 def export(result: Result, file_format: str, path: PathLike | None, table: str) -> str:
     text = EXPORTERS[file_format](result, table)
     if path is not None:
-        write_atomically(path, text)
+        Destination(as_path(path), file_format).write(text)
     return text
 
 
