@@ -30,7 +30,7 @@ _PACKAGES = ("torch", "transformers", "onnx", "onnxruntime", "onnxruntime-gpu", 
 
 
 def _facts() -> Facts:
-    facts = describe_system()
+    facts = {name: value for name, value in describe_system().items() if name != "host_key"}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from greenprof.names import is_automatic, shortened
+from greenprof.privacy import masked
+from greenprof.results.publishing import published
 from greenprof.results.records.spending import Spending
 from greenprof.results.result import Result, notes_of
 from greenprof.results.run import Run
@@ -44,13 +46,17 @@ def cost_of(
     if not (added := [part.added for part in parts_of(spent)]):
         return None
     names = dict.fromkeys(one.name for one in spent if not is_automatic(one.name))
-    lines = (line.strip() for line in source.splitlines() if line.strip() and not line.startswith("%%"))
-    peaks = [run.peak_rss_delta_bytes for run in made if isinstance(run, Run) and run.peak_rss_delta_bytes is not None]
+    runs = sorted((run for run in made if isinstance(run, Run)), key=lambda run: run.started_at or 0.0)
+    # What was not profiled is not ours to quote. A magic that is called as a function may have code around it.
+    is_quotable = is_profiled_whole and "run_cell_magic" not in source
+    profiled = source.splitlines() if is_quotable else [line.source for run in runs for line in run.records.lines]
+    lines = (line.strip() for line in profiled if line.strip() and not line.startswith("%%"))
+    peaks = [run.peak_rss_delta_bytes for run in runs if run.peak_rss_delta_bytes is not None]
     ending = None if error is None else "failed" if isinstance(error, Exception) else "interrupted"
     return CellCost(
         cell=f"[{number or ' '}]",
-        name=shortened(", ".join(names), _WIDEST) or None,
-        code=shortened(next(lines, ""), _WIDEST),
+        name=shortened(masked(", ".join(names)), _WIDEST) or None,
+        code=shortened(masked(next(lines, "")), _WIDEST),
         status=", ".join(filter(None, [ending, None if is_profiled_whole else "part"])) or None,
         wall_s=sum(one.wall_s for one in added),
         cpu_s=known_sum(one.cpu_s for one in added),
@@ -62,6 +68,7 @@ def cost_of(
 
 
 def page(costs: Sequence[CellCost], total: Total) -> Page:
+    total = published(total)
     figures, notes = cautions.placed(total_page.figures(total), notes_of(total))
     return Page(total.name, "", figures, notes, [_table(costs, total.wall_s)] if costs else [], [])
 

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from greenprof.errors import FileError
+from greenprof.errors import FileError, GreenprofError
 from greenprof.files import Destination
 from greenprof.notebook import front_ends, notebook_file, own_notebook, report_html
 from greenprof.notebook.catching_up import catch_up
@@ -13,6 +13,7 @@ from greenprof.notebook.journal import Journal
 from greenprof.notebook.report import destination_of
 from greenprof.notebook.static_html import widgets
 from greenprof.notebook.work import of_results
+from greenprof.privacy import masked
 from greenprof.results.total import Total, total_of
 from greenprof.views import report
 
@@ -20,7 +21,14 @@ _NO_FILE = "The notebook's file was not found, so this holds only the kernel's r
 
 
 def write(shell: Any, journal: Journal, source: Path | None, named: Path | None) -> str:
-    """Gives what the user should be told."""
+    """Gives what the user should be told. Like an error's message, that stays in the notebook."""
+    try:
+        return masked(_write(shell, journal, source, named))
+    except GreenprofError as error:
+        raise type(error)(masked(str(error))) from error
+
+
+def _write(shell: Any, journal: Journal, source: Path | None, named: Path | None) -> str:
     if source is None and (notebook := _from_colab()):
         name = notebook.metadata.get("colab", {}).get("name", "Notebook")
         target = destination_of(named, None)
@@ -35,7 +43,7 @@ def write(shell: Any, journal: Journal, source: Path | None, named: Path | None)
     target = destination_of(named, source, [source])
     behind = _write_notebook(notebook, source.stat().st_mtime, journal, source, target)
     advice = f"\n{_lack(behind)} Save the notebook, and run %greenreport again." if behind else ""
-    return f"Wrote {_short(target.path)} from {_short(source)}.{advice}"
+    return f"Wrote {target.path} from {source}.{advice}"
 
 
 def _total(journal: Journal) -> Total:
@@ -61,7 +69,3 @@ def _write_notebook(notebook: Any, saved_at: float, journal: Journal, source: Pa
 def _lack(cells: int) -> str:
     which = "1 cell" if cells == 1 else f"{cells} cells"
     return f"The notebook was not saved after {which} ran, so outputs other than greenprof's results are missing."
-
-
-def _short(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

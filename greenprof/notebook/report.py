@@ -50,7 +50,7 @@ def report(
 def destination_of(named: Path | None, notebook: Path | None, inputs: Sequence[Path] = ()) -> Destination:
     """Where a report goes. It raises if the report cannot be written there."""
     if named and named.suffix.lower() == ".ipynb":
-        raise ArgumentError("The report would overwrite a notebook, or pass for one. Give it a name that ends in .html.")
+        raise ArgumentError("The report would overwrite a notebook. Give it a name that ends in .html.")
     usual = notebook.with_suffix(".html") if notebook else Path("report.html")
     target = Destination(named, inputs=inputs) if named else free_destination(usual, inputs)
     target.check()

@@ -15,6 +15,7 @@ from greenprof.notebook.static_html import streams
 from greenprof.notebook.static_html.outputs import Renderer
 from greenprof.notebook.static_html.placeholders import placeholder
 from greenprof.notebook.work import of_notebook
+from greenprof.privacy import masked
 from greenprof.results import embedding as packing
 from greenprof.results import receipts
 from greenprof.results.total import total_of
@@ -95,7 +96,7 @@ class _Body:
         try:
             result = packing.unpack(output.data[packing.MIME])
         except FileError as error:
-            return html.wrap(html.note(Note(str(error), is_warning=True))) + self._foreign(output)
+            return html.wrap(html.note(Note(masked(str(error)), is_warning=True))) + self._foreign(output)
         key = packing.fingerprint(result)
         if key in self._items:  # shown twice, it still counts once
             return report.result_html(report.Item(result), is_folded=True)
@@ -106,7 +107,7 @@ class _Body:
         try:
             return self._renderer.output(output)
         except Exception as error:  # any library may have written it, and it must cost only its own place
-            return placeholder(f"An output is left out, since it could not be read ({describe(error)}).")
+            return placeholder(f"An output is left out, since it could not be read ({masked(describe(error))}).")
 
 
 def _code_colours() -> str:

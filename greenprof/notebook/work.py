@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from greenprof import clocks
 from greenprof.errors import FileError
-from greenprof.names import shortened
 from greenprof.results import embedding, ledger, receipts
+from greenprof.results.publishing import without_quoted_cells
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.records.spending import Spending
 from greenprof.results.reporting import NOT_PROFILED
@@ -25,7 +25,7 @@ _IDLE_LINE = re.compile(
     r"|.*\b(gp|greenprof)\.(total|configure|runs)\()"
 )
 _RAN_NOTHING = ("analysis", "memory_plan", "memory_in_use")
-_MOST_NAMED, _WIDEST = 6, 32
+_MOST_NAMED = 6
 
 
 class Work(NamedTuple):
@@ -85,7 +85,8 @@ def of_results(results: Sequence[Result]) -> Work:
         found = spendings_of(result)
         spendings += found
         if result.kind == "total":
-            notes += [note for note in notes_of(result) if note.code == NOT_PROFILED]
+            texts = [note.text for note in notes_of(result) if note.code == NOT_PROFILED]
+            notes += [warning(NOT_PROFILED, without_quoted_cells(text)) for text in texts]
         elif not found and result.kind not in _RAN_NOTHING:
             text = f"{result.name} is left out, because it does not say how much work was done to make it."
             notes.append(warning(NOT_PROFILED, text))
@@ -102,11 +103,8 @@ def _in_output(data: Mapping[str, Any]) -> list[Spending]:
 
 
 def _on_cells(sources: Mapping[str, str]) -> list[Note]:
-    named = []
-    for label, source in sources.items():
-        if line := next((line.strip() for line in source.splitlines() if not _IDLE_LINE.match(line)), None):
-            code = shortened(line, _WIDEST).replace("`", "'")
-            named.append(f"{label} `{code}`")
+    """It gives only their numbers. Their code may hold a key, and the user did not ask for it to be recorded."""
+    named = [label for label, source in sources.items() if not all(map(_IDLE_LINE.match, source.splitlines()))]
     if not named:
         return []
     count = "1 cell was not profiled, so its" if len(named) == 1 else f"{len(named)} cells were not profiled, so their"

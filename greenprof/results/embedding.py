@@ -6,15 +6,17 @@ import gzip
 import hashlib
 import json
 import zlib
+from collections.abc import Iterator
 
 from greenprof.errors import FileError
+from greenprof.privacy import masked
 from greenprof.results.loading import from_json
+from greenprof.results.publishing import published
 from greenprof.results.result import Result, contents_of
 from greenprof.results.run import Run
 
 MIME = "application/vnd.greenprof.result"
 _LARGEST = 256 << 20
-_CHANGEABLE = ("name", "notes", "note_details", "grid", "greenprof_version")
 
 
 def squeezed(text: str) -> str:
@@ -23,7 +25,7 @@ def squeezed(text: str) -> str:
 
 def _text(result: Result) -> str:
     """Without a run's single calls, which only `to_trace` reads and which would double the size."""
-    return json.dumps(contents_of(result, leave_out="spans"), separators=(",", ":"))
+    return json.dumps(contents_of(published(result), leave_out="spans"), separators=(",", ":"))
 
 
 def pack(result: Result) -> str:
@@ -44,13 +46,24 @@ def unpack(text: str | list[str]) -> Result:
 
 
 def fingerprint(result: Result) -> str:
-    """The same for a result and its saved copy, even if the user has renamed one, or added a note."""
+    """The same for a result and its saved or published copy, even if the user has renamed one, or added a note."""
     return hashlib.sha256(json.dumps(_identity(result)).encode()).hexdigest()[:16]
 
 
 def _identity(result: Result) -> object:
     if isinstance(result, Run) and result.started_at is not None:  # without its tables, which are slow to build
         return [float(value) for value in (result.started_at, result.wall_s, result.cpu_s)]
-    contents = {key: value for key, value in contents_of(result, leave_out="spans").items() if key not in _CHANGEABLE}
     # An analysis measures nothing, so two models of one architecture differ only in name.
-    return [result.name, contents] if result.kind == "analysis" else contents
+    name = masked(result.name) if result.kind == "analysis" else None
+    return [result.kind, result.created, name, list(_numbers_in(contents_of(result, leave_out="spans")))]
+
+
+def _numbers_in(value: object) -> Iterator[float]:
+    """Publishing changes none of them. A whole number may be a float once it has been loaded."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key != "grid"]  # the user may set that later
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _numbers_in(item)
+    elif isinstance(value, int | float):
+        yield int(value) if isinstance(value, float) and value.is_integer() else value

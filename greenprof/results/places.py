@@ -1,5 +1,6 @@
 """A point in the user's program, in words."""
 
+from greenprof.privacy import masked
 from greenprof.results.records.memory import Place, SourceLine
 
 _PHASES = {
@@ -30,4 +31,4 @@ def as_code(code: str) -> str:
 
 def _line(line: SourceLine) -> str:
     file = f" of {line.file}" if line.file else ""
-    return f"line {line.number}{file}" + (f" ({quoted(line.text)})" if line.text else "")
+    return f"line {line.number}{file}" + (f" ({quoted(masked(line.text))})" if line.text else "")

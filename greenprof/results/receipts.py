@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from greenprof.errors import FileError
+from greenprof.results.publishing import published
 from greenprof.results.records import plain
 from greenprof.results.records.spending import Spending
 
@@ -15,7 +16,8 @@ def bundle(spendings: Sequence[Spending]) -> dict[str, str]:
     """The empty text keeps a front end from saying that it cannot show the data."""
     from greenprof.results.embedding import squeezed
 
-    rows = [{field: value for field, value in row.items() if value is not None} for row in plain(list(spendings))]
+    rows = plain(published(list(spendings)))
+    rows = [{field: value for field, value in row.items() if value is not None} for row in rows]
     return {"text/plain": "", MIME: squeezed(json.dumps({"format_version": _VERSION, "spent": rows}))}
 
 

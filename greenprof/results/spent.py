@@ -100,6 +100,7 @@ def _machine(system: Facts, uuids: Mapping[str, str | None]) -> dict[str, Any]:
     cpu, threads = system.get("cpu"), system.get("usable_cores")
     return {
         "host": None if system.get("host") is None else str(system["host"]),
+        "host_key": None if system.get("host_key") is None else str(system["host_key"]),
         "cores": None if system.get("cpu_affinity") is None else str(system["cpu_affinity"]),
         "hardware": cpu and (f"{cpu} ({threads} hardware thread{'s' * (threads != 1)})" if threads else str(cpu)),
         "gpus": {uuids.get(f"gpu{number}") or f"gpu{number}": name for number, name in enumerate(names)},

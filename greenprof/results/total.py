@@ -7,6 +7,7 @@ from greenprof.errors import ArgumentError
 from greenprof.files import PathLike
 from greenprof.results import reporting, upward
 from greenprof.results.frames import Frame
+from greenprof.results.publishing import with_hosts_named
 from greenprof.results.records import record
 from greenprof.results.records.energy import WORLD, EnergyStatus
 from greenprof.results.records.notes import Note, info, warning
@@ -82,7 +83,7 @@ class Total(Result):
 
 
 def total_of(spendings: Iterable[Spending], name: str, notes: Iterable[Note] = ()) -> Total:
-    spendings, on_grid = _with_grids(list(spendings))
+    spendings, on_grid = _with_grids(with_hosts_named(list(spendings)))
     parts = parts_of(spendings)
     sums = reporting.sums_of([part.added for part in parts])
     estimate = sums.estimate_j

@@ -12,7 +12,11 @@ import ipywidgets as widgets
 
 from greenprof.errors import GreenprofError
 from greenprof.files import decoded
+from greenprof.privacy import masked
 from greenprof.results.history import remember
+from greenprof.results.loading import load_saved
+from greenprof.results.publishing import published
+from greenprof.results.result import as_json
 from greenprof.results.suite import Suite
 from greenprof.suites import drafts, folder_comparison, output_folder, running, suite_file
 from greenprof.suites.backends import RUNNABLE
@@ -43,7 +47,7 @@ class _Choices(widgets.VBox):
     def draft(self, folder: Path) -> str:
         cases = [drafts.case_of(self._operator.value, self._sizes.value)] if self._operator.value else []
         settings = self._precisions.value, self._backends.value, self._runs.value
-        return drafts.text_of(self._presets.value, cases, *settings, str(folder))
+        return drafts.text_of(self._presets.value, cases, *settings, masked(str(folder)))
 
     def _offer_sizes(self) -> None:
         meaning, self._sizes.value = drafts.usual_sizes(self._operator.value) if self._operator.value else ("", "")
@@ -155,7 +159,7 @@ class Form(controls.TitledForm):
             self._offer_runs()
 
     def _report(self, share: float, step: str) -> None:
-        self._progress.value = html.wrap(f'<progress value="{share:.3f}"></progress>{html.text(step)}')
+        self._progress.value = html.wrap(f'<progress value="{share:.3f}"></progress>{html.text(masked(step))}')
 
     def _compare(self) -> None:
         with self._message.showing_errors():
@@ -181,5 +185,13 @@ def _zip_address(folder: Path) -> str:
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as files:
         for path in sorted(folder.iterdir()):
-            files.write(path, path.name)
+            if path.is_file():
+                files.writestr(path.name, _published_content(path))
     return f"data:application/zip;base64,{base64.b64encode(archive.getvalue()).decode()}"
+
+
+def _published_content(path: Path) -> str | bytes:
+    """The archive is in a widget's state, which can be saved with the notebook."""
+    if path.name == "suite.json":
+        return as_json(published(load_saved(path)))
+    return path.read_bytes() if path.suffix == ".png" else masked(decoded(path.read_bytes()))

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from greenprof._version import __version__
+from greenprof.privacy import host_key
 from greenprof.results.records import Facts
 from greenprof.system import nvidia, torch_devices
 from greenprof.system.processor import this_processor
@@ -23,6 +24,7 @@ _THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 def _machine() -> Facts:
     return {
         "host": platform.node(),
+        "host_key": host_key(),
         "os": f"{platform.system()} {platform.release()}",
         "architecture": platform.machine(),
         "cpu": this_processor().name,

@@ -9,6 +9,7 @@ import ipywidgets as widgets
 import traitlets
 
 from greenprof.errors import FileError, GreenprofError, describe
+from greenprof.privacy import masked
 from greenprof.views import html
 from greenprof.views.page import Note
 
@@ -19,7 +20,8 @@ class Message(widgets.HTML):
     """What the last action had to say. It takes no room while it is empty."""
 
     def say(self, *texts: str, is_warning: bool = False) -> None:
-        self.value = html.wrap("".join(html.note(Note(text, is_warning=is_warning)) for text in texts)) if texts else ""
+        notes = "".join(html.note(Note(masked(text), is_warning=is_warning)) for text in texts)
+        self.value = notes and html.wrap(notes)
 
     @contextlib.contextmanager
     def showing_errors(self) -> Iterator[None]:
@@ -110,7 +112,7 @@ def section(*controls: widgets.Widget) -> widgets.Box:
 
 
 def hint(text: str) -> str:
-    return html.wrap(f'<span class="gp-form-hint">{html.text(text)}</span>') if text else ""
+    return html.wrap(f'<span class="gp-form-hint">{html.text(masked(text))}</span>') if text else ""
 
 
 def set_visible(control: widgets.DOMWidget, is_visible: bool) -> None:

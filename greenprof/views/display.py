@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from greenprof.results.embedding import MIME, pack
+from greenprof.results.publishing import published
 from greenprof.results.spent import spendings_of
 from greenprof.shells import running_shell
 from greenprof.views import html, text, viewer
 from greenprof.views.charts.base import safe
 from greenprof.views.charts.drawing import DrawingError
 from greenprof.views.page import Chart, Page
-from greenprof.views.pages import history_table, one_line, page_of
+from greenprof.views.pages import history_table, one_line, page_of, private_page_of
 
 _VIEWER_METADATA = {MIME: {"viewer": True}}  # a report makes its own tabs, from the headline's data
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
@@ -26,10 +27,11 @@ def in_notebook() -> bool:
 def show(result: Any) -> None:
     from IPython.display import display
 
+    marks, result = _marks(result), published(result)
     page = page_of(result)
     # The headline is an output of its own, so that it shows at once, and wherever scripts cannot run.
     headline = {"text/html": html.style() + html.summary(page), "text/plain": text.render(page), **_data(result)}
-    display(headline, metadata={MIME: marks} if (marks := _marks(result)) else None, raw=True)
+    display(headline, metadata={MIME: marks} if marks else None, raw=True)
     if in_notebook() and page.tabs:
         _show_tabs(page)
 
@@ -74,6 +76,7 @@ def _twin(packed: str) -> dict[str, Any] | None:
 def show_briefly(result: Any) -> None:
     from IPython.display import display
 
+    result = published(result)
     line = one_line(page_of(result))
     markup = f'<div style="font-size:11.5px;opacity:.7">{html.text(line)}</div>'
     display({"text/html": markup, "text/plain": line, **_data(result)}, metadata={MIME: {"brief": True}}, raw=True)
@@ -98,7 +101,7 @@ def _marks(result: Any) -> dict[str, bool]:
 
 
 def as_text(result: Any) -> str:
-    return text.render(page_of(result))
+    return text.render(page_of(result) if in_notebook() else private_page_of(result))
 
 
 def charts_of(result: Any) -> dict[str, Any]:

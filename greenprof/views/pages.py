@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from greenprof.results.publishing import published
 from greenprof.results.units import UNKNOWN
 from greenprof.views.analysis_page import analysis_page
 from greenprof.views.benchmark_page import benchmark_page
@@ -29,6 +30,12 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
 
 
 def page_of(result: Any) -> Page:
+    """What may be shown in a notebook, or written to a page that others will see."""
+    return private_page_of(published(result))
+
+
+def private_page_of(result: Any) -> Page:
+    """For the user's own terminal, with the real names of hosts and whole paths."""
     return _PAGES[type(result).kind](result)
 
 
@@ -53,4 +60,4 @@ def history_table(results: list[Any]) -> Grid:
         "created",
     ]
     rows = [{column: getattr(result, column, None) for column in columns} for result in results]
-    return Grid("", known_columns(columns, rows), rows)
+    return Grid("", known_columns(columns, rows), published(rows))

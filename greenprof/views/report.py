@@ -8,7 +8,9 @@ from html import escape
 from typing import Any
 
 from greenprof.advice import findings
+from greenprof.privacy import masked
 from greenprof.results import embedding as packing
+from greenprof.results.publishing import published
 from greenprof.results.result import notes_of, now
 from greenprof.results.total import Total
 from greenprof.views import advice_blocks, cautions, document, html, machine_blocks, total_page, viewer
@@ -22,11 +24,14 @@ _METHOD = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Item:
     result: Any
     place: str = ""  # its cell
     anchor: str = ""
+
+    def __post_init__(self) -> None:
+        self.result = published(self.result)
 
     @functools.cached_property
     def page(self) -> Page:
@@ -48,6 +53,7 @@ def result_html(item: Item, *, is_folded: bool = False) -> str:
 def render(
     title: str, items: Sequence[Item], total: Total, body: str, notes: Sequence[str] = (), style: str = ""
 ) -> str:
+    title, total, notes = masked(title), published(total), list(map(masked, notes))
     head = f"<h1>{html.text(title)}</h1>{_summary(items, total, notes)}"
     return document.whole(title, head + body, html.asset("report.css") + style, with_chart_library=True)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from greenprof.errors import describe
+from greenprof.privacy import masked
 from greenprof.results.embedding import squeezed
 from greenprof.results.metrics import METRICS
 from greenprof.results.units import SCALES, is_rough
@@ -70,7 +71,7 @@ def _blocks(tab: Tab, draw: Draw) -> list[Model]:
     try:
         return [_block(block, draw) for block in tab.build()]
     except Exception as error:  # a fault in one tab must not cost the user the others
-        return [_block(Note(f"This tab cannot be shown ({describe(error)}).", is_warning=True), draw)]
+        return [_block(Note(f"This tab cannot be shown ({masked(describe(error))}).", is_warning=True), draw)]
 
 
 def _block(block: Block, draw: Draw) -> Model:
@@ -83,7 +84,7 @@ def _block(block: Block, draw: Draw) -> Model:
     try:
         return {"kind": "chart", "title": block.title, "caption": block.caption} | draw(block)
     except drawing.DrawingError as error:
-        return _block(Note(f"The chart “{block.title}” is left out. {error}"), draw)
+        return _block(Note(f"The chart “{block.title}” is left out. {masked(str(error))}"), draw)
 
 
 def _explorer(explorer: Explorer) -> Model:

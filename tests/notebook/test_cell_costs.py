@@ -44,10 +44,10 @@ def test_rows_have_names_and_say_what_failed_or_is_only_a_part(kernel):
     kernel.run("%%greenprofile baseline --quiet\n1 + 1")
     kernel.run("%%greenprofile --quiet\n1 / 0")
     kernel.run("%%greenprofile --quiet\nraise KeyboardInterrupt")
-    kernel.run("2 + 2\n%greenprofile --quiet pass")
+    kernel.run("2 + 2\n%greenprofile --quiet 3 + 3")
     assert re.search(r"baseline\s+1 \+ 1\s+ok", row_of(kernel, "1 + 1"))
     assert ("failed" in row_of(kernel, "1 / 0"), "interrupted" in row_of(kernel, "raise")) == (True, True)
-    assert "part" in row_of(kernel, "2 + 2")
+    assert "part" in row_of(kernel, "3 + 3") and "2 + 2" not in table_of(kernel)
 
 
 @pytest.mark.slow
@@ -63,6 +63,6 @@ def test_it_shows_the_kernels_total_with_benchmarks_and_more_runs_than_are_kept(
     kernel.run("timed = gp.benchmark(time.sleep, 0.01, iterations=30)")
     kernel.run("unprofiled = sum(range(9))")
     shown = table_of(kernel)
-    assert float(re.search(r"part\s+([\d.]+) s", row_of(kernel, "range(120)"))[1]) >= 1.2
-    assert "sleep" in row_of(kernel, "timed =") and "CO2e" in shown
+    assert float(re.search(r"part\s+([\d.]+) s", row_of(kernel, "sleep(0.01)"))[1]) >= 1.2
+    assert "timed =" not in shown and re.search(r"\]\s+sleep\s+part", shown) and "CO2e" in shown
     assert re.search(rf"Wall time\s+{quantity(kernel.value('gp.total().wall_s'), 's')}", shown)

@@ -49,7 +49,7 @@ def test_the_saved_notebook_has_all_that_its_kernel_counted(saved):
     assert total.metrics() == pytest.approx(in_kernel, rel=1e-4)
     assert (total.table["count"].iloc[-1], total.wall_s > 1.35) == (150, True)
     for said in (notes, total.notes):
-        assert re.findall(r"cell (\d+) `", " ".join(said)) == ["1", "10"]
+        assert re.findall(r"cell (\d+)", " ".join(said)) == ["1", "10"]
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -64,8 +64,9 @@ def test_little_is_added_and_nothing_shows(saved):
 def test_the_report_shows_that_total(saved, tmp_path):
     page, total = gp.report(saved[0], tmp_path / "report.html").read_text(), gp.total(saved[0])
     summary = page.partition("<h2>Notebook")[0]
-    for text in (quantity(total.wall_s, "s"), quantity(total.carbon_g, "g"), "Cell 5: quiet", "forgotten"):
+    for text in (quantity(total.wall_s, "s"), quantity(total.carbon_g, "g"), "Cell 5: quiet", "cell 10"):
         assert text in summary
+    assert "forgotten" not in summary
 
 
 @pytest.mark.slow

@@ -119,11 +119,11 @@ def test_a_failed_save_keeps_the_old_file(run, tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     path = tmp_path / "run.json"
-    path.write_text("old")
+    path.write_text(old := (RELEASED / "run-format-1.json").read_text())
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(gp.GreenprofError, match="No space"):
         run.save(path)
-    assert (path.read_text(), list(tmp_path.iterdir())) == ("old", [path])
+    assert (path.read_text(), list(tmp_path.iterdir())) == (old, [path])
 
 
 @given(st.data())

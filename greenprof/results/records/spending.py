@@ -19,7 +19,8 @@ class Spending:
     kind: str  # of its result
     cell: int | None = None
     count: int = 1  # of the profiles that were folded into it
-    host: str | None = None
+    host: str | None = None  # its name; or in a notebook or a page, an id that is made from that
+    host_key: str | None = None  # with which the id is made. It is never published.
     process_ids: Sequence[int] = ()  # its own process, and then those above it
     started_at: float | None = None  # as `time.time()` counts
     span_s: float = 0.0  # from its start to its end. It is 0 where only one moment of the work is known.

@@ -1,0 +1,119 @@
+"""A result as it goes into a notebook or a page: without the names of hosts or of the user, or absolute paths."""
+
+import dataclasses
+import functools
+import itertools
+import re
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from greenprof import privacy
+from greenprof.results.records.spending import Spending
+from greenprof.results.result import Result
+
+Value = TypeVar("Value")
+
+# By the name of a field, or a key of `system`. Any other text is masked, so a new field needs no entry.
+_HOSTS = ("host", "machine")
+_VERBATIM = ("layer", "type", "op", "function", "package", "cpu", "hardware")
+_WITHOUT_TEXT = ("spans", "samples", "call_paths")  # long tables, which are not worth searching
+_LEFT_OUT = ("host_key", "values")  # the second holds the user's own objects, of which a sweep also has labels
+_UNSEARCHED = {*_WITHOUT_TEXT, *_LEFT_OUT}
+_NUMBERS = {int, float, bool, type(None)}
+_FLAT = {*_NUMBERS, str}
+_QUOTED_CELL = re.compile(r"(cell \d+) `[^`]*`")
+
+_published: weakref.WeakSet[Result] = weakref.WeakSet()
+
+
+def published(value: Value) -> Value:
+    """A masked copy of a result, or of a list of results or records. Everything that is shown is made from one."""
+    if isinstance(value, Result) and value in _published:
+        return value
+    hosts: dict[str, str | None] = {}
+    layers = set()
+    for fields in _fields_in(value):
+        for host in map(fields.get, _HOSTS):
+            if isinstance(host, str):
+                hosts[host] = hosts.get(host) or _text_or_none(fields.get("host_key"))
+        layers.add(_text_or_none(fields.get("layer")) or "")
+    copied: Value = _Masking(privacy.Mask(hosts, layers)).of(value)
+    if isinstance(copied, Result):
+        _published.add(copied)
+    return copied
+
+
+def with_hosts_named(spendings: Sequence[Spending]) -> list[Spending]:
+    """One machine is an id in a notebook and a name in a saved file. Where both are here, the name stands for both."""
+    if not any(one.host and privacy.is_machine_id(one.host) for one in spendings):
+        return list(spendings)
+    named = {(one.host, one.host_key) for one in spendings if one.host and not privacy.is_machine_id(one.host)}
+    keys = {None, *(key for _, key in named)}
+    # A host whose own key was not saved got its id from the machine that published it.
+    pairs = itertools.chain.from_iterable(
+        [(host, key)] if key else itertools.product([host], keys) for host, key in named
+    )
+    known = {privacy.machine_id(host, key): (host, key) for host, key in pairs}
+
+    def renamed(one: Spending) -> Spending:
+        if one.host is None or one.host not in known:
+            return one
+        host, key = known[one.host]
+        devices_j = {device.replace(one.host, host): joules for device, joules in one.devices_j.items()}
+        return dataclasses.replace(one, host=host, host_key=key, devices_j=devices_j)
+
+    return list(map(renamed, spendings))
+
+
+def without_quoted_cells(note: str) -> str:
+    """A total from release 0.2 quotes the first line of each cell that was not profiled."""
+    return _QUOTED_CELL.sub(r"\1", note)
+
+
+def _text_or_none(value: object) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+def _fields_in(value: object) -> Iterator[Mapping[Any, object]]:
+    """Those of each record and mapping in it."""
+    pending = [value]
+    while pending:
+        fields = vars(one) if _is_record(one := pending.pop()) else one
+        if isinstance(fields, Mapping):
+            yield fields
+            pending += [item for name, item in fields.items() if type(item) not in _FLAT and name not in _UNSEARCHED]
+        elif isinstance(fields, Sequence) and not isinstance(fields, str):
+            pending += [item for item in fields if type(item) not in _FLAT]
+
+
+def _is_record(value: object) -> bool:
+    return hasattr(type(value), "__dataclass_fields__")
+
+
+class _Masking:
+    def __init__(self, mask: privacy.Mask) -> None:
+        self._mask = mask
+        self._text = functools.cache(lambda text: mask.text(without_quoted_cells(text)))  # a table repeats itself
+
+    def of(self, value: Any, name: object = None) -> Any:
+        if isinstance(value, str):
+            if name in _HOSTS:
+                return self._mask.host(value)
+            return value if name in _VERBATIM else self._mask.file(value) if name == "file" else self._text(value)
+        if _is_record(value):
+            return self._record(value)
+        if isinstance(value, Mapping):
+            return {self.of(key): self.of(item, key) for key, item in value.items() if key != "host_key"}
+        if isinstance(value, Sequence):
+            items = [item if type(item) in _NUMBERS else self.of(item) for item in value]
+            return tuple(items) if isinstance(value, tuple) else items
+        return value
+
+    def _record(self, record: object) -> object:
+        copied = object.__new__(type(record))
+        vars(copied).update(vars(record))
+        for name, item in vars(record).items():
+            if type(item) not in _NUMBERS and name not in _WITHOUT_TEXT:
+                vars(copied)[name] = None if name in _LEFT_OUT else self.of(item, name)
+        return copied
