@@ -12,8 +12,9 @@ import stat
 import sys
 import tempfile
 import time
+import traceback
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -22,7 +23,7 @@ from greenprof.errors import ArgumentError, FileError
 
 PathLike = str | os.PathLike[str]
 
-_HEAD_BYTES = 1 << 16  # enough to tell what a file is
+_SMALL_BYTES = 1_000_000  # a file's start, which is enough to tell what it is
 _WRITE_BITS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 _DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+")
 _DRAFT = re.compile(r"\.greenprof-(?:(?P<machine>\w+)-(?P<process>\d{1,9})-)?[0-9a-f]{12}\.tmp")
@@ -67,9 +68,45 @@ def opened(path: Path) -> Iterator[BinaryIO]:
         raise FileError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def read_bytes(path: Path) -> bytes:
+@dataclass(frozen=True)
+class FileKind:
+    """A kind of input, with the largest size that greenprof reads."""
+
+    name: str  # with its article
+    most_bytes: int
+    begins_well: Callable[[str], object]  # from the start of a file's text
+
+
+def read_text(path: Path, *kinds: FileKind) -> str:
+    """Of a large file, it reads the rest only if the start is of one of these kinds, and the size within its limit."""
     with opened(path) as file:
-        return file.read()
+        head = file.read(_SMALL_BYTES)
+        if len(head) < _SMALL_BYTES:  # whatever parses it can say more exactly what is wrong
+            return decoded(head)
+        start = head.decode(json.detect_encoding(head), "replace")
+        kind = next((kind for kind in kinds if kind.begins_well(start)), None)
+        if kind is None:
+            raise FileError(f"{path} is not {', nor '.join(kind.name for kind in kinds)}.")
+        content = bytearray(head)
+        while max(os.fstat(file.fileno()).st_size, len(content)) <= kind.most_bytes:  # a pipe has no size
+            if not (more := file.read(_SMALL_BYTES)):
+                return decoded(bytes(content))
+            content += more
+    raise too_large(path, kind.name, kind.most_bytes)
+
+
+def too_large(source: object, kind: str, most_bytes: int) -> FileError:
+    return FileError(f"{source} is over {most_bytes // 10**6:,} MB, the limit for {kind}.")
+
+
+@contextlib.contextmanager
+def within_memory(source: object) -> Iterator[None]:
+    """A file that is within its limit may still not fit, as under a `ulimit`."""
+    try:
+        yield
+    except MemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # they hold all that was read
+        raise FileError(f"There is not enough free memory to read {source}.") from None
 
 
 def decoded(content: bytes) -> str:
@@ -141,7 +178,7 @@ class Destination:
         if not os.access(self.path, os.R_OK):
             return False
         with self.path.open("rb") as file:
-            head = file.read(_HEAD_BYTES)
+            head = file.read(_SMALL_BYTES)
         headings = content[: content.find(b"\n") + 1] if self.file_format == "csv" else b""
         return any(re.match(ours, head) for ours in _OUR_BEGINNINGS) or (bool(headings) and head.startswith(headings))
 

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from greenprof.errors import FileError
-from greenprof.files import decoded, read_bytes
+from greenprof.files import FileKind, read_text
+from greenprof.results.loading import is_plain
 from greenprof.results.records import Facts, plain, record
 
 _FORMAT, _VERSION = "greenprof sensor trace", 1
+_FILE = FileKind("a trace from `system-info --check --output`", 20_000_000, lambda start: f'"{_FORMAT}"' in start)
 
 
 @record
@@ -69,10 +71,12 @@ def as_json(trace: Trace) -> str:
 def read(path: Path) -> Trace:
     import pydantic
 
-    text = decoded(read_bytes(path))
+    text = read_text(path, _FILE)
     try:
         content = json.loads(text)
         if content["format"] == _FORMAT and content["format_version"] <= _VERSION:
+            if not is_plain(content["system"]):
+                raise ValueError("its system cannot be saved again")
             return pydantic.TypeAdapter(Trace).validate_python(content)
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise FileError(f"{path} is damaged, or is not a trace from `system-info --check --output`.") from error

@@ -62,6 +62,10 @@ def _from_file(path: Path, allow_pickle: bool) -> tuple[Module, object]:
     if (is_exported or is_scripted) and not allow_pickle:
         raise _refusal(f"{path} is {'an exported program with pickles inside' if is_exported else 'TorchScript'}")
     torch = require("torch", "greenprof[torch]")
+    if not allow_pickle:  # only a pickle can hold a module, so it is not worth reading the weights
+        if names and not torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            raise only_weights
+        raise _refusal(f"{path} is a pickle")
     with warnings_ignored():
         if is_exported:
             program = torch.export.load(path)

@@ -1,6 +1,5 @@
 """A CSV of measurements from another device: a row per call."""
 
-import csv
 import re
 import statistics
 import unicodedata
@@ -29,6 +28,7 @@ _NAMES = {
     "name": r"name|model",
     "device": r"device",
 }
+_MOST_NAMES = 10_000
 _PER_CALL = re.compile(r"(/\s*|[\s_]per[\s_])(inference|inf|call|run|iteration|iter|it)(?![a-z])", re.IGNORECASE)
 _SUMMARY_ROW = re.compile(r"(grand )?(total|sum|mean|average|median)\b", re.IGNORECASE)
 
@@ -43,10 +43,7 @@ class _Call(NamedTuple):
 
 def read(text: str, source: str) -> Benchmark | Comparison:
     """A benchmark; or a comparison, where the rows name several models or devices."""
-    try:
-        found = spreadsheet.table(text, _known_headings)
-    except csv.Error as error:
-        raise FileError(f"{source} is not a greenprof result, nor a readable CSV ({error}).") from error
+    found = spreadsheet.table(text, source, _known_headings)
     if found is None:
         raise FileError(f"{source} is not a greenprof result: it is neither JSON, nor a CSV with a latency_ms column.")
     delimiter, header, lines, above = found
@@ -65,6 +62,8 @@ def read(text: str, source: str) -> Benchmark | Comparison:
             for text in (row.name or Path(source).stem, row.device)
         )
         groups.setdefault((name, device), []).append(row.figures)
+        if len(groups) > _MOST_NAMES:
+            raise FileError(f"{source} names over {_MOST_NAMES:,} models and devices, the limit for a CSV.")
     if not groups:
         raise FileError(f"{source} has a header and no measurements.")
     has_devices = len({device for _, device in groups}) > 1
@@ -114,6 +113,9 @@ def _known_headings(header: list[str]) -> int:
     if not any(kind == "latency" for kind, _ in columns):
         return 0
     return sum(1 + bool(unit) for kind, unit in columns if kind)
+
+
+MEASUREMENTS = spreadsheet.kind("a CSV with a latency_ms column", _known_headings)
 
 
 def _column(heading: str) -> tuple[str | None, str]:

@@ -8,8 +8,12 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from greenprof.errors import FileError
+from greenprof.files import FileKind
 
 Line = tuple[int, list[str]]
+_MOST_BYTES, _MOST_LINES, _MOST_CELLS = 100_000_000, 1_100_000, 15_000_000  # a spreadsheet has 1,048,576 rows
+_LONGEST_HEADER = 100_000
+_DELIMITERS = ";\t|,"
 _GROUPING = re.compile(r"(?<=\d)[\s'’](?=\d{3}\b)")
 _END = "\uffff"  # no text has this character
 _MISSING = ("", "-", "–", "na", "n/a", "#n/a", "nan", "null", "none")
@@ -22,18 +26,40 @@ class Table(NamedTuple):
     above: int  # how many lines with text come before the header
 
 
-def table(text: str, known_headings: Callable[[list[str]], int]) -> Table | None:
+def kind(name: str, known_headings: Callable[[list[str]], int]) -> FileKind:
+    def begins_well(start: str) -> bool:
+        return _header(io.StringIO(start, newline=None).readlines(), known_headings) is not None
+
+    return FileKind(name, _MOST_BYTES, begins_well)
+
+
+def table(text: str, source: str, known_headings: Callable[[list[str]], int]) -> Table | None:
+    """None if no line near the top has known headings."""
+    if max(map(text.count, "\r\n")) > _MOST_LINES or max(map(text.count, _DELIMITERS)) > _MOST_CELLS:
+        raise FileError(f"{source} has over {_MOST_LINES:,} lines or {_MOST_CELLS:,} cells, the limits for a CSV.")
+    lines = io.StringIO(text, newline=None).readlines()
+    try:
+        if not (found := _header(lines, known_headings)):
+            return None
+        number, mark, header = found
+        above = sum(bool(title.strip(f"{mark} \t\n")) for title in lines[:number])
+        return Table(mark, header, _rows(lines[number + 1 :], number + 1, mark, len(header)), above)
+    except csv.Error as error:
+        raise FileError(f"{source} is not a greenprof result, nor a readable CSV ({error}).") from error
+
+
+def _header(lines: list[str], known_headings: Callable[[list[str]], int]) -> tuple[int, str, list[str]] | None:
     """The header is the first line that has known headings, and the delimiter is the one that reveals most of them.
 
     A sniffer knows no headings, and takes the commas in `Latency, ms;Energy, mJ` for delimiters.
     """
-    lines = io.StringIO(text, newline=None).readlines()
     for number, line in enumerate(lines[:50]):
-        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in ";\t|,"}
+        if len(line) > _LONGEST_HEADER:
+            continue
+        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _DELIMITERS}
         mark, header = max(splits.items(), key=lambda split: (known_headings(split[1]), len(split[1])))
         if known_headings(header):
-            above = sum(bool(title.strip(f"{mark} \t\n")) for title in lines[:number])
-            return Table(mark, header, _rows(lines[number + 1 :], number + 1, mark, len(header)), above)
+            return number, mark, header
     return None
 
 

@@ -7,6 +7,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ def _line(content: dict[str, Any]) -> str:
 
 def read(text: str, source: str) -> Sweep | None:
     """None if the text is in another format. A last line that was cut short is left out."""
+    if not re.search(rf'"format_version"\s*:\s*{_VERSION}\b', text[:1000]):  # or any result would be parsed twice
+        return None
     first, *lines = text.strip().split("\n")
     head = _parsed(first)
     expected = {"format": "greenprof", "kind": "sweep", "format_version": _VERSION}

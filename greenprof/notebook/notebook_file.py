@@ -1,28 +1,49 @@
 """Reads a notebook, and runs it."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import nbformat
 
 from greenprof.errors import FileError, describe, require, warnings_ignored
-from greenprof.files import decoded, read_bytes
+from greenprof.files import FileKind, read_text, within_memory
+
+_FILE = FileKind("a notebook", 500_000_000, re.compile(r'"(cells|worksheets|nbformat)"\s*:').search)
+_VERSION_KEYS = ("nbformat", "nbformat_minor")
 
 
 def read(path: Path) -> Any:
-    return parse(decoded(read_bytes(path)), str(path))
+    with within_memory(path):
+        return parse(read_text(path, _FILE), str(path))
 
 
 def parse(text: str, name: str) -> Any:
     try:
+        content = json.loads(text, object_hook=_with_whole_counts)
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{name} is not a notebook, or is damaged: it is not valid JSON ({error}).") from error
+    major, minor = (content.get(key, 0) if isinstance(content, dict) else 0 for key in _VERSION_KEYS)
+    if type(major) is not int or type(minor) is not int or major not in nbformat.versions:
+        raise FileError(f"{name} is not a notebook, or is damaged: it has no known nbformat version.")
+    try:
         with warnings_ignored():
-            notebook = nbformat.convert(nbformat.reader.reads(text), 4)
+            notebook = nbformat.convert(nbformat.versions[major].to_notebook_json(content, minor=minor), 4)
             nbformat.validate(nbformat.validator.normalize(notebook)[1], relax_add_props=True)
+    except MemoryError:
+        raise
     except Exception as error:
-        cause = "it is not valid JSON" if isinstance(error.__cause__, json.JSONDecodeError) else describe(error)
-        raise FileError(f"{name} is not a notebook, or is damaged: {cause}.") from error
+        raise FileError(f"{name} is not a notebook, or is damaged: {describe(error)}.") from error
     return notebook
+
+
+def _with_whole_counts(fields: dict[str, Any]) -> dict[str, Any]:
+    """JSON has one kind of number, so a program that rewrites a notebook may give 4.0 for 4."""
+    for key in (*_VERSION_KEYS, "execution_count"):
+        if isinstance(value := fields.get(key), float) and value.is_integer():
+            fields[key] = int(value)
+    return fields
 
 
 def code_cells(notebook: Any) -> list[Any]:

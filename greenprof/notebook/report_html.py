@@ -86,7 +86,7 @@ class _Body:
         return str(self._highlight(source, self._magics.which_magic_language(source)))
 
     def _output(self, output: Any, place: str) -> str:
-        marks = output.get("metadata", {}).get(packing.MIME, {})
+        marks = packing.marks_of(output)
         if marks.get("viewer"):  # the report draws its own, from the data in the result's first output
             return ""
         if receipts.MIME in output.get("data", {}):

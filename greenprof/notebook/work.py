@@ -51,7 +51,7 @@ def of_notebook(notebook: Any, name: str) -> Work:
     cells = dict(enumerate((cell for cell in notebook.cells if cell.cell_type == "code"), 1))
     for place, cell in cells.items():
         for output in cell.get("outputs", []):
-            if output.get("metadata", {}).get(embedding.MIME, {}).get("made_elsewhere"):
+            if embedding.marks_of(output).get("made_elsewhere"):
                 not_counted.add(place)
                 continue
             try:

@@ -6,9 +6,11 @@ import gzip
 import hashlib
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from greenprof.errors import FileError
+from greenprof.files import within_memory
 from greenprof.privacy import masked
 from greenprof.results.loading import from_json
 from greenprof.results.publishing import published
@@ -16,7 +18,14 @@ from greenprof.results.result import Result, contents_of
 from greenprof.results.run import Run
 
 MIME = "application/vnd.greenprof.result"
-_LARGEST = 256 << 20
+# Compressed text can expand a thousand times, and twenty times more when it is parsed.
+_MOST_BYTES, _MOST_VALUES, _MOST_ROWS = 100_000_000, 5_000_000, 300_000
+
+
+def marks_of(output: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What greenprof noted in the metadata of a notebook's output."""
+    marks = output.get("metadata", {}).get(MIME)
+    return marks if isinstance(marks, Mapping) else {}
 
 
 def squeezed(text: str) -> str:
@@ -35,14 +44,21 @@ def pack(result: Result) -> str:
 def unsqueezed(text: str | list[str]) -> str:
     """A notebook file may hold the text as a list of lines."""
     try:
-        content = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(base64.b64decode("".join(text)), _LARGEST)
+        content = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(base64.b64decode("".join(text)), _MOST_BYTES + 1)
     except (binascii.Error, zlib.error, TypeError, ValueError) as error:
         raise FileError("A result's data in the notebook is damaged.") from error
+    count = content.count
+    if len(content) > _MOST_BYTES or count(b",") + count(b"[") > _MOST_VALUES or count(b"{") > _MOST_ROWS:
+        raise FileError(
+            f"A result's data in the notebook expands to over {_MOST_BYTES // 10**6} MB, {_MOST_VALUES:,} values or "
+            f"{_MOST_ROWS:,} rows, which are the limits there. Keep a result of that size in a file, with `save`."
+        )
     return content.decode(errors="replace")
 
 
 def unpack(text: str | list[str]) -> Result:
-    return from_json(unsqueezed(text), "A result in the notebook")
+    with within_memory("a result in the notebook"):
+        return from_json(unsqueezed(text), "A result in the notebook")
 
 
 def fingerprint(result: Result) -> str:

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import json
+import math
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from greenprof._version import __version__
 from greenprof.errors import FileError
-from greenprof.files import decoded, read_bytes
+from greenprof.files import FileKind, read_text, within_memory
 from greenprof.results.analysis import Analysis
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.comparison import Comparable, Comparison
@@ -29,6 +31,11 @@ KINDS: dict[str, type[Result]] = {
     kind.kind: kind for kind in (Run, Benchmark, Comparison, Analysis, Sweep, Suite, MemoryPlan, MemoryInUse, Total)
 }
 
+# The analysis of a graph with the most nodes that greenprof counts takes about 400 MB.
+SAVED_RESULT = FileKind("a greenprof result", 500_000_000, re.compile(r'"format"\s*:\s*"greenprof"').search)
+_DEEPEST = 50
+_MOST_COLUMNS, _MOST_GAPS = 10_000, 1_000_000
+
 # A file may lack these. A table that is added to a result goes here, since earlier files do not have it.
 _OPTIONAL_TABLES = {"lines", "ops", "spans", "ranks", "steps", "functions", "memory"}
 
@@ -37,7 +44,8 @@ _SAMPLED_PEAK_IN_0_1 = "Sampled, so a short spike may be missed: only Linux can 
 
 
 def load_saved(path: Path) -> Result:
-    return from_json(decoded(read_bytes(path)), str(path))
+    with within_memory(path):
+        return from_json(read_text(path, SAVED_RESULT), str(path))
 
 
 def from_json(text: str, source: str) -> Result:
@@ -71,12 +79,24 @@ def checked(kind: type[Result], data: dict[str, Any], source: str) -> Result:
     records: dict[str, object] = data | {"results": {}, "values": None}
     for name, frame in frames_of(kind).items():
         if "metrics" in frame.fields and isinstance(data.get(name), list):
+            _check_shape(data[name], f"{source} is damaged: {name}")
             records[name] = [_with_metrics_gathered(row, frame) for row in data[name]]
     figures = {name: value for name, value in data.items() if name in kind.__dataclass_fields__}
+    for name, value in figures.items():
+        if not is_plain(value):
+            raise FileError(f"{source} is damaged: {name} holds NaN or infinity, or is nested over {_DEEPEST} deep.")
     try:
         return _checker(kind.kind).validate_python(figures | {"records": records})
     except pydantic.ValidationError as error:
         raise FileError(f"{source} is damaged: {_first_problem(error)}.") from error
+
+
+def is_plain(value: object, depth: int = 0) -> bool:
+    """Whether it can be saved again. Parts such as `system` and `progress` have no type that would say so."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return depth < _DEEPEST and all(is_plain(item, depth + 1) for item in items)
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 def _kind_of(data: dict[str, object], source: str) -> type[Result]:
@@ -98,6 +118,14 @@ def _checker(kind: str) -> "pydantic.TypeAdapter[Result]":
     import pydantic
 
     return pydantic.TypeAdapter(KINDS[kind])
+
+
+def _check_shape(table: list[object], subject: str) -> None:
+    """Each key becomes a column of every row, so a small file whose rows have unlike keys would fill the memory."""
+    rows = [row for row in table if isinstance(row, dict)]
+    columns = len(set().union(*rows))
+    if columns > _MOST_COLUMNS or columns * len(rows) - sum(map(len, rows)) > _MOST_GAPS:
+        raise FileError(f"{subject} has too many columns ({columns:,}).")
 
 
 def _with_metrics_gathered(row: object, frame: Frame) -> object:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Annotated
 
 from greenprof.errors import FileError
 from greenprof.results.publishing import published
@@ -29,7 +30,9 @@ def read(packed: str | list[str]) -> list[Spending]:
     try:
         content = json.loads(unsqueezed(packed))
         if content["format_version"] <= _VERSION:
-            return pydantic.TypeAdapter(list[Spending]).validate_python(content["spent"])
+            return pydantic.TypeAdapter(Annotated[list[Spending], pydantic.FailFast()]).validate_python(
+                content["spent"]
+            )
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise FileError("The record of a cell's work is damaged.") from error
     raise FileError("The record of a cell's work is from a newer version of greenprof. Upgrade to count it.")

@@ -1,14 +1,15 @@
 """`analyze()`: picks the reader for a model, and counts its graph."""
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from greenprof.arguments import check_flag, check_name
 from greenprof.costs.graph import Graph
-from greenprof.errors import ArgumentError, FileError, require
-from greenprof.files import as_path
+from greenprof.errors import ArgumentError, FileError, GreenprofError, describe, require
+from greenprof.files import as_path, within_memory
 from greenprof.names import default_name
 from greenprof.results.analysis import Analysis
 from greenprof.results.history import remember
@@ -57,13 +58,29 @@ def counted(
 ) -> Analysis:
     if isinstance(model, tuple) and len(model) == 2 and is_module(model[0]) and inputs is None:
         model, inputs = model
-    graph = _graph_of(model, inputs, dims, function, run)
-    if function is not None and graph.model_format != "Core ML":
-        raise ArgumentError("function= is for multi-function Core ML models.")
-    if graph.open_dims:
-        example = ", ".join(f'"{dim}": ...' for dim in graph.open_dims[:3])
-        graph.notes.insert(0, open_dims_note(graph.open_dims, f"Give their real sizes with `dims={{{example}}}`."))
-    return account(graph, name or default_name(model))
+    with contextlib.nullcontext() if is_module(model) else _damage_named(default_name(model)):
+        graph = _graph_of(model, inputs, dims, function, run)
+        if function is not None and graph.model_format != "Core ML":
+            raise ArgumentError("function= is for multi-function Core ML models.")
+        if graph.open_dims:
+            example = ", ".join(f'"{dim}": ...' for dim in graph.open_dims[:3])
+            graph.notes.insert(0, open_dims_note(graph.open_dims, f"Give their real sizes with `dims={{{example}}}`."))
+        return account(graph, name or default_name(model))
+
+
+@contextlib.contextmanager
+def _damage_named(model: str) -> Iterator[None]:
+    """Protobuf checks little of a file, so a wrong value can reach any line of a reader, or any library."""
+    try:
+        with within_memory(model):
+            yield
+    except GreenprofError:
+        raise
+    except Exception as error:
+        raise FileError(
+            f"{model} is damaged, or holds something that greenprof cannot read ({describe(error)}). "
+            "Download or export it again."
+        ) from error
 
 
 def open_dims_note(dims: Sequence[str], fix: str) -> Note:
@@ -111,7 +128,7 @@ def _loaded(path: Path) -> object:
         raise FileError(f"{path} is a compiled Core ML model. Give the .mlpackage or .mlmodel that it was made from.")
     if path.is_dir() and (suffix == ".mlpackage" or (path / "Manifest.json").exists()):
         return coreml_file.load(path)
-    check_format(path)
     if suffix == ".mlmodel":
         return coreml_file.load(path)
+    check_format(path)
     return onnx_file.load(path)

@@ -1,9 +1,10 @@
 """Names the format of a file that is plainly not a model that greenprof reads."""
 
+import os
 from pathlib import Path
 
 from greenprof.errors import FileError
-from greenprof.files import opened
+from greenprof.files import opened, too_large
 
 # Each format's offset and signature. Those with an offset come first, since their first bytes can be anything.
 _SIGNATURES = {
@@ -19,11 +20,18 @@ _SIGNATURES = {
     (0, b"{"): "a JSON file",
 }
 _PROTOBUF_START = b"\x08"  # ONNX and Core ML files begin with their version
+_MOST_PROTOBUF_BYTES = 1 << 31  # the format's own limit
+_SMALL_BYTES = 1_000_000
 
 
 def check_format(path: Path) -> None:
     with opened(path) as file:
-        head = file.read(16)
-    for (offset, signature), what in _SIGNATURES.items():
-        if head[offset:].startswith(signature) and not head.startswith(_PROTOBUF_START):
-            raise FileError(f"{path} is not an ONNX or Core ML model: it is {what}.")
+        head, size = file.read(16), os.fstat(file.fileno()).st_size
+    if not head.startswith(_PROTOBUF_START):
+        for (offset, signature), what in _SIGNATURES.items():
+            if head[offset:].startswith(signature):
+                raise FileError(f"{path} is not an ONNX or Core ML model: it is {what}.")
+        if size > _SMALL_BYTES:  # almost any bytes parse as protobuf for a while
+            raise FileError(f"{path} is not an ONNX or Core ML model.")
+    if size > _MOST_PROTOBUF_BYTES:
+        raise too_large(path, "a model that keeps its weights in the same file", _MOST_PROTOBUF_BYTES)

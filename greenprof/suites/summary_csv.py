@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from greenprof.errors import FileError
-from greenprof.files import decoded, read_bytes
+from greenprof.files import read_text
 from greenprof.importing import spreadsheet
 from greenprof.results.suite import CaseRow
 from greenprof.suites.cases import SIMULATED
@@ -73,8 +73,12 @@ def render(rows: Iterable[CaseRow], columns: Columns) -> str:
     return csv.render(pd.DataFrame(cells, columns=[*KEY, *columns], dtype=object).fillna(""))
 
 
+def _is_header(cells: list[str]) -> bool:
+    return {*KEY, "latency_ms"} <= set(cells)
+
+
 def read(path: Path) -> Sequence[CaseRow]:
-    table = spreadsheet.table(decoded(read_bytes(path)), lambda header: {*KEY, "latency_ms"} <= set(header))
+    table = spreadsheet.table(read_text(path, spreadsheet.kind("a suite's summary", _is_header)), str(path), _is_header)
     if table is None:
         raise FileError(f"{path} is not a suite's summary: it lacks the columns {', '.join(KEY)} and latency_ms.")
     lines = {number: dict(zip(table.header, cells, strict=False)) for number, cells in table.lines}

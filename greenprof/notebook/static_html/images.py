@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 KINDS = ("image/svg+xml", "image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp")
+_MOST_BYTES = 50_000_000
 
 
 def address(kind: str, content: str) -> str:
@@ -32,7 +33,7 @@ class Pictures:
 
     def _attachment(self, name: str) -> str | None:
         bundle = self.attachments.get(name) or self.attachments.get(unquote(name), {})
-        return next((address(kind, bundle[kind]) for kind in KINDS if kind in bundle), None)
+        return next((address(kind, bundle[kind]) for kind in KINDS if isinstance(bundle.get(kind), str)), None)
 
     def _file(self, name: str) -> str | None:
         kind = mimetypes.guess_type(name)[0]
@@ -41,6 +42,7 @@ class Pictures:
         try:
             path = (self.folder / name).resolve()
             is_allowed = path.is_relative_to(self.folder.resolve()) and path.is_file()
+            is_allowed = is_allowed and path.stat().st_size <= _MOST_BYTES
             return f"data:{kind};base64,{_base64(path.read_bytes())}" if is_allowed else None
         except (OSError, ValueError):
             return None

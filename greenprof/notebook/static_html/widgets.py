@@ -45,8 +45,11 @@ def add_live_state(notebook: Any) -> None:
 
 
 def _models(notebook: Any) -> dict[str, Any]:
-    saved = (notebook.metadata.get("widgets") or {}).get(_STATE) or {}
-    return dict(saved.get("state", saved))  # Colab leaves out a level
+    """The notebook's format does not say what this part of its metadata holds, so it may be anything."""
+    with contextlib.suppress(LookupError, AttributeError, TypeError, ValueError):
+        saved = notebook.metadata["widgets"][_STATE]
+        return dict(saved.get("state", saved))  # Colab leaves out a level
+    return {}
 
 
 class Widgets:

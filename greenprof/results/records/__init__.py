@@ -18,7 +18,16 @@ class _FromJsonValues:
     def __get_pydantic_core_schema__(source: object, handler: pydantic.GetCoreSchemaHandler) -> Any:
         schema = handler(source)
         handler.resolve_ref_schema(schema)["strict"] = False  # type: ignore[index]
+        _stop_at_first_error(handler.resolve_ref_schema(schema))
         return schema
+
+
+def _stop_at_first_error(schema: object) -> None:
+    """Or a damaged table would get an error for each of its cells, which takes far more memory than its file."""
+    if isinstance(schema, dict) and schema.get("type") in ("list", "tuple", "dict"):
+        schema["fail_fast"] = True
+    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        _stop_at_first_error(part)
 
 
 Shape = Annotated[tuple[int, ...], _FromJsonValues]

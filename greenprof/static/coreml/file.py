@@ -10,9 +10,11 @@ from typing import Any
 
 from greenprof.costs.graph import nesting_error
 from greenprof.errors import FileError, require
-from greenprof.files import read_bytes
+from greenprof.files import FileKind, opened, read_text
+from greenprof.static.file_formats import check_format
 
 Message = Any  # coremltools generates its protobuf classes without type information
+_MANIFEST = FileKind("a package's manifest", 10_000_000, lambda start: '"itemInfoEntries"' in start)
 
 
 def load(path: Path) -> Message:
@@ -20,7 +22,9 @@ def load(path: Path) -> Message:
     schema = _schema()
     from google.protobuf.message import DecodeError
 
-    content = read_bytes(source)
+    check_format(source)
+    with opened(source) as file:
+        content = file.read()
     try:
         spec = schema.Model.FromString(content)
     except DecodeError as error:
@@ -43,7 +47,7 @@ def _root_model(package: Path) -> Path:
             f"{package} has no Manifest.json, so it is not a complete .mlpackage. Copy or download the whole folder."
         )
     try:
-        entries = json.loads(read_bytes(manifest))
+        entries = json.loads(read_text(manifest, _MANIFEST))
         root = package / "Data" / entries["itemInfoEntries"][entries["rootModelIdentifier"]]["path"]
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise FileError(

@@ -67,6 +67,7 @@ def signature(model: ModelProto) -> dict[str, list[int | str] | None]:
         if entry.name in constants:
             continue
         kind = entry.type.optional_type.elem_type if entry.type.HasField("optional_type") else entry.type
+        _check_text("an input's name or axis", entry.name, *(axis.dim_param for axis in kind.tensor_type.shape.dim))
         axes: list[int | str] = []
         for number, axis in enumerate(kind.tensor_type.shape.dim):
             if axis.HasField("dim_value") and axis.dim_value >= 0:
@@ -186,8 +187,7 @@ class _Reader:
         proto = _with_call_attributes(proto, scope.attributes)
         op = proto.op_type
         name = proto.name or next(filter(None, proto.output), op)
-        if not isinstance(op, str) or not isinstance(name, str):  # protobuf gives bytes for invalid UTF-8
-            raise FileError("The model is damaged: a node's name or operator is not text. Download or export it again.")
+        _check_text("a node's name or operator", op, name, proto.domain, *(a.name for a in proto.attribute))
         name = scope.prefix + name
         operands: dict[Slot, Tensor] = {n: self._lookup(text, scope) for n, text in enumerate(proto.input) if text}
         node = Node(name, op, _key(proto), operands, [], _plain_attributes(proto))
@@ -261,6 +261,11 @@ class _Reader:
                 proto.input[:] = ["" if text in missing else text for text in proto.input]
             self._visit(proto, scope)
         return [self._lookup(text, scope) for text in function.output]
+
+
+def _check_text(what: str, *values: object) -> None:
+    if not all(isinstance(value, str) for value in values):  # protobuf gives bytes for invalid UTF-8
+        raise FileError(f"The model is damaged: {what} is not text. Download or export it again.")
 
 
 def _constant_type(attribute_name: str) -> type:
