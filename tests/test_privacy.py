@@ -1,13 +1,8 @@
 """What goes into a notebook or a page names no host, no user and no absolute path, and totals still add up."""
 
-import base64
 import dataclasses
 import getpass
-import gzip
-import io
 import json
-import re
-import zipfile
 from pathlib import Path
 
 import nbclient
@@ -21,20 +16,11 @@ from greenprof.results.publishing import published
 from greenprof.results.records.notes import warning
 from greenprof.results.reporting import NOT_PROFILED
 from greenprof.results.total import total_of
-from tests.support.basics import sleep_profiled
+from tests.support.basics import sleep_profiled, unpacked
 from tests.support.kernels import notebook_of
 from tests.support.onnx_models import onnx_model, saved, weight
 
 HOST, USER = "quokka-7", "wombat"
-
-
-def unpacked(text):
-    """With all that is compressed in it spelt out."""
-    inner = [gzip.decompress(base64.b64decode(one)).decode() for one in re.findall(r"H4sI[\w+/=]+", text)]
-    for one in re.findall(r"application/zip;base64,([\w+/=]+)", text):
-        with zipfile.ZipFile(io.BytesIO(base64.b64decode(one))) as archive:
-            inner += [archive.read(name).decode("latin-1") for name in archive.namelist()]
-    return "\n".join([re.sub(r"H4sI[\w+/=]+", "", text), *inner])
 
 
 @pytest.fixture

@@ -1,10 +1,15 @@
+import base64
+import gzip
+import io
 import mmap
 import os
+import re
 import shutil
 import subprocess
 import sys
 import textwrap
 import time
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -33,6 +38,15 @@ def run_python(source, *, cwd=None):
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, cwd=cwd)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def unpacked(text):
+    """With all that is compressed in it spelt out."""
+    inner = [gzip.decompress(base64.b64decode(one)).decode() for one in re.findall(r"H4sI[\w+/=]+", text)]
+    for one in re.findall(r"application/zip;base64,([\w+/=]+)", text):
+        with zipfile.ZipFile(io.BytesIO(base64.b64decode(one))) as archive:
+            inner += [archive.read(name).decode("latin-1") for name in archive.namelist()]
+    return "\n".join([re.sub(r"H4sI[\w+/=]+", "", text), *inner])
 
 
 def spin(cpu_s):
