@@ -234,7 +234,8 @@ def _replace(target: Path, content: bytes) -> None:
 def _written_unseen(draft: Path, content: bytes) -> bool:
     """Most of Linux's file systems can fill a file before it has a name, so that a kill leaves nothing behind."""
     if sys.platform == "linux":
-        with contextlib.suppress(OSError), open(os.open(draft.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb") as file:
+        flags = os.O_TMPFILE | os.O_WRONLY
+        with contextlib.suppress(OSError), os.fdopen(os.open(draft.parent, flags, 0o666), "wb") as file:
             _fill(file, content)
             # Python follows the link only if it is given a descriptor, which Linux ignores beside an absolute path.
             os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())

@@ -25,6 +25,8 @@ _QUOTED = rf"""(?<=['"]){_ROOT}\w[^'"\n\\/]*(?:{_SLASH}[^'"\n\\/]*)+(?=['"])"""
 _SYSTEMS_OWN = re.compile(r"/(sys|proc|dev(?!/shm)|etc/udev|bin/chmod|host/class|host/devices)\b")
 _LIBRARIES = re.compile(r".*/((site|dist)-packages|lib/python3[\w.]*|[Pp]ython3?\d*/Lib)/")
 _CELL = re.compile(r"/ipykernel_\d+/(\d+)\.py$")
+# Where even an ordinary word is a name: in a merged run's label, a login, and a comparison of two hosts.
+_PLACE_OF_A_NAME = re.compile(r"^\0: |\0@|@\0|host: \0| against \0[;)]")
 _HOME = re.compile(r"(\w:)?/(home|Users)/[^/]+(?=/|$)")
 
 
@@ -99,8 +101,10 @@ class Mask:
         return self.text(self._path(name) if re.match(_ROOT, name) else name)
 
     def _stand_in(self, match: re.Match[str]) -> str:
-        is_a_label = match.start() == 0 and match.string.startswith(": ", match.end())  # as in "node7: gpu0"
-        return self._stand_ins[match[0]] if is_a_label or not _is_ordinary(match[0]) else match[0]
+        start, end = match.span()
+        name, before, after = match[0], match.string[max(0, start - 9) : start], match.string[end : end + 2]
+        is_a_name = _PLACE_OF_A_NAME.search(f"{before}\0{after}") or not _is_ordinary(name)
+        return self._stand_ins[name] if is_a_name else name
 
     def _path(self, written: str) -> str:
         path = _with_slashes(written)

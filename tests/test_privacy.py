@@ -3,6 +3,7 @@
 import dataclasses
 import getpass
 import json
+import re
 from pathlib import Path
 
 import nbclient
@@ -114,6 +115,8 @@ def test_a_name_that_is_one_of_our_words_garbles_nothing(run, monkeypatch):
     first, second = (privacy.machine_id(host, "k") for host in ("gpu0", "cpu"))
     assert list(shown.ranks.host) == [first, second]
     assert shown.energy.set_index("domain").status[[f"{first}: gpu0", f"{second}: gpu0"]].tolist() == ["measured"] * 2
+    notes = through_a_notebook(gp.compare([on(run, "gpu0"), on(run, "cpu")])).notes
+    assert not re.search(r"host: gpu0|against cpu", " ".join(notes)) and "measured on different" in " ".join(notes)
 
 
 def test_a_merged_run_names_its_hosts_only_in_its_file_and_in_a_terminal(run, tmp_path):

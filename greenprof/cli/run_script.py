@@ -27,12 +27,14 @@ def profile(script: Path, arguments: list[str], options: ProfileOptions) -> tupl
     path, failure, status = str(script.absolute()), None, None
     recording = Recording(script.name, options)
     parent, earlier_threads = os.getpid(), _lasting_threads()
+    terminations: list[Terminated] = []
 
     def terminate(number: int, _: object) -> None:
         """A scheduler sends this when a job's time is up. A forked worker still dies of it at once."""
         signal.signal(number, signal.SIG_DFL)
         if os.getpid() == parent:
-            raise Terminated("SIGTERM")
+            terminations.append(Terminated("SIGTERM"))
+            raise terminations[0]
         signal.raise_signal(number)
 
     before = signal.signal(signal.SIGTERM, terminate)
@@ -48,6 +50,8 @@ def profile(script: Path, arguments: list[str], options: ProfileOptions) -> tupl
         try:
             status = _status(failure, path)  # Python shows the error before it waits
             _wait_for_threads()
+            if _lasting_threads():  # from 3.13 on, Python prints what ended the wait, and does not raise it
+                raise terminations[0] if terminations else KeyboardInterrupt
         except (KeyboardInterrupt, Terminated) as error:
             failure, status = error, None
     run = recording.finish(failure)
