@@ -1,5 +1,7 @@
 """Holds interrupts back while a measurement starts or stops, so that none leaves a thread or a patch behind."""
 
+import ctypes
+import os
 import signal
 import threading
 import time
@@ -11,6 +13,19 @@ Handler = Callable[[int, FrameType | None], object]
 # The signals whose handlers raise in practice: Ctrl+C or a notebook's Stop, a timeout, and a scheduler's stop.
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGALRM", "SIGTERM") if hasattr(signal, name)]
 _PATIENCE_S = 1.0  # a second interrupt this long after the first gets through, so that a hang can still be ended
+
+_sigaction = getattr(ctypes.PyDLL(None), "sigaction", None) if os.name == "posix" else None
+
+
+def _swap_handler(number: int, handler: Handler) -> None:
+    """Changes Python's handler alone. `signal.signal` would also drop `SA_RESTART`, and any handler that C code set."""
+    action = ctypes.create_string_buffer(512)  # larger than any system's `struct sigaction`
+    is_saved = _sigaction is not None and _sigaction(number, None, action) == 0
+    try:
+        signal.signal(number, handler)
+    finally:
+        if is_saved and _sigaction:
+            _sigaction(number, action, None)
 
 
 class HeldInterrupts:
@@ -27,7 +42,7 @@ class HeldInterrupts:
         self._handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
         try:
             for number in self._handlers:
-                signal.signal(number, self._on_signal)
+                _swap_handler(number, self._on_signal)
             self._is_holding = True
         except BaseException:  # an interrupt came before its own handler was replaced
             self._put_handlers_back()
@@ -55,7 +70,7 @@ class HeldInterrupts:
     def _put_handlers_back(self) -> None:
         self._is_holding = False
         for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+            _swap_handler(number, handler)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()

@@ -41,7 +41,8 @@ def is_array(value: object) -> TypeGuard[Array]:
 
 
 def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+    return isinstance(tensor_type, type) and isinstance(value, tensor_type)  # a mock of torch has no such class
 
 
 def is_leaf(value: object) -> TypeGuard[object]:

@@ -33,8 +33,10 @@ class Patch:
     starts with every patch undone.
     """
 
-    def __init__(self, owner: object, name: str, wrap: Wrap, on_change: Callable[[], None] | None = None) -> None:
-        """`on_change` is called whenever the attribute may have changed, for a library that keeps a copy of it."""
+    def __init__(
+        self, owner: object, name: str, wrap: Wrap, on_change: Callable[[Function, Function], None] | None = None
+    ) -> None:
+        """`on_change` is given the old function and the new one, for a library that keeps a copy of it."""
         self._owner, self._name, self._wrap, self._on_change = owner, name, wrap, on_change
         self._users = 0
         self._layer: _Layer | None = None
@@ -95,7 +97,7 @@ class Patch:
         elif not is_inherited and function is not current:
             setattr(self._owner, self._name, function)
         if self._on_change:
-            self._on_change()
+            self._on_change(current, function)
 
 
 def is_wrapper(function: object) -> bool:

@@ -58,7 +58,17 @@ HAS_CUDA_CONTEXT = Private("_C._cuda_hasPrimaryContext")
 IS_PROFILER_ON = Private("autograd._profiler_enabled")
 BELOW_AUTOGRAD = Private("_C._AutoDispatchBelowADInplaceOrView")
 INT8_MATMUL = Private("_int_mm")
+RESETS_OF_PEAKS = (  # the public function, and what its aliases and `torch.accelerator` call
+    Private("cuda.reset_peak_memory_stats"),
+    Private("_C._cuda_resetPeakMemoryStats"),
+    Private("_C._accelerator_resetPeakStats"),
+)
 PYTREE_NODES = Private("utils._pytree.SUPPORTED_NODES")
+
+
+def is_real(torch: object) -> bool:
+    """Whether this is torch itself, and not a stub or a mock of it."""
+    return type(getattr(torch, "Tensor", None)).__name__ == "_TensorMeta"
 
 
 def missing() -> list[Private]:
@@ -371,16 +381,65 @@ def schema_of(operator: Operator) -> Any:
 
 
 def composite_kernel(operator: Operator) -> Callable[..., object] | None:
-    """The form of an operator that calls other operators, if it has one."""
-    key = sys.modules["torch"]._C.DispatchKey.CompositeImplicitAutograd
-    if not operator.has_kernel_for_dispatch_key(key):
+    """The form of an operator that calls other operators, if that is its only form."""
+    core = sys.modules["torch"]._C
+    keys, key = core.DispatchKey, core.DispatchKey.CompositeImplicitAutograd
+    if getattr(operator, "namespace", None) != "aten" or not core._dispatch_has_kernel(operator.name()):
+        return None  # such as the size of a nested tensor, of which the dispatcher knows nothing
+    has_kernel = operator.has_kernel_for_dispatch_key
+    if not has_kernel(key) or any(map(has_kernel, (keys.CPU, keys.CUDA, keys.MPS))):
         return None
     return lambda *args, **kwargs: operator._op_dk(key, *args, **kwargs)
 
 
-def has_device_kernel(operator: Operator) -> bool:
-    keys = sys.modules["torch"]._C.DispatchKey
-    return any(map(operator.has_kernel_for_dispatch_key, (keys.CPU, keys.CUDA, keys.MPS)))
+def lazy_views_switch() -> Callable[[bool], bool]:
+    """A function that turns the handling of conjugate views, negative views and lazy zeros on or off in this thread.
+
+    torch turns it off inside a dispatch mode. A kernel that makes such a view, as `pinv` does, would then ignore it.
+    The function gives whether it was on.
+    """
+    core = sys.modules["torch"]._C
+    exclude, keys = core._dispatch_tls_set_dispatch_key_excluded, core.DispatchKey
+    conjugate, negative, zeros = keys.Conjugate, keys.Negative, keys.ZeroTensor
+
+    is_excluded = core._dispatch_tls_is_dispatch_key_excluded
+
+    def switch(is_on: bool) -> bool:
+        was_on = not is_excluded(conjugate)
+        if was_on != is_on:
+            exclude(conjugate, was_on)
+            exclude(negative, was_on)
+            exclude(zeros, was_on)
+        return was_on
+
+    hide_from_dynamo(switch)
+    return switch
+
+
+def autocast_inside(operator: Operator) -> Callable[[], contextlib.AbstractContextManager[object]] | None:
+    """For an operator whose kernel calls others that autocast would cast, what turns autocast back on round it.
+
+    torch turns it off inside a dispatch mode, so a custom operator would compute in another type than it usually does.
+    """
+    torch = sys.modules["torch"]
+    core, name = torch._C, operator.name()
+    called_as = {"aten::_trilinear": "aten::bilinear"}.get(name, name)
+    if is_higher_order(operator) or (name == called_as and name.startswith("aten::")):
+        return None
+    if not core._dispatch_has_kernel(name):
+        return None
+    keys = (core.DispatchKey.AutocastCPU, core.DispatchKey.AutocastCUDA, core.DispatchKey.AutocastMPS)
+    without_rule = [key for key in keys if not core._dispatch_has_kernel_for_dispatch_key(called_as, key)]
+
+    def as_the_caller_had_it() -> contextlib.AbstractContextManager[object]:
+        with core._RestorePythonTLSSnapshot():
+            were_on = [key for key in without_rule if not core._dispatch_tls_is_dispatch_key_excluded(key)]
+        undo = contextlib.ExitStack()
+        for key in were_on:
+            undo.enter_context(core._SetExcludeDispatchKeyGuard(key, False))
+        return undo
+
+    return as_the_caller_had_it
 
 
 def is_higher_order(operator: Operator) -> bool:

@@ -82,7 +82,7 @@ def usage_during(
         calls = make_calls()
     usage = window.usage()
     share = min(1.0, (timer.work_s - work_s) / usage.wall_s) if timer.work_s > work_s and usage.wall_s else 1.0
-    cpu_s = min(usage.cpu_s, timer.work_cpu_s - work_cpu_s + usage.children_cpu_s)
+    cpu_s = min(usage.cpu_s, timer.work_cpu_s - work_cpu_s + (usage.children_cpu_s or 0.0))
     return RepeatedUsage(_of_the_calls(usage, cpu_s, share * usage.wall_s), calls, share)
 
 

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from greenprof.notebook.journal import Journal
 from greenprof.notebook.live_line import LiveLine
 from greenprof.notebook.rewriting import StopAfterBody, restore_header, rewrite_header
 from greenprof.notebook.totals import total
+from greenprof.patching import Function, Patch
 from greenprof.profiling.recording import Recording
 from greenprof.results import ledger
 from greenprof.results.result import is_finished
@@ -47,17 +49,18 @@ class CellProfiler:
         self._open: list[_OpenProfile] = []
         self._depth = 0  # %%capture and its like run a cell within the cell
         self._journal = Journal(shell.history_manager.input_hist_raw)
-        self._profiles_every_cell = self._is_due = self._covers_the_cell = False
+        self._profiles_every_cell = self._is_due = self._covers_the_cell = self._is_interrupted = False
         self._late_interrupt: KeyboardInterrupt | None = None
         self._undo = contextlib.ExitStack()
         self._detached_in: int | None = None
+        self._tracebacks = Patch(shell, "showtraceback", self._stopping_first)
 
     def attach(self) -> None:
         shell, undo = self._shell, self._undo
         self._detached_in = None
         for registry, item in [
             (shell.input_transformers_cleanup, rewrite_header),
-            (shell.ast_transformers, StopAfterBody(shell, self._takes_next_cell)),
+            (shell.ast_transformers, StopAfterBody(shell, self._takes_next_cell, self._takes_interrupt)),
         ]:
             registry.append(item)
             undo.callback(_remove_if_there, registry, item)
@@ -96,9 +99,10 @@ class CellProfiler:
         except GreenprofError as error:
             raise UsageError(f"{error} Nothing was run.") from None
         is_live = display.in_notebook() and not given.is_quiet
-        live = LiveLine(self._shell, recording.current_place, only_warns=is_brief) if is_live else None
-        if not self._open:
-            self._stop_before_tracebacks()
+        live = None
+        with recording.failures.contained("Showing progress"):
+            live = LiveLine(self._shell, recording.current_place, only_warns=is_brief) if is_live else None
+        self._tracebacks.apply()
         self._open.append(_OpenProfile(self._depth, given, live, recording, is_brief))
         recording.start(live.update if live else None, source)
 
@@ -194,10 +198,8 @@ class CellProfiler:
         steps = [shell.compile(tree, filename, "exec")]
         return steps if last is None else [*steps, shell.compile(ast.Expression(last), filename, "eval")]
 
-    def _stop_before_tracebacks(self) -> None:
-        """Formatting one takes tens of milliseconds, which are not the cell's."""
-        shell = self._shell
-        self._own_showtraceback, show = vars(shell).get("showtraceback"), shell.showtraceback
+    def _stopping_first(self, show: Function, _: Callable[[], bool]) -> Function:
+        """Wraps IPython's `showtraceback`. Formatting one takes tens of milliseconds, which are not the cell's."""
 
         def showtraceback(*args: Any, **kwargs: Any) -> Any:
             ends_the_cell = sys._getframe(1).f_code.co_name == "run_code"
@@ -205,15 +207,24 @@ class CellProfiler:
                 self.stop()
             return show(*args, **kwargs)
 
-        shell.showtraceback = showtraceback
+        return showtraceback
 
     def _before_cell(self, info: Any) -> None:
-        self._depth += 1
-        is_outermost = self._depth == 1
-        self._is_due = self._profiles_every_cell and is_outermost and not _NOT_PROFILED_UNASKED.search(info.raw_cell)
-        if is_outermost:
-            self._covers_the_cell = False
-            self._journal.cell_began(info)
+        try:
+            with HeldInterrupts():
+                self._depth += 1
+                is_outermost = self._depth == 1
+                is_own = _NOT_PROFILED_UNASKED.search(info.raw_cell)
+                self._is_due = self._profiles_every_cell and is_outermost and not is_own
+                if is_outermost:
+                    self._covers_the_cell = False
+                    self._journal.cell_began(info)
+        except KeyboardInterrupt:  # IPython would print it as our failure, and run the cell all the same
+            self._is_interrupted = True
+
+    def _takes_interrupt(self) -> bool:
+        is_interrupted, self._is_interrupted = self._is_interrupted, False
+        return is_interrupted
 
     def _after_cell(self, result: Any) -> None:
         # A blank cell has no pre_run_cell. A cancelled `await` has no result.
@@ -229,7 +240,7 @@ class CellProfiler:
             self._end_outermost_cell(result, error)
 
     def _end_outermost_cell(self, result: Any, error: BaseException | None) -> None:
-        interrupt, self._late_interrupt = self._late_interrupt, None
+        interrupt, self._late_interrupt, self._is_interrupted = self._late_interrupt, None, False
         if result is None:
             info, number = None, len(self._shell.history_manager.input_hist_raw) - 1
         else:
@@ -266,10 +277,7 @@ class CellProfiler:
     def _close(self, profile: _OpenProfile, error: BaseException | None) -> None:
         self._open.remove(profile)
         run = profile.recording.finish(error)  # in case an interrupt cut the first attempt short
-        if not self._open:
-            del self._shell.showtraceback
-            if self._own_showtraceback is not None:
-                self._shell.showtraceback = self._own_showtraceback
+        self._tracebacks.undo()
         if profile.live:
             profile.live.clear()
         if profile.flags.variable and is_finished(run):

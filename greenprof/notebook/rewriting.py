@@ -36,12 +36,14 @@ def restore_header(filename: str, flags: str) -> None:
 class StopAfterBody:
     """Marks where each statement begins, and stops the clock after the last, before its value is formatted."""
 
-    def __init__(self, shell: Any, takes_next_cell: Callable[[], bool]) -> None:
-        self._shell, self._takes_next_cell = shell, takes_next_cell
+    def __init__(self, shell: Any, takes_next_cell: Callable[[], bool], takes_interrupt: Callable[[], bool]) -> None:
+        self._shell, self._takes_next_cell, self._takes_interrupt = shell, takes_next_cell, takes_interrupt
 
     def visit(self, tree: ast.AST) -> ast.AST:
         if not isinstance(tree, ast.Module) or not tree.body:
             return tree
+        if self._takes_interrupt():  # it came just before the cell, which must not run
+            return ast.parse("raise KeyboardInterrupt")
         if self._takes_next_cell() and not _is_start(tree.body[0]):
             tree.body.insert(0, _call("start()", tree.body[0]))
         if not _is_start(tree.body[0]):

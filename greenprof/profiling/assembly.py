@@ -32,7 +32,7 @@ def finished(unfinished: Run, parts: Instruments, window: Window, error: BaseExc
     began_at = parts.clock.now()
     with window.failures.contained("Reading the GPU's times"):  # the block may have left CUDA in an error state
         parts.gpu.read(wait=True)
-    parts.steps.close()
+    window.failures.attempt("Finding the steps", parts.steps.close)
     if parts.tracer:
         with window.failures.contained("Counting the weights"):
             parts.tracer.state.block_ended()
@@ -64,14 +64,19 @@ def _measured(
     unfinished: Run, parts: Instruments, window: Window, until: float, status: RunStatus, error: BaseException | None
 ) -> Run:
     options, has_ended = parts.options, status != "running"
-    trace = parts.tracer.report(window.started_at, until) if parts.tracer else None
+    failures = window.failures
+    trace = failures.attempt("Tracing", parts.tracer.report, window.started_at, until) if parts.tracer else None
     usage, operators, lines = window.usage(until), parts.operators if has_ended else None, window.lines
     phases = trace.phases if trace else {}
     energy_j = usage.energy.energy_j
     items = None if options.items is None else float(options.items)
     handled = items if status == "ok" else None  # a block that stopped early did not handle them all
     steps = parts.steps.rows(has_phases=trace is not None, has_flops=options.roofline)
-    use = hardware_use(trace, steps, may_measure=status == "ok") if trace else HardwareUse()
+    use, operator_rows, parents = HardwareUse(), [], failures.attempt("Describing the machine", parent_ids)
+    with failures.contained("Counting FLOPs"):
+        use = hardware_use(trace, steps, may_measure=status == "ok") if trace else use
+    with failures.contained("Reading the operators"):
+        operator_rows = operators.rows(trace.row_at if trace else lambda _: None) if operators else []
     generation = symptoms = failure = None
     tensors = TensorUse()
     with window.failures.contained("Reading the tensors' memory"):
@@ -95,12 +100,12 @@ def _measured(
         peak=tensors.peak,
         out_of_memory=failure,
         spans=Deferred(trace.spans) if trace and has_ended else (),
-        ops=operators.rows(trace.row_at if trace else lambda _: None) if operators else (),
+        ops=operator_rows,
         lines=lines.rows() if lines else (),
         energy=usage.energy.domains,
         grid=usage.energy.grid,
         process_energy_note=usage.energy.process_note,
-        parent_ids=parent_ids(),
+        parent_ids=parents or (),
         estimate_idle_w=usage.energy.estimate.idle_w if usage.energy.estimate else None,
         gpus=usage.gpus,
         timeline=usage.timeline,

@@ -39,7 +39,7 @@ class Autosave:
                 self._wait_s = min(max(EVERY_S, (time.thread_time() - began_s) / _SHARE_OF_TIME), _LONGEST_S)
                 self._failure = None
 
-        return Job(save, lambda _: self._wait_s)
+        return Job("Saving the run", save, lambda _: self._wait_s)
 
     def save_last(self, run: Run) -> None:
         try:

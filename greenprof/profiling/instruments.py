@@ -2,6 +2,7 @@
 
 from greenprof.clocks import Clock
 from greenprof.profiling.options import ProfileOptions
+from greenprof.results.records.notes import Failures
 from greenprof.tracing.functions.sampler import StackSampler
 from greenprof.tracing.gpu_timeline import GpuTimeline
 from greenprof.tracing.layers import LayerTracer
@@ -16,8 +17,8 @@ from greenprof.tracing.steps.recorder import StepRecorder
 class Instruments:
     """Made in the thread that runs the block."""
 
-    def __init__(self, options: ProfileOptions, clock: Clock, source: Source | None) -> None:
-        self.options, self.clock = options, clock
+    def __init__(self, options: ProfileOptions, clock: Clock, source: Source | None, failures: Failures) -> None:
+        self.options, self.clock, self.failures = options, clock, failures
         self.entered_at = clock.now()
         self.gpu = GpuTimeline(clock)
         self.steps = StepRecorder(clock, self.gpu)
@@ -35,9 +36,9 @@ class Instruments:
     def attach(self) -> None:
         """The layer tracer's wrapper goes round the others, so it knows the current layer when they ask."""
         for part in filter(None, (self.tracer and self.generation, self.follower, self.operators, self.tracer)):
-            part.attach()
+            self.failures.attempt("Tracing", part.attach)
 
     def detach(self) -> None:
         for part in (self.tracer, self.operators, self.follower, self.generation):
             if part:
-                part.detach()
+                self.failures.attempt("Tracing", part.detach)

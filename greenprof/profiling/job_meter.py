@@ -11,11 +11,14 @@ from greenprof.energy.report import energy_use
 from greenprof.interrupts import HeldInterrupts
 from greenprof.results import ledger, spent
 from greenprof.results.records.energy import EnergyUse
+from greenprof.results.records.notes import Failures
 from greenprof.results.records.spending import Spending
-from greenprof.results.result import Result
+from greenprof.results.result import Result, add_notes
 from greenprof.system import nvidia
 from greenprof.system.cpu_time import CpuTime
 from greenprof.system.machine import describe_system, parent_ids
+
+_ENERGY = "Reading the energy of the whole job"
 
 
 class JobMeter:
@@ -23,16 +26,19 @@ class JobMeter:
 
     def __init__(self, name: str, kind: str, *, energy: bool, estimate: bool = True) -> None:
         self._name, self._kind, self._estimate, self._clock = name, kind, estimate, clocks.current
-        self._meter = EnergyMeter(self._clock, is_attended=False) if energy else None
-        self._cpu = CpuTime(lambda: 0.0)
+        self._failures, self._wants_energy = Failures(), energy
+        self._meter: EnergyMeter | None = None
+        self._cpu = CpuTime(lambda: 0.0, self._failures)
         self._began: float | None = None
         self._spending: Spending | None = None
 
     def __enter__(self) -> Self:
         try:
             with HeldInterrupts():
-                if self._meter:
-                    self._meter.start()
+                with self._failures.contained(_ENERGY):
+                    if self._wants_energy:
+                        self._meter = EnergyMeter(self._clock, is_attended=False)
+                        self._meter.start()
                 self._cpu.start()
                 self._began = self._clock.now()
                 self._start_date = self._clock.date_of(self._began)
@@ -58,21 +64,24 @@ class JobMeter:
         """The result keeps what it took to make it, so that its saved copy can be added up."""
         self._name = result.name
         result.records = dataclasses.replace(result.records, spent=self.stop())
+        add_notes(result, [note for note in self._failures.notes if note.text not in result.notes])
 
     def _read(self, wall_s: float) -> Spending:
         self._cpu.stop()
-        self._cpu.children.sample(final=True)
-        use, gpus = EnergyUse(status="off"), nvidia.visible_gpus()
-        if meter := self._meter:
-            meter.close()
-            use, _ = energy_use(meter, wall_s, self._cpu.seconds, estimate=self._estimate, idle_w=None)
+        self._cpu.read_children(final=True)
+        use = EnergyUse(status="unavailable" if self._wants_energy else "off")
+        gpus = self._failures.attempt("Reading the GPUs", nvidia.visible_gpus) or []
+        with self._failures.contained(_ENERGY):
+            if meter := self._meter:
+                meter.close()
+                use, _ = energy_use(meter, wall_s, self._cpu.seconds, estimate=self._estimate, idle_w=None)
         return spent.of_window(
             self._name,
             self._kind,
-            describe_system(gpus),
+            self._failures.attempt("Describing the machine", describe_system, gpus) or {},
             use,
             {gpu.label: gpu.uuid for gpu in gpus},
-            process_ids=[os.getpid(), *parent_ids()],
+            process_ids=[os.getpid(), *(self._failures.attempt("Describing the machine", parent_ids) or ())],
             started_at=self._start_date,
             wall_s=wall_s,
             cpu_s=self._cpu.seconds,

@@ -26,7 +26,7 @@ from greenprof.tracing.memory.ledger import Owner
 from greenprof.tracing.memory.places import LineFinder, Namer, Spot
 from greenprof.tracing.memory.storages import allocated_bytes, device_of, storages_of
 from greenprof.tracing.module_tree import Member
-from greenprof.tracing.scope import locals_of
+from greenprof.tracing.stacks import locals_of
 
 if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage

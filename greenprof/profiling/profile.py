@@ -71,13 +71,15 @@ class Profiler:
         caller = sys._getframe(1)
         if caller.f_globals is globals() and caller.f_code.co_name == "__aenter__":
             caller = sys._getframe(2)
-        source = self._source if caller.f_globals is globals() else Source.of_block(caller)
         expected = vars(self._next).pop("entry", None)
         entry = expected and expected()
         if entry is None:
             self._entered_by_hand.append(entry := _Entry())
         entry.recording = recording = Recording(self._name, self._options)
         try:
+            source = self._source
+            if caller.f_globals is not globals():  # it is no decorator
+                source = recording.failures.attempt("Timing lines", Source.of_block, caller)
             recording.start(source=source)
         except BaseException as error:
             recording.finish(error)

@@ -19,7 +19,9 @@ from greenprof.profiling.window import EnergyOptions, Progress, Window
 from greenprof.results import ledger
 from greenprof.results.history import remember
 from greenprof.results.records.memory import Place
+from greenprof.results.records.notes import Failures
 from greenprof.results.records.usage import Usage
+from greenprof.results.result import add_notes
 from greenprof.results.run import Run, finish_run, unfinished_run
 from greenprof.results.spent import spendings_of
 from greenprof.system import torch_devices
@@ -29,6 +31,7 @@ from greenprof.tracing.steps.finder import StepFinder
 from greenprof.tracing.trace import name_without_table
 
 _RESERVE_BYTES = 32 << 20
+_TOTAL = "Adding the run to the total"
 
 _numbers = itertools.count(1)
 _open: list["Recording"] = []
@@ -45,28 +48,37 @@ class Recording:
         self._instruments: Instruments | None = None
         self._window: Window | None = None
         self._is_stopped = False
+        self.failures = Failures()
         self._reserve: mmap.mmap | None = None
 
     def start(self, on_progress: Callable[[Progress], None] | None = None, source: Source | None = None) -> None:
         """If an interrupt comes out of this, the caller must still call `finish`."""
-        options = self._options
-        idle_w = idle.measure(self._clock) if options.idle else None
-        self._instruments = parts = Instruments(options, self._clock, source)
-        with contextlib.suppress(RuntimeError):  # the window waits again, and reports a failure
-            torch_devices.synchronize()  # this can be long, so it comes before interrupts are held
+        options, failures = self._options, self.failures
+        idle_w = failures.attempt("Measuring idle power", idle.measure, self._clock) if options.idle else None
+        self._instruments = parts = Instruments(options, self._clock, source, failures)
+        # This can be long, so it comes before interrupts are held.
+        failures.attempt("Waiting for the GPU", torch_devices.synchronize)
         with HeldInterrupts():
             _open.append(self)
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(Exception):
                 # Address space that is never touched. Giving it back leaves room to finish after a MemoryError.
                 self._reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
             try:
                 parts.attach()
-                energy = EnergyOptions(options.estimate, idle_w) if options.energy else None
-                jobs = [self._autosave.job(self._so_far)] if self._autosave else []
-                lock = parts.follower.lock if parts.follower else None
-                self._window = Window(self._clock, energy, on_progress, source, parts.gpu, parts.stacks, jobs, lock)
+                self._window = Window(
+                    self._clock,
+                    EnergyOptions(options.estimate, idle_w) if options.energy else None,
+                    failures,
+                    resets_marks=options.memory,
+                    on_progress=on_progress,
+                    source=source,
+                    gpu=parts.gpu,
+                    stacks=parts.stacks,
+                    other_jobs=[self._autosave.job(self._so_far)] if self._autosave else [],
+                    frames_lock=parts.follower.lock if parts.follower else None,
+                )
                 parts.steps.begin(self._window.started_at)
-                ledger.opened(self, self._window.start_date)
+                failures.attempt(_TOTAL, ledger.opened, self, self._window.start_date)
             except BaseException:
                 parts.detach()
                 raise
@@ -75,15 +87,14 @@ class Recording:
 
     def statement_begins(self, line: int) -> None:
         if self._window and self._window.lines:
-            with self._window.failures.contained("Timing lines"):
-                self._window.lines.statement_begins(line)
+            self.failures.attempt("Timing lines", self._window.lines.statement_begins, line)
 
     def end_step(self) -> None:
         if self._window and self._instruments and not self._is_stopped and os.getpid() == self._pid:
             try:
                 self._instruments.steps.at_this_point(StepFinder.mark)
             except Exception as error:
-                self._window.failures.add("Marking a step", error)
+                self.failures.add("Marking a step", error)
 
     def current_place(self) -> Place:
         """Where the block is now. The sampling thread asks."""
@@ -103,8 +114,7 @@ class Recording:
 
     def stop(self) -> None:
         """End the measurement. Later calls do nothing."""
-        if self._reserve is not None:
-            self._reserve.close()
+        self._reserve = None  # this gives it back, and needs no memory to do so
         if self._is_stopped or os.getpid() != self._pid:
             return
         try:
@@ -131,9 +141,11 @@ class Recording:
                 if self._window and self._instruments:
                     finish_run(self.run, assembly.finished(self.run, self._instruments, self._window, error))
                     remember(self.run)
-                    ledger.enter(spendings_of(self.run))
+                    noted = len(self.failures.notes)
+                    self.failures.attempt(_TOTAL, lambda: ledger.enter(spendings_of(self.run)))
                     if self._autosave:
-                        self._autosave.save_last(self.run)
+                        self.failures.attempt("Saving the run", self._autosave.save_last, self.run)
+                    add_notes(self.run, self.failures.notes[noted:])
                 # Freeing these runs finalizers, in which Python would drop an interrupt.
                 self._window = self._instruments = None
         return self.run

@@ -29,6 +29,7 @@ from greenprof.tracing.gpu_timeline import GpuTimeline
 from greenprof.tracing.lines import LineSampler
 from greenprof.tracing.source import Source
 
+_ENERGY, _MEMORY, _LINES, _FUNCTIONS = "Reading energy", "Reading memory", "Timing lines", "Sampling functions"
 _FASTEST_INTERVAL_S, _SLOWEST_INTERVAL_S = 0.025, 0.2
 
 
@@ -54,6 +55,9 @@ class Window:
         self,
         clock: Clock,
         energy: EnergyOptions | None,
+        failures: Failures,
+        *,
+        resets_marks: bool,
         on_progress: Callable[[Progress], None] | None = None,
         source: Source | None = None,
         gpu: GpuTimeline | None = None,
@@ -61,38 +65,44 @@ class Window:
         other_jobs: Sequence[Job] = (),
         frames_lock: AbstractContextManager[object] | None = None,
     ) -> None:
-        """`frames_lock` is held while a sample holds the work's frames, which keeps their variables alive."""
+        """`resets_marks` makes the peaks of memory exact, by resetting the marks that the user may also read.
+
+        `frames_lock` is held while a sample holds the work's frames, which keeps their variables alive.
+        """
         self._clock, self._energy_options, self._on_progress = clock, energy, on_progress
-        self.failures = Failures()
+        self.failures = failures
         self._timeline = Timeline()
         self._last_cpu_sample = (0.0, 0.0)
-        self._gpus = Gpus(clock)
-        self._memory: PeakMemory | None = None
+        self._meter: EnergyMeter | None = None
         self.lines: LineSampler | None = None
         self._stacks = stacks
         self._frames_lock = frames_lock or threading.RLock()
 
-        with self.failures.contained("Reading the GPUs"):
-            self._gpus.start()
-        self._meter = EnergyMeter(clock, energy.steady) if energy else None
-        self._cpu = CpuTime(self._profiler_cpu_s)
-        self.sampler = SamplingThread(clock, self.failures)
-        with self.failures.contained("Reading memory"):
-            self._memory = PeakMemory()
-            self.lines = LineSampler(source, self._memory.resident_bytes, clock, gpu) if source and gpu else None
+        self._gpus = Gpus(clock, failures)
+        self._gpus.start(resets_marks=resets_marks)
+        if energy:
+            self._meter = failures.attempt(_ENERGY, EnergyMeter, clock, energy.steady)
+        self._cpu = CpuTime(self._profiler_cpu_s, failures)
+        self.sampler = SamplingThread(clock, failures)
+        self._memory = failures.attempt(_MEMORY, lambda: PeakMemory(resets_mark=resets_marks))
+        if source and gpu:
+            self.lines = failures.attempt(_LINES, LineSampler, source, self._resident_bytes, clock, gpu)
         self._timeline.add(0.0, self._levels())
         if self._meter:
-            self._meter.start()
+            failures.attempt(_ENERGY, self._meter.start)
         self._cpu.start()
         self.started_at = clock.now()
         self.start_date = clock.date_of(self.started_at)
-        jobs = [Job(self._sample, _interval_s), *other_jobs]
+
+        jobs = [Job("Sampling", self._sample, _interval_s), *other_jobs]
+        if self._memory and not resets_marks:
+            jobs.append(Job(_MEMORY, lambda _: self._resident_bytes(), self._memory.interval_s, is_punctual=True))
         if lines := self.lines:
             lines.begin(self.started_at)
-            jobs.insert(0, Job(_holding(self._frames_lock, lines.sample), lines.interval_s, is_punctual=True))
+            jobs.insert(0, Job(_LINES, _holding(self._frames_lock, lines.sample), lines.interval_s, is_punctual=True))
         if stacks:
-            stacks.begin(self.started_at)
-            jobs.insert(0, Job(_holding(self._frames_lock, stacks.sample), stacks.interval_s))
+            failures.attempt(_FUNCTIONS, stacks.begin, self.started_at)
+            jobs.insert(0, Job(_FUNCTIONS, _holding(self._frames_lock, stacks.sample), stacks.interval_s))
         self.sampler.begin(jobs, self.started_at)
 
     def wait_for_gpus(self) -> None:
@@ -108,10 +118,9 @@ class Window:
                 self.stopped_at = self._clock.now()
                 self._cpu.stop()
                 if self._stacks:
-                    self._stacks.end(self.stopped_at)
+                    self.failures.attempt(_FUNCTIONS, self._stacks.end, self.stopped_at)
                 if self.lines:
-                    with self.failures.contained("Sampling"):
-                        self.lines.end(self.stopped_at)
+                    self.failures.attempt(_LINES, self.lines.end, self.stopped_at)
             self.sampler.stop()
             self._close_readers()
 
@@ -124,21 +133,23 @@ class Window:
             system = describe_system([watch.gpu for watch in self._gpus.watches])
         with self.failures.contained("Reading the GPUs"):
             gpus, notes = self._gpus.report()
-        energy = EnergyUse(status="off")
-        if self._meter and (options := self._energy_options):
-            energy, energy_notes = energy_use(
-                self._meter, wall_s, self._cpu.seconds, estimate=options.estimate, idle_w=options.idle_w
-            )
-            energy = attributed(energy, self._meter, self._cpu.share(), self._gpus.shares())
-            notes += energy_notes
-        is_cpu_measured = bool(self._meter and self._meter.covers_cpu(wall_s))
+        energy = EnergyUse(status="unavailable" if self._energy_options else "off")
+        is_cpu_measured, children = False, self._cpu.children
+        with self.failures.contained(_ENERGY):
+            if self._meter and (options := self._energy_options):
+                energy, energy_notes = energy_use(
+                    self._meter, wall_s, self._cpu.seconds, estimate=options.estimate, idle_w=options.idle_w
+                )
+                notes += energy_notes
+                energy = attributed(energy, self._meter, self._cpu.share(), self._gpus.shares())
+                is_cpu_measured = self._meter.covers_cpu(wall_s)
         notes = [*neighbours.notes_on(self._cpu, wall_s, is_cpu_measured=is_cpu_measured), *notes]
         powers_w = {row.domain: row.power_w for row in energy.domains}
         return Usage(
             wall_s=wall_s,
             cpu_s=self._cpu.seconds,
-            children_cpu_s=self._cpu.children.cpu_s,
-            children_peak_rss_bytes=self._cpu.children.peak_rss_bytes,
+            children_cpu_s=children.cpu_s if children else None,
+            children_peak_rss_bytes=children.peak_rss_bytes if children else None,
             cpu_share=self._cpu.share(),
             memory=self._memory.use() if self._memory else None,
             energy=energy,
@@ -155,29 +166,31 @@ class Window:
         wall_s = self.stopped_at - self.started_at
         self._cpu.read_machine(wall_s)
         if self._meter:
-            self._meter.close()
+            self.failures.attempt(_ENERGY, self._meter.close)
         self._gpus.close()
-        with self.failures.contained("Sampling"):
-            self._cpu.children.sample(final=True)
-            self._add_to_timeline(wall_s)
+        self._cpu.read_children(final=True)
+        self.failures.attempt("Sampling", self._add_to_timeline, wall_s)
         if self._memory:
-            self._memory.close()
+            self.failures.attempt(_MEMORY, self._memory.close)
 
     def _sample(self, elapsed_s: float) -> None:
         if self._meter:
-            self._meter.poll()
+            self.failures.attempt(_ENERGY, self._meter.poll)
         self._gpus.poll()
-        self._cpu.children.sample()
+        self._cpu.read_children()
         progress = self._add_to_timeline(elapsed_s)
         if self._on_progress:
-            self._on_progress(progress)
+            self.failures.attempt("Showing progress", self._on_progress, progress)
+
+    def _resident_bytes(self) -> int | None:
+        return self.failures.attempt(_MEMORY, self._memory.resident_bytes) if self._memory else None
 
     def _levels(self) -> dict[str, float]:
-        values = self._gpus.levels() | {"children_rss_bytes": self._cpu.children.rss_bytes}
-        try:
-            values["rss_bytes"] = self._memory.sample() if self._memory else None
-        except OSError as error:
-            self.failures.add("Reading memory", error)
+        values = self._gpus.levels()
+        if children := self._cpu.children:
+            values["children_rss_bytes"] = children.rss_bytes
+        if self._memory:
+            values["rss_bytes"] = self.failures.attempt(_MEMORY, self._memory.sample)
         return {column: value for column, value in values.items() if value is not None}
 
     def _add_to_timeline(self, elapsed_s: float) -> Progress:
@@ -198,7 +211,7 @@ def open_window(clock: Clock, energy: EnergyOptions | None) -> Iterator[Window]:
     window = None
     try:
         with HeldInterrupts():
-            window = Window(clock, energy)
+            window = Window(clock, energy, Failures(), resets_marks=True)
         yield window
     finally:
         with HeldInterrupts():

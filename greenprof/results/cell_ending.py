@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from greenprof.patching import Function, Patch
 from greenprof.shells import running_shell
 
 _OUTPUTS = ("stream", "display_data", "execute_result", "error")
@@ -16,6 +17,7 @@ class CellEnding:
         self._action = action
         self._shell: Any = None
         self._is_clear_pending = False
+        self._patch: Patch | None = None
 
     def expect(self) -> bool:
         """Has `action` run once when this cell ends. False outside a notebook's kernel."""
@@ -38,7 +40,8 @@ class CellEnding:
         if not is_clear_pending:
             shell, self._shell = self._shell, None
             shell.events.unregister("post_run_cell", self._cell_ended)
-            self._stop_watching()
+            if self._patch:
+                self._patch.undo()
             self._action()
 
     def _cell_ended(self, _: object) -> None:
@@ -48,23 +51,22 @@ class CellEnding:
 
     def _watch_messages(self, session: Any) -> None:
         """ipykernel has no hook that sees both printed text and displays, so its one way out is wrapped."""
-        self._stop_watching: Callable[[], object] = lambda: None
-        if session is None or "send" in vars(session):
-            return
-        original = session.send
+        if session is not None:
+            self._patch = Patch(session, "send", self._watching)
+            self._patch.apply()
 
+    def _watching(self, original: Function, is_active: Callable[[], bool]) -> Function:
         def send(stream: object, message: Any, *args: Any, **kwargs: Any) -> Any:
             is_whole = isinstance(message, dict)
             kind = message.get("header", {}).get("msg_type") if is_whole else message
-            if kind == "clear_output":
+            if kind == "clear_output" and is_active():
                 content = message["content"] if is_whole else args[0] if args else kwargs.get("content")
                 self._is_clear_pending = bool(content and content.get("wait"))
             elif kind in _OUTPUTS:
                 self._is_clear_pending = False
             return original(stream, message, *args, **kwargs)
 
-        session.send = send
-        self._stop_watching = lambda: vars(session).get("send") is send and vars(session).pop("send")
+        return send
 
 
 def is_output_captured() -> bool:

@@ -23,7 +23,7 @@ from greenprof.results.records.energy import (
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.steps import Symptoms
 from greenprof.results.records.usage import GpuRow, TimelinePoint, Usage
-from greenprof.results.result import Advised, Records, Result, SummaryRow, result_class
+from greenprof.results.result import Advised, Records, Result, SummaryRow, result_class, with_sources
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -116,7 +116,7 @@ class Metered(Advised):
         return {"energy_estimate_j": self.energy_estimate_method, "peak_rss_bytes": self.peak_rss_method}.get(tag)
 
     def _summary_rows(self) -> list[SummaryRow]:
-        rows = super()._summary_rows()
+        rows = with_sources(super()._summary_rows(), dict.fromkeys(self.records.sampled_metrics, "sampled"))
         if grid := self.records.grid:
             carbon = {"carbon_g": self.carbon_g, "carbon_estimate_g": self.carbon_estimate_g, "cost": self.cost}
             for row in self._metric_rows(carbon):

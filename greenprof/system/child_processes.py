@@ -20,10 +20,7 @@ def _may_have_children() -> bool:
 
 
 def _descendants() -> list[psutil.Process]:
-    try:
-        return psutil.Process().children(recursive=True)
-    except psutil.Error:
-        return []
+    return psutil.Process().children(recursive=True)
 
 
 def _reaped_cpu_s() -> float:
@@ -65,7 +62,7 @@ class Children:
         reaped_cpu_s = _reaped_cpu_s()
         cpu_s, rss_bytes = {}, []
         for child in self._alive:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error):  # it has ended, or is another user's
                 cpu_s[child] = sum(child.cpu_times()[:4])  # its own, and the children that it reaped
                 rss_bytes.append(child.memory_info().rss)
         if sys.platform == "win32":

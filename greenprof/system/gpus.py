@@ -3,39 +3,44 @@
 import dataclasses
 
 from greenprof.clocks import Clock
-from greenprof.results.records.notes import Note, warning
+from greenprof.results.records.notes import Failures, Note, warning
 from greenprof.results.records.usage import GpuRow
 from greenprof.system import nvidia, torch_devices
+from greenprof.system.cuda_peaks import CudaPeaks
 from greenprof.system.gpu_watch import GpuWatch
 
 
 class Gpus:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, failures: Failures) -> None:
         self.watches: list[GpuWatch] = []
-        self._clock = clock
-        self._peaks: torch_devices.CudaPeaks | None = None
+        self._clock, self._failures = clock, failures
+        self._peaks = CudaPeaks(failures)
 
     @property
     def cpu_s(self) -> float:
         """What the reading itself has cost."""
         return sum(watch.thread.cpu_s for watch in self.watches)
 
-    def start(self) -> None:
-        torch_devices.synchronize()
-        self.watches = [GpuWatch(gpu, self._clock) for gpu in nvidia.visible_gpus()]
-        for watch in self.watches:
-            watch.thread.wait()
-        self._peaks = torch_devices.CudaPeaks()
+    def start(self, *, resets_marks: bool) -> None:
+        with self._failures.contained("Waiting for the GPU"):
+            torch_devices.synchronize()
+        with self._failures.contained("Reading the GPUs"):
+            for gpu in nvidia.visible_gpus():
+                self.watches.append(GpuWatch(gpu, self._clock))
+            for watch in self.watches:
+                watch.thread.wait()
+        with self._failures.contained("Reading torch's GPU memory"):
+            self._peaks.start(resets_marks=resets_marks)
 
     def poll(self) -> None:
+        self._peaks.read()
         for watch in self.watches:
             watch.poll()
 
     def close(self) -> None:
+        self._peaks.close()
         for watch in self.watches:
-            watch.close()
-        if self._peaks:
-            self._peaks.close()
+            self._failures.attempt("Reading the GPUs", watch.close)
 
     def levels(self) -> dict[str, float | None]:
         return {column: value for watch in self.watches for column, value in watch.levels().items()}
@@ -53,7 +58,7 @@ class Gpus:
         notes = [note for watch in self.watches for note in watch.warnings()]
         labels = {watch.gpu.uuid.partition("-")[2]: watch.gpu.label for watch in self.watches if watch.gpu.uuid}
         uuids = torch_devices.cuda_uuids()
-        for index, peak in self._peaks.peaks.items() if self._peaks else ():
+        for index, peaks in list(self._peaks.devices.items()):
             label = labels.get(uuids[index]) if uuids else None
             if label is None and labels:
                 text = (
@@ -63,6 +68,9 @@ class Gpus:
                 notes.append(warning("gpu_not_read", text))
             row = rows[label] if label else GpuRow(gpu=f"cuda:{index}")
             rows[row.gpu] = dataclasses.replace(
-                row, peak_allocated_bytes=peak.allocated_bytes, peak_reserved_bytes=peak.reserved_bytes
+                row,
+                peak_allocated_bytes=peaks.allocated.peak_bytes,
+                peak_reserved_bytes=peaks.reserved.peak_bytes,
+                is_peak_sampled=peaks.is_sampled,
             )
         return list(rows.values()), notes

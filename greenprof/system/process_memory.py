@@ -1,4 +1,4 @@
-"""The true peak of this process's resident memory over a window."""
+"""The peak of this process's resident memory over a window."""
 
 import contextlib
 import mmap
@@ -6,94 +6,171 @@ import os
 import re
 import sys
 import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from greenprof.results.records.usage import MemoryUse
+from greenprof.system.high_water import HighWater
 
 _EXACT = "This is exact: it is the operating system's own high-water mark."
-_SAMPLED = "Sampled at intervals, so a short spike may be missed. Only Linux lets a process reset its high-water mark."
-
+_SAMPLED = "Sampled at intervals, because the process had used more memory before, so a short spike may be missed."
+_MISSED = " Page faults show that there may have been one."
+_FROM_FAULTS = " One call held the GIL throughout a spike, whose size is estimated from its page faults."
+_FOR_EXACT = " On Linux, `memory=True` gives the exact peak." if sys.platform == "linux" else ""
 _STATUS = re.compile(rb"VmHWM:\s+(\d+) kB.*?VmRSS:\s+(\d+) kB", re.DOTALL)
 
+_NOISE_BYTES = 4 << 20  # the kernel's counts lag by about this much
+_SPIKE_BYTES = 64 << 20  # the smallest that sampling sets out to catch
+_FASTEST_BYTES_PER_S = 8e9  # at which a process can fill new pages
+_RISING_INTERVAL_S, _IDLE_INTERVAL_S = 0.001, 1.0
+_WANTED_SAMPLES = 1000  # the interval grows with the time since a spike was last missed
 
-def _read(status: int | None) -> tuple[int, int]:
-    """Resident bytes now, and their high-water mark."""
-    if status is not None and (match := _STATUS.search(os.pread(status, 1 << 16, 0))):
+
+class _Reading(NamedTuple):
+    rss_bytes: int
+    mark_bytes: int
+    page_faults: int
+    at: float
+
+
+class _StatusFile:
+    """Linux's /proc/self/status. It stays open, because a spike can end while the file is being opened.
+
+    The user's code may close any descriptor, and then get its number for a file of its own.
+    """
+
+    _descriptor: int
+    _identity: os.stat_result
+
+    def __init__(self) -> None:
+        self._open()
+
+    def read(self) -> tuple[int, int]:
+        """Resident bytes now, and their high-water mark."""
+        try:
+            return self._parsed()
+        except OSError:
+            self.close()
+            self._open()
+            return self._parsed()
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), self._identity):
+                os.close(descriptor)
+
+    def _open(self) -> None:
+        self._descriptor = os.open("/proc/self/status", os.O_RDONLY)
+        self._identity = os.fstat(self._descriptor)
+
+    def _parsed(self) -> tuple[int, int]:
+        if (match := _STATUS.search(os.pread(self._descriptor, 1 << 16, 0))) is None:
+            raise OSError("/proc/self/status gives no high-water mark")
         return int(match[2]) * 1024, int(match[1]) * 1024
-    info = psutil.Process().memory_info()
+
+
+def _read(status: _StatusFile | None) -> _Reading:
     if sys.platform == "win32":
-        return info.rss, info.peak_wset
+        info = psutil.Process().memory_info()
+        return _Reading(info.rss, info.peak_wset, 0, time.perf_counter())  # its faults include those of mapped files
     import resource
 
-    return info.rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    mark_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    rss_bytes, mark_bytes = status.read() if status else (psutil.Process().memory_info().rss, mark_bytes)
+    return _Reading(rss_bytes, mark_bytes, usage.ru_minflt, time.perf_counter())
 
 
-def _reset_mark() -> bool:
-    try:
-        with open("/proc/self/clear_refs", "wb", buffering=0) as control:
-            control.write(b"5")
-    except OSError:
-        return False
-    return True
+def _reset_mark() -> None:
+    with contextlib.suppress(OSError):  # only Linux can
+        Path("/proc/self/clear_refs").write_bytes(b"5")
 
 
 class PeakMemory:
-    """The process has one mark, so opening a window first hands that mark to the open ones."""
+    """Follows resident memory from when it is made until `close`.
 
-    def __init__(self) -> None:
-        # Kept open: every system call hands the GIL to and fro, which costs the user's thread time.
-        self._files: dict[str, int] = {}
-        with contextlib.suppress(OSError):
-            for name in ("status", "statm") if sys.platform == "linux" else ():
-                self._files[name] = os.open(f"/proc/self/{name}", os.O_RDONLY)
+    Resetting the process's high-water mark makes the peak exact, but lowers the `ru_maxrss` that the user may read.
+    """
+
+    def __init__(self, *, resets_mark: bool) -> None:
+        self._status: _StatusFile | None = None
+        self._planned_s = self._missed_at_s = 0.0
+        self._is_rising = self._has_just_missed = self._has_missed = False
+        self._estimate_bytes = 0
         with _lock:
-            for window in _open:
-                window._observe()
-            was_reset = _reset_mark()
-            self.rss_bytes, self._mark = _read(self._files.get("status"))
-            self.start_bytes = self.peak_bytes = self._recent_peak = self.rss_bytes
-            # Some sandboxes accept the reset and ignore it.
-            self._exact = was_reset and self._mark - self.rss_bytes < 4 << 20
-            for window in _open:
-                window._mark = self._mark
+            if resets_mark:
+                for window in _open:  # they take the mark before it goes
+                    window.resident_bytes()
+                _reset_mark()
+            self._latest = _read(None)
+            with contextlib.suppress(OSError):  # other systems and some sandboxes have no such file, or no mark in it
+                self._status = _StatusFile()
+                self._latest = _read(self._status)
+            self.start_bytes = self._recent_peak = self._latest.rss_bytes
+            self._high_water = HighWater(self.start_bytes, self._latest.mark_bytes)
             _open.add(self)
 
-    def sample(self) -> int:
-        """The highest level seen since the last sample."""
+    def resident_bytes(self) -> int:
+        """Takes a reading."""
         with _lock:
-            self._observe()
+            before, self._latest = self._latest, _read(self._status)
+            rss_bytes, mark_bytes, page_faults, at = self._latest
+            self._recent_peak = max(self._recent_peak, self._high_water.observe(rss_bytes, mark_bytes))
+            peak_bytes = self._high_water.peak_bytes
+            if rss_bytes - before.rss_bytes > _NOISE_BYTES / 4 and rss_bytes > peak_bytes - _SPIKE_BYTES:
+                self._is_rising = True
+            touched_bytes = (page_faults - before.page_faults) * mmap.PAGESIZE
+            possible_bytes = min(before.rss_bytes + touched_bytes, peak_bytes + self._high_water.doubt_bytes)
+            if possible_bytes > max(peak_bytes, self._estimate_bytes) + _SPIKE_BYTES:
+                # A reading this late waited for one call. Otherwise the faults may be of many small temporaries.
+                if self._planned_s and at - before.at > 2 * self._planned_s + 0.01:
+                    self._estimate_bytes = possible_bytes
+                    self._recent_peak = max(self._recent_peak, possible_bytes)
+                else:
+                    self._has_just_missed = self._has_missed = True
+            return rss_bytes
+
+    def interval_s(self, elapsed_s: float) -> float:
+        """The time to the next reading: as long as a new peak would take to build up, and short while one does."""
+        is_rising, self._is_rising = self._is_rising, False
+        if self._has_just_missed:
+            self._has_just_missed, self._missed_at_s = False, elapsed_s
+        to_new_peak_s = (self._high_water.peak_bytes - self._latest.rss_bytes + _SPIKE_BYTES) / _FASTEST_BYTES_PER_S
+        self._planned_s = max(to_new_peak_s, (elapsed_s - self._missed_at_s) / _WANTED_SAMPLES)
+        if self._high_water.doubt_bytes < _SPIKE_BYTES / 2:  # the mark will catch any spike
+            return _IDLE_INTERVAL_S
+        return _RISING_INTERVAL_S if is_rising else self._planned_s
+
+    def sample(self) -> int:
+        """The highest level since the last sample."""
+        with _lock:
+            self.resident_bytes()
             recent, self._recent_peak = self._recent_peak, 0
         return recent
-
-    def resident_bytes(self) -> int:
-        """The quickest reading that there is."""
-        if (statm := self._files.get("statm")) is None:
-            return psutil.Process().memory_info().rss
-        return int(os.pread(statm, 128, 0).split()[1]) * mmap.PAGESIZE
 
     def close(self) -> None:
         with _lock:
             _open.discard(self)
-            while self._files:
-                os.close(self._files.popitem()[1])
+            status, self._status = self._status, None
+            if status:
+                status.close()
 
     def use(self) -> MemoryUse:
+        is_exact = self._high_water.doubt_bytes < _NOISE_BYTES
+        is_estimated = not is_exact and self._estimate_bytes > self._high_water.peak_bytes
+        peak_bytes = self._estimate_bytes if is_estimated else self._high_water.peak_bytes
+        sampled = _SAMPLED + (_FROM_FAULTS if is_estimated else _MISSED * self._has_missed) + _FOR_EXACT
         return MemoryUse(
-            peak_bytes=self.peak_bytes,
-            peak_delta_bytes=self.peak_bytes - self.start_bytes,
-            growth_bytes=self.rss_bytes - self.start_bytes,
-            is_sampled=not self._exact,
-            method=_EXACT if self._exact else _SAMPLED,
+            peak_bytes=peak_bytes,
+            peak_delta_bytes=peak_bytes - self.start_bytes,
+            growth_bytes=self._latest.rss_bytes - self.start_bytes,
+            is_sampled=not is_exact,
+            method=_EXACT if is_exact else sampled,
         )
-
-    def _observe(self) -> None:
-        self.rss_bytes, mark = _read(self._files.get("status"))
-        if mark > self._mark:  # a new record was set inside this window, reset or not
-            self._mark, self._exact = mark, True
-            self._recent_peak = max(self._recent_peak, mark)
-        self._recent_peak = max(self._recent_peak, self.rss_bytes)
-        self.peak_bytes = max(self.peak_bytes, self._recent_peak)
 
 
 def _forget_parent() -> None:

@@ -2,22 +2,23 @@
 
 import contextlib
 import queue
-import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from greenprof.clocks import Clock
 from greenprof.results.records.notes import Failures
+from greenprof.threads import BackgroundThread, stay_unlisted
 
 _SHORTEST_WAIT_S = 5e-4
 
 
 @dataclass(frozen=True)
 class Job:
-    """Both functions are given the seconds since the window began."""
+    """Something that is sampled. Both functions are given the seconds since the window began."""
 
-    sample: Callable[[float], None]
+    action: str  # as a note on its failure names it
+    sample: Callable[[float], object]
     interval_s: Callable[[float], float]
     is_punctual: bool = False  # the thread wakes for it; another job waits for the next waking
 
@@ -33,8 +34,7 @@ class SamplingThread:
         self._clock, self._failures = clock, failures
         self._inbox: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._jobs: Sequence[Job] = ()
-        self._thread: threading.Thread | None
-        self._thread = threading.Thread(target=self._run, name="greenprof-sampler", daemon=True)
+        self._thread = BackgroundThread("greenprof-sampler", self._run)
         with failures.contained("Starting the sampling thread"):
             self._thread.start()
 
@@ -45,11 +45,14 @@ class SamplingThread:
     def stop(self) -> None:
         """Returns once no sample is under way."""
         self._inbox.put("stop")
-        if self._thread and self._thread.is_alive():
-            self._thread.join()
-        self._jobs, self._thread = (), None
+        self._thread.join()
+        self._jobs = ()
 
     def _run(self) -> None:
+        with contextlib.suppress(MemoryError), self._failures.contained("Sampling"):
+            self._sample_until_stopped()
+
+    def _sample_until_stopped(self) -> None:
         if self._clock.receive(self._inbox, None) != "begin":
             return
         start_cpu_s, elapsed_s = time.thread_time(), 0.0
@@ -64,6 +67,7 @@ class SamplingThread:
             for number, job in enumerate(others):
                 if elapsed_s >= due_at_s[number] - _SHORTEST_WAIT_S:
                     due_at_s[number] = self._take(job) + job.interval_s(elapsed_s)
+            stay_unlisted()
             self.cpu_s = time.thread_time() - start_cpu_s
 
     def _take(self, job: Job) -> float:
@@ -72,5 +76,5 @@ class SamplingThread:
             job.sample(elapsed_s)
         except Exception as error:
             with contextlib.suppress(MemoryError):  # there may be no room even for the note
-                self._failures.add("Sampling", error)
+                self._failures.add(job.action, error)
         return elapsed_s

@@ -3,15 +3,15 @@
 import contextlib
 import sys
 from types import ModuleType
-from typing import NamedTuple
 
 from greenprof import torch_compat
 
 
 def loaded_torch() -> ModuleType | None:
-    """torch, if the user's code has finished importing it."""
+    """torch, if the user's code has finished importing it. A test's stub or mock of it does not count."""
     torch = sys.modules.get("torch")
-    return None if getattr(getattr(torch, "__spec__", None), "_initializing", False) else torch
+    is_importing = getattr(getattr(torch, "__spec__", None), "_initializing", False)
+    return torch if torch_compat.is_real(torch) and not is_importing else None
 
 
 def _torch_with_cuda() -> ModuleType | None:
@@ -40,12 +40,6 @@ def can_record_events() -> bool:
     return torch is not None and not torch.cuda.is_current_stream_capturing()
 
 
-def allocated_bytes() -> int:
-    """By torch's allocator, on all GPUs."""
-    stats = (cuda().memory_stats_as_nested_dict(index) for index in cuda_devices_in_use())
-    return sum(device["allocated_bytes"]["all"]["current"] for device in stats)
-
-
 def cuda_uuids() -> list[str]:
     """The visible NVIDIA devices in torch's order; empty until CUDA is initialised."""
     torch = _torch_with_cuda()
@@ -70,45 +64,6 @@ def synchronize() -> None:
 
 
 def release_cache() -> None:
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(Exception):
         if torch := _torch_with_cuda():
             torch.cuda.empty_cache()
-
-
-class CudaPeak(NamedTuple):
-    allocated_bytes: int = 0
-    reserved_bytes: int = 0
-
-
-class CudaPeaks:
-    """torch's peak allocated and reserved bytes per device, while this window is open.
-
-    torch has one mark per device, so opening a window first hands that mark to the open ones.
-    """
-
-    def __init__(self) -> None:
-        self.peaks: dict[int, CudaPeak] = {}
-        for window in list(_open):
-            window._take_marks()
-        if torch := _torch_with_cuda():
-            for index in _devices_in_use(torch):
-                torch.cuda.reset_peak_memory_stats(index)
-        _open.add(self)
-
-    def close(self) -> None:
-        _open.discard(self)
-        with contextlib.suppress(RuntimeError):  # the block may have left CUDA in an error state
-            self._take_marks()
-
-    def _take_marks(self) -> None:
-        if (torch := _torch_with_cuda()) is None:
-            return
-        for index in _devices_in_use(torch):
-            stats, before = torch.cuda.memory_stats_as_nested_dict(index), self.peaks.get(index, CudaPeak())
-            self.peaks[index] = CudaPeak(
-                max(before.allocated_bytes, stats["allocated_bytes"]["all"]["peak"]),
-                max(before.reserved_bytes, stats["reserved_bytes"]["all"]["peak"]),
-            )
-
-
-_open: set[CudaPeaks] = set()

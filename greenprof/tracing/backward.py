@@ -53,6 +53,17 @@ class BackwardPass:
                 self._handles.append(node.register_prehook(functools.partial(self._reached, owner)))
             previous = owner
 
+    def after_each(self, nodes: Sequence[OwnedNode], action: Callable[[], object]) -> None:
+        """Calls `action` as each node ends, while its inputs, its results and what it saved are all still alive."""
+
+        def hook(*_: object) -> None:
+            try:
+                action()
+            except Exception as error:
+                self._failed(error)
+
+        self._handles += [node.register_hook(hook) for _, node, _ in nodes]
+
     def pause(self) -> None:
         """For a forward pass that a checkpoint repeats, or a backward pass inside this one. They count on their own."""
         self.paused_owner = self.owner

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any, Protocol
 
 from greenprof import torch_compat
 from greenprof.nested import is_tensor
+from greenprof.patching import Function
 from greenprof.tracing.kv_caches import cache_in, cache_storages
-from greenprof.tracing.library_hooks import LibraryHooks, Method, Wrappers
-from greenprof.tracing.scope import locals_of
+from greenprof.tracing.library_hooks import LibraryHooks, Wrappers
+from greenprof.tracing.stacks import locals_of
 from greenprof.tracing.tracebacks import hide_this_frame
 
 
@@ -83,11 +85,11 @@ def _wrappers(utils: ModuleType) -> Wrappers:
 GENERATION: LibraryHooks[GenerationListener] = LibraryHooks("transformers.generation.utils", _wrappers)
 
 
-def _announcing_start(original: Method) -> Method:
+def _announcing_start(original: Function, is_active: Callable[[], bool]) -> Function:
     is_compiling = sys.modules["torch"].compiler.is_compiling
 
     def prepare(*args: object, **kwargs: object) -> object:
-        if not is_compiling():
+        if not is_compiling() and is_active():
             _announce_start(sys._getframe(1))
         try:
             return original(*args, **kwargs)
@@ -100,7 +102,7 @@ def _announcing_start(original: Method) -> Method:
     return prepare
 
 
-def _announcing_token(original: Method) -> Method:
+def _announcing_token(original: Function, is_active: Callable[[], bool]) -> Function:
     is_compiling = sys.modules["torch"].compiler.is_compiling
 
     def __call__(self: object, input_ids: object, *args: object, **kwargs: object) -> object:
@@ -109,7 +111,7 @@ def _announcing_token(original: Method) -> Method:
         except BaseException as error:
             hide_this_frame(error)
             raise
-        if not is_compiling():
+        if not is_compiling() and is_active():
             _announce_token(sys._getframe(1), input_ids)
         return is_done
 

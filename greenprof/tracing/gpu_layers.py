@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from greenprof import torch_compat
 from greenprof.nested import is_tensor
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.units import quantity
-from greenprof.system import torch_devices
+from greenprof.system import cuda_peaks, torch_devices
 from greenprof.tracing.call_tree import Site
 from greenprof.tracing.gpu_sampling import SampledTimes, Timesheet
 from greenprof.tracing.gpu_timeline import GpuTimeline, Mark
@@ -20,7 +21,8 @@ from greenprof.tracing.module_tree import Member
 if TYPE_CHECKING:
     from torch.nn import Module
 
-_CALLS_WITH_MEMORY = 2  # asking the allocator is too slow for every call
+_CALLS_WITH_MEMORY = 2  # of each kind, since asking the allocator is too slow for every call
+_FULLER = 1.02
 _MOST_RECENT_KINDS = 16
 _NOTABLE_SHARE = 0.03
 
@@ -32,6 +34,8 @@ class GpuLayers:
         self._recent_kinds: set[Hashable] = set()  # of the calls since the last backward pass
         self._has_gpu_weights: dict[Member, bool] = {}
         self._allocated_before: dict[Site, int] = {}
+        self._fullest_backward_bytes = 0
+        self._steps_watched: Counter[int] = Counter()  # by the optimizer's `id`
 
     def runs_on_gpu(self, module: Module, member: Member, inputs: Sequence[object]) -> bool:
         if not torch_devices.can_record_events():
@@ -56,14 +60,31 @@ class GpuLayers:
     def enter(self, sheet: Timesheet, site: Site, module: Module, inputs: Sequence[object], mark: Mark | None) -> None:
         """A container without weights of its own runs where its inputs are."""
         site.gpu = _first_gpu([*torch_compat.own_parameters(module), *inputs])
-        if site.calls < _CALLS_WITH_MEMORY:
-            self._allocated_before[site] = torch_devices.allocated_bytes()
+        if sheet.kind.calls <= _CALLS_WITH_MEMORY:
+            self._allocated_before[site] = cuda_peaks.read_allocator()
         sheet.switch(site, mark)
 
     def note_memory(self, site: Site) -> None:
         if (before := self._allocated_before.pop(site, None)) is not None:
-            growth, earlier = torch_devices.allocated_bytes() - before, site.allocated_growth_bytes
+            growth, earlier = cuda_peaks.read_allocator() - before, site.allocated_growth_bytes
             site.allocated_growth_bytes = growth if earlier is None else max(growth, earlier)
+
+    def backward_may_set_peak(self) -> bool:
+        """Whether to read the allocator after each node: below an earlier record, in a pass that begins fuller."""
+        if not cuda_peaks.needs_samples():
+            return False
+        allocated_bytes = cuda_peaks.read_allocator()
+        if allocated_bytes <= _FULLER * self._fullest_backward_bytes:
+            return False
+        self._fullest_backward_bytes = allocated_bytes
+        return True
+
+    def watch_optimizer(self, optimizer: object) -> Callable[[], object]:
+        """Below an earlier record, samples the temporaries of its first steps. Gives what to call at the end."""
+        if not cuda_peaks.needs_samples() or self._steps_watched[id(optimizer)] >= _CALLS_WITH_MEMORY:
+            return bool
+        self._steps_watched[id(optimizer)] += 1
+        return cuda_peaks.sample_after_each_operator()
 
     def with_gpu_times(self, sites: Sequence[Site], on_gpu: Sequence[Site]) -> dict[Site, Site]:
         """A copy of each site. The host's times for those on a GPU say only how long their work took to launch."""

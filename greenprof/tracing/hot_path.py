@@ -58,16 +58,21 @@ def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
     def __call__(self: Module, /, *args: object, **kwargs: object) -> object:
         if is_dynamo_tracing():
             return inner(self, *args, **kwargs)
-        thread = local.thread
-        caller = thread.site
-        site = caller.callees.get(id(self))
-        if compiler_callback() is not None:
-            site = None
-        elif site is None or site.needs_care or site.module() is not self:
-            if not tracer.is_listening or compiler.get(compiling_flag) or jit_state() is not None:
+        try:  # this costs nothing until something raises
+            thread = local.thread
+            caller = thread.site
+            site = caller.callees.get(id(self))
+            if compiler_callback() is not None:
                 site = None
-            elif site is None or site.module() is not self:
-                site = tracer.site_for(self, thread)
+            elif site is None or site.needs_care or site.module() is not self:
+                if not tracer.is_listening or compiler.get(compiling_flag) or jit_state() is not None:
+                    site = None
+                elif site is None or site.module() is not self:
+                    site = tracer.site_for(self, thread)
+            records_graph = is_grad_enabled()
+        except Exception as error:
+            tracer.failed(error)
+            site = None
         if site is None:
             try:
                 return inner(self, *args, **kwargs)
@@ -76,7 +81,6 @@ def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
                 raise
 
         own = self.__dict__
-        records_graph = is_grad_enabled()
         output: Any = None
         if site.needs_care or thread.sheet is not None:
             site, began = tracer.begin(thread, site, self, args, kwargs, records_graph)
@@ -85,7 +89,10 @@ def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
         try:
             thread.site = site
             if records_graph:
-                note_owner(thread, site)
+                try:
+                    note_owner(thread, site)
+                except Exception as error:
+                    tracer.failed(error)
             if not (is_innermost and site.is_direct):
                 output = inner(self, *args, **kwargs)
             elif (

@@ -9,12 +9,12 @@ from __future__ import annotations
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from greenprof import torch_compat
+from greenprof.patching import Patch, is_wrapper
 from greenprof.tracing.imports import ImportWatcher
 from greenprof.tracing.phase_hooks import Ending, Phase, PhaseHooks
 from greenprof.tracing.tracebacks import hide_this_frame
@@ -62,7 +62,8 @@ class Listener:
         def __call__(self: Module, /, *args: object, **kwargs: object) -> object:
             if is_dynamo_tracing():
                 return inner(self, *args, **kwargs)
-            is_heard, has_raised, output = listener.is_listening and not is_capturing(), True, None
+            is_heard = listener.is_listening and _contained(listener, is_capturing) is False
+            has_raised, output = True, None
             try:
                 if is_heard:
                     _contained(listener, listener.before, self)
@@ -86,7 +87,7 @@ def capture_check() -> Callable[[], bool]:
     compiler, flag = vars(torch_compat.COMPILING_FLAG.owner()), torch_compat.COMPILING_FLAG.name
 
     def is_capturing() -> bool:
-        return compiler_callback() is not None or compiler.get(flag, False) or jit_state() is not None
+        return compiler_callback() is not None or bool(compiler.get(flag)) or jit_state() is not None
 
     torch_compat.hide_from_dynamo(is_capturing)
     return is_capturing
@@ -100,6 +101,13 @@ def _contained(listener: Listener, method: Callable[..., Any], *args: object, **
         return None
 
 
+def _keep_dynamo_in_step(old: ModuleCall, new: ModuleCall) -> None:
+    """dynamo may also have been imported inside a block, and so have taken one of our wrappers for torch's own."""
+    known = torch_compat.module_call_known_to_dynamo()
+    if known is old or is_wrapper(known):
+        torch_compat.tell_dynamo_of_module_call(new)
+
+
 class Interception:
     """Each listener's wrapper goes round the one before it."""
 
@@ -107,7 +115,7 @@ class Interception:
         self._lock = threading.RLock()
         self._waiting: list[Listener] = []
         self._listeners: tuple[Listener, ...] = ()
-        self._wrappers: weakref.WeakKeyDictionary[ModuleCall, tuple[Listener, ModuleCall]] = weakref.WeakKeyDictionary()
+        self._patches: dict[Listener, Patch] = {}
         self._phase_hooks = PhaseHooks(self._announce)
         self._torch_watcher = ImportWatcher("torch", self._start_waiting_listeners)
 
@@ -115,7 +123,7 @@ class Interception:
         """Start calling `listener`: now, or as soon as the user's code has imported torch."""
         with self._lock:
             self._waiting.append(listener)
-            if hasattr(sys.modules.get("torch"), "compiler"):
+            if torch_compat.is_real(torch := sys.modules.get("torch")) and hasattr(torch, "compiler"):
                 self._start_waiting_listeners()
             else:
                 self._torch_watcher.start()
@@ -127,7 +135,8 @@ class Interception:
             self._remove_what_is_unused()
 
     def _start_waiting_listeners(self) -> None:
-        torch = sys.modules["torch"]
+        if not torch_compat.is_real(torch := sys.modules["torch"]):
+            return
         with self._lock:
             starting, self._waiting = self._waiting, []
             for listener in starting:
@@ -135,48 +144,27 @@ class Interception:
             self._remove_what_is_unused()
 
     def _start(self, listener: Listener, torch: ModuleType) -> None:
+        def wrap(inner: ModuleCall, _: object) -> ModuleCall:  # a listener's wrapper asks `is_listening` instead
+            wrapper = listener.wrap(inner)
+            torch_compat.hide_from_dynamo(wrapper)
+            return wrapper
+
+        torch_compat.hide_from_dynamo(_contained)
         listener.prepare(torch)
-        inner = torch.nn.Module.__call__
-        wrapper = self._wrapped(listener, inner)
+        self._patches[listener] = patch = Patch(torch.nn.Module, "__call__", wrap, _keep_dynamo_in_step)
+        patch.apply()
         self._listeners += (listener,)
         listener.is_listening = True
-        self._replace(inner, wrapper)
         self._phase_hooks.install(torch)
 
-    def _wrapped(self, listener: Listener, inner: ModuleCall) -> ModuleCall:
-        wrapper = listener.wrap(inner)
-        torch_compat.hide_from_dynamo(wrapper)
-        self._wrappers[wrapper] = (listener, inner)
-        return wrapper
-
     def _remove_what_is_unused(self) -> None:
-        """A wrapper under somebody else's has to stay. It passes calls straight on."""
         self._listeners = tuple(listener for listener in self._listeners if listener.is_listening)
         if not self._waiting:
             self._torch_watcher.stop()
+        for listener in [listener for listener in self._patches if not listener.is_listening]:
+            self._patches.pop(listener).undo()
         if not self._listeners:
             self._phase_hooks.remove()
-        if self._wrappers:
-            current = sys.modules["torch"].nn.Module.__call__
-            self._replace(current, self._without_unused_wrappers(current))
-
-    def _without_unused_wrappers(self, call: ModuleCall) -> ModuleCall:
-        """A wrapper above an unused one is made anew, or profiles that keep overlapping would pile theirs up."""
-        if not isinstance(call, FunctionType) or call not in self._wrappers:
-            return call
-        listener, inner = self._wrappers[call]
-        needed = self._without_unused_wrappers(inner)
-        if not listener.is_listening:
-            return needed
-        return call if needed is inner else self._wrapped(listener, needed)
-
-    def _replace(self, old: ModuleCall, new: ModuleCall) -> None:
-        if new is not old:
-            sys.modules["torch"].nn.Module.__call__ = new
-        # dynamo may have been imported inside a block, and so have taken one of our wrappers for torch's own.
-        known = torch_compat.module_call_known_to_dynamo()
-        if known is old or (isinstance(known, FunctionType) and known in self._wrappers):
-            torch_compat.tell_dynamo_of_module_call(new)
 
     def _announce(self, phase: Phase, subject: object) -> Ending:
         begun = [(one, _contained(one, one.phase_begins, phase, subject)) for one in self._listeners]

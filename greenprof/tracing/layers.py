@@ -15,6 +15,7 @@ from greenprof.errors import describe
 from greenprof.nested import tensors_in
 from greenprof.results.records.memory import PhaseName
 from greenprof.results.records.notes import Note, info, warning
+from greenprof.system import cuda_peaks
 from greenprof.tracing.backward import BackwardPass
 from greenprof.tracing.call_tree import CallTree, Site
 from greenprof.tracing.flop_counter import FlopCounter
@@ -296,8 +297,10 @@ class LayerTracer(Listener):
         self._change_phases(thread, during[phase])
         resume_count = self._counter.watch_outside(phase == "closure") if self._counter else bool
         end_wait = self.workers.wait_begins(cast(Arguments, subject).args[0]) if phase == "data" else bool
+        end_watch = self._gpu.watch_optimizer(subject) if phase == "optimizer" else bool
 
         def end() -> None:
+            end_watch()
             self._change_phases(thread, before)
             resume_count()
             end_wait()
@@ -323,6 +326,8 @@ class LayerTracer(Listener):
         this_pass = BackwardPass(self.now, sheet, self._note_backward_thread, self.failed, note_maker)
         wanted = call.args[4] if len(call.args) > 4 else call.kwargs.get("inputs")  # autograd then skips some nodes
         this_pass.hook(nodes, runs_in_order=not wanted and not self.owners.has_labels)
+        if is_on_gpu and self._gpu.backward_may_set_peak():
+            this_pass.after_each(nodes, cuda_peaks.read_allocator)
         self.has_backward = thread.trains = True
         self._slow_path_s += self.now() - began_at
 

@@ -7,13 +7,18 @@ import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
+from greenprof.patching import Function, Patch, Wrap
 from greenprof.tracing.imports import ImportWatcher
 
-Listener = TypeVar("Listener")
-Method = Callable[..., Any]
-Wrappers = list[tuple[type, str, Callable[[Method], Method]]]  # a class, a method's name, and what wraps that method
+
+class _Listener(Protocol):
+    def failed(self, error: Exception) -> None: ...
+
+
+Listener = TypeVar("Listener", bound=_Listener)
+Wrappers = list[tuple[type, str, Wrap]]  # a class, a method's name, and what wraps that method
 
 
 class LibraryHooks(Generic[Listener]):
@@ -22,7 +27,6 @@ class LibraryHooks(Generic[Listener]):
         self._module, self._wrappers_for = module, wrappers_for
         self._lock = threading.RLock()
         self._undo: contextlib.ExitStack | None = None
-        self._ours: set[tuple[type, str]] = set()  # the methods that have a wrapper of ours, perhaps under another
         self._watcher = ImportWatcher(module, self._install)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_parent)
@@ -47,18 +51,13 @@ class LibraryHooks(Generic[Listener]):
             if self._undo is not None or not self.listeners:
                 return
             self._undo = contextlib.ExitStack()
-            with contextlib.suppress(AttributeError):  # a version of the library that lacks the class
+            try:
                 for owner, name, wrap in self._wrappers_for(sys.modules[self._module]):
-                    if name in vars(owner) and (owner, name) not in self._ours:
-                        original = vars(owner)[name]
-                        setattr(owner, name, wrapper := functools.wraps(original)(wrap(original)))
-                        self._ours.add((owner, name))
-                        self._undo.callback(self._put_back, owner, name, wrapper, original)
-
-    def _put_back(self, owner: type, name: str, wrapper: Method, original: Method) -> None:
-        if vars(owner).get(name) is wrapper:  # somebody may have wrapped ours in turn
-            setattr(owner, name, original)
-        self._ours.discard((owner, name))
+                    if name in vars(owner):
+                        self._undo.enter_context(Patch(owner, name, functools.partial(_disguised, wrap)))
+            except Exception as error:  # a version of the library that lacks the class, or a mock of it
+                for listener in self.listeners:
+                    listener.failed(error)
 
     def _remove(self) -> None:
         self._watcher.stop()
@@ -69,3 +68,7 @@ class LibraryHooks(Generic[Listener]):
     def _forget_parent(self) -> None:
         self._lock, self.listeners = threading.RLock(), ()
         self._remove()
+
+
+def _disguised(wrap: Wrap, original: Function, is_active: Callable[[], bool]) -> Function:
+    return functools.wraps(original)(wrap(original, is_active))

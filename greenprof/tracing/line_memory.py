@@ -10,7 +10,7 @@ import sys
 from collections import defaultdict
 from types import FrameType
 
-from greenprof.tracing.scope import locals_of
+from greenprof.tracing.stacks import locals_of
 
 _NOISE_BYTES = 1 << 20  # the allocator moves this much on its own
 _TOLERANCE = 0.1  # of a statement's own growth

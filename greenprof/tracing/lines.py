@@ -26,8 +26,9 @@ _GROWING_BYTES_PER_S = 300e6
 class LineSampler:
     """Each sample gives a line the time up to it. With a GPU, time that a line's queued work took is that line's."""
 
-    def __init__(self, source: Source, read_rss: Callable[[], int], clock: Clock, gpu: GpuTimeline) -> None:
-        self._now, self._read_rss, self._gpu = clock.now, read_rss, gpu
+    def __init__(self, source: Source, read_rss: Callable[[], int | None], clock: Clock, gpu: GpuTimeline) -> None:
+        self._now, self._rss_reader, self._gpu = clock.now, read_rss, gpu
+        self._has_memory = True
         self._source: Source | None = source
         self._text = dict(enumerate(source.lines, source.first))
         self._owner = threading.get_ident()
@@ -38,7 +39,7 @@ class LineSampler:
         self._phase = self._planned_s = 0.0
         self._load = (0.0, time.process_time(), False)  # when it was last judged, the CPU time then, and the verdict
         self._is_growing = self._has_gpu = False
-        self._memory = LineMemory(source.statements(), read_rss())
+        self._memory = LineMemory(source.statements(), self._read_rss())
         self._sampled_at = self._credited_to = self._now()
 
     def begin(self, now: float) -> None:
@@ -103,6 +104,13 @@ class LineSampler:
                 self._credit(self._line, now)
                 self._memory.read_before(None, self._read_rss())
                 self._has_gpu = bool(torch_devices.cuda_devices_in_use())
+                self._rss_reader = int  # it refers back to the window
+
+    def _read_rss(self) -> int:
+        """After one reading has failed, no line's growth is known."""
+        rss_bytes = self._rss_reader()
+        self._has_memory &= rss_bytes is not None
+        return rss_bytes or 0
 
     def _running_line(self) -> int:
         return self._line_in_source() or self._line
@@ -128,18 +136,18 @@ class LineSampler:
             self._credited_to = until
 
     def rows(self) -> list[LineRow]:
-        """Call it after the GPU timeline has been read."""
+        """Call it after the GPU timeline has been read. The time of a line that no sample met is unknown."""
         whole_s = sum(self._times_s.values()) or 1
         numbers = list(self._text)[:_MOST_LINES]
         while numbers and not self._text[numbers[-1]].strip():
             numbers.pop()
-        growth = self._memory.by_line()
+        growth = self._memory.by_line() if self._has_memory else {}
         return [
             LineRow(
                 line=number,
                 source=self._text.get(number, "").rstrip()[:500],
-                wall_s=self._times_s.get(number, 0.0),
-                share=self._times_s.get(number, 0.0) / whole_s,
+                wall_s=self._times_s.get(number),
+                share=self._times_s[number] / whole_s if number in self._times_s else None,
                 rss_growth_bytes=growth.get(number),
             )
             for number in sorted({*numbers, *self._times_s})

@@ -1,6 +1,5 @@
 """Counts and times the calls of ONNX Runtime sessions. Each session is a model of one row."""
 
-import sys
 import threading
 import weakref
 from collections import Counter
@@ -10,9 +9,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
+from greenprof.patching import Function
 from greenprof.results.records.layers import SESSION, LayerRow
+from greenprof.system.torch_devices import loaded_torch
 from greenprof.tracing import scope
-from greenprof.tracing.library_hooks import LibraryHooks, Method, Wrappers
+from greenprof.tracing.library_hooks import LibraryHooks, Wrappers
 from greenprof.tracing.tracebacks import hide_this_frame
 
 _METHODS = ("run", "run_with_iobinding", "run_with_ort_values", "run_with_ortvaluevector")
@@ -54,6 +55,10 @@ class SessionTracer:
     def detach(self) -> None:
         _SESSIONS.unsubscribe(self)
         self._tracer = None
+
+    def failed(self, error: Exception) -> None:
+        if self._tracer:
+            self._tracer.failed(error)
 
     def call_begins(self, session: Any) -> Callable[[object], None]:
         """Gives what to call with the outputs."""
@@ -117,11 +122,10 @@ def _ignore(outputs: object) -> None:
     pass
 
 
-def _timed(original: Method) -> Method:
+def _timed(original: Function, is_active: Callable[[], bool]) -> Function:
     def run(self: object, *args: object, **kwargs: object) -> object:
-        torch = sys.modules.get("torch")
-        is_compiling = hasattr(torch, "compiler") and torch.compiler.is_compiling()  # type: ignore[union-attr]
-        endings = [] if is_compiling else [listener.call_begins(self) for listener in _SESSIONS.listeners]
+        is_heard = is_active() and not ((torch := loaded_torch()) and torch.compiler.is_compiling())
+        endings = [listener.call_begins(self) for listener in _SESSIONS.listeners] if is_heard else []
         outputs = None
         try:
             outputs = original(self, *args, **kwargs)

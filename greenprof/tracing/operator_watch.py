@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from greenprof import torch_compat
@@ -40,6 +41,11 @@ class OperatorWatch:
 @functools.cache
 def _mode_class() -> Callable[[OperatorListener], object]:
     swap_compiler_callback = torch_compat.compiler_callback_swapper()
+    tensor_type = sys.modules["torch"].Tensor
+    handle_lazy_views = torch_compat.lazy_views_switch()
+    # The mode cannot do without these, so a torch in which they fail must show it before the mode is on.
+    swap_compiler_callback(swap_compiler_callback(None))
+    handle_lazy_views(handle_lazy_views(False))
 
     class Mode(torch_compat.quiet_dispatch_mode_class()):  # type: ignore[misc]
         def __init__(self, listener: OperatorListener) -> None:
@@ -49,8 +55,11 @@ def _mode_class() -> Callable[[OperatorListener], object]:
         def __torch_dispatch__(
             self, operator: Any, types: Sequence[type], args: Sequence[object] = (), kwargs: Any = None
         ) -> object:
+            if types and any(kind is not tensor_type for kind in types):
+                return NotImplemented  # the subclass runs it as usual, and we see the operators that it calls
             listener, kwargs = self.listener, kwargs or {}
             compiler = swap_compiler_callback(None)  # or dynamo would compile the listener's code
+            handled_lazy_views = handle_lazy_views(True)
             try:
                 if listener.is_listening and (parts := _in_parts(operator, args, listener)):
                     torch_compat.place_dispatch_mode(self, True)
@@ -58,7 +67,11 @@ def _mode_class() -> Callable[[OperatorListener], object]:
                         return parts(*args, **kwargs)
                     finally:
                         torch_compat.place_dispatch_mode(self, False)
-                result = operator(*args, **kwargs)
+                if (autocast := _autocast_for(operator, listener)) is None:
+                    result = operator(*args, **kwargs)
+                else:
+                    with autocast:
+                        result = operator(*args, **kwargs)
                 if listener.is_listening:
                     try:
                         listener.operator_ran(operator, args, kwargs, result)
@@ -69,6 +82,7 @@ def _mode_class() -> Callable[[OperatorListener], object]:
                 hide_this_frame(error)
                 raise
             finally:
+                handle_lazy_views(handled_lazy_views)
                 swap_compiler_callback(compiler)
 
     torch_compat.hide_from_dynamo(Mode.__torch_dispatch__)
@@ -77,16 +91,26 @@ def _mode_class() -> Callable[[OperatorListener], object]:
 
 def _in_parts(operator: Any, args: Sequence[object], listener: OperatorListener) -> Callable[..., object] | None:
     """Autograd takes such operators apart, but inference mode passes autograd by."""
-    parts = _composite_kernel(operator)
-    if parts is None or listener.wants_whole(operator):
+    try:
+        parts = _composite_kernel(operator)
+        if parts is None or listener.wants_whole(operator):
+            return None
+        torch = sys.modules["torch"]
+        is_plain = (type(one) in (torch.Tensor, torch.nn.Parameter) and not one.is_nested for one in tensors_in(args))
+        return parts if all(is_plain) else None
+    except Exception as error:
+        listener.failed(error)
         return None
-    torch = sys.modules["torch"]
-    is_plain = (type(one) in (torch.Tensor, torch.nn.Parameter) and not one.is_nested for one in tensors_in(args))
-    return parts if all(is_plain) else None
 
 
-@functools.lru_cache(maxsize=4096)
-def _composite_kernel(operator: Any) -> Callable[..., object] | None:
-    is_aten = getattr(operator, "namespace", None) == "aten"
-    has_one_form = is_aten and not torch_compat.has_device_kernel(operator)
-    return torch_compat.composite_kernel(operator) if has_one_form else None
+def _autocast_for(operator: Any, listener: OperatorListener) -> AbstractContextManager[object] | None:
+    try:
+        turn_on = _autocast_inside(operator)
+        return turn_on() if turn_on else None
+    except Exception as error:
+        listener.failed(error)
+        return None
+
+
+_autocast_inside = functools.lru_cache(maxsize=4096)(torch_compat.autocast_inside)
+_composite_kernel = functools.lru_cache(maxsize=4096)(torch_compat.composite_kernel)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 _MARK = "greenprof "
 _BACKWARD = "autograd::engine::evaluate_function"
 _PHASE_OF_MARK = {f"{_MARK}data": "data", f"{_MARK}optimizer": "optimizer", f"{_MARK}closure": "other"}
+_LOG_LEVEL = "KINETO_LOG_LEVEL"
+MOST_CALLS = 20_000  # of modules. torch keeps every event until the end, which takes about 14 kB for each call.
 _QUIET = "6"  # Kineto prints a line at each start and stop unless its log level is above 5
 
 
@@ -48,6 +51,7 @@ class OperatorTracer(Listener):
         self._sites: dict[str, Site | None] = {}
         self._profiler: Any = None  # torch's events are untyped
         self._is_running = False
+        self._calls, self._home = 0, threading.get_ident()
 
     def attach(self) -> None:
         INTERCEPTION.subscribe(self)
@@ -55,12 +59,11 @@ class OperatorTracer(Listener):
     def prepare(self, torch: ModuleType) -> None:
         if torch_compat.IS_PROFILER_ON.get(bool)():
             raise RuntimeError("torch.profiler is already running")
-        os.environ.setdefault("KINETO_LOG_LEVEL", _QUIET)
         self._record, self._cuda = torch.autograd.profiler.record_function, torch.cuda
         kinds = torch.profiler.ProfilerActivity
         self._has_kernels = torch.cuda.is_initialized()  # asking for kernels would create a CUDA context
         profiler = torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if self._has_kernels else [kinds.CPU])
-        with warnings_ignored():
+        with warnings_ignored(), _kineto_quiet():
             profiler.start()
         self._profiler, self._is_running = profiler, True
 
@@ -68,6 +71,9 @@ class OperatorTracer(Listener):
         self.notes = self.notes or [warning("operators_missing", f"Operators are missing ({describe(error)}).")]
 
     def before(self, module: Module) -> None:
+        if not self._is_running:
+            return
+        self._calls += 1
         site = self._current_site() if self._current_site else None
         self._sites[name := f"{_MARK}{id(site)}"] = site
         self._marks.open.append(self._record(name).__enter__())
@@ -75,18 +81,29 @@ class OperatorTracer(Listener):
     def after(self, module: Module, call: EndedCall) -> None:
         if self._marks.open:
             self._marks.open.pop().__exit__(None, None, None)
+        if self._is_running and self._calls >= MOST_CALLS and threading.get_ident() == self._home:
+            self._stop()
+            text = (
+                f"The operators are those of only the first {MOST_CALLS:,} module calls, since recording takes memory. "
+                "For all of a block's operators, profile fewer steps."
+            )
+            self.notes.append(warning("operators_partial", text))
 
     def phase_begins(self, phase: Phase, subject: object) -> Ending | None:
-        if phase == "backward":  # torch marks that itself, in whichever thread runs it
+        if phase == "backward" or not self._is_running:  # torch marks a backward pass itself, in whichever thread
             return None
         return functools.partial(self._record(f"{_MARK}{phase}").__enter__().__exit__, None, None, None)
 
     def detach(self) -> None:
         INTERCEPTION.unsubscribe(self)
-        if not self._is_running:
-            return
+        if self._is_running:
+            self._stop()
+
+    def _stop(self) -> None:
         self._is_running = False
         try:
+            if not torch_compat.IS_PROFILER_ON.get(lambda: True)():
+                raise RuntimeError("torch.profiler was used inside the block, and took them")
             while self._marks.open:
                 self._marks.open.pop().__exit__(None, None, None)
             self._profiler.stop()
@@ -146,6 +163,18 @@ class OperatorTracer(Listener):
             for key, (calls, self_s, total_s) in sums.items()
         ]
         return sorted(rows, key=lambda row: -row.self_s)
+
+
+@contextlib.contextmanager
+def _kineto_quiet() -> Iterator[None]:
+    """Kineto reads the variable when it first starts. The user's child processes must not inherit it."""
+    is_ours = _LOG_LEVEL not in os.environ
+    os.environ.setdefault(_LOG_LEVEL, _QUIET)
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ[_LOG_LEVEL]
 
 
 def _is_torchs_label(name: str) -> bool:

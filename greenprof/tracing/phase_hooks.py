@@ -10,6 +10,7 @@ from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from greenprof import torch_compat
+from greenprof.patching import Function, Patch
 from greenprof.tracing.tracebacks import hide_this_frame
 
 if TYPE_CHECKING:
@@ -70,30 +71,27 @@ class PhaseHooks:
             self._undo = None
 
     def _wrap(self, function: torch_compat.Private, phase: Phase, undo: contextlib.ExitStack) -> None:
-        if (original := function.get()) is None:
-            return
         announce, is_compiling = self._announce, self._is_compiling
 
-        @functools.wraps(original)
-        def wrapper(*args: object, **kwargs: object) -> object:
-            if is_compiling():
-                return original(*args, **kwargs)
-            end = _begin(announce, phase, args, kwargs)
-            try:
-                return original(*args, **kwargs)
-            except BaseException as error:
-                hide_this_frame(error)
-                raise
-            finally:
-                _end(end)
+        def wrap(original: Function, is_active: Callable[[], bool]) -> Function:
+            @functools.wraps(original)
+            def wrapper(*args: object, **kwargs: object) -> object:
+                if is_compiling():
+                    return original(*args, **kwargs)
+                end = _begin(announce, phase, args, kwargs) if is_active() else bool
+                try:
+                    return original(*args, **kwargs)
+                except BaseException as error:
+                    hide_this_frame(error)
+                    raise
+                finally:
+                    _end(end)
 
-        def put_back() -> None:
-            if function.get() is wrapper:  # somebody may have wrapped ours in turn
-                setattr(function.owner(), function.name, original)
+            torch_compat.hide_from_dynamo(wrapper)
+            return wrapper
 
-        torch_compat.hide_from_dynamo(wrapper)
-        undo.callback(put_back)
-        setattr(function.owner(), function.name, wrapper)
+        if function.get() is not None:
+            undo.enter_context(Patch(function.owner(), function.name, wrap))
 
     def _step_begins(self, optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         if self._is_compiling():

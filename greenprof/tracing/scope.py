@@ -1,11 +1,12 @@
 """What the calling code knows about a module: the variables that hold it."""
 
-import inspect
 import itertools
 import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
+
+from greenprof.tracing.stacks import locals_of
 
 _LOOK_INSIDE = 64  # items of a list, a dict or an object
 
@@ -20,17 +21,6 @@ def _frames() -> Iterator[FrameType]:
 def _is_plumbing(frame: FrameType) -> bool:
     name = str(frame.f_globals.get("__name__"))
     return name == "torch.nn.modules.module" or name.startswith(("greenprof.", "IPython.", "ipykernel."))
-
-
-def locals_of(frame: FrameType) -> dict[str, Any]:
-    snapshot = frame.f_locals
-    variables = dict(snapshot)
-    # Before Python 3.13 the frame keeps that snapshot, which would keep deleted tensors alive.
-    is_only_ours = sys.version_info < (3, 13) and sys.getrefcount(snapshot) <= 3
-    if is_only_ours and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        for name in frame.f_code.co_varnames + frame.f_code.co_cellvars + frame.f_code.co_freevars:
-            snapshot.pop(name, None)
-    return variables
 
 
 def call_site() -> tuple[Any, int] | None:

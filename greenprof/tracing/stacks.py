@@ -1,11 +1,14 @@
-"""Reads the stacks of other threads without crashing.
+"""Reads running frames, and other threads' stacks, without changing them and without crashing.
 
 Python 3.11 makes a frame's object when it is first asked for, and that can start a garbage collection. A finalizer may
 then let the other thread run on and free the frame, while Python still points into it.
 """
 
+import contextlib
+import ctypes
 import functools
 import gc
+import inspect
 import itertools
 import operator
 import sys
@@ -34,6 +37,60 @@ def stack_of(thread: int) -> list[FrameType]:
     """From the innermost frame outward. It is empty if the thread has ended."""
     frame = sys._getframe(1) if thread == threading.get_ident() else other_threads().get(thread)
     return outward_from(frame) if frame else []
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of a frame's variables.
+
+    Before Python 3.13, reading a function's `f_locals` rewrites the dict that `locals()` gave it, undoes a debugger's
+    assignments, and keeps deleted tensors alive. So there each variable is read where the function keeps it.
+    """
+    code = frame.f_code
+    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    variables = {}
+    for slot, name in enumerate(dict.fromkeys(code.co_varnames + code.co_cellvars + code.co_freevars)):
+        with contextlib.suppress(NameError, ValueError):  # it has no value now
+            variables[name] = _variable(frame, slot, name)
+    return variables
+
+
+if sys.version_info >= (3, 12):
+    _get_variable = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)(("PyFrame_GetVar", ctypes.pythonapi))
+
+    def _variable(frame: FrameType, slot: int, name: str) -> object:
+        return _get_variable(frame, name)
+
+else:
+    _VALUE = operator.attrgetter("interpreter_frame.contents.value")
+
+    def _variable(frame: FrameType, slot: int, name: str) -> object:
+        """Python 3.11 has no function for this."""
+        value = _without_collecting(functools.partial(_VALUE, _frame_layout(slot).from_address(id(frame))))
+        is_shared = name in frame.f_code.co_cellvars or name in frame.f_code.co_freevars
+        return value.cell_contents if is_shared else value
+
+    @functools.cache
+    def _frame_layout(slot: int) -> type[ctypes.Structure]:
+        """CPython 3.11's `PyFrameObject` and `_PyInterpreterFrame`, as far as one variable."""
+
+        class InterpreterFrame(ctypes.Structure):
+            _fields_ = (
+                ("specials", ctypes.c_void_p * 8),
+                ("stacktop", ctypes.c_int),
+                ("is_entry_and_owner", ctypes.c_char * 2),
+                ("earlier_variables", ctypes.c_void_p * slot),
+                ("value", ctypes.py_object),
+            )
+
+        class Frame(ctypes.Structure):
+            _fields_ = (
+                ("head", ctypes.c_char * object.__basicsize__),
+                ("back", ctypes.c_void_p),
+                ("interpreter_frame", ctypes.POINTER(InterpreterFrame)),
+            )
+
+        return Frame
 
 
 def _without_collecting(builtin: Callable[[], Answer]) -> Answer:

@@ -20,7 +20,7 @@ def ranks(run: Any) -> list[Grid]:
 
 
 def line_blocks(lines: list[Row]) -> list[Block]:
-    kept = sorted(sorted(lines, key=lambda row: -row["wall_s"])[:_MOST_LINES], key=lambda row: row["line"])
+    kept = sorted(sorted(lines, key=lambda row: -(row["wall_s"] or 0))[:_MOST_LINES], key=lambda row: row["line"])
     rows = [
         row
         | {"time_s": row["wall_s"] or "", "share": row["share"] or ""}

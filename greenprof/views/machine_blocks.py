@@ -34,7 +34,7 @@ def gpu_figures(gpus: list[Row]) -> list[Figure]:
         Figure(
             f"Peak on {gpu['gpu']}",
             quantity(gpu["peak_allocated_bytes"], "B"),
-            "measured",
+            "sampled" if gpu["is_peak_sampled"] else "measured",
             f"{quantity(gpu['peak_reserved_bytes'], 'B')} reserved",
         )
         for gpu in gpus
@@ -59,8 +59,13 @@ def memory_figure(result: Any) -> Figure:
 def system_blocks(result: Any) -> list[Block]:
     blocks: list[Block] = []
     if gpus := plain_rows(result, "gpus"):
-        columns = known_columns([column for column in gpus[0] if column != "uuid"], gpus)
+        columns = known_columns([column for column in gpus[0] if column not in ("uuid", "is_peak_sampled")], gpus)
         footer = "Allocated and reserved are torch's. The rest are NVML's, for the whole GPU; memory is at the end."
+        if any(gpu["is_peak_sampled"] for gpu in gpus):
+            footer += (
+                " torch's peaks were sampled, because the process had used more before. "
+                "For exact ones, use `memory=True`."
+            )
         blocks.append(Grid("GPUs", columns, gpus, {"gpu": "GPU"}, footer))
     return [*blocks, facts(result.system), all_figures(result)]
 

@@ -6,9 +6,12 @@ serves both.
 
 import collections
 import time
+import weakref
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 LAUNCH_S, EVENT_S = 5e-6, 3e-6  # what the host spends on each
 QUEUE_LENGTH = 1024  # the host blocks once this many kernels and events are waiting
@@ -20,6 +23,51 @@ class Stream:
         self.starts = collections.deque(maxlen=QUEUE_LENGTH)
 
 
+class Allocator:
+    """torch's counts for one device. What it has reserved, it keeps."""
+
+    def __init__(self):
+        self.current = self.peak = self.reserved = self.freed = 0
+
+    def take(self, size):
+        self.current += size
+        self.peak, self.reserved = max(self.peak, self.current), max(self.reserved, self.current)
+
+    def give_back(self, size):
+        self.current -= size
+        self.freed += size
+
+    def reset_peak(self):
+        self.peak = self.current
+
+    def stats(self):
+        return {
+            "allocated_bytes": {"all": {"current": self.current, "peak": self.peak, "freed": self.freed}},
+            "reserved_bytes": {"all": {"current": self.reserved, "peak": self.reserved}},
+        }
+
+
+class TensorsOnGpu(TorchDispatchMode):
+    """Charges each storage that an operator makes to an allocator, until it is freed."""
+
+    def __init__(self, allocator):
+        super().__init__()
+        self._allocator, self._alive = allocator, set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        for storage in (one.untyped_storage() for one in tree_leaves(result) if torch.is_tensor(one)):
+            if id(storage) not in self._alive:
+                self._alive.add(id(storage))
+                self._allocator.take(storage.nbytes())
+                weakref.finalize(storage, self._freed, id(storage), storage.nbytes())
+        return result
+
+    def _freed(self, key, size):
+        self._alive.remove(key)
+        self._allocator.give_back(size)
+
+
 class FakeGpu:
     tolerance = 0.03
 
@@ -29,7 +77,7 @@ class FakeGpu:
         self.events_made = self.events_recorded = self.waits = 0
         self.is_capturing = self.has_failed = False
         self._used, self._latest = set(), self.streams[0]
-        memory = {name: {"all": {"current": 0, "peak": 0}} for name in ("allocated_bytes", "reserved_bytes")}
+        self.allocators = [Allocator() for _ in range(count)]
         functions = {
             "is_initialized": lambda: bool(self._used),
             "device_count": lambda: count,
@@ -38,8 +86,9 @@ class FakeGpu:
             "Event": lambda enable_timing=False: Event(self, enable_timing),
             "synchronize": lambda index=0: self.wait_until(self.streams[index].free_at),
             "is_current_stream_capturing": lambda: self.is_capturing,
-            "memory_stats_as_nested_dict": lambda index: memory,
-            "reset_peak_memory_stats": lambda index: None,
+            "memory_stats_as_nested_dict": lambda index: self.allocators[index].stats(),
+            "reset_peak_memory_stats": lambda index=0: self.allocators[index].reset_peak(),
+            "max_memory_allocated": lambda index=0: self.allocators[index].peak,
             "get_rng_state_all": list,
             "set_rng_state_all": list,
         }

@@ -66,7 +66,7 @@ def test_an_interrupt_cancels_queued_cells_and_keeps_the_run(kernel):
     kernel.manager.interrupt_kernel()
     assert (kernel.collect(sleeping).status, kernel.collect(queued).status) == ("error", "aborted")
     assert kernel.value("[gp.runs('stopped').status, 'queued_cell_ran' in dir()]") == ["interrupted", False]
-    assert kernel.value("[t.name for t in threading.enumerate() if 'greenprof' in t.name]") == []
+    assert kernel.value("[t.name for t in gp.threads.running]") == []
 
 
 def test_variables_persist_and_the_value_shows_once(kernel):
@@ -237,3 +237,17 @@ net = torch.nn.ModuleDict({{"filling": Filling()}})""")
     assert "990 MiB of the container's 1.00 GiB" in last and "Memory is at 97%" in last
     assert "forward pass of filling" in last and "line 2 (net.filling())" in last
     assert gp.load(tmp_path / "a run.json").peak_tensor_bytes == 1 << 27
+
+
+def test_an_interrupt_just_before_a_cell_stops_that_cell(kernel):
+    kernel.run("""
+import signal
+journal, has_run = get_ipython()._greenprof._journal, False
+def interrupted(info):
+    del journal.cell_began
+    signal.raise_signal(signal.SIGINT)
+    journal.cell_began(info)
+journal.cell_began = interrupted
+""")
+    assert "KeyboardInterrupt" in traceback_of(kernel.run("has_run = True"))
+    assert kernel.value("has_run") is False

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import copy
+import io
+import pdb
 import pickle
 import signal
 import subprocess
@@ -11,6 +13,8 @@ import textwrap
 import threading
 import time
 import traceback
+import warnings
+import weakref
 
 import pytest
 import torch
@@ -21,14 +25,14 @@ from greenprof import interrupts
 from tests.support.basics import linux_only, run_python
 
 INTERRUPT_OFTEN = """
-    import random, signal, threading, time, torch, greenprof as gp
+    import random, signal, time, torch, greenprof.threads, greenprof as gp
     model, x = torch.nn.Sequential(torch.nn.Linear(2, 2)), torch.ones(2)
     def in_block():
         with gp.profile():
             model(x).sum().backward()
     def state():
         patched = torch.nn.Module.__call__, torch.autograd._engine_run_backward
-        ours = [thread for thread in threading.enumerate() if "greenprof" in thread.name]
+        ours = [thread for thread in list(greenprof.threads.running) if "greenprof" in thread.name]
         return patched, ours, signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGALRM)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     attempt = {attempt}
@@ -191,3 +195,105 @@ def test_an_async_generators_traceback_has_none_of_our_frames():
         return {frame.filename for frame in traceback.extract_tb(caught.tb)}
 
     assert asyncio.run(read()) == {__file__}
+
+
+def test_a_dict_from_locals_is_left_alone():
+    def train(rate=0.1):
+        config = locals()
+        model = nn.ReLU()
+        model(torch.ones(1))
+        return config
+
+    with gp.profile() as run:
+        config = train()
+    assert (config, list(run.layers.model)) == ({"rate": 0.1}, ["model"])
+
+
+def test_an_assignment_in_the_debugger_holds():
+    def train():
+        model, rate = nn.ReLU(), 0.1
+        commands = io.StringIO("rate = 0.5\nmodel(torch.ones(1))\ncontinue\n")
+        pdb.Pdb(stdin=commands, stdout=io.StringIO(), nosigint=True, readrc=False).set_trace()
+        return model and rate
+
+    tracer = sys.gettrace()
+    with gp.profile() as run:
+        rate = train()
+    sys.settrace(tracer)
+    assert (rate, len(run.layers)) == (0.5, 1)
+
+
+def test_a_loop_over_all_threads_does_not_meet_ours():
+    class LoggingMeter:
+        name, period_s = "wall", 0.01
+
+        def watts(self):
+            return threading.current_thread() and 10.0  # as `logging` asks for it
+
+    before, remove = set(threading.enumerate()), gp.register_sensor(LoggingMeter())
+    try:
+        with gp.profile():
+            time.sleep(0.1)
+            counts = [len(set(threading.enumerate()) - before) for _ in range(50) if not time.sleep(0.001)]
+    finally:
+        remove()
+    assert min(counts) == 0 and set(threading.enumerate()) <= before
+
+
+@linux_only
+@pytest.mark.slow
+def test_a_block_may_block_signals_and_close_every_descriptor(tmp_path):
+    printed = run_python(
+        """
+        import os, signal, time, greenprof as gp
+        with gp.profile() as run:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            os.kill(os.getpid(), signal.SIGTERM)
+            os.closerange(3, 100)
+            files = [open(f"{number}.txt", "w+") for number in range(10)]
+            time.sleep(0.1)
+            signal.sigwait([signal.SIGTERM])
+        for file in files:
+            file.write("data")
+            file.close()
+        print(run.status, run.peak_rss_bytes > 0)
+        """,
+        cwd=tmp_path,
+    )
+    assert printed == "ok True"
+
+
+def test_a_warning_that_shows_once_does_not_show_again():
+    def warn():
+        warnings.warn("deprecated", UserWarning, stacklevel=1)
+
+    with warnings.catch_warnings(record=True, action="default") as shown:
+        with gp.profile(ops=True):  # what this imports may change the filters
+            pass
+        warn()
+        with gp.profile(ops=True):
+            nn.ReLU()(torch.ones(1))
+        warn()
+    assert [str(one.message) for one in shown].count("deprecated") == 1
+
+
+def test_following_tensors_keeps_none_alive():
+    tensor = torch.ones(1)
+    reference = weakref.ref(tensor)
+    with gp.profile(memory=True):
+        del tensor
+        assert reference() is None
+
+
+def test_data_loading_counts_once_after_somebody_wrapped_over_ours(monkeypatch):
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    monkeypatch.setattr(iterator, "__next__", iterator.__next__)  # so that the test ends with torch's own
+    with gp.profile():
+        ours = iterator.__next__
+        iterator.__next__ = lambda self: ours(self)
+    waits = []
+    monkeypatch.setattr("greenprof.tracing.worker_starts.WorkerStarts.wait_begins", lambda *_: waits.append(1) or bool)
+    batches = iter(torch.utils.data.DataLoader([1]))
+    with gp.profile():
+        next(batches)
+    assert len(waits) == 1

@@ -4,7 +4,6 @@ import asyncio
 import os
 import subprocess
 import sys
-import threading
 import time
 import traceback
 
@@ -12,6 +11,7 @@ import psutil
 import pytest
 
 import greenprof as gp
+from greenprof.threads import running
 from tests.support.basics import linux_only, run_python
 
 
@@ -43,7 +43,7 @@ def test_items_give_a_throughput():
     ],
 )
 def test_an_exception_propagates_untouched_and_the_run_is_kept(error, status):
-    threads = threading.active_count()
+    threads = len(running)
     with pytest.raises(type(error)) as caught, gp.profile("failing", items=4) as run:
         time.sleep(0.02)
         raise error
@@ -52,7 +52,7 @@ def test_an_exception_propagates_untouched_and_the_run_is_kept(error, status):
     assert (run.status, gp.runs("failing")) == (status, run)
     assert run.wall_s >= 0.02
     assert (run.items_per_s is None) == (status != "ok")
-    assert threading.active_count() == threads
+    assert len(running) == threads
 
 
 def test_decorators_time_the_work_of_every_kind_of_function():
@@ -124,11 +124,11 @@ def test_history_is_bounded_and_suggests_names():
 @linux_only
 def test_many_blocks_leave_no_thread_descriptor_or_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    before = threading.active_count(), psutil.Process().num_fds()
+    before = len(running), psutil.Process().num_fds()
     for _ in range(50):
         with gp.profile():
             pass
-    assert (threading.active_count(), psutil.Process().num_fds(), os.listdir()) == (*before, [])
+    assert (len(running), psutil.Process().num_fds(), os.listdir()) == (*before, [])
 
 
 def test_the_run_records_its_machine_and_its_overhead():

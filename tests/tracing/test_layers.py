@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import greenprof as gp
+import greenprof.threads
 from greenprof import clocks
 from greenprof.tracing import call_tree, hot_path
 from tests.support.basics import by_layer, linux_only, run_python
@@ -394,7 +395,7 @@ class Probe(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         nn.ReLU()(X)
-        return is_patched() + sum(thread.name.startswith("greenprof") for thread in threading.enumerate())
+        return is_patched() + sum(thread.name.startswith("greenprof") for thread in list(greenprof.threads.running))
 
 
 @linux_only

@@ -1,11 +1,15 @@
 """Operators under their layers."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
 
 import greenprof as gp
-from tests.support.basics import run_python
+from tests.support.basics import ROOT, run_python
 
 
 def test_operators_lie_under_their_layers_in_both_passes_and_inside_scripted_models():
@@ -51,3 +55,47 @@ def test_the_profiler_prints_nothing_and_starts_no_cuda():
         print([kind.name for kind in asked], len(run.ops) > 0)
     """)
     assert printed == "['CPU'] True"
+
+
+def test_recording_operators_leaves_the_environment_alone(monkeypatch):
+    monkeypatch.delenv("KINETO_LOG_LEVEL", raising=False)
+    with gp.profile(ops=True):
+        assert "KINETO_LOG_LEVEL" not in os.environ
+
+
+def test_operators_that_another_profiler_took_are_noted():
+    with gp.profile(ops=True) as run, torch.profiler.profile():
+        torch.ones(1).relu()
+    assert any("torch.profiler was used inside the block" in note for note in run.notes)
+
+
+def test_a_long_block_keeps_only_its_first_operators_and_says_so(monkeypatch):
+    monkeypatch.setattr("greenprof.tracing.operators.MOST_CALLS", 10)
+    model = torch.nn.ReLU()
+    with gp.profile(ops=True) as run:
+        for _ in range(25):
+            model(torch.ones(1))
+    assert (run.ops.set_index("op").calls["aten::relu"], run.layers.calls[0]) == (10, 25)
+    assert any("first 10 module calls" in note for note in run.notes)
+
+
+@pytest.mark.parametrize("option", ["memory", "roofline"])
+def test_watching_operators_keeps_conjugate_views_and_autocast(option):
+    @torch.library.custom_op(f"greenprof_tests::square_{option}", mutates_args=())
+    def square(matrix: torch.Tensor) -> torch.Tensor:
+        return matrix @ matrix
+
+    matrix = torch.randn(5, 5, dtype=torch.cfloat, generator=torch.Generator().manual_seed(0))
+    with gp.profile(**{option: True}):
+        inverse = torch.linalg.pinv(matrix)
+        with torch.autocast("cpu"):
+            squared = square(matrix.real)
+    torch.testing.assert_close(inverse @ matrix, torch.eye(5, dtype=torch.cfloat), atol=1e-3, rtol=0)
+    assert squared.dtype == torch.bfloat16
+
+
+@pytest.mark.slow
+def test_watching_operators_changes_no_result_of_torchs_own_samples():
+    command = [sys.executable, "-m", "tests.support.operator_samples", "2"]
+    *differences, checked = subprocess.check_output(command, text=True, cwd=ROOT).splitlines()
+    assert differences == [] and int(checked) > 5000

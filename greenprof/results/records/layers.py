@@ -65,8 +65,8 @@ class OperatorRow:
 class LineRow:
     line: int
     source: str
-    wall_s: float
-    share: float
+    wall_s: float | None
+    share: float | None
     rss_growth_bytes: int | None
 
 

@@ -1,14 +1,15 @@
 """What a reader of a result must know. Code acts on a note's `code` and `severity`, and never on its wording."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from greenprof.errors import describe
 from greenprof.results.records import loadable
 
 Severity = Literal["info", "warning"]
+Answer = TypeVar("Answer")
 
 # The code of a note that a user added, or that comes from a file written before notes had codes.
 UNCODED = "uncoded"
@@ -37,7 +38,10 @@ def warning(code: str, text: str) -> Note:
 
 
 class Failures:
-    """Failures of our own while the user's work runs. Each costs its own figures, and becomes a note."""
+    """The boundary round a measurement's optional parts.
+
+    Whatever a part raises costs only that part's figures, and becomes a note. It never reaches the user's code.
+    """
 
     _MOST = 10
 
@@ -55,3 +59,9 @@ class Failures:
             yield
         except Exception as error:
             self.add(action, error)
+
+    def attempt(self, action: str, function: Callable[..., Answer], *args: object) -> Answer | None:
+        """The function's answer, or None if it failed."""
+        with self.contained(action):
+            return function(*args)
+        return None

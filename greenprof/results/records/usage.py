@@ -25,6 +25,7 @@ class GpuRow:
     uuid: str | None = None
     peak_allocated_bytes: int | None = None
     peak_reserved_bytes: int | None = None
+    is_peak_sampled: bool | None = None
     used_bytes: int | None = None
     free_bytes: int | None = None
     total_bytes: int | None = None
@@ -47,7 +48,7 @@ class TimelinePoint:
 class Usage:
     wall_s: float
     cpu_s: float
-    children_cpu_s: float
+    children_cpu_s: float | None
     children_peak_rss_bytes: int | None
     cpu_share: float | None
     memory: MemoryUse | None

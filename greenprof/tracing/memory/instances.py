@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import itertools
+import operator
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from greenprof import torch_compat
@@ -30,8 +33,15 @@ def all_instances() -> Instances:
 
 def instances_of(kinds: set[type]) -> list[Any]:
     # All in one call into C. Python could otherwise switch to a thread whose half-built tuples we were holding.
-    objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
-    return list(itertools.compress(objects, map(kinds.__contains__, map(type, again))))
+    objects: list[Any] = []
+    found: list[Any] = []
+    steps: list[Callable[[], None]] = [
+        functools.partial(objects.extend, itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))),
+        functools.partial(found.extend, itertools.compress(objects, map(kinds.__contains__, map(type, objects)))),
+        objects.clear,  # it holds itself, and so would keep every object alive until the next full collection
+    ]
+    list(map(operator.call, steps))
+    return found
 
 
 def _with_subclasses(base: type) -> set[type]:
