@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from greenprof.arguments import check_name
-from greenprof.benchmarking import verdicts
+from greenprof.benchmarking import acceptance, verdicts
 from greenprof.benchmarking.compare import compare_models
 from greenprof.benchmarking.interleaving import Accuracy
 from greenprof.benchmarking.options import BenchmarkOptions
@@ -37,7 +37,8 @@ def compare(
 
     candidates: a mapping by name, or a list, of what `benchmark` takes; or of results, or paths of saved ones.
         Two output folders of suites give a `Suite`.
-    accuracy: a function from a candidate to a number, where higher is better.
+    accuracy: a function from a candidate to a number, where higher is better. It then decides which may be `best`,
+        in place of their outputs: those within 0.01 of the baseline's.
     The other options are `benchmark`'s. `iterations` counts rounds, and `seconds` is for all candidates together.
     """
     check_name(name)
@@ -73,7 +74,7 @@ def _named(candidates: object) -> dict[str, object]:
         return dict(zip(distinct(map(str, candidates)), map(_loaded, candidates.values()), strict=True))
     values: list[object] = []
     for value in map(_loaded, candidates):
-        values += value.results.values() if isinstance(value, Comparison) else [value]
+        values += acceptance.members_of(value) if isinstance(value, Comparison) else [value]
     names = (value.name if isinstance(value, Result) else default_name(value) for value in values)
     return dict(zip(distinct(names), values, strict=True))
 

@@ -73,7 +73,8 @@ def _of_candidate(comparison: Comparison, row: CandidateRow, baseline: Candidate
 
 
 def _figure(row: CandidateRow, result: Comparable | None, tag: str) -> float | None:
-    if not row.acceptable:
+    has_nan = row.output_check == "different" and row.relative_error is None
+    if not row.acceptable and (has_nan or row.output_check is None):  # other answers alone spoil no figure
         return None
     own: float | None = getattr(row, tag, None)
     return getattr(result, tag, None) if own is None else own

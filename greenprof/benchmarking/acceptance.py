@@ -1,31 +1,71 @@
-"""Whether a candidate's outputs are near enough to the baseline's, and why."""
+"""The one rule of which candidates may win: those whose answers are near enough to the baseline's."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from greenprof.benchmarking.output_error import LEAST_COSINE, USUAL_TOLERANCE, OutputError
-from greenprof.benchmarking.verdicts import Candidate
+from greenprof.benchmarking.verdicts import REJECTED, Candidate
+from greenprof.results.comparison import Comparable, Comparison
+from greenprof.results.records.notes import Note, warning
+from greenprof.results.result import add_notes, notes_of
+
+USUAL_ACCURACY_TOLERANCE = 0.01
 
 
-def reject_inaccurate(candidates: Sequence[Candidate], tolerance: float, accuracy_tolerance: float | None) -> str:
-    """Mark the candidates that are too far from the first, or were not checked. Gives the rule in words."""
-    original, *others = candidates
-    for candidate in others:
-        if candidate.result is None or not candidate.is_acceptable:
-            continue
-        if accuracy_tolerance is None:
-            candidate.is_acceptable, reason = _by_output(candidate.error, tolerance)
-        else:
-            candidate.is_acceptable, reason = _by_accuracy(original.accuracy, candidate.accuracy, accuracy_tolerance)
-        candidate.reason = " ".join(filter(None, [candidate.reason, reason])) or None
-    if accuracy_tolerance is not None:
-        return f"with accuracy within {accuracy_tolerance:g}"
-    rule = f"with output error within {100 * tolerance:g}% of the largest value"
-    return rule + f", or the same answers at a cosine of {LEAST_COSINE}" * (tolerance >= USUAL_TOLERANCE)
+@dataclass(frozen=True)
+class Rule:
+    """With an `accuracy_tolerance`, the user's accuracy function judges in place of the outputs."""
+
+    tolerance: float = USUAL_TOLERANCE
+    accuracy_tolerance: float | None = None
+    # A recipe is lossy by design, so it must pass a check even where the baseline gives nothing to check against.
+    needs_proof: bool = False
+
+    def __str__(self) -> str:
+        if self.accuracy_tolerance is not None:
+            return f"with accuracy within {self.accuracy_tolerance:g}"
+        rule = f"with output error within {100 * self.tolerance:g}% of the largest value"
+        return rule + f", or the same answers at a cosine of {LEAST_COSINE}" * (self.tolerance >= USUAL_TOLERANCE)
+
+    def apply(self, candidates: Sequence[Candidate]) -> None:
+        """Marks those that may not win. Each one's own result says so too, so that it wins no later comparison."""
+        baseline, *others = (candidate for candidate in candidates if candidate.result is not None)
+        for candidate in others:
+            candidate.is_acceptable, reason = self._judged(candidate, baseline)
+            candidate.reason = " ".join(filter(None, [candidate.reason, candidate.error.problem, reason])) or None
+            if candidate.result and not candidate.is_acceptable:
+                add_notes(candidate.result, [_rejection(baseline.name, candidate.reason)])
+
+    def _judged(self, candidate: Candidate, baseline: Candidate) -> tuple[bool, str | None]:
+        if candidate.error.is_broken:
+            return False, None
+        if self.accuracy_tolerance is not None:
+            return _by_accuracy(baseline.accuracy, candidate.accuracy, self.accuracy_tolerance)
+        if candidate.error.has_no_reference and not self.needs_proof:
+            return True, None
+        return _by_output(candidate.error, self.tolerance)
+
+
+def members_of(comparison: Comparison) -> list[Comparable]:
+    """Its results, to be compared anew. In a file from an earlier release, only the table says which were rejected."""
+    members = comparison.results
+    for row in comparison.records.table:
+        result = members.get(row.name)
+        was_rejected = result is not None and comparison.rounds and not row.acceptable
+        if was_rejected and all(note.code != REJECTED for note in notes_of(members[row.name])):
+            members[row.name] = copy.copy(result)
+            add_notes(members[row.name], [_rejection(comparison.baseline, row.reason)])
+    return list(members.values())
+
+
+def _rejection(baseline: str, reason: str | None) -> Note:
+    return warning(REJECTED, f"It was not acceptable in place of {baseline}. {reason or ''}".strip())
 
 
 def _by_output(error: OutputError, tolerance: float) -> tuple[bool, str | None]:
     if error.relative is None or error.unexcused is None:
-        return False, "Its output error is unknown."
+        return False, None if error.problem else "Its output error is unknown."
     if error.relative <= tolerance:
         if error.unexcused > tolerance:
             return False, f"{error.unexcused:.1%} of its labels differ."

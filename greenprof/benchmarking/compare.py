@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from greenprof.benchmarking import differences, latency, verdicts
+from greenprof.benchmarking.acceptance import USUAL_ACCURACY_TOLERANCE, Rule
 from greenprof.benchmarking.interleaving import Accuracy, Interleaving
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import progress
@@ -15,6 +16,8 @@ from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import notes_of
 from greenprof.runtimes.registry import runtime_for
 from greenprof.tracing.restoring import random_state_kept
+
+_NOT_REPEATED = (latency.NOISY, latency.DRIFTING, verdicts.REJECTED)  # of the notes on the candidates' own results
 
 
 def compare_models(
@@ -31,6 +34,8 @@ def compare_models(
             report(0, f"warming up {label}")
             interleaving.add(label, functools.partial(runtime_for, model, inputs, options.device))
         candidates = interleaving.run(report)
+        interleaving.allow_for_varying_answers()
+        Rule(accuracy_tolerance=USUAL_ACCURACY_TOLERANCE if accuracy else None).apply(candidates)
         comparison = verdicts.build(candidates, name, notes_on(candidates))
         job.stop_for(comparison)
     return comparison
@@ -44,5 +49,5 @@ def notes_on(candidates: Sequence[Candidate]) -> list[Note]:
         notes.append(warning("baseline_failed", text))
     notes += [note for note in differences.warnings(results) if note.code == differences.SENSORS_DIFFER]
     for name, result in results.items():
-        notes += [note.about(name) for note in notes_of(result) if note.code not in (latency.NOISY, latency.DRIFTING)]
+        notes += [note.about(name) for note in notes_of(result) if note.code not in _NOT_REPEATED]
     return notes

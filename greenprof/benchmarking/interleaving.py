@@ -5,7 +5,7 @@ import math
 import numbers
 import random
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from greenprof.benchmarking import cost_per_call, output_error
@@ -20,13 +20,16 @@ from greenprof.benchmarking.verdicts import Candidate
 from greenprof.benchmarking.workload import Workload
 from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError, describe
+from greenprof.nested import Path
 from greenprof.results.comparison import Status
 from greenprof.runtimes.protocol import Runtime
 from greenprof.static.example_inputs import Arguments
+from greenprof.tracing.restoring import random_state_kept
 
 Accuracy = Callable[[Any], float]  # it is given the user's own model
 
 ENERGY_ROUNDS = 4
+_MOST_REPEATS, _LONGEST_REPEATING_S = 20, 1.0  # of the baseline, to see whether its answers vary
 
 
 class Interleaving:
@@ -45,7 +48,7 @@ class Interleaving:
         """Load a candidate and warm it up. It may have options of its own."""
         options = self._own_options[name] = options or self._options
         candidate = self.candidates[name] = Candidate(name)
-        with self._dropped_on_failure(name):
+        with self._dropped_on_failure(name), random_state_kept():  # so that all first calls draw the same numbers
             timer = self.timers[name] = timer_for(load(), options, self._undo)
             timer.warm_up(options)
             if self._accuracy:
@@ -84,12 +87,37 @@ class Interleaving:
                 measured = Measurements(timer, periods, windows[-1], energy_j, tokens[name], candidate.accuracy)
                 candidate.result = benchmark_from(measured, name, self._own_options[name], report)
                 candidate.times_s = timer.times_s
-                error = output_error.between(next(iter(self.timers.values())).output, timer.output)
-                candidate.note_error(output_error.worst([error, *self._other_errors.get(name, ())]))
+        for name in self.timers:
+            self.candidates[name].error = self._error_of(name)
         if not self.timers:
             reasons = " ".join(f"{one.name}: {one.reason}" for one in list(self.candidates.values())[:3])
             raise GreenprofError(f"Every candidate failed. {reasons}")
         return list(self.candidates.values())
+
+    def allow_for_varying_answers(self) -> None:
+        """An output that the baseline does not repeat, such as a sample or a training loss, shows no one wrong."""
+        errors = {name: self.candidates[name].error for name in self.timers}
+        doubted = [name for name, one in errors.items() if not (one.is_close or one.is_broken or one.has_no_reference)]
+        if doubted and (varying := self._varying_outputs()):
+            for name in doubted:
+                self.candidates[name].error = self._error_of(name, varying)
+
+    def _varying_outputs(self) -> set[Path]:
+        baseline, varying = next(iter(self.timers.values())), set[Path]()
+        for _ in range(max(1, min(_MOST_REPEATS, int(_LONGEST_REPEATING_S / max(baseline.usual_s, 1e-9))))):
+            try:
+                again = baseline.workload.outputs_again()
+                varying |= output_error.varying_between(baseline.output, again)
+            except Exception:  # it has been measured, and one more call of it must not cost that
+                break
+        return varying
+
+    def _error_of(self, name: str, varying: Collection[Path] = ()) -> OutputError:
+        try:
+            error = output_error.between(next(iter(self.timers.values())).output, self.timers[name].output, varying)
+        except Exception as failure:  # a large output can take more memory to compare than there is
+            error = OutputError(problem=f"Its output could not be compared ({describe(failure)}).")
+        return output_error.worst([error, *self._other_errors.get(name, ())])
 
     def _time(self, options: BenchmarkOptions, report: Report) -> None:
         timers = dict(self.timers)

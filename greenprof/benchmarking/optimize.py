@@ -9,10 +9,11 @@ from typing import Any
 from greenprof import clocks
 from greenprof.arguments import check_name, check_not_negative, check_positive
 from greenprof.benchmarking import cost_per_call, verdicts
-from greenprof.benchmarking.acceptance import reject_inaccurate
+from greenprof.benchmarking.acceptance import USUAL_ACCURACY_TOLERANCE, Rule
 from greenprof.benchmarking.compare import notes_on
 from greenprof.benchmarking.interleaving import ENERGY_ROUNDS, Accuracy, Interleaving, check_accuracy
 from greenprof.benchmarking.options import BenchmarkOptions
+from greenprof.benchmarking.output_error import USUAL_TOLERANCE
 from greenprof.benchmarking.progress_bar import progress
 from greenprof.benchmarking.verdicts import Aim
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError
@@ -48,9 +49,9 @@ def optimize(
     name: str | None = None,
     recipes: Sequence[str] | None = None,
     objective: Aim = "time",
-    tolerance: float = 0.02,
+    tolerance: float = USUAL_TOLERANCE,
     accuracy: Accuracy | None = None,
-    accuracy_tolerance: float = 0.01,
+    accuracy_tolerance: float = USUAL_ACCURACY_TOLERANCE,
     seconds: float = 180,
     items: float = 1,
     warmup: int | None = None,
@@ -124,7 +125,8 @@ def optimize(
         timing_s = max(0.05, min(0.8 * (seconds - committed_s()) - 2 * round_s, max(2.0, 50 * round_s)))
         candidates = interleaving.run(report, options if iterations else dataclasses.replace(options, seconds=timing_s))
 
-    rule = reject_inaccurate(candidates, float(tolerance), float(accuracy_tolerance) if accuracy else None)
+    rule = Rule(float(tolerance), float(accuracy_tolerance) if accuracy else None, needs_proof=True)
+    rule.apply(candidates)
     measured = [candidate for candidate in candidates if candidate.result]
     for candidate in measured:
         candidate.code = book.code(candidate.name)

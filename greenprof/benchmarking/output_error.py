@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from greenprof.benchmarking.outputs import Output
+from greenprof.nested import Path
 
 if TYPE_CHECKING:
     from greenprof.benchmarking.outputs import Numbers
@@ -17,6 +18,7 @@ LEAST_COSINE, LEAST_AGREEMENT = 0.98, 0.99
 _MOST_ERROR_OF_A_CLOSE_OUTPUT = 0.25  # a cosine is blind to scale, and a mean to one bad row
 _LARGEST = 1e299  # an overflow to infinity could not be saved as JSON
 _NOT_FINITE = "Its output holds NaN or infinity where the baseline's does not."
+_VARIES = "Its output was not checked, because the baseline's own answers vary between calls."
 
 
 @dataclass(frozen=True)
@@ -32,16 +34,27 @@ class OutputError:
     unexcused: float | None = None
     problem: str | None = None
     is_broken: bool = False
+    has_no_reference: bool = False  # the baseline gives no output, or none that it repeats
+
+    @property
+    def is_close(self) -> bool:
+        return self.unexcused is not None and self.unexcused <= USUAL_TOLERANCE
 
     @property
     def changes_answers(self) -> bool:
         return self.agreement is not None and self.agreement < LEAST_AGREEMENT
 
 
-def between(reference: Sequence[Output], outputs: Sequence[Output]) -> OutputError:
-    if not reference or not outputs:
-        return OutputError(problem="It gives no output that can be compared." if reference else None)
-    pairs = _matched(reference, outputs)
+def between(reference: Sequence[Output], outputs: Sequence[Output], varying: Collection[Path] = ()) -> OutputError:
+    """`varying` names the outputs of the reference that are to be left out, as `varying_between` finds them."""
+    if not reference:
+        return OutputError(has_no_reference=True)
+    pairs = [pair for pair in _matched(reference, outputs) if _group_of(pair[0]) not in varying]
+    reference = [one for one in reference if _group_of(one) not in varying]
+    if not reference:
+        return OutputError(problem=_VARIES, has_no_reference=True)
+    if not pairs:
+        return OutputError(problem="It gives no output that can be compared.")
     if _has_floats(reference) and not _has_floats(expected for expected, _ in pairs):
         return OutputError(problem="None of the baseline's floating-point outputs could be matched.")
     if not all(_are_alike(expected, actual) for expected, actual in pairs):
@@ -55,6 +68,18 @@ def between(reference: Sequence[Output], outputs: Sequence[Output]) -> OutputErr
     partly = f"Only {len(pairs)} of the baseline's {len(reference)} outputs could be matched and compared."
     mean_abs = None if error.max_abs is None else min(total / (sum(sizes) or 1), _LARGEST)
     return dataclasses.replace(error, mean_abs=mean_abs, problem=partly if len(pairs) < len(reference) else None)
+
+
+def varying_between(first: Sequence[Output], again: Sequence[Output]) -> set[Path]:
+    """The outputs for which two calls of the same work gave different answers."""
+    by_path = {output.path: [output] for output in again}
+    return {_group_of(one) for one in first if not between([one], by_path.get(one.path, [])).is_close}
+
+
+def _group_of(output: Output) -> Path:
+    """The numbers of a list vary together, although some of them may repeat by chance."""
+    is_item = not output.values.ndim and output.path and isinstance(output.path[-1], int)
+    return output.path[:-1] if is_item else output.path
 
 
 def worst(errors: Sequence[OutputError]) -> OutputError:

@@ -26,10 +26,12 @@ from greenprof.results.comparison import (
 from greenprof.results.likeness import UNPAIRED_ALLOWANCE
 from greenprof.results.metered import Metered, measured_energy_j, sensors_of
 from greenprof.results.records.notes import Note, warning
-from greenprof.results.result import Result
+from greenprof.results.result import Result, notes_of
 from greenprof.results.run import Run
 
 Aim = Literal["time", "energy"]
+
+REJECTED = "not_acceptable"  # the code of a note on a candidate's own result
 
 _SPEED: dict[Judgement, Verdict] = {"above": "faster", "below": "slower", "same": "same", "unclear": "unclear"}
 _ENERGY: dict[Judgement, EnergyVerdict] = {"above": "more", "below": "less", "same": "same", "unclear": "unclear"}
@@ -50,10 +52,6 @@ class Candidate:
     times_s: Sequence[float] = ()  # by round
     energies_j: Sequence[float] = ()  # per call, by round
     energy_doubt: float = 0.0  # a share by which all the rounds may be wrong alike
-
-    def note_error(self, error: OutputError) -> None:
-        self.error, self.reason = error, error.problem or self.reason
-        self.is_acceptable = not error.is_broken
 
 
 def of_results(results: Mapping[str, Result], name: str | None = None) -> Comparison:
@@ -77,10 +75,15 @@ def of_results(results: Mapping[str, Result], name: str | None = None) -> Compar
         )
     candidates = [Candidate(label, result) for label, result in members.items()]
     for candidate in candidates:
-        if isinstance(run := candidate.result, Run) and run.status != "ok":
-            candidate.is_acceptable = False
-            candidate.reason = f"Its status is {run.status}, so it did not do all of its work."
+        candidate.reason = _objection_to(members[candidate.name])
+        candidate.is_acceptable = candidate.reason is None
     return build(candidates, name, notes)
+
+
+def _objection_to(result: Comparable) -> str | None:
+    if isinstance(result, Run) and result.status != "ok":
+        return f"Its status is {result.status}, so it did not do all of its work."
+    return next((note.text for note in notes_of(result) if note.code == REJECTED), None)
 
 
 def build(
@@ -179,7 +182,7 @@ def _output_check(candidate: Candidate) -> OutputCheck | None:
         return None
     if error.relative is None or error.unexcused is None:
         return "different" if error.is_broken else "unchecked"
-    if error.unexcused > USUAL_TOLERANCE:
+    if not error.is_close:
         return "different"
     return "close" if error.relative > USUAL_TOLERANCE or error.changes_answers else "same"
 
@@ -200,9 +203,10 @@ def _is_lower_bound(result: Comparable | None) -> bool:
 def _best(rows: Sequence[CandidateRow], baseline: str, aim: Aim) -> str:
     """The baseline stays best until another is shown to beat it, wherever intervals can show that."""
     usable = [row for row in rows if row.acceptable]
+    is_baseline_usable = any(row.name == baseline for row in usable)
     if aim == "energy":
         costs = {row.name: row.energy_ratio or 0.0 for row in usable if row.energy_verdict == "less"}
-    elif any(row.speedup_low for row in rows):
+    elif is_baseline_usable and any(row.speedup_low for row in rows):
         costs = {row.name: -(row.speedup or 0.0) for row in usable if row.verdict == "faster"}
     else:
         costs = {row.name: row.median_s or row.flops or 0.0 for row in usable}

@@ -88,6 +88,11 @@ class Workload:
         with self.calling(), random_state_kept():
             return self._outputs_of(self._function(*args, **kwargs), inputs)
 
+    def outputs_again(self) -> list[Output]:
+        """Of one more call on its own inputs, from whatever the random state is by now."""
+        with self.calling():
+            return self._outputs_of(self.fresh_call()(), self.runtime.inputs)
+
     def _outputs_of(self, output: object, inputs: Arguments) -> list[Output]:
         return outputs_of(self.runtime.readable(output), inputs, self.runtime.function)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from greenprof.benchmarking import verdicts
+from greenprof.benchmarking import acceptance, verdicts
 from greenprof.errors import GreenprofError
 from greenprof.files import write_atomically
 from greenprof.importing.load import load, parse
@@ -173,7 +173,7 @@ class Picker(controls.TitledForm):
 
 def _members_of(result: Result) -> list[Comparable]:
     if isinstance(result, Comparison):
-        return list(result.results.values())
+        return acceptance.members_of(result)
     return [result] if isinstance(result, Comparable) else []
 
 

@@ -91,6 +91,14 @@ class Comparison(Result):
     layers = Frame(LayerChange)
 
     @property
+    def fastest(self) -> str | None:
+        """The name of the fastest candidate, whatever it returns. It is None where nothing was timed to its end."""
+        results = self.records.results
+        unfinished = {name for name, result in results.items() if isinstance(result, Run) and result.status != "ok"}
+        speedups = {row.name: row.speedup for row in self.records.table if row.speedup and row.name not in unfinished}
+        return max(speedups, key=speedups.__getitem__, default=None)
+
+    @property
     def results(self) -> dict[str, Any]:
         """Each candidate's own result, by name."""
         return dict(self.records.results)
@@ -108,8 +116,8 @@ class Comparison(Result):
         return super().to_csv(path, table=table)
 
     def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
-        members = self.records.results.items()
-        return {"results": {name: contents_of(result, leave_out=leave_out) for name, result in members}}
+        members = {name: contents_of(result, leave_out=leave_out) for name, result in self.records.results.items()}
+        return {"fastest": self.fastest, "results": members}
 
     def _summary_rows(self) -> list[SummaryRow]:
         """The best candidate's figures."""

@@ -17,27 +17,60 @@ _LABELS = {
     "energy_per_call_j": "Energy",
     "energy_words": "Energy verdict",
 }
+_CODE = " The Result tab has its code."
 
 
 def answer(comparison: Comparison, rows: list[Row]) -> str:
     best, baseline = _best_and_baseline(comparison, rows)
-    judged = best if comparison.goal else rows[0]  # `optimize` has already set aside what it could not accept
-    return " ".join(filter(None, [_on_speed(best, baseline, rows), _on_output(judged, baseline, comparison)]))
+    fastest = _fastest_if_not_best(comparison, rows)
+    if not best["acceptable"]:
+        return "None of these is acceptable, so none is best. The notes say why."
+    if fastest and not fastest["acceptable"]:
+        speed = f", {speed_in_words(fastest['speedup'])} than {baseline['name']}" * (fastest["verdict"] == "faster")
+        lead = f", {speed_in_words(best['speedup'])} than {baseline['name']}" * (best["verdict"] == "faster")
+        sentences = [
+            f"{best['name']} is best{lead}." + _CODE * bool(best["code"]),
+            f"{fastest['name']} is the fastest{speed}, but {_objection(fastest, baseline)}.",
+        ]
+    else:
+        sentences = [_on_speed(best, baseline, rows)]
+        sentences += [f"{fastest['name']} is the fastest."] if fastest and best is not baseline else []
+    return " ".join(filter(None, [*sentences, _on_output(best, baseline)]))
 
 
-def _on_output(row: Row, baseline: Row, comparison: Comparison) -> str:
-    name, check = row["name"], row["output_check"]
-    if row is baseline or check in (None, "same") or (comparison.goal and row["accuracy"] is not None):
+def _fastest_if_not_best(comparison: Comparison, rows: list[Row]) -> Row | None:
+    fastest = comparison.fastest
+    return next((row for row in rows if row["name"] == fastest != comparison.best), None)
+
+
+def _objection(row: Row, baseline: Row) -> str:
+    if row["accuracy"] is not None and baseline["accuracy"] is not None and row["accuracy"] < baseline["accuracy"]:
+        return f"its accuracy is {row['accuracy']:.3g}, against {baseline['accuracy']:.3g}"
+    if row["output_check"] == "different":
+        return f"it gives different answers ({_evidence(row)})"
+    if row["output_check"] == "unchecked":
+        return "its output is unchecked, because it could not be compared with the baseline's"
+    return "it is not acceptable, and its note says why"
+
+
+def _on_output(best: Row, baseline: Row) -> str:
+    name, check = best["name"], best["output_check"]
+    if best is baseline or check in (None, "same"):
         return ""
+    if best["accuracy"] is not None and baseline["accuracy"] is not None:
+        return f"The accuracy of {name} is {best['accuracy']:.3g}, against {baseline['accuracy']:.3g}."
     if check == "unchecked":
         return f"The output of {name} is unchecked, because it could not be compared with that of {baseline['name']}."
+    if check == "close":
+        return f"The answers of {name} are close to those of {baseline['name']} ({_evidence(best)})."
+    return f"But {name} gives different answers from {baseline['name']} ({_evidence(best)})."
+
+
+def _evidence(row: Row) -> str:
     measures = [f"output error {_percent(row['relative_error'])}"] if row["relative_error"] is not None else []
     measures += [f"cosine {row['cosine']:.3f}"] if row["cosine"] is not None else []
     measures += [f"top-1 agreement {row['top1_agreement']:.1%}"] if row["top1_agreement"] is not None else []
-    evidence = ", ".join(measures) or "NaN or infinity"
-    if check == "close":
-        return f"The answers of {name} are close to those of {baseline['name']} ({evidence})."
-    return f"But {name} gives different answers from {baseline['name']} ({evidence})."
+    return ", ".join(measures) or "NaN or infinity"
 
 
 def _on_speed(best: Row, baseline: Row, rows: list[Row]) -> str:
@@ -58,7 +91,7 @@ def _on_speed(best: Row, baseline: Row, rows: list[Row]) -> str:
     if best is not baseline and best["energy_verdict"] == "less" and best["verdict"] != "faster":
         return f"{best['name']} uses {quantity(1 - best['energy_ratio'], 'share')} less energy than {baseline['name']}."
     if best is not baseline:
-        return f"{best['name']} is {claim}." + " The Result tab has its code." * bool(best["code"])
+        return f"{best['name']} is {claim}." + _CODE * bool(best["code"])
     outcomes = {
         "same": "takes the same time, within 2%",
         "unclear": "cannot be told apart from it in these measurements",
@@ -74,11 +107,21 @@ def figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
     is_timed, is_proven = bool(best["median_s"]), any(row["speedup_low"] for row in rows)
     detail = comparison.goal or ("nothing was shown to beat it" if best is baseline and is_proven else "")
     label = "Best" if is_proven else "Fastest, this once" if is_timed else "Fewest FLOPs"
-    if best is not baseline and not comparison.goal and best["output_check"] in ("different", "unchecked"):
-        label, detail = "Fastest", f"its output is {best['output_check']}"
+    fastest = _fastest_if_not_best(comparison, rows)
+    if not best["acceptable"]:
+        label, detail = "Baseline", "not acceptable"
+    elif fastest and not fastest["acceptable"]:
+        label, detail = "Best", comparison.goal or "of those that are acceptable"
+    elif not comparison.goal and best["output_check"] == "different" and best["accuracy"] is None:
+        label, detail = "Fastest", "its output is different"  # as an earlier release chose it
     found = [Figure(label, comparison.best, "measured" if is_timed else "counted", detail)]
+    if fastest:
+        doubt = "but within the noise" if fastest["verdict"] in ("same", "unclear") else ""
+        found.append(
+            Figure("Fastest", fastest["name"], "measured", doubt if fastest["acceptable"] else "not acceptable")
+        )
     rival = _rival(best, baseline, rows)
-    if rival and rival["speedup"]:
+    if rival and rival["speedup"] and (rival["acceptable"] or not fastest):
         # Where the baseline is best, its speed is the inverse of its nearest rival's.
         power, other = (-1, rival) if best is baseline else (1, baseline)
         interval = _speed_interval(rival, power) or "no interval"

@@ -32,6 +32,15 @@ def test_optimize_tries_copies_keeps_to_its_tolerance_and_says_what_it_skipped()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_recipe_is_checked_even_where_the_model_draws_at_random():
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * torch.rand(4)
+
+    table = gp.optimize(Noisy(4, 4), X, recipes=["threads=1", "prune=0.9"], iterations=6).table
+    assert list(table.acceptable) == [True, True, False]
+
+
 def test_accuracy_replaces_the_output_error():
     def accuracy(candidate):
         return 1 - (candidate[0].weight == 0).float().mean()
