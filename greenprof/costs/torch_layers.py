@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -17,9 +18,18 @@ if TYPE_CHECKING:
 Formula = Callable[[Sequence[object], Mapping[str, object]], int]
 Layer = Any  # a module recognised by its class's name; torch types all of a Module's attributes as Tensor | Module
 
-_FAMILIES_WITHOUT_PRODUCTS = """activation batchnorm channelshuffle container dropout flatten fold instancenorm loss
-normalization padding pixelshuffle pooling sparse upsampling"""
-_WITHOUT_PRODUCTS = {"transformers.activations", *(f"torch.nn.modules.{n}" for n in _FAMILIES_WITHOUT_PRODUCTS.split())}
+# The classes that define `forward`, by name, so that a layer which a later torch adds is unknown and not free.
+_WITHOUT_PRODUCTS = re.compile(
+    r"""Identity|Sequential|Flatten|Unflatten|Fold|Unfold|Upsample|ChannelShuffle|Pixel(S|Uns)huffle|Embedding(Bag)?
+    |(Adaptive(Avg|Max)|Avg|Max|FractionalMax|LP)Pool[123]d|MaxUnpool[123]d|(Alpha|FeatureAlpha)?Dropout([123]d)?
+    |_(Circular|Constant|Reflection|Replication)PadNd
+    |(_Batch|SyncBatch|_Instance|Group|Layer|LocalResponse|RMS)Norm|CrossMapLRN2d
+    |(CE|E|GE|G|SE|Si|Re|LeakyRe|PRe|RRe)LU|Hard(shrink|sigmoid|swish|tanh)|(Log)?Sigmoid|LogSoftmax|Mish|Threshold
+    |Soft(max|max2d|min|plus|shrink|sign)|Tanh(shrink)?
+    |(BCE|BCEWithLogits|CTC|CosineEmbedding|CrossEntropy|GaussianNLL|HingeEmbedding|Huber|KLDiv|L1|MSE|NLL|PoissonNLL
+    |SmoothL1|MarginRanking|(MultiLabel|MultiLabelSoft|Multi|Soft|Triplet)Margin)Loss""",
+    re.VERBOSE,
+)
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 
 
@@ -29,9 +39,7 @@ def formula_for(module: torch.nn.Module) -> Formula | int | None:
     home, name = _owner_of_forward(kind)
     if "forward" in vars(module):
         return None
-    if home in _WITHOUT_PRODUCTS and name != "MultiheadAttention":
-        return 0
-    if (home, name) == ("torch.nn.modules.linear", "Identity"):
+    if home == "transformers.activations" or (home.startswith("torch.nn.") and _WITHOUT_PRODUCTS.fullmatch(name)):
         return 0
     return _product_formula(module, home, name)
 
@@ -44,6 +52,9 @@ def _product_formula(layer: Layer, home: str, name: str) -> Formula | int | None
         return None
     if name in ("Linear", "LinearReLU"):
         return _linear((layer.in_features,), 1)
+    if name == "LinearCrossEntropyLoss":  # it uses the weight of its `linear`, and never calls that layer
+        per_input = layer.linear.out_features
+        return lambda args, kwargs: int(_operand(args, kwargs, 0, "input").numel() * per_input)
     if name == "Bilinear":
         return _macs("bilinear", (1,), input1=(layer.in1_features,), input2=(layer.in2_features,))
     if name.startswith("ConvTranspose"):
