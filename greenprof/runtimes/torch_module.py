@@ -17,7 +17,7 @@ from greenprof.runtimes import module_layers
 from greenprof.runtimes.protocol import LayerTable, ModelFacts, Runtime
 from greenprof.runtimes.recipes.protocol import Example, Recipes
 from greenprof.static.example_inputs import Arguments, arguments_for, is_module, likely_mistake
-from greenprof.tracing.restoring import state_kept
+from greenprof.tracing.restoring import state_kept, values_kept
 from greenprof.tracing.tensors import bytes_of, copy_of_lazy, is_lazy, learned_tensors
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class TorchModule(Runtime):
 
 @contextlib.contextmanager
 def in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
-    with state_kept(model):
+    with state_kept(model), values_kept(model):
         with contextlib.suppress(NotImplementedError):  # an exported program keeps the mode that it was exported in
             model.eval()
         yield

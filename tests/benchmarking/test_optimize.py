@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from tests.support.basics import by_domain
+from tests.support.basics import by_domain, run_python
 from tests.support.onnx_models import onnx_model, saved, weight
 
 
@@ -61,6 +61,29 @@ def test_a_transformed_model_is_called_like_the_original(recipe):
         output = changed(IMAGES)
         assert changed(IMAGES[:3]).shape == (3, 64)
         torch.testing.assert_close(output, model(IMAGES), rtol=0, atol=0.2)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_quantised_engine_is_put_back(monkeypatch):
+    """As on Apple silicon, where torch has none until one is chosen."""
+    kind, chosen = type(torch.backends.quantized), ["none"]
+    monkeypatch.setattr(kind, "engine", property(lambda _: chosen[-1], lambda _, name: chosen.append(name)))
+    assert gp.transform(nn.Linear(4, 2), "int8")(torch.ones(1, 4)).shape == (1, 2)
+    assert chosen == ["none", "qnnpack", "none"]
+
+
+@pytest.mark.slow
+def test_recipes_leave_logging_and_the_compiler_as_they_were():
+    script = """
+        import logging, torch, torchao, torch._inductor.config as config, greenprof as gp
+        def state():
+            return list(logging.root.handlers), config.coordinate_descent_tuning, torch.get_float32_matmul_precision()
+        before = state()
+        for recipe in ("torchao_int8", "onnx+int8"):
+            gp.transform(torch.nn.Sequential(torch.nn.Linear(32, 32)), recipe, torch.ones(2, 32))
+        print(state() == before)
+    """
+    assert run_python(script) == "True"
 
 
 def test_an_onnx_file_is_optimised(tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import greenprof as gp
 from greenprof.runtimes import module_layers
 from greenprof.tracing.interception import INTERCEPTION
 from greenprof.tracing.layers import LayerTracer
+from tests.support.basics import MIB, linux_only
 
 
 def test_a_module_runs_in_eval_and_inference_mode_and_is_left_as_found():
@@ -23,6 +25,47 @@ def test_a_module_runs_in_eval_and_inference_mode_and_is_left_as_found():
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
     assert (result.macs, result.params, result.model_bytes) == (6 * 32, 44, 4 * (44 + 8) + 8)
     assert list(result.layers.calls) == [1] * 4
+
+
+class Writes(nn.Module):
+    """It has each kind of tensor that a call can change in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(10 * MIB))
+        self.register_buffer("strided", torch.zeros(4, 4, dtype=torch.bfloat16).T[::2])
+        self.register_buffer("grown", torch.ones(2))
+        self.register_buffer("empty", torch.ones(0))
+        self.register_buffer("sparse", torch.eye(3).to_sparse())
+        self.unregistered, self.calls = [torch.zeros(3)], itertools.count()
+        self.scale, self.table = nn.Parameter(torch.ones(1)), nn.Embedding(4, 4, max_norm=0.1)
+
+    def forward(self, x):
+        if next(self.calls):  # not in the first call
+            self.cache.data[-1] += 1
+        for tensor in (self.strided, self.unregistered[0], self.scale.data, self.sparse.values()):
+            tensor.add_(1)
+        self.grown.resize_(64).zero_()
+        return self.table(x)
+
+
+@pytest.mark.parametrize("has_disk", [True, False])
+def test_all_that_a_model_writes_in_place_is_restored(has_disk, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path if has_disk else tmp_path / "missing"))
+    model = Writes()
+    before = copy.deepcopy((model.state_dict(), model.unregistered))
+    gp.benchmark(model, torch.arange(4), iterations=2, layers=False)
+    torch.testing.assert_close((model.state_dict(), model.unregistered), before, rtol=0, atol=0)
+    assert list(tmp_path.iterdir()) == []
+
+
+@linux_only
+def test_the_copies_of_buffers_take_no_memory():
+    model = nn.Linear(2, 2)
+    without = gp.benchmark(model, (1, 2), iterations=2).peak_rss_bytes
+    for number in range(4):
+        model.register_buffer(f"packed{number}", torch.ones(25 * MIB, dtype=torch.uint8))
+    assert gp.benchmark(model, (1, 2), iterations=2).peak_rss_bytes - without == pytest.approx(100 * MIB, abs=15 * MIB)
 
 
 def test_layers_get_the_macs_of_their_own_arithmetic():

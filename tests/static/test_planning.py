@@ -1,7 +1,9 @@
 """`plan_memory`, against torch's allocator on the real step, and against formulas."""
 
+import contextlib
 import copy
 import functools
+import queue
 
 import pytest
 import torch
@@ -176,7 +178,7 @@ def test_the_command_plans_a_folder_that_has_no_weights(cli, tmp_path):
 
 
 def test_a_second_network_a_cached_table_and_nested_state_keep_no_stand_in():
-    table, seen = functools.cache(lambda: torch.zeros(1 << 19)), {}
+    table, seen = functools.cache(lambda: torch.zeros(1 << 19)), queue.SimpleQueue()
 
     class Remembering(nn.Linear):
         def forward(self, x):
@@ -188,8 +190,71 @@ def test_a_second_network_a_cached_table_and_nested_state_keep_no_stand_in():
     plan = gp.plan_memory(model, x, optimizer=ADAMW, loss=lambda output: critic(output).mean(), limit="4 MB")
     assert (critic.weight.grad, model.log, plan.notes) == (None, {"calls": []}, [])
     critic(model(x)).mean().backward()
-    critic.register_forward_hook(lambda _, args, output: seen.update(last=output))
-    assert any("through a hook" in note for note in gp.plan_memory(critic, x, limit=1000).notes)
+    critic.register_forward_hook(lambda _, args, output: seen.put(output))
+    assert any("Clear whatever holds them" in note for note in gp.plan_memory(critic, x, limit=1000).notes)
+
+
+@pytest.mark.parametrize("size", [None, 2, 8])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_cache_loses_only_the_entries_of_the_plan(size, fails):
+    table = functools.lru_cache(size)(lambda number: torch.full((1 << 19,), float(number)))
+
+    class Cached(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + table(2)[0] / (1 // (not fails))
+
+    real = table(1)
+    with pytest.raises(gp.GreenprofError) if fails else contextlib.nullcontext():
+        assert gp.plan_memory(Cached(4, 4), (2, 4), limit="4 MB").notes == []
+    assert table(1) is real
+    assert [float(table(number)[0]) for number in [2, *range(20), 2]] == [2, *range(20), 2]
+
+
+LATEST = None
+
+
+@pytest.mark.parametrize("look", [gp.plan_memory, gp.analyze])
+def test_what_hooks_have_stored_stays_real(look):
+    class Recorder:
+        def __call__(self, module, args, output):
+            self.output = output
+
+    def remember(module, args, output):
+        global LATEST
+        nonlocal latest
+        LATEST = latest = by_name["old"] = output
+        by_name.setdefault(len(output), []).append(output)
+        history.append(output)
+
+    model, recorder, latest, by_name, history = nn.Linear(4, 4), Recorder(), None, {}, []
+    model.register_forward_hook(remember), model.register_forward_hook(recorder)
+    real = model(torch.ones(1, 4))
+    look(model, torch.ones(2, 4))
+    assert list(by_name) == ["old", 1]
+    assert [id(one) for one in (LATEST, latest, by_name["old"], *by_name[1], *history, recorder.output)] == [
+        id(real)
+    ] * 6
+
+
+def test_a_plan_for_cuda_leaves_a_wrapper_that_was_put_over_its_own(monkeypatch):
+    original = nn.functional.dropout
+    monkeypatch.setattr(nn.functional, "dropout", original)  # so that the test's end restores it
+
+    class Wrapping(nn.Linear):
+        def forward(self, x):
+            nn.functional.dropout = functools.partial(nn.functional.dropout)
+            return super().forward(x)
+
+    softmax = nn.functional.softmax
+    gp.plan_memory(Wrapping(4, 4), (2, 4), device="cuda")
+    assert isinstance(nn.functional.dropout, functools.partial) and nn.functional.softmax is softmax
+
+
+def test_unreadable_free_memory_costs_only_the_limit(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: 1 / 0)
+    plan = gp.plan_memory(nn.Linear(4, 4, bias=False), (2, 4))
+    assert (plan.peak_tensor_bytes, plan.fits) == (4 * (16 + 8 + 8), None)
+    assert "ZeroDivisionError" in " ".join(plan.notes)
 
 
 def test_the_labels_of_a_loss_function_follow_the_batch():

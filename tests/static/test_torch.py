@@ -154,6 +154,11 @@ def test_nothing_is_changed(forward, macs, notes):
     assert torch.backends.mha.get_fastpath_enabled()
 
 
+def test_making_a_lazy_models_weights_leaves_the_input_alone():
+    gp.analyze(nn.Sequential(nn.ReLU(inplace=True), nn.LazyLinear(2)), given := -torch.ones(1, 3))
+    assert given.tolist() == [[-1] * 3]
+
+
 def test_wrong_inputs_name_the_models_own_error():
     with pytest.raises(gp.GreenprofError, match="cannot be multiplied"):
         gp.analyze(nn.Linear(8, 3), ones(2, 7))

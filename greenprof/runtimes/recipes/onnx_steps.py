@@ -78,10 +78,13 @@ def source_of(session: Session) -> Source | None:
 def quietly() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
+    # `logging.warning` gives a root logger without handlers one for good, and the user's `basicConfig` is then ignored.
+    logging.root.addHandler(placeholder := logging.NullHandler())
     try:
         with warnings_ignored(), contextlib.redirect_stdout(io.StringIO()):
             yield
     finally:
+        logging.root.removeHandler(placeholder)
         logging.disable(before)
 
 

@@ -22,7 +22,7 @@ _ON_TORCH = {
         fast = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(fast), kinds, inplace=True)[0]""",
     "torchao_int8": """
         from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
-        quantize_(fast, Int8DynamicActivationInt8WeightConfig())""",
+        quantize_(fast, Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))""",
     "prune": """
         from torch.nn.utils import prune
         for layer in fast.modules():

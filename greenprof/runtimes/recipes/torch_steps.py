@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import cast
 
 import torch
@@ -58,7 +58,8 @@ def torchao_int8(model: Module) -> Module:
     _layers(model, [torch.nn.Linear], "linear layers")
     with onnx_steps.quietly():
         quantization = require("torchao.quantization", "torchao")
-        quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
+        # By default it would change the settings of torch's compiler for the whole process.
+        quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
     return model
 
 
@@ -67,11 +68,24 @@ def dynamic_int8(model: Module) -> Module:
     _layers(model, _QUANTISABLE, "linear or recurrent layers")
     if not has_own_int8(device_of(model)):
         raise NotApplicableError("This torch has no dynamic INT8 for this device. Run: pip install torchao")
-    if torch.backends.quantized.engine == "none" and "qnnpack" in torch.backends.quantized.supported_engines:
-        torch.backends.quantized.engine = "qnnpack"  # on Apple silicon torch chooses none. The copy needs it to run.
     holder = torch.nn.Sequential(model)  # only children are swapped
-    with warnings_ignored():
+    with warnings_ignored(), _with_an_engine():
         return torch.ao.quantization.quantize_dynamic(holder, _QUANTISABLE, inplace=True)[0]
+
+
+@contextlib.contextmanager
+def _with_an_engine() -> Iterator[None]:
+    """On Apple silicon torch chooses none. Packing the weights needs one, and running the packed layers does not."""
+    settings = torch.backends.quantized
+    if settings.engine != "none" or "qnnpack" not in settings.supported_engines:
+        yield
+        return
+    settings.engine = "qnnpack"
+    try:
+        yield
+    finally:
+        with contextlib.suppress(RuntimeError):  # newer versions of torch refuse to go back to none
+            settings.engine = "none"
 
 
 def prune(model: Module, amount: float) -> Module:

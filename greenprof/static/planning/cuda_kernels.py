@@ -1,15 +1,16 @@
 """Makes stand-ins on the CPU keep what CUDA's kernels would keep, where the two differ much."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from greenprof import torch_compat
+from greenprof.patching import Patch
 
 EMULATED = (
     "This plan allows for CUDA's fused attention and dropout, its foreach optimizers and its autocast rules, without "
@@ -25,10 +26,9 @@ Function = Callable[..., Any]
 @contextlib.contextmanager
 def as_on_cuda() -> Iterator[None]:
     """Real tensors, such as another thread's, pass through unchanged."""
-    changes: dict[str, Function] = {"scaled_dot_product_attention": _attention, "dropout": _dropout}
     with contextlib.ExitStack() as stack:
-        for name, change in (changes | dict.fromkeys(_IN_FP32_UNDER_AUTOCAST, _in_fp32)).items():
-            stack.enter_context(mock.patch.object(functional, name, _for_fakes(getattr(functional, name), change)))
+        for patch in _PATCHES:
+            stack.enter_context(patch)
         yield
 
 
@@ -39,10 +39,12 @@ def choose_foreach(optimizer: torch.optim.Optimizer) -> None:
             group["foreach"] = True
 
 
-def _for_fakes(original: Function, change: Function) -> Function:
+def _for_fakes(change: Function, original: Function, is_active: Callable[[], bool]) -> Function:
     def function(*args: Any, **kwargs: Any) -> Any:
         first = next(iter((*args, *kwargs.values())), None)
-        return change(original, *args, **kwargs) if torch_compat.is_fake(first) else original(*args, **kwargs)
+        if is_active() and torch_compat.is_fake(first):
+            return change(original, *args, **kwargs)
+        return original(*args, **kwargs)
 
     return function
 
@@ -76,3 +78,11 @@ def _dropout(
 def _in_fp32(original: Function, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     is_cast = torch.is_autocast_enabled("cpu") and input.dtype.itemsize == 2 and kwargs.get("dtype") is None
     return original(input.float() if is_cast else input, *args, **kwargs)
+
+
+_CHANGES: dict[str, Function] = {
+    "scaled_dot_product_attention": _attention,
+    "dropout": _dropout,
+    **dict.fromkeys(_IN_FP32_UNDER_AUTOCAST, _in_fp32),
+}
+_PATCHES = [Patch(functional, name, functools.partial(_for_fakes, change)) for name, change in _CHANGES.items()]

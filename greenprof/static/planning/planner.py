@@ -13,7 +13,7 @@ from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError, 
 from greenprof.nested import is_tensor
 from greenprof.results.memory_plan import MemoryPlan, PlanRecords
 from greenprof.results.places import in_words
-from greenprof.results.records.notes import Note, info, warning
+from greenprof.results.records.notes import Failures, Note, info, warning
 from greenprof.results.result import add_notes
 from greenprof.static.example_inputs import Arguments, arguments_for, as_arguments, is_module
 from greenprof.static.planning import cuda_kernels, leftovers, limits
@@ -68,13 +68,19 @@ def _autocast_around(device: str) -> torch.dtype | None:
 
 
 def plan(setup: Setup, limit: int | None, name: str | None) -> MemoryPlan:
-    made = _plan(setup, limit, name)
-    add_notes(made, leftovers.clear(setup.shapes.fake_mode))
+    failures, notes = Failures(), list[Note]()
+    with failures.contained("Reading the free memory"):
+        limit = limit or limits.free_bytes(setup.model, setup.device)
+    try:
+        made = _plan(setup, limit, name)
+    finally:  # a plan that fails may have left some too
+        with failures.contained("Looking for tensors that the plan left behind"):
+            notes = leftovers.clear(setup.shapes.fake_mode)
+    add_notes(made, [*notes, *failures.notes])
     return made
 
 
 def _plan(setup: Setup, limit: int | None, name: str | None) -> MemoryPlan:
-    limit = limit or limits.free_bytes(setup.model, setup.device)
     outcome = _rehearsed_or_explained(setup)
     largest, notes = _largest_batch(setup, outcome, limit)
     if outcome.read_at:
@@ -163,7 +169,9 @@ def _rehearsed_or_explained(setup: Setup) -> Outcome:
 
 def _largest_batch(setup: Setup, outcome: Outcome, limit: int | None) -> tuple[int | None, list[Note]]:
     if limit is None:
-        text = f'This machine has no {setup.device}. To learn what fits there, give its memory, as in `limit="24 GB"`.'
+        text = (
+            f'The free memory of {setup.device} is not known here. To learn what fits, give it, as in `limit="24 GB"`.'
+        )
         return None, [info("limit_unknown", text)]
 
     def needs_at(size: int) -> list[int]:

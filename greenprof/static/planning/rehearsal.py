@@ -23,7 +23,7 @@ from greenprof.tracing.layers import LayerTracer
 from greenprof.tracing.memory import rows, workspace
 from greenprof.tracing.memory.follower import MemoryFollower
 from greenprof.tracing.memory.places import LineFinder
-from greenprof.tracing.restoring import random_state_kept, state_kept
+from greenprof.tracing.restoring import random_state_kept, stand_ins_removed, state_kept
 
 
 class Outcome(NamedTuple):
@@ -160,6 +160,7 @@ def _left_untouched(setup: Setup) -> Iterator[None]:
     """A closure may reach a real weight past its stand-in, and give it a gradient."""
     gradients = [(weight, torch_compat.gradient_of(weight)) for weight in setup.model.parameters()]
     with contextlib.ExitStack() as stack:
+        stack.enter_context(stand_ins_removed(setup.model, torch_compat.is_fake))
         stack.enter_context(state_kept(setup.model, depth=4))
         stack.enter_context(random_state_kept())
         stack.enter_context(warnings_ignored())

@@ -9,11 +9,11 @@ import torch
 from greenprof import torch_compat
 from greenprof.costs.graph import Graph
 from greenprof.errors import ArgumentError, GreenprofError, describe, warnings_ignored
-from greenprof.nested import is_tensor, mapped, tensors_in
+from greenprof.nested import is_tensor, mapped, tensors_in, with_copied_arrays
 from greenprof.static.example_inputs import Arguments, likely_mistake
 from greenprof.static.torch.recorder import Recorder
 from greenprof.tracing.interception import INTERCEPTION, EndedCall, Listener
-from greenprof.tracing.restoring import random_state_kept, state_kept
+from greenprof.tracing.restoring import random_state_kept, stand_ins_removed, state_kept
 from greenprof.tracing.tensors import copy_of_lazy, is_lazy
 
 
@@ -22,7 +22,8 @@ def read(model: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, obj
     if is_lazy(model):
         model = copy_of_lazy(model)  # its first call would make the weights
         with random_state_kept(), torch.no_grad():
-            model(*args, **kwargs)
+            copied_args, copied_kwargs = with_copied_arrays((args, kwargs))
+            model(*copied_args, **copied_kwargs)
     reason = "run=True was given"
     try:
         if not run:
@@ -56,6 +57,7 @@ def _traced(model: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, 
     place = _Place(model)
     recorder = Recorder(model, place.name, for_real=for_real)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(stand_ins_removed(model, lambda tensor: tensor.is_meta))
         stack.enter_context(state_kept(model))
         stack.enter_context(random_state_kept())
         stack.enter_context(warnings_ignored())
