@@ -8,8 +8,9 @@ from typing import Literal
 
 from greenprof.advice.goal import Goal, figure
 from greenprof.results.metrics import is_energy
-from greenprof.results.records.notes import Note, warning
-from greenprof.results.sweep import Trial, label_at
+from greenprof.results.records.notes import Note, info, warning
+from greenprof.results.sweep import GPU_METRICS, Trial, label_at
+from greenprof.results.units import quantity
 
 
 def judged(trials: Sequence[Trial], goal: Goal, tied: Sequence[list[int]]) -> list[Trial]:
@@ -52,6 +53,13 @@ def caveats(trials: Sequence[Trial], goal: Goal) -> list[Note]:
     for tag in goal.tags:
         if measured and all(figure(trial, tag) is None for trial in measured):
             notes.append(warning("metric_missing", f"No trial has {tag}. {_how_to_get(tag)}"))
+    left_out = max((trial.left_out_bytes or 0 for trial in measured), default=0)
+    if left_out and any(tag in ("peak_rss_bytes", *GPU_METRICS) for tag in goal.tags):
+        text = (
+            f"Earlier trials kept up to {quantity(left_out, 'B')} in the process, which is left out of the memory of "
+            "later ones. If those need it too, as with a library that all of them load, use isolate=True."
+        )
+        notes.append(info("kept_memory_left_out", text))
     if any(map(is_energy, goal.tags)) and any(trial.energy_status == "partial" for trial in measured):
         notes.append(
             warning("energy_partial", "The energy is partial, because some part of the machine has no sensor.")

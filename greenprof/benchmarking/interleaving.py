@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from greenprof.benchmarking import cost_per_call, output_error
+from greenprof.benchmarking import cost_per_call, kept_memory, output_error
 from greenprof.benchmarking.assembly import Measurements, benchmark_from
 from greenprof.benchmarking.cost_per_call import RepeatedUsage
 from greenprof.benchmarking.options import BenchmarkOptions
@@ -41,6 +41,9 @@ class Interleaving:
         self.timers: dict[str, Timer] = {}
         self._own_options: dict[str, BenchmarkOptions] = {}
         self._other_errors: dict[str, list[OutputError]] = {}
+        self._first_level = kept_memory.level_now()
+        self._own_memory: dict[str, kept_memory.Level] = {}  # what loading and warming up each one added
+        self._others_memory: dict[str, kept_memory.Level] = {}
         self._options, self._accuracy, self._undo = options, accuracy, undo
         self._periods = cost_per_call.sensor_periods(options)
 
@@ -48,9 +51,11 @@ class Interleaving:
         """Load a candidate and warm it up. It may have options of its own."""
         options = self._own_options[name] = options or self._options
         candidate = self.candidates[name] = Candidate(name)
+        level = kept_memory.level_now()
         with self._dropped_on_failure(name), random_state_kept():  # so that all first calls draw the same numbers
             timer = self.timers[name] = timer_for(load(), options, self._undo)
             timer.warm_up(options)
+            self._own_memory[name] = kept_memory.level_now() - level
             if self._accuracy:
                 candidate.accuracy, candidate.reason = accuracy_of(self._accuracy, timer.workload)
 
@@ -86,6 +91,7 @@ class Interleaving:
             with self._dropped_on_failure(name):
                 measured = Measurements(timer, periods, windows[-1], energy_j, tokens[name], candidate.accuracy)
                 candidate.result = benchmark_from(measured, name, self._own_options[name], report)
+                kept_memory.leave_out(candidate.result, self._others_memory[name])
                 candidate.times_s = timer.times_s
         for name in self.timers:
             self.candidates[name].error = self._error_of(name)
@@ -137,6 +143,9 @@ class Interleaving:
         for number in range(rounds):
             for name in random.Random().sample(list(self.timers), len(self.timers)):
                 report(number / rounds, "energy" if periods.slowest_s else "memory")
+                if number == rounds - 1:  # the last window gives the memory
+                    alone = self._first_level + self._own_memory[name]
+                    self._others_memory[name] = kept_memory.growth(alone, kept_memory.level_now())
                 with self._dropped_on_failure(name):
                     windows[name].append(cost_per_call.usage_alone(self.timers[name], self._options, periods))
         return windows

@@ -43,6 +43,7 @@ class Trial:
     energy_status: str | None = None
     machine: str | None = None
     hardware: str | None = None
+    left_out_bytes: int | None = None  # what earlier trials had kept, on the device where that was most
 
 
 @record

@@ -2,16 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import math
 import platform
 import statistics
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from greenprof import clocks
 from greenprof.advice.goal import HAS_GAPS
-from greenprof.benchmarking import output_error
+from greenprof.benchmarking import kept_memory, output_error
 from greenprof.benchmarking.benchmark import measured
 from greenprof.benchmarking.interleaving import Accuracy, Interleaving, accuracy_of, outcome_of
 from greenprof.benchmarking.options import BenchmarkOptions
@@ -47,16 +49,19 @@ class TrialJobs:
     builder: Builder
     options: BenchmarkOptions
     accuracy: Accuracy | None
+    sweep_id: uuid.UUID = dataclasses.field(default_factory=uuid.uuid4)
 
     def trial(self, parameters: Parameters) -> Trial:
+        earlier = _trials_here(self.sweep_id)
+        earlier.begin()
         try:
             with random_state_kept():
-                trial = self._measured(self.builder.prepare(parameters, self.options))
+                trial = self._measured(self.builder.prepare(parameters, self.options), earlier)
         except (Exception, SystemExit) as error:
             trial = failure(error)
         if trial.out_of_memory:
             gc.collect()
-        torch_devices.release_cache()  # or the next trial's memory would include this one's
+        torch_devices.release_cache()
         return trial
 
     def final_round(self, finalists: Sequence[Parameters]) -> Outcome:
@@ -78,9 +83,10 @@ class TrialJobs:
             trials.append(_trial_of(candidate.result))
         return FinalRound(trials, [[_doubts(first, second) for second in candidates] for first in candidates])
 
-    def _measured(self, prepared: Prepared) -> Trial:
+    def _measured(self, prepared: Prepared, earlier: kept_memory.Trials) -> Trial:
         result, timer = measured(prepared.runtime, prepared.options, "trial")
-        trial = _trial_of(result)
+        kept_memory.leave_out(result, kept := earlier.kept_by_earlier(prepared.runtime))
+        trial = dataclasses.replace(_trial_of(result), left_out_bytes=max(kept.values(), default=None))
         if self.accuracy:
             with prepared.runtime.borrowed():
                 accuracy, reason = accuracy_of(self.accuracy, Workload(prepared.runtime, clocks.current))
@@ -96,6 +102,12 @@ class TrialJobs:
             reason=error.problem or trial.reason,
             metrics=trial.metrics | {"max_abs_error": error.max_abs, "relative_error": error.relative},
         )
+
+
+@functools.lru_cache(maxsize=4)
+def _trials_here(sweep_id: uuid.UUID) -> kept_memory.Trials:
+    """Each process has its own, such as a cluster's worker, which is sent a new copy of the job for every trial."""
+    return kept_memory.Trials()
 
 
 def _trial_of(result: Benchmark) -> Trial:

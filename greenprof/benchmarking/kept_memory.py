@@ -1,0 +1,151 @@
+"""The memory that other trials or candidates have kept in this process, which is left out of a benchmark's peaks."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import gc
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import psutil
+
+from greenprof.nested import tensors_in
+from greenprof.results.benchmark import Benchmark
+from greenprof.results.records.usage import GpuRow
+from greenprof.results.units import quantity
+from greenprof.runtimes.protocol import Runtime
+from greenprof.static.example_inputs import is_module
+from greenprof.system import torch_devices
+from greenprof.tracing.memory.instances import all_instances
+from greenprof.tracing.memory.storages import storages_of
+
+if TYPE_CHECKING:
+    from torch import Tensor, UntypedStorage
+
+# Bytes by device and measure. Subtracting one from another leaves only what has grown.
+Level = Counter[tuple[str, str]]
+
+RSS = ("cpu", "resident")
+_NEGLIGIBLE_BYTES = 8 << 20  # Python's own heap moves by this much
+
+
+def level_now() -> Level:
+    """What the process holds once the allocators have given back all that they can. What cannot be read is missing."""
+    level: Level = Counter()
+    with contextlib.suppress(Exception):
+        torch_devices.release_cache()
+        for index in torch_devices.cuda_devices_in_use():
+            stats = torch_devices.cuda().memory_stats_as_nested_dict(index)
+            for measure in ("allocated", "reserved"):
+                level[f"cuda:{index}", measure] = stats[f"{measure}_bytes"]["all"]["current"]
+    with contextlib.suppress(Exception):
+        if sys.platform == "linux":
+            getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
+        level[RSS] = psutil.Process().memory_info().rss - _code_bytes()
+    return level
+
+
+def _code_bytes() -> int:
+    """The pages of shared libraries are read in by whichever work comes first, and all the rest needs them too."""
+    maps = psutil.Process().memory_maps() if sys.platform == "linux" else ()
+    return sum(one.rss for one in maps if one.path.endswith(".so") or ".so." in one.path)
+
+
+def growth(before: Level, after: Level) -> Level:
+    """A GPU that had no level before was not yet in use. An RSS that had none could not be read."""
+    grown = (after - before).items()
+    return Counter({key: size for key, size in grown if size > _NEGLIGIBLE_BYTES and (key != RSS or RSS in before)})
+
+
+def leave_out(result: Benchmark, kept: Level) -> None:
+    if result.peak_rss_bytes and kept[RSS]:
+        result.peak_rss_bytes = max(result.peak_rss_bytes - kept[RSS], result.peak_rss_delta_bytes or 0)
+        left_out = f"It leaves out {quantity(kept[RSS], 'B')} that other work had kept in the process."
+        result.peak_rss_method = f"{result.peak_rss_method} {left_out}"
+    if kept.keys() - {RSS}:
+        result.records = dataclasses.replace(result.records, gpus=[_without(row, kept) for row in result.records.gpus])
+
+
+def _without(row: GpuRow, kept: Level) -> GpuRow:
+    indices = {uuid: index for index, uuid in enumerate(torch_devices.cuda_uuids())}
+    index = indices.get((row.uuid or "").partition("-")[2])
+    device = row.gpu if index is None else f"cuda:{index}"
+    allocated, reserved = kept[device, "allocated"], kept[device, "reserved"]
+    return dataclasses.replace(
+        row,
+        peak_allocated_bytes=row.peak_allocated_bytes and max(0, row.peak_allocated_bytes - allocated),
+        peak_reserved_bytes=row.peak_reserved_bytes and max(0, row.peak_reserved_bytes - reserved),
+        used_bytes=row.used_bytes and max(0, row.used_bytes - reserved),
+        free_bytes=None if row.free_bytes is None else row.free_bytes + reserved,
+    )
+
+
+class Trials:
+    """Follows the process through trials that are built and measured one after another. Make it before the first."""
+
+    def __init__(self) -> None:
+        gc.collect()
+        self._first_storages = weakref.WeakValueDictionary(_live_storages())
+        self._first_level = level_now()
+        self._level, self._kept = self._first_level, Level()
+        self._kept_storages: list[tuple[weakref.ref[UntypedStorage], Level]] = []
+        self._is_first = True
+
+    def begin(self) -> None:
+        """Call it before a trial is built, once nothing refers to the last one."""
+        if self._is_first:
+            self._is_first = False
+            return
+        self._level, self._kept_storages = level_now(), []
+        if growth(self._first_level, self._level):  # a collection is slow, and most trials leave nothing
+            gc.collect()
+            new = (one for key, one in _live_storages().items() if key not in self._first_storages)
+            self._kept_storages = [(weakref.ref(one), _size_of(one)) for one in new]
+            self._level = level_now()
+        self._kept = growth(self._first_level, self._level)
+
+    def kept_by_earlier(self, runtime: Runtime) -> Level:
+        """Call it after the trial. What it has taken over, as from a cache of models, or has freed does not count."""
+        if not self._kept:
+            return self._kept
+        own = _storages_in([*_weights_of(runtime.model), *tensors_in(tuple(runtime.inputs))])
+        gone = sum((size for ref, size in self._kept_storages if ref() is None or id(ref()) in own), Level())
+        # A fall shows that a cache has dropped an earlier trial's entry for this one's, whose size is then unknown.
+        fallen = growth(level_now(), self._level).keys() - gone.keys()
+        left = (self._kept - gone).items()
+        return Counter({key: size for key, size in left if key not in fallen and size > _NEGLIGIBLE_BYTES})
+
+
+def _size_of(storage: UntypedStorage) -> Level:
+    device = str(storage.device)
+    keys = [RSS] if device == "cpu" else [(device, "allocated"), (device, "reserved")]
+    return Counter(dict.fromkeys(keys, storage.nbytes()))
+
+
+def _live_storages() -> dict[int, UntypedStorage]:
+    with contextlib.suppress(Exception):  # without them, the levels alone decide
+        return _storages_in(all_instances().tensors) if torch_devices.loaded_torch() else {}
+    return {}
+
+
+def _storages_in(tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:
+    return {id(one): one for tensor in tensors for one in storages_of(tensor)}
+
+
+def _weights_of(work: object) -> list[Tensor]:
+    """Those of a module, or of the modules that a function, a method or a partial holds."""
+    held, modules = [work], []
+    for _ in range(4):  # a function, its closure, a cell, and what is in that
+        modules += filter(is_module, held)
+        held = gc.get_referents(*(one for one in held if not is_module(one) and not _may_hold_others(one)))
+    return [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
+
+
+def _may_hold_others(value: object) -> bool:
+    """Globals, a class or a cache may hold other trials' models too."""
+    return type(value) in (dict, list) or isinstance(value, type)
