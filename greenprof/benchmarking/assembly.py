@@ -20,7 +20,7 @@ from greenprof.results.records.notes import warning
 from greenprof.results.result import add_notes
 from greenprof.results.spent import of_benchmarks_calls
 from greenprof.runtimes import module_layers
-from greenprof.runtimes.protocol import LayerTable
+from greenprof.runtimes.protocol import LayerTable, ModelFacts
 from greenprof.system.ceilings import with_bounds
 
 _LAYER_PASS_S, _MOST_LAYER_CALLS = 0.3, 20
@@ -42,14 +42,20 @@ class Measurements:
 def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions, report: Report) -> Benchmark:
     timer, tokens, energy_j = measured.timer, measured.tokens, measured.energy_per_call_j
     runtime, usage, calls = timer.workload.runtime, measured.repeated.usage, measured.repeated.calls
-    latencies, facts = timer.latencies(options.items), runtime.facts(with_layers=options.layers)
+    latencies, facts, inputs = timer.latencies(options.items), ModelFacts(), None
+    with runtime.failures.contained("Describing the model and its inputs"):
+        facts = runtime.facts(with_layers=options.layers)
+        inputs = timer.workload.input_shapes()
     table = _layer_table(timer, name, options) if options.layers else LayerTable()
     rows, layers_j, ceilings = table.rows, None, None
     if options.layer_energy:
         budget_s = layer_energy.DEFAULT_BUDGET_S if options.layer_energy is True else options.layer_energy
-        rows, layers_j = layer_energy.measure(timer.workload, table, usage.energy, measured.periods, budget_s, report)
-    if options.roofline and (ceilings := roofline.ceilings_for(facts, table, runtime.notes)):
-        rows = with_bounds(rows, ceilings, runs_from_python=facts.runs_layers_from_python)
+        with runtime.failures.contained("Measuring energy by layer"):
+            periods = measured.periods
+            rows, layers_j = layer_energy.measure(timer.workload, table, usage.energy, periods, budget_s, report)
+    with runtime.failures.contained("Measuring the roofline"):
+        if options.roofline and (ceilings := roofline.ceilings_for(facts, table, runtime.notes)):
+            rows = with_bounds(rows, ceilings, runs_from_python=facts.runs_layers_from_python)
     records = BenchmarkRecords(
         samples=latencies.samples,
         layers=with_attributed_energy(rows, energy_j, table.call_s),
@@ -60,7 +66,7 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
         gpus=usage.gpus,
         timeline=usage.timeline,
         sampled_metrics=sampled_metrics(usage),
-        note_details=[*runtime.notes, *latency.warnings(timer.times_s), *usage.notes],
+        note_details=[*runtime.notes, *runtime.failures.notes, *latency.warnings(timer.times_s), *usage.notes],
     )
     result = Benchmark(
         name=name,
@@ -79,7 +85,7 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
         tokens=tokens.tokens_per_call if tokens else None,
         kv_cache_bytes=timer.workload.token_log.cache_bytes,
         device=facts.device,
-        inputs=timer.workload.input_shapes(),
+        inputs=inputs,
         model_bytes=facts.model_bytes,
         params=facts.params,
         macs=facts.macs,

@@ -8,7 +8,7 @@ from greenprof.benchmarking import cost_per_call
 from greenprof.benchmarking.assembly import Measurements, benchmark_from
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import progress
-from greenprof.benchmarking.rounds import take_rounds, timer_for
+from greenprof.benchmarking.rounds import sensor_periods, take_rounds, timer_for
 from greenprof.benchmarking.timer import Timer
 from greenprof.energy import idle as idle_power
 from greenprof.names import default_name
@@ -68,8 +68,10 @@ def measured(runtime: Runtime, options: BenchmarkOptions, name: str) -> tuple[Be
         report = undo.enter_context(progress(name))
         undo.enter_context(random_state_kept())
         cost_per_call.let_threads_rest()
-        idle_w = idle_power.measure(clocks.current) if options.idle else None  # first: a GPU is slow to come to rest
-        periods = cost_per_call.sensor_periods(options)
+        idle_w = None
+        with runtime.failures.contained("Measuring idle power"):  # first: a GPU is slow to come to rest
+            idle_w = idle_power.measure(clocks.current) if options.idle else None
+        periods = sensor_periods(options, runtime.failures)
         timer = timer_for(runtime, options, undo)
         timer.warm_up(options)
 

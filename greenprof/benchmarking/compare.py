@@ -36,7 +36,7 @@ def compare_models(
         candidates = interleaving.run(report)
         interleaving.allow_for_varying_answers()
         Rule(accuracy_tolerance=USUAL_ACCURACY_TOLERANCE if accuracy else None).apply(candidates)
-        comparison = verdicts.build(candidates, name, notes_on(candidates))
+        comparison = verdicts.build(candidates, name, notes_on(candidates) + interleaving.failures.notes)
         job.stop_for(comparison)
     return comparison
 

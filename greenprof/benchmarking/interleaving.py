@@ -14,7 +14,7 @@ from greenprof.benchmarking.cost_per_call import RepeatedUsage
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.output_error import OutputError
 from greenprof.benchmarking.progress_bar import Report
-from greenprof.benchmarking.rounds import take_rounds, timer_for
+from greenprof.benchmarking.rounds import sensor_periods, take_rounds, timer_for
 from greenprof.benchmarking.timer import Timer
 from greenprof.benchmarking.verdicts import Candidate
 from greenprof.benchmarking.workload import Workload
@@ -22,6 +22,7 @@ from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError, describe
 from greenprof.nested import Path
 from greenprof.results.comparison import Status
+from greenprof.results.records.notes import Failures
 from greenprof.runtimes.protocol import Runtime
 from greenprof.static.example_inputs import Arguments
 from greenprof.tracing.restoring import random_state_kept
@@ -45,7 +46,8 @@ class Interleaving:
         self._own_memory: dict[str, kept_memory.Level] = {}  # what loading and warming up each one added
         self._others_memory: dict[str, kept_memory.Level] = {}
         self._options, self._accuracy, self._undo = options, accuracy, undo
-        self._periods = cost_per_call.sensor_periods(options)
+        self.failures = Failures()
+        self._periods = sensor_periods(options, self.failures)
 
     def add(self, name: str, load: Callable[[], Runtime], options: BenchmarkOptions | None = None) -> None:
         """Load a candidate and warm it up. It may have options of its own."""

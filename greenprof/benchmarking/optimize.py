@@ -8,20 +8,21 @@ from typing import Any
 
 from greenprof import clocks
 from greenprof.arguments import check_name, check_not_negative, check_positive
-from greenprof.benchmarking import cost_per_call, verdicts
+from greenprof.benchmarking import verdicts
 from greenprof.benchmarking.acceptance import USUAL_ACCURACY_TOLERANCE, Rule
 from greenprof.benchmarking.compare import notes_on
 from greenprof.benchmarking.interleaving import ENERGY_ROUNDS, Accuracy, Interleaving, check_accuracy
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.output_error import USUAL_TOLERANCE
 from greenprof.benchmarking.progress_bar import progress
+from greenprof.benchmarking.rounds import sensor_periods
 from greenprof.benchmarking.verdicts import Aim
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError
 from greenprof.names import default_name
 from greenprof.profiling.job_meter import JobMeter
 from greenprof.results.comparison import Comparison
 from greenprof.results.history import remember
-from greenprof.results.records.notes import warning
+from greenprof.results.records.notes import Failures, warning
 from greenprof.runtimes.examples import examples_for
 from greenprof.runtimes.protocol import Runtime
 from greenprof.runtimes.recipes.protocol import ORIGINAL, Recipes
@@ -83,7 +84,7 @@ def optimize(
     if objective not in ("time", "energy"):
         raise ArgumentError(f"objective must be 'time' or 'energy', not {objective!r:.80}.")
     options = BenchmarkOptions(items, warmup, iterations, None, device, layers=False, energy=energy)
-    periods = cost_per_call.sensor_periods(options)
+    periods = sensor_periods(options, Failures())  # the interleaving tries again, and notes a failure
     if objective == "energy" and periods.slowest_s is None:
         raise NotApplicableError(
             "No energy sensor can be read on this machine, and the CPU estimate is too rough to choose between "
@@ -129,8 +130,9 @@ def optimize(
     rule.apply(candidates)
     measured = [candidate for candidate in candidates if candidate.result]
     for candidate in measured:
-        candidate.code = book.code(candidate.name)
-    notes = notes_on(candidates)
+        with interleaving.failures.contained(f"Writing the code of {candidate.name}"):
+            candidate.code = book.code(candidate.name)
+    notes = notes_on(candidates) + interleaving.failures.notes
     if any("static_int8" in candidate.name for candidate in measured) and not accuracy and len(examples.every) == 1:
         text = "Static INT8 was calibrated and checked on the same inputs. Give a list of inputs to check it on others."
         notes.append(warning("calibrated_on_test_inputs", text))

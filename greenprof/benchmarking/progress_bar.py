@@ -47,15 +47,16 @@ class _TerminalBar:
         self._bar: Any = None
 
     def draw(self, share: float, step: str) -> None:
-        with contextlib.suppress(ImportError):
-            if self._bar is None:
-                from tqdm import tqdm
+        if self._bar is None:
+            from tqdm import tqdm
 
-                without_thread = type("Bar", (tqdm,), {"monitor_interval": 0})
-                layout = "{desc} {bar} {elapsed}{postfix}"
-                self._bar = without_thread(total=1.0, desc=self._title, leave=False, bar_format=layout)
-            self._bar.n = share
-            self._bar.set_postfix_str(step)
+            # tqdm's own lock would settle multiprocessing's start method, and `set_start_method` would then raise.
+            lock = getattr(tqdm, "_lock", None) or threading.RLock()
+            without_thread = type("Bar", (tqdm,), {"monitor_interval": 0, "_lock": lock})
+            layout = "{desc} {bar} {elapsed}{postfix}"
+            self._bar = without_thread(total=1.0, desc=self._title, leave=False, bar_format=layout)
+        self._bar.n = share
+        self._bar.set_postfix_str(step)
 
     def close(self) -> None:
         if self._bar is not None:
@@ -71,7 +72,10 @@ def _bar_for_the_audience(title: str) -> _NotebookBar | _TerminalBar | None:
 
 @contextlib.contextmanager
 def progress(title: str) -> Iterator[Report]:
-    bar = _bar_for_the_audience(title)
+    """A bar that cannot be drawn costs nothing but itself."""
+    bar = None
+    with contextlib.suppress(Exception):
+        bar = _bar_for_the_audience(title)
     if bar is None or not _outermost.acquire(blocking=False):
         yield lambda share, step: None
         return
@@ -82,11 +86,13 @@ def progress(title: str) -> Iterator[Report]:
         nonlocal shown_step, next_at
         if time.perf_counter() < next_at and shown_step in (None, step):
             return
-        bar.draw(min(1.0, share), step)
+        with contextlib.suppress(Exception):
+            bar.draw(min(1.0, share), step)
         shown_step, next_at = step, time.perf_counter() + UPDATE_EVERY_S
 
     try:
         yield report
     finally:
         _outermost.release()
-        bar.close()
+        with contextlib.suppress(Exception):
+            bar.close()

@@ -8,17 +8,27 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from greenprof import clocks
+from greenprof.benchmarking import cost_per_call
 from greenprof.benchmarking.concurrent_timer import ConcurrentTimer
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import Report
 from greenprof.benchmarking.statistics import median_interval, paired_ratio
 from greenprof.benchmarking.timer import Timer
 from greenprof.benchmarking.workload import Workload
+from greenprof.energy.update_periods import UpdatePeriods
+from greenprof.results.records.notes import Failures
 from greenprof.runtimes.protocol import Runtime
 
 _TIGHT = 0.01  # half the width of an interval, relative to its middle
 _USUAL_BUDGET_S, _LONGEST_BUDGET_S = 1.5, 15.0
 _WANTED_ROUNDS = 60
+
+
+def sensor_periods(options: BenchmarkOptions, failures: Failures) -> UpdatePeriods:
+    """How slow the sensors are, which sets how long the calls must go on."""
+    with failures.contained("Timing the energy sensors"):
+        return cost_per_call.sensor_periods(options)
+    return UpdatePeriods()
 
 
 def timer_for(runtime: Runtime, options: BenchmarkOptions, undo: contextlib.ExitStack) -> Timer:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 
 from greenprof import nested
@@ -16,8 +15,10 @@ from greenprof.errors import ArgumentError, require
 from greenprof.results.records.notes import warning
 from greenprof.runtimes.protocol import Runtime
 from greenprof.static.example_inputs import Arguments
-from greenprof.system.torch_devices import synchronize
+from greenprof.system.torch_devices import loaded_torch, synchronize
 from greenprof.tracing.restoring import random_state_kept
+
+_LIMITING = "Limiting the threads of BLAS and OpenMP"
 
 
 class Workload:
@@ -31,7 +32,9 @@ class Workload:
         self.token_log = TokenLog(clock, runtime.notes)
         self._function: Callable[..., object] = runtime.function
         self._threads = threads
-        self._thread_pools = require("threadpoolctl", "threadpoolctl").ThreadpoolController() if threads else None
+        self._thread_pools = None
+        with runtime.failures.contained(_LIMITING):
+            self._thread_pools = require("threadpoolctl", "threadpoolctl").ThreadpoolController() if threads else None
         self._original = Snapshot(runtime.inputs)
         self.renew_inputs()
 
@@ -71,7 +74,9 @@ class Workload:
             synchronize()
             elapsed_s = self.clock.now() - began
         self.token_log.is_first_call = False
-        self.changes_inputs = not before.equals(Snapshot(inputs))
+        with self.runtime.failures.contained("Checking whether the inputs change"):
+            self.changes_inputs = True  # fresh copies are right either way
+            self.changes_inputs = not before.equals(Snapshot(inputs))
         if self.changes_inputs:
             text = (
                 "It changes its input in place, so each call got a fresh copy. The copying was not timed. "
@@ -94,17 +99,20 @@ class Workload:
             return self._outputs_of(self.fresh_call()(), self.runtime.inputs)
 
     def _outputs_of(self, output: object, inputs: Arguments) -> list[Output]:
-        return outputs_of(self.runtime.readable(output), inputs, self.runtime.function)
+        with self.runtime.failures.contained("Reading the output"):
+            return outputs_of(self.runtime.readable(output), inputs, self.runtime.function)
+        return []
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
         """The runtime's mode, and any limit on the threads of torch and of the BLAS and OpenMP libraries."""
         with contextlib.ExitStack() as undo:
+            if self._threads and (torch := loaded_torch()):
+                undo.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(self._threads)
             if self._thread_pools:
-                if torch := sys.modules.get("torch"):
-                    undo.callback(torch.set_num_threads, torch.get_num_threads())
-                    torch.set_num_threads(self._threads)
-                undo.enter_context(self._thread_pools.limit(limits=self._threads))
+                with self.runtime.failures.contained(_LIMITING):
+                    undo.enter_context(self._thread_pools.limit(limits=self._threads))
             undo.enter_context(self.runtime.calling())
             undo.enter_context(self.token_log.listening())
             yield

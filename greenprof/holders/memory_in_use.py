@@ -11,7 +11,7 @@ from greenprof.holders.buffers import Buffer
 from greenprof.holders.holders import Holder, holders_for, line_that_frees
 from greenprof.holders.walk import Walk, Walker
 from greenprof.results.memory_in_use import DeviceRow, HolderRow, InUseRecords, MemoryInUse
-from greenprof.results.records.notes import Note, warning
+from greenprof.results.records.notes import Failures, Note, warning
 from greenprof.system import memory_limit, torch_devices
 
 LONGEST_S = 2.0
@@ -26,19 +26,22 @@ def memory_in_use() -> MemoryInUse:
     Each comes with the line that would free it. Looking runs none of your code, and stops after about two seconds.
     """
     holders, namespaces = holders_for(sys._getframe(1))
-    walks = _walked(holders, Walker(namespaces))
+    walks = _walked(holders, Walker(namespaces, failures := Failures()))
     shares = _shares([walk.buffers for walk in walks])
     held: Counter[str] = Counter()
     for (device, _), size in shares.items():
         held[device] += size
     unfinished = [one.name for one, walk in zip(holders, walks, strict=True) if not (walk.is_done and walk.is_whole)]
-    devices = dict.fromkeys([*held, "cpu", *(f"cuda:{index}" for index in torch_devices.cuda_devices_in_use())])
+    is_complete = not unfinished and not failures.notes
+    devices = dict.fromkeys([*held, "cpu"])
+    with failures.contained("Listing the GPUs"):
+        devices |= dict.fromkeys(f"cuda:{index}" for index in torch_devices.cuda_devices_in_use())
     records = InUseRecords(
         table=sorted(_rows(holders, shares), key=lambda row: (-row.own_bytes, -row.bytes)),
-        devices=[DeviceRow(device=one, held_bytes=held[one], used_bytes=_used_bytes(one)) for one in devices],
-        note_details=_notes(unfinished),
+        devices=[DeviceRow(device=one, held_bytes=held[one], used_bytes=_used_bytes(one, failures)) for one in devices],
+        note_details=_notes(unfinished) + failures.notes,
     )
-    return MemoryInUse(name="Memory in use", held_bytes=held.total(), complete=not unfinished, records=records)
+    return MemoryInUse(name="Memory in use", held_bytes=held.total(), complete=is_complete, records=records)
 
 
 def _walked(holders: Sequence[Holder], walker: Walker) -> list[Walk]:
@@ -84,10 +87,13 @@ def _rows(holders: Sequence[Holder], shares: Shares) -> Iterator[HolderRow]:
         )
 
 
-def _used_bytes(device: str) -> int | None:
-    if device == "cpu":
-        return memory_limit.resident_bytes()
-    return int(torch_devices.cuda().memory_allocated(device)) if device.startswith("cuda") else None
+def _used_bytes(device: str, failures: Failures) -> int | None:
+    with failures.contained(f"Reading the memory in use on {device}"):
+        if device == "cpu":
+            return memory_limit.resident_bytes()
+        if device.startswith("cuda"):
+            return int(torch_devices.cuda().memory_allocated(device))
+    return None
 
 
 def _notes(unfinished: list[str]) -> list[Note]:

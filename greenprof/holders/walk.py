@@ -11,6 +11,7 @@ from typing import Any
 from greenprof import torch_compat
 from greenprof.holders import buffers
 from greenprof.holders.buffers import Buffer, Contents
+from greenprof.results.records.notes import Failures
 
 _CHUNK = 2000
 _SCALARS = frozenset(map(id, [type(None), bool, int, float, complex, str, bytes, range]))
@@ -23,7 +24,8 @@ _ARROW = ("Table", "RecordBatch", "ChunkedArray")
 class Walker:
     """What the walks from all holders share."""
 
-    def __init__(self, namespaces: Iterable[dict[str, Any]]) -> None:
+    def __init__(self, namespaces: Iterable[dict[str, Any]], failures: Failures) -> None:
+        self.failures = failures
         modules = [module for module in list(sys.modules.values()) if type(module) is types.ModuleType]
         self.namespaces = {id(namespace) for namespace in (*namespaces, *map(vars, modules))}
         self._readers: dict[int, Callable[[Any], Contents] | None] = {}
@@ -71,10 +73,13 @@ class Walk:
             if id(type(value)) in _SCALARS or id(value) in seen or id(value) in walker.namespaces:
                 continue
             seen[id(value)] = value
-            if read := walker.reader_for(type(value)):
-                owned, held = read(value)
-                self.buffers.update(owned)
-                self._waiting.append(iter(held))
+            try:
+                if read := walker.reader_for(type(value)):
+                    owned, held = read(value)
+                    self.buffers.update(owned)
+                    self._waiting.append(iter(held))
+            except Exception as error:  # as with an array of a library of another version
+                walker.failures.add("Reading an object's memory", error)
 
 
 def _reader_for(kind: type) -> Callable[[Any], Contents] | None:

@@ -20,7 +20,7 @@ class ExportedModule(TorchModule):
     def __init__(self, model: OnnxModule, inputs: object, device: str | None) -> None:
         super().__init__(model, inputs, device)
         self._session = OnnxSession(model.session, model.feeds(*self.inputs.args, **self.inputs.kwargs), device)
-        self._session.notes = self.notes
+        self._session.notes, self._session.failures = self.notes, self.failures
 
     @staticmethod
     def accepts(model: object) -> bool:

@@ -93,7 +93,8 @@ class OnnxSession(Runtime):
         options = ort.RunOptions()
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         options.log_severity_level = 4
-        with contextlib.suppress(ort.capi.onnxruntime_pybind11_state.InvalidArgument):  # the session has no arena
+        has_no_arena = ort.capi.onnxruntime_pybind11_state.InvalidArgument
+        with self.failures.contained("Emptying ONNX Runtime's arena"), contextlib.suppress(has_no_arena):
             self.model.run(None, self.inputs.kwargs, options)
 
     @functools.cached_property

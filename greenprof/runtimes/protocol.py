@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from greenprof.errors import ArgumentError, GreenprofError, describe, is_out_of_memory
 from greenprof.results.analysis import Analysis
 from greenprof.results.records.layers import LayerRow
-from greenprof.results.records.notes import Note, warning
+from greenprof.results.records.notes import Failures, Note, warning
 from greenprof.results.records.steps import Symptoms
 from greenprof.static.analyze import counted
 from greenprof.static.example_inputs import Arguments
@@ -55,6 +55,7 @@ class Runtime(abc.ABC):
     inputs: Arguments
 
     def __init__(self, model: object, inputs: object, device: str | None) -> None:
+        self.failures = Failures()
         self.notes: list[Note] = []
 
     @staticmethod

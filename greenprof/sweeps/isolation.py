@@ -65,7 +65,7 @@ def run(job: bytes, timeout_s: float | None) -> Outcome:
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
     """With whatever it started."""
-    with contextlib.suppress(OSError, psutil.Error):
+    with contextlib.suppress(Exception):
         if sys.platform == "win32":
             for child in psutil.Process(process.pid).children(recursive=True):
                 child.kill()

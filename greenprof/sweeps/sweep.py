@@ -99,7 +99,8 @@ def sweep(
 
         def show() -> None:
             report(len(state.done) / search.most, f"{len(state.done)} of {search.most} trials")
-            live.update(state.result)
+            with contextlib.suppress(Exception):  # the finished sweep's panel shows what cannot be drawn
+                live.update(state.result)
 
         try:
             if not state.is_complete:

@@ -87,10 +87,14 @@ class TrialJobs:
         result, timer = measured(prepared.runtime, prepared.options, "trial")
         kept_memory.leave_out(result, kept := earlier.kept_by_earlier(prepared.runtime))
         trial = dataclasses.replace(_trial_of(result), left_out_bytes=max(kept.values(), default=None))
+        if notes := prepared.runtime.failures.notes:
+            trial = dataclasses.replace(trial, reason=notes[0].text)
         if self.accuracy:
             with prepared.runtime.borrowed():
                 accuracy, reason = accuracy_of(self.accuracy, Workload(prepared.runtime, clocks.current))
-            trial = dataclasses.replace(trial, metrics=trial.metrics | {"accuracy": accuracy}, reason=reason)
+            trial = dataclasses.replace(
+                trial, metrics=trial.metrics | {"accuracy": accuracy}, reason=reason or trial.reason
+            )
         if prepared.original is None:
             return trial
         with prepared.original.borrowed():
