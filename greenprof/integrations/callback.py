@@ -11,6 +11,8 @@ from greenprof.profiling.autosave import Autosave
 from greenprof.profiling.options import ProfileOptions
 from greenprof.results.run import Run
 
+CHECKPOINT_KEY = "greenprof"  # under which a trainer's checkpoint keeps the totals so far
+
 
 class ProfilingCallback:
     """An instance also derives from its framework's callback class. The class itself needs no framework."""
@@ -43,12 +45,13 @@ class ProfilingCallback:
     def _framework_classes() -> tuple[type, ...]:
         raise NotImplementedError
 
-    def _start_profile(self, *, is_first_rank: bool) -> TrainingProfile:
+    def _start_profile(self, earlier: object, *, is_first_rank: bool) -> TrainingProfile:
+        """`earlier` is what the checkpoint that training resumes from holds under `CHECKPOINT_KEY`."""
         if self._profile:  # it is still open only if nothing told us that the last training had stopped
             self._profile.finish(KeyboardInterrupt("Training began again before it had ended"))
         # The ranks would overwrite each other's file.
         options = self._options if is_first_rank else dataclasses.replace(self._options, autosave=None)
-        self._profile = TrainingProfile()
+        self._profile = TrainingProfile(earlier)
         self._profile.start(self._name, options)
         return self._profile
 

@@ -1,6 +1,10 @@
 """Means over the time since the last log."""
 
+import contextlib
+import statistics
 import threading
+from collections import deque
+from collections.abc import Iterator
 
 from greenprof.clocks import Clock
 from greenprof.profiling.window import Progress
@@ -13,20 +17,39 @@ class StepTimer:
         self._clock = clock
         self._counted_until = clock.now()
         self._seconds, self._steps = 0.0, 0
+        self._this_step_s, self._latest_steps_s = 0.0, deque[float](maxlen=1000)
+        self._has_just_paused = False
+        self.was_paused_between_steps = False
 
     def count_time(self) -> None:
         """The time since the last call went into training."""
         now = self._clock.now()
         self._seconds += now - self._counted_until
+        self._this_step_s += now - self._counted_until
         self._counted_until = now
 
     def skip_time(self) -> None:
         """The time since the last call went into something else, such as evaluation."""
-        self._counted_until = self._clock.now()
+        self._counted_until, self._has_just_paused = self._clock.now(), False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """The time in this block goes into something else, and that before it may still be counted."""
+        uncounted_s = self._clock.now() - self._counted_until
+        try:
+            yield
+        finally:
+            self._counted_until, self._has_just_paused = self._clock.now() - uncounted_s, True
 
     def end_step(self) -> None:
         self.count_time()
         self._steps += 1
+        self._latest_steps_s.append(self._this_step_s)
+        self._this_step_s = 0.0
+        self.was_paused_between_steps |= self._has_just_paused
+
+    def median_s(self) -> float:
+        return statistics.median(self._latest_steps_s)
 
     def take_mean_s(self) -> float | None:
         """Gives the mean time of a step, and begins a new interval."""

@@ -1,12 +1,17 @@
 """The callback for Lightning's `Trainer`."""
 
+import contextlib
+import functools
 import importlib.util
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from greenprof.errors import require
-from greenprof.integrations.callback import ProfilingCallback
+from greenprof.integrations.callback import CHECKPOINT_KEY, ProfilingCallback
+from greenprof.integrations.intervals import StepTimer
 from greenprof.integrations.training_profile import TrainingProfile
+from greenprof.patching import Function, Patch
 from greenprof.results.flat import Numbers
 
 # Lightning puts these methods of the model on every callback, whenever a trainer starts.
@@ -21,8 +26,12 @@ class LightningCallback(ProfilingCallback):
     It takes the name and the options of `profile()`. When training has ended, `run` is its `Run`.
     """
 
+    _loaded_totals: object = None  # from a checkpoint, until training begins
+    _patches: Sequence[Patch] = ()
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in _LENT_BY_MODEL}
+        left_out = (*_LENT_BY_MODEL, "_patches", "_loaded_totals")
+        return {name: value for name, value in super().__getstate__().items() if name not in left_out}
 
     @staticmethod
     def _framework_classes() -> tuple[type, ...]:
@@ -35,7 +44,25 @@ class LightningCallback(ProfilingCallback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._updates = trainer.global_step
-        self._start_profile(is_first_rank=trainer.is_global_zero)
+        self._undo_patches()
+        profile = self._start_profile(vars(self).pop("_loaded_totals", None), is_first_rank=trainer.is_global_zero)
+        with profile.contained("Leaving checkpoints out of the step time"):
+            # Lightning has an event before it writes a checkpoint, but none after.
+            untimed = functools.partial(_untimed, profile.steps)
+            self._patches = [
+                Patch(type(trainer), "save_checkpoint", untimed),
+                Patch(type(trainer.strategy), "remove_checkpoint", untimed),
+            ]
+            for patch in self._patches:
+                patch.apply()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """With a `state_dict` instead, Lightning would warn whoever loads the checkpoint without this callback."""
+        if totals := self._loaded_totals or (self._profile and self._profile.totals_to_carry()):
+            checkpoint[CHECKPOINT_KEY] = totals
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._loaded_totals = checkpoint.get(CHECKPOINT_KEY)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._profile:
@@ -72,12 +99,27 @@ class LightningCallback(ProfilingCallback):
         self._release_model()
 
     def _release_model(self) -> None:
-        for name in _LENT_BY_MODEL:
+        """What was loaded for this stage goes too, so that a later `fit` from nothing starts at zero."""
+        for name in (*_LENT_BY_MODEL, "_loaded_totals"):
             vars(self).pop(name, None)
 
+    def _undo_patches(self) -> None:
+        for patch in vars(self).pop("_patches", ()):
+            patch.undo()
+
     def _finish(self, trainer: Any, error: BaseException | None) -> None:
+        self._undo_patches()
         if self._profile:
             _log(trainer, self._profile, self._profile.finish(error))
+
+
+def _untimed(steps: StepTimer, original: Function, is_active: Callable[[], bool]) -> Function:
+    @functools.wraps(original)
+    def untimed(*args: Any, **kwargs: Any) -> Any:
+        with steps.paused() if is_active() else contextlib.nullcontext():
+            return original(*args, **kwargs)
+
+    return untimed
 
 
 def _logged_step(trainer: Any) -> int:

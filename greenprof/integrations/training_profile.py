@@ -10,7 +10,7 @@ from greenprof.integrations.intervals import Samples, StepTimer
 from greenprof.profiling.options import ProfileOptions
 from greenprof.profiling.recording import Recording
 from greenprof.results.flat import Numbers, known_numbers
-from greenprof.results.records.usage import TimelinePoint, Usage
+from greenprof.results.records.usage import GpuRow, TimelinePoint, Usage
 from greenprof.results.result import is_finished
 from greenprof.results.run import Run
 
@@ -27,6 +27,9 @@ _TOTALS = (
         "carbon_estimate_g",
     ),
 )
+# What goes on from a checkpoint. Rates and means are those of the present run.
+_SUMS = ("wall_s", "energy_j", "process_energy_j", "carbon_g", "cost", "energy_estimate_j", "carbon_estimate_g")
+_PEAKS = ("peak_rss_bytes", "peak_allocated_bytes", "peak_tensor_bytes")
 # Until the sensors have answered one sample, a CPU that they cover looks like one that needs an estimate.
 _SAMPLES_BEFORE_ESTIMATE = 2
 
@@ -37,7 +40,9 @@ _logger = logging.getLogger("greenprof")
 class TrainingProfile:
     """No method raises an `Exception`: a failure costs its figures, and training goes on. It holds no model."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: object = None) -> None:
+        """`earlier` is what `totals_to_carry` gave for the checkpoint that this run resumes from."""
+        self._earlier = _carried(earlier if isinstance(earlier, Mapping) else {})
         self.run: Run | None = None
         self.steps = StepTimer(clocks.current)
         self._samples = Samples()
@@ -66,8 +71,25 @@ class TrainingProfile:
             if usage := self._recent_usage():
                 means = {"step_s": self.steps.take_mean_s(), "power_w": self._samples.take_power_w()}
                 peak = {"peak_rss_bytes": usage.memory.peak_bytes if usage.memory else None}
-                return _prefixed(means | self._memory_now(usage.timeline) | peak | self._energy_so_far(usage))
+                figures = means | self._memory_now(usage.timeline) | peak
+                figures |= self._energy_so_far(usage, self._samples_in_usage)
+                return _prefixed(self._with_earlier(figures))
         return {}
+
+    def totals_to_carry(self) -> Numbers:
+        """The totals so far, for a checkpoint to keep."""
+        figures: dict[str, float | None] = {}
+        with self.contained("Reading the profile"):
+            if self.run:
+                figures = self._totals(self.run)
+            elif self._recording and (usage := self._recording.usage_so_far()):
+                figures = self._energy_so_far(usage, self._samples.count) | {
+                    "wall_s": usage.wall_s,
+                    "process_energy_j": usage.energy.process_j,
+                    "peak_rss_bytes": usage.memory.peak_bytes if usage.memory else None,
+                    "peak_allocated_bytes": _fullest_gpus_peak(usage.gpus),
+                }
+        return self._earlier | _carried(self._with_earlier(figures))
 
     def finish(self, error: BaseException | None = None) -> Numbers:
         """Closes the profile, and gives the figures of the whole run. Later calls give none."""
@@ -83,7 +105,7 @@ class TrainingProfile:
                 self._recording = self._usage = None
                 self.run = recording.run if is_finished(recording.run) else None
             if self.run:
-                return _prefixed(self._totals(self.run))
+                return _prefixed(self._with_earlier(self._totals(self.run)))
         return {}
 
     @contextlib.contextmanager
@@ -94,6 +116,14 @@ class TrainingProfile:
             if action not in self._failed_actions:  # it would fail again at every log
                 self._failed_actions.add(action)
                 _logger.warning("%s failed, so greenprof's figures may be missing (%s).", action, describe(error))
+
+    def _with_earlier(self, figures: Mapping[str, object]) -> Numbers:
+        """A figure that this run does not know stays unknown."""
+        known = known_numbers(figures)
+        for tag in known.keys() & self._earlier.keys():
+            both = known[tag], self._earlier[tag]
+            known[tag] = sum(both) if tag in _SUMS else max(both)
+        return known
 
     def _recent_usage(self) -> Usage | None:
         """The readings change only with a sample, so logging at every step of a quick model stays cheap."""
@@ -108,27 +138,36 @@ class TrainingProfile:
         fullest_gpu_bytes = max((used_bytes for used_bytes, _ in sample.gpus.values()), default=None)
         return {"rss_bytes": sample.rss_bytes, "gpu_memory_bytes": fullest_gpu_bytes}
 
-    def _energy_so_far(self, usage: Usage) -> dict[str, float | None]:
+    def _energy_so_far(self, usage: Usage, samples: int) -> dict[str, float | None]:
         energy_j, estimate, grid = usage.energy.energy_j, usage.energy.estimate, usage.energy.grid
         figures: dict[str, float | None] = {}
         if energy_j:
             figures["energy_j"] = energy_j
             figures["carbon_g"] = grid.carbon_g(energy_j) if grid else None
             figures["cost"] = grid.cost(energy_j) if grid else None
-        if estimate and self._samples_in_usage >= _SAMPLES_BEFORE_ESTIMATE:
+        if estimate and samples >= _SAMPLES_BEFORE_ESTIMATE:
             figures["energy_estimate_j"] = estimate.energy_j.value
             figures["carbon_estimate_g"] = grid.carbon_g(estimate.energy_j.value) if grid else None
         return figures
 
     def _totals(self, run: Run) -> dict[str, float | None]:
         totals = {tag: getattr(run, tag) for tag in _TOTALS} | self._memory_now(run.records.timeline)
-        if run.step_s is None:  # without layers, the run has not seen the steps
+        if self.steps.was_paused_between_steps:  # the run cannot tell a frequent checkpoint from part of a step
+            totals["step_s"] = self.steps.median_s()
+        elif run.step_s is None:  # without layers, the run has not seen the steps
             totals["step_s"] = self.steps.take_mean_s()
         if run.energy_j:
             totals["power_w"] = run.energy_j / run.wall_s
-        gpu_peaks = [gpu.peak_allocated_bytes for gpu in run.records.gpus if gpu.peak_allocated_bytes]
-        totals["peak_allocated_bytes"] = max(gpu_peaks, default=None)
+        totals["peak_allocated_bytes"] = _fullest_gpus_peak(run.records.gpus)
         return totals
+
+
+def _fullest_gpus_peak(gpus: Sequence[GpuRow]) -> int | None:
+    return max((gpu.peak_allocated_bytes for gpu in gpus if gpu.peak_allocated_bytes), default=None)
+
+
+def _carried(figures: Mapping[str, object]) -> Numbers:
+    return {tag: value for tag, value in known_numbers(figures).items() if tag in _SUMS + _PEAKS}
 
 
 def _prefixed(figures: Mapping[str, object]) -> Numbers:

@@ -1,13 +1,21 @@
 """The callback for transformers' `Trainer`."""
 
 import functools
-import inspect
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from greenprof.errors import require
-from greenprof.integrations.callback import ProfilingCallback
+from greenprof.integrations.callback import CHECKPOINT_KEY, ProfilingCallback
+from greenprof.integrations.loop_watch import LoopWatch
 from greenprof.integrations.training_profile import TrainingProfile
-from greenprof.tracing.tracebacks import hide_this_frame
+from greenprof.patching import Function, Patch
+from greenprof.results.flat import Numbers
+from greenprof.results.run import Run
+from greenprof.tracing.scope import locals_of
 
 
 class TrainerCallback(ProfilingCallback):
@@ -18,22 +26,36 @@ class TrainerCallback(ProfilingCallback):
     It takes the name and the options of `profile()`. When training has ended, `run` is its `Run`.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "TrainerCallback":
-        callback = super().__new__(cls)
-        _watch_for_errors(require("transformers", "transformers").Trainer)
-        return callback
+    _relay: "_Relay | None" = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_relay": None}
+
+    @property
+    def run(self) -> Run | None:
+        """The profile of the latest training. It is None until that has ended."""
+        if self._relay:
+            self._relay.close_if_over()
+        return super().run
 
     @staticmethod
     def _framework_classes() -> tuple[type, ...]:
         return (require("transformers", "transformers").TrainerCallback,)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._relay:
+            self._relay.close_if_over()
         if args.auto_find_batch_size and self._profile and self._profile.is_open:
             self._profile.steps.take_mean_s()  # the run goes on with a smaller batch, whose steps are timed afresh
             return
-        profile = self._start_profile(is_first_rank=state.is_world_process_zero)
+        if self._relay:
+            self._relay.close(KeyboardInterrupt("Training began again before it had ended"))
+        earlier = getattr(state, "stateful_callbacks", {}).get(CHECKPOINT_KEY)
+        profile = self._start_profile(earlier, is_first_rank=state.is_world_process_zero)
         with profile.contained("Joining the Trainer's callbacks"):
-            _Relay(profile, _calling_handler()).join()
+            trainer, frames = _calling_trainer()
+            self._relay = _Relay(profile, trainer)
+            self._relay.join(frames)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """The relay has normally closed the profile by now."""
@@ -44,8 +66,11 @@ class TrainerCallback(ProfilingCallback):
 class _Relay:
     """The first of a trainer's callbacks while it trains, so that the reporters find our figures in `logs`."""
 
-    def __init__(self, profile: TrainingProfile, handler: Any) -> None:
-        self._profile, self._handler = profile, handler
+    def __init__(self, profile: TrainingProfile, trainer: Any) -> None:
+        self._profile, self._trainer = profile, trainer
+        self._watch: LoopWatch | None = None
+        self._saving = Patch(type(trainer.state), "save_to_json", self._with_totals)
+        self._closing = threading.RLock()
 
     def __getattr__(self, name: str) -> Any:
         """The handler calls every event on every callback, and each release of transformers may add events."""
@@ -53,9 +78,15 @@ class _Relay:
             raise AttributeError(name)
         return lambda *args, **kwargs: None
 
-    def join(self) -> None:
+    def join(self, frames: list[FrameType]) -> None:
+        """`frames` are those of the trainer's running methods, from its loop outwards."""
+        trainer, handler = self._trainer, self._trainer.callback_handler
         # This is a new list, because the handler is in the middle of a loop over the old one.
-        self._handler.callbacks = [self, *self._handler.callbacks]
+        handler.callbacks = [self, *handler.callbacks]
+        self._watch = LoopWatch(next((one for one in frames if one.f_code.co_name == "train"), frames[-1]), self.close)
+        owners = [trainer, handler, trainer.accelerator, trainer.optimizer]
+        self._watch.start(frames[0].f_code, owners, self._is_retried)
+        self._saving.apply()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._profile.steps.end_step()
@@ -80,52 +111,70 @@ class _Relay:
                 state.log_history[-1].update(figures)  # the trainer has just put a copy of `logs` there
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.close(args, state, control, None)
+        self.close(None)
 
-    def close(self, args: Any, state: Any, control: Any, error: BaseException | None) -> None:
-        """After an error or a pruned trial there has been no last log, so the totals are still to be reported."""
-        self._handler.callbacks = [callback for callback in self._handler.callbacks if callback is not self]
-        totals = self._profile.finish(error)
-        if not totals or not state.is_world_process_zero:
-            return
-        # Only transformers' own reporters are told. Another callback might wait for the other ranks.
-        for reporter in filter(_is_reporter, self._handler.callbacks):
+    def close_if_over(self) -> None:
+        if watch := self._watch:
+            watch.check()
+
+    def close(self, error: BaseException | None) -> None:
+        """Undoes all that `join` did, and lets go of the trainer. Later calls do nothing."""
+        with self._closing:
+            if (trainer := self._trainer) is None:
+                return
+            self._trainer, watch, handler = None, self._watch, trainer.callback_handler
+            try:
+                handler.callbacks = [callback for callback in handler.callbacks if callback is not self]
+                self._saving.undo()
+                if watch:
+                    watch.stop()
+                totals = self._profile.finish(error)
+            finally:
+                self._watch = None
+        with self._profile.contained("Logging"):
+            trainer.state.stateful_callbacks[CHECKPOINT_KEY] = self._profile.totals_to_carry()
+            # After an error or a pruned trial there has been no last log. MLflow ties its run to the training thread.
+            if totals and watch and watch.thread_id == threading.get_ident():
+                self._report(totals, trainer)
+        if watch:
+            watch.join()
+
+    def _report(self, totals: Numbers, trainer: Any) -> None:
+        """Only transformers' own reporters are told. Another callback might wait for the other ranks."""
+        state, handler = trainer.state, trainer.callback_handler
+        for reporter in filter(_is_reporter, handler.callbacks if state.is_world_process_zero else ()):
             with self._profile.contained(f"Logging to {type(reporter).__name__}"):
-                reporter.on_log(args, state, control, logs=dict(totals), model=self._handler.model)
+                reporter.on_log(trainer.args, state, trainer.control, logs=dict(totals), model=handler.model)
+
+    def _is_retried(self, error: BaseException) -> bool:
+        """Whether `auto_find_batch_size` will begin the loop again, with a smaller batch."""
+        with self._profile.contained("Following auto_find_batch_size"):
+            if self._trainer.args.auto_find_batch_size and getattr(self._trainer, "_train_batch_size", None) != 1:
+                return bool(sys.modules["accelerate.utils.memory"].should_reduce_batch_size(error))
+        return False
+
+    def _with_totals(self, save: Function, is_active: Callable[[], bool]) -> Function:
+        """No event comes just before a checkpoint. And a stateful callback is replaced by a copy when it is loaded."""
+
+        @functools.wraps(save)
+        def save_with_totals(state: Any, *args: Any, **kwargs: Any) -> Any:
+            with self._profile.contained("Adding the totals to a checkpoint"):
+                if is_active() and state is self._trainer.state:
+                    state.stateful_callbacks[CHECKPOINT_KEY] = self._profile.totals_to_carry()
+            return save(state, *args, **kwargs)
+
+        return save_with_totals
 
 
 def _is_reporter(callback: object) -> bool:
     return any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__)
 
 
-def _calling_handler() -> Any:
-    """The object that holds a trainer's callbacks. No event is given it, or the trainer."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "call_event":
-            return frame.f_locals["self"]
-    raise LookupError("on_train_begin was not called by a Trainer")
-
-
-def _watch_for_errors(trainer_class: Any) -> None:
-    """`Trainer` has no event for an exception, so `train` gets a wrapper that does nothing for other trainers.
-
-    It goes on the class, because a callback from `add_callback` first hears of its trainer inside `train`.
-    """
-    original = trainer_class.train
-    if getattr(original, "closes_greenprof_profiles", False):
-        return
-
-    @functools.wraps(original)
-    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(self, *args, **kwargs)
-        except BaseException as error:
-            hide_this_frame(error)
-            for callback in getattr(getattr(self, "callback_handler", None), "callbacks", ()):
-                if isinstance(callback, _Relay):
-                    callback.close(self.args, self.state, self.control, error)
-            raise
-
-    vars(train)["closes_greenprof_profiles"] = True
-    trainer_class.train = train
+def _calling_trainer() -> tuple[Any, list[FrameType]]:
+    """No event is given the trainer. Also gives the frames of its running methods, innermost first."""
+    trainer_class = sys.modules["transformers"].Trainer
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_varnames[:1] == ("self",))
+    owned = [(locals_of(frame).get("self"), frame) for frame in frames]
+    if (trainer := next((owner for owner, _ in owned if isinstance(owner, trainer_class)), None)) is None:
+        raise LookupError("on_train_begin was not called by a Trainer")
+    return trainer, [frame for owner, frame in owned if owner is trainer]

@@ -110,6 +110,44 @@ def test_without_a_logger_each_fit_is_still_a_run_also_inside_a_profile(lightnin
     assert hooks_and_threads() == before
 
 
+@pytest.mark.parametrize("every", [1, 3])
+def test_checkpoints_in_mid_epoch_are_no_part_of_a_step(lightning, tmp_path, every):
+    class SlowDisk(lightning.plugins.io.TorchCheckpointIO):
+        def save_checkpoint(self, *args, **kwargs):
+            clocks.current.sleep(1)
+
+        def remove_checkpoint(self, path):
+            clocks.current.sleep(1)
+
+    save = lightning.Trainer.save_checkpoint
+    trainer = lightning.Trainer(
+        callbacks=[gp.LightningCallback(), lightning.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=every)],
+        logger=lightning.loggers.TensorBoardLogger(tmp_path),
+        plugins=[SlowDisk()],
+        **QUIET | {"enable_checkpointing": True, "accelerator": "cpu", "max_epochs": 1, "log_every_n_steps": 2},
+    )
+    trainer.fit(make_task(lightning), batches(8))
+    assert values_of(tensorboard_series(tmp_path, "greenprof/")["step_s"]) == pytest.approx([BATCH_S] * 5)
+    assert lightning.Trainer.save_checkpoint is save
+
+
+def test_the_totals_carry_on_from_a_checkpoint(lightning, tmp_path):
+    def fit(folder, epochs, **options):
+        logger = lightning.loggers.TensorBoardLogger(tmp_path / folder)
+        trainer = make_trainer(lightning, callback, logger, max_epochs=epochs, log_every_n_steps=4)
+        trainer.fit(make_task(lightning), batches(4), **options)
+        trainer.save_checkpoint(tmp_path / f"{folder}.ckpt")
+        return tensorboard_series(tmp_path / folder, "greenprof/")
+
+    callback = gp.LightningCallback()
+    fit("first", 1)
+    check_energy(fit("second", 2, ckpt_path=tmp_path / "first.ckpt"), [8 * BATCH_S] * 2)
+    check_energy(fit("third", 3, ckpt_path=tmp_path / "second.ckpt"), [12 * BATCH_S] * 2)
+    assert callback.run.wall_s == pytest.approx(4 * BATCH_S)
+    make_trainer(lightning, callback, False).validate(make_task(lightning), batches(1), tmp_path / "third.ckpt")
+    check_energy(fit("afresh", 1), [4 * BATCH_S] * 2)
+
+
 def raise_error():
     raise ValueError("bad batch")
 

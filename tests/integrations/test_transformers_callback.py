@@ -1,5 +1,6 @@
 """A real `Trainer`, whose batches take a known time on a simulated clock, and what reaches its real stores."""
 
+import contextlib
 import gc
 import json
 import traceback
@@ -8,10 +9,19 @@ import weakref
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
 
 import greenprof as gp
-from greenprof import clocks
-from tests.support.trackers import WATTS, check_energy, hooks_and_threads, steps_of, tensorboard_series, values_of
+from greenprof import clocks, threads
+from tests.support.trackers import (
+    SAMPLE_S,
+    WATTS,
+    check_energy,
+    hooks_and_threads,
+    steps_of,
+    tensorboard_series,
+    values_of,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("cpu_sensor")]
 BATCH_S, EVALUATION_S = 0.25, 1.0
@@ -129,6 +139,78 @@ def test_a_checkpoint_holds_the_figures_and_resumes(tmp_path):
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert steps_of(history(resumed, "energy_j")) == [2, 4, 4]
     assert callback.run.energy_j == pytest.approx(WATTS * 2 * BATCH_S)
+
+
+def test_the_totals_carry_on_from_a_checkpoint_that_fell_between_two_logs(tmp_path):
+    settings = {"logging_steps": 4, "save_strategy": "steps", "save_steps": 3, "max_steps": 8}
+    make_trainer(tmp_path, [gp.TrainerCallback()], **settings).train()
+    for step in (3, 6):  # the second checkpoint is then the resumed run's own
+        trainer = make_trainer(tmp_path, [gp.TrainerCallback()], **settings)
+        metrics = trainer.train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{step}")).metrics
+        assert metrics["greenprof/wall_s"] == pytest.approx(8 * BATCH_S)
+        lag_j = WATTS * SAMPLE_S * step / 3
+        assert metrics["greenprof/energy_j"] == pytest.approx(WATTS * 8 * BATCH_S, abs=lag_j)
+        assert history(trainer, "energy_j")[-2] == (8, pytest.approx(WATTS * 8 * BATCH_S, abs=lag_j + WATTS * SAMPLE_S))
+    assert trainer.train().metrics["greenprof/wall_s"] == pytest.approx(8 * BATCH_S)  # this one starts afresh
+
+
+def methods():
+    kinds = (
+        transformers.Trainer,
+        transformers.TrainerState,
+        transformers.trainer_callback.CallbackHandler,
+        Accelerator,
+    )
+    return [{name: one for name, one in vars(kind).items() if callable(one)} for kind in kinds]
+
+
+@pytest.mark.parametrize("fails_at", [0, 2])
+def test_nothing_is_wrapped_outside_training(tmp_path, fails_at):
+    before, callbacks = methods(), [gp.TrainerCallback(), gp.TrainerCallback()]
+    trainer = make_trainer(tmp_path, callbacks, raising_at(fails_at, ValueError))
+    assert methods() == before
+    with pytest.raises(ValueError) if fails_at else contextlib.nullcontext():
+        trainer.train()
+    assert (methods(), threads.running) == (before, set())
+    assert [callback.run.status for callback in callbacks] == ["error" if fails_at else "ok"] * 2
+
+
+class OwnLoop(transformers.Trainer):
+    """It handles one error and goes on, and then raises another itself."""
+
+    def train(self):
+        self.callback_handler.on_train_begin(self.args, self.state, self.control)
+        try:
+            self.get_eval_dataloader()
+        except ValueError:
+            clocks.current.sleep(BATCH_S)
+        raise KeyError
+
+
+@pytest.mark.parametrize("is_asked", [True, False])
+def test_a_loop_of_the_users_own_is_closed_too(tmp_path, is_asked):
+    usual, callback = make_trainer(tmp_path, []), gp.TrainerCallback()
+    before = methods(), hooks_and_threads()
+    try:
+        OwnLoop(usual.model, usual.args, callbacks=[callback]).train()
+    except KeyError:
+        assert not is_asked or callback.run is not None
+    for thread in list(threads.running):
+        thread.join(30)
+    assert (methods(), hooks_and_threads()) == before
+    assert callback.run.status != "ok" and callback.run.wall_s == pytest.approx(BATCH_S)
+
+
+def test_running_out_of_batch_sizes_closes_the_profile(tmp_path):
+    def never_fits(batch_size):
+        clocks.current.sleep(1)
+        raise RuntimeError("CUDA out of memory.")
+
+    before, settings = hooks_and_threads(), {"auto_find_batch_size": True, "report_to": ["tensorboard"]}
+    with pytest.raises(RuntimeError, match="reached zero"):
+        make_trainer(tmp_path, [gp.TrainerCallback()], never_fits, **settings).train()
+    assert hooks_and_threads() == before
+    assert values_of(tensorboard_series(tmp_path, IN_TENSORBOARD)["wall_s"]) == [2]
 
 
 def test_early_stopping_ends_the_run(tmp_path):
