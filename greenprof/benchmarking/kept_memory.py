@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -139,7 +139,7 @@ def _storages_in(tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:
 
 def _weights_of(work: object) -> list[Tensor]:
     """Those of a module, or of the modules that a function, a method or a partial holds."""
-    held, modules = [work], []
+    held, modules = [work], list[Any]()
     for _ in range(4):  # a function, its closure, a cell, and what is in that
         modules += filter(is_module, held)
         held = gc.get_referents(*(one for one in held if not is_module(one) and not _may_hold_others(one)))

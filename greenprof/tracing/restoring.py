@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import io
@@ -70,6 +71,7 @@ def state_kept(model: Module, *, depth: int = 1) -> Iterator[None]:
 def values_kept(model: Module) -> Iterator[None]:
     """What is in the tensors that a call may write to. The copies wait in a temporary file, and so take no memory."""
     storages = _writable_storages(model)
+    file: IO[bytes]
     with contextlib.ExitStack() as undo:
         try:
             file = undo.enter_context(tempfile.SpooledTemporaryFile(_CHUNK_BYTES))
@@ -119,8 +121,9 @@ def _chunks(storages: list[tuple[UntypedStorage, int]]) -> Iterator[Tensor]:
 
 
 def _as_bytes(chunk: Tensor) -> bytes:
-    """From a copy, since torch never again resizes a storage that NumPy has seen."""
-    return chunk.to("cpu", copy=True).numpy().tobytes()
+    """Not through NumPy, since torch never again resizes a storage that NumPy has seen."""
+    on_host = chunk.cpu()
+    return ctypes.string_at(on_host.data_ptr(), len(on_host))
 
 
 def _write(storages: list[tuple[UntypedStorage, int]], file: IO[bytes]) -> None:

@@ -73,13 +73,14 @@ def test_the_quantised_engine_is_put_back(monkeypatch):
 
 
 @pytest.mark.slow
-def test_recipes_leave_logging_and_the_compiler_as_they_were():
+def test_recipes_leave_the_process_as_it_was():
     script = """
-        import logging, torch, torchao, torch._inductor.config as config, greenprof as gp
+        import logging, multiprocessing, threading, torch, torchao, torch._inductor.config as config, greenprof as gp
         def state():
-            return list(logging.root.handlers), config.coordinate_descent_tuning, torch.get_float32_matmul_precision()
+            others = threading.enumerate(), multiprocessing.get_start_method(allow_none=True)
+            return list(logging.root.handlers), config.coordinate_descent_tuning, others
         before = state()
-        for recipe in ("torchao_int8", "onnx+int8"):
+        for recipe in ("torchao_int8", "onnx+int8", "onnx+static_int8"):
             gp.transform(torch.nn.Sequential(torch.nn.Linear(32, 32)), recipe, torch.ones(2, 32))
         print(state() == before)
     """

@@ -62,6 +62,7 @@ def test_all_that_a_model_writes_in_place_is_restored(has_disk, monkeypatch, tmp
 @linux_only
 def test_the_copies_of_buffers_take_no_memory():
     model = nn.Linear(2, 2)
+    gp.benchmark(model, (1, 2), iterations=2)  # the first one imports more after it has measured
     without = gp.benchmark(model, (1, 2), iterations=2).peak_rss_bytes
     for number in range(4):
         model.register_buffer(f"packed{number}", torch.ones(25 * MIB, dtype=torch.uint8))

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import multiprocessing
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -76,16 +77,22 @@ def source_of(session: Session) -> Source | None:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    # `logging.warning` gives a root logger without handlers one for good, and the user's `basicConfig` is then ignored.
-    logging.root.addHandler(placeholder := logging.NullHandler())
-    try:
+    """Hides what exporters and quantisers print, and undoes what their logging and progress bars do to the process."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        # `logging.warning` gives a root logger without handlers one for good, and `basicConfig` is then ignored.
+        logging.root.addHandler(placeholder := logging.NullHandler())
+        undo.callback(logging.root.removeHandler, placeholder)
+        # Even a hidden bar starts a thread for good, and its lock settles how processes are started.
+        with contextlib.suppress(ImportError, AttributeError):
+            from tqdm import tqdm
+
+            undo.callback(setattr, tqdm, "monitor_interval", tqdm.monitor_interval)
+            tqdm.monitor_interval = 0
+        undo.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(allow_none=True), force=True)
         with warnings_ignored(), contextlib.redirect_stdout(io.StringIO()):
             yield
-    finally:
-        logging.root.removeHandler(placeholder)
-        logging.disable(before)
 
 
 def quantised(source: Source, calibration: list[Feeds] | None) -> bytes:
