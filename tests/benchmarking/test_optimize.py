@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from tests.support.basics import by_domain
+from tests.support.basics import by_domain, run_python
 from tests.support.onnx_models import onnx_model, saved, weight
 
 
@@ -32,6 +32,15 @@ def test_optimize_tries_copies_keeps_to_its_tolerance_and_says_what_it_skipped()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_recipe_is_checked_even_where_the_model_draws_at_random():
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * torch.rand(4)
+
+    table = gp.optimize(Noisy(4, 4), X, recipes=["threads=1", "prune=0.9"], iterations=6).table
+    assert list(table.acceptable) == [True, True, False]
+
+
 def test_accuracy_replaces_the_output_error():
     def accuracy(candidate):
         return 1 - (candidate[0].weight == 0).float().mean()
@@ -52,6 +61,30 @@ def test_a_transformed_model_is_called_like_the_original(recipe):
         output = changed(IMAGES)
         assert changed(IMAGES[:3]).shape == (3, 64)
         torch.testing.assert_close(output, model(IMAGES), rtol=0, atol=0.2)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_quantised_engine_is_put_back(monkeypatch):
+    """As on Apple silicon, where torch has none until one is chosen."""
+    kind, chosen = type(torch.backends.quantized), ["none"]
+    monkeypatch.setattr(kind, "engine", property(lambda _: chosen[-1], lambda _, name: chosen.append(name)))
+    assert gp.transform(nn.Linear(4, 2), "int8")(torch.ones(1, 4)).shape == (1, 2)
+    assert chosen == ["none", "qnnpack", "none"]
+
+
+@pytest.mark.slow
+def test_recipes_leave_the_process_as_it_was():
+    script = """
+        import logging, multiprocessing, threading, torch, torchao, torch._inductor.config as config, greenprof as gp
+        def state():
+            others = threading.enumerate(), multiprocessing.get_start_method(allow_none=True)
+            return list(logging.root.handlers), config.coordinate_descent_tuning, others
+        before = state()
+        for recipe in ("torchao_int8", "onnx+int8", "onnx+static_int8"):
+            gp.transform(torch.nn.Sequential(torch.nn.Linear(32, 32)), recipe, torch.ones(2, 32))
+        print(state() == before)
+    """
+    assert run_python(script) == "True"
 
 
 def test_an_onnx_file_is_optimised(tmp_path):
