@@ -8,19 +8,21 @@ from typing import Any
 
 from greenprof import clocks
 from greenprof.arguments import check_name, check_not_negative, check_positive
-from greenprof.benchmarking import cost_per_call, verdicts
-from greenprof.benchmarking.acceptance import reject_inaccurate
+from greenprof.benchmarking import verdicts
+from greenprof.benchmarking.acceptance import USUAL_ACCURACY_TOLERANCE, Rule
 from greenprof.benchmarking.compare import notes_on
 from greenprof.benchmarking.interleaving import ENERGY_ROUNDS, Accuracy, Interleaving, check_accuracy
 from greenprof.benchmarking.options import BenchmarkOptions
+from greenprof.benchmarking.output_error import USUAL_TOLERANCE
 from greenprof.benchmarking.progress_bar import progress
+from greenprof.benchmarking.rounds import sensor_periods
 from greenprof.benchmarking.verdicts import Aim
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError
 from greenprof.names import default_name
 from greenprof.profiling.job_meter import JobMeter
 from greenprof.results.comparison import Comparison
 from greenprof.results.history import remember
-from greenprof.results.records.notes import warning
+from greenprof.results.records.notes import Failures, warning
 from greenprof.runtimes.examples import examples_for
 from greenprof.runtimes.protocol import Runtime
 from greenprof.runtimes.recipes.protocol import ORIGINAL, Recipes
@@ -48,9 +50,9 @@ def optimize(
     name: str | None = None,
     recipes: Sequence[str] | None = None,
     objective: Aim = "time",
-    tolerance: float = 0.02,
+    tolerance: float = USUAL_TOLERANCE,
     accuracy: Accuracy | None = None,
-    accuracy_tolerance: float = 0.01,
+    accuracy_tolerance: float = USUAL_ACCURACY_TOLERANCE,
     seconds: float = 180,
     items: float = 1,
     warmup: int | None = None,
@@ -82,7 +84,7 @@ def optimize(
     if objective not in ("time", "energy"):
         raise ArgumentError(f"objective must be 'time' or 'energy', not {objective!r:.80}.")
     options = BenchmarkOptions(items, warmup, iterations, None, device, layers=False, energy=energy)
-    periods = cost_per_call.sensor_periods(options)
+    periods = sensor_periods(options, Failures())  # the interleaving tries again, and notes a failure
     if objective == "energy" and periods.slowest_s is None:
         raise NotApplicableError(
             "No energy sensor can be read on this machine, and the CPU estimate is too rough to choose between "
@@ -124,11 +126,13 @@ def optimize(
         timing_s = max(0.05, min(0.8 * (seconds - committed_s()) - 2 * round_s, max(2.0, 50 * round_s)))
         candidates = interleaving.run(report, options if iterations else dataclasses.replace(options, seconds=timing_s))
 
-    rule = reject_inaccurate(candidates, float(tolerance), float(accuracy_tolerance) if accuracy else None)
+    rule = Rule(float(tolerance), float(accuracy_tolerance) if accuracy else None, needs_proof=True)
+    rule.apply(candidates)
     measured = [candidate for candidate in candidates if candidate.result]
     for candidate in measured:
-        candidate.code = book.code(candidate.name)
-    notes = notes_on(candidates)
+        with interleaving.failures.contained(f"Writing the code of {candidate.name}"):
+            candidate.code = book.code(candidate.name)
+    notes = notes_on(candidates) + interleaving.failures.notes
     if any("static_int8" in candidate.name for candidate in measured) and not accuracy and len(examples.every) == 1:
         text = "Static INT8 was calibrated and checked on the same inputs. Give a list of inputs to check it on others."
         notes.append(warning("calibrated_on_test_inputs", text))
