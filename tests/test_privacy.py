@@ -114,7 +114,8 @@ def test_a_name_that_is_one_of_our_words_garbles_nothing(run, monkeypatch):
     shown = through_a_notebook(gp.merge([on(run, "gpu0"), on(run, "cpu")]))
     first, second = (privacy.machine_id(host, "k") for host in ("gpu0", "cpu"))
     assert list(shown.ranks.host) == [first, second]
-    assert shown.energy.set_index("domain").status[[f"{first}: gpu0", f"{second}: gpu0"]].tolist() == ["measured"] * 2
+    assert list(shown.energy.status[shown.energy.domain.str.endswith(": gpu0")]) == ["measured"] * 2
+    assert privacy.Mask({"gpu0": "k"}).text("gpu0: gpu0") == f"{first}: gpu0"
     notes = through_a_notebook(gp.compare([on(run, "gpu0"), on(run, "cpu")])).notes
     assert not re.search(r"host: gpu0|against cpu", " ".join(notes)) and "measured on different" in " ".join(notes)
 

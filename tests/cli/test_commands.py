@@ -144,7 +144,7 @@ def test_run_keeps_a_scripts_arguments_and_status(tmp_path, ending, status):
     command = [sys.executable, "-m", "greenprof", "run", "--format", "json", "s.py", "--help", "-o"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, "__main__ ['--help', '-o']" in done.stderr) == (status, True)
-    assert max(json.loads(done.stdout)["lines"], key=lambda row: row["wall_s"])["line"] == 3
+    assert max(json.loads(done.stdout)["lines"], key=lambda row: row["wall_s"] or 0)["line"] == 3
 
 
 THREADED = """
