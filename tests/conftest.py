@@ -6,9 +6,9 @@ import pytest
 from hypothesis import settings
 
 from greenprof import clocks
-from greenprof.energy import counter_period, update_periods
+from greenprof.energy import domain_meter, update_periods
 from tests.fakes.clock import SimulatedClock
-from tests.fakes.nvml import FakeNvml, build
+from tests.fakes.nvml import NEWER_THAN_2020, FakeNvml, build
 from tests.fakes.powercap import Powercap
 from tests.support.basics import program
 from tests.support.simulated_work import WorkClock
@@ -52,7 +52,7 @@ def powercap(request, tmp_path_factory, monkeypatch):
     tree = Powercap(tmp_path_factory.mktemp("powercap"), clock_if_used(request))
     monkeypatch.setenv("GREENPROF_POWERCAP_ROOT", str(tree.root))
     monkeypatch.setattr("greenprof.energy.sensors.emi._is_windows", lambda: False)
-    for learned in (counter_period.learned_periods_s, update_periods._known, update_periods._never_ticked):
+    for learned in (domain_meter.known_periods_s, update_periods.fitted_schedules):
         learned.clear()
     if "starved" not in request.node.name:  # the machine that runs the tests may really be busy
         monkeypatch.setattr("greenprof.system.neighbours.STARVED_SHARE", 2)
@@ -67,14 +67,29 @@ def nvml_library(tmp_path_factory):
     return build(program("cc", "gcc"), tmp_path_factory.mktemp("nvml"))
 
 
-@pytest.fixture
-def nvml(request, nvml_library, powercap, monkeypatch):
-    fake = FakeNvml(nvml_library, clock_if_used(request))
+@pytest.fixture(scope="session")
+def nvml_library_2020(tmp_path_factory):
+    return build(program("cc", "gcc"), tmp_path_factory.mktemp("nvml"), without=NEWER_THAN_2020)
+
+
+def under_pynvml(library, request, monkeypatch):
+    fake = FakeNvml(library, clock_if_used(request))
     monkeypatch.setattr("pynvml.nvmlLib", fake.library)
     monkeypatch.setattr("pynvml._nvmlGetFunctionPointer_cache", {})
     monkeypatch.setattr("greenprof.system.nvidia._initialised_in", None)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     return fake
+
+
+@pytest.fixture
+def nvml(request, nvml_library, powercap, monkeypatch):
+    return under_pynvml(nvml_library, request, monkeypatch)
+
+
+@pytest.fixture
+def nvml_2020(request, nvml_library_2020, powercap, monkeypatch):
+    """Like `nvml`, with only the functions of a driver from 2020."""
+    return under_pynvml(nvml_library_2020, request, monkeypatch)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from greenprof.clocks import Clock
 from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.errors import describe
 from greenprof.profiling.window import EnergyOptions, open_window
-from greenprof.results.records.energy import EnergyUse, sensors_in
+from greenprof.results.records.energy import EnergyUse
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import warning
 from greenprof.runtimes.protocol import LayerTable
@@ -76,10 +76,16 @@ def _replayed(call: LeafCall, workload: Workload, window_s: float, periods: Upda
         with open_window(clock, EnergyOptions(estimate=False, steady=steady)) as window:
             count, _ = _repeated(replay, max(1, int(_BURST_S * count / elapsed_s)), window_s, clock)
     usage = window.usage()
-    if usage.energy.energy_j is None or sensors_in(usage.energy.domains) != sensors_in(whole.domains):
+    if usage.energy.energy_j is None or not _covers_as_much(usage.energy, whole):
         raise RuntimeError("not every sensor gave a reading")
     uncertainty_j = sum(row.uncertainty_j or 0.0 for row in usage.energy.domains if row.counted)
     return _Cost(usage.energy.energy_j / count, uncertainty_j / count, usage.wall_s / count)
+
+
+def _covers_as_much(layer: EnergyUse, whole: EnergyUse) -> bool:
+    """Says whether a layer has a complete figure from each of the sensors that are in the whole model's total."""
+    complete = {(row.sensor, row.domain) for row in layer.domains if row.counted and row.status == "measured"}
+    return complete == {(row.sensor, row.domain) for row in whole.domains if row.counted}
 
 
 def _repeated(replay: Callable[[], object], burst: int, least_s: float, clock: Clock) -> tuple[int, float]:

@@ -1,15 +1,15 @@
 """From a trace to lines that pass or fail. It reads no sensor, so a saved trace gives the same lines anywhere."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from greenprof.checking.trace import CrossCheck, Readings, SensorTrace, Trace
-from greenprof.energy import rhythm
-from greenprof.energy.counter_history import CounterHistory
-from greenprof.energy.counter_period import MIN_UPDATES
-from greenprof.energy.rhythm import Tick
+from greenprof.energy.counters import MIN_UPDATES, EnergyCounter, Tick
+from greenprof.energy.sensors.protocol import Domain
+from greenprof.energy.tick_to_tick import fit_schedule
 from greenprof.results.units import quantity
 
 Outcome = Literal["pass", "fail", "skip"]
@@ -72,7 +72,7 @@ def _period(sensor: SensorTrace, trace: Trace) -> Verdict:
         return "skip", "There is no counter, and steady power need not change."
     ticks = [tick for tick, _ in _steps(sensor)]
     at_rest = [tick for tick in ticks if tick.at < trace.load_from_s]
-    found = rhythm.fit(at_rest) or rhythm.fit(ticks)
+    found = fit_schedule(at_rest) or fit_schedule(ticks)
     if sensor.may_rest:
         return "skip", "This part powers down, so its counter may stand still."
     if found is None:
@@ -155,14 +155,12 @@ def _steps(sensor: SensorTrace) -> list[tuple[Tick, float]]:
 
 
 def _stalled_s(sensor: SensorTrace, period_s: float) -> float:
-    """As the meter would judge it."""
-    history, steps_j = CounterHistory(sensor.joules.times_s[0]), (step_j for _, step_j in _steps(sensor))
-    for (before_s, before_j), (after_s, after_j) in itertools.pairwise(_pairs(sensor.joules)):
-        if after_j == before_j:
-            history.stood_still(after_s)
-        else:
-            history.changed(before_s, after_s, next(steps_j))
-    return history.stalled_s(period_s)
+    """Gives the time for which the meter would take the counter to have stalled."""
+    domain = Domain(sensor.sensor, sensor.domain, "other", "", wrap_j=sensor.wrap_j, max_w=math.inf)
+    counter = EnergyCounter(domain, sensor.joules.times_s[0], period_s)
+    for time_s, joules in _pairs(sensor.joules):
+        counter.add(time_s, joules)
+    return counter.stalled_s()
 
 
 def _counted_w(sensor: SensorTrace, since_s: float, until_s: float) -> float | None:

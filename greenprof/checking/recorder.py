@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from greenprof.checking import loads
 from greenprof.checking.trace import Readings, SensorTrace, Trace
 from greenprof.clocks import Clock
-from greenprof.energy.channels import checked_reading
-from greenprof.energy.sensors.protocol import Domain, ReadError
+from greenprof.energy.sensors.protocol import Domain, ReadError, checked_reading
 from greenprof.energy.sensors.registry import all_domains
 from greenprof.energy.update_periods import WATCH_S
 from greenprof.system.device_thread import HUNG, DeviceThread

@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from greenprof.energy.counter_period import MIN_UPDATES
+from greenprof.energy.counters import MIN_UPDATES
 from greenprof.energy.domain_meter import DomainMeter
 from greenprof.results.records.energy import EnergyRow, EnergyUse
 

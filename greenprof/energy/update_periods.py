@@ -3,33 +3,35 @@
 Counters are watched closely only here, while no work is being timed.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from greenprof.clocks import Clock
-from greenprof.energy import rhythm as rhythms
-from greenprof.energy.counter_period import MIN_UPDATES, learned_periods_s
-from greenprof.energy.domain_meter import DomainMeter
+from greenprof.energy.counters import MIN_UPDATES, EnergyCounter
+from greenprof.energy.domain_meter import DomainMeter, known_periods_s
 from greenprof.energy.meter import EnergyMeter, Steady
-from greenprof.energy.rhythm import Rhythm
 from greenprof.energy.sensors.protocol import DomainKey
+from greenprof.energy.tick_to_tick import TickSchedule, fit_schedule
 
-SLOW_PERIOD_S = 0.015  # from here up, it matters where in a window the ticks fall
 WATCH_S = 0.005
+_SLOW_PERIOD_S = 0.015  # from here up, it matters where in a window the ticks fall
 _WANTED_ERROR, _FEWEST_TICKS = 0.002, 8
+_MOST_DRIFT = 0.08  # of a period, by which the error of a schedule may add up before its phase is taken again
 _LONGEST_FIT_S, _LONGEST_PERIOD_S, _BRIEF_S = 2.5, 5.0, 0.35
 _EDGE_PERIODS = 2.3  # that a window can lose before its first reading between ticks, and after its last
 _ROOM_FOR_OTHERS = 1.5  # a window also reads memory and utilisation
 _STEADY_UPDATES, _LONGEST_STEADY_S = 11, 3.0
 
-_known: dict[DomainKey, Rhythm] = {}
-_never_ticked: set[DomainKey] = set()
+fitted_schedules: dict[DomainKey, TickSchedule | None] = {}  # None for a counter that was waited for in vain
 
 
 @dataclass(frozen=True)
 class UpdatePeriods:
+    """The update periods of this machine's sensors, and the length of window that they need."""
+
     slowest_s: float | None = None  # None where no sensor can be read
-    rhythms: Mapping[DomainKey, Rhythm] = field(default_factory=dict)  # of the slow counters
+    slow_counters: Sequence[DomainKey] = ()
     gap_s: float = 0.0  # between two readings of those, given what a reading costs
 
     @property
@@ -40,99 +42,83 @@ class UpdatePeriods:
 
     @property
     def ample_window_s(self) -> float:
-        """Enough for the counter's own noise to average out."""
+        """A window that is long enough for the counter's own noise to average out."""
         return max(self.shortest_window_s, min(_STEADY_UPDATES * (self.slowest_s or 0.0), _LONGEST_STEADY_S))
 
     def window_s(self, call_s: float) -> float:
-        """Calls that outlast a slow counter's period may be uneven, so they need a longer window."""
-        if not self.rhythms or call_s <= (slowest_s := self.slowest_s or 0.0):
+        """Gives the window for calls of this length. Those that outlast a period may be uneven, and need longer."""
+        if not self.slow_counters or call_s <= (slowest_s := self.slowest_s or 0.0):
             return self.shortest_window_s
         return max(self.shortest_window_s, min(2 * _STEADY_UPDATES * slowest_s, _LONGEST_STEADY_S))
 
     def for_next_window(self, clock: Clock, call_s: float = 0.0) -> Steady:
-        """Waits for a tick of each counter whose ticks can no longer be foretold."""
+        """Gives the schedules for a window that starts now. It first waits for a tick if they have drifted."""
         soon = clock.now() + self.shortest_window_s / 2
-        if stale := [key for key in self.rhythms if not _known[key].is_in_phase_at(soon)]:
-            _watch(clock, lambda meter, elapsed_s: meter.domain.key not in stale or _has_phase(meter, elapsed_s))
+        if any(abs(one.periods_at(soon)) * one.error > _MOST_DRIFT for one in self._schedules().values()):
+            _watch(clock)
         longest_gap_s = (self.shortest_window_s - _EDGE_PERIODS * (self.slowest_s or 0.0)) / 2
-        return Steady({key: _known[key] for key in self.rhythms}, longest_gap_s, call_s)
+        return Steady(self._schedules(), longest_gap_s, call_s)
+
+    def _schedules(self) -> dict[DomainKey, TickSchedule]:
+        return {key: schedule for key in self.slow_counters if (schedule := fitted_schedules.get(key))}
 
 
 def probe(clock: Clock) -> UpdatePeriods:
-    """The first time, this takes up to a few seconds for a slow counter. Later, two ticks confirm what is known."""
-    found: dict[DomainKey, Rhythm | None] = {}
-
-    def is_learned(meter: DomainMeter, elapsed_s: float) -> bool:
-        if meter.domain.key not in found:
-            rhythm = _rhythm_so_far(meter, elapsed_s)
-            if rhythm or _is_standing_still(meter, elapsed_s):
-                found[meter.domain.key] = rhythm
-        return meter.domain.key in found
-
-    meter = _watch(clock, is_learned)
-    slow = {key: rhythm for key, rhythm in found.items() if rhythm and rhythm.period_s >= SLOW_PERIOD_S}
-    _known.update(slow)
-    counted = [one.domain for one in meter.meters if one.is_readable and one.domain.overlap is None]
-    for domain in counted:
-        if rhythm := found.get(domain.key):  # a fast counter is at least as fast as the readings that saw it
-            is_slow = domain.key in slow
-            learned_periods_s[domain.key] = rhythm.period_s if is_slow else min(rhythm.period_s, domain.period_s)
-    periods_s = [learned_periods_s[d.key] if found.get(d.key) else d.period_s for d in counted if not d.may_rest]
-    gaps_s = [rhythm.in_whole_periods(_ROOM_FOR_OTHERS * meter.gaps_s[key]) for key, rhythm in slow.items()]
-    return UpdatePeriods(max(periods_s, default=None), slow, max(gaps_s, default=0.0))
+    """Finds the sensors' update periods. In a process's first call, that takes up to a few seconds."""
+    meter = _watch(clock)
+    periods_s, slow = [], {}
+    for one in meter.meters:
+        domain, schedule = one.domain, fitted_schedules.get(one.domain.key)
+        if not one.is_readable or domain.overlap or domain.may_rest:
+            continue
+        period_s = domain.period_s
+        if schedule and schedule.period_s >= _SLOW_PERIOD_S:
+            slow[domain.key] = schedule
+            period_s = known_periods_s[domain.key] = schedule.period_s
+        elif schedule:  # it is at least as fast as the readings that saw it
+            period_s = known_periods_s[domain.key] = min(schedule.period_s, period_s)
+        periods_s.append(period_s)
+    gaps_s = [math.ceil(_ROOM_FOR_OTHERS * meter.gaps_s[key] / s.period_s) * s.period_s for key, s in slow.items()]
+    return UpdatePeriods(max(periods_s, default=None), list(slow), max(gaps_s, default=0.0))
 
 
-def _rhythm_so_far(meter: DomainMeter, elapsed_s: float) -> Rhythm | None:
-    """None while more ticks are needed."""
-    ticks = list(meter.counter.history.ticks.copy()) if meter.counter else []
-    if len(ticks) >= 2 and (known := _known.get(meter.domain.key)) and (same := known.confirmed_by(*ticks[-2:])):
-        return same
-    if (rhythm := rhythms.fit(ticks)) is None:
-        return None
-    is_tight = len(ticks) >= _FEWEST_TICKS and rhythm.error <= _WANTED_ERROR
-    return rhythm if is_tight or rhythm.period_s < SLOW_PERIOD_S or elapsed_s > _LONGEST_FIT_S else None
+def _learn(counter: EnergyCounter, elapsed_s: float) -> bool:
+    """Fits a schedule to the ticks so far, and says whether the counter has been watched for long enough."""
+    domain, ticks = counter.domain, list(counter.ticks.copy())
+    if domain.key in fitted_schedules:
+        if (known := fitted_schedules[domain.key]) is None or known.period_s < _SLOW_PERIOD_S:
+            return True
+        if ticks:  # the period stays, and one tick gives its phase
+            fitted_schedules[domain.key] = known._replace(tick_at=ticks[0].at)
+        return bool(ticks) or elapsed_s > MIN_UPDATES * known.period_s
+    if schedule := fit_schedule(ticks):
+        is_tight = len(ticks) >= _FEWEST_TICKS and schedule.error <= _WANTED_ERROR
+        is_done = is_tight or schedule.period_s < _SLOW_PERIOD_S or elapsed_s > _LONGEST_FIT_S
+    else:
+        patience_s = _BRIEF_S if domain.is_period_certain and not ticks else _LONGEST_PERIOD_S
+        is_done = elapsed_s - (counter.changed_at - counter.began_at) > max(patience_s, 1.5 * domain.period_s)
+    if is_done:
+        fitted_schedules[domain.key] = schedule
+    return is_done
 
 
-def _is_standing_still(meter: DomainMeter, elapsed_s: float) -> bool:
-    """A counter that never ticks is waited for only once."""
-    assert meter.counter
-    history, key = meter.counter.history, meter.domain.key
-    is_unlikely = not history.changes and (meter.domain.is_period_certain or key in _never_ticked)
-    still_s = elapsed_s - (history.changed_at - meter.counter.began_at)
-    if still_s < max(_BRIEF_S if is_unlikely else _LONGEST_PERIOD_S, 1.5 * meter.domain.period_s):
-        return False
-    _never_ticked.add(key)
-    return True
+def _watch(clock: Clock) -> EnergyMeter:
+    """Reads each device's counters often, until the schedules of all that go into the total are known."""
 
+    def is_waiting(one: DomainMeter) -> bool:
+        counter = one.counter
+        if counter is None or not counter.readings or counter.fault or one.domain.overlap or one.domain.may_rest:
+            return False
+        return not _learn(counter, clock.now() - began)
 
-def _has_phase(meter: DomainMeter, elapsed_s: float) -> bool:
-    assert meter.counter
-    key, ticks = meter.domain.key, meter.counter.history.ticks
-    if ticks:
-        _known[key] = _known[key].from_tick(ticks[-1])
-    return bool(ticks) or elapsed_s > MIN_UPDATES * _known[key].period_s
-
-
-def _watch(clock: Clock, has_enough: Callable[[DomainMeter, float], bool]) -> EnergyMeter:
-    """Reads each device's counters often, until `has_enough` says so of all that go into the total."""
     meter = EnergyMeter(clock)
     try:
         meter.start()
         began, readers = clock.now(), meter.readers
-        while True:
-            elapsed_s = clock.now() - began
-            watched = filter(_is_worth_watching, (one for reader in readers for one in reader.meters))
-            waiting = {one for one in watched if not has_enough(one, elapsed_s)}
-            readers = [reader for reader in readers if not waiting.isdisjoint(reader.meters)]
-            if not readers:
-                return meter
-            clock.sleep(max(WATCH_S, elapsed_s / 400))
+        while readers := [reader for reader in readers if list(filter(is_waiting, reader.meters))]:
+            clock.sleep(max(WATCH_S, (clock.now() - began) / 400))
             for reader in readers:
                 reader.poll_counters_now()
     finally:
         meter.close()
-
-
-def _is_worth_watching(meter: DomainMeter) -> bool:
-    domain, counter = meter.domain, meter.counter
-    return bool(counter and counter.readings and not counter.is_failing and not domain.overlap and not domain.may_rest)
+    return meter

@@ -3,10 +3,13 @@
 import time
 
 import pytest
+import torch
+from torch import nn
 
 import greenprof as gp
-from greenprof.energy.reader import Reader
+from greenprof.energy.meter import DeviceReader
 from greenprof.system.pace import Pace
+from tests.fakes.layers import Draw
 from tests.fakes.nvml import NOT_SUPPORTED
 from tests.support.basics import by_domain, sleep_profiled
 
@@ -40,11 +43,85 @@ def test_slow_reads_take_under_one_percent_of_the_work(nvml):
     assert run.energy_j == pytest.approx(200 * run.wall_s, rel=0.25)
 
 
-def test_a_counter_that_disagrees_with_its_power_is_not_trusted(nvml, clock):
-    nvml.add(327, counter_scale=187 / 327)
-    row = by_domain(sleep_profiled(3)).loc["gpu0"]
-    assert (row.power_w, row.method) == (pytest.approx(327), "integrated power")
-    assert "disagrees" in row.reason and row.uncertainty_j > 0.9 * 3 * (327 - 187)
+@pytest.mark.parametrize("has_instant_power", [0, 1])
+@pytest.mark.parametrize("loads", [[(327, 3)], [(327, 4), (200, 4), (327, 4)]])
+def test_a_counter_far_below_its_power_is_a_lower_bound(loads, has_instant_power, nvml, clock):
+    card = nvml.add(327, counter_scale=0.5, has_instant_power=has_instant_power)
+    with gp.profile() as run:
+        for load in loads:
+            nvml.work(card, *load)
+    row, true_j = by_domain(run).loc["gpu0"], sum(watts * seconds for watts, seconds in loads)
+    assert (row.energy_j, row.status) == (pytest.approx(true_j / 2, rel=0.05), "partial")
+    assert "power readings" in row.reason and row.energy_j + row.uncertainty_j > 0.97 * true_j
+
+
+@pytest.fixture
+def meter_with_biased_samples(clock):
+    """An exact counter that ticks every 100 ms, whose power is only ever sampled between the layers."""
+
+    class Meter:
+        name, between_w = "meter", 10.0
+        power_w, drawn_j, shown_j, at = 10.0, 0.0, 0.0, clock.time
+
+        def follow(self):
+            if (tick_at := clock.time // 0.1 * 0.1) > self.at:
+                self.shown_j = self.drawn_j + self.power_w * (tick_at - self.at)
+            self.drawn_j, self.at = self.drawn_j + self.power_w * (clock.time - self.at), clock.time
+
+        def work(self, _, watts, seconds):
+            self.power_w = watts
+            clock.sleep(seconds)
+            self.power_w = self.between_w
+
+        def joules(self):
+            return self.shown_j
+
+        def watts(self):
+            return self.between_w
+
+    remove = gp.register_sensor(meter := Meter())
+    with clock.follow(meter.follow):
+        yield meter
+    remove()
+
+
+@pytest.mark.parametrize(("between_w", "status"), [(10, "measured"), (200, "partial")])
+def test_biased_power_samples_never_overrule_a_counter_that_ticks(between_w, status, meter_with_biased_samples):
+    meter = meter_with_biased_samples
+    meter.between_w = between_w
+    with gp.profile() as run:
+        for watts in [20, 60, 100] * 50:
+            meter.work(None, watts, 0.02)
+    assert (run.energy_j, run.energy_status) == (pytest.approx(60 * 3, rel=0.05), status)
+
+
+def test_biased_power_samples_leave_each_layers_energy_right(meter_with_biased_samples):
+    model = nn.Sequential(*(Draw(meter_with_biased_samples, None, watts, 0.01) for watts in (20, 60, 100)))
+    result = gp.benchmark(model, torch.ones(1), layer_energy=True)
+    assert list(result.layers.energy_per_call_j[1:]) == pytest.approx([0.2, 0.6, 1.0], rel=0.02)
+    assert (result.energy_per_call_j, result.energy_status) == (pytest.approx(1.8, rel=0.02), "measured")
+
+
+@pytest.mark.slow
+def test_work_that_holds_the_gil_is_measured_by_the_counter(nvml):
+    card = nvml.add(10, is_unaveraged=1, late=0, batched=0)
+    nvml.millijoules(card)
+    with gp.profile() as run:
+        before_j = card.true_j
+        for watts in [20, 60, 100] * 300:
+            nvml.work_holding_the_gil(card, watts, 0.002)
+        true_j = card.true_j - before_j
+    assert (run.energy_j, by_domain(run).method["gpu0"]) == (pytest.approx(true_j, rel=0.2), "counter")
+
+
+def test_biased_power_samples_do_not_replace_a_counter_that_has_a_small_gap(meter_with_biased_samples):
+    meter = meter_with_biased_samples
+    meter.work(None, 60, 1)
+    with gp.profile() as run:
+        meter.work(None, 60, 1.5)
+        meter.drawn_j = 0  # a reset
+        meter.work(None, 60, 1.5)
+    assert (run.energy_j, run.energy_status) == (pytest.approx(180, rel=0.15), "partial")
 
 
 @pytest.mark.parametrize("seconds", [0.5, 1.1, 2, 5])
@@ -81,14 +158,33 @@ def test_a_stalled_gpu_counter_gives_way_to_its_power(nvml, clock):
     assert (run.energy_j, by_domain(run).method["gpu0"]) == (pytest.approx(520), "integrated power")
 
 
-def test_a_stall_between_sparse_readings_shows_in_the_uncertainty(nvml, clock, monkeypatch):
+@pytest.mark.parametrize("has_instant_power", [0, 1])
+@pytest.mark.parametrize("idle_w", [600, 50])
+@pytest.mark.parametrize(("before_s", "after_s"), [(1.5, 0.9), (1.8, 1.3), (2.1, 3), (5, 6)])
+def test_a_stall_between_sparse_readings_is_not_measured(
+    before_s, after_s, idle_w, has_instant_power, nvml, clock, monkeypatch
+):
     monkeypatch.setattr(Pace, "gap_s", lambda _: 0.7)
-    card = nvml.add(600, has_instant_power=1, batched=0)
+    card = nvml.add(idle_w, has_instant_power=has_instant_power, batched=0)
     with gp.profile() as run:
-        for card.is_stuck, seconds in [(0, 1.1), (1, 0.6), (0, 1.3)]:
+        for card.is_stuck, seconds in [(0, before_s), (1, 0.6), (0, after_s)]:
             nvml.work(card, 600, seconds)
     row = by_domain(run).loc["gpu0"]
-    assert abs(row.energy_j - 1800) <= row.uncertainty_j and "stalled" in row.reason
+    assert (row.status, "stalled" in row.reason) == ("partial", True)
+    assert row.energy_j == pytest.approx(600 * (before_s + after_s), abs=600 * 1.5 * card.period)
+
+
+@pytest.mark.parametrize("gap_s", [0.05, 0.7])
+@pytest.mark.parametrize("has_instant_power", [0, 1])
+@pytest.mark.parametrize("cycle", [[(600, 0.2), (50, 0.8)], [(300, 1.6), (60, 0.4)], [(300, 0.04), (60, 0.01)]])
+def test_bursts_and_dips_of_power_are_no_stall(cycle, has_instant_power, gap_s, nvml, clock, monkeypatch):
+    monkeypatch.setattr(Pace, "gap_s", lambda _: gap_s)
+    card = nvml.add(50, has_instant_power=has_instant_power)
+    with gp.profile() as run:
+        while clock.time < 1012:
+            for load in cycle:
+                nvml.work(card, *load)
+    assert by_domain(run).status["gpu0"] == "measured"
 
 
 def test_a_burst_that_sparse_power_readings_miss_leaves_the_counter_trusted(nvml, clock, monkeypatch):
@@ -121,7 +217,7 @@ def test_the_uncertainty_covers_a_load_that_ended_just_before_the_block(nvml, cl
 
 def test_a_counter_that_could_not_be_read_during_the_work_keeps_its_figure(nvml, clock, monkeypatch):
     for method in ("poll", "_wait_s"):  # as when one call holds the GIL throughout
-        monkeypatch.setattr(Reader, method, lambda _: None)
+        monkeypatch.setattr(DeviceReader, method, lambda _: None)
     card = nvml.add(70, batched=0)
     with gp.profile() as run:
         nvml.work(card, 400, 3)

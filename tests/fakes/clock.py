@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 
+from greenprof import threads
 from greenprof.clocks import Clock
 
 
@@ -11,14 +12,14 @@ class SimulatedClock(Clock):
     def __init__(self):
         self.time = 1000.0
         self.tick_s = 0.0  # what each of the test thread's readings takes, for work that does not sleep on this clock
-        self._owner = threading.current_thread()
-        self._earlier_threads = set(threading.enumerate())
+        self._owner = threading.get_ident()
+        self._earlier_threads = _greenprofs_threads()
         self._followers = []
-        self._waiting = {}  # each blocked thread's inbox and deadline
+        self._waiting = {}  # the inbox and deadline of each blocked thread, by its ident
         self._changed = threading.Condition()
 
     def now(self):
-        if self.tick_s and threading.current_thread() is self._owner:
+        if self.tick_s and threading.get_ident() == self._owner:
             self.sleep(self.tick_s)
         return self.time
 
@@ -37,7 +38,7 @@ class SimulatedClock(Clock):
                     update()
 
     def receive(self, inbox, timeout_s):
-        thread = threading.current_thread()
+        thread = threading.get_ident()
         with self._changed:
             self._waiting[thread] = (inbox, math.inf if timeout_s is None else self.time + timeout_s)
             self._changed.notify_all()
@@ -55,9 +56,12 @@ class SimulatedClock(Clock):
         return undo
 
     def _are_all_blocked(self):
-        threads = set(threading.enumerate()) - self._earlier_threads
-        return all(self._is_blocked(thread) for thread in threads if thread.name.startswith("greenprof-"))
+        return all(self._is_blocked(thread.ident) for thread in _greenprofs_threads() - self._earlier_threads)
 
     def _is_blocked(self, thread):
         inbox, deadline = self._waiting.get(thread, (None, 0))
         return inbox is not None and inbox.empty() and self.time < deadline
+
+
+def _greenprofs_threads():
+    return threads.running.copy() | {one for one in threading.enumerate() if one.name.startswith("greenprof-")}

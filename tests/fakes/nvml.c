@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #define TICKS 128
+#define FIRST_DESKTOP_ID 3000000
 
 typedef struct {
     double watts;
@@ -15,6 +16,9 @@ typedef struct {
     unsigned long long used_bytes, throttles;
     unsigned process, hangs;
     unsigned second_process, percents[2], has_instant_power, reads;
+    unsigned model;       /* cards with another number have another name */
+    unsigned is_unaveraged; /* power is that of the very moment, which no real card is known to give */
+    unsigned desktop_processes; /* as on Windows, they are listed for both compute and graphics */
     double noise;         /* the largest error of one tick, as a share */
     double period, late;  /* the most by which a tick shows late */
     double batched;       /* the share of ticks that show only with the next */
@@ -35,6 +39,11 @@ typedef struct {
     unsigned long long bytes;
     unsigned instances[2];
 } Process;
+
+typedef struct {
+    unsigned pid;
+    unsigned long long bytes;
+} OldProcess;
 
 typedef struct {
     unsigned field, scope;
@@ -94,6 +103,7 @@ double advance_card(Card *card, double watts) {
 
 static double mean_watts(Card *card, double seconds) {
     advance_card(card, -1);
+    if (card->is_unaveraged) return card->watts;
     long long tick = card->since / card->period, ticks = seconds > card->period ? seconds / card->period + 0.5 : 1;
     return (card->drawn_j[tick % TICKS] - card->drawn_j[(tick - ticks) % TICKS]) / (ticks * card->period);
 }
@@ -117,7 +127,11 @@ int nvmlSystemGetDriverVersion(char *out, unsigned size) { snprintf(out, size, "
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = card_count; return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Card **card) { *card = &cards[index]; return 0; }
 int nvmlDeviceGetHandleByUUID(const char *uuid, Card **card) { return 6; }
-int nvmlDeviceGetName(Card *card, char *out, unsigned size) { snprintf(out, size, "Fake GPU"); return 0; }
+
+int nvmlDeviceGetName(Card *card, char *out, unsigned size) {
+    snprintf(out, size, card->model ? "Fake GPU %u" : "Fake GPU", card->model);
+    return 0;
+}
 
 int nvmlDeviceGetUUID(Card *card, char *out, unsigned size) {
     snprintf(out, size, "GPU-%dabc-0000", (int)(card - cards));
@@ -162,22 +176,31 @@ int nvmlDeviceGetMemoryInfo(Card *card, unsigned long long *total_free_used) {
 }
 
 int nvmlDeviceGetCurrentClocksThrottleReasons(Card *card, unsigned long long *mask) { *mask = card->throttles; return 0; }
+int nvmlDeviceGetCurrentClocksEventReasons(Card *card, unsigned long long *mask) { *mask = card->throttles; return 0; }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(Card *card, unsigned *count, Process *processes) {
+/* Every version of an entry starts with the id. */
+static int list_processes(Card *card, int is_compute, unsigned *count, void *entries, size_t size) {
     unsigned room = *count, ids[] = {card->process, card->second_process};
+    unsigned named = is_compute ? (card->process != 0) + (card->second_process != 0) : 0;
     take_time(card, 0.2);
-    *count = (card->process != 0) + (card->second_process != 0);
+    *count = named + card->desktop_processes;
     if (*count > room) return 7;
-    for (unsigned number = 0; number < *count; number++) processes[number].pid = ids[number];
+    for (unsigned number = 0; number < *count; number++)
+        *(unsigned *)((char *)entries + number * size) = number < named ? ids[number] : FIRST_DESKTOP_ID + number - named;
     return 0;
 }
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Card *card, unsigned *count, Process *out) { return list_processes(card, 1, count, out, sizeof *out); }
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Card *card, unsigned *count, Process *out) { return list_processes(card, 0, count, out, sizeof *out); }
+int nvmlDeviceGetComputeRunningProcesses(Card *card, unsigned *count, OldProcess *out) { return list_processes(card, 1, count, out, sizeof *out); }
+int nvmlDeviceGetGraphicsRunningProcesses(Card *card, unsigned *count, OldProcess *out) { return list_processes(card, 0, count, out, sizeof *out); }
 
 int nvmlDeviceGetProcessUtilization(Card *card, Sample *samples, unsigned *count, unsigned long long since) {
     if (!card->percents[0] && !card->percents[1]) return 3;
     *count = 2;
     if (!samples) return 7;
     samples[0] = (Sample){card->process, since + 1, card->percents[0]};
-    samples[1] = (Sample){card->second_process, since + 1, card->percents[1]};
+    samples[1] = (Sample){card->second_process ? card->second_process : FIRST_DESKTOP_ID, since + 1, card->percents[1]};
     return 0;
 }
 
@@ -188,4 +211,3 @@ int nvmlDeviceGetTemperature(Card *card, int sensor, unsigned *celsius) { *celsi
 int nvmlDeviceGetTemperatureV(Card *card, int *version_sensor_celsius) { version_sensor_celsius[2] = 40; return 0; }
 int nvmlDeviceGetComputeMode(Card *card, unsigned *mode) { *mode = 0; return 0; }
 int nvmlDeviceGetC2cModeInfoV(Card *card, void *info) { return 3; }
-int nvmlDeviceGetGraphicsRunningProcesses_v3(Card *card, unsigned *count, Process *processes) { *count = 0; return 0; }

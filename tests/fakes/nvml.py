@@ -7,6 +7,14 @@ from pathlib import Path
 NOT_SUPPORTED, GPU_IS_LOST, NOT_READY, UNKNOWN = 3, 15, 27, 999
 # The period is a little off the one that greenprof expects, so that it has to be learned.
 HABITS = {"period": 0.103, "late": 0.015, "batched": 0.05, "read_s": 0.0005, "counter_scale": 1}
+# The fake's functions that are not in nvidia-ml-py 11.450.51, NVIDIA's binding for the driver of mid-2020.
+NEWER_THAN_2020 = (
+    "nvmlDeviceGetComputeRunningProcesses_v3",
+    "nvmlDeviceGetGraphicsRunningProcesses_v3",
+    "nvmlDeviceGetCurrentClocksEventReasons",
+    "nvmlDeviceGetTemperatureV",
+    "nvmlDeviceGetC2cModeInfoV",
+)
 
 
 class Card(ctypes.Structure):
@@ -24,14 +32,19 @@ class Card(ctypes.Structure):
         ("percents", ctypes.c_uint * 2),
         ("has_instant_power", ctypes.c_uint),
         ("reads", ctypes.c_uint),
+        ("model", ctypes.c_uint),
+        ("is_unaveraged", ctypes.c_uint),
+        ("desktop_processes", ctypes.c_uint),
         *((name, ctypes.c_double) for name in ("noise", *HABITS, "since", "true_j", "reading_s")),
         *((name, ctypes.c_double * 128) for name in ("counted_j", "drawn_j")),
     ]
 
 
-def build(compiler, folder):
-    path = Path(folder) / "libfake-nvml.so"
-    subprocess.run([compiler, "-shared", "-fPIC", "-pthread", "-o", path, Path(__file__).with_suffix(".c")], check=True)
+def build(compiler, folder, without=()):
+    """Compiles the library. It does not export the functions that are named in `without`."""
+    path, hidden = Path(folder) / "libfake-nvml.so", [f"-D{name}=hidden_{name}" for name in without]
+    source = Path(__file__).with_suffix(".c")
+    subprocess.run([compiler, "-shared", "-fPIC", "-pthread", *hidden, "-o", path, source], check=True)
     return path
 
 
@@ -63,6 +76,11 @@ class FakeNvml:
         self.library.advance_card(ctypes.byref(card), ctypes.c_double(watts))
         self._clock.sleep(seconds)
         self.library.advance_card(ctypes.byref(card), ctypes.c_double(idle_w))
+
+    def work_holding_the_gil(self, card, watts, seconds):
+        """Draw `watts` for `seconds` of real time, during which no other Python thread runs."""
+        work = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_double, ctypes.c_double)(("work", self.library))
+        work(ctypes.byref(card), watts, seconds)
 
     def millijoules(self, card):
         """Without the cost of a reading."""

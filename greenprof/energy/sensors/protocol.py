@@ -1,8 +1,11 @@
 """What an energy sensor tells the meter. A sensor only reads; the meter does all the arithmetic."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
+
+from greenprof.errors import describe
 
 # A machine holds all the other parts, except an extra one.
 Part = Literal["cpu", "memory", "gpu", "other", "machine", "extra"]
@@ -15,6 +18,19 @@ class ReadError(Exception):
     def __init__(self, reason: str, fix: str | None = None) -> None:
         super().__init__(reason)
         self.reason, self.fix = reason, fix
+
+
+def checked_reading(read: Callable[[], float]) -> float | ReadError:
+    """Gives a reading, or why there is none. The error was never raised, so it holds no frames alive."""
+    try:
+        value = float(read())
+    except ReadError as error:
+        return ReadError(error.reason, error.fix)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # a user's meter may raise anything, and call sys.exit too
+        return ReadError(f"A reading failed ({describe(error)}).")
+    return value if math.isfinite(value) and value >= 0 else ReadError(f"The sensor returned nonsense ({value}).")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import pytest
 
 import greenprof as gp
 from greenprof import clocks
+from greenprof.energy.meter import DeviceReader
 from greenprof.energy.sensors import apple
 from greenprof.energy.sensors import registry as energy_sensors
 from tests.support.basics import powers, sleep_profiled, spin
@@ -60,6 +61,21 @@ def test_counters_that_update_seldom_still_measure_long_and_repeated_work(monito
     assert run.energy_status == "measured"
     assert abs(run.energy_j - 20 * 20) <= run.energy.uncertainty_j.sum() < 50
     assert gp.benchmark(lambda: clock.sleep(0.25)).energy_per_call_j == pytest.approx(20 * 0.25, rel=0.02)
+
+
+@pytest.mark.parametrize(("period_s", "energy_j"), [(0.001, pytest.approx(20 * 3, rel=0.01)), (2.1, None)])
+def test_work_that_keeps_the_counters_from_being_read_gets_a_figure_only_from_quick_ones(
+    period_s, energy_j, monitor, clock, monkeypatch
+):
+    monitor.period_s = period_s
+    monkeypatch.setattr(DeviceReader, "poll", lambda _: None)
+    assert sleep_profiled(3).energy_j == energy_j
+
+
+def test_a_cpu_counter_that_stands_still_does_not_cost_the_gpu_its_figure(monitor, clock, monkeypatch):
+    monkeypatch.setitem(WATTS, "cpu_total_mj", 0)
+    run = sleep_profiled(10)
+    assert (powers(run), run.energy_status) == (pytest.approx({"gpu": 5, "dram": 1}, rel=0.01), "partial")
 
 
 @pytest.mark.slow

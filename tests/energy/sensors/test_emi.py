@@ -1,11 +1,11 @@
 """CPU energy on Windows, through the real ctypes calls and a fake of the libraries under them."""
 
 import ctypes
-import threading
 
 import pytest
 
 import greenprof as gp
+from greenprof import threads
 from greenprof.energy.sensors import emi, registry
 from tests.fakes.emi import ACCESS_DENIED, DEVICE_REMOVED, GEN_FAILURE, FakeWindows, build
 from tests.support.basics import by_domain, powers, program, sleep_profiled, spin
@@ -55,7 +55,7 @@ def test_a_meter_for_every_core_costs_no_threads_and_is_opened_once(windows, clo
     windows.add({"Current Socket Power": 41})
     with gp.profile() as run:
         clock.sleep(1)
-        assert sum(thread.name == "greenprof-emi" for thread in threading.enumerate()) == 1
+        assert sum(thread.name == "greenprof-emi" for thread in threads.running) == 1
     assert by_domain(run).power_w.to_dict() == pytest.approx({"package-0": 40}, rel=0.01)
     windows.opens.value = 0
     registry.all_domains()

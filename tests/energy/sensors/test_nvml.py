@@ -1,11 +1,11 @@
 """GPU energy, through the real pynvml over a fake library."""
 
-import threading
 import time
 
 import pytest
 
 import greenprof as gp
+from greenprof import threads
 from tests.fakes.nvml import GPU_IS_LOST, NOT_READY, NOT_SUPPORTED, UNKNOWN
 from tests.support.basics import MIB, by_domain, sleep_profiled
 
@@ -137,7 +137,7 @@ def test_a_gpu_that_hangs_holds_up_neither_the_block_nor_the_other_gpu(nvml):
         later = sleep_profiled(0)
     finally:
         card.hangs = 0
-        for thread in threading.enumerate():
+        for thread in threads.running.copy():
             thread.join() if thread.name == "greenprof-nvml" else None
     assert "hung" in by_domain(run).reason["gpu0"] and "hung" in by_domain(later).reason["gpu0"]
     assert by_domain(run).power_w["gpu1"] == pytest.approx(200, rel=0.15)
