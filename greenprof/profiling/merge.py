@@ -10,8 +10,9 @@ from greenprof.files import PathLike, as_path
 from greenprof.profiling import shared_devices
 from greenprof.results.history import remember
 from greenprof.results.loading import load_saved
+from greenprof.results.records.energy import OVERLAP_CAVEAT, EnergyUse, is_shared_by_time
 from greenprof.results.records.layers import Exactness, LayerRow, OperatorRow
-from greenprof.results.records.notes import Note, warning
+from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.result import notes_of
 from greenprof.results.run import RankRow, Run
 from greenprof.results.spent import spendings_of
@@ -47,7 +48,7 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         process_energy_note=min(given, key=lambda run: run.process_energy_j is not None).records.process_energy_note,
         gpus=shared_devices.gpus_of(given),
         flops_exactness=_weakest(run.records.flops_exactness for run in given),
-        note_details=_notes(ranks, slowest.system.get("world_size")),
+        note_details=_notes(ranks, slowest.system.get("world_size"), energy),
     )
     merged = dataclasses.replace(
         slowest,
@@ -148,8 +149,10 @@ def _rank_row(rank: int, run: Run) -> RankRow:
     )
 
 
-def _notes(ranks: Mapping[int, Run], world_size: object) -> list[Note]:
+def _notes(ranks: Mapping[int, Run], world_size: object, energy: EnergyUse) -> list[Note]:
     notes = [note.about(f"Rank {rank}") for rank, run in ranks.items() for note in notes_of(run)]
     if isinstance(world_size, int) and world_size > len(ranks):
         notes.append(warning("ranks_missing", f"Only {len(ranks)} of the {world_size} ranks were merged."))
+    if is_shared_by_time(energy.domains):
+        notes.append(info("merge_split", OVERLAP_CAVEAT))
     return notes

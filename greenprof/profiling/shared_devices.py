@@ -3,50 +3,38 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from greenprof.results.coverage import Coverage
-from greenprof.results.metered import estimate_of
-from greenprof.results.records.energy import CpuEstimate, EnergyRow, EnergyStatus, EnergyUse
+from greenprof.results.records.energy import SHARED_BY_TIME, CpuEstimate, EnergyRow, EnergyUse
+from greenprof.results.records.spending import Spending
 from greenprof.results.records.usage import GpuRow
 from greenprof.results.run import Run
 from greenprof.results.spent import spendings_of
-from greenprof.results.summing import known_sum, sum_of_ranges
+from greenprof.results.summing import is_split, known_sum, parts_of, status_of, sum_of_ranges
 
-Device = tuple[str, str]  # its host, and its UUID or else its label
+Device = tuple[str | None, str]  # its machine, and its UUID or else its label
 
 
-@dataclass
-class _Overlap:
-    """Readings of one device whose windows overlap in time."""
+class _Reading(NamedTuple):
+    """One run's reading of a device."""
 
-    end: float
-    rows: list[EnergyRow]
+    row: EnergyRow
+    share: float  # of it that no longer run already holds
+    wall_s: float
 
 
 def energy_of(runs: Sequence[Run]) -> EnergyUse:
-    """Of windows that overlap, the largest reading stands for all. Windows that do not overlap add up."""
-    overlaps: dict[Device, list[_Overlap]] = defaultdict(list)
-    for run in sorted(runs, key=lambda run: run.started_at or 0):
-        start = run.started_at or 0
-        for row in run.records.energy:
-            groups = overlaps[_device(run, row.domain)]
-            if not groups or start >= groups[-1].end:
-                groups.append(_Overlap(start, []))
-            groups[-1].end = max(groups[-1].end, start + run.wall_s)
-            groups[-1].rows.append(row)
-    labels = _labels(runs)
-    domains = [_summed(labels[device], groups) for device, groups in overlaps.items()]
+    """Adds up the runs' energy with the sum that `total` uses, and does the same for each row of their sensors."""
+    spendings = [_spending(run) for run in runs]
+    added = [part.added for part in parts_of(spendings)]
+    domains = _domains(runs, spendings)
     counted = [row for row in domains if row.counted]
-    energy_j = known_sum(row.energy_j for row in counted)
-    statuses = {run.energy_status for run in runs}
-    mixed: EnergyStatus = "unavailable" if energy_j is None else "partial"
     has_idle = all(row.above_idle_j is not None for row in counted)
     return EnergyUse(
-        status=statuses.pop() if len(statuses) == 1 else mixed,
+        status=status_of(added),
         domains=domains,
-        estimate=_estimate(runs),
-        energy_j=energy_j,
+        estimate=_estimate(added, max(run.wall_s for run in runs)),
+        energy_j=known_sum(one.energy_j for one in added),
         idle_w=known_sum(row.idle_w for row in counted) if has_idle else None,
         above_idle_j=known_sum(row.above_idle_j for row in counted) if has_idle else None,
     )
@@ -68,46 +56,80 @@ def gpus_of(runs: Sequence[Run]) -> list[GpuRow]:
     return list(rows.values())
 
 
-def _estimate(runs: Sequence[Run]) -> CpuEstimate | None:
-    """The idle power of some cores counts once, however many ranks share them."""
-    coverage, idle, busy, method = Coverage(), [], [], ""
-    for run in sorted(runs, key=lambda run: -run.wall_s):
-        if estimate := estimate_of(run):
-            share = coverage.claim((run.system.get("host"), run.system.get("cpu_affinity")), spendings_of(run)[0].times)
-            idle.append(estimate.idle_w.times(share * run.wall_s))
-            busy.append(estimate.busy_j(run.wall_s))
-            method = method or estimate.method
-    idle_j, energy_j = sum_of_ranges(idle), sum_of_ranges(idle + busy)
+def _spending(run: Run) -> Spending:
+    """Gives what a run used. Ranks that were saved without their start are taken to have started together."""
+    spending = spendings_of(run)[0]
+    return dataclasses.replace(spending, started_at=spending.started_at or 0.0)
+
+
+def _estimate(added: Sequence[Spending], wall_s: float) -> CpuEstimate | None:
+    idle_j = sum_of_ranges(one.estimate_idle_j for one in added)
+    energy_j = sum_of_ranges(one.estimate_j for one in added)
     if idle_j is None or energy_j is None:
         return None
-    return CpuEstimate(
-        energy_j=energy_j, idle_w=idle_j.times(1 / (max(run.wall_s for run in runs) or 1)), method=method
-    )
+    method = next(filter(None, (one.estimate_method for one in added)), "")
+    return CpuEstimate(energy_j=energy_j, idle_w=idle_j.times(1 / (wall_s or 1)), method=method)
 
 
-def _summed(label: str, groups: Sequence[_Overlap]) -> EnergyRow:
-    largest = [max(group.rows, key=lambda row: row.energy_j or 0) for group in groups]
+def _domains(runs: Sequence[Run], spendings: Sequence[Spending]) -> list[EnergyRow]:
+    """Gives a row for each device. Summing readings of 1 J tells what share of its reading each run adds."""
+
+    def key(run: Run, row: EnergyRow) -> str:
+        return f"{_device(run, row.domain)[1]}, counted: {row.counted}"
+
+    units = []
+    for run, spending in zip(runs, spendings, strict=True):
+        read = [key(run, row) for row in run.records.energy if row.energy_j is not None]
+        units.append(dataclasses.replace(spending, devices_j=dict.fromkeys(read, 1.0)))
+    shares = {id(part.whole): part.added.devices_j for part in parts_of(units)}
+    readings: dict[Device, list[_Reading]] = defaultdict(list)
+    for run, unit in zip(runs, units, strict=True):
+        for row in run.records.energy:
+            share = shares.get(id(unit), {}).get(key(run, row), 0.0)
+            readings[_device(run, row.domain)].append(_Reading(row, share, run.wall_s))
+    labels = _labels(runs)
+    return [dataclasses.replace(_summed(own), domain=labels[device]) for device, own in readings.items()]
+
+
+def _summed(readings: Sequence[_Reading]) -> EnergyRow:
+    adding = [one for one in readings if one.share]
+    adding = [one for one in adding if one.row.counted] or adding
+    if not adding:
+        return readings[0].row
+
+    def added(figure: str) -> float | None:
+        values = [getattr(one.row, figure) for one in adding]
+        return None if None in values else sum(one.share * value for one, value in zip(adding, values, strict=True))
+
+    weakest = min(adding, key=lambda one: one.row.status == "measured").row
+    energy_j, wall_s = added("energy_j"), sum(one.share * one.wall_s for one in adding)
     return dataclasses.replace(
-        largest[0],
-        domain=label,
-        energy_j=known_sum(row.energy_j for row in largest),
-        uncertainty_j=known_sum(row.uncertainty_j for row in largest),
-        above_idle_j=known_sum(row.above_idle_j for row in largest),
+        weakest,
+        energy_j=energy_j,
+        uncertainty_j=added("uncertainty_j"),
+        above_idle_j=added("above_idle_j"),
+        power_w=energy_j / wall_s if energy_j and wall_s and len(adding) > 1 else weakest.power_w,
+        method=SHARED_BY_TIME if any(is_split(one.share) for one in adding) else weakest.method,
     )
+
+
+def _machine(run: Run) -> str | None:
+    return spendings_of(run)[0].host
 
 
 def _device(run: Run, label: str) -> Device:
-    """Each rank may call its own card gpu0."""
+    """Identifies a device. Each rank may call its own card gpu0."""
     uuid = next((gpu.uuid for gpu in run.records.gpus if gpu.gpu == label), None)
-    return str(run.system.get("host")), uuid or label
+    return _machine(run), uuid or label
 
 
 def _labels(runs: Sequence[Run]) -> dict[Device, str]:
-    has_hosts = len({str(run.system.get("host")) for run in runs}) > 1
+    """Gives each device a label of its own. Machines are numbered, so that no host name gets published."""
+    machines = list(dict.fromkeys(map(_machine, runs)))
     labels: dict[Device, str] = {}
     for run in runs:
         for label in [*(row.domain for row in run.records.energy), *(row.gpu for row in run.records.gpus)]:
-            host, identity = device = _device(run, label)
-            shown = f"{host}: {label}" if has_hosts else label
+            machine, identity = device = _device(run, label)
+            shown = f"node{machines.index(machine)}: {label}" if len(machines) > 1 else label
             labels.setdefault(device, f"{shown} ({identity[:12]})" if shown in labels.values() else shown)
     return labels

@@ -13,6 +13,7 @@ from greenprof.results.records.spending import Spending
 Number = TypeVar("Number", int, float)
 
 _MOST_STRETCHES = 8  # of folded work. Another process may have worked in the gaps between them.
+_SLIGHT = 0.01  # of a piece of work's time. Ranks never start at quite the same moment.
 
 
 class Part(NamedTuple):
@@ -32,6 +33,11 @@ def sum_of_ranges(ranges: Iterable[Range | None]) -> Range | None:
     return functools.reduce(Range.plus, known) if known else None
 
 
+def is_split(share: float) -> bool:
+    """Says whether taking this share of a figure, by time, assumes enough about its rate to be marked."""
+    return _SLIGHT < share < 1 - _SLIGHT
+
+
 def status_of(spendings: Sequence[Spending]) -> EnergyStatus:
     statuses = {one.energy_status for one in spendings}
     if not any(one.devices_j for one in spendings):
@@ -45,8 +51,10 @@ def parts_of(spendings: Iterable[Spending]) -> list[Part]:
     coverage = Coverage()
     for one in distinct:
         if one.energy_status == "measured":
-            coverage.claim(("measured", one.host), one.times)
-    longest_first = sorted(range(len(distinct)), key=lambda n: -min(distinct[n].span_s, distinct[n].wall_s))
+            for gpu in (None, *one.gpus):
+                coverage.claim(("measured", one.host, gpu), one.times)
+    lengths = [(min(one.span_s, one.wall_s), one.energy_status == "measured") for one in distinct]
+    longest_first = sorted(range(len(distinct)), key=lengths.__getitem__, reverse=True)
     parts = {number: _part(distinct[number], coverage) for number in longest_first}
     return [part for number in range(len(distinct)) if (part := parts[number])]
 
@@ -106,14 +114,15 @@ def _part(one: Spending, coverage: Coverage) -> Part | None:
         return shares[-1]
 
     devices_j = {device: share * j for device, j in one.devices_j.items() if (share := claim(one.host, device))}
-    unmeasured = coverage.new_share(("measured", one.host), times)
+    unmeasured = coverage.new_share(("measured", one.host, None), times)
+    has_unread_gpu = any(coverage.new_share(("measured", one.host, gpu), times) for gpu in one.gpus)
     idle_j = busy_j = None
     if one.estimate_idle_j and one.estimate_busy_j and unmeasured:
         on_cores = coverage.claim(("idle", one.host, one.cores), times)
         idle_j = one.estimate_idle_j.times(claim_for_process("idle process", on_cores, unmeasured))
         busy_j = one.estimate_busy_j.times(claim_for_process("busy", unmeasured))
     cpu_s = one.cpu_s and one.cpu_s * claim_for_process("cpu")
-    is_split = any(0 < share < 1 for share in shares)
+    is_shared_out = any(map(is_split, shares))
     wall_s = one.wall_s * claim("wall")
     if not any(shares):
         return None
@@ -121,9 +130,9 @@ def _part(one: Spending, coverage: Coverage) -> Part | None:
         one,
         wall_s=wall_s,
         cpu_s=cpu_s,
-        energy_status=one.energy_status if unmeasured else "measured",
+        energy_status=one.energy_status if unmeasured or has_unread_gpu else "measured",
         devices_j=devices_j,
         estimate_idle_j=idle_j,
         estimate_busy_j=busy_j,
     )
-    return Part(one, added, is_split)
+    return Part(one, added, is_shared_out)

@@ -5,7 +5,7 @@ from typing import Any
 from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metered import footprint_of, measured_energy_j
 from greenprof.results.records import notes as coded
-from greenprof.results.records.energy import energy_caveat
+from greenprof.results.records.energy import energy_caveat, is_shared_by_time
 from greenprof.results.result import plain_rows
 from greenprof.results.units import UNKNOWN, quantity, rough
 from greenprof.views.page import Block, Explorer, Figure, Grid, Note, known_columns
@@ -17,14 +17,16 @@ def estimate_range(result: Any) -> str:
 
 def figures(result: Any, detail: str, estimate_detail: str = "") -> list[Figure]:
     found, per = [], " a call" * (result.kind == "benchmark")
+    is_attributed = result.energy_status == "measured" and is_shared_by_time(result.records.energy)
+    source = "attributed" if is_attributed else result.energy_status
     if (energy_j := measured_energy_j(result)) is not None:
         counted = [row for row in plain_rows(result, "energy") if row["counted"] and row["energy_j"]]
         doubt = sum(row["uncertainty_j"] or 0 for row in counted) / (sum(row["energy_j"] for row in counted) or 1)
         margin = f"± {quantity(doubt * energy_j, 'J')} · " if doubt > 0.02 else ""
-        found.append(Figure("Energy", quantity(energy_j, "J"), result.energy_status, margin + detail))
+        found.append(Figure("Energy", quantity(energy_j, "J"), source, margin + detail))
     if result.above_idle_j is not None:
         idle = f"idle is {quantity(result.idle_w, 'W')}"
-        found.append(Figure("Above idle", quantity(result.above_idle_j, "J"), result.energy_status, idle))
+        found.append(Figure("Above idle", quantity(result.above_idle_j, "J"), source, idle))
     if result.energy_estimate_j is not None:
         value = f"≈ {rough(result.energy_estimate_j, 'J')}"
         found.append(Figure("CPU energy", value, "estimated", estimate_range(result) + per + estimate_detail))

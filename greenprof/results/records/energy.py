@@ -11,6 +11,9 @@ EnergyStatus = Literal["measured", "partial", "unavailable", "off"]
 COUNTER = "counter"
 TICK_TO_TICK = "counter, from tick to tick"
 INTEGRATED_POWER = "integrated power"
+SHARED_BY_TIME = "overlapping runs, attributed by time"
+
+OVERLAP_CAVEAT = "Some runs overlap in part. The energy that the shorter one adds was attributed by time."
 
 JOULES_PER_KWH = 3.6e6
 GRID_CREDIT = "Ember and the Energy Institute, via Our World in Data, CC BY 4.0"
@@ -139,15 +142,22 @@ def sensors_in(rows: Iterable[EnergyRow]) -> set[tuple[str, str, str | None, str
     }
 
 
+def is_shared_by_time(rows: Iterable[EnergyRow]) -> bool:
+    """Says whether a merged total assumes that power was steady in runs that overlap in part."""
+    return any(row.counted and row.method == SHARED_BY_TIME for row in rows)
+
+
 def energy_caveat(status: EnergyStatus, rows: Iterable[EnergyRow], *, with_fix: bool = True) -> str | None:
-    """Why an energy total is missing or incomplete."""
+    """Says why an energy total is missing, incomplete or not purely measured."""
     if status == "off":
         return "Energy measurement was switched off."
     if status == "measured":
-        return None
+        return OVERLAP_CAVEAT if is_shared_by_time(rows) else None
     domains_by_reason: dict[str, list[str]] = {}
     for row in rows:
         if row.status != "measured":
             text = f"{row.reason} {row.fix}" if with_fix and row.fix else str(row.reason)
             domains_by_reason.setdefault(text, []).append(row.domain)
+    if status == "partial" and not domains_by_reason:  # a merge with a run that read nothing
+        return "The sensors were not read during all of the work."
     return " ".join(f"{', '.join(domains)}: {text}" for text, domains in domains_by_reason.items())
