@@ -10,6 +10,10 @@ _CPU_TIME_UNKNOWN = (
     "The system counts CPU time in steps of 10 ms, and the machine was busy too briefly for a share of it. "
     "Profile work that keeps a core busy for at least 0.2 s."
 )
+_GPU_SHARE_UNKNOWN = (
+    "The driver does not say how much of {} this process used. Measure on an NVIDIA GPU that no other process uses. "
+    "In a container, share the host's process ids, as `docker run --pid=host` does."
+)
 _METHOD = (
     "This is attributed, not measured: a CPU's energy is shared out by each process's CPU time, and an NVIDIA GPU's "
     "by each process's use of it."
@@ -30,8 +34,7 @@ def attributed(
         is_a_card = domain.part == "gpu" and domain.read_with is None  # otherwise it is on the CPU's chip
         share = gpu_shares.get(row.domain) if is_a_card else cpu_share
         if share is None:
-            on_gpu = f"The driver does not say how much of {row.domain} this process used. Measure on an NVIDIA GPU "
-            on_gpu += "that no other process uses."
+            on_gpu = _GPU_SHARE_UNKNOWN.format(row.domain)
             return dataclasses.replace(use, process_note=on_gpu if is_a_card else _CPU_TIME_UNKNOWN)
         process_j += share * row.energy_j
     bound = " The total is partial, so this is a lower bound." if use.status == "partial" else ""

@@ -119,7 +119,7 @@ class EnergyCounter(Series):
             return gap_s
         # It changed at most readings, which confirms the period only if those were close together.
         expected_s = self.known_period_s or self.domain.period_s
-        return min(gap_s, expected_s) if gap_s <= max(2 * expected_s, 0.25) else None
+        return min(gap_s, expected_s) if gap_s <= 2 * expected_s else None
 
     def period_s(self) -> float:
         """Gives the update period, or else the longest that it can be."""

@@ -1,23 +1,23 @@
 """Energy, power, utilisation and memory of NVIDIA GPUs, through NVML."""
 
 import contextlib
+import ctypes
+import dataclasses
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from greenprof.errors import describe
-from greenprof.system import device_thread, torch_devices
+from greenprof.system import cuda_order, device_thread, torch_devices
 
 _DEVICE = "/dev/nvidiactl"
 _POWER_INSTANT = 186  # NVML_FI_DEV_POWER_INSTANT; the plain power query is a 1 s mean on newer cards
 _THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
-_MATCHED_BY_INDEX = (
-    "This machine has different kinds of GPU, so CUDA and NVML may number them differently. "
-    "Set CUDA_DEVICE_ORDER=PCI_BUS_ID to be sure that this is the right one."
-)
+_INSUFFICIENT_SIZE = 7
+_CHECK_DRIVER = "Check that `nvidia-smi` works."
 
 _initialised_in: int | None = None
 _is_absent = False
@@ -43,55 +43,73 @@ class ProcessUse(NamedTuple):
     percent: int
 
 
+class _ProcessInfoV1(ctypes.Structure):
+    _fields_ = (("pid", ctypes.c_uint), ("used_bytes", ctypes.c_ulonglong))
+
+
+_UNKNOWN_ORDER = Problem(
+    "This machine has GPUs of different kinds, and the CUDA driver did not say which of them this is.",
+    "Name the GPU by its UUID in CUDA_VISIBLE_DEVICES, or set CUDA_DEVICE_ORDER=PCI_BUS_ID.",
+)
+
+
 @dataclass(frozen=True)
 class Gpu:
-    """A GPU that this process may use. `handle` is None where NVML cannot reach it."""
+    """A GPU that this process may use. `handle` is None where NVML cannot reach it.
+
+    A query that the card or its driver does not answer may raise any exception.
+    """
 
     label: str
     uuid: str | None = None
     name: str | None = None
     handle: object = None
     problem: Problem | None = None
-    remark: str | None = None
 
     def joules(self) -> float:
         return _library().nvmlDeviceGetTotalEnergyConsumption(self.handle) / 1e3
 
     def watts(self) -> float:
         nvml = _library()
-        with contextlib.suppress(nvml.NVMLError):
+        with contextlib.suppress(Exception):
             field = nvml.nvmlDeviceGetFieldValues(self.handle, [_POWER_INSTANT])[0]
             if field.nvmlReturn == 0:  # a failed field raises nothing and reads 0
                 return field.value.uiVal / 1e3
         return nvml.nvmlDeviceGetPowerUsage(self.handle) / 1e3
 
-    def utilisation(self) -> float | None:
-        return self._ask(lambda nvml: nvml.nvmlDeviceGetUtilizationRates(self.handle).gpu)
+    def utilisation(self) -> float:
+        return _library().nvmlDeviceGetUtilizationRates(self.handle).gpu
 
-    def memory(self) -> GpuMemory | None:
-        info = self._ask(lambda nvml: nvml.nvmlDeviceGetMemoryInfo(self.handle))
-        return GpuMemory(info.used, info.free, info.total) if info else None
+    def memory(self) -> GpuMemory:
+        info = _library().nvmlDeviceGetMemoryInfo(self.handle)
+        return GpuMemory(info.used, info.free, info.total)
 
-    def throttles(self) -> set[str] | None:
-        # The older name is in every driver.
-        mask = self._ask(lambda nvml: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(self.handle))
-        return None if mask is None else {reason for bit, reason in _THROTTLES.items() if mask & bit}
+    def throttles(self) -> set[str]:
+        nvml = _library()
+        try:
+            mask = nvml.nvmlDeviceGetCurrentClocksEventReasons(self.handle)
+        except Exception:  # older drivers have only the name that CUDA 14 removes
+            mask = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(self.handle)
+        return {reason for bit, reason in _THROTTLES.items() if mask & bit}
 
-    def process_ids(self) -> list[int] | None:
-        return self._ask(lambda nvml: [p.pid for p in nvml.nvmlDeviceGetComputeRunningProcesses(self.handle)])
+    def process_ids(self, kind: Literal["Compute", "Graphics"] = "Compute") -> list[int]:
+        nvml, function = _library(), f"nvmlDeviceGet{kind}RunningProcesses"
+        try:
+            return [process.pid for process in getattr(nvml, f"{function}_v3")(self.handle)]
+        except nvml.NVMLError_FunctionNotFound:  # before driver 510. pynvml no longer wraps the first version.
+            count, list_into = ctypes.c_uint(0), getattr(nvml.nvmlLib, function)
+            if (status := list_into(self.handle, ctypes.byref(count), None)) not in (0, _INSUFFICIENT_SIZE):
+                raise nvml.NVMLError(status) from None
+            count.value += 16  # for processes that start between the two calls
+            processes = (_ProcessInfoV1 * count.value)()
+            if status := list_into(self.handle, ctypes.byref(count), processes):
+                raise nvml.NVMLError(status) from None
+            return [process.pid for process in processes[: count.value]]
 
     def use_by_process(self, since_us: int) -> list[ProcessUse]:
-        """The driver's samples since then. Many cards and containers have none."""
-        samples = self._ask(lambda nvml: nvml.nvmlDeviceGetProcessUtilization(self.handle, since_us)) or ()
+        """Gives the driver's samples since then. Many cards and containers have none."""
+        samples = _or_none(lambda: _library().nvmlDeviceGetProcessUtilization(self.handle, since_us)) or ()
         return [ProcessUse(sample.pid, sample.timeStamp, sample.smUtil) for sample in samples if sample.smUtil <= 100]
-
-    def _ask(self, query: Callable[[ModuleType], Answer]) -> Answer | None:
-        """None where this card or driver does not answer the query."""
-        if self.handle is None:
-            return None
-        with contextlib.suppress(sys.modules["pynvml"].NVMLError):
-            return query(_library())
-        return None
 
 
 def _library() -> ModuleType:
@@ -111,50 +129,65 @@ def _library() -> ModuleType:
 
 
 def driver_version() -> str | None:
-    if not _initialised_in:
-        return None
-    with contextlib.suppress(sys.modules["pynvml"].NVMLError):
-        return _text(_library().nvmlSystemGetDriverVersion())
-    return None
+    return _or_none(lambda: _text(_library().nvmlSystemGetDriverVersion())) if _initialised_in else None
 
 
 def visible_gpus() -> list[Gpu]:
-    """The GPUs that CUDA shows this process, in CUDA's order."""
+    """Gives the GPUs that CUDA shows this process, in CUDA's order. One that cannot be read has a `problem`."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-    in_use = torch_devices.cuda_uuids()
+    in_use = _or_none(torch_devices.cuda_uuids) or []
     if sys.platform == "darwin" or (not in_use and setting is not None and not _entries(setting)):
         return []
-    if _is_absent and not in_use and sys.modules["pynvml"].nvmlLib is None and not os.path.exists(_DEVICE):
+    gpu_is_evident = bool(in_use or _or_none(lambda: os.path.exists(_DEVICE)))
+    if _is_absent and not gpu_is_evident and getattr(sys.modules.get("pynvml"), "nvmlLib", None) is None:
         return []
     if device_thread.is_hanging("nvml"):
-        return [Gpu("gpu0", problem=Problem(device_thread.HUNG, "Check that `nvidia-smi` works."))]
+        return [Gpu("gpu0", problem=Problem(device_thread.HUNG, _CHECK_DRIVER))]
     try:
         nvml = _library()
-        cards = _cards(nvml)
-    except Exception as error:  # NVML's own errors cannot be named before it has been imported
-        return _without_nvml(error, gpu_is_evident=bool(in_use) or os.path.exists(_DEVICE))
-    by_uuid = {card.uuid: card for card in cards}
-    if in_use:  # torch knows exactly; a UUID that is no card's is a MIG slice's
-        entries = [f"GPU-{uuid}" if f"GPU-{uuid}" in by_uuid else f"MIG-{uuid}" for uuid in in_use]
+        cards = [_card(nvml, index) for index in range(nvml.nvmlDeviceGetCount())]
+    except Exception as error:
+        return _without_nvml(error, gpu_is_evident=gpu_is_evident)
+    entries = [str(index) for index in range(len(cards))] if setting is None else _entries(setting)
+    # CUDA puts the fastest card first, and NVML keeps to the order on the bus.
+    is_order_unsure = (
+        len({card.name for card in cards if card.name}) > 1
+        and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+        and any(entry.isdecimal() for entry in entries)
+    )
+    uuids = in_use or (cuda_order.visible_uuids() if is_order_unsure else ())
+    if uuids and all(card.uuid or card.problem for card in cards):
+        gpus = [_with_uuid(nvml, cards, uuid) for uuid in uuids]
     else:
-        entries = [str(index) for index in range(len(cards))] if setting is None else _entries(setting)
-    order_is_unsure = len({card.name for card in cards}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+        gpus = _named_by(nvml, cards, entries)
+        if is_order_unsure and len(gpus) == len(cards):  # their total is right in any order
+            return cards
+        if is_order_unsure:
+            unknown = Gpu("", problem=_UNKNOWN_ORDER)
+            gpus = [unknown if entry.isdecimal() else gpu for entry, gpu in zip(entries, gpus, strict=False)]
+    return [dataclasses.replace(gpu, label=f"gpu{number}") for number, gpu in enumerate(gpus)]
+
+
+def _with_uuid(nvml: ModuleType, cards: Sequence[Gpu], uuid: str) -> Gpu:
+    """Gives the card for a UUID of CUDA's. One that no card has is that of an unopened card, or of a MIG slice."""
+    matches = [card for card in cards if card.uuid == f"GPU-{uuid}"] or [card for card in cards if card.problem]
+    return matches[0] if matches else _mig_slice(nvml, f"MIG-{uuid}")
+
+
+def _named_by(nvml: ModuleType, cards: Sequence[Gpu], entries: Sequence[str]) -> list[Gpu]:
     gpus: list[Gpu] = []
     for entry in entries:
-        label, remark = f"gpu{len(gpus)}", None
         if entry.startswith("MIG-"):
-            gpus.append(_mig_slice(nvml, label, entry))
-            continue
-        if entry.isdecimal():
+            matches: Sequence[Gpu] = [_mig_slice(nvml, entry)]
+        elif entry.isdecimal():
             matches = cards[int(entry) : int(entry) + 1]
-            if order_is_unsure:
-                remark = _MATCHED_BY_INDEX
         else:
             matches = [card for card in cards if card.uuid and card.uuid.startswith(entry)]
+        if not matches and not entry.isdecimal() and not all(card.uuid for card in cards):
+            matches = [Gpu("", problem=Problem("NVML does not say which GPU has this UUID.", _CHECK_DRIVER))]
         if len(matches) != 1:
             break  # CUDA, too, stops at the first entry that names no card
-        card = matches[0]
-        gpus.append(Gpu(label, card.uuid, card.name, card.handle, card.problem, remark))
+        gpus.append(matches[0])
     return gpus
 
 
@@ -169,34 +202,35 @@ def _entries(setting: str) -> list[str]:
     return entries
 
 
-def _cards(nvml: ModuleType) -> list[Gpu]:
-    cards = []
-    for index in range(nvml.nvmlDeviceGetCount()):
-        try:
-            handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            uuid, name = _text(nvml.nvmlDeviceGetUUID(handle)), _text(nvml.nvmlDeviceGetName(handle))
-            cards.append(Gpu("", uuid, name, handle))
-        except nvml.NVMLError as error:
-            problem = Problem(f"NVML cannot open this GPU ({error}).", "Check that `nvidia-smi` lists it.")
-            cards.append(Gpu("", problem=problem))
-    return cards
-
-
-def _mig_slice(nvml: ModuleType, label: str, uuid: str) -> Gpu:
-    problem = Problem("A MIG slice has no energy sensor of its own.", "Measure on a whole GPU.")
+def _card(nvml: ModuleType, index: int) -> Gpu:
+    label = f"nvml{index}"  # until its number in CUDA is known
     try:
-        handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
-    except nvml.NVMLError:
-        handle = None
-    return Gpu(label, uuid, "MIG slice", handle, problem)
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+    except Exception as error:
+        return Gpu(label, problem=Problem(f"NVML cannot open this GPU ({describe(error)}).", _CHECK_DRIVER))
+    uuid = _or_none(lambda: _text(nvml.nvmlDeviceGetUUID(handle)))
+    return Gpu(label, uuid, _or_none(lambda: _text(nvml.nvmlDeviceGetName(handle))), handle)
+
+
+def _mig_slice(nvml: ModuleType, uuid: str) -> Gpu:
+    problem = Problem("A MIG slice has no energy sensor of its own.", "Measure on a whole GPU.")
+    return Gpu("", uuid, "MIG slice", _or_none(lambda: nvml.nvmlDeviceGetHandleByUUID(uuid)), problem)
 
 
 def _without_nvml(error: Exception, *, gpu_is_evident: bool) -> list[Gpu]:
     no_driver = type(error).__name__ in ("NVMLError_LibraryNotFound", "NVMLError_DriverNotLoaded")
     if not gpu_is_evident and (no_driver or isinstance(error, ImportError)):
         return []
-    fix = "Run `pip install nvidia-ml-py`." if isinstance(error, ImportError) else "Check that `nvidia-smi` works."
+    fix = "Run `pip install nvidia-ml-py`." if isinstance(error, ImportError) else _CHECK_DRIVER
     return [Gpu("gpu0", problem=Problem(f"NVML does not start ({describe(error)}).", fix))]
+
+
+def _or_none(query: Callable[[], Answer]) -> Answer | None:
+    """Gives a fact that the other figures can do without, or None if asking for it fails."""
+    try:
+        return query()
+    except Exception:
+        return None
 
 
 def _text(value: str | bytes) -> str:

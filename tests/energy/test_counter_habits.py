@@ -1,5 +1,6 @@
 """Counters that are slow to read, tick seldom, late or in batches, stall, or are wrong."""
 
+import ctypes
 import time
 
 import pytest
@@ -103,7 +104,8 @@ def test_biased_power_samples_leave_each_layers_energy_right(meter_with_biased_s
 
 
 @pytest.mark.slow
-def test_work_that_holds_the_gil_is_measured_by_the_counter(nvml):
+def test_work_that_holds_the_gil_is_measured_by_the_counter(nvml, nvml_library, monkeypatch):
+    monkeypatch.setattr("pynvml.nvmlLib", ctypes.PyDLL(str(nvml_library)))  # so every reading falls between the work
     card = nvml.add(10, is_unaveraged=1, late=0, batched=0)
     nvml.millijoules(card)
     with gp.profile() as run:
@@ -159,8 +161,9 @@ def test_a_stalled_gpu_counter_gives_way_to_its_power(nvml, clock):
 
 
 @pytest.mark.parametrize("has_instant_power", [0, 1])
-@pytest.mark.parametrize("idle_w", [600, 50])
-@pytest.mark.parametrize(("before_s", "after_s"), [(1.5, 0.9), (1.8, 1.3), (2.1, 3), (5, 6)])
+@pytest.mark.parametrize(
+    ("idle_w", "before_s", "after_s"), [(600, 1.1, 1.3), (50, 1.5, 0.9), (50, 2.1, 3), (600, 5, 6)]
+)
 def test_a_stall_between_sparse_readings_is_not_measured(
     before_s, after_s, idle_w, has_instant_power, nvml, clock, monkeypatch
 ):

@@ -9,6 +9,7 @@ MI300A = (0x74A0, "gfx942")
 MI300X = (0x74A1, "gfx942")
 RYZEN_AI_MAX = (0x1586, "gfx1151")
 DESKTOP_RYZEN = (0x164E, "gfx1036")
+FUTURE_CHIP = (0x9999, "gfx1999")
 
 MICROJOULES_PER_COUNT = 15.3
 
@@ -19,10 +20,11 @@ class FakeAmdsmi:
     def __init__(self, clock):
         self._clock, self._gpus = clock, []
 
-    def add(self, watts, chip=MI210, *, serial=1, hip_id=None):
-        """`watts` is "N/A" for a GPU that reports nothing."""
+    def add(self, watts, chip=MI210, *, serial=1, hip_id=None, metrics_format=1):
+        """`watts` is "N/A" for a GPU that reports nothing. The kernel gives an APU's metrics format 2 or 3."""
         hip_id = len(self._gpus) if hip_id is None else hip_id
-        self._gpus.append(types.SimpleNamespace(watts=watts, chip=chip, serial=serial, hip_id=hip_id))
+        gpu = types.SimpleNamespace(watts=watts, chip=chip, serial=serial, hip_id=hip_id, metrics_format=metrics_format)
+        self._gpus.append(gpu)
 
     def amdsmi_init(self, flags):
         pass
@@ -32,6 +34,12 @@ class FakeAmdsmi:
 
     def amdsmi_get_gpu_enumeration_info(self, gpu):
         return {"hip_id": gpu.hip_id, "hip_uuid": f"GPU-{gpu.serial:016x}"}
+
+    def amdsmi_get_gpu_kfd_info(self, gpu):
+        return {"node_id": 2 + gpu.hip_id}  # the CPUs' nodes come first
+
+    def amdsmi_get_gpu_metrics_header_info(self, gpu):
+        return {"format_revision": gpu.metrics_format}
 
     def amdsmi_get_gpu_asic_info(self, gpu):
         device_id, target = gpu.chip

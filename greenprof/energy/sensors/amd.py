@@ -1,7 +1,9 @@
 """Energy and power of AMD GPUs, through amdsmi."""
 
+import contextlib
 import dataclasses
 import functools
+import importlib
 import os
 import re
 import sys
@@ -22,6 +24,8 @@ _MI250_IDS = ("0x7408", "0x740c")
 _MI300A_ID = "0x74a0"
 _RYZEN_TARGETS = re.compile(r"gfx(90[29c]|1013|103[35]|1103|115\d)")
 _DESKTOP_RYZEN_TARGET = "gfx1036"
+_CARD_TARGETS = re.compile(r"gfx(80\d|90[068a]|94\d|950|101[012]|103[0124]|110[012]|120[01])")
+_APU_METRICS_FORMATS = (2, 3)  # of the kernel's gpu_metrics table, which tells a chip that is in neither list
 
 
 class _Gpu(NamedTuple):
@@ -30,6 +34,8 @@ class _Gpu(NamedTuple):
     uuid: str | None
     device_id: str | None
     target: str
+    is_apu: bool | None  # None where that is unknown
+    is_placed: bool  # its `hip_id` is known, and not merely its place in amdsmi's list
 
 
 class Amd:
@@ -42,16 +48,16 @@ class Amd:
     def domains(self) -> list[Domain]:
         if not os.access(DRIVER, os.F_OK):
             return []
+        amdsmi = None
         try:
-            import amdsmi
-
+            amdsmi = importlib.import_module("amdsmi")
             if self._initialised_in != os.getpid():
                 amdsmi.amdsmi_init(amdsmi.AmdSmiInitFlags.INIT_AMD_GPUS)
                 self._initialised_in = os.getpid()
             gpus = self._gpus(amdsmi)
         except Exception as error:
-            # Integrated graphics have the driver too, and are inside the CPU's figure.
-            if not getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None):
+            # Integrated graphics have the driver without ROCm, and are inside the CPU's figure.
+            if amdsmi is None and not getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None):
                 return []
             problem = ReadError(
                 f"amdsmi does not start ({describe(error)}).",
@@ -64,17 +70,18 @@ class Amd:
             return [_missing("amd0", problem)]
 
     def _gpus(self, amdsmi: ModuleType) -> list[_Gpu]:
-        """In HIP's order, which may not be amdsmi's."""
-        gpus = []
-        for index, handle in enumerate(amdsmi.amdsmi_get_processor_handles()):
-            has_ids = hasattr(amdsmi, "amdsmi_get_gpu_enumeration_info")  # from ROCm 6.4
-            ids = amdsmi.amdsmi_get_gpu_enumeration_info(handle) if has_ids else {"hip_id": index}
+        """Gives the GPUs in HIP's order, which may not be amdsmi's."""
+        handles, gpus = amdsmi.amdsmi_get_processor_handles(), []
+        places = _places(amdsmi, handles)
+        for index, handle in enumerate(handles):
+            ids = places[index] if places else {"hip_id": index}
             if not isinstance(ids["hip_id"], int):  # "N/A": HIP cannot use it
                 continue
             chip = self._chip(amdsmi, index, handle)
             uuid = _uuid(str(ids.get("hip_uuid") or chip.get("asic_serial")))
             target = str(chip.get("target_graphics_version"))
-            gpus.append(_Gpu(handle, ids["hip_id"], uuid, chip.get("device_id"), target))
+            is_apu = _is_apu(amdsmi, handle, target)
+            gpus.append(_Gpu(handle, ids["hip_id"], uuid, chip.get("device_id"), target, is_apu, bool(places)))
         return sorted(gpus, key=lambda gpu: gpu.hip_id)
 
     def _chip(self, amdsmi: ModuleType, index: int, handle: object) -> dict[str, Any]:
@@ -84,6 +91,25 @@ class Amd:
             except Exception:  # its energy may be readable all the same
                 return {}
         return self._chips[index]
+
+
+def _places(amdsmi: ModuleType, handles: list[object]) -> list[dict[str, Any]] | None:
+    """Gives each GPU's `hip_id`. Before ROCm 6.4, the kernel's nodes give the same order."""
+    with contextlib.suppress(Exception):
+        return [amdsmi.amdsmi_get_gpu_enumeration_info(handle) for handle in handles]
+    with contextlib.suppress(Exception):
+        return [{"hip_id": amdsmi.amdsmi_get_gpu_kfd_info(handle)["node_id"]} for handle in handles]
+    return None
+
+
+def _is_apu(amdsmi: ModuleType, handle: object, target: str) -> bool | None:
+    if _CARD_TARGETS.fullmatch(target):
+        return False
+    if _RYZEN_TARGETS.fullmatch(target) or target == _DESKTOP_RYZEN_TARGET:
+        return True
+    with contextlib.suppress(Exception):
+        return amdsmi.amdsmi_get_gpu_metrics_header_info(handle)["format_revision"] in _APU_METRICS_FORMATS
+    return None
 
 
 def _uuid(serial: str) -> str | None:
@@ -96,11 +122,19 @@ def _uuid(serial: str) -> str | None:
 
 def _visible(gpus: list[_Gpu]) -> list[_Gpu]:
     """ROCm's runtime hides GPUs first, and HIP then numbers those that are left."""
+    visible, settings = gpus, []
     if (setting := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:
-        gpus = _chosen(gpus, setting, stops_at_repeat=True)
+        visible = _chosen(visible, setting, stops_at_repeat=True)
+        settings += setting.split(",")
     if (setting := os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))) is not None:
-        gpus = _chosen(gpus, setting, stops_at_repeat=False)
-    return gpus
+        visible = _chosen(visible, setting, stops_at_repeat=False)
+        settings += setting.split(",")
+    if 0 < len(visible) < len(gpus) and not gpus[0].is_placed and any(one.strip().isdecimal() for one in settings):
+        raise ReadError(
+            "It is unknown which GPUs are visible, because amdsmi does not say how HIP numbers them.",
+            "Choose the GPUs by UUID, or upgrade to ROCm 6.3 or later.",
+        )
+    return visible
 
 
 def _chosen(gpus: list[_Gpu], setting: str, *, stops_at_repeat: bool) -> list[_Gpu]:
@@ -174,11 +208,11 @@ def _adjusted_for_apu(domain: Domain, gpu: _Gpu) -> Domain:
     """An APU's figure includes its CPU. The registry settles whether it or RAPL goes into the total."""
     if gpu.device_id == _MI300A_ID:  # RAPL is not known to include its GPU
         return dataclasses.replace(domain, part="cpu", scope=_APU_SCOPE)
-    if _RYZEN_TARGETS.fullmatch(gpu.target):  # RAPL includes its GPU, and updates more often
-        return dataclasses.replace(domain, part="cpu", scope=_APU_SCOPE, overlap=INSIDE_PACKAGE)
     if gpu.target == _DESKTOP_RYZEN_TARGET:  # its figure does not always follow the CPU, so it cannot stand for it
         return dataclasses.replace(domain, overlap=INSIDE_PACKAGE)
-    return domain
+    if gpu.is_apu:  # RAPL includes its GPU, and updates more often
+        return dataclasses.replace(domain, part="cpu", scope=_APU_SCOPE, overlap=INSIDE_PACKAGE)
+    return dataclasses.replace(domain, may_be_an_apu=gpu.is_apu is None)
 
 
 def _domain(amdsmi: ModuleType, name: str, gpu: _Gpu, remark: str | None = None) -> Domain:

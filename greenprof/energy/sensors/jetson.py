@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+from greenprof.energy.sensors import sysfs
 from greenprof.energy.sensors.protocol import Domain, Part, ReadError
 
 ROOT = "/"
@@ -62,6 +63,6 @@ def _watts(files: list[Path]) -> float:
 
 def _text(file: Path) -> str:
     try:
-        return file.read_text().strip()
+        return sysfs.read_attribute(file).decode().strip()
     except PermissionError as error:
         raise ReadError("Reading the rails is denied.", f"Run `sudo chmod a+r {file.parent}/*`.") from error

@@ -13,6 +13,6 @@ class Nvml:
         return [
             Domain("nvml", gpu.label, "gpu", _SCOPE, problem=ReadError(*gpu.problem))
             if gpu.problem
-            else Domain("nvml", gpu.label, "gpu", _SCOPE, gpu.joules, gpu.watts, remark=gpu.remark, source=gpu.uuid)
+            else Domain("nvml", gpu.label, "gpu", _SCOPE, gpu.joules, gpu.watts, source=gpu.uuid)
             for gpu in nvidia.visible_gpus()
         ]

@@ -49,6 +49,7 @@ class Domain:
     max_w: float = 5000.0  # more than this is a reset or nonsense, not power
     overlap: str | None = None  # set where adding this domain to the total would count energy twice
     may_mirror: str | None = None  # domains that share this key may be views of one counter
+    may_be_an_apu: bool = False  # a GPU of which it is unknown whether the CPU package includes it
     read_with: str | None = None  # domains that share this key come from one reading, and are read in turn
     may_rest: bool = False  # a part that powers down, so that a counter standing still is no fault
     remark: str | None = None

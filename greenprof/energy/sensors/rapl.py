@@ -7,6 +7,7 @@ import shlex
 import sys
 from pathlib import Path
 
+from greenprof.energy.sensors import sysfs
 from greenprof.energy.sensors.protocol import Domain, ReadError
 
 DEFAULT_ROOT = "/sys/class/powercap"
@@ -118,7 +119,7 @@ def _zone_name(zone: Path) -> str:
 
 def _read_joules(counter: Path) -> float:
     try:
-        return int(counter.read_bytes()) / 1e6
+        return int(sysfs.read_attribute(counter)) / 1e6
     except PermissionError as error:
         zone = counter.parent
         raise _denied(zone.parent, zone.name.partition(":")[0], error) from error

@@ -1,6 +1,7 @@
 """The energy sensors that a measurement reads."""
 
 import dataclasses
+import functools
 
 from greenprof.energy.sensors.amd import Amd
 from greenprof.energy.sensors.apple import Apple
@@ -8,21 +9,30 @@ from greenprof.energy.sensors.custom import Custom
 from greenprof.energy.sensors.emi import Emi
 from greenprof.energy.sensors.jetson import Jetson
 from greenprof.energy.sensors.nvml import Nvml
-from greenprof.energy.sensors.protocol import Domain, ReadError, Sensor
+from greenprof.energy.sensors.protocol import Domain, ReadError, Sensor, checked_reading
 from greenprof.energy.sensors.rapl import Rapl
 from greenprof.errors import describe
 
 SENSORS: list[Sensor] = [Rapl(), Emi(), Nvml(), Amd(), Apple(), Jetson(), Custom()]
+_MAY_BE_AN_APU = ReadError(
+    "amdsmi does not say whether this GPU is part of the CPU package, whose figure would then include it.",
+    "Upgrade ROCm or greenprof.",
+)
 
 
 def all_domains() -> list[Domain]:
-    domains = []
+    """Gives the domains of every sensor. A sensor that fails has one domain, which says why."""
+    domains, failed = [], []
     for sensor in SENSORS:
         try:
             domains += sensor.domains()
         except Exception as error:  # a failing sensor costs its own figures only
             problem = ReadError(f"The sensor failed ({describe(error)}).")
-            domains.append(Domain(sensor.name, sensor.name, "other", "the whole device", problem=problem))
+            failed.append(Domain(sensor.name, sensor.name, "other", "the whole device", problem=problem))
+    return _without_repeats(domains) + failed
+
+
+def _without_repeats(domains: list[Domain]) -> list[Domain]:
     # These chips have no RAPL, and their GPU is on their own sensor.
     if any(domain.sensor in ("apple", "jetson") for domain in domains):
         return [domain for domain in domains if domain.sensor not in ("rapl", "nvml")]
@@ -34,10 +44,13 @@ def all_domains() -> list[Domain]:
 
 def _with_apus_counted_once(domains: list[Domain]) -> list[Domain]:
     """amdsmi and RAPL both measure an APU's CPU. An APU that gives way to RAPL stands in where RAPL cannot be read."""
+    packages = [domain for domain in domains if domain.sensor == "rapl" and domain.part == "cpu" and not domain.overlap]
+    if any(domain.may_be_an_apu for domain in domains) and any(map(_is_readable, packages)):
+        unread = functools.partial(dataclasses.replace, joules=None, watts=None, problem=_MAY_BE_AN_APU)
+        domains = [unread(domain) if domain.may_be_an_apu else domain for domain in domains]
     apus = [domain for domain in domains if domain.sensor == "amdsmi" and domain.part == "cpu"]
     if not apus:
         return domains
-    packages = [domain for domain in domains if domain.sensor == "rapl" and domain.part == "cpu" and not domain.overlap]
     if all(apu.overlap for apu in apus) and any(map(_is_readable, packages)):
         return domains
     reason = "It is left out of the total, because the APU's figure includes the CPU."
@@ -52,10 +65,4 @@ def _with_apus_counted_once(domains: list[Domain]) -> list[Domain]:
 
 
 def _is_readable(domain: Domain) -> bool:
-    if domain.joules is None:
-        return False
-    try:
-        domain.joules()
-    except (ReadError, OSError, ValueError):
-        return False
-    return True
+    return domain.joules is not None and not isinstance(checked_reading(domain.joules), ReadError)

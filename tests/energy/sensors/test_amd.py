@@ -7,7 +7,7 @@ import pytest
 
 import greenprof as gp
 from greenprof.energy.sensors import amd, registry
-from tests.fakes.amdsmi import DESKTOP_RYZEN, MI210, MI250, MI300A, MI300X, RYZEN_AI_MAX, FakeAmdsmi
+from tests.fakes.amdsmi import DESKTOP_RYZEN, FUTURE_CHIP, MI210, MI250, MI300A, MI300X, RYZEN_AI_MAX, FakeAmdsmi
 from tests.support.basics import by_domain, powers, sleep_profiled, spin
 
 
@@ -91,6 +91,44 @@ def test_a_uuid_that_cannot_be_matched_gives_a_reason(amdsmi, monkeypatch):
     monkeypatch.delattr(FakeAmdsmi, "amdsmi_get_gpu_enumeration_info")
     monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "GPU-ab12000000000002")
     assert "by index" in by_domain(sleep_profiled(0)).fix["amd0"]
+
+
+def test_an_older_amdsmi_gives_hips_order_through_the_kernels_nodes_or_else_no_figure(amdsmi, monkeypatch):
+    amdsmi.add(300, hip_id=1)
+    amdsmi.add(100, hip_id=0)
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0")
+    monkeypatch.delattr(FakeAmdsmi, "amdsmi_get_gpu_enumeration_info")
+    assert powers(sleep_profiled(2)) == in_order([100])
+    monkeypatch.delattr(FakeAmdsmi, "amdsmi_get_gpu_kfd_info")
+    run = sleep_profiled(2)
+    assert (run.energy_j, "by UUID" in by_domain(run).fix["amd0"]) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("metrics_format", "watts", "status"), [(1, 78 + 80, "measured"), (3, 78, "measured"), (None, 78, "partial")]
+)
+def test_an_unknown_chip_is_added_to_the_package_only_if_it_is_a_card(
+    metrics_format, watts, status, amdsmi, powercap, monkeypatch
+):
+    amdsmi.add(80, FUTURE_CHIP, metrics_format=metrics_format)
+    if metrics_format is None:
+        monkeypatch.delattr(FakeAmdsmi, "amdsmi_get_gpu_metrics_header_info")
+    with powercap.drawing({powercap.zone("intel-rapl:0", "package-0"): 78}):
+        run = sleep_profiled(2)
+    assert (run.energy_j, run.energy_status) == (pytest.approx(2 * watts, rel=0.01), status)
+
+
+@pytest.mark.parametrize("function", [name for name in vars(FakeAmdsmi) if name.startswith("amdsmi_")])
+def test_any_call_that_fails_leaves_the_right_figure_or_a_reason(function, amdsmi, powercap, monkeypatch):
+    amdsmi.add(300)
+    monkeypatch.setattr(FakeAmdsmi, function, lambda *_: 1 / 0)
+    with powercap.drawing({powercap.zone("intel-rapl:0", "package-0"): 78}):
+        rows = by_domain(sleep_profiled(2))
+    assert rows.power_w["package-0"] == pytest.approx(78)
+    if function in ("amdsmi_init", "amdsmi_get_processor_handles"):
+        assert "ZeroDivisionError" in rows.reason["amd0"]
+    else:
+        assert rows.power_w["amd0"] == pytest.approx(300, rel=0.01)
 
 
 def test_indices_skip_the_gpus_that_a_container_lacks(amdsmi, monkeypatch):

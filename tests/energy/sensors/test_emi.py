@@ -73,6 +73,12 @@ def test_a_repeated_counter_counts_once_and_a_second_socket_adds(windows, second
     assert run.energy.domain.is_unique
 
 
+def test_a_counter_that_is_a_little_slower_than_the_readings_has_not_stalled(windows):
+    windows.add(PACKAGE, period_s=0.25)
+    run = sleep_profiled(10)
+    assert (run.energy_j, run.energy_status) == (pytest.approx(400, rel=0.03), "measured")
+
+
 def test_channels_of_one_meter_that_repeat_a_counter_count_once(windows):
     windows.add({f"RAPL_Package{die}_{kind}": watts for die in range(3) for kind, watts in [("PKG", 40), ("DRAM", 3)]})
     assert powers(sleep_profiled(1)) == pytest.approx({"package-0": 40, "package-0/dram": 3}, rel=0.01)
