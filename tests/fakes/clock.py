@@ -4,8 +4,8 @@ import contextlib
 import math
 import threading
 
+from greenprof import threads
 from greenprof.clocks import Clock
-from greenprof.threads import running
 
 
 class SimulatedClock(Clock):
@@ -13,9 +13,9 @@ class SimulatedClock(Clock):
         self.time = 1000.0
         self.tick_s = 0.0  # what each of the test thread's readings takes, for work that does not sleep on this clock
         self._owner = threading.get_ident()
-        self._earlier_threads = set(threading.enumerate()) | running
+        self._earlier_threads = _greenprofs_threads()
         self._followers = []
-        self._waiting = {}  # each blocked thread's inbox and deadline
+        self._waiting = {}  # the inbox and deadline of each blocked thread, by its ident
         self._changed = threading.Condition()
 
     def now(self):
@@ -56,9 +56,12 @@ class SimulatedClock(Clock):
         return undo
 
     def _are_all_blocked(self):
-        threads = (set(threading.enumerate()) | running.copy()) - self._earlier_threads
-        return all(self._is_blocked(thread.ident) for thread in threads if thread.name.startswith("greenprof-"))
+        return all(self._is_blocked(thread.ident) for thread in _greenprofs_threads() - self._earlier_threads)
 
     def _is_blocked(self, thread):
         inbox, deadline = self._waiting.get(thread, (None, 0))
         return inbox is not None and inbox.empty() and self.time < deadline
+
+
+def _greenprofs_threads():
+    return threads.running.copy() | {one for one in threading.enumerate() if one.name.startswith("greenprof-")}

@@ -1,11 +1,11 @@
 """CPU energy on Windows, through the real ctypes calls and a fake of the libraries under them."""
 
 import ctypes
-import threading
 
 import pytest
 
 import greenprof as gp
+from greenprof import threads
 from greenprof.energy.sensors import emi, registry
 from tests.fakes.emi import ACCESS_DENIED, DEVICE_REMOVED, GEN_FAILURE, FakeWindows, build
 from tests.support.basics import by_domain, powers, program, sleep_profiled, spin
@@ -55,7 +55,7 @@ def test_a_meter_for_every_core_costs_no_threads_and_is_opened_once(windows, clo
     windows.add({"Current Socket Power": 41})
     with gp.profile() as run:
         clock.sleep(1)
-        assert sum(thread.name == "greenprof-emi" for thread in threading.enumerate()) == 1
+        assert sum(thread.name == "greenprof-emi" for thread in threads.running) == 1
     assert by_domain(run).power_w.to_dict() == pytest.approx({"package-0": 40}, rel=0.01)
     windows.opens.value = 0
     registry.all_domains()
@@ -71,6 +71,12 @@ def test_a_repeated_counter_counts_once_and_a_second_socket_adds(windows, second
     run = sleep_profiled(2)
     assert (run.energy_j, run.energy_status) == (pytest.approx(2 * total_w, rel=0.01), "measured")
     assert run.energy.domain.is_unique
+
+
+def test_a_counter_that_is_a_little_slower_than_the_readings_has_not_stalled(windows):
+    windows.add(PACKAGE, period_s=0.25)
+    run = sleep_profiled(10)
+    assert (run.energy_j, run.energy_status) == (pytest.approx(400, rel=0.03), "measured")
 
 
 def test_channels_of_one_meter_that_repeat_a_counter_count_once(windows):
