@@ -7,6 +7,7 @@ from greenprof.results.analysis import Analysis
 from greenprof.results.comparison import Comparable, LayerChange
 from greenprof.results.likeness import unlike_inputs
 from greenprof.results.metered import sensors_of
+from greenprof.results.publishing import on_named_hosts
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import Note, warning
 
@@ -16,7 +17,7 @@ _MACHINE = ("cpu", "gpus", "usable_cores", "architecture", "host")
 
 
 def warnings(results: Mapping[str, Comparable]) -> list[Note]:
-    (first, baseline), *others = results.items()
+    (first, baseline), *others = zip(results, on_named_hosts(list(results.values())), strict=True)
     notes = []
     for name, result in others:
         ours, theirs = getattr(baseline, "system", {}), getattr(result, "system", {})

@@ -15,7 +15,7 @@ from greenprof.integrations.training_profile import TrainingProfile
 from greenprof.patching import Function, Patch
 from greenprof.results.flat import Numbers
 from greenprof.results.run import Run
-from greenprof.tracing.scope import locals_of
+from greenprof.tracing.stacks import locals_of
 
 
 class TrainerCallback(ProfilingCallback):

@@ -13,11 +13,13 @@ from greenprof.errors import GreenprofError
 from greenprof.files import write_atomically
 from greenprof.importing.load import load, parse
 from greenprof.names import distinct
+from greenprof.privacy import masked
 from greenprof.results.analysis import Analysis
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.comparison import Comparable, Comparison
 from greenprof.results.history import runs
 from greenprof.results.metrics import label_of
+from greenprof.results.publishing import published
 from greenprof.results.result import Result
 from greenprof.results.units import shown
 from greenprof.views import controls, document, panel
@@ -102,7 +104,7 @@ class Picker(controls.TitledForm):
             name = next((name for name, listed in self._results.items() if _are_same(listed, result)), None)
             if name is None:
                 # A browser cannot be sent a lone surrogate.
-                name = distinct([*self._results, result.name.encode("utf-8", "replace").decode()])[-1]
+                name = distinct([*self._results, masked(result.name).encode("utf-8", "replace").decode()])[-1]
                 self._results[name] = result
             names.append(name)
         self._choice.options = [_option(name, result) for name, result in reversed(self._results.items())]
@@ -144,7 +146,7 @@ class Picker(controls.TitledForm):
             defaults = (metrics[0], *default_axes(metrics))
             for control, default in zip((self._metric, self._x, self._y), defaults, strict=True):
                 self._offer(control, {label_of(tag): tag for tag in metrics}, default)
-        return comparison, comparison_page(comparison, self._metric.value, (self._x.value, self._y.value))
+        return comparison, comparison_page(published(comparison), self._metric.value, (self._x.value, self._y.value))
 
     def _offer(self, control: widgets.Dropdown, options: dict[str, str], default: str) -> None:
         """The user's choice stays while it is among them."""

@@ -10,6 +10,7 @@ from greenprof.files import PathLike, as_path
 from greenprof.profiling import shared_devices
 from greenprof.results.history import remember
 from greenprof.results.loading import load_saved
+from greenprof.results.publishing import on_named_hosts
 from greenprof.results.records.energy import OVERLAP_CAVEAT, EnergyUse, is_shared_by_time
 from greenprof.results.records.layers import Exactness, LayerRow, OperatorRow
 from greenprof.results.records.notes import Note, info, warning
@@ -93,6 +94,7 @@ def _by_rank(runs: object) -> dict[int, Run]:
     given = [load_saved(as_path(run)) if isinstance(run, str | os.PathLike) else run for run in given]
     if not given or not all(isinstance(run, Run) and not run.records.ranks for run in given):
         raise ArgumentError("merge takes a list of runs, one from each process, or the paths of saved ones.")
+    given = on_named_hosts(given)
     numbers = [run.system.get("rank") for run in given]
     are_ranks = all(isinstance(number, int) for number in numbers) and len(set(numbers)) == len(given)
     return dict(sorted(zip(numbers if are_ranks else range(len(given)), given, strict=True)))

@@ -52,6 +52,7 @@ def gpus_of(runs: Sequence[Run]) -> list[GpuRow]:
                 gpu=labels[device],
                 peak_allocated_bytes=known_sum(one.peak_allocated_bytes for one in sharers),
                 peak_reserved_bytes=known_sum(one.peak_reserved_bytes for one in sharers),
+                is_peak_sampled=any(one.is_peak_sampled for one in sharers) or gpu.is_peak_sampled,
             )
     return list(rows.values())
 
@@ -124,12 +125,12 @@ def _device(run: Run, label: str) -> Device:
 
 
 def _labels(runs: Sequence[Run]) -> dict[Device, str]:
-    """Gives each device a label of its own. Machines are numbered, so that no host name gets published."""
+    """Gives each device a label of its own."""
     machines = list(dict.fromkeys(map(_machine, runs)))
     labels: dict[Device, str] = {}
     for run in runs:
         for label in [*(row.domain for row in run.records.energy), *(row.gpu for row in run.records.gpus)]:
             machine, identity = device = _device(run, label)
-            shown = f"node{machines.index(machine)}: {label}" if len(machines) > 1 else label
+            shown = f"{machine}: {label}" if len(machines) > 1 else label
             labels.setdefault(device, f"{shown} ({identity[:12]})" if shown in labels.values() else shown)
     return labels

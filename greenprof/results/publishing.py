@@ -1,5 +1,6 @@
 """A result as it goes into a notebook or a page: without the names of hosts or of the user, or absolute paths."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -64,6 +65,19 @@ def with_hosts_named(spendings: Sequence[Spending]) -> list[Spending]:
         return dataclasses.replace(one, host=host, host_key=key, devices_j=devices_j)
 
     return list(map(renamed, spendings))
+
+
+def on_named_hosts(results: Sequence[Value]) -> list[Value]:
+    """The same results. One from a notebook gets its host's name back, if another from that machine has it."""
+    systems = [getattr(result, "system", {}) for result in results]
+    keys = {str(one["host"]): one.get("host_key") for one in systems if one.get("host")}
+    named = {host: key for host, key in keys.items() if not privacy.is_machine_id(host)}
+    facts = {privacy.machine_id(host, key): {"host": host, "host_key": key} for host, key in named.items()}
+    copies = [copy.copy(result) for result in results]
+    for result, system in zip(copies, systems, strict=True):
+        if system.get("host") in facts:
+            vars(result)["system"] = system | facts[system["host"]]
+    return copies
 
 
 def without_quoted_cells(note: str) -> str:

@@ -12,7 +12,7 @@ from greenprof.results.frames import Frame
 from greenprof.results.metered import Metered, MeteredRecords
 from greenprof.results.records import plain, record
 from greenprof.results.records.advice import ForecastRow
-from greenprof.results.records.energy import EnergyRow, energy_caveat
+from greenprof.results.records.energy import EnergyRow, energy_caveat, is_shared_by_time
 from greenprof.results.records.functions import CallPath, FunctionRow
 from greenprof.results.records.layers import Exactness, LayerRow, LineRow, OperatorRow, Span
 from greenprof.results.records.memory import MemoryRow, OutOfMemory, Peak
@@ -170,6 +170,8 @@ class Run(Metered):
 
     def _summary_rows(self) -> list[SummaryRow]:
         sources = {"energy_per_token_j": "attributed"}
+        if self.energy_status == "measured" and is_shared_by_time(self.records.energy):
+            sources |= dict.fromkeys(("energy_j", "energy_per_item_j", "above_idle_j"), "attributed")
         if (exactness := self.records.flops_exactness) in ("lower bound", "estimated"):
             sources |= {"flops": exactness, "mfu": exactness}
         if any(note.code == "memory_incomplete" for note in self.records.note_details):

@@ -79,7 +79,8 @@ class Total(Result):
 
     def _summary_rows(self) -> list[SummaryRow]:
         partial = dict.fromkeys(("energy_j", "carbon_g"), "partial") if self.energy_status == "partial" else {}
-        return with_sources(super()._summary_rows(), partial)
+        is_split = any(note.code == reporting.SPLIT for note in self.records.note_details)
+        return with_sources(super()._summary_rows(), partial or ({"energy_j": "attributed"} if is_split else {}))
 
 
 def total_of(spendings: Iterable[Spending], name: str, notes: Iterable[Note] = ()) -> Total:

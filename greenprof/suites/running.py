@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from greenprof.benchmarking import cost_per_call, output_error, outputs
+from greenprof.benchmarking import kept_memory, output_error, outputs, rounds
 from greenprof.benchmarking.benchmark import measured
 from greenprof.benchmarking.interleaving import outcome_of
 from greenprof.benchmarking.options import BenchmarkOptions
@@ -15,6 +15,7 @@ from greenprof.benchmarking.progress_bar import Report
 from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.errors import NotApplicableError, is_out_of_memory
 from greenprof.profiling.job_meter import JobMeter
+from greenprof.results.records.notes import Failures
 from greenprof.results.suite import CaseRow, Suite, SuiteRecords
 from greenprof.runtimes.protocol import Runtime
 from greenprof.runtimes.recipes import onnx_steps
@@ -34,7 +35,7 @@ def run(plan: Plan, name: str, folder: Path, command: str, energy: bool, report:
 
 def _rows(plan: Plan, energy: bool, report: Report) -> list[CaseRow]:
     options = BenchmarkOptions(warmup=plan.warmup, iterations=plan.runs, layers=False, energy=energy, estimate=False)
-    periods = cost_per_call.sensor_periods(options)
+    periods, trials = rounds.sensor_periods(options, Failures()), kept_memory.Trials()
     rows = []
     for number, case in enumerate(plan.cases):
         report(number / len(plan.cases), case.name)
@@ -51,7 +52,7 @@ def _rows(plan: Plan, energy: bool, report: Report) -> list[CaseRow]:
             )
             try:
                 with np.errstate(all="ignore"):
-                    row = _measured(row, work, options, periods)
+                    row = _measured(row, work, options, periods, trials)
             except Exception as error:  # one case that fails must not cost the others
                 status, reason = outcome_of(error)
                 row = dataclasses.replace(row, status=status, reason=reason, out_of_memory=is_out_of_memory(error))
@@ -95,9 +96,17 @@ class _Model:
         return runtime_for(session, {entry.name: self._shape for entry in session.get_inputs()})
 
 
-def _measured(row: CaseRow, work: _Operator | _Model, options: BenchmarkOptions, periods: UpdatePeriods) -> CaseRow:
+def _measured(
+    row: CaseRow,
+    work: _Operator | _Model,
+    options: BenchmarkOptions,
+    periods: UpdatePeriods,
+    trials: kept_memory.Trials,
+) -> CaseRow:
+    trials.begin()
     runtime = work.runtime(row.precision, row.backend)
     result, timer = measured(runtime, dataclasses.replace(options, energy=False), "case")
+    kept_memory.leave_out(result, trials.kept_by_earlier(runtime))
     error = output_error.between(work.reference, timer.output)
     arithmetic = work.arithmetic or 2 * (result.macs or 0)
     gpus = result.records.gpus if row.backend == "torch_cuda" else ()

@@ -12,6 +12,7 @@ import psutil
 
 from greenprof.results.records.notes import Failures
 from greenprof.system.child_processes import Children
+from greenprof.system.kernel_files import read_attribute
 
 _OF_CHILDREN, _OF_MACHINE = "Reading child processes", "Reading the machine's CPU time"
 _SHARE_NEEDS_S = 0.2  # of busy time, because the kernel counts it in steps of 10 ms
@@ -21,8 +22,7 @@ def _machine_busy_s() -> float | None:
     """Of every process on the machine, since it started."""
     with contextlib.suppress(OSError):
         if sys.platform == "linux":  # quicker than through psutil
-            with Path("/proc/stat").open("rb", buffering=0) as stat:
-                return sum(map(int, stat.read(128).split()[1:4])) / os.sysconf("SC_CLK_TCK")
+            return sum(map(int, read_attribute(Path("/proc/stat")).split()[1:4])) / os.sysconf("SC_CLK_TCK")
         times = psutil.cpu_times()
         return float(times.user + times.system + getattr(times, "nice", 0.0))
     return None
@@ -31,8 +31,8 @@ def _machine_busy_s() -> float | None:
 def _queued_s(thread_id: int) -> float | None:
     """How long a thread has been ready to run with no core free for it. Only Linux tells."""
     path = Path(f"/proc/self/task/{thread_id}/schedstat")
-    with contextlib.suppress(OSError, ValueError, IndexError), path.open("rb", buffering=0) as stat:
-        return int(stat.read(128).split()[1]) / 1e9
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        return int(read_attribute(path).split()[1]) / 1e9
     return None
 
 

@@ -14,12 +14,14 @@ import psutil
 
 from greenprof.results.records.usage import MemoryUse
 from greenprof.system.high_water import HighWater
+from greenprof.system.kernel_files import read_attribute
 
 _EXACT = "This is exact: it is the operating system's own high-water mark."
 _SAMPLED = "Sampled at intervals, because the process had used more memory before, so a short spike may be missed."
 _MISSED = " Page faults show that there may have been one."
 _FROM_FAULTS = " One call held the GIL throughout a spike, whose size is estimated from its page faults."
 _FOR_EXACT = " On Linux, `memory=True` gives the exact peak." if sys.platform == "linux" else ""
+_STATUS_FILE = Path("/proc/self/status")
 _STATUS = re.compile(rb"VmHWM:\s+(\d+) kB.*?VmRSS:\s+(\d+) kB", re.DOTALL)
 
 _NOISE_BYTES = 4 << 20  # the kernel's counts lag by about this much
@@ -36,52 +38,18 @@ class _Reading(NamedTuple):
     at: float
 
 
-class _StatusFile:
-    """Linux's /proc/self/status. It stays open, because a spike can end while the file is being opened.
-
-    The user's code may close any descriptor, and then get its number for a file of its own.
-    """
-
-    _descriptor: int
-    _identity: os.stat_result
-
-    def __init__(self) -> None:
-        self._open()
-
-    def read(self) -> tuple[int, int]:
-        """Resident bytes now, and their high-water mark."""
-        try:
-            return self._parsed()
-        except OSError:
-            self.close()
-            self._open()
-            return self._parsed()
-
-    def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        with contextlib.suppress(OSError):
-            if os.path.samestat(os.fstat(descriptor), self._identity):
-                os.close(descriptor)
-
-    def _open(self) -> None:
-        self._descriptor = os.open("/proc/self/status", os.O_RDONLY)
-        self._identity = os.fstat(self._descriptor)
-
-    def _parsed(self) -> tuple[int, int]:
-        if (match := _STATUS.search(os.pread(self._descriptor, 1 << 16, 0))) is None:
-            raise OSError("/proc/self/status gives no high-water mark")
-        return int(match[2]) * 1024, int(match[1]) * 1024
-
-
-def _read(status: _StatusFile | None) -> _Reading:
+def _read() -> _Reading:
     if sys.platform == "win32":
         info = psutil.Process().memory_info()
         return _Reading(info.rss, info.peak_wset, 0, time.perf_counter())  # its faults include those of mapped files
     import resource
 
     usage = resource.getrusage(resource.RUSAGE_SELF)
-    mark_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    rss_bytes, mark_bytes = status.read() if status else (psutil.Process().memory_info().rss, mark_bytes)
+    if sys.platform == "linux" and (status := _STATUS.search(read_attribute(_STATUS_FILE))):
+        rss_bytes, mark_bytes = int(status[2]) * 1024, int(status[1]) * 1024
+    else:  # some sandboxes leave the mark out of that file
+        rss_bytes = psutil.Process().memory_info().rss
+        mark_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return _Reading(rss_bytes, mark_bytes, usage.ru_minflt, time.perf_counter())
 
 
@@ -97,7 +65,6 @@ class PeakMemory:
     """
 
     def __init__(self, *, resets_mark: bool) -> None:
-        self._status: _StatusFile | None = None
         self._planned_s = self._missed_at_s = 0.0
         self._is_rising = self._has_just_missed = self._has_missed = False
         self._estimate_bytes = 0
@@ -106,10 +73,7 @@ class PeakMemory:
                 for window in _open:  # they take the mark before it goes
                     window.resident_bytes()
                 _reset_mark()
-            self._latest = _read(None)
-            with contextlib.suppress(OSError):  # other systems and some sandboxes have no such file, or no mark in it
-                self._status = _StatusFile()
-                self._latest = _read(self._status)
+            self._latest = _read()
             self.start_bytes = self._recent_peak = self._latest.rss_bytes
             self._high_water = HighWater(self.start_bytes, self._latest.mark_bytes)
             _open.add(self)
@@ -117,7 +81,7 @@ class PeakMemory:
     def resident_bytes(self) -> int:
         """Takes a reading."""
         with _lock:
-            before, self._latest = self._latest, _read(self._status)
+            before, self._latest = self._latest, _read()
             rss_bytes, mark_bytes, page_faults, at = self._latest
             self._recent_peak = max(self._recent_peak, self._high_water.observe(rss_bytes, mark_bytes))
             peak_bytes = self._high_water.peak_bytes
@@ -155,9 +119,6 @@ class PeakMemory:
     def close(self) -> None:
         with _lock:
             _open.discard(self)
-            status, self._status = self._status, None
-            if status:
-                status.close()
 
     def use(self) -> MemoryUse:
         is_exact = self._high_water.doubt_bytes < _NOISE_BYTES

@@ -37,6 +37,7 @@ _MOST_SHAPES = 2048
 class Work:
     flops: int = 0
     moved_bytes: int = 0
+    has_uncounted: bool = False  # an operator with products, but without a formula
 
 
 @dataclass
@@ -208,6 +209,7 @@ class FlopCounter:
                 self._credit(2 * macs, False)
         if in_pass and (site := self._current_site()):
             tally.by_site[site].flops += 2 * (macs or 0)
+            tally.by_site[site].has_uncounted |= macs is None
             tally.by_site[site].moved_bytes += cost.moved_bytes(args, kwargs, result)
 
     def count(self) -> FlopCount:
@@ -241,5 +243,6 @@ def _add(whole: _Tally, tally: _Tally) -> None:
     whole.flops += tally.passes * tally.flops
     for site, work in list(tally.by_site.items()):
         whole.by_site[site].flops += tally.passes * work.flops
+        whole.by_site[site].has_uncounted |= work.has_uncounted
         whole.by_site[site].moved_bytes += tally.passes * work.moved_bytes
     whole.by_type.update({kind: tally.passes * flops for kind, flops in tally.by_type.items()})

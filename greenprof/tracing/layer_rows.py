@@ -146,6 +146,7 @@ class LayerTable:
         has_output = site.output_bytes >= 0
         macs = site.macs() if has_output else None
         work = None if self._counted is None else [self._counted.get(one, Work()) for one in sites]
+        is_counted = work is not None and not any(part.has_uncounted for part in work)
         self.rows.append(
             LayerRow(
                 model=model,
@@ -163,7 +164,7 @@ class LayerTable:
                 saved_bytes=site.saved_bytes,
                 allocated_growth_bytes=site.allocated_growth_bytes,
                 macs=macs,
-                flops=None if work is None else sum(part.flops for part in work),
+                flops=sum(part.flops for part in work) if work and is_counted else None,
                 moved_bytes=None if work is None else sum(part.moved_bytes for part in work),
                 flops_per_s=2 * macs / self_s if macs and self_s else None,
                 device=str(site.device or "cpu"),

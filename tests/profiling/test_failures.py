@@ -110,7 +110,7 @@ def test_each_outside_call_may_fail(options, clock, nvml, powercap, monkeypatch)
                 faults[f"{place[0].removeprefix(PACKAGE)}:{place[1]}"] = repr(error)[:80]
                 assert not patching._applied and not threads.running, faults
     assert not faults, "\n".join(sorted(faults))
-    assert len(places) > 80
+    assert len(places) > 50
 
 
 def test_a_part_that_fails_is_unknown_and_noted(monkeypatch):

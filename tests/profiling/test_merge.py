@@ -69,6 +69,8 @@ def test_overlapping_runs_keep_all_their_energy_as_in_a_total(spans, covered_s, 
     assert list(rows.power_w) == pytest.approx([100, 60], rel=1e-5)
     marks = [rows.method["package-0"], " ".join(merged.notes), str(merged.summary.note["energy_j"])]
     assert ["attributed by time" in mark for mark in marks] == [is_attributed] * 3
+    sources = {result.summary.source["energy_j"] for result in (merged, gp.total(runs))}
+    assert sources == {"attributed" if is_attributed else "measured"}
 
 
 def test_a_rank_whose_gpu_gave_no_reading_makes_the_sum_partial(nvml, powercap, monkeypatch, clock):
@@ -81,11 +83,11 @@ def test_a_rank_whose_gpu_gave_no_reading_makes_the_sum_partial(nvml, powercap, 
     assert (gp.merge(ranks).energy_status, gp.total(ranks).energy_status) == ("partial", "partial")
 
 
-def test_the_sensors_of_several_machines_are_told_apart_without_their_names(nvml, clock):
+def test_the_sensors_of_several_machines_are_told_apart(nvml, clock):
     nvml.add(100)
     run = sleep_profiled(1)
     merged = gp.merge([dataclasses.replace(run, system=run.system | {"host": host}) for host in ("left", "right")])
-    assert list(merged.gpus.gpu) == ["node0: gpu0", "node1: gpu0"]
+    assert list(merged.gpus.gpu) == ["left: gpu0", "right: gpu0"]
 
 
 def test_ranks_that_each_call_their_card_gpu0_are_both_counted(nvml, monkeypatch, clock):

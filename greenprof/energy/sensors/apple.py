@@ -59,7 +59,7 @@ class Apple:
                 self._monitor = monitor
         except (ImportError, RuntimeError) as error:
             fix = (
-                "Run `pip install zeus-apple-silicon`."
+                "Run `pip install zeus-apple-silicon`. On Python 3.14, that needs a C++ compiler."
                 if isinstance(error, ImportError)
                 else "They cannot be read inside a virtual machine."
             )

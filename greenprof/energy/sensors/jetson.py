@@ -6,8 +6,8 @@ import os
 import re
 from pathlib import Path
 
-from greenprof.energy.sensors import sysfs
 from greenprof.energy.sensors.protocol import Domain, Part, ReadError
+from greenprof.system import kernel_files
 
 ROOT = "/"
 _INPUTS = ("VDD_IN", "POM_5V_IN")
@@ -63,6 +63,6 @@ def _watts(files: list[Path]) -> float:
 
 def _text(file: Path) -> str:
     try:
-        return sysfs.read_attribute(file).decode().strip()
+        return kernel_files.read_attribute(file).decode().strip()
     except PermissionError as error:
         raise ReadError("Reading the rails is denied.", f"Run `sudo chmod a+r {file.parent}/*`.") from error

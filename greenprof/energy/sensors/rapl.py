@@ -7,8 +7,8 @@ import shlex
 import sys
 from pathlib import Path
 
-from greenprof.energy.sensors import sysfs
 from greenprof.energy.sensors.protocol import Domain, ReadError
+from greenprof.system import kernel_files
 
 DEFAULT_ROOT = "/sys/class/powercap"
 _ZONE = re.compile(r"intel-rapl(-mmio)?:([0-9a-f]+)(?::([0-9a-f]+))?")  # Linux numbers them in hexadecimal
@@ -119,7 +119,7 @@ def _zone_name(zone: Path) -> str:
 
 def _read_joules(counter: Path) -> float:
     try:
-        return int(sysfs.read_attribute(counter)) / 1e6
+        return int(kernel_files.read_attribute(counter)) / 1e6
     except PermissionError as error:
         zone = counter.parent
         raise _denied(zone.parent, zone.name.partition(":")[0], error) from error

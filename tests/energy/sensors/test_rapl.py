@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import greenprof as gp
-from greenprof.energy.sensors import sysfs
+from greenprof.system import kernel_files
 from tests.support.basics import by_domain, linux_only, powers, sleep_profiled, spin
 
 SETTLE_S = 0.25  # long enough for several readings
@@ -58,14 +58,14 @@ def test_a_reset_and_nothing_else_is_unknown(powercap, clock):
 def test_denied_reading_gives_the_fix_and_other_sensors_report(powercap, nvml, monkeypatch):
     powercap.zone("intel-rapl:0", "package-0")
     nvml.add(200)
-    read_bytes = sysfs.read_attribute
+    read_bytes = kernel_files.read_attribute
 
     def deny(path):
         if path.name == "energy_uj":
             raise PermissionError(errno.EACCES, "Permission denied")
         return read_bytes(path)
 
-    monkeypatch.setattr(sysfs, "read_attribute", deny)
+    monkeypatch.setattr(kernel_files, "read_attribute", deny)
     with gp.profile() as run:
         spin(0.5)
     rows = by_domain(run)
@@ -217,7 +217,7 @@ def test_zones_are_numbered_in_hexadecimal(powercap, clock):
 @pytest.mark.parametrize("entry", ["intel-rapl:0", "intel-rapl-mmio:0"])
 def test_the_commands_for_a_denied_reading_run_as_pasted(powercap, clock, monkeypatch, tmp_path, entry):
     counter = powercap.zone(entry, "package-0").folder / "energy_uj"
-    read_bytes = sysfs.read_attribute
+    read_bytes = kernel_files.read_attribute
 
     def read_as_another_user(path):
         if path == counter and not path.stat().st_mode & stat.S_IROTH:
@@ -228,7 +228,7 @@ def test_the_commands_for_a_denied_reading_run_as_pasted(powercap, clock, monkey
         command = command.replace("sudo ", "").replace("/etc/udev/rules.d", str(tmp_path))
         subprocess.run(command, shell=True, check=True, capture_output=True)
 
-    monkeypatch.setattr(sysfs, "read_attribute", read_as_another_user)
+    monkeypatch.setattr(kernel_files, "read_attribute", read_as_another_user)
     counter.chmod(0o400)
     fix = by_domain(sleep_profiled(0)).fix["package-0"]
     assert "CVE-2020-8694" in fix

@@ -1,4 +1,4 @@
-"""Reads a sensor's file from a background thread, without ever touching a descriptor of the user's."""
+"""Reads a file of /proc or /sys from a background thread, without ever touching a descriptor of the user's."""
 
 import ctypes
 import itertools
@@ -11,7 +11,7 @@ _libc = ctypes.PyDLL(None) if sys.platform == "linux" else None  # unlike CDLL, 
 
 
 def read_attribute(path: Path) -> bytes:
-    """Gives a small file's contents. No other Python thread runs while the file is open.
+    """Gives a file's first 4 kB. No other Python thread runs while the file is open.
 
     Otherwise the user's code could close all descriptors and open a file of its own under the same number, which we
     would then read and close. Threads switch only between bytecodes, so `map` and `zip` make the three calls in one.
