@@ -14,6 +14,7 @@ from typing import Any
 
 from greenprof.patching import Function, Patch
 from greenprof.threads import BackgroundThread
+from greenprof.tracing.stacks import stack_of
 from greenprof.tracing.tracebacks import hide_this_frame
 
 _CHECK_EVERY_S = 0.1
@@ -45,9 +46,7 @@ class LoopWatch:
 
     def check(self) -> None:
         """Reports an error if the training is over, and nobody has called `stop`."""
-        top = sys._current_frames().get(self.thread_id)
-        if top is None or all(frame is not self._training for frame, _ in traceback.walk_stack(top)):
-            del top
+        if self._training not in stack_of(self.thread_id):
             self._on_error(self._error_that_ended_it())
 
     def stop(self) -> None:

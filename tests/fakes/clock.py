@@ -64,4 +64,6 @@ class SimulatedClock(Clock):
 
 
 def _greenprofs_threads():
-    return threads.running.copy() | {one for one in threading.enumerate() if one.name.startswith("greenprof-")}
+    """Those that wait on the clock. The one that watches a trainer's loop waits in real time."""
+    every = threads.running.copy() | set(threading.enumerate())
+    return {one for one in every if one.name.startswith("greenprof-") and one.name != "greenprof-training"}

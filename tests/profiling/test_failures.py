@@ -22,7 +22,7 @@ from tests.support.basics import linux_only, run_python
 
 PACKAGE = str(Path(gp.__file__).parent)
 OUTSIDE = {"psutil", "pynvml", "torch", "posix", "_io", "resource", "mmap", "platform", "linecache", "subprocess"}
-ONLY_FLAGS = re.compile(r"getpid|fspath|_compiling$|set_eval_frame|dispatch_key_excluded")  # which cannot fail
+ONLY_FLAGS = re.compile(r"getpid|fspath|__exit__|_compiling$|set_eval_frame|dispatch_key_excluded")  # which cannot fail
 THE_USERS_CALL = re.compile(r"\b(inner|original|forward|operator|parts|__wrapped__)\(|call_with_hooks")
 
 

@@ -93,4 +93,6 @@ def test_a_virtual_mac_never_opens_the_binding(monitor, monkeypatch, clock):
 
 
 def test_apple_silicon_without_its_package_gives_the_fix(mac, clock):
-    assert list(sleep_profiled(0).energy.fix) == ["Run `pip install zeus-apple-silicon`."]
+    assert list(sleep_profiled(0).energy.fix) == [
+        "Run `pip install zeus-apple-silicon`. On Python 3.14, that needs a C++ compiler."
+    ]
