@@ -464,6 +464,11 @@ def quiet_dispatch_mode_class() -> Any:
     return QuietMode
 
 
+def has_dispatch_mode() -> bool:
+    """Whether any is on in this thread. One that is handling an operator does not count."""
+    return bool(sys.modules["torch"]._C._len_torch_dispatch_stack())
+
+
 def place_dispatch_mode(mode: object, is_on: bool) -> bool:
     """Put it at the bottom of this thread's stack, where it is in no `with` statement's way, or take it out."""
     core = sys.modules["torch"]._C

@@ -41,7 +41,7 @@ class OperatorWatch:
 @functools.cache
 def _mode_class() -> Callable[[OperatorListener], object]:
     swap_compiler_callback = torch_compat.compiler_callback_swapper()
-    tensor_type = sys.modules["torch"].Tensor
+    no_dispatch = sys.modules["torch"].Tensor.__torch_dispatch__
     handle_lazy_views = torch_compat.lazy_views_switch()
     # The mode cannot do without these, so a torch in which they fail must show it before the mode is on.
     swap_compiler_callback(swap_compiler_callback(None))
@@ -55,9 +55,12 @@ def _mode_class() -> Callable[[OperatorListener], object]:
         def __torch_dispatch__(
             self, operator: Any, types: Sequence[type], args: Sequence[object] = (), kwargs: Any = None
         ) -> object:
-            if types and any(kind is not tensor_type for kind in types):
-                return NotImplemented  # the subclass runs it as usual, and we see the operators that it calls
             listener, kwargs = self.listener, kwargs or {}
+            # `types` may also name a subclass that runs no operator itself, such as `Parameter`.
+            if types and any(kind.__torch_dispatch__ is not no_dispatch for kind in types):  # type: ignore[attr-defined]
+                if torch_compat.has_dispatch_mode():  # one of torch's own, as in `export`, which has the next turn
+                    return operator(*args, **kwargs)
+                return NotImplemented  # the subclass runs it as usual, and we see the operators that it calls
             compiler = swap_compiler_callback(None)  # or dynamo would compile the listener's code
             handled_lazy_views = handle_lazy_views(True)
             try:

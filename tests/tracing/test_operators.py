@@ -1,5 +1,6 @@
 """Operators under their layers."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -99,3 +100,14 @@ def test_watching_operators_changes_no_result_of_torchs_own_samples():
     command = [sys.executable, "-m", "tests.support.operator_samples", "2"]
     *differences, checked = subprocess.check_output(command, text=True, cwd=ROOT).splitlines()
     assert differences == [] and int(checked) > 5000
+
+
+@pytest.mark.parametrize("option", ["memory", "roofline"])
+def test_watching_operators_lets_a_model_be_copied_and_exported(option):
+    model, batch = nn.Linear(2, 2), torch.ones(2)
+    with gp.profile(**{option: True}):
+        doubled = copy.deepcopy(model)
+        for weight in doubled.parameters():
+            weight.data.mul_(2)
+        exported = torch.export.export(model, (batch,)).module()
+    assert torch.equal(doubled(batch), 2 * model(batch)) and torch.equal(exported(batch), model(batch))
