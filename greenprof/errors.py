@@ -3,9 +3,13 @@
 import contextlib
 import difflib
 import importlib
+import signal
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from types import ModuleType
+
+_SIGNALS = signal.valid_signals()
 
 
 class GreenprofError(Exception):
@@ -54,6 +58,20 @@ def describe(error: BaseException) -> str:
     except Exception as failure:  # the user's exception has a broken __str__, which must not hide it
         lines = [f"(its message raised {type(failure).__name__})"]
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def describe_failure(error: Exception) -> str:
+    """Describes an exception that was caught in greenprof's own work, and that is to become a note.
+
+    A signal's handler runs wherever the program happens to be. What it raises, such as a timeout, is the user's
+    exception, and is raised again here.
+    """
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for handler in filter(callable, map(signal.getsignal, _SIGNALS)):
+        function = getattr(handler, "func", handler)  # of a partial
+        if getattr(function, "__code__", getattr(type(function).__call__, "__code__", None)) in codes:
+            raise error
+    return describe(error)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 
 from greenprof.clocks import Clock
-from greenprof.errors import describe
+from greenprof.errors import describe_failure
 from greenprof.results.records.notes import Note, warning
 from greenprof.system.torch_devices import synchronize
 from greenprof.tracing.generation import GENERATION, Token, TokenCount
@@ -65,6 +65,6 @@ class TokenLog:
             self.cache_bytes = max(size, self.cache_bytes or 0)
 
     def failed(self, error: Exception) -> None:
-        note = warning("token_times_missing", f"The figures for tokens may be wrong ({describe(error)}).")
+        note = warning("token_times_missing", f"The figures for tokens may be wrong ({describe_failure(error)}).")
         if note not in self._notes:
             self._notes.append(note)

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from greenprof import torch_compat
 from greenprof.costs.torch_operators import cost_of
-from greenprof.errors import describe
+from greenprof.errors import describe_failure
 from greenprof.nested import tensors_in
 from greenprof.results.records.layers import Exactness
 from greenprof.results.records.notes import Note, warning
@@ -113,7 +113,8 @@ class FlopCounter:
         self._watch = self._thread.pass_watch = None
 
     def failed(self, error: Exception) -> None:
-        self._failure = self._failure or describe(error)
+        cause = describe_failure(error)
+        self._failure = self._failure or cause
 
     def watch_outside(self, is_on: bool) -> Callable[[], object]:
         """Loading data and an optimizer's step are not the model's work. Gives the function that undoes this."""

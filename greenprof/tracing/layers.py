@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
 from greenprof import clocks, torch_compat
-from greenprof.errors import describe
+from greenprof.errors import describe_failure
 from greenprof.nested import tensors_in
 from greenprof.results.records.memory import PhaseName
 from greenprof.results.records.notes import Note, info, warning
@@ -104,7 +104,8 @@ class LayerTracer(Listener):
         return counting_call(self, inner)
 
     def failed(self, error: Exception) -> None:
-        self._failure = self._failure or describe(error)
+        cause = describe_failure(error)
+        self._failure = self._failure or cause
 
     def current_site(self) -> Site:
         return self.local.thread.site

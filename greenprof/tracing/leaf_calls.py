@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from greenprof import torch_compat
-from greenprof.errors import describe
+from greenprof.errors import describe_failure
 from greenprof.nested import is_leaf, is_tensor, leaves, mapped, tensors_in
 from greenprof.results.records.notes import Note, warning
 from greenprof.tracing.interception import INTERCEPTION, EndedCall, Listener
@@ -106,7 +106,7 @@ class LeafRecorder(Listener):
         INTERCEPTION.unsubscribe(self)
 
     def failed(self, error: Exception) -> None:
-        text = f"Some layers' inputs could not be kept, so their energy is unknown ({describe(error)})."
+        text = f"Some layers' inputs could not be kept, so their energy is unknown ({describe_failure(error)})."
         self.notes = [warning("layer_energy_missing", text)]
 
     def before(self, module: Module) -> None:

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from greenprof import torch_compat
-from greenprof.errors import describe, warnings_ignored
+from greenprof.errors import describe_failure, warnings_ignored
 from greenprof.results.records.layers import LayerRow, OperatorRow
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.tracing.call_tree import Site
@@ -68,7 +68,8 @@ class OperatorTracer(Listener):
         self._profiler, self._is_running = profiler, True
 
     def failed(self, error: Exception) -> None:
-        self.notes = self.notes or [warning("operators_missing", f"Operators are missing ({describe(error)}).")]
+        cause = describe_failure(error)
+        self.notes = self.notes or [warning("operators_missing", f"Operators are missing ({cause}).")]
 
     def before(self, module: Module) -> None:
         if not self._is_running:

@@ -59,6 +59,30 @@ def test_an_interrupt_at_any_moment_is_raised_and_leaves_nothing_behind(attempt)
     assert int(run_python(INTERRUPT_OFTEN.format(attempt=attempt))) >= 390  # Python drops one in a finalizer
 
 
+@linux_only
+@pytest.mark.parametrize(
+    ("options", "place"),
+    [({}, "site_for"), ({}, "add_output"), ({"memory": True}, "operator_ran"), ({"roofline": True}, "add_operator")],
+)
+def test_a_timeout_that_lands_in_our_own_code_reaches_the_user(options, place):
+    def time_out(*_):
+        raise TimeoutError
+
+    def signal_there(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == place:
+            signal.raise_signal(signal.SIGUSR1)
+
+    before, earlier = signal.signal(signal.SIGUSR1, time_out), sys.getprofile()
+    try:
+        with pytest.raises(TimeoutError), gp.profile(**options) as run:
+            sys.setprofile(signal_there)
+            nn.Linear(2, 2)(torch.ones(2))
+    finally:
+        sys.setprofile(earlier)
+        signal.signal(signal.SIGUSR1, before)
+    assert run.error == "TimeoutError" and not any("TimeoutError)" in note for note in run.notes)
+
+
 def test_an_interrupt_just_before_the_exit_still_ends_the_run():
     def interrupt_the_exit(frame, event, argument):
         if event == "call" and frame.f_code.co_name == "_leave":

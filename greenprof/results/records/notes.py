@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from greenprof.errors import describe
+from greenprof.errors import describe_failure
 from greenprof.results.records import loadable
 
 Severity = Literal["info", "warning"]
@@ -49,7 +49,8 @@ class Failures:
         self.notes: list[Note] = []
 
     def add(self, action: str, error: Exception) -> None:
-        note = warning("measurement_failed", f"{action} failed, so its figures may be missing ({describe(error)}).")
+        cause = describe_failure(error)
+        note = warning("measurement_failed", f"{action} failed, so its figures may be missing ({cause}).")
         if note not in self.notes and len(self.notes) < self._MOST:
             self.notes.append(note)
 

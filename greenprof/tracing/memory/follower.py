@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from greenprof import torch_compat
-from greenprof.errors import describe
+from greenprof.errors import describe_failure
 from greenprof.nested import tensors_among, tensors_in
 from greenprof.results.records.memory import INPUTS, TEMPORARIES, WEIGHT_COPIES, MemoryKind, PhaseName
 from greenprof.tracing.call_tree import CallTree, Site
@@ -95,7 +95,8 @@ class MemoryFollower(Listener):
             self._watch.switch(threading.get_ident() == self._home)
 
     def failed(self, error: Exception) -> None:
-        self.failure = self.failure or describe(error)
+        cause = describe_failure(error)
+        self.failure = self.failure or cause
 
     def peak_steps(self) -> dict[str, Step]:
         with self.lock:

@@ -4,7 +4,7 @@ import statistics
 import threading
 from collections import deque
 
-from greenprof.errors import describe
+from greenprof.errors import describe_failure
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.records.steps import Generation
 from greenprof.tracing.generation import GENERATION, Token, TokenCount
@@ -42,7 +42,8 @@ class GenerationTracer:
         GENERATION.unsubscribe(self)
 
     def failed(self, error: Exception) -> None:
-        self.notes = [warning("token_times_missing", f"The generation figures may be wrong ({describe(error)}).")]
+        text = f"The generation figures may be wrong ({describe_failure(error)})."
+        self.notes = [warning("token_times_missing", text)]
 
     def generation_begins(self) -> None:
         progress = self._threads.setdefault(threading.get_ident(), _Progress())
