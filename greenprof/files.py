@@ -141,7 +141,8 @@ class Destination:
         # A rename would replace even a read-only file. Its mode counts for root too, as whom containers often run.
         if not (status.st_mode & _WRITE_BITS and os.access(path, os.W_OK)):
             return "it is read-only. Give another path, or make it writable."
-        if not status.st_size or self.is_vouched_for or self._is_ours(content):
+        is_vouched_for = self.is_vouched_for and not path.is_symlink()  # a link can lead to any file
+        if not status.st_size or is_vouched_for or self._is_ours(content):
             return None
         endings = {Path(name).suffix.lower() for name in (path, os.path.realpath(path))}
         if self.file_format in ("csv", "md") and endings == {f".{self.file_format}"}:

@@ -203,6 +203,17 @@ def test_a_suite_keeps_out_of_a_folder_with_anothers_files(here, name):
     assert contents(here / "results") == {name: b"mine"}
 
 
+def test_a_suite_does_not_vouch_for_what_a_link_in_its_folder_leads_to(here):
+    shutil.copytree(RELEASED / "suite-folder-format-1", "results")
+    Path("thesis.md").write_text("mine")
+    Path("results/report.md").unlink(missing_ok=True)
+    Path("results/report.md").symlink_to(here / "thesis.md")
+    Path("suite.yaml").write_text(SUITE)
+    with pytest.raises(gp.GreenprofError, match="did not write"):
+        gp.suite("suite.yaml", output_dir="results", energy=False)
+    assert Path("thesis.md").read_text() == "mine"
+
+
 def test_a_comparison_of_folders_takes_free_names(cli, here):
     shutil.copytree(RELEASED / "suite-folder-format-1", "new")
     Path("new/comparison.md").write_text("my notes")
