@@ -423,8 +423,9 @@ def autocast_inside(operator: Operator) -> Callable[[], contextlib.AbstractConte
     """
     torch = sys.modules["torch"]
     core, name = torch._C, operator.name()
-    called_as = {"aten::_trilinear": "aten::bilinear"}.get(name, name)
-    if is_higher_order(operator) or (name == called_as and name.startswith("aten::")):
+    called_as = "aten::bilinear" if name == "aten::_trilinear" else name
+    calls_others = not name.startswith("aten::") or name in ("aten::_trilinear", "aten::affine_grid_generator")
+    if is_higher_order(operator) or not calls_others:
         return None
     if not core._dispatch_has_kernel(name):
         return None

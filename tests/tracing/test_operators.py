@@ -111,3 +111,11 @@ def test_watching_operators_lets_a_model_be_copied_and_exported(option):
             weight.data.mul_(2)
         exported = torch.export.export(model, (batch,)).module()
     assert torch.equal(doubled(batch), 2 * model(batch)) and torch.equal(exported(batch), model(batch))
+
+
+def test_watching_operators_keeps_the_type_of_a_sampling_grid_under_autocast():
+    with torch.autocast("cpu"):
+        expected = nn.functional.affine_grid(torch.ones(1, 2, 3), [1, 1, 3, 3], align_corners=False)
+        with gp.profile(memory=True):
+            grid = nn.functional.affine_grid(torch.ones(1, 2, 3), [1, 1, 3, 3], align_corners=False)
+    torch.testing.assert_close(grid, expected, rtol=0, atol=0)
