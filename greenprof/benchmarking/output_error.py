@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -57,7 +58,7 @@ def between(reference: Sequence[Output], outputs: Sequence[Output], varying: Col
         return OutputError(problem="It gives no output that can be compared.")
     if _has_floats(reference) and not _has_floats(expected for expected, _ in pairs):
         return OutputError(problem="None of the baseline's floating-point outputs could be matched.")
-    if not all(_are_alike(expected, actual) for expected, actual in pairs):
+    if not all(_are_alike(expected, actual) for expected, actual in pairs) or _lists_differ(reference, outputs):
         return OutputError(problem="Its output has different shapes from the baseline's, so they were not compared.")
     errors = [_of_pair(*pair) for pair in pairs]
     sizes = [expected.values.size for expected, _ in pairs]
@@ -80,6 +81,12 @@ def _group_of(output: Output) -> Path:
     """The numbers of a list vary together, although some of them may repeat by chance."""
     is_item = not output.values.ndim and output.path and isinstance(output.path[-1], int)
     return output.path[:-1] if is_item else output.path
+
+
+def _lists_differ(reference: Sequence[Output], outputs: Sequence[Output]) -> bool:
+    """Whether a list of numbers, such as token ids, has another length. Its items are matched one by one."""
+    expected, actual = (Counter(map(_group_of, side)) for side in (reference, outputs))
+    return any(actual[group] not in (0, length) for group, length in expected.items())
 
 
 def worst(errors: Sequence[OutputError]) -> OutputError:

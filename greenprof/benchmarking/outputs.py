@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import numbers
 from collections.abc import Mapping
+from decimal import Decimal
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from greenprof import nested
@@ -58,12 +60,21 @@ def as_array(leaf: object) -> Numbers | None:
             leaf = (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
         elif hasattr(leaf, "__cuda_array_interface__") and hasattr(leaf, "get"):  # CuPy's
             leaf = leaf.get()
-        array = np.array(leaf)
+        array = np.array(_in_numpys_types(leaf))
         if array.dtype.kind in "OV":  # text in an array of objects, or a type that NumPy lacks, such as JAX's bfloat16
             array = np.array(array.tolist())
-    except (TypeError, ValueError, RuntimeError):  # it is ragged
+    except (TypeError, ValueError, RuntimeError, OverflowError):  # it is ragged, or too large for a float
         return None
     return array if array.dtype.kind in "biufcUS" else None
+
+
+def _in_numpys_types(leaf: object) -> object:
+    """NumPy would keep these as objects, which cannot be compared."""
+    if isinstance(leaf, set | frozenset):
+        return sorted(leaf)
+    if isinstance(leaf, int):
+        return hex(leaf) if leaf.bit_length() > 63 else leaf
+    return float(leaf) if isinstance(leaf, Decimal | Fraction) else leaf
 
 
 def _is_comparable(value: object) -> TypeGuard[object]:
@@ -72,7 +83,8 @@ def _is_comparable(value: object) -> TypeGuard[object]:
         return True
     is_long_list = isinstance(value, list | tuple) and len(value) > 64 and isinstance(value[0], numbers.Number)
     is_table = hasattr(type(value), "__array__")
-    return is_long_list or is_table or nested.is_array(value) or isinstance(value, numbers.Number | str | bytes)
+    is_plain = isinstance(value, numbers.Number | str | bytes | set | frozenset)
+    return is_long_list or is_table or is_plain or nested.is_array(value)
 
 
 def _by_name(inputs: Arguments, function: object) -> dict[str, object]:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -43,6 +44,13 @@ def falling_loss():
     [
         (ONES, 1.01 * ONES, "quick"),
         (ONES, -ONES, "slow"),
+        ([5, 6, 7, 8], [5, 6], "slow"),
+        ({"ids": [5, 6]}, {"ids": [5, 6, 7]}, "slow"),
+        ({"cat", "dog"}, {"dog", "cat"}, "quick"),
+        ({"cat", "dog"}, {"cat", "eel"}, "slow"),
+        (Decimal(1), Decimal(5), "slow"),
+        (2**100, 2**100, "quick"),
+        (2**100, 2**101, "slow"),
         (ONES, None, "slow"),
         (ONES, np.ones(5), "slow"),
         (ONES, np.nan * ONES, "slow"),
