@@ -191,7 +191,7 @@ def _object_with(original: object, names: list[str], items: list[object]) -> obj
 def _registered_parts(value: object) -> Parts | None:
     """Libraries tell torch how to look inside their own containers."""
     registry = torch_compat.PYTREE_NODES.get({})
-    if (entry := registry.get(type(value))) is None:
+    if not isinstance(registry, Mapping) or (entry := registry.get(type(value))) is None:  # torch may be a mock
         return None
     items, context = entry.flatten_fn(value)
     return items, lambda new_items: entry.unflatten_fn(new_items, context)

@@ -25,7 +25,7 @@ class Arguments(NamedTuple):
 
 def is_module(value: object) -> TypeGuard[torch.nn.Module]:
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.nn.Module)
+    return torch is not None and torch_compat.is_real(torch) and isinstance(value, torch.nn.Module)
 
 
 def as_arguments(inputs: object) -> Arguments:

@@ -18,6 +18,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from greenprof import torch_compat
 from greenprof.nested import is_tensor, tensors_in
+from greenprof.system.torch_devices import loaded_torch
 from greenprof.tracing.functions.origins import is_users
 from greenprof.tracing.memory.storages import storages_of
 
@@ -36,7 +37,7 @@ def random_state_kept() -> Iterator[None]:
         undo.callback(random.setstate, random.getstate())
         if numpy := sys.modules.get("numpy.random"):
             undo.callback(numpy.set_state, numpy.get_state(legacy=False))
-        if torch := sys.modules.get("torch"):
+        if torch := loaded_torch():
             undo.callback(torch.set_rng_state, torch.get_rng_state())
             if torch.cuda.is_initialized():
                 undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())

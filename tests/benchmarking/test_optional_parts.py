@@ -1,5 +1,9 @@
 """A part that fails costs its own figures and leaves a note. The timings stay."""
 
+import sys
+import types
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -74,3 +78,13 @@ def test_a_terminals_bar_neither_fails_the_work_nor_settles_the_start_method(bre
         print(calls, "mine" in sys.stderr.getvalue(), multiprocessing.get_start_method(allow_none=True))
     """
     assert run_python(script) == "3 True None"
+
+
+@pytest.mark.parametrize("stub", [mock.MagicMock(), types.ModuleType("torch")], ids=["mock", "stub"])
+def test_a_stand_in_for_torch_counts_as_no_torch(stub, monkeypatch):
+    with monkeypatch.context() as patches:
+        patches.setitem(sys.modules, "torch", stub)
+        alone = gp.benchmark(sum, range(9), iterations=3)
+        together = gp.compare({"a": int, "b": int}, iterations=3)
+    assert alone.median_s > 0 and list(together.table.acceptable) == [True, True]
+    assert not any("failed" in note for note in alone.notes + together.notes)
