@@ -49,6 +49,8 @@ def bytes_read():
         ("compare . .", "summary.csv", b"name,operator,precision,backend,latency_ms\n", "over 100 MB"),
         ("suite {}", "suite.yaml", b"runs: 1\n", "over 1 MiB"),
         ("system-info --replay {}", "trace.json", b'{"format": "greenprof sensor trace",', "over 20 MB"),
+        ("run {}", "model.pt", b"PK\x03\x04", "not a Python source file"),
+        ("run {}", "data.csv", b"1,2\n" * 999, "over 100 MB"),
         ("inspect {}", "m.onnx", b"a" * 99, "not an ONNX or Core ML model"),
         ("inspect {}", "m.onnx", b"\x08\x07", "over 2,147 MB"),
         ("inspect {}", "m.mlmodel", b"\x08\x07", "over 2,147 MB"),

@@ -1,5 +1,6 @@
 """`greenprof run`: a script, as `python` would run it."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -9,10 +10,13 @@ from pathlib import Path
 from types import ModuleType
 
 from greenprof.errors import FileError
+from greenprof.files import too_large
 from greenprof.profiling.options import ProfileOptions
 from greenprof.profiling.recording import Recording
 from greenprof.results.run import Run
 from greenprof.tracing.source import Source
+
+_MOST_BYTES = 100_000_000
 
 
 class Terminated(BaseException):
@@ -21,8 +25,7 @@ class Terminated(BaseException):
 
 def profile(script: Path, arguments: list[str], options: ProfileOptions) -> tuple[Run, int]:
     """The working folder stays where the script left it, for its daemon threads and its exit handlers."""
-    if not script.is_file():
-        raise FileError(f"{script} is not a file.")
+    _check(script)
     sys.argv, sys.path[0] = [str(script), *arguments], str(script.resolve().parent)
     path, failure, status = str(script.absolute()), None, None
     recording = Recording(script.name, options)
@@ -58,6 +61,16 @@ def profile(script: Path, arguments: list[str], options: ProfileOptions) -> tupl
     signal.signal(signal.SIGTERM, before)
     sys.modules["__main__"] = our_main
     return run, _status(failure, path) if status is None else status
+
+
+def _check(script: Path) -> None:
+    if not script.is_file():
+        raise FileError(f"{script} is not a file.")
+    with contextlib.suppress(OSError), script.open("rb") as file:  # running it says why it cannot be read
+        if b"\0" in file.read(1024):
+            raise FileError(f"{script} is not a Python source file.")
+    if script.stat().st_size > _MOST_BYTES:
+        raise too_large(script, "a script", _MOST_BYTES)
 
 
 def end_if_terminated(status: int) -> None:
