@@ -55,7 +55,8 @@ def outside_call(frame, event, function):
 @contextlib.contextmanager
 def in_every_thread(hook, monkeypatch):
     run = threads.BackgroundThread._run
-    with monkeypatch.context() as patches:
+    # A failure that is injected into the exit of `DisableTorchFunction` would leave it in force for later tests.
+    with monkeypatch.context() as patches, torch._C._EnableTorchFunction():
         patches.setattr(threads.BackgroundThread, "_run", lambda self: (sys.setprofile(hook), run(self)))
         sys.setprofile(hook)
         try:
