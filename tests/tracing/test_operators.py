@@ -1,5 +1,6 @@
 """Operators under their layers."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -99,3 +100,22 @@ def test_watching_operators_changes_no_result_of_torchs_own_samples():
     command = [sys.executable, "-m", "tests.support.operator_samples", "2"]
     *differences, checked = subprocess.check_output(command, text=True, cwd=ROOT).splitlines()
     assert differences == [] and int(checked) > 5000
+
+
+@pytest.mark.parametrize("option", ["memory", "roofline"])
+def test_watching_operators_lets_a_model_be_copied_and_exported(option):
+    model, batch = nn.Linear(2, 2), torch.ones(2)
+    with gp.profile(**{option: True}):
+        doubled = copy.deepcopy(model)
+        for weight in doubled.parameters():
+            weight.data.mul_(2)
+        exported = torch.export.export(model, (batch,)).module()
+    assert torch.equal(doubled(batch), 2 * model(batch)) and torch.equal(exported(batch), model(batch))
+
+
+def test_watching_operators_keeps_the_type_of_a_sampling_grid_under_autocast():
+    with torch.autocast("cpu"):
+        expected = nn.functional.affine_grid(torch.ones(1, 2, 3), [1, 1, 3, 3], align_corners=False)
+        with gp.profile(memory=True):
+            grid = nn.functional.affine_grid(torch.ones(1, 2, 3), [1, 1, 3, 3], align_corners=False)
+    torch.testing.assert_close(grid, expected, rtol=0, atol=0)
