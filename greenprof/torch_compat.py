@@ -6,6 +6,7 @@ Importing this file does not import torch. Values are typed `Any`, because torch
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import sys
 import traceback
@@ -463,6 +464,17 @@ def quiet_dispatch_mode_class() -> Any:
             return True
 
     return QuietMode
+
+
+def let_higher_order_operators_through(mode_class: type) -> None:
+    """torch 2.6 refuses to run `torch.cond` and its like under a mode that has no rule for each."""
+
+    def run(operator: Operator, mode: Any, *args: object, **kwargs: object) -> object:
+        return mode.__torch_dispatch__(operator, (), args, kwargs)
+
+    if not hasattr(dispatch_mode_class(), "supports_higher_order_operators"):
+        for operator in list(sys.modules["torch._ops"]._higher_order_ops.values()):
+            operator.py_impl(mode_class)(functools.partial(run, operator))
 
 
 def has_dispatch_mode() -> bool:

@@ -84,9 +84,15 @@ def _group_of(output: Output) -> Path:
 
 
 def _lists_differ(reference: Sequence[Output], outputs: Sequence[Output]) -> bool:
-    """Whether a list of numbers, such as token ids, has another length. Its items are matched one by one."""
-    expected, actual = (Counter(map(_group_of, side)) for side in (reference, outputs))
-    return any(actual[group] not in (0, length) for group, length in expected.items())
+    """Whether a list of like items, such as token ids or images, has another length."""
+
+    def lengths(side: Sequence[Output]) -> Counter[tuple[Path, tuple[int, ...]]]:
+        items = (one for one in side if one.path and isinstance(one.path[-1], int))
+        return Counter((one.path[:-1], one.values.shape) for one in items)
+
+    expected, actual = lengths(reference), lengths(outputs)
+    # A lone array may be the first of a model's outputs, without the rest.
+    return any(actual[path, shape] not in (0, bool(shape), length) for (path, shape), length in expected.items())
 
 
 def worst(errors: Sequence[OutputError]) -> OutputError:

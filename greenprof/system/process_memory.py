@@ -6,20 +6,19 @@ import os
 import re
 import sys
 import threading
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from greenprof.results.records.usage import MemoryUse
+from greenprof.results.units import quantity
 from greenprof.system.high_water import HighWater
 from greenprof.system.kernel_files import read_attribute
 
 _EXACT = "This is exact: it is the operating system's own high-water mark."
 _SAMPLED = "Sampled at intervals, because the process had used more memory before, so a short spike may be missed."
-_MISSED = " Page faults show that there may have been one."
-_FROM_FAULTS = " One call held the GIL throughout a spike, whose size is estimated from its page faults."
+_MISSED = " Page faults show that memory may have reached {} between two samples."
 _FOR_EXACT = " On Linux, `memory=True` gives the exact peak." if sys.platform == "linux" else ""
 _STATUS_FILE = Path("/proc/self/status")
 _STATUS = re.compile(rb"VmHWM:\s+(\d+) kB.*?VmRSS:\s+(\d+) kB", re.DOTALL)
@@ -35,13 +34,12 @@ class _Reading(NamedTuple):
     rss_bytes: int
     mark_bytes: int
     page_faults: int
-    at: float
 
 
 def _read() -> _Reading:
     if sys.platform == "win32":
         info = psutil.Process().memory_info()
-        return _Reading(info.rss, info.peak_wset, 0, time.perf_counter())  # its faults include those of mapped files
+        return _Reading(info.rss, info.peak_wset, 0)  # its faults include those of mapped files
     import resource
 
     usage = resource.getrusage(resource.RUSAGE_SELF)
@@ -50,7 +48,7 @@ def _read() -> _Reading:
     else:  # some sandboxes leave the mark out of that file
         rss_bytes = psutil.Process().memory_info().rss
         mark_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return _Reading(rss_bytes, mark_bytes, usage.ru_minflt, time.perf_counter())
+    return _Reading(rss_bytes, mark_bytes, usage.ru_minflt)
 
 
 def _reset_mark() -> None:
@@ -65,9 +63,9 @@ class PeakMemory:
     """
 
     def __init__(self, *, resets_mark: bool) -> None:
-        self._planned_s = self._missed_at_s = 0.0
-        self._is_rising = self._has_just_missed = self._has_missed = False
-        self._estimate_bytes = 0
+        self._missed_at_s = 0.0
+        self._is_rising = self._has_just_missed = False
+        self._possible_bytes = 0  # an upper bound: the faults may also be of many small temporaries
         with _lock:
             if resets_mark:
                 for window in _open:  # they take the mark before it goes
@@ -82,20 +80,15 @@ class PeakMemory:
         """Takes a reading."""
         with _lock:
             before, self._latest = self._latest, _read()
-            rss_bytes, mark_bytes, page_faults, at = self._latest
+            rss_bytes, mark_bytes, page_faults = self._latest
             self._recent_peak = max(self._recent_peak, self._high_water.observe(rss_bytes, mark_bytes))
             peak_bytes = self._high_water.peak_bytes
             if rss_bytes - before.rss_bytes > _NOISE_BYTES / 4 and rss_bytes > peak_bytes - _SPIKE_BYTES:
                 self._is_rising = True
             touched_bytes = (page_faults - before.page_faults) * mmap.PAGESIZE
             possible_bytes = min(before.rss_bytes + touched_bytes, peak_bytes + self._high_water.doubt_bytes)
-            if possible_bytes > max(peak_bytes, self._estimate_bytes) + _SPIKE_BYTES:
-                # A reading this late waited for one call. Otherwise the faults may be of many small temporaries.
-                if self._planned_s and at - before.at > 2 * self._planned_s + 0.01:
-                    self._estimate_bytes = possible_bytes
-                    self._recent_peak = max(self._recent_peak, possible_bytes)
-                else:
-                    self._has_just_missed = self._has_missed = True
+            if possible_bytes > peak_bytes + _SPIKE_BYTES:
+                self._has_just_missed, self._possible_bytes = True, max(self._possible_bytes, possible_bytes)
             return rss_bytes
 
     def interval_s(self, elapsed_s: float) -> float:
@@ -104,10 +97,11 @@ class PeakMemory:
         if self._has_just_missed:
             self._has_just_missed, self._missed_at_s = False, elapsed_s
         to_new_peak_s = (self._high_water.peak_bytes - self._latest.rss_bytes + _SPIKE_BYTES) / _FASTEST_BYTES_PER_S
-        self._planned_s = max(to_new_peak_s, (elapsed_s - self._missed_at_s) / _WANTED_SAMPLES)
         if self._high_water.doubt_bytes < _SPIKE_BYTES / 2:  # the mark will catch any spike
             return _IDLE_INTERVAL_S
-        return _RISING_INTERVAL_S if is_rising else self._planned_s
+        return (
+            _RISING_INTERVAL_S if is_rising else max(to_new_peak_s, (elapsed_s - self._missed_at_s) / _WANTED_SAMPLES)
+        )
 
     def sample(self) -> int:
         """The highest level since the last sample."""
@@ -122,9 +116,9 @@ class PeakMemory:
 
     def use(self) -> MemoryUse:
         is_exact = self._high_water.doubt_bytes < _NOISE_BYTES
-        is_estimated = not is_exact and self._estimate_bytes > self._high_water.peak_bytes
-        peak_bytes = self._estimate_bytes if is_estimated else self._high_water.peak_bytes
-        sampled = _SAMPLED + (_FROM_FAULTS if is_estimated else _MISSED * self._has_missed) + _FOR_EXACT
+        peak_bytes = self._high_water.peak_bytes
+        has_missed = self._possible_bytes > peak_bytes + _SPIKE_BYTES
+        sampled = _SAMPLED + _MISSED.format(quantity(self._possible_bytes, "B")) * has_missed + _FOR_EXACT
         return MemoryUse(
             peak_bytes=peak_bytes,
             peak_delta_bytes=peak_bytes - self.start_bytes,

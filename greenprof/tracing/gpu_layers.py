@@ -66,7 +66,12 @@ class GpuLayers:
 
     def note_memory(self, site: Site) -> None:
         if (before := self._allocated_before.pop(site, None)) is not None:
-            growth, earlier = cuda_peaks.read_allocator() - before, site.allocated_growth_bytes
+            # What follows a model's last layer, such as its loss, makes temporaries that no layer's edge shows.
+            is_a_model = site.outermost is site and bool(site.sites)
+            growth, earlier = (
+                cuda_peaks.read_allocator(with_temporaries=is_a_model) - before,
+                site.allocated_growth_bytes,
+            )
             site.allocated_growth_bytes = growth if earlier is None else max(growth, earlier)
 
     def backward_may_set_peak(self) -> bool:

@@ -89,6 +89,7 @@ def _mode_class() -> Callable[[OperatorListener], object]:
                 swap_compiler_callback(compiler)
 
     torch_compat.hide_from_dynamo(Mode.__torch_dispatch__)
+    torch_compat.let_higher_order_operators_through(Mode)
     return Mode
 
 

@@ -85,3 +85,19 @@ def test_below_an_earlier_record_a_training_steps_peak_is_within_a_tenth(gpu, ro
         with gp.profile() as run:
             train()
     assert peak_of(run) == (pytest.approx(truth, rel=0.1), True)
+
+
+def test_below_an_earlier_record_a_loss_inside_the_model_is_seen(gpu):
+    class Scored(nn.Sequential):
+        def forward(self, batch):
+            return nn.functional.cross_entropy(super().forward(batch), torch.zeros(len(batch), dtype=torch.long))
+
+    with TensorsOnGpu(gpu.allocators[0]), torch.no_grad():
+        model = Scored(nn.Linear(16, 2048))
+        model.on_gpu = gpu.weight()
+        model(torch.ones(256, 16))
+        truth = gpu.allocators[0].peak
+        spike(gpu, 10 * truth)
+        with gp.profile() as run:
+            model(torch.ones(256, 16))
+    assert peak_of(run) == (pytest.approx(truth, rel=0.1), True)

@@ -56,18 +56,22 @@ def test_below_a_record_the_peak_is_sampled_and_says_so():
     assert "sampled" in repr(run)
 
 
-@pytest.mark.parametrize(
-    "temporary", [lambda: np.ones(25 * MIB).sum(), lambda: len(b"x" * (200 * MIB))], ids=["NumPy", "holding the GIL"]
-)
-def test_below_a_record_a_temporary_is_still_seen(temporary):
+def test_below_a_record_a_numpy_temporary_is_still_seen():
     spike(500 * MIB)
 
     def peak():
         with gp.profile() as run:
             time.sleep(0.05)
-            temporary()
+            np.ones(25 * MIB).sum()
             time.sleep(0.01)
         return run.peak_rss_delta_bytes
 
     # A busy machine can keep the sampling thread from a core, which only ever lowers the figure.
     assert max(peak() for _ in range(3)) == pytest.approx(200 * MIB, rel=0.15)
+
+
+def test_page_faults_tell_of_a_spike_that_no_sample_could_see():
+    spike(500 * MIB)
+    with gp.profile() as run:
+        sum(map(len, map(b"x".__mul__, [200 * MIB])))  # all in one call, which holds the GIL
+    assert run.peak_rss_delta_bytes < 50 * MIB and "Page faults show" in run.peak_rss_method

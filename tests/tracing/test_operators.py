@@ -119,3 +119,10 @@ def test_watching_operators_keeps_the_type_of_a_sampling_grid_under_autocast():
         with gp.profile(memory=True):
             grid = nn.functional.affine_grid(torch.ones(1, 2, 3), [1, 1, 3, 3], align_corners=False)
     torch.testing.assert_close(grid, expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_watching_operators_lets_a_branch_through():
+    with gp.profile(memory=True):
+        result = torch.cond(torch.tensor(True), lambda x: x + 1, lambda x: x - 1, (torch.ones(1),))
+    assert result.item() == 2
