@@ -19,13 +19,15 @@ _RSS_NOISE_BYTES = 8 << 20  # the allocator and the libraries' own caches differ
 Range = tuple[float, float]
 
 
-class Outcome(NamedTuple):
+class BudgetOutcome(NamedTuple):
     holds: bool
     text: str
     is_unclear: bool = False  # measuring again could well give the other outcome
 
 
-def judge(comparison: Comparison | Suite, budgets: Sequence[Limit], *, allow_unclear: bool = False) -> list[Outcome]:
+def judge(
+    comparison: Comparison | Suite, budgets: Sequence[Limit], *, allow_unclear: bool = False
+) -> list[BudgetOutcome]:
     if isinstance(comparison, Suite):
         outcomes = [_of_suite(comparison, budget) for budget in budgets]
     else:
@@ -35,7 +37,7 @@ def judge(comparison: Comparison | Suite, budgets: Sequence[Limit], *, allow_unc
     return [_worded(outcome, allow_unclear) for outcome in outcomes]
 
 
-def _worded(outcome: Outcome, allow_unclear: bool) -> Outcome:
+def _worded(outcome: BudgetOutcome, allow_unclear: bool) -> BudgetOutcome:
     if outcome.holds or not outcome.is_unclear:
         return outcome._replace(text=f"{'kept' if outcome.holds else 'BROKEN'}: {outcome.text}")
     if allow_unclear:
@@ -43,9 +45,9 @@ def _worded(outcome: Outcome, allow_unclear: bool) -> Outcome:
     return outcome._replace(text=f"BROKEN: {outcome.text}. --allow-unclear would let it pass")
 
 
-def _of_candidate(comparison: Comparison, row: CandidateRow, baseline: CandidateRow, budget: Limit) -> Outcome:
-    def outcome(holds: bool, found: str, is_unclear: bool = False) -> Outcome:
-        return Outcome(holds, f"{budget.text} ({row.name}: {found})", is_unclear)
+def _of_candidate(comparison: Comparison, row: CandidateRow, baseline: CandidateRow, budget: Limit) -> BudgetOutcome:
+    def outcome(holds: bool, found: str, is_unclear: bool = False) -> BudgetOutcome:
+        return BudgetOutcome(holds, f"{budget.text} ({row.name}: {found})", is_unclear)
 
     result, reference = (comparison.records.results.get(one.name) for one in (row, baseline))
     value, before = _figure(row, result, budget.tag), _figure(baseline, reference, budget.tag)
@@ -117,7 +119,7 @@ def _noise(row: CandidateRow, tag: str, value: float, before: float) -> Range:
     return min(ratio, middle * row.speedup / row.speedup_high), max(ratio, middle * row.speedup / row.speedup_low)
 
 
-def _of_suite(suite: Suite, budget: Limit) -> Outcome:
+def _of_suite(suite: Suite, budget: Limit) -> BudgetOutcome:
     """A row that ran in neither folder is not judged."""
 
     def holds(row: CaseRow, scale: float = 1.0) -> bool:
@@ -130,8 +132,8 @@ def _of_suite(suite: Suite, budget: Limit) -> Outcome:
     in_favour = 1 / UNPAIRED_ALLOWANCE if budget.is_upper else UNPAIRED_ALLOWANCE
     if rows and not broken:
         is_unclear = budget.is_relative and not all(holds(row, 1 / in_favour) for row in rows)
-        return Outcome(True, budget.text + _WITHIN_THE_NOISE * is_unclear, is_unclear)
+        return BudgetOutcome(True, budget.text + _WITHIN_THE_NOISE * is_unclear, is_unclear)
     names = "; ".join(f"{row.name} in {row.precision} on {row.backend}" for row in broken[:3])
     is_unclear = bool(rows) and budget.is_relative and all(holds(row, in_favour) for row in broken)
     noise = _WITHIN_THE_NOISE * is_unclear
-    return Outcome(False, f"{budget.text} in {len(broken)} rows ({names}){noise}", is_unclear)
+    return BudgetOutcome(False, f"{budget.text} in {len(broken)} rows ({names}){noise}", is_unclear)

@@ -4,7 +4,7 @@ from greenprof.advice import out_of_memory
 
 # Importing a file of rules registers them.
 from greenprof.advice.rules import hardware, inference, inputs, layers, memory, phases, steps  # noqa: F401
-from greenprof.advice.rules.registry import GRAPH_RULES, RULES, Work
+from greenprof.advice.rules.registry import GRAPH_RULES, RULES, ProfiledWork
 from greenprof.results.analysis import Analysis
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.records.advice import Finding
@@ -20,7 +20,7 @@ def of(result: Result) -> list[Finding]:
     elif isinstance(result, Run) and result.records.out_of_memory:  # its speed is beside the point
         return out_of_memory.remedies(result.records.out_of_memory)
     elif isinstance(result, Run | Benchmark):
-        work = Work(result)
+        work = ProfiledWork(result)
         found = [rule(work) for rule in RULES]
     return sorted(filter(None, found), key=largest_saving_first)
 

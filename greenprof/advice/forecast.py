@@ -22,7 +22,7 @@ _T_95 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}  # Student's t, by the number 
 _WANDER = 0.05  # a machine's speed wanders by about this much over minutes, which a short run cannot show
 
 
-class _Range(NamedTuple):
+class _Estimate(NamedTuple):
     value: float
     low: float | None
     high: float | None
@@ -42,21 +42,21 @@ def forecast_of(run: Run, steps: int) -> Forecast:
     return Forecast([wall, *_energy_rows(run, usual, added_s, doubts)], doubts)
 
 
-def _added_time(run: Run, main: list[StepRow], usual: list[StepRow], further: int) -> _Range:
+def _added_time(run: Run, main: list[StepRow], usual: list[StepRow], further: int) -> _Estimate:
     step_s = step_summary.mean_s(usual) or 0.0
     recurring_s, doubtful_s = _interruptions_s(run, main, step_s)
     overlap = _overlap(main, usual)
     each_s = (step_s + recurring_s / count_of(main)) / overlap
     means_s = [step_summary.mean_s(group) or 0.0 for group in step_summary.in_parts(usual, max(_T_95))]
     if len(means_s) < 2:
-        return _Range(further * each_s, None, None)
+        return _Estimate(further * each_s, None, None)
     # Neighbouring steps are alike, so the error comes from the means of groups. The further steps scatter too.
     error_s = _T_95[len(means_s)] * statistics.stdev(means_s) / math.sqrt(len(means_s))
     unsure = further if further >= 0 else min(-further, count_of(main) + further)  # a shorter job has only its own
     error_s *= math.sqrt(1 + count_of(usual) / max(1, unsure)) / overlap
     margin_s = math.hypot(error_s, _WANDER * each_s, recurring_s / count_of(main) / 2)
     less_s, more_s = min(margin_s, each_s), margin_s + doubtful_s / count_of(main) * (further > 0)
-    return _Range(further * each_s, further * each_s - unsure * less_s, further * each_s + unsure * more_s)
+    return _Estimate(further * each_s, further * each_s - unsure * less_s, further * each_s + unsure * more_s)
 
 
 def _overlap(main: list[StepRow], usual: list[StepRow]) -> float:
@@ -145,7 +145,7 @@ def energy_per_token_j(run: Run) -> tuple[float | None, float | None]:
     return measured_w and measured_w * token_s, estimated_w and estimated_w * token_s
 
 
-def _energy_rows(run: Run, usual: list[StepRow], added_s: _Range, doubts: list[str]) -> list[ForecastRow]:
+def _energy_rows(run: Run, usual: list[StepRow], added_s: _Estimate, doubts: list[str]) -> list[ForecastRow]:
     measured_w, estimated_w = _power_during(run, usual)
     measured = estimated = None
     if run.energy_j is not None and measured_w is not None:
@@ -154,7 +154,7 @@ def _energy_rows(run: Run, usual: list[StepRow], added_s: _Range, doubts: list[s
         value, low, high = _scaled(run.energy_estimate_j, estimated_w, added_s)
         less = (run.energy_estimate_low_j or run.energy_estimate_j) / run.energy_estimate_j
         more = (run.energy_estimate_high_j or run.energy_estimate_j) / run.energy_estimate_j
-        estimated = _Range(value, low and low * less, high and high * more)
+        estimated = _Estimate(value, low and low * less, high and high * more)
 
     partial = " Some devices were not measured, so it is a lower bound." * (run.energy_status == "partial")
     of_measured = " ".join([*doubts, f"From the power that was measured in the steady steps.{partial}"])
@@ -168,19 +168,19 @@ def _energy_rows(run: Run, usual: list[StepRow], added_s: _Range, doubts: list[s
     if grid is None or energy is None:
         return [*rows, *(_row(tag, None, unmeasured) for tag in ("carbon_g", "cost"))]
     note = (of_measured + " The estimated CPU energy is left out." * bool(estimated)) if measured else of_estimate
-    carbon = _Range(grid.carbon_g(energy.value), *(end and grid.carbon_g(end) for end in energy[1:]))
+    carbon = _Estimate(grid.carbon_g(energy.value), *(end and grid.carbon_g(end) for end in energy[1:]))
     rows.append(_row("carbon_g", carbon, f"{note} {grid.describe()}"))
     if (cost := grid.cost(energy.value)) is None:
         return [*rows, _row("cost", None, "No price is set. Call `gp.configure(price=0.3)` before you profile.")]
-    return [*rows, _row("cost", _Range(cost, *(end and grid.cost(end) for end in energy[1:])), note)]
+    return [*rows, _row("cost", _Estimate(cost, *(end and grid.cost(end) for end in energy[1:])), note)]
 
 
-def _scaled(so_far: float, rate: float, added_s: _Range) -> _Range:
+def _scaled(so_far: float, rate: float, added_s: _Estimate) -> _Estimate:
     low, high = (None if time_s is None else max(0.0, so_far + rate * time_s) for time_s in added_s[1:])
-    return _Range(max(0.0, so_far + rate * added_s.value), low, high)
+    return _Estimate(max(0.0, so_far + rate * added_s.value), low, high)
 
 
-def _row(metric: str, amounts: _Range | None, note: str) -> ForecastRow:
+def _row(metric: str, amounts: _Estimate | None, note: str) -> ForecastRow:
     if amounts is None:
         return ForecastRow(metric=metric, source="unknown", note=note)
     return ForecastRow(

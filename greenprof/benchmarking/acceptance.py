@@ -14,7 +14,7 @@ USUAL_ACCURACY_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
-class Rule:
+class AcceptanceRule:
     """With an `accuracy_tolerance`, the user's accuracy function judges in place of the outputs."""
 
     tolerance: float = USUAL_TOLERANCE

@@ -20,7 +20,7 @@ from greenprof.results.records.notes import warning
 from greenprof.results.result import add_notes
 from greenprof.results.spent import of_benchmarks_calls
 from greenprof.runtimes import module_layers
-from greenprof.runtimes.protocol import LayerTable, ModelFacts
+from greenprof.runtimes.protocol import ModelFacts, RuntimeLayers
 from greenprof.system.ceilings import with_bounds
 
 _LAYER_PASS_S, _MOST_LAYER_CALLS = 0.3, 20
@@ -46,7 +46,7 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
     with runtime.failures.contained("Describing the model and its inputs"):
         facts = runtime.facts(with_layers=options.layers)
         inputs = timer.workload.input_shapes()
-    table = _layer_table(timer, name, options) if options.layers else LayerTable()
+    table = _layer_table(timer, name, options) if options.layers else RuntimeLayers()
     rows, layers_j, ceilings = table.rows, None, None
     if options.layer_energy:
         budget_s = layer_energy.DEFAULT_BUDGET_S if options.layer_energy is True else options.layer_energy
@@ -115,7 +115,7 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
     return result
 
 
-def _layer_table(timer: Timer, name: str, options: BenchmarkOptions) -> LayerTable:
+def _layer_table(timer: Timer, name: str, options: BenchmarkOptions) -> RuntimeLayers:
     workload = timer.workload
     calls = max(1, min(_MOST_LAYER_CALLS, int(_LAYER_PASS_S / timer.usual_s)))
     calls = min(calls, _MOST_COPIES) if workload.changes_inputs else calls
@@ -127,7 +127,7 @@ def _layer_table(timer: Timer, name: str, options: BenchmarkOptions) -> LayerTab
                 table = module_layers.with_operator_counts(table, call, workload.runtime.notes)
     except Exception as error:  # the timings are worth keeping without the layers
         workload.runtime.notes.append(warning("layers_missing", f"The layer table is missing ({describe(error)})."))
-        return LayerTable()
+        return RuntimeLayers()
     rows = [
         dataclasses.replace(row, flops_per_s=2 * row.macs / row.self_s if row.macs and row.self_s else None)
         for row in table.rows

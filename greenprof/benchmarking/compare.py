@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from greenprof.benchmarking import differences, latency, verdicts
-from greenprof.benchmarking.acceptance import USUAL_ACCURACY_TOLERANCE, Rule
+from greenprof.benchmarking.acceptance import USUAL_ACCURACY_TOLERANCE, AcceptanceRule
 from greenprof.benchmarking.interleaving import Accuracy, Interleaving
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import progress
@@ -35,7 +35,7 @@ def compare_models(
             interleaving.add(label, functools.partial(runtime_for, model, inputs, options.device))
         candidates = interleaving.run(report)
         interleaving.allow_for_varying_answers()
-        Rule(accuracy_tolerance=USUAL_ACCURACY_TOLERANCE if accuracy else None).apply(candidates)
+        AcceptanceRule(accuracy_tolerance=USUAL_ACCURACY_TOLERANCE if accuracy else None).apply(candidates)
         comparison = verdicts.build(candidates, name, notes_on(candidates) + interleaving.failures.notes)
         job.stop_for(comparison)
     return comparison

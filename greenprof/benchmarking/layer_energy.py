@@ -16,7 +16,7 @@ from greenprof.profiling.window import EnergyOptions, open_window
 from greenprof.results.records.energy import EnergyUse
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import warning
-from greenprof.runtimes.protocol import LayerTable
+from greenprof.runtimes.protocol import RuntimeLayers
 from greenprof.system.torch_devices import synchronize
 from greenprof.tracing.leaf_calls import LeafCall, LeafRecorder
 
@@ -34,7 +34,7 @@ class _Cost(NamedTuple):
 
 
 def measure(
-    workload: Workload, table: LayerTable, whole: EnergyUse, periods: UpdatePeriods, budget_s: float, report: Report
+    workload: Workload, table: RuntimeLayers, whole: EnergyUse, periods: UpdatePeriods, budget_s: float, report: Report
 ) -> tuple[Sequence[LayerRow], float | None]:
     """The table's rows with their energies, and the sum of those. The slowest layers are measured first."""
     notes, now = workload.runtime.notes, workload.clock.now

@@ -9,7 +9,7 @@ from typing import Any
 from greenprof import clocks
 from greenprof.arguments import check_name, check_not_negative, check_positive
 from greenprof.benchmarking import verdicts
-from greenprof.benchmarking.acceptance import USUAL_ACCURACY_TOLERANCE, Rule
+from greenprof.benchmarking.acceptance import USUAL_ACCURACY_TOLERANCE, AcceptanceRule
 from greenprof.benchmarking.compare import notes_on
 from greenprof.benchmarking.interleaving import ENERGY_ROUNDS, Accuracy, Interleaving, check_accuracy
 from greenprof.benchmarking.options import BenchmarkOptions
@@ -126,7 +126,7 @@ def optimize(
         timing_s = max(0.05, min(0.8 * (seconds - committed_s()) - 2 * round_s, max(2.0, 50 * round_s)))
         candidates = interleaving.run(report, options if iterations else dataclasses.replace(options, seconds=timing_s))
 
-    rule = Rule(float(tolerance), float(accuracy_tolerance) if accuracy else None, needs_proof=True)
+    rule = AcceptanceRule(float(tolerance), float(accuracy_tolerance) if accuracy else None, needs_proof=True)
     rule.apply(candidates)
     measured = [candidate for candidate in candidates if candidate.result]
     for candidate in measured:

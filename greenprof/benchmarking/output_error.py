@@ -52,6 +52,7 @@ def between(reference: Sequence[Output], outputs: Sequence[Output], varying: Col
         return OutputError(has_no_reference=True)
     pairs = [pair for pair in _matched(reference, outputs) if _group_of(pair[0]) not in varying]
     reference = [one for one in reference if _group_of(one) not in varying]
+    outputs = [one for one in outputs if _group_of(one) not in varying]
     if not reference:
         return OutputError(problem=_VARIES, has_no_reference=True)
     if not pairs:

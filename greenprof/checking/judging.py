@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from greenprof.checking.trace import CrossCheck, Readings, SensorTrace, Trace
+from greenprof.checking.trace import CheckTrace, CrossCheck, Readings, SensorTrace
 from greenprof.energy.counters import MIN_UPDATES, EnergyCounter, Tick
 from greenprof.energy.sensors.protocol import Domain
 from greenprof.energy.tick_to_tick import fit_schedule
@@ -21,25 +21,25 @@ _LEAST_RISE, _AGREEMENT = 1.1, 0.1
 _MOST_FAILURES = 0.01
 
 
-class Line(NamedTuple):
+class CheckLine(NamedTuple):
     subject: str
     check: str
     outcome: Outcome
     reason: str
 
 
-def lines_of(trace: Trace) -> list[Line]:
+def lines_of(trace: CheckTrace) -> list[CheckLine]:
     counted = [sensor for sensor in trace.sensors if sensor.is_counted]
     any_works = any(sensor.joules.values or sensor.watts.values for sensor in counted)
     lines = [
-        Line(f"{sensor.sensor} {sensor.domain}", check, *verdict)
+        CheckLine(f"{sensor.sensor} {sensor.domain}", check, *verdict)
         for sensor in counted
         for check, verdict in _verdicts(sensor, trace, any_works)
     ]
-    return lines + [Line(one.device, one.what, *_against_another(one)) for one in trace.cross_checks]
+    return lines + [CheckLine(one.device, one.what, *_against_another(one)) for one in trace.cross_checks]
 
 
-def _verdicts(sensor: SensorTrace, trace: Trace, any_works: bool) -> Iterator[tuple[str, Verdict]]:
+def _verdicts(sensor: SensorTrace, trace: CheckTrace, any_works: bool) -> Iterator[tuple[str, Verdict]]:
     readings = sensor.joules if sensor.joules.values else sensor.watts
     if not readings.values:
         # Hardware that has no sensor is no fault, unless that leaves nothing to measure with.
@@ -67,7 +67,7 @@ def _reads(sensor: SensorTrace, readings: Readings) -> Verdict:
     return "pass", f"{len(readings.values):,} readings of {what} worked."
 
 
-def _period(sensor: SensorTrace, trace: Trace) -> Verdict:
+def _period(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
     if not sensor.joules.values:
         return "skip", "There is no counter, and steady power need not change."
     ticks = [tick for tick, _ in _steps(sensor)]
@@ -90,7 +90,7 @@ def _period(sensor: SensorTrace, trace: Trace) -> Verdict:
     return "pass", f"The counter updates every {period}, so a block must last {shortest} to get a figure."
 
 
-def _cost(sensor: SensorTrace, trace: Trace) -> Verdict:
+def _cost(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
     cost_s = sum(_cost_at_rest_s(readings, trace) for readings in (sensor.joules, sensor.watts))
     cost, gap = quantity(cost_s, "s"), quantity(100 * cost_s, "s")
     if cost_s > _DEAREST_READ_S:
@@ -98,12 +98,12 @@ def _cost(sensor: SensorTrace, trace: Trace) -> Verdict:
     return "pass", f"A reading takes {cost}, so one every {gap} is 1% of the time."
 
 
-def _cost_at_rest_s(readings: Readings, trace: Trace) -> float:
+def _cost_at_rest_s(readings: Readings, trace: CheckTrace) -> float:
     costs_s = [cost_s for at, cost_s in zip(readings.times_s, readings.costs_s, strict=True) if at <= trace.load_from_s]
     return statistics.median(costs_s) if costs_s else 0.0
 
 
-def _responds(sensor: SensorTrace, trace: Trace) -> Verdict:
+def _responds(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
     if not sensor.is_loaded:
         fix = " Install torch with CUDA or ROCm to load it." if sensor.sensor in ("nvml", "amdsmi") else ""
         return "skip", f"The check puts no known load on this part.{fix}"
@@ -120,7 +120,7 @@ def _responds(sensor: SensorTrace, trace: Trace) -> Verdict:
     return "fail", f"{figures}, which is no clear rise. Stop other work on this machine, and check again."
 
 
-def _agrees(sensor: SensorTrace, trace: Trace) -> Verdict:
+def _agrees(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
     if not sensor.joules.values or not sensor.watts.values:
         return "skip", f"It has no {'power reading' if sensor.joules.values else 'counter'} to compare with."
     counted_w, read_w = (mean_w(sensor, trace.load_from_s, trace.load_until_s) for mean_w in (_counted_w, _read_w))

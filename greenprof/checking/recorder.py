@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from greenprof.checking import loads
-from greenprof.checking.trace import Readings, SensorTrace, Trace
+from greenprof.checking.trace import CheckTrace, Readings, SensorTrace
 from greenprof.clocks import Clock
 from greenprof.energy.sensors.protocol import Domain, ReadError, checked_reading
 from greenprof.energy.sensors.registry import all_domains
@@ -53,7 +53,7 @@ class _Tape:
         return bool(self._rows)
 
 
-def record(clock: Clock, gpu_loads: Sequence[Callable[[], object]]) -> Trace:
+def record(clock: Clock, gpu_loads: Sequence[Callable[[], object]]) -> CheckTrace:
     """With no sensor to read, it does not wait."""
     began, domains = clock.now(), all_domains()
 
@@ -91,7 +91,7 @@ def record(clock: Clock, gpu_loads: Sequence[Callable[[], object]]) -> Trace:
     finally:
         for thread in threads:
             thread.close()
-    return Trace(
+    return CheckTrace(
         system=describe_system(),
         load_from_s=load_from_s,
         load_until_s=load_until_s,

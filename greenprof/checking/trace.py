@@ -56,7 +56,7 @@ class CrossCheck:
 
 
 @record
-class Trace:
+class CheckTrace:
     system: Facts
     load_from_s: float
     load_until_s: float
@@ -64,11 +64,11 @@ class Trace:
     cross_checks: Sequence[CrossCheck] = ()
 
 
-def as_json(trace: Trace) -> str:
+def as_json(trace: CheckTrace) -> str:
     return json.dumps({"format": _FORMAT, "format_version": _VERSION} | plain(trace)) + "\n"
 
 
-def read(path: Path) -> Trace:
+def read(path: Path) -> CheckTrace:
     import pydantic
 
     text = read_text(path, _FILE)
@@ -77,7 +77,7 @@ def read(path: Path) -> Trace:
         if content["format"] == _FORMAT and content["format_version"] <= _VERSION:
             if not is_plain(content["system"]):
                 raise ValueError("its system cannot be saved again")
-            return pydantic.TypeAdapter(Trace).validate_python(content)
+            return pydantic.TypeAdapter(CheckTrace).validate_python(content)
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise FileError(f"{path} is damaged, or is not a trace from `system-info --check --output`.") from error
     raise FileError(f"{path} is not a trace from `system-info --check --output`, or is from a newer greenprof.")

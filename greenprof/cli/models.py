@@ -32,7 +32,7 @@ class _Spec(NamedTuple):
 
 
 @dataclass
-class Job:
+class ModelAndInputs:
     name: str
     model: object
     inputs: object = None
@@ -64,11 +64,11 @@ def prepare(
     dims: list[str] | None = None,
     to_run: bool = True,
     needs_values: bool = True,
-) -> Job:
+) -> ModelAndInputs:
     specs, path = [_parsed(text, batch or 1) for text in shapes or ()], Path(model).expanduser()
     if len({spec.name is None for spec in specs}) > 1:
         raise ArgumentError("Name every --input-shape, or none.")
-    job = Job(path.name, path, items=batch or 1, dims=_dims(dims))
+    job = ModelAndInputs(path.name, path, items=batch or 1, dims=_dims(dims))
     if specs:
         job.inputs = {s.name: s.shape for s in specs} if specs[0].name else tuple(s.shape for s in specs)
     if path.suffix.lower() in (".onnx", ".mlpackage", ".mlmodel", ".mlmodelc"):
@@ -108,7 +108,7 @@ def _dims(texts: list[str] | None) -> dict[str, int] | None:
     return {name: int(size) for name, size in pairs} or None
 
 
-def _onnx(job: Job, path: Path, batch: int | None, to_run: bool) -> Job:
+def _onnx(job: ModelAndInputs, path: Path, batch: int | None, to_run: bool) -> ModelAndInputs:
     """The file gives the types. --batch-size goes to the first axis of inputs that no shape was given for."""
     from greenprof.static.onnx import file as onnx_file
 
@@ -131,7 +131,7 @@ def _onnx(job: Job, path: Path, batch: int | None, to_run: bool) -> Job:
     return job
 
 
-def _coreml(job: Job) -> Job:
+def _coreml(job: ModelAndInputs) -> ModelAndInputs:
     if sys.platform != "darwin":
         raise ArgumentError("Core ML models run only on macOS. Here, use `greenprof inspect`.")
     import numpy as np
@@ -145,7 +145,7 @@ def _coreml(job: Job) -> Job:
             feeds[feature.name] = require("PIL.Image", "pillow").new("L" if shape[1] == 1 else "RGB", shape[:1:-1])
         else:
             feeds[feature.name] = np.ones(shape, np.float32)
-    return Job(job.name, model.predict, (feeds,), job.items)
+    return ModelAndInputs(job.name, model.predict, (feeds,), job.items)
 
 
 def _typed(model: "torch.nn.Module", shapes: object, specs: list[_Spec]) -> Arguments:

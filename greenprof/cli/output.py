@@ -89,7 +89,7 @@ class Delivery:
 def _all_layers(result: Result) -> str:
     from greenprof.results.result import plain_rows
     from greenprof.views import layer_blocks, text
-    from greenprof.views.page import Grid, known_columns
+    from greenprof.views.page import Table, known_columns
 
     layers = plain_rows(result, "layers")
     rows = layer_blocks.labelled(
@@ -109,4 +109,4 @@ def _all_layers(result: Result) -> str:
         "output_shape",
     ]
     columns = known_columns(wanted, rows)
-    return text.table(Grid("All layers", columns, rows, {"name": "Layer"})) if rows else "There are no layers."
+    return text.table(Table("All layers", columns, rows, {"name": "Layer"})) if rows else "There are no layers."

@@ -9,8 +9,8 @@ from pathlib import Path
 from greenprof import clocks
 from greenprof.checking import cross_checks, loads, recorder
 from greenprof.checking import trace as traces
-from greenprof.checking.judging import Line, lines_of
-from greenprof.checking.trace import Trace
+from greenprof.checking.judging import CheckLine, lines_of
+from greenprof.checking.trace import CheckTrace
 from greenprof.cli.output import Format, say, write_data
 from greenprof.errors import describe
 from greenprof.files import Destination, as_path
@@ -39,7 +39,7 @@ def check(output: Path | None, replay: Path | None, form: Format | None) -> bool
     return all(line.outcome != "fail" for line in lines)
 
 
-def _recorded() -> Trace:
+def _recorded() -> CheckTrace:
     say("Checking the sensors. This takes under a minute; leave the machine idle meanwhile.", to_errors=True)
     devices, gpu_loads, failures = loads.cuda_devices(), [], []
     try:
@@ -52,7 +52,7 @@ def _recorded() -> Trace:
     return dataclasses.replace(trace, cross_checks=found)
 
 
-def _print(lines: list[Line]) -> None:
+def _print(lines: list[CheckLine]) -> None:
     subject_width, check_width = (max((len(line[column]) for line in lines), default=0) for column in (0, 1))
     for line in lines:
         start = f"{line.outcome.upper()}  {line.subject:{subject_width}}  {line.check:{check_width}}  "
@@ -71,9 +71,9 @@ def _wrapped(text: str, width: int) -> list[str]:
     return [line.replace("\0", " ") for line in lines]
 
 
-def _as_csv(lines: list[Line]) -> str:
+def _as_csv(lines: list[CheckLine]) -> str:
     import pandas as pd
 
     from greenprof.views.exporters import csv
 
-    return csv.render(pd.DataFrame(lines, columns=Line._fields))
+    return csv.as_csv(pd.DataFrame(lines, columns=CheckLine._fields))

@@ -69,7 +69,7 @@ def show(form: Format | None) -> None:
 
         from greenprof.views.exporters import csv
 
-        write_data(csv.render(pd.DataFrame(lines.items(), columns=["fact", "value"])))
+        write_data(csv.as_csv(pd.DataFrame(lines.items(), columns=["fact", "value"])))
     else:
         table = tabulate(lines.items(), tablefmt="plain", disable_numparse=True)
         say("This machine\n" + textwrap.indent(table, "  "))

@@ -15,7 +15,7 @@ from greenprof.costs.graph import Node, Slot, Tensor, key_of
 
 
 @dataclass(frozen=True)
-class Rule:
+class CostRule:
     macs: Formula | None = None
     others: Formula | None = None
     # The operands where a constant is a learned weight. With "maybe", its type and size decide.
@@ -121,14 +121,14 @@ def _packed_in_bytes(attribute: str, *slots: int) -> Callable[[Node, Slot, Tenso
     return count
 
 
-def _conv(weight: int, bias: int | None) -> Rule:
+def _conv(weight: int, bias: int | None) -> CostRule:
     biases: tuple[Slot, ...] = ("bias",) if bias is None else (bias, "bias")
-    return Rule(formulas.convolution(weight), _added(*biases, "activation"), (weight, "weight", *biases))
+    return CostRule(formulas.convolution(weight), _added(*biases, "activation"), (weight, "weight", *biases))
 
 
-def _product(right: int, bias: Slot = "bias", unpacked: Callable[[Node, Slot, Tensor], int] | None = None) -> Rule:
+def _product(right: int, bias: Slot = "bias", unpacked: Callable[[Node, Slot, Tensor], int] | None = None) -> CostRule:
     weights = (0, right, bias, "x", "y", "weight")
-    return Rule(formulas.matrix_product, _added(bias, "activation"), weights, unpacked=unpacked)
+    return CostRule(formulas.matrix_product, _added(bias, "activation"), weights, unpacked=unpacked)
 
 
 _WINDOWS = ("kernel_shape", "kernel_sizes", "kernel_size")
@@ -136,7 +136,7 @@ _AFFINE = ("gamma", "beta")
 _CELL = (1, 2, 3, 7, "weight", "weight_ih", "weight_hh", "bias", "peephole")
 _CELL_BACKWARDS = ("weight_ih_back", "weight_hh_back", "bias_back", "peephole_back")
 
-_FAMILIES: list[tuple[str, Rule]] = [
+_FAMILIES: list[tuple[str, CostRule]] = [
     # Convolutions
     ("conv conv1d conv2d conv3d convolution ms.FusedConv ms.NhwcConv ms.NhwcFusedConv conv_quantized", _conv(1, 2)),
     ("ConvTranspose conv_transpose1d conv_transpose2d conv_transpose3d CausalConvWithState", _conv(1, 2)),
@@ -152,10 +152,10 @@ _FAMILIES: list[tuple[str, Rule]] = [
     ("MatMulInteger ms.MatMulInteger16 ms.FusedMatMul ms.TransposeMatMul ms.FusedMatMulActivation", _product(1)),
     ("transformers.grouped_mm_fallback", _product(1)),
     ("sparse_sparse_matmul hspmm", _product(1)),
-    ("sparse_sampled_addmm", Rule(formulas.sampled_product, per_output(1))),
-    ("LinearRegressor LinearClassifier", Rule(formulas.classical("coefficients"), per_output(1))),
-    ("SVMRegressor SVMClassifier", Rule(formulas.classical("support_vectors", "coefficients"), per_output(1))),
-    ("classical", Rule(formulas.classical("matrix"))),
+    ("sparse_sampled_addmm", CostRule(formulas.sampled_product, per_output(1))),
+    ("LinearRegressor LinearClassifier", CostRule(formulas.classical("coefficients"), per_output(1))),
+    ("SVMRegressor SVMClassifier", CostRule(formulas.classical("support_vectors", "coefficients"), per_output(1))),
+    ("classical", CostRule(formulas.classical("matrix"))),
     ("addmm addmv baddbmm sparse_addmm sspaddmm", _product(1, "self")),
     ("Gemm ms.FusedGemm ms.GemmFastGelu ms.GemmFloat8", _product(1, 2)),
     ("GroupedMatMul", _product(1, 3)),
@@ -164,13 +164,13 @@ _FAMILIES: list[tuple[str, Rule]] = [
     ("QLinearMatMul", _product(3)),
     ("ms.QGemm", _product(3, 6)),
     ("ms.MatMulNBits ms.MatMulBnb4", _product(1, 5, _matrix_weights)),
-    ("addbmm", Rule(formulas.summed_products, per_output(1))),
-    ("bilinear", Rule(formulas.bilinear, _added("bias"))),
-    ("einsum", Rule(formulas.einsum, lambda node: formulas.einsum_costs(node)[1], "maybe")),
-    ("ms.MoE", Rule(formulas.experts(2, 4, 6), None, (2, 3, 4, 5, 6, 7))),
+    ("addbmm", CostRule(formulas.summed_products, per_output(1))),
+    ("bilinear", CostRule(formulas.bilinear, _added("bias"))),
+    ("einsum", CostRule(formulas.einsum, lambda node: formulas.einsum_costs(node)[1], "maybe")),
+    ("ms.MoE", CostRule(formulas.experts(2, 4, 6), None, (2, 3, 4, 5, 6, 7))),
     (
         "ms.QMoE",
-        Rule(
+        CostRule(
             formulas.experts(2, 5, 8),
             weights=(2, 4, 5, 7, 8, 10),
             unpacked=_packed_in_bytes("expert_weight_bits", 2, 5, 8),
@@ -179,39 +179,42 @@ _FAMILIES: list[tuple[str, Rule]] = [
     # Recurrent layers and attention
     (
         "lstm gru rnn rnn_tanh rnn_relu ms.DynamicQuantizeLSTM quantized_lstm quantized_gru",
-        Rule(formulas.recurrent, _gates, _CELL + _CELL_BACKWARDS),
+        CostRule(formulas.recurrent, _gates, _CELL + _CELL_BACKWARDS),
     ),
     (
         "attention scaled_dot_product_attention FlexAttention scaled_dot_product_flash_attention_for_cpu",
-        Rule(formulas.attention, _softmax_of_scores, (0, 1, 2, "query", "key", "value")),
+        CostRule(formulas.attention, _softmax_of_scores, (0, 1, 2, "query", "key", "value")),
     ),
-    ("ms.MultiHeadAttention", Rule(formulas.attention, _softmax_of_scores, (0, 1, 2, 3))),
-    ("ms.GroupQueryAttention", Rule(formulas.attention, _softmax_of_scores, (11, 14, 15))),
-    ("ms.Attention ms.QAttention", Rule(formulas.projected_attention, _softmax_of_scores, (1, 2))),
-    ("LinearAttention", Rule(formulas.linear_attention)),
+    ("ms.MultiHeadAttention", CostRule(formulas.attention, _softmax_of_scores, (0, 1, 2, 3))),
+    ("ms.GroupQueryAttention", CostRule(formulas.attention, _softmax_of_scores, (11, 14, 15))),
+    ("ms.Attention ms.QAttention", CostRule(formulas.projected_attention, _softmax_of_scores, (1, 2))),
+    ("LinearAttention", CostRule(formulas.linear_attention)),
     # Norms. Running statistics are not learned.
     (
         "batch_norm BatchNormalization native_batch_norm native_batch_norm_legit_no_training",
-        Rule(None, per_output(2), (1, 2, *_AFFINE)),
+        CostRule(None, per_output(2), (1, 2, *_AFFINE)),
     ),
     (
         """layer_norm LayerNormalization native_layer_norm instance_norm InstanceNormalization group_norm
         GroupNormalization native_group_norm MeanVarianceNormalization ms.GroupNorm""",
-        Rule(None, per_output(7), (1, 2, *_AFFINE)),
+        CostRule(None, per_output(7), (1, 2, *_AFFINE)),
     ),
-    ("rms_norm fused_rms_norm RMSNormalization SimplifiedLayerNormalization", Rule(None, per_output(4), (1,))),
-    ("ms.SkipLayerNormalization", Rule(None, per_output(8), (1, 2, 3, 4))),
-    ("ms.SkipSimplifiedLayerNormalization", Rule(None, per_output(5), (2, 3))),
-    ("ms.SkipGroupNorm", Rule(None, per_output(8), (1, 2, 4))),
-    ("ms.EmbedLayerNormalization ms.QEmbedLayerNormalization", Rule(None, per_output(9), (2, 3, 4, 5, 6), "part")),
-    ("LpNormalization l2_norm weight_norm_interface", Rule(None, per_output(3))),
-    ("LRN local_response_norm", Rule(None, lambda node: node.output.size * (2 * node.attributes.get("size", 1) + 3))),
-    ("softmax log_softmax safe_softmax ms.BiasSoftmax ms.QLinearSoftmax LogCumSumExp", Rule(None, per_output(5))),
+    ("rms_norm fused_rms_norm RMSNormalization SimplifiedLayerNormalization", CostRule(None, per_output(4), (1,))),
+    ("ms.SkipLayerNormalization", CostRule(None, per_output(8), (1, 2, 3, 4))),
+    ("ms.SkipSimplifiedLayerNormalization", CostRule(None, per_output(5), (2, 3))),
+    ("ms.SkipGroupNorm", CostRule(None, per_output(8), (1, 2, 4))),
+    ("ms.EmbedLayerNormalization ms.QEmbedLayerNormalization", CostRule(None, per_output(9), (2, 3, 4, 5, 6), "part")),
+    ("LpNormalization l2_norm weight_norm_interface", CostRule(None, per_output(3))),
+    (
+        "LRN local_response_norm",
+        CostRule(None, lambda node: node.output.size * (2 * node.attributes.get("size", 1) + 3)),
+    ),
+    ("softmax log_softmax safe_softmax ms.BiasSoftmax ms.QLinearSoftmax LogCumSumExp", CostRule(None, per_output(5))),
     # Element by element
-    ("add mul multiply ms.QLinearAdd ms.QLinearMul ms.BiasAdd", Rule(None, per_output(1), "maybe")),
-    ("quantized.add quantized.add_relu quantized.mul", Rule(None, per_output(1))),
-    ("sum", Rule(None, _extreme, "maybe")),
-    ("max min mean", Rule(None, _extreme)),
+    ("add mul multiply ms.QLinearAdd ms.QLinearMul ms.BiasAdd", CostRule(None, per_output(1), "maybe")),
+    ("quantized.add quantized.add_relu quantized.mul", CostRule(None, per_output(1))),
+    ("sum", CostRule(None, _extreme, "maybe")),
+    ("max min mean", CostRule(None, _extreme)),
     (
         """abs acos acosh and asin asinh atan atanh BitShift bitwise_and bitwise_not bitwise_or bitwise_xor ceil cos
         cosh cumprod cumsum div equal erf exp exp2 expm1 floor floor_div floor_divide greater greater_equal
@@ -219,81 +222,87 @@ _FAMILIES: list[tuple[str, Rule]] = [
         logical_xor masked_fill maximum minimum mod neg not not_equal or pointwise pow real_div reciprocal relu round
         rsqrt select sigmoid sign sin sinh sqrt square sub tan tanh threshold ThresholdedRelu where xor
         ms.QLinearSigmoid ms.QLinearWhere""",
-        Rule(None, per_output(1)),
+        CostRule(None, per_output(1)),
     ),
     (
         """clamp clamped_relu clip hardtanh leaky_relu linear_activation log_sigmoid_forward relu6 shrink silu swish
         softplus glu ms.QLinearLeakyRelu native_dropout""",
-        Rule(None, per_output(2)),
+        CostRule(None, per_output(2)),
     ),
-    ("prelu prelu_kernel softplus_parametric", Rule(None, per_output(2), (1, "alpha", "beta"))),
-    ("celu elu selu softsign scaled_tanh SwiGLU ms.QuickGelu RotaryEmbedding", Rule(None, per_output(3))),
-    ("hard_sigmoid sigmoid_hard mish", Rule(None, per_output(4))),
-    ("gelu hard_swish GeGLU", Rule(None, per_output(5))),
-    ("ms.BiasGelu ms.FastGelu ms.BiasSplitGelu", Rule(None, per_output(6), (1,))),
+    ("prelu prelu_kernel softplus_parametric", CostRule(None, per_output(2), (1, "alpha", "beta"))),
+    ("celu elu selu softsign scaled_tanh SwiGLU ms.QuickGelu RotaryEmbedding", CostRule(None, per_output(3))),
+    ("hard_sigmoid sigmoid_hard mish", CostRule(None, per_output(4))),
+    ("gelu hard_swish GeGLU", CostRule(None, per_output(5))),
+    ("ms.BiasGelu ms.FastGelu ms.BiasSplitGelu", CostRule(None, per_output(6), (1,))),
     # Quantisation. Scales, zero points and palettes are not weights.
     (
         """QuantizeLinear DequantizeLinear quantize dequantize quantize_per_tensor constexpr_affine_dequantize
         constexpr_blockwise_shift_scale constexpr_cast constexpr_lut_to_dense constexpr_sparse_to_dense
         DequantizePacked Pack Unpack""",
-        Rule(None, per_output(2), (0, "input", "quantized_data", "data", "source_val", "indices", "nonzero_data")),
+        CostRule(None, per_output(2), (0, "input", "quantized_data", "data", "source_val", "indices", "nonzero_data")),
     ),
-    ("DynamicQuantizeLinear", Rule(None, per_output(4), (0,))),
+    ("DynamicQuantizeLinear", CostRule(None, per_output(4), (0,))),
     # Pools, reductions and resampling
     (
         """AveragePool LpPool MaxPool avg_pool l2_pool avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d
         max_pool3d max_pool2d_with_indices max_pool3d_with_indices ms.NhwcMaxPool ms.QLinearAveragePool""",
-        Rule(None, _pooling),
+        CostRule(None, _pooling),
     ),
     (
         """GlobalAveragePool GlobalLpPool GlobalMaxPool adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
         adaptive_max_pool2d adaptive_max_pool3d ms.QLinearGlobalAveragePool ms.QLinearReduceMean all amax amin any
         argmax argmin Col2Im Hardmax prod reduce reduce_argmax reduce_argmin ReduceLogSum ReduceMax ReduceMean
         ReduceMin ReduceProd ReduceSum ms.ReduceSumInteger""",
-        Rule(None, per_input(1)),
+        CostRule(None, per_input(1)),
     ),
     (
         """ReduceL1 ReduceL2 reduce_l1_norm reduce_l2_norm ReduceLogSumExp ReduceSumSquare linalg_vector_norm
         logsumexp""",
-        Rule(None, per_input(2)),
+        CostRule(None, per_input(2)),
     ),
-    ("var std var_mean std_mean mse_loss", Rule(None, per_input(4))),
-    ("SoftmaxCrossEntropyLoss", Rule(None, per_input(5))),
+    ("var std var_mean std_mean mse_loss", CostRule(None, per_input(4))),
+    ("SoftmaxCrossEntropyLoss", CostRule(None, per_input(5))),
     (
         "NegativeLogLikelihoodLoss nll_loss_forward nll_loss2d_forward",
-        Rule(None, lambda n: n.operand(1, "target").size),
+        CostRule(None, lambda n: n.operand(1, "target").size),
     ),
     (
         """Resize Upsample resize_bilinear resize_nearest_neighbor upsample_bilinear upsample_nearest_neighbor
         upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_nearest_exact2d upsample_linear1d
         upsample_bilinear2d upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d upsample_bicubic2d_aa""",
-        Rule(None, _resizing),
+        CostRule(None, _resizing),
     ),
     (
         """GridSample grid_sampler_2d grid_sampler_3d resample affine AffineGrid affine_grid_generator RoiAlign
         MaxRoiPool crop_resize ms.CropAndResize torchvision.roi_align""",
-        Rule(None, per_output(8)),
+        CostRule(None, per_output(8)),
     ),
-    ("topk sort argsort Unique unique2 NonMaxSuppression non_maximum_suppression", Rule(None, _sorting)),
-    ("DFT STFT fft_r2c fft_c2r fft_c2c", Rule(None, _fourier)),
-    ("Det", Rule(None, lambda node: 2 * node.operand().size * node.operand().dims[-1] // 3)),
-    ("embedding_bag embedding_bag_forward_only", Rule(None, lambda n: n.operand("indices").size * n.output.dims[-1])),
-    ("TreeEnsemble", Rule(None, lambda node: node.output.dims[0] * len(node.attributes["nodes_featureids"]))),
-    ("TreeEnsembleRegressor TreeEnsembleClassifier", Rule(None, _tree_comparisons)),
-    ("ZipMap DictVectorizer FeatureVectorizer CastMap", Rule(reads="none")),
-    ("without_products", Rule(None, lambda n: max((one.size for one in (*n.inputs.values(), *n.outputs)), default=0))),
-    ("Binarizer Imputer Normalizer Scaler", Rule(None, per_output(1))),
-    ("Adagrad Adam Momentum", Rule(None, lambda node: 4 * sum(tensor.size for tensor in node.outputs))),
+    ("topk sort argsort Unique unique2 NonMaxSuppression non_maximum_suppression", CostRule(None, _sorting)),
+    ("DFT STFT fft_r2c fft_c2r fft_c2c", CostRule(None, _fourier)),
+    ("Det", CostRule(None, lambda node: 2 * node.operand().size * node.operand().dims[-1] // 3)),
+    (
+        "embedding_bag embedding_bag_forward_only",
+        CostRule(None, lambda n: n.operand("indices").size * n.output.dims[-1]),
+    ),
+    ("TreeEnsemble", CostRule(None, lambda node: node.output.dims[0] * len(node.attributes["nodes_featureids"]))),
+    ("TreeEnsembleRegressor TreeEnsembleClassifier", CostRule(None, _tree_comparisons)),
+    ("ZipMap DictVectorizer FeatureVectorizer CastMap", CostRule(reads="none")),
+    (
+        "without_products",
+        CostRule(None, lambda n: max((one.size for one in (*n.inputs.values(), *n.outputs)), default=0)),
+    ),
+    ("Binarizer Imputer Normalizer Scaler", CostRule(None, per_output(1))),
+    ("Adagrad Adam Momentum", CostRule(None, lambda node: 4 * sum(tensor.size for tensor in node.outputs))),
     # Moving data
-    ("reshape reshape_like flatten flatten2d squeeze unsqueeze expand_dims identity dropout", Rule(reads="view")),
-    ("read_state BitCast Optional OptionalGetElement", Rule(reads="view")),
+    ("reshape reshape_like flatten flatten2d squeeze unsqueeze expand_dims identity dropout", CostRule(reads="view")),
+    ("read_state BitCast Optional OptionalGetElement", CostRule(reads="view")),
     (
         """gather GatherElements GatherND gather_along_axis embedding index index_select take slice slice_by_index
         slice_by_size crop CenterCropPad Compress masked_select quantized.embedding_byte""",
-        Rule(weights="maybe", reads="part"),
+        CostRule(weights="maybe", reads="part"),
     ),
-    ("ms.GatherBlockQuantized", Rule(weights=(0,), reads="part", unpacked=_packed_in_bytes("bits", 0))),
-    ("concat cat stack expand tile repeat ms.QLinearConcat quantized.cat", Rule(weights="maybe")),
+    ("ms.GatherBlockQuantized", CostRule(weights=(0,), reads="part", unpacked=_packed_in_bytes("bits", 0))),
+    ("concat cat stack expand tile repeat ms.QLinearConcat quantized.cat", CostRule(weights="maybe")),
     (
         """band_part batch_to_space cast CastLike channel_shuffle clone constant_pad_nd copy coreml_update_state
         DepthToSpace diag_embed flip im2col index_add index_copy index_fill index_put MaxUnpool max_unpool2d
@@ -305,19 +314,19 @@ _FAMILIES: list[tuple[str, Rule]] = [
         ConcatFromSequence SplitToSequence list_gather list_read list_scatter list_write MemcpyFromHost MemcpyToHost
         RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer ArrayFeatureExtractor CategoryMapper
         LabelEncoder OneHotEncoder ImageDecoder""",
-        Rule(),
+        CostRule(),
     ),
     (
         """shape size list_length SequenceLength OptionalHasElement SequenceAt SequenceConstruct SequenceEmpty
         SequenceErase SequenceInsert control_flow make_list arange range range_1d linspace ConstantOfShape empty
         empty_like empty_strided eye EyeLike fill fill_like full full_like new_empty new_full new_ones new_zeros ones
         ones_like scalar_tensor zero zeros zeros_like BlackmanWindow HammingWindow HannWindow MelWeightMatrix""",
-        Rule(weights=(), reads="none"),
+        CostRule(weights=(), reads="none"),
     ),
     (
         """bernoulli multinomial normal rand rand_like randint randn randn_like randperm uniform random_bernoulli
         random_categorical RandomNormal RandomNormalLike RandomUniform RandomUniformLike""",
-        Rule(None, per_output(1), ()),
+        CostRule(None, per_output(1), ()),
     ),
 ]
 
@@ -330,14 +339,14 @@ def key_in(domain: str, op: str) -> str:
     return own if own in RULES else key_of(op)
 
 
-def cost_of(node: Node, rule: Rule) -> tuple[int, int]:
+def cost_of(node: Node, rule: CostRule) -> tuple[int, int]:
     """MACs and FLOPs of one call."""
     macs = rule.macs(node) if rule.macs else 0
     others = rule.others(node) if rule.others else 0
     return int(macs), int(2 * macs + others)
 
 
-def moved_bytes(node: Node, rule: Rule) -> int:
+def moved_bytes(node: Node, rule: CostRule) -> int:
     """What one call reads and writes, if each operand is touched once."""
     if rule.reads == "view":
         return 0

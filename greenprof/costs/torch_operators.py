@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from greenprof import torch_compat
 from greenprof.costs.graph import Node, Slot, Tensor, UnresolvedError, key_of
-from greenprof.costs.operators import RULES, Rule, key_in, moved_bytes
+from greenprof.costs.operators import RULES, CostRule, key_in, moved_bytes
 from greenprof.costs.torch_products import may_have_products
 from greenprof.nested import is_tensor, tensors_in
 
@@ -32,7 +32,7 @@ class OperatorCost:
         self._names = [argument.name for argument in schema.arguments]
         self._key = key_of(name) if is_aten else key_in(operator.namespace, name)
         self._is_view = operator.is_view
-        self._rule = RULES.get(self._key, Rule()) if is_aten or "." in self._key else Rule()
+        self._rule = RULES.get(self._key, CostRule()) if is_aten or "." in self._key else CostRule()
         self._formula = _FORMULAS.get(name.strip("_")) if is_aten else None
         self.has_formula = bool(self._formula or self._rule.macs)
         sounds_so = may_have_products(name)

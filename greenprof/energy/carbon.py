@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from greenprof.energy.tables import rows_of
 from greenprof.errors import ArgumentError, suggestion
-from greenprof.results.records.energy import GRID_CREDIT, WORLD, Grid
+from greenprof.results.records.energy import GRID_CREDIT, WORLD, PowerGrid
 
 
 class Settings(NamedTuple):
@@ -31,7 +31,7 @@ def configure(given: dict[str, Any]) -> None:
     _configured = _configured._replace(**given)
 
 
-def current() -> Grid:
+def current() -> PowerGrid:
     """`configure` wins over the environment."""
     has_grid = _configured.country is not None or _configured.intensity is not None
     grid = WORLD
@@ -41,7 +41,7 @@ def current() -> Grid:
     return changed(grid, _configured)
 
 
-def changed(grid: Grid, settings: Settings) -> Grid:
+def changed(grid: PowerGrid, settings: Settings) -> PowerGrid:
     """`grid` with the settings that are not None. An intensity wins over a country."""
     if settings.country is not None:
         grid = dataclasses.replace(_grid_of(settings.country), pue=grid.pue, price=grid.price)
@@ -55,7 +55,7 @@ def changed(grid: Grid, settings: Settings) -> Grid:
     return grid
 
 
-def _changed_by_environment(grid: Grid, name: str) -> Grid:
+def _changed_by_environment(grid: PowerGrid, name: str) -> PowerGrid:
     variable = f"GREENPROF_{name.upper()}"
     if not (text := os.environ.get(variable, "").strip()):
         return grid
@@ -78,10 +78,10 @@ def _countries() -> dict[str, dict[str, str]]:
     return found | {"UK": found["GB"]}
 
 
-def _grid_of(country: object) -> Grid:
+def _grid_of(country: object) -> PowerGrid:
     if (key := str(country).strip().upper()) == "WORLD":
         return WORLD
     if (row := _countries().get(key)) is None:
         raise ArgumentError(f"There is no country {country!r:.40} in the table. {suggestion(key, _countries())}")
     source = f"the {row['year']} average for {row['name']} ({GRID_CREDIT})"
-    return Grid(country=row["code"], intensity=float(row["g_per_kwh"]), source=source, pue=1.0)
+    return PowerGrid(country=row["code"], intensity=float(row["g_per_kwh"]), source=source, pue=1.0)

@@ -86,7 +86,7 @@ class Tick(NamedTuple):
     error_s: float  # half the time between those readings
 
 
-class _Step(NamedTuple):
+class _Increment(NamedTuple):
     """The time from one change of a counter to the next."""
 
     elapsed_s: float
@@ -105,9 +105,9 @@ class EnergyCounter(Series):
         self.changed_at = began_at
         self.longest_still_s = 0.0
         self.ticks: deque[Tick] = deque(maxlen=_KEPT)
-        self._first_step: _Step | None = None  # it began before the window did, so it says nothing of the period
-        self._steps: deque[_Step] = deque(maxlen=_KEPT)
-        self._pauses: list[_Step] = []
+        self._first_step: _Increment | None = None  # it began before the window did, so it says nothing of the period
+        self._steps: deque[_Increment] = deque(maxlen=_KEPT)
+        self._pauses: list[_Increment] = []
 
     def observed_period_s(self) -> float | None:
         """Gives the update period, if the readings of this window were frequent enough to show it."""
@@ -161,7 +161,7 @@ class EnergyCounter(Series):
         self.changed_at = now
 
     def _count(self, energy_j: float, now: float) -> None:
-        step = _Step(now - self.changed_at, self._still_s(), energy_j, self._recent_w())
+        step = _Increment(now - self.changed_at, self._still_s(), energy_j, self._recent_w())
         if step.still_s > _SHORTEST_STALL_S:
             self._pauses = sorted([*self._pauses, step], key=lambda pause: pause.still_s)[-_KEPT:]
         if self._first_step is None:
@@ -175,7 +175,7 @@ class EnergyCounter(Series):
     def _still_s(self) -> float:
         return max(0.0, self.read_at - self.changed_at) if self.readings > 1 else 0.0
 
-    def _made_up_for(self, pause: _Step) -> bool:
+    def _made_up_for(self, pause: _Increment) -> bool:
         power_w = pause.power_before_w or self._recent_w()
         return power_w is not None and pause.energy_j >= power_w * (pause.elapsed_s - pause.still_s / 2)
 

@@ -49,7 +49,7 @@ class SteadyPower(NamedTuple):
     is_even: bool  # several readings show that the power did not change
 
 
-class _Reading(NamedTuple):
+class _TickReading(NamedTuple):
     tick: int  # the number of the tick that it shows
     energy_j: float
 
@@ -61,8 +61,8 @@ class AlignedReadings:
         self._schedule = schedule
         # Earlier ticks hold energy from before the window, even if they come after its start.
         self._first_tick = math.ceil(schedule.periods_at(began_at) + 0.25)
-        self._readings: list[_Reading] = []
-        self._unaligned: _Reading | None = None  # the latest reading, if it may show the tick before its own
+        self._readings: list[_TickReading] = []
+        self._unaligned: _TickReading | None = None  # the latest reading, if it may show the tick before its own
 
     def next_time(self, now: float, gap_s: float) -> float:
         """Gives the best time for the next reading, at least `gap_s` after the last."""
@@ -78,10 +78,12 @@ class AlignedReadings:
         is_safe = phase >= _SAFE_FROM and self._schedule.periods_at(answered_at) - tick <= _SAFE_UNTIL
         is_new = not self._readings or (tick > self._readings[-1].tick and energy_j > self._readings[-1].energy_j)
         if is_safe and is_new and tick >= self._first_tick:
-            self._readings[_MOST_READINGS:] = [_Reading(int(tick), energy_j)]
+            self._readings[_MOST_READINGS:] = [_TickReading(int(tick), energy_j)]
             self._unaligned = None
         elif self._readings and energy_j > self._readings[-1].energy_j:
-            self._unaligned = _Reading(math.floor(self._schedule.periods_at(answered_at) + 1 - _SAFE_UNTIL), energy_j)
+            self._unaligned = _TickReading(
+                math.floor(self._schedule.periods_at(answered_at) + 1 - _SAFE_UNTIL), energy_j
+            )
 
     def power(self, least_s: float) -> SteadyPower | None:
         """Gives the power between the first reading and the last, or None if they span less than `least_s`."""
@@ -102,7 +104,7 @@ class AlignedReadings:
         return SteadyPower(power_w, uncertainty_w, is_even=bool(even) and len(steps_j) >= 3)
 
 
-def _renumbered(readings: list[_Reading]) -> list[_Reading] | None:
+def _renumbered(readings: list[_TickReading]) -> list[_TickReading] | None:
     """Corrects readings that a late update left one tick stale. Under steady power, the energies tell which those are.
 
     Gives None if the readings do not all lie a whole number of equal steps apart.

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from greenprof import torch_compat
 from greenprof.holders.buffers import Buffer
 from greenprof.holders.holders import Holder, holders_for, line_that_frees
-from greenprof.holders.walk import Walk, Walker
+from greenprof.holders.walk import ReferenceWalker, Walk
 from greenprof.results.memory_in_use import DeviceRow, HolderRow, InUseRecords, MemoryInUse
 from greenprof.results.records.notes import Failures, Note, warning
 from greenprof.system import memory_limit, torch_devices
@@ -26,7 +26,7 @@ def memory_in_use() -> MemoryInUse:
     Each comes with the line that would free it. Looking runs none of your code, and stops after about two seconds.
     """
     holders, namespaces = holders_for(sys._getframe(1))
-    walks = _walked(holders, Walker(namespaces, failures := Failures()))
+    walks = _walked(holders, ReferenceWalker(namespaces, failures := Failures()))
     shares = _shares([walk.buffers for walk in walks])
     held: Counter[str] = Counter()
     for (device, _), size in shares.items():
@@ -44,7 +44,7 @@ def memory_in_use() -> MemoryInUse:
     return MemoryInUse(name="Memory in use", held_bytes=held.total(), complete=is_complete, records=records)
 
 
-def _walked(holders: Sequence[Holder], walker: Walker) -> list[Walk]:
+def _walked(holders: Sequence[Holder], walker: ReferenceWalker) -> list[Walk]:
     walks = going = [Walk(walker, holder.roots) for holder in holders]
     deadline = time.monotonic() + LONGEST_S
     with torch_compat.without_subclass_code() if torch_devices.loaded_torch() else contextlib.nullcontext():

@@ -21,7 +21,7 @@ _PLUMBING = ("IPython", "ipykernel", "traitlets", "zmq", "tornado", "logging", "
 _ARROW = ("Table", "RecordBatch", "ChunkedArray")
 
 
-class Walker:
+class ReferenceWalker:
     """What the walks from all holders share."""
 
     def __init__(self, namespaces: Iterable[dict[str, Any]], failures: Failures) -> None:
@@ -40,7 +40,7 @@ class Walker:
 class Walk:
     """It goes a short way at each `advance`, so that one huge holder cannot use up the others' time."""
 
-    def __init__(self, walker: Walker, roots: list[object]) -> None:
+    def __init__(self, walker: ReferenceWalker, roots: list[object]) -> None:
         self.buffers: set[Buffer] = set()
         self.is_whole = True
         self._walker = walker

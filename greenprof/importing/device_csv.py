@@ -33,7 +33,7 @@ _PER_CALL = re.compile(r"(/\s*|[\s_]per[\s_])(inference|inf|call|run|iteration|i
 _SUMMARY_ROW = re.compile(r"(grand )?(total|sum|mean|average|median)\b", re.IGNORECASE)
 
 
-class _Call(NamedTuple):
+class _CsvCall(NamedTuple):
     """One row of the file."""
 
     name: str
@@ -150,7 +150,7 @@ def _columns(header: list[str], source: str) -> dict[str, tuple[int, float]]:
     return columns
 
 
-def _row(cells: list[str], header: list[str], columns: dict[str, tuple[int, float]], mark: str, where: str) -> _Call:
+def _row(cells: list[str], header: list[str], columns: dict[str, tuple[int, float]], mark: str, where: str) -> _CsvCall:
     if any(cells[len(header) :]):
         raise FileError(f"{where} has more cells than the header. With decimal commas, separate cells with semicolons.")
     texts = {kind: cells[place] if place < len(cells) else "" for kind, (place, _) in columns.items()}
@@ -168,7 +168,7 @@ def _row(cells: list[str], header: list[str], columns: dict[str, tuple[int, floa
         raise FileError(f"{where} has no latency above zero.")
     if figures.get("items") == 0:
         raise FileError(f"{where} has a batch size of zero.")
-    return _Call(texts.get("name", ""), texts.get("device", ""), figures)
+    return _CsvCall(texts.get("name", ""), texts.get("device", ""), figures)
 
 
 def _benchmark(name: str, device: str, rows: list[dict[str, float]], skipped: list[Note]) -> Benchmark:

@@ -13,7 +13,7 @@ from greenprof.results.summing import known_sum, parts_of
 from greenprof.results.total import Total
 from greenprof.results.units import quantity
 from greenprof.views import cautions, total_page
-from greenprof.views.page import Grid, Page, known_columns
+from greenprof.views.page import Page, Table, known_columns
 
 _COLUMNS = "cell name code status wall_s share cpu_s peak_rss_delta_bytes energy_j energy_estimate_j"
 _WIDEST = 48
@@ -73,7 +73,7 @@ def page(costs: Sequence[CellCost], total: Total) -> Page:
     return Page(total.name, "", figures, notes, [_table(costs, total.wall_s)] if costs else [], [])
 
 
-def _table(costs: Sequence[CellCost], total_s: float) -> Grid:
+def _table(costs: Sequence[CellCost], total_s: float) -> Table:
     rows = [vars(cost) | {"share": cost.wall_s / total_s if total_s else None} for cost in costs]
     columns = known_columns(_COLUMNS.split(), rows)
     rows = [row | {"name": row["name"] or "", "status": row["status"] or "ok"} for row in rows]
@@ -84,4 +84,4 @@ def _table(costs: Sequence[CellCost], total_s: float) -> Grid:
         footer.append(
             f"The total also has {quantity(earlier_s, 's')} from earlier work, such as earlier runs of cells."
         )
-    return Grid("Cost by cell", columns, rows, {"energy_estimate_j": "CPU energy (estimated)"}, " ".join(footer))
+    return Table("Cost by cell", columns, rows, {"energy_estimate_j": "CPU energy (estimated)"}, " ".join(footer))

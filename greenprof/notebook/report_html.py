@@ -12,7 +12,7 @@ from pygments.formatters import HtmlFormatter
 
 from greenprof.errors import FileError, describe, warnings_ignored
 from greenprof.notebook.static_html import streams
-from greenprof.notebook.static_html.outputs import Renderer
+from greenprof.notebook.static_html.outputs import OutputRenderer
 from greenprof.notebook.static_html.placeholders import placeholder
 from greenprof.notebook.work import of_notebook
 from greenprof.privacy import masked
@@ -20,7 +20,7 @@ from greenprof.results import embedding as packing
 from greenprof.results import receipts
 from greenprof.results.total import total_of
 from greenprof.views import html, report
-from greenprof.views.page import Note
+from greenprof.views.page import Paragraph
 
 
 def results_in(cell: Any) -> list[Any]:
@@ -56,7 +56,7 @@ class _Body:
         language = notebook.metadata.get("language_info", {})
         self._highlight = Highlight2HTML(language.get("pygments_lexer", language.get("name")))
         self._magics = HighlightMagicsPreprocessor()
-        self._renderer = Renderer(notebook, folder)
+        self._renderer = OutputRenderer(notebook, folder)
         self._items: dict[str, report.Item] = {}
         self._code_cells = 0
 
@@ -96,7 +96,7 @@ class _Body:
         try:
             result = packing.unpack(output.data[packing.MIME])
         except FileError as error:
-            return html.wrap(html.note(Note(masked(str(error)), is_warning=True))) + self._foreign(output)
+            return html.wrap(html.note(Paragraph(masked(str(error)), is_warning=True))) + self._foreign(output)
         key = packing.fingerprint(result)
         if key in self._items:  # shown twice, it still counts once
             return report.result_html(report.Item(result), is_folded=True)

@@ -10,7 +10,7 @@ from greenprof.energy import carbon
 from greenprof.errors import ArgumentError
 from greenprof.files import as_path
 from greenprof.importing.load import load
-from greenprof.notebook.work import Work, of_kernel, of_notebook, of_results
+from greenprof.notebook.work import FoundWork, of_kernel, of_notebook, of_results
 from greenprof.results.records.energy import WORLD
 from greenprof.results.result import Result
 from greenprof.results.total import Total, total_of
@@ -42,7 +42,7 @@ def _listed(source: object) -> list[object]:
     return list(source) if isinstance(source, Iterable) and not isinstance(source, str | bytes) else [source]
 
 
-def _work_in(source: object) -> Work:
+def _work_in(source: object) -> FoundWork:
     if isinstance(source, Result):
         return of_results([source])
     if not isinstance(source, str | os.PathLike):

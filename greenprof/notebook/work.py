@@ -28,24 +28,24 @@ _RAN_NOTHING = ("analysis", "memory_plan", "memory_in_use")
 _MOST_NAMED = 6
 
 
-class Work(NamedTuple):
+class FoundWork(NamedTuple):
     subject: str
     spendings: list[Spending]
     notes: list[Note]
 
 
-def of_kernel() -> Work:
+def of_kernel() -> FoundWork:
     """With every run of every cell, since each one used energy."""
     spendings = ledger.entries()
     sources = cell_sources()[:-1]  # the last is running now
     profiled = {one.cell for one in spendings}
     notes = _on_cells({f"cell {number}": source for number, source in enumerate(sources) if number not in profiled})
-    return Work(
+    return FoundWork(
         "this kernel" if sources else "this process", spendings, notes + _on_open_work() + _on_cpu_time(spendings)
     )
 
 
-def of_notebook(notebook: Any, name: str) -> Work:
+def of_notebook(notebook: Any, name: str) -> FoundWork:
     """Cells are numbered by their place among the code cells, as in a report."""
     spendings, notes, not_counted = list[Spending](), [], set[int]()
     cells = dict(enumerate((cell for cell in notebook.cells if cell.cell_type == "code"), 1))
@@ -69,7 +69,7 @@ def of_notebook(notebook: Any, name: str) -> Work:
     known = not_counted | {one.cell for one in spendings}
     ran = {place: cell for place, cell in cells.items() if cell.get("execution_count")}
     unprofiled = {f"cell {place}": cell.source for place, cell in ran.items() if place not in known}
-    return Work(name, spendings, [*_on_cells(unprofiled), *_on_lost_outputs(list(ran.values())), *notes])
+    return FoundWork(name, spendings, [*_on_cells(unprofiled), *_on_lost_outputs(list(ran.values())), *notes])
 
 
 def _place_of(spending: Spending, found_in: int, cells: Mapping[int, Any]) -> int:
@@ -79,7 +79,7 @@ def _place_of(spending: Spending, found_in: int, cells: Mapping[int, Any]) -> in
     return next((place for place, cell in cells.items() if cell.get("execution_count") == spending.cell), found_in)
 
 
-def of_results(results: Sequence[Result]) -> Work:
+def of_results(results: Sequence[Result]) -> FoundWork:
     spendings, notes = [], []
     for result in results:
         found = spendings_of(result)
@@ -90,7 +90,7 @@ def of_results(results: Sequence[Result]) -> Work:
         elif not found and result.kind not in _RAN_NOTHING:
             text = f"{result.name} is left out, because it does not say how much work was done to make it."
             notes.append(warning(NOT_PROFILED, text))
-    return Work(results[0].name if len(results) == 1 else "the results", spendings, notes)
+    return FoundWork(results[0].name if len(results) == 1 else "the results", spendings, notes)
 
 
 def _in_output(data: Mapping[str, Any]) -> list[Spending]:

@@ -25,7 +25,7 @@ from greenprof.system import memory_limit
 from greenprof.system.ceilings import with_bounds
 from greenprof.system.machine import parent_ids
 from greenprof.tracing.functions.tables import tables_of
-from greenprof.tracing.trace import Trace
+from greenprof.tracing.trace import LayerTrace
 
 
 def finished(unfinished: Run, parts: Instruments, window: Window, error: BaseException | None) -> Run:
@@ -202,6 +202,6 @@ def _symptoms(parts: Instruments) -> Symptoms | None:
     )
 
 
-def _layer_rows(trace: Trace, use: HardwareUse, usage: Usage) -> list[LayerRow]:
+def _layer_rows(trace: LayerTrace, use: HardwareUse, usage: Usage) -> list[LayerRow]:
     rows = with_bounds(trace.rows, use.ceilings) if use.ceilings else trace.rows
     return with_attributed_energy(rows, usage.energy.energy_j, usage.wall_s)

@@ -8,7 +8,7 @@ from greenprof.files import Destination, PathLike, as_path
 from greenprof.results.records.notes import warning
 from greenprof.results.result import add_notes
 from greenprof.results.run import Run
-from greenprof.system.sampling_thread import Job
+from greenprof.system.sampling_thread import SamplingJob
 
 FIRST_AFTER_S, EVERY_S = 0.5, 2.0
 _LONGEST_S = 10.0
@@ -26,7 +26,7 @@ class Autosave:
         self._wait_s = FIRST_AFTER_S
         self._failure: str | None = None
 
-    def job(self, so_far: Callable[[], Run | None]) -> Job:
+    def job(self, so_far: Callable[[], Run | None]) -> SamplingJob:
         def save(_: float) -> None:
             began_s = time.thread_time()
             try:
@@ -39,7 +39,7 @@ class Autosave:
                 self._wait_s = min(max(EVERY_S, (time.thread_time() - began_s) / _SHARE_OF_TIME), _LONGEST_S)
                 self._failure = None
 
-        return Job("Saving the run", save, lambda _: self._wait_s)
+        return SamplingJob("Saving the run", save, lambda _: self._wait_s)
 
     def save_last(self, run: Run) -> None:
         try:

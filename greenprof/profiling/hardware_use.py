@@ -9,7 +9,7 @@ from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.records.steps import StepRow
 from greenprof.system.ceilings import Ceilings, ceilings_of
 from greenprof.tracing.flop_counter import FlopCount
-from greenprof.tracing.trace import Trace
+from greenprof.tracing.trace import LayerTrace
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class HardwareUse:
     notes: list[Note] = field(default_factory=list)
 
 
-def hardware_use(trace: Trace, steps: Sequence[StepRow], *, may_measure: bool) -> HardwareUse:
+def hardware_use(trace: LayerTrace, steps: Sequence[StepRow], *, may_measure: bool) -> HardwareUse:
     counted = trace.counted
     if counted is None:
         return HardwareUse(2 * trace.formula_macs, "lower bound") if trace.formula_macs else HardwareUse()

@@ -6,7 +6,7 @@ from greenprof.results.records.notes import Failures
 from greenprof.tracing.functions.sampler import StackSampler
 from greenprof.tracing.gpu_timeline import GpuTimeline
 from greenprof.tracing.layers import LayerTracer
-from greenprof.tracing.memory.follower import MemoryFollower
+from greenprof.tracing.memory.follower import MemoryTracker
 from greenprof.tracing.memory.places import LineFinder
 from greenprof.tracing.operators import OperatorTracer
 from greenprof.tracing.source import Source
@@ -30,7 +30,7 @@ class Instruments:
             self.tracer = LayerTracer(clock, self.gpu, self.steps, is_exact=is_exact, counts_flops=options.roofline)
         tracer = self.tracer
         self.operators = OperatorTracer(tracer.current_site if tracer else None) if options.ops else None
-        self.follower = MemoryFollower(tracer, self.line_finder) if tracer and options.memory else None
+        self.follower = MemoryTracker(tracer, self.line_finder) if tracer and options.memory else None
         self.stacks = StackSampler(clock, tracer.is_home_in_a_phase if tracer else bool)
 
     def attach(self) -> None:

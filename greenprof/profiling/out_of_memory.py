@@ -16,16 +16,16 @@ from greenprof.results.records.memory import INPUTS, MemoryKind, OutOfMemory, Ph
 from greenprof.results.units import factor_of
 from greenprof.system import memory_limit, torch_devices
 from greenprof.tracing import checkpointing
-from greenprof.tracing.call_tree import Site
+from greenprof.tracing.call_tree import CallSite
 from greenprof.tracing.kv_caches import cache_in, cache_storages
 from greenprof.tracing.layers import LayerTracer
 from greenprof.tracing.memory import graphs, rows
-from greenprof.tracing.memory.follower import MemoryFollower
+from greenprof.tracing.memory.follower import MemoryTracker
 from greenprof.tracing.memory.instances import all_instances
 from greenprof.tracing.memory.ledger import Owner
-from greenprof.tracing.memory.places import LineFinder, Namer, Spot
+from greenprof.tracing.memory.places import LineFinder, Location, Namer
 from greenprof.tracing.memory.storages import allocated_bytes, device_of, storages_of
-from greenprof.tracing.module_tree import Member
+from greenprof.tracing.module_tree import ModuleInfo
 from greenprof.tracing.stacks import locals_of
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ Label = tuple["UntypedStorage", MemoryKind, Owner, str | None]
 
 
 def describe_failure(
-    error: BaseException, tracer: LayerTracer | None, follower: MemoryFollower | None, lines: LineFinder, name_of: Namer
+    error: BaseException, tracer: LayerTracer | None, follower: MemoryTracker | None, lines: LineFinder, name_of: Namer
 ) -> OutOfMemory:
     frames = list(traceback.walk_tb(error.__traceback__))
     device = _device_in(describe(error))
@@ -55,7 +55,7 @@ def describe_failure(
         asked_bytes=_asked_bytes(describe(error)),
         capacity_bytes=capacity_bytes,
         used_bytes=used_bytes,
-        place=Spot(scene.phase, scene.owner(), lines.lines_in(reversed(frames))).as_place(name_of),
+        place=Location(scene.phase, scene.owner(), lines.lines_in(reversed(frames))).as_place(name_of),
         alive=rows.summed(sizes.values(), name_of),
         batch_size=scene.batch_size(),
         is_training=scene.is_training(),
@@ -96,7 +96,7 @@ class _Scene:
         is_in_step = self._torch and any(issubclass(type(one), self._torch.optim.Optimizer) for one in selves)
         return "optimizer" if is_in_step else "other"
 
-    def owner(self) -> Site | Member | None:
+    def owner(self) -> CallSite | ModuleInfo | None:
         if self._tracer is None:
             return None
         if self.phase == "backward" and not self._forwards:
@@ -105,7 +105,7 @@ class _Scene:
         known = [member for member in members if member]
         return next((member for member in reversed(known) if member.parent), known[0] if known else None)
 
-    def labels(self, follower: MemoryFollower | None) -> Iterator[Label]:
+    def labels(self, follower: MemoryTracker | None) -> Iterator[Label]:
         """A storage's first label holds."""
         for storage, kind, owner in self._tracer.state.holdings() if self._tracer else ():
             yield storage, kind, owner, None

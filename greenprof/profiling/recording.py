@@ -25,7 +25,7 @@ from greenprof.results.result import add_notes
 from greenprof.results.run import Run, finish_run, unfinished_run
 from greenprof.results.spent import spendings_of
 from greenprof.system import torch_devices
-from greenprof.tracing.memory.places import Spot
+from greenprof.tracing.memory.places import Location
 from greenprof.tracing.source import Source
 from greenprof.tracing.steps.finder import StepFinder
 from greenprof.tracing.trace import name_without_table
@@ -101,7 +101,7 @@ class Recording:
         parts = self._instruments
         phase, site = parts.tracer.home_at_work() if parts and parts.tracer else ("other", None)
         lines = parts.line_finder.lines_in_thread(self._home) if parts else []
-        return Spot(phase, site, lines).as_place(name_without_table)
+        return Location(phase, site, lines).as_place(name_without_table)
 
     def usage_so_far(self) -> Usage | None:
         """As of the latest sample. It waits for no sensor or GPU."""

@@ -15,7 +15,7 @@ from greenprof.results.summing import is_split, known_sum, parts_of, status_of, 
 Device = tuple[str | None, str]  # its machine, and its UUID or else its label
 
 
-class _Reading(NamedTuple):
+class _RunsShare(NamedTuple):
     """One run's reading of a device."""
 
     row: EnergyRow
@@ -83,16 +83,16 @@ def _domains(runs: Sequence[Run], spendings: Sequence[Spending]) -> list[EnergyR
         read = [key(run, row) for row in run.records.energy if row.energy_j is not None]
         units.append(dataclasses.replace(spending, devices_j=dict.fromkeys(read, 1.0)))
     shares = {id(part.whole): part.added.devices_j for part in parts_of(units)}
-    readings: dict[Device, list[_Reading]] = defaultdict(list)
+    readings: dict[Device, list[_RunsShare]] = defaultdict(list)
     for run, unit in zip(runs, units, strict=True):
         for row in run.records.energy:
             share = shares.get(id(unit), {}).get(key(run, row), 0.0)
-            readings[_device(run, row.domain)].append(_Reading(row, share, run.wall_s))
+            readings[_device(run, row.domain)].append(_RunsShare(row, share, run.wall_s))
     labels = _labels(runs)
     return [dataclasses.replace(_summed(own), domain=labels[device]) for device, own in readings.items()]
 
 
-def _summed(readings: Sequence[_Reading]) -> EnergyRow:
+def _summed(readings: Sequence[_RunsShare]) -> EnergyRow:
     adding = [one for one in readings if one.share]
     adding = [one for one in adding if one.row.counted] or adding
     if not adding:

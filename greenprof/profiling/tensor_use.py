@@ -12,8 +12,8 @@ from greenprof.results.records.memory import MemoryRow, OutOfMemory, Peak
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.units import quantity
 from greenprof.tracing.memory import rows
-from greenprof.tracing.memory.follower import MemoryFollower
-from greenprof.tracing.trace import Trace, name_without_table
+from greenprof.tracing.memory.follower import MemoryTracker
+from greenprof.tracing.trace import LayerTrace, name_without_table
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class TensorUse:
     notes: list[Note] = field(default_factory=list)
 
 
-def tensor_use(parts: Instruments, trace: Trace | None) -> TensorUse:
+def tensor_use(parts: Instruments, trace: LayerTrace | None) -> TensorUse:
     if parts.tracer is None or trace is None:
         return TensorUse()
     if parts.follower is None:
@@ -40,7 +40,7 @@ def tensor_use(parts: Instruments, trace: Trace | None) -> TensorUse:
     return TensorUse(rows.at_peak(steps, trace.name_of), *found, notes)
 
 
-def out_of_memory(parts: Instruments, trace: Trace | None, error: BaseException | None) -> OutOfMemory | None:
+def out_of_memory(parts: Instruments, trace: LayerTrace | None, error: BaseException | None) -> OutOfMemory | None:
     cause = next((one for one in (error, error and error.__cause__) if one and is_out_of_memory(one)), None)
     if cause is None:
         return None
@@ -48,7 +48,7 @@ def out_of_memory(parts: Instruments, trace: Trace | None, error: BaseException 
     return describe_failure(cause, parts.tracer, parts.follower, parts.line_finder, name_of)
 
 
-def _notes(follower: MemoryFollower, trace: Trace, peak_bytes: int) -> list[Note]:
+def _notes(follower: MemoryTracker, trace: LayerTrace, peak_bytes: int) -> list[Note]:
     members = trace.calls.modules.members
     unseen = []
     if follower.has_met_compiled_code or any(member.type.endswith("(compiled)") for member in members):

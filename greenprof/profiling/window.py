@@ -22,7 +22,7 @@ from greenprof.system.cpu_time import CpuTime
 from greenprof.system.gpus import Gpus
 from greenprof.system.machine import describe_system
 from greenprof.system.process_memory import PeakMemory
-from greenprof.system.sampling_thread import Job, SamplingThread
+from greenprof.system.sampling_thread import SamplingJob, SamplingThread
 from greenprof.system.timeline import Timeline
 from greenprof.tracing.functions.sampler import StackSampler
 from greenprof.tracing.gpu_timeline import GpuTimeline
@@ -62,7 +62,7 @@ class Window:
         source: Source | None = None,
         gpu: GpuTimeline | None = None,
         stacks: StackSampler | None = None,
-        other_jobs: Sequence[Job] = (),
+        other_jobs: Sequence[SamplingJob] = (),
         frames_lock: AbstractContextManager[object] | None = None,
     ) -> None:
         """`resets_marks` makes the peaks of memory exact, by resetting the marks that the user may also read.
@@ -94,15 +94,19 @@ class Window:
         self.started_at = clock.now()
         self.start_date = clock.date_of(self.started_at)
 
-        jobs = [Job("Sampling", self._sample, _interval_s), *other_jobs]
+        jobs = [SamplingJob("Sampling", self._sample, _interval_s), *other_jobs]
         if self._memory and not resets_marks:
-            jobs.append(Job(_MEMORY, lambda _: self._resident_bytes(), self._memory.interval_s, is_punctual=True))
+            jobs.append(
+                SamplingJob(_MEMORY, lambda _: self._resident_bytes(), self._memory.interval_s, is_punctual=True)
+            )
         if lines := self.lines:
             lines.begin(self.started_at)
-            jobs.insert(0, Job(_LINES, _holding(self._frames_lock, lines.sample), lines.interval_s, is_punctual=True))
+            jobs.insert(
+                0, SamplingJob(_LINES, _holding(self._frames_lock, lines.sample), lines.interval_s, is_punctual=True)
+            )
         if stacks:
             failures.attempt(_FUNCTIONS, stacks.begin, self.started_at)
-            jobs.insert(0, Job(_FUNCTIONS, _holding(self._frames_lock, stacks.sample), stacks.interval_s))
+            jobs.insert(0, SamplingJob(_FUNCTIONS, _holding(self._frames_lock, stacks.sample), stacks.interval_s))
         self.sampler.begin(jobs, self.started_at)
 
     def wait_for_gpus(self) -> None:

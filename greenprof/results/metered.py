@@ -16,7 +16,7 @@ from greenprof.results.records.energy import (
     EnergyRow,
     EnergyStatus,
     FootprintRow,
-    Grid,
+    PowerGrid,
     Range,
     sensors_in,
 )
@@ -35,7 +35,7 @@ class MeteredRecords(Records):
     layers: Sequence[LayerRow] = ()
     gpus: Sequence[GpuRow] = ()
     timeline: Sequence[TimelinePoint] = ()
-    grid: Grid | None = None
+    grid: PowerGrid | None = None
     estimate_idle_w: Range | None = None
     symptoms: Symptoms | None = None
     sampled_metrics: Sequence[str] = ()  # those that come from samples here, although they are usually exact
@@ -66,7 +66,7 @@ class Metered(Advised):
 
     @grid.setter
     def grid(self, settings: dict[str, Any] | None) -> None:
-        self.records = dataclasses.replace(self.records, grid=Grid(**settings) if settings else None)
+        self.records = dataclasses.replace(self.records, grid=PowerGrid(**settings) if settings else None)
 
     @property
     def carbon_g(self) -> float | None:
@@ -151,7 +151,7 @@ def estimate_of(result: Metered) -> CpuEstimate | None:
     )
 
 
-def footprint_of(result: Metered, grid: Grid) -> list[FootprintRow]:
+def footprint_of(result: Metered, grid: PowerGrid) -> list[FootprintRow]:
     """Measured and estimated energy get rows of their own, and are never added together."""
     rows = []
     for source, whole_j in [(result.energy_status, result._measured_j()), ("estimated", result.energy_estimate_j)]:

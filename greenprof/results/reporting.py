@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from greenprof._version import __version__
 from greenprof.errors import NotApplicableError
-from greenprof.results.records.energy import JOULES_PER_KWH, EnergyStatus, Grid, Range
+from greenprof.results.records.energy import JOULES_PER_KWH, EnergyStatus, PowerGrid, Range
 from greenprof.results.records.notes import Note
 from greenprof.results.records.spending import Spending
 from greenprof.results.summing import known_sum, parts_of, status_of, sum_of_ranges
@@ -34,7 +34,7 @@ _LIMITS = {
 }
 
 
-class Sums(NamedTuple):
+class TotalFigures(NamedTuple):
     wall_s: float
     status: EnergyStatus
     energy_j: float | None
@@ -43,10 +43,10 @@ class Sums(NamedTuple):
     carbon_estimate_g: Range | None
 
 
-def sums_of(added: Sequence[Spending]) -> Sums:
+def sums_of(added: Sequence[Spending]) -> TotalFigures:
     """Each piece of work has its own grid."""
     on_grids = [(one, one.grid.carbon_g(1.0)) for one in added if one.grid]
-    return Sums(
+    return TotalFigures(
         wall_s=sum((one.wall_s for one in added), 0.0),
         status=status_of(added),
         energy_j=known_sum(one.energy_j for one in added),
@@ -110,7 +110,7 @@ def model_card(spent: Sequence[Spending], notes: Iterable[Note]) -> dict[str, fl
     return {field: value for field, value in card.items() if value is not None and value != ""}
 
 
-def _measured(sums: Sums, added: Sequence[Spending]) -> str | None:
+def _measured(sums: TotalFigures, added: Sequence[Spending]) -> str | None:
     if sums.energy_j is None:
         return None
     bound = "at least " if sums.status == "partial" else ""
@@ -120,7 +120,7 @@ def _measured(sums: Sums, added: Sequence[Spending]) -> str | None:
     )
 
 
-def _estimated(sums: Sums) -> str | None:
+def _estimated(sums: TotalFigures) -> str | None:
     if sums.estimate_j is None or sums.carbon_estimate_g is None:
         return None
     joules, grams = sums.estimate_j, sums.carbon_estimate_g
@@ -133,7 +133,7 @@ def _estimated(sums: Sums) -> str | None:
 
 
 def _grids(added: Sequence[Spending]) -> str:
-    def described(grid: Grid) -> str:
+    def described(grid: PowerGrid) -> str:
         pue = "no data-centre overhead (a PUE of 1)" if grid.pue == 1 else f"a PUE of {grid.pue:g}"
         return f"{grid.intensity:g} g of CO2e per kWh, {grid.source}, and {pue}"
 

@@ -16,7 +16,7 @@ _MOST_STRETCHES = 8  # of folded work. Another process may have worked in the ga
 _SLIGHT = 0.01  # of a piece of work's time. Ranks never start at quite the same moment.
 
 
-class Part(NamedTuple):
+class Contribution(NamedTuple):
     whole: Spending
     added: Spending  # without what a longer piece of work already holds
     is_split: bool  # it overlaps other work in part, so some of its figures were shared out by time
@@ -45,7 +45,7 @@ def status_of(spendings: Sequence[Spending]) -> EnergyStatus:
     return "measured" if statuses == {"measured"} else "partial"
 
 
-def parts_of(spendings: Iterable[Spending]) -> list[Part]:
+def parts_of(spendings: Iterable[Spending]) -> list[Contribution]:
     """In the order given, without those that add nothing. The longest counts whole, and the others fill the gaps."""
     distinct = _distinct(list(spendings))
     coverage = Coverage()
@@ -99,7 +99,7 @@ def _distinct(spendings: list[Spending]) -> list[Spending]:
     return list(kept.values())
 
 
-def _part(one: Spending, coverage: Coverage) -> Part | None:
+def _part(one: Spending, coverage: Coverage) -> Contribution | None:
     """A sensor belongs to a machine, idle power to its cores, and CPU time to a process and those above it."""
     shares, times = [], one.times
     own, *parents = one.process_ids or [0]
@@ -135,4 +135,4 @@ def _part(one: Spending, coverage: Coverage) -> Part | None:
         estimate_idle_j=idle_j,
         estimate_busy_j=busy_j,
     )
-    return Part(one, added, is_shared_out)
+    return Contribution(one, added, is_shared_out)

@@ -13,7 +13,7 @@ from greenprof.results.records.energy import WORLD, EnergyStatus
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.records.spending import Spending
 from greenprof.results.result import Records, Result, SummaryRow, result_class, with_sources
-from greenprof.results.summing import Part, known_sum, parts_of
+from greenprof.results.summing import Contribution, known_sum, parts_of
 from greenprof.results.units import quantity
 
 _NO_SENSOR = "total_no_sensor"
@@ -135,7 +135,7 @@ def _row(added: Spending) -> TotalRow:
     )
 
 
-def _notes_on(parts: Sequence[Part]) -> list[Note]:
+def _notes_on(parts: Sequence[Contribution]) -> list[Note]:
     if not parts:
         return [warning("nothing_profiled", "No profiled work was found, so there is nothing to add up.")]
     notes, added = [], [part.added for part in parts]

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from greenprof.files import PathLike
     from greenprof.results.benchmark import Benchmark
     from greenprof.results.records.advice import Finding, Forecast, ScorePart
-    from greenprof.results.records.energy import Grid
+    from greenprof.results.records.energy import PowerGrid
     from greenprof.results.result import Result
     from greenprof.results.run import Run
 
@@ -72,15 +72,15 @@ def score_parts(benchmark: Benchmark) -> list[ScorePart]:
     return green_score.parts(benchmark)
 
 
-def current_grid() -> Grid:
+def current_grid() -> PowerGrid:
     from greenprof.energy import carbon
 
     return carbon.current()
 
 
 def grid_with(
-    grid: Grid | None, country: str | None, intensity: float | None, pue: float | None, price: float | None
-) -> Grid:
+    grid: PowerGrid | None, country: str | None, intensity: float | None, pue: float | None, price: float | None
+) -> PowerGrid:
     from greenprof.energy import carbon
 
     return carbon.changed(grid or carbon.current(), carbon.Settings(country, intensity, pue, price))

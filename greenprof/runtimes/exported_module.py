@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from greenprof.runtimes.onnx_session import OnnxSession, is_session
-from greenprof.runtimes.protocol import LayerTable, ModelFacts
+from greenprof.runtimes.protocol import ModelFacts, RuntimeLayers
 from greenprof.runtimes.torch_module import TorchModule
 from greenprof.static.example_inputs import is_module
 
@@ -29,7 +29,7 @@ class ExportedModule(TorchModule):
     def facts(self, *, with_layers: bool) -> ModelFacts:
         return self._session.facts(with_layers=with_layers)
 
-    def layers(self, call: Callable[[], object], calls: int, name: str) -> LayerTable:
+    def layers(self, call: Callable[[], object], calls: int, name: str) -> RuntimeLayers:
         return self._session.layers(call, calls, name)
 
     def release_memory(self) -> None:

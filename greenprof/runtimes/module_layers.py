@@ -16,7 +16,7 @@ from greenprof.results.analysis import Analysis, NodeRow
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import Note
 from greenprof.results.records.steps import Symptoms
-from greenprof.runtimes.protocol import LayerTable
+from greenprof.runtimes.protocol import RuntimeLayers
 from greenprof.system.torch_devices import synchronize
 from greenprof.tracing.gpu_timeline import GpuTimeline
 from greenprof.tracing.layers import LayerTracer
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _NEVER = 1 << 30
 
 
-def traced(call: Callable[[], object], calls: int, notes: list[Note], *, counts_flops: bool = False) -> LayerTable:
+def traced(call: Callable[[], object], calls: int, notes: list[Note], *, counts_flops: bool = False) -> RuntimeLayers:
     clock = clocks.current
     gpu = GpuTimeline(clock)
     tracer = LayerTracer(clock, gpu, is_exact=True, counts_flops=counts_flops)
@@ -47,9 +47,9 @@ def traced(call: Callable[[], object], calls: int, notes: list[Note], *, counts_
     trace = tracer.report(began, ended)
     notes += trace.notes
     if not trace.rows:
-        return LayerTable()
+        return RuntimeLayers()
     backward_s = trace.phases.get("backward")
-    return LayerTable(
+    return RuntimeLayers(
         rows=[_per_call(row, calls) for row in trace.rows],
         call_s=(ended - began) / calls,
         outside_s=trace.outside_s and trace.outside_s / calls,
@@ -61,7 +61,7 @@ def traced(call: Callable[[], object], calls: int, notes: list[Note], *, counts_
     )
 
 
-def with_operator_counts(table: LayerTable, call: Callable[[], object], notes: list[Note]) -> LayerTable:
+def with_operator_counts(table: RuntimeLayers, call: Callable[[], object], notes: list[Note]) -> RuntimeLayers:
     """For work that cannot be analysed without running it, such as a training step. It makes one more call."""
     watched = traced(call, 1, [], counts_flops=True)
     counts = {(row.model, row.layer): row for row in watched.rows}
@@ -76,7 +76,7 @@ def with_operator_counts(table: LayerTable, call: Callable[[], object], notes: l
     return dataclasses.replace(table, rows=rows, counted=counted)
 
 
-def with_counts(table: LayerTable, analysis: Analysis | None, model: Module, name: str) -> LayerTable:
+def with_counts(table: RuntimeLayers, analysis: Analysis | None, model: Module, name: str) -> RuntimeLayers:
     """Name the first model in the table, and give its rows the counts of their operators."""
     rows = list(table.rows)
     own = [number for number, row in enumerate(rows) if row.model == rows[0].model]

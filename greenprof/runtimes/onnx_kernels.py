@@ -19,7 +19,7 @@ Event = dict[str, Any]  # an entry in the JSON that ONNX Runtime's profiler writ
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 
-def rows(
+def kernel_rows(
     session: Session, source: Source, feeds: Feeds, calls: int, model: str, analysis: Analysis | None
 ) -> tuple[list[LayerRow], bool]:
     """A row per node, for one call; and whether the GPU's own times were recorded."""

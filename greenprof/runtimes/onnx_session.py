@@ -14,7 +14,7 @@ from greenprof.results.analysis import Analysis
 from greenprof.results.records.notes import Note, warning
 from greenprof.runtimes import onnx_binding, onnx_kernels
 from greenprof.runtimes.onnx_binding import BoundSession
-from greenprof.runtimes.protocol import LayerTable, ModelFacts, Runtime
+from greenprof.runtimes.protocol import ModelFacts, Runtime, RuntimeLayers
 from greenprof.runtimes.recipes import onnx_steps
 from greenprof.runtimes.recipes.for_onnx import OnnxRecipes
 from greenprof.runtimes.recipes.onnx_steps import Feeds, Session
@@ -56,10 +56,10 @@ class OnnxSession(Runtime):
         macs = analysis.macs if analysis.has_exact_macs else None
         return ModelFacts(device, analysis.params, size, macs, runs_layers_from_python=False)
 
-    def layers(self, call: Callable[[], object], calls: int, name: str) -> LayerTable:
+    def layers(self, call: Callable[[], object], calls: int, name: str) -> RuntimeLayers:
         if self._source is None:
-            return LayerTable()
-        rows, has_gpu_times = onnx_kernels.rows(
+            return RuntimeLayers()
+        rows, has_gpu_times = onnx_kernels.kernel_rows(
             self.model, self._source, self.inputs.kwargs, calls, name, self._analysis
         )
         on_cpu = [row for row in rows if row.device == "cpu"]
@@ -73,7 +73,7 @@ class OnnxSession(Runtime):
                 "The total is right."
             )
             self.notes.append(warning("launch_times", text))
-        return LayerTable(rows)
+        return RuntimeLayers(rows)
 
     def recipes(self, examples: Sequence[Example] = (), *, is_list: bool = False) -> Recipes:
         if self._source is None:

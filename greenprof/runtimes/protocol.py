@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from greenprof.runtimes.recipes.protocol import Example, Recipes
     from greenprof.tracing.flop_counter import FlopCount
-    from greenprof.tracing.trace import Trace
+    from greenprof.tracing.trace import LayerTrace
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ class ModelFacts:
 
 
 @dataclass(frozen=True)
-class LayerTable:
+class RuntimeLayers:
     """The layers of one call. Where they are torch modules, `trace` finds a module's rows."""
 
     rows: Sequence[LayerRow] = ()
     call_s: float | None = None
     outside_s: float | None = None
     backward_s: float | None = None
-    trace: Trace | None = None
+    trace: LayerTrace | None = None
     symptoms: Symptoms | None = None
     counted: FlopCount | None = None  # set where the rows' FLOPs come from watching a call's operators
 
@@ -67,7 +67,7 @@ class Runtime(abc.ABC):
         """`with_layers` says that slow counting is wanted too."""
 
     @abc.abstractmethod
-    def layers(self, call: Callable[[], object], calls: int, name: str) -> LayerTable:
+    def layers(self, call: Callable[[], object], calls: int, name: str) -> RuntimeLayers:
         """From about `calls` further calls, which are not among the timed ones. `name` is for the model column."""
 
     def recipes(self, examples: Sequence[Example] = (), *, is_list: bool = False) -> Recipes:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from greenprof.errors import ArgumentError
 from greenprof.runtimes import module_layers
-from greenprof.runtimes.protocol import LayerTable, ModelFacts, Runtime
+from greenprof.runtimes.protocol import ModelFacts, Runtime, RuntimeLayers
 from greenprof.static.example_inputs import as_arguments
 
 
@@ -23,5 +23,5 @@ class PythonCallable(Runtime):
     def facts(self, *, with_layers: bool) -> ModelFacts:
         return ModelFacts()
 
-    def layers(self, call: Callable[[], object], calls: int, name: str) -> LayerTable:
+    def layers(self, call: Callable[[], object], calls: int, name: str) -> RuntimeLayers:
         return module_layers.traced(call, calls, self.notes)

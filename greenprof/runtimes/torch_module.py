@@ -14,7 +14,7 @@ from greenprof import nested
 from greenprof.errors import NotApplicableError, describe
 from greenprof.results.analysis import Analysis
 from greenprof.runtimes import module_layers
-from greenprof.runtimes.protocol import LayerTable, ModelFacts, Runtime
+from greenprof.runtimes.protocol import ModelFacts, Runtime, RuntimeLayers
 from greenprof.runtimes.recipes.protocol import Example, Recipes
 from greenprof.static.example_inputs import Arguments, arguments_for, is_module, likely_mistake
 from greenprof.tracing.restoring import state_kept, values_kept
@@ -56,7 +56,7 @@ class TorchModule(Runtime):
         macs = analysis.macs if analysis and analysis.has_exact_macs else None
         return dataclasses.replace(facts_of(self.model, self.inputs), macs=macs)
 
-    def layers(self, call: Callable[[], object], calls: int, name: str) -> LayerTable:
+    def layers(self, call: Callable[[], object], calls: int, name: str) -> RuntimeLayers:
         table = module_layers.traced(call, calls, self.notes)
         return module_layers.with_counts(table, self._analysis, self.model, name)
 

@@ -31,7 +31,7 @@ def account(graph: Graph, name: str) -> Analysis:
     for stored, user in learned.items():
         params[user] += 0 if stored.same_as in learned else stored.elements
         param_bytes[user] += stored.bytes
-    levels = liveness.live_bytes(graph)
+    levels = liveness.live_activation_bytes(graph)
     rows, unknown = [], []
     for node, level in zip(graph.nodes, levels, strict=True):
         costs = _costs_of(node)

@@ -5,7 +5,7 @@ import itertools
 from greenprof.costs.graph import Graph, Tensor
 
 
-def live_bytes(graph: Graph) -> list[int | None]:
+def live_activation_bytes(graph: Graph) -> list[int | None]:
     """The bytes alive while each node runs. Unresolved tensors add nothing; a node that never runs has None."""
     first_use: dict[Tensor, int] = {}
     last_use: dict[Tensor, int] = {}

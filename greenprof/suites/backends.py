@@ -151,7 +151,7 @@ def _on_onnx(case: Case, operands: list[NDArray], precision: str, device: str) -
             f"computing in {precision}, so the timing would be misleading. Use another backend for {precision}."
         )
     dtype = np.float16 if precision == "fp16" else np.float32
-    graph = onnx_ops.Graph(dtype)
+    graph = onnx_ops.GraphBuilder(dtype)
     operands = [array.astype(dtype) if array.dtype == np.float32 else array for array in operands]
     if precision == "int8":
         x, w, scale = _int8_factors(operands)

@@ -1,5 +1,7 @@
 """Measures every row of a plan."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import itertools
@@ -65,7 +67,7 @@ class _Operator:
         self._case, self._seed, self.arithmetic = case, seed, cases.arithmetic(case)
 
     @functools.cached_property
-    def _operands(self) -> "list[outputs.Numbers]":
+    def _operands(self) -> list[outputs.Numbers]:
         return cases.operands(self._case, self._seed)
 
     @functools.cached_property

@@ -16,7 +16,7 @@ KEY = ("name", "operator", "precision", "backend")
 
 
 @dataclass(frozen=True)
-class Figure:
+class Column:
     """A column that holds one of a row's figures, in a unit of its own."""
 
     field: str
@@ -32,24 +32,24 @@ Columns = dict[str, Callable[[CaseRow], object]]
 # TinyEdgeBench's columns in its order, and then ours.
 SUMMARY: Columns = {
     "input_description": lambda row: row.inputs,
-    "latency_ms": Figure("median_s", 1e3),
-    "throughput_ops_per_s": Figure("flops_per_s"),
-    "mean_abs_error": Figure("mean_abs_error"),
-    "max_abs_error": Figure("max_abs_error"),
-    "latency_median_ms": Figure("median_s", 1e3),
-    "latency_p90_ms": Figure("p90_s", 1e3),
-    "latency_std_ms": Figure("std_s", 1e3),
+    "latency_ms": Column("median_s", 1e3),
+    "throughput_ops_per_s": Column("flops_per_s"),
+    "mean_abs_error": Column("mean_abs_error"),
+    "max_abs_error": Column("max_abs_error"),
+    "latency_median_ms": Column("median_s", 1e3),
+    "latency_p90_ms": Column("p90_s", 1e3),
+    "latency_std_ms": Column("std_s", 1e3),
     "valid_runs": lambda row: row.calls,
     "failed_runs": lambda row: None if row.status == "skipped" else int(not row.calls),
     "oom_runs": lambda row: None if row.status == "skipped" else int(row.out_of_memory),
-    "peak_memory_mb": Figure("peak_rss_bytes", 1e-6),
-    "gpu_memory_allocated_mb": Figure("peak_allocated_bytes", 1e-6),
-    "gpu_memory_reserved_mb": Figure("peak_reserved_bytes", 1e-6),
-    "power_w": Figure("power_w"),
-    "energy_mj": Figure("energy_per_call_j", 1e3),
+    "peak_memory_mb": Column("peak_rss_bytes", 1e-6),
+    "gpu_memory_allocated_mb": Column("peak_allocated_bytes", 1e-6),
+    "gpu_memory_reserved_mb": Column("peak_reserved_bytes", 1e-6),
+    "power_w": Column("power_w"),
+    "energy_mj": Column("energy_per_call_j", 1e3),
     "edp_mj_ms": lambda row: row.energy_per_call_j and row.median_s and row.energy_per_call_j * row.median_s * 1e6,
     "preprocess_ms": lambda row: None,
-    "inference_ms": Figure("median_s", 1e3),
+    "inference_ms": Column("median_s", 1e3),
     "postprocess_ms": lambda row: None,
     "status": lambda row: row.status,
     "reason": lambda row: row.reason,
@@ -57,20 +57,20 @@ SUMMARY: Columns = {
     "energy_status": lambda row: row.energy_status,
 }
 COMPARISON: Columns = {
-    "baseline_latency_ms": Figure("baseline_median_s", 1e3),
-    "candidate_latency_ms": Figure("median_s", 1e3),
-    "speedup": Figure("speedup"),
-    "max_abs_error": Figure("max_abs_error"),
+    "baseline_latency_ms": Column("baseline_median_s", 1e3),
+    "candidate_latency_ms": Column("median_s", 1e3),
+    "speedup": Column("speedup"),
+    "max_abs_error": Column("max_abs_error"),
     "reason": lambda row: row.reason,
 }
-_FIGURES = {heading: column for heading, column in SUMMARY.items() if isinstance(column, Figure)}
+_FIGURES = {heading: column for heading, column in SUMMARY.items() if isinstance(column, Column)}
 
 
 def render(rows: Iterable[CaseRow], columns: Columns) -> str:
     import pandas as pd
 
     cells = [[*(getattr(row, key) for key in KEY), *(cell_of(row) for cell_of in columns.values())] for row in rows]
-    return csv.render(pd.DataFrame(cells, columns=[*KEY, *columns], dtype=object).fillna(""))
+    return csv.as_csv(pd.DataFrame(cells, columns=[*KEY, *columns], dtype=object).fillna(""))
 
 
 def _is_header(cells: list[str]) -> bool:

@@ -27,7 +27,7 @@ _START = (
 _PR_SET_PDEATHSIG = 1
 
 
-def packed(job: Callable[[], Outcome]) -> bytes:
+def pickled_job(job: Callable[[], Outcome]) -> bytes:
     """cloudpickle takes a notebook's functions by value."""
     cloudpickle = require("cloudpickle", "cloudpickle")
     try:

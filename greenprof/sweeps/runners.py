@@ -30,7 +30,7 @@ class Local:
         if self._timeout_s is None:
             self.running[key] = job
         else:
-            packed, limit_s = isolation.packed(job), self._timeout_s * trials
+            packed, limit_s = isolation.pickled_job(job), self._timeout_s * trials
             self.running[key] = lambda: isolation.run(packed, limit_s)
 
     def wait(self) -> tuple[Position, Outcome] | None:
@@ -70,7 +70,7 @@ class Cluster:
 
     def start(self, key: Position, job: Job, *, trials: int = 1, near: str | None = None) -> None:
         """`near` is the hardware to prefer."""
-        self.running[key] = _Task(isolation.packed(job), self._timeout_s and self._timeout_s * trials, near)
+        self.running[key] = _Task(isolation.pickled_job(job), self._timeout_s and self._timeout_s * trials, near)
 
     def wait(self) -> tuple[Position, Outcome] | None:
         """A job that has finished, if one has by now."""

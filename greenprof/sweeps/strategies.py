@@ -22,7 +22,11 @@ class Strategy(Protocol):
 
 
 def choose(name: object, space: Space, goal: Goal, trials: int | None) -> Strategy:
-    kinds: dict[str, Callable[[Space, Goal], Strategy]] = {"grid": _Grid, "doubling": _Doubling, "optuna": _Optuna}
+    kinds: dict[str, Callable[[Space, Goal], Strategy]] = {
+        "grid": _GridSearch,
+        "doubling": _Doubling,
+        "optuna": _Optuna,
+    }
     if not isinstance(name, str) or name not in kinds:
         raise ArgumentError(f"There is no strategy {name!r}. {suggestion(name, kinds)}")
     strategy = kinds[name](space, goal)
@@ -32,7 +36,7 @@ def choose(name: object, space: Space, goal: Goal, trials: int | None) -> Strate
     return strategy
 
 
-class _Grid:
+class _GridSearch:
     def __init__(self, space: Space, goal: Goal) -> None:
         self.most, self._positions = space.size, itertools.product(*map(range, space.sizes))
 

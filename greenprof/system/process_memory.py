@@ -30,16 +30,16 @@ _RISING_INTERVAL_S, _IDLE_INTERVAL_S = 0.001, 1.0
 _WANTED_SAMPLES = 1000  # the interval grows with the time since a spike was last missed
 
 
-class _Reading(NamedTuple):
+class _MemoryReading(NamedTuple):
     rss_bytes: int
     mark_bytes: int
     page_faults: int
 
 
-def _read() -> _Reading:
+def _read() -> _MemoryReading:
     if sys.platform == "win32":
         info = psutil.Process().memory_info()
-        return _Reading(info.rss, info.peak_wset, 0)  # its faults include those of mapped files
+        return _MemoryReading(info.rss, info.peak_wset, 0)  # its faults include those of mapped files
     import resource
 
     usage = resource.getrusage(resource.RUSAGE_SELF)
@@ -48,7 +48,7 @@ def _read() -> _Reading:
     else:  # some sandboxes leave the mark out of that file
         rss_bytes = psutil.Process().memory_info().rss
         mark_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return _Reading(rss_bytes, mark_bytes, usage.ru_minflt)
+    return _MemoryReading(rss_bytes, mark_bytes, usage.ru_minflt)
 
 
 def _reset_mark() -> None:

@@ -14,7 +14,7 @@ _SHORTEST_WAIT_S = 5e-4
 
 
 @dataclass(frozen=True)
-class Job:
+class SamplingJob:
     """Something that is sampled. Both functions are given the seconds since the window began."""
 
     action: str  # as a note on its failure names it
@@ -33,12 +33,12 @@ class SamplingThread:
         self.cpu_s = 0.0
         self._clock, self._failures = clock, failures
         self._inbox: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._jobs: Sequence[Job] = ()
+        self._jobs: Sequence[SamplingJob] = ()
         self._thread = BackgroundThread("greenprof-sampler", self._run)
         with failures.contained("Starting the sampling thread"):
             self._thread.start()
 
-    def begin(self, jobs: Sequence[Job], started_at: float) -> None:
+    def begin(self, jobs: Sequence[SamplingJob], started_at: float) -> None:
         self._jobs, self._started_at = jobs, started_at
         self._inbox.put("begin")
 
@@ -70,7 +70,7 @@ class SamplingThread:
             stay_unlisted()
             self.cpu_s = time.thread_time() - start_cpu_s
 
-    def _take(self, job: Job) -> float:
+    def _take(self, job: SamplingJob) -> float:
         elapsed_s = self._clock.now() - self._started_at
         try:  # cheaper than a context manager, which matters with cold caches
             job.sample(elapsed_s)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from greenprof import torch_compat
-from greenprof.tracing.call_tree import Site
-from greenprof.tracing.gpu_sampling import Timesheet
+from greenprof.tracing.call_tree import CallSite
+from greenprof.tracing.gpu_sampling import CallEvents
 
 if TYPE_CHECKING:
     from torch.autograd.graph import Node
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class OwnedNode(NamedTuple):
     number: int
     node: Node
-    owner: Site | None
+    owner: CallSite | None
 
 
 class BackwardPass:
@@ -27,18 +27,18 @@ class BackwardPass:
     def __init__(
         self,
         now: Callable[[], float],
-        sheet: Timesheet | None,
+        sheet: CallEvents | None,
         runs_in_this_thread: Callable[[BackwardPass], None],
         failed: Callable[[Exception], None],
-        note_maker: Callable[[Site | None], None] | None,
+        note_maker: Callable[[CallSite | None], None] | None,
     ) -> None:
         """`note_maker` is told whose turn it is, in a pass that makes a graph for a second derivative."""
         self.sheet = sheet
         self.is_open = True
         self._now, self._runs_in_this_thread, self._failed = now, runs_in_this_thread, failed
         self._note_maker = note_maker
-        self.owner: Site | None = None
-        self.paused_owner: Site | None = None
+        self.owner: CallSite | None = None
+        self.paused_owner: CallSite | None = None
         self._has_begun = False
         self._since = now()
         self._handles: list[RemovableHandle] = []
@@ -79,7 +79,7 @@ class BackwardPass:
         while self._handles:
             self._handles.pop().remove()
 
-    def _reached(self, owner: Site | None, gradients: object) -> None:
+    def _reached(self, owner: CallSite | None, gradients: object) -> None:
         try:  # an error here would surface in the user's `backward()`
             if self.sheet is not None:  # autograd runs a GPU's nodes in a thread of its own
                 self._runs_in_this_thread(self)
@@ -95,7 +95,7 @@ class BackwardPass:
         """What follows, such as DistributedDataParallel's wait for the other ranks, is no layer's."""
         self._reached(None, ())
 
-    def _switch(self, owner: Site | None) -> None:
+    def _switch(self, owner: CallSite | None) -> None:
         previous, self.owner = self.owner, owner
         if self.sheet is not None:
             self.sheet.switch(owner)

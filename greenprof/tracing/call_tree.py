@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from greenprof import torch_compat
 from greenprof.nested import tensors_in
-from greenprof.tracing.module_tree import Member, ModuleTree
+from greenprof.tracing.module_tree import ModuleInfo, ModuleTree
 from greenprof.tracing.tensors import measure_output
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 
-class Site:
+class CallSite:
     """The calls of one module from one calling site. A module that several parents call has a site under each."""
 
     # With this many attributes, Python reads them more slowly from a dict.
@@ -27,17 +27,17 @@ class Site:
     is_vmapped output_bytes recorded_bytes output_shape device gpu training requires_grad saved_bytes
     allocated_growth_bytes original has_telling_inputs""".split()  # noqa: SIM905
 
-    member: Member
+    member: ModuleInfo
     module: weakref.ref[Module]
 
-    def __init__(self, caller: Site | None = None) -> None:
+    def __init__(self, caller: CallSite | None = None) -> None:
         """Without a caller, it is the top of a tree, and stands for the code outside any module."""
         self.caller = caller
-        self.outermost: Site = caller.outermost if caller and caller.caller else self
+        self.outermost: CallSite = caller.outermost if caller and caller.caller else self
         self.steps: tuple[str, ...] | None = None  # its path from its caller, if the caller holds it
-        self.original: Site | None = None  # the site whose calls a checkpoint repeats here
-        self.sites: dict[Member, Site] = {}
-        self.callees: dict[int, Site] = {}  # the same sites, by the `id` of the latest module, for the hot path
+        self.original: CallSite | None = None  # the site whose calls a checkpoint repeats here
+        self.sites: dict[ModuleInfo, CallSite] = {}
+        self.callees: dict[int, CallSite] = {}  # the same sites, by the `id` of the latest module, for the hot path
         self.key = 0
         self.is_direct = False  # whether its `forward` may be called in place of torch's own call
         self.is_recursive = False
@@ -109,14 +109,14 @@ class Site:
 class CallTree:
     def __init__(self) -> None:
         self.modules = ModuleTree()
-        self.top = Site()
-        self.gpu_top = Site()  # calls on a GPU are timed on another clock, so their sums are kept apart
-        self.sites: list[Site] = []  # a caller comes before its callees
-        self._called: set[Member] = set()
-        self._repeats: dict[tuple[Site, Site], Site] = {}  # by the outermost site and the original
+        self.top = CallSite()
+        self.gpu_top = CallSite()  # calls on a GPU are timed on another clock, so their sums are kept apart
+        self.sites: list[CallSite] = []  # a caller comes before its callees
+        self._called: set[ModuleInfo] = set()
+        self._repeats: dict[tuple[CallSite, CallSite], CallSite] = {}  # by the outermost site and the original
         self._lock = threading.RLock()
 
-    def site_for(self, module: Module, caller: Site, depths: dict[Site, int]) -> Site | None:
+    def site_for(self, module: Module, caller: CallSite, depths: dict[CallSite, int]) -> CallSite | None:
         """The slow path, for a module or a caller that is new. None inside compiled or scripted code."""
         outer = caller.member if caller.caller else None
         if outer and outer.is_opaque:
@@ -134,7 +134,7 @@ class CallTree:
             caller.callees[site.key] = site
         return site
 
-    def site_of_repeat(self, outermost: Site, owner: Site) -> Site:
+    def site_of_repeat(self, outermost: CallSite, owner: CallSite) -> CallSite:
         """A checkpoint repeats a call during the backward pass of `owner`, with no parent on the stack.
 
         Where the module alone does not tell who its parent was, the nearest caller of it around `owner` does.
@@ -149,10 +149,10 @@ class CallTree:
                 repeat.original = original
         return repeat
 
-    def known_site(self, modules: list[Module]) -> Site | None:
+    def known_site(self, modules: list[Module]) -> CallSite | None:
         """The site of the last of `modules`, when each of them was called by the one before."""
         for top in (self.gpu_top, self.top):
-            site: Site | None = top
+            site: CallSite | None = top
             for module in modules:
                 member = self.modules.find(module)
                 site = site.sites.get(member) if site and member else None
@@ -160,8 +160,8 @@ class CallTree:
                 return site
         return None
 
-    def _new_site(self, member: Member, caller: Site) -> Site:
-        site = Site(caller)
+    def _new_site(self, member: ModuleInfo, caller: CallSite) -> CallSite:
+        site = CallSite(caller)
         site.member = member
         site.steps = member.steps_from(caller.member) if caller.caller else None
         self.sites.append(site)
@@ -169,19 +169,19 @@ class CallTree:
         return site
 
 
-def _chain_up_from(site: Site) -> Iterator[Site]:
+def _chain_up_from(site: CallSite) -> Iterator[CallSite]:
     """The site and its callers, as far as the outermost."""
     while site.caller is not None:
         yield site
         site = site.caller
 
 
-def _has_only_one_path(site: Site) -> bool:
+def _has_only_one_path(site: CallSite) -> bool:
     inner = (link for link in _chain_up_from(site) if link.outermost is not link)
     return not site.outermost.original and all(link.steps and len(link.member.holders) == 1 for link in inner)
 
 
-def _reentered(member: Member, caller: Site, depths: dict[Site, int]) -> Site | None:
+def _reentered(member: ModuleInfo, caller: CallSite, depths: dict[CallSite, int]) -> CallSite | None:
     """A module that is called from inside its own call keeps its site, so that recursion does not grow the tree."""
     chain = []
     for site in _chain_up_from(caller):

@@ -22,7 +22,7 @@ from greenprof.nested import tensors_in
 from greenprof.results.records.layers import Exactness
 from greenprof.results.records.notes import Note, warning
 from greenprof.tracing.backward import OwnedNode
-from greenprof.tracing.call_tree import CallTree, Site
+from greenprof.tracing.call_tree import CallSite, CallTree
 from greenprof.tracing.operator_watch import OperatorWatch
 from greenprof.tracing.pass_shapes import CallShapes, depends_on_values, shape_of_call
 
@@ -34,7 +34,7 @@ _MOST_SHAPES = 2048
 
 
 @dataclass
-class Work:
+class LayerFlops:
     flops: int = 0
     moved_bytes: int = 0
     has_uncounted: bool = False  # an operator with products, but without a formula
@@ -45,7 +45,7 @@ class _Tally:
     """What one pass of some shape does."""
 
     flops: int = 0
-    by_site: dict[Site, Work] = field(default_factory=lambda: defaultdict(Work))
+    by_site: dict[CallSite, LayerFlops] = field(default_factory=lambda: defaultdict(LayerFlops))
     by_type: Counter[tuple[str, torch.dtype]] = field(default_factory=Counter)
     passes: int = 1
     depends_on_values: bool = False
@@ -55,7 +55,7 @@ class _Tally:
 class FlopCount(NamedTuple):
     flops: int
     exactness: Exactness
-    by_site: dict[Site, Work]
+    by_site: dict[CallSite, LayerFlops]
     device: str | None  # where most of them were computed
     dtype: torch.dtype | None
     has_several_gpus: bool
@@ -63,7 +63,7 @@ class FlopCount(NamedTuple):
     notes: list[Note]
 
 
-class _ThreadState(threading.local):
+class _CountingState(threading.local):
     def __init__(self) -> None:
         self.pass_watch: OperatorWatch | None = None  # set during a model's call or a backward pass
         self.calls = CallShapes()
@@ -90,11 +90,11 @@ class FlopCounter:
     """`current_site` gives the layer that is at work, and `credit` is told each pass's FLOPs as it ends."""
 
     def __init__(
-        self, calls: CallTree, current_site: Callable[[], Site | None], credit: Callable[[int, bool], None]
+        self, calls: CallTree, current_site: Callable[[], CallSite | None], credit: Callable[[int, bool], None]
     ) -> None:
         self.is_counting = False
         self._calls, self._current_site, self._credit = calls, current_site, credit
-        self._thread = _ThreadState()
+        self._thread = _CountingState()
         self._known: dict[Hashable, _Tally] = {}
         self._rest = _Tally()  # of code outside any pass, and of passes whose shapes are not kept
         self._uncounted: set[str] = set()
@@ -125,7 +125,7 @@ class FlopCounter:
         return lambda: watch.switch(was_on and self.is_counting)
 
     def call_begins(
-        self, site: Site, module: Module, args: tuple[object, ...], kwargs: dict[str, object]
+        self, site: CallSite, module: Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> Callable[[], object]:
         if self._thread.pass_watch:
             return bool
@@ -145,7 +145,7 @@ class FlopCounter:
     def leave_out(self, work: str) -> None:
         self._uncounted.add(work)
 
-    def _pass_begins(self, shape: Hashable, model: Site | None) -> Callable[[], bool]:
+    def _pass_begins(self, shape: Hashable, model: CallSite | None) -> Callable[[], bool]:
         """Its ending gives whether passes of this shape all do the same work."""
         if self._watch is None:
             return bool
@@ -175,7 +175,7 @@ class FlopCounter:
 
         return end
 
-    def _formula_macs(self, model: Site | None) -> int:
+    def _formula_macs(self, model: CallSite | None) -> int:
         """Of the layers inside it. Its own are added only after its call has ended."""
         sites = self._calls.sites if model else ()
         return sum(site.macs() or 0 for site in sites if site.outermost is model and site is not model)

@@ -13,10 +13,10 @@ from greenprof.nested import is_tensor
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.units import quantity
 from greenprof.system import cuda_peaks, torch_devices
-from greenprof.tracing.call_tree import Site
-from greenprof.tracing.gpu_sampling import SampledTimes, Timesheet
+from greenprof.tracing.call_tree import CallSite
+from greenprof.tracing.gpu_sampling import CallEvents, SampledTimes
 from greenprof.tracing.gpu_timeline import GpuTimeline, Mark
-from greenprof.tracing.module_tree import Member
+from greenprof.tracing.module_tree import ModuleInfo
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -32,12 +32,12 @@ class GpuLayers:
         self.forward = SampledTimes(timeline, is_exact=is_exact)
         self.backward = SampledTimes(timeline, is_exact=is_exact)
         self._recent_kinds: set[Hashable] = set()  # of the calls since the last backward pass
-        self._has_gpu_weights: dict[Member, bool] = {}
-        self._allocated_before: dict[Site, int] = {}
+        self._has_gpu_weights: dict[ModuleInfo, bool] = {}
+        self._allocated_before: dict[CallSite, int] = {}
         self._fullest_backward_bytes = 0
         self._steps_watched: Counter[int] = Counter()  # by the optimizer's `id`
 
-    def runs_on_gpu(self, module: Module, member: Member, inputs: Sequence[object]) -> bool:
+    def runs_on_gpu(self, module: Module, member: ModuleInfo, inputs: Sequence[object]) -> bool:
         if not torch_devices.can_record_events():
             return False
         if _first_gpu([*inputs, next(module.parameters(), None)]) is not None:
@@ -47,24 +47,26 @@ class GpuLayers:
             self._has_gpu_weights[member] = _first_gpu(tensors) is not None
         return self._has_gpu_weights[member]
 
-    def open_forward(self, site: Site, module: Module, inputs: Sequence[object], records_graph: bool) -> Timesheet:
+    def open_forward(self, site: CallSite, module: Module, inputs: Sequence[object], records_graph: bool) -> CallEvents:
         kind = (site, module.training, records_graph, *map(_kind_of_input, inputs))
         if records_graph and len(self._recent_kinds) < _MOST_RECENT_KINDS:
             self._recent_kinds.add(kind)
         return self.forward.open(kind)
 
-    def open_backward(self, models: Iterable[Site]) -> Timesheet:
+    def open_backward(self, models: Iterable[CallSite]) -> CallEvents:
         kinds, self._recent_kinds = self._recent_kinds, set()
         return self.backward.open(frozenset([*kinds, *models]))
 
-    def enter(self, sheet: Timesheet, site: Site, module: Module, inputs: Sequence[object], mark: Mark | None) -> None:
+    def enter(
+        self, sheet: CallEvents, site: CallSite, module: Module, inputs: Sequence[object], mark: Mark | None
+    ) -> None:
         """A container without weights of its own runs where its inputs are."""
         site.gpu = _first_gpu([*torch_compat.own_parameters(module), *inputs])
         if sheet.kind.calls <= _CALLS_WITH_MEMORY:
             self._allocated_before[site] = cuda_peaks.read_allocator()
         sheet.switch(site, mark)
 
-    def note_memory(self, site: Site) -> None:
+    def note_memory(self, site: CallSite) -> None:
         if (before := self._allocated_before.pop(site, None)) is not None:
             # What follows a model's last layer, such as its loss, makes temporaries that no layer's edge shows.
             is_a_model = site.outermost is site and bool(site.sites)
@@ -91,7 +93,7 @@ class GpuLayers:
         self._steps_watched[id(optimizer)] += 1
         return cuda_peaks.sample_after_each_operator()
 
-    def with_gpu_times(self, sites: Sequence[Site], on_gpu: Sequence[Site]) -> dict[Site, Site]:
+    def with_gpu_times(self, sites: Sequence[CallSite], on_gpu: Sequence[CallSite]) -> dict[CallSite, CallSite]:
         """A copy of each site. The host's times for those on a GPU say only how long their work took to launch."""
         copies = {site: copy.copy(site) for site in sites}
         launch_s = {site: max(0.0, site.gross_s - site.children_s) for site in on_gpu if site.calls}

@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from greenprof.tracing.call_tree import Site
+from greenprof.tracing.call_tree import CallSite
 from greenprof.tracing.gpu_timeline import GpuTimeline, Mark
 
 _ALWAYS_SAMPLED = 8  # the first calls of each kind
@@ -34,8 +34,8 @@ class _Group:
     calls: int = 0
     samples: int = 0
     total_s: float = 0.0
-    sampled_s: dict[Site, float] = field(default_factory=lambda: defaultdict(float))  # each over its chance
-    models: frozenset[Site] = frozenset()
+    sampled_s: dict[CallSite, float] = field(default_factory=lambda: defaultdict(float))  # each over its chance
+    models: frozenset[CallSite] = frozenset()
 
     @property
     def has_pattern(self) -> bool:
@@ -60,22 +60,22 @@ class _Kind:
         self.rate = min(1.0, max(_LOWEST_RATE, _BUDGET * call_s / (self.events_per_call * _EVENT_COST_S)))
 
 
-class Timesheet:
+class CallEvents:
     """Whose work the GPU was given, from each mark to the next, during one outermost call or backward pass."""
 
     def __init__(self, timeline: GpuTimeline, kind: _Kind, weight: float) -> None:
         self.kind = kind
         self.weight = weight  # one over its chance of being sampled, or 0 if it was not
         self._timeline = timeline
-        self._switches: list[tuple[Mark, Site | None]] = []
+        self._switches: list[tuple[Mark, CallSite | None]] = []
 
-    def switch(self, owner: Site | None, mark: Mark | None = None) -> None:
+    def switch(self, owner: CallSite | None, mark: Mark | None = None) -> None:
         """Several threads may call this: autograd has one for each GPU."""
         self._switches.append((mark or self._timeline.mark(owner.gpu if owner else None), owner))
 
-    def seconds(self) -> dict[Site, float]:
+    def seconds(self) -> dict[CallSite, float]:
         """Call it once its marks have been read."""
-        seconds: dict[Site, float] = defaultdict(float)
+        seconds: dict[CallSite, float] = defaultdict(float)
         reached = list(itertools.accumulate((mark.at for mark, _ in self._switches), max))
         for (_, owner), (start, end) in zip(self._switches, itertools.pairwise(reached), strict=False):
             if owner is not None:
@@ -88,20 +88,20 @@ class SampledTimes:
     """The self times of the forward passes, or of the backward passes."""
 
     def __init__(self, timeline: GpuTimeline, *, is_exact: bool) -> None:
-        self.sampled_models: set[Site] = set()  # the outermost sites of which some calls were not sampled
+        self.sampled_models: set[CallSite] = set()  # the outermost sites of which some calls were not sampled
         self._timeline, self._is_exact = timeline, is_exact
         self._kinds: dict[Hashable, _Kind] = defaultdict(_Kind)
-        self._model_s: dict[Site, float] = defaultdict(float)
+        self._model_s: dict[CallSite, float] = defaultdict(float)
         self._random = random.Random(0)  # the user's random state is not ours to advance
 
-    def open(self, kind_of_call: Hashable) -> Timesheet:
+    def open(self, kind_of_call: Hashable) -> CallEvents:
         kind = self._kinds[kind_of_call]
         kind.calls += 1
         is_free = self._timeline.backlog_s() > kind.events_per_call * _EVENT_COST_S + _SURE_BACKLOG_S
         chance = 1.0 if self._is_exact or is_free or kind.calls <= _ALWAYS_SAMPLED else kind.rate
-        return Timesheet(self._timeline, kind, 1 / chance if self._random.random() < chance else 0.0)
+        return CallEvents(self._timeline, kind, 1 / chance if self._random.random() < chance else 0.0)
 
-    def close(self, sheet: Timesheet, mark: Mark) -> None:
+    def close(self, sheet: CallEvents, mark: Mark) -> None:
         sheet.switch(None, mark)
         self._timeline.then(functools.partial(self._add, sheet))
 
@@ -109,9 +109,9 @@ class SampledTimes:
         groups = [group for kind in self._kinds.values() for group in kind.groups.values()]
         return sum(group.samples for group in groups) / sum(group.calls for group in groups) if groups else 1.0
 
-    def seconds(self, unsampled_s: dict[Site, float]) -> dict[Site, float]:
+    def seconds(self, unsampled_s: dict[CallSite, float]) -> dict[CallSite, float]:
         """Each site's time. `unsampled_s` stands in for the sites that no sample holds."""
-        seconds: dict[Site, float] = defaultdict(float)
+        seconds: dict[CallSite, float] = defaultdict(float)
         for kind in self._kinds.values():
             for size, group in kind.groups.items():
                 pattern = (group if group.has_pattern else self._most_like(kind, size)).sampled_s
@@ -121,7 +121,7 @@ class SampledTimes:
         seconds = {
             site: time_s for site, time_s in unsampled_s.items() if site.outermost in self.sampled_models
         } | seconds
-        estimated_s: dict[Site, float] = defaultdict(float)
+        estimated_s: dict[CallSite, float] = defaultdict(float)
         for site, time_s in seconds.items():
             estimated_s[site.outermost] += time_s
         return {
@@ -145,7 +145,7 @@ class SampledTimes:
         ]
         return min(candidates, key=lambda candidate: candidate[:2])[2] if candidates else wanted
 
-    def _add(self, sheet: Timesheet) -> None:
+    def _add(self, sheet: CallEvents) -> None:
         seconds = sheet.seconds()
         total_s = sum(seconds.values())
         group = sheet.kind.groups[math.frexp(total_s)[1]]

@@ -7,29 +7,29 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from greenprof.results.records.layers import LayerRow
-from greenprof.tracing.call_tree import Site
-from greenprof.tracing.flop_counter import Work
-from greenprof.tracing.module_tree import Member
+from greenprof.tracing.call_tree import CallSite
+from greenprof.tracing.flop_counter import LayerFlops
+from greenprof.tracing.module_tree import ModuleInfo
 
 Number = TypeVar("Number", int, float)
 Weights = dict[Hashable, int]  # the elements of each weight, under a key that tied weights share
 
 
-class _Place:
+class _PathNode:
     """A path in a model, and the sites whose calls are charged to it."""
 
     __slots__ = ("children", "member", "model", "params", "sites", "total_params")
 
-    def __init__(self, member: Member | None, model: Member) -> None:
+    def __init__(self, member: ModuleInfo | None, model: ModuleInfo) -> None:
         self.member, self.model = member, model
-        self.children: dict[str, _Place] = {}
-        self.sites: list[Site] = []
+        self.children: dict[str, _PathNode] = {}
+        self.sites: list[CallSite] = []
         self.params = self.total_params = 0
 
-    def child(self, step: str, member: Member | None = None) -> _Place:
+    def child(self, step: str, member: ModuleInfo | None = None) -> _PathNode:
         if step not in self.children:
             member = member or (self.member.children.get(step) if self.member else None)
-            self.children[step] = _Place(member, self.model)
+            self.children[step] = _PathNode(member, self.model)
         return self.children[step]
 
 
@@ -38,23 +38,23 @@ class LayerTable:
 
     def __init__(
         self,
-        sites: Sequence[Site],
-        timed: Mapping[Site, Site],
-        counted: Mapping[Site, Work] | None,
+        sites: Sequence[CallSite],
+        timed: Mapping[CallSite, CallSite],
+        counted: Mapping[CallSite, LayerFlops] | None,
         *,
         has_backward: bool,
     ) -> None:
         """`timed` has copies of the sites with a GPU's times, if one was used."""
-        self.names: dict[Member, str] = {}  # of the models
+        self.names: dict[ModuleInfo, str] = {}  # of the models
         self.rows: list[LayerRow] = []
-        self.row_of: dict[Site, int] = {}
+        self.row_of: dict[CallSite, int] = {}
         self._has_backward, self._timed, self._counted = has_backward, timed, counted
-        self._models: dict[Member, _Place] = {}
-        self._weights: dict[Member, Weights] = {}
+        self._models: dict[ModuleInfo, _PathNode] = {}
+        self._weights: dict[ModuleInfo, Weights] = {}
         self._site_counts = Counter(site.member for site in sites if site.outermost is not site)
         self._called = {site.member for site in sites if site.calls}
 
-        places: dict[Site, _Place] = {}
+        places: dict[CallSite, _PathNode] = {}
         for site in sites:
             caller = places.get(site.caller) if site.caller else None
             places[site] = place = places[site.original] if site.original else self._place_of(site, caller)
@@ -66,12 +66,12 @@ class LayerTable:
         models.sort(key=lambda model: not model.names and not self._weights_in(model))
         for model, name in zip(models, _distinct_names(models), strict=True):
             self.names[model] = name
-            ordered: list[tuple[_Place, str, int]] = []
+            ordered: list[tuple[_PathNode, str, int]] = []
             self._visit(self._models[model], "", 0, None, set(), ordered)
             for place, path, depth in ordered:
                 self._add_row(place, name, path, depth)
 
-    def _place_of(self, site: Site, caller: _Place | None) -> _Place:
+    def _place_of(self, site: CallSite, caller: _PathNode | None) -> _PathNode:
         member = site.member
         if caller is None:
             return self._home_of(member)
@@ -85,22 +85,22 @@ class LayerTable:
         label = member.step if member.step and not member.step.isdigit() else member.type
         return caller.child(f"<{label}>", member)
 
-    def _would_hide_under_another_caller(self, site: Site) -> bool:
+    def _would_hide_under_another_caller(self, site: CallSite) -> bool:
         """Whether the path from this site's caller leads through a module that may also call it."""
         assert site.steps and site.caller
-        between: Member | None = site.caller.member
+        between: ModuleInfo | None = site.caller.member
         for step in site.steps[:-1] if self._site_counts[site.member] > 1 else ():
             between = between.children.get(step) if between else None
             if between in self._called:
                 return True
         return False
 
-    def _home_of(self, member: Member) -> _Place:
+    def _home_of(self, member: ModuleInfo) -> _PathNode:
         if member.parent is not None:
             return self._home_of(member.parent).child(member.step, member)
-        return self._models.setdefault(member, _Place(member, member))
+        return self._models.setdefault(member, _PathNode(member, member))
 
-    def _weights_in(self, member: Member) -> Weights:
+    def _weights_in(self, member: ModuleInfo) -> Weights:
         if not member.children:
             return member.weights
         if member not in self._weights:
@@ -111,12 +111,12 @@ class LayerTable:
 
     def _visit(
         self,
-        place: _Place,
+        place: _PathNode,
         path: str,
         depth: int,
-        owner: _Place | None,
+        owner: _PathNode | None,
         counted: set[Hashable],
-        ordered: list[tuple[_Place, str, int]],
+        ordered: list[tuple[_PathNode, str, int]],
     ) -> None:
         """Lists the places that were called. The weights of a module that never was are its nearest owner's."""
         member = place.sites[0].member if place.sites else place.member
@@ -136,7 +136,7 @@ class LayerTable:
                 child = place.child(step, held.get(step))
                 self._visit(child, f"{path}.{step}" if path else step, depth + 1, owner, counted, ordered)
 
-    def _add_row(self, place: _Place, model: str, path: str, depth: int) -> None:
+    def _add_row(self, place: _PathNode, model: str, path: str, depth: int) -> None:
         sites = place.sites
         for site in sites:
             self.row_of[site] = len(self.rows)
@@ -145,7 +145,7 @@ class LayerTable:
         self_s = max(0.0, site.gross_s - site.children_s)
         has_output = site.output_bytes >= 0
         macs = site.macs() if has_output else None
-        work = None if self._counted is None else [self._counted.get(one, Work()) for one in sites]
+        work = None if self._counted is None else [self._counted.get(one, LayerFlops()) for one in sites]
         is_counted = work is not None and not any(part.has_uncounted for part in work)
         self.rows.append(
             LayerRow(
@@ -175,10 +175,10 @@ class LayerTable:
         )
 
 
-def _merged(sites: list[Site]) -> Site:
+def _merged(sites: list[CallSite]) -> CallSite:
     """Several sites share a row when a layer is called both through its model and on its own."""
     largest = max(sites, key=lambda site: site.output_bytes)
-    merged = Site()
+    merged = CallSite()
     merged.member, merged.device = largest.member, largest.device
     merged.output_bytes, merged.output_shape = largest.output_bytes, largest.output_shape
     merged.calls = sum(site.calls for site in sites)
@@ -204,7 +204,7 @@ def _largest_known(values: Iterable[int | None]) -> int | None:
     return max((value for value in values if value is not None), default=None)
 
 
-def _distinct_names(models: list[Member]) -> list[str]:
+def _distinct_names(models: list[ModuleInfo]) -> list[str]:
     claims = Counter(name for model in models for name in model.names)
     uses: Counter[str] = Counter()
     names = []

@@ -17,7 +17,7 @@ from greenprof.results.records.memory import PhaseName
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.system import cuda_peaks
 from greenprof.tracing.backward import BackwardPass
-from greenprof.tracing.call_tree import CallTree, Site
+from greenprof.tracing.call_tree import CallSite, CallTree
 from greenprof.tracing.flop_counter import FlopCounter
 from greenprof.tracing.gpu_layers import GpuLayers
 from greenprof.tracing.gpu_timeline import GpuTimeline, Mark
@@ -28,15 +28,15 @@ from greenprof.tracing.memory.model_state import ModelState
 from greenprof.tracing.model_inputs import InputWatch
 from greenprof.tracing.node_owners import LONGEST_LOG, NodeOwners
 from greenprof.tracing.onnx_sessions import SessionTracer
-from greenprof.tracing.phase_hooks import Arguments, Ending, Phase
+from greenprof.tracing.phase_hooks import Ending, HookedCall, Phase
 from greenprof.tracing.phases import BACKWARD, DATA, FORWARD, OPTIMIZER, PhaseClock
 from greenprof.tracing.saved_tensors import count_saved_bytes
 from greenprof.tracing.spans import spans_from
 from greenprof.tracing.step_feed import StepFeed
-from greenprof.tracing.steps.finder import MOST_REPEATS, Call
+from greenprof.tracing.steps.finder import MOST_REPEATS, ModelCall
 from greenprof.tracing.steps.recorder import StepRecorder
 from greenprof.tracing.thread_state import ThreadState, ThreadStates
-from greenprof.tracing.trace import Trace
+from greenprof.tracing.trace import LayerTrace
 from greenprof.tracing.worker_starts import WorkerStarts
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class LayerTracer(Listener):
         self._steps = StepFeed(gpu_timeline, self.owners)
         self.inputs, self.workers = InputWatch(), WorkerStarts(self.now)
         self.state = ModelState(self.calls.modules)
-        self.last_backward_owner: Site | None = None  # where the latest backward pass ended, or failed
+        self.last_backward_owner: CallSite | None = None  # where the latest backward pass ended, or failed
         self._sessions = SessionTracer(self)
         self._counter = FlopCounter(self.calls, lambda: self.at_work()[1], self._credit_flops) if counts_flops else None
         self._notes: list[Note] = []
@@ -107,25 +107,25 @@ class LayerTracer(Listener):
         cause = describe_failure(error)
         self._failure = self._failure or cause
 
-    def current_site(self) -> Site:
+    def current_site(self) -> CallSite:
         return self.local.thread.site
 
     def is_home_in_a_phase(self) -> bool:
         """Any thread may ask."""
         return bool(self._home.phases)
 
-    def at_work(self) -> tuple[PhaseName, Site | None]:
+    def at_work(self) -> tuple[PhaseName, CallSite | None]:
         """The calling thread's phase and layer."""
         return self.local.thread.at_work()
 
-    def home_at_work(self) -> tuple[PhaseName, Site | None]:
+    def home_at_work(self) -> tuple[PhaseName, CallSite | None]:
         """Any thread may ask."""
         return self._home.at_work()
 
     def _credit_flops(self, flops: int, was_counted: bool) -> None:
         self._steps.add_flops(self.local.thread, flops, was_counted)
 
-    def site_for(self, module: Module, thread: ThreadState) -> Site | None:
+    def site_for(self, module: Module, thread: ThreadState) -> CallSite | None:
         began_at = self.now()
         try:
             return self.calls.site_for(module, thread.site, thread.depths)
@@ -138,12 +138,12 @@ class LayerTracer(Listener):
     def begin(
         self,
         thread: ThreadState,
-        site: Site,
+        site: CallSite,
         module: Module,
         args: tuple[object, ...],
         kwargs: dict[str, object],
         records_graph: bool,
-    ) -> tuple[Site, float]:
+    ) -> tuple[CallSite, float]:
         """An outermost call, a recursive one or one on a GPU begins. Gives its site and the time."""
         is_outermost, mark = thread.site.caller is None, None
         try:
@@ -181,7 +181,7 @@ class LayerTracer(Listener):
     def _begin_unlike_the_last(
         self,
         thread: ThreadState,
-        site: Site,
+        site: CallSite,
         module: Module,
         args: tuple[object, ...],
         kwargs: dict[str, object],
@@ -192,14 +192,14 @@ class LayerTracer(Listener):
         if self._counter and not is_in_backward and not thread.phases & DATA:
             thread.end_count = self._counter.call_begins(site, module, args, kwargs)
 
-    def _site_if_repeated(self, thread: ThreadState, site: Site) -> Site:
+    def _site_if_repeated(self, thread: ThreadState, site: CallSite) -> CallSite:
         backward_pass = thread.backward_pass
         owner = backward_pass.paused_owner if backward_pass is not None and backward_pass.is_open else None
         return site if owner is None else self.calls.site_of_repeat(site, owner)
 
     def _begin_if_on_gpu(
-        self, thread: ThreadState, site: Site, module: Module, inputs: list[object], records_graph: bool
-    ) -> tuple[Site, Mark | None]:
+        self, thread: ThreadState, site: CallSite, module: Module, inputs: list[object], records_graph: bool
+    ) -> tuple[CallSite, Mark | None]:
         if not self._gpu.runs_on_gpu(module, site.member, inputs):
             return site, None
         site = self._site_if_repeated(thread, self.calls.site_for(module, self.calls.gpu_top, thread.depths) or site)
@@ -208,7 +208,7 @@ class LayerTracer(Listener):
         self._gpu.enter(thread.sheet, site, module, inputs, mark)
         return site, mark
 
-    def end(self, thread: ThreadState, site: Site, caller: Site, began: float, ended: float) -> None:
+    def end(self, thread: ThreadState, site: CallSite, caller: CallSite, began: float, ended: float) -> None:
         if site.is_recursive:
             thread.depths[site] = depth = thread.depths.get(site, 1) - 1
             site.reentered_s += ended - began if depth > 0 else 0.0
@@ -233,7 +233,7 @@ class LayerTracer(Listener):
             self.span_room -= 1
             self.spans += (site, began, ended, thread.number)
 
-    def _end_outermost(self, thread: ThreadState, site: Site, ended: float) -> None:
+    def _end_outermost(self, thread: ThreadState, site: CallSite, ended: float) -> None:
         sheet, thread.sheet, mark = thread.sheet, None, None
         end_count, thread.end_count = thread.end_count, None
         try:
@@ -254,7 +254,7 @@ class LayerTracer(Listener):
         if self._counter:
             self._counter.leave_out("ONNX Runtime's sessions")
         if not before:
-            thread.call = Call(model, True, None)
+            thread.call = ModelCall(model, True, None)
         self._change_phases(thread, before | FORWARD, began_at)
 
         def end() -> float:
@@ -268,7 +268,7 @@ class LayerTracer(Listener):
         return end
 
     def end_recorded_call(
-        self, thread: ThreadState, site: Site, caller: Site, args: tuple[object, ...], output: object
+        self, thread: ThreadState, site: CallSite, caller: CallSite, args: tuple[object, ...], output: object
     ) -> None:
         """A call that autograd recorded has ended."""
         if not site.requires_grad:
@@ -290,14 +290,14 @@ class LayerTracer(Listener):
     def phase_begins(self, phase: Phase, subject: object) -> Ending | None:
         thread = self.local.thread
         if phase == "backward":
-            return self._begin_backward(thread, cast(Arguments, subject))
+            return self._begin_backward(thread, cast(HookedCall, subject))
         if phase == "data" and not thread.is_home and not thread.trains:  # a thread that prefetches holds nobody up
             return None
         before = thread.phases
         during = {"data": before | DATA, "optimizer": before | OPTIMIZER, "closure": before & ~OPTIMIZER}
         self._change_phases(thread, during[phase])
         resume_count = self._counter.watch_outside(phase == "closure") if self._counter else bool
-        end_wait = self.workers.wait_begins(cast(Arguments, subject).args[0]) if phase == "data" else bool
+        end_wait = self.workers.wait_begins(cast(HookedCall, subject).args[0]) if phase == "data" else bool
         end_watch = self._gpu.watch_optimizer(subject) if phase == "optimizer" else bool
 
         def end() -> None:
@@ -312,7 +312,7 @@ class LayerTracer(Listener):
 
         return end
 
-    def _begin_backward(self, thread: ThreadState, call: Arguments) -> Ending:
+    def _begin_backward(self, thread: ThreadState, call: HookedCall) -> Ending:
         began_at, phases_before = self.now(), thread.phases
         site_before, sheet_before, outer = thread.site, thread.sheet, thread.backward_pass
         if outer is not None and (not outer.is_open or site_before.caller is not None):
@@ -373,7 +373,7 @@ class LayerTracer(Listener):
 
         return end
 
-    def _note_maker(self, owner: Site | None) -> None:
+    def _note_maker(self, owner: CallSite | None) -> None:
         self.owners.note(self.local.thread, owner)
 
     def _note_backward_thread(self, backward_pass: BackwardPass) -> None:
@@ -408,7 +408,7 @@ class LayerTracer(Listener):
         except Exception as error:
             self.failed(error)
 
-    def report(self, started_at: float, stopped_at: float) -> Trace:
+    def report(self, started_at: float, stopped_at: float) -> LayerTrace:
         """Of the work so far whose marks the GPU timeline has read. It changes nothing."""
         wall_s = max(stopped_at - started_at, 1e-9)
         sites = list(self.calls.sites)
@@ -420,7 +420,7 @@ class LayerTracer(Listener):
         counted = self._counter.count() if self._counter else None
         macs = [macs for site in sites if site.output_bytes >= 0 and (macs := site.macs())]
         by_site = counted.by_site if counted else None
-        return Trace(
+        return LayerTrace(
             outside_s=None if self._failure and not calls else max(0.0, wall_s - phases.in_models_s()),
             phases=phases.totals(wall_s),
             traced_share=self._gpu.share_sampled(),

@@ -13,11 +13,11 @@ from greenprof.patching import Function, Patch, Wrap
 from greenprof.tracing.imports import ImportWatcher
 
 
-class _Listener(Protocol):
+class _HookListener(Protocol):
     def failed(self, error: Exception) -> None: ...
 
 
-Listener = TypeVar("Listener", bound=_Listener)
+Listener = TypeVar("Listener", bound=_HookListener)
 Wrappers = list[tuple[type, str, Wrap]]  # a class, a method's name, and what wraps that method
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from greenprof import torch_compat
 from greenprof.system import torch_devices
-from greenprof.tracing.call_tree import Site
+from greenprof.tracing.call_tree import CallSite
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -23,9 +23,9 @@ class InputWatch:
     def __init__(self) -> None:
         self.positions = self.cached_calls = 0
         self._padded: dict[object, Any] = {}  # on each device, since reading a count would wait for a GPU
-        self._argument_names: dict[Site, tuple[str, ...]] = {}
+        self._argument_names: dict[CallSite, tuple[str, ...]] = {}
 
-    def look(self, site: Site, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    def look(self, site: CallSite, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         if site not in self._argument_names:
             forward = inspect.getattr_static(type(torch_compat.uncompiled(module)), "forward", None)
             code = getattr(inspect.unwrap(forward), "__code__", None) if inspect.isfunction(forward) else None

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 
-class Member:
+class ModuleInfo:
     """One module, or several that stand for one: its replicas, or helpers that are made anew for each call."""
 
     __slots__ = "children formula holders is_opaque is_settled module names parent step type weights".split()  # noqa: SIM905
@@ -28,10 +28,10 @@ class Member:
     def __init__(self, module: Module) -> None:
         self.module = weakref.ref(module)
         self.type, self.is_opaque = _type_of(module)
-        self.parent: Member | None = None  # the first of its holders, as in `named_modules()`
+        self.parent: ModuleInfo | None = None  # the first of its holders, as in `named_modules()`
         self.step = ""  # its name in that parent
-        self.holders: dict[Member, str] = {}
-        self.children: dict[str, Member] = {}
+        self.holders: dict[ModuleInfo, str] = {}
+        self.children: dict[str, ModuleInfo] = {}
         self.names: list[str] = []  # of the variables that hold it, if it is a whole model
         self.read_settings(module)
 
@@ -49,18 +49,18 @@ class Member:
         except AttributeError:  # a subclass that lacks its parent's settings
             self.formula = None
 
-    def root(self) -> Member:
+    def root(self) -> ModuleInfo:
         return self if self.parent is None else self.parent.root()
 
     def path(self) -> str:
         """From its root."""
         return "" if self.parent is None else f"{self.parent.path()}.{self.step}".lstrip(".")
 
-    def steps_from(self, ancestor: Member) -> tuple[str, ...] | None:
+    def steps_from(self, ancestor: ModuleInfo) -> tuple[str, ...] | None:
         """The shortest path down from `ancestor`, or None if that does not hold this module."""
         if ancestor in self.holders:
             return (self.holders[ancestor],)
-        paths: dict[Member, tuple[str, ...]] = {self: ()}
+        paths: dict[ModuleInfo, tuple[str, ...]] = {self: ()}
         queue = [self]
         for member in queue:
             for holder, step in member.holders.items():
@@ -97,14 +97,14 @@ def _type_of(module: Module) -> tuple[str, bool]:
 
 class ModuleTree:
     def __init__(self) -> None:
-        self.members: list[Member] = []  # in the order in which they were met
-        self._by_id: dict[int, Member] = {}
-        self._stand_ins: dict[int, tuple[weakref.ref[Module], Member]] = {}
-        self._by_shared_part: dict[int, tuple[weakref.ref[object], Member]] = {}
-        self._helpers: dict[Hashable, dict[Hashable, Member]] = {}  # by where they were called, then by likeness
+        self.members: list[ModuleInfo] = []  # in the order in which they were met
+        self._by_id: dict[int, ModuleInfo] = {}
+        self._stand_ins: dict[int, tuple[weakref.ref[Module], ModuleInfo]] = {}
+        self._by_shared_part: dict[int, tuple[weakref.ref[object], ModuleInfo]] = {}
+        self._helpers: dict[Hashable, dict[Hashable, ModuleInfo]] = {}  # by where they were called, then by likeness
         self._names_taken: set[str] = set()
 
-    def find(self, module: Module) -> Member | None:
+    def find(self, module: Module) -> ModuleInfo | None:
         member = self._by_id.get(id(module))
         if member is not None and member.module() is module:
             return member
@@ -113,7 +113,7 @@ class ModuleTree:
             return member
         return self._original_of(module) if torch_compat.is_replica(module) else None
 
-    def add(self, module: Module, caller: Member | None) -> Member:
+    def add(self, module: Module, caller: ModuleInfo | None) -> ModuleInfo:
         """Place a module that is being called for the first time, together with the rest of its model."""
         place = (caller or scope.call_site(), type(module).__qualname__)
         twin = self._helpers[place].get(_likeness_of(module)) if place in self._helpers else None
@@ -158,25 +158,25 @@ class ModuleTree:
             self._add_root(holder, names_of(holder))
         return []
 
-    def _add_root(self, module: Module, names: list[str]) -> Member:
+    def _add_root(self, module: Module, names: list[str]) -> ModuleInfo:
         root = self._new_member(module)
         root.names = names
         self._names_taken.update(names)
         self._walk(module, root)
         return root
 
-    def _new_member(self, module: Module) -> Member:
-        member = self._by_id[id(module)] = Member(module)
+    def _new_member(self, module: Module) -> ModuleInfo:
+        member = self._by_id[id(module)] = ModuleInfo(module)
         self.members.append(member)
         if self._by_shared_part or torch_compat.is_replica(module):
             self._expect_replicas_of(module, member)
         return member
 
-    def _expect_replicas_of(self, module: Module, member: Member) -> None:
+    def _expect_replicas_of(self, module: Module, member: ModuleInfo) -> None:
         shared = torch_compat.shared_with_replicas(module)
         self._by_shared_part[id(shared)] = (weakref.ref(shared), member)
 
-    def _original_of(self, replica: Module) -> Member | None:
+    def _original_of(self, replica: Module) -> ModuleInfo | None:
         for known in () if self._by_shared_part else list(self._by_id.values()):  # few runs ever meet a replica
             if (module := known.module()) is not None:
                 self._expect_replicas_of(module, known)
@@ -184,7 +184,7 @@ class ModuleTree:
         reference, member = self._by_shared_part.get(id(shared), (None, None))
         return member if reference is not None and reference() is shared else None
 
-    def _walk(self, module: Module, member: Member, again: set[Member] | None = None) -> None:
+    def _walk(self, module: Module, member: ModuleInfo, again: set[ModuleInfo] | None = None) -> None:
         """With `again`, it also looks inside the modules that it already knows, and notes them there."""
         for step, child in () if member.is_opaque else list(torch_compat.children_of(module).items()):
             if child is None:
@@ -201,7 +201,7 @@ class ModuleTree:
                 again.add(inside)
                 self._walk(child, inside, again)
 
-    def _stand_in_for(self, member: Member, module: Module) -> Member:
+    def _stand_in_for(self, member: ModuleInfo, module: Module) -> ModuleInfo:
         key, stand_ins = id(module), self._stand_ins
         stand_ins[key] = (weakref.ref(module, lambda _: stand_ins.pop(key, None)), member)
         for step, child in torch_compat.children_of(module).items():

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from greenprof import torch_compat
 from greenprof.tracing.backward import OwnedNode
-from greenprof.tracing.call_tree import Site
+from greenprof.tracing.call_tree import CallSite
 from greenprof.tracing.thread_state import ThreadState
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class NodeOwners:
         self.has_labels = False
         self._label = f"greenprof {id(self)}"
 
-    def note(self, thread: ThreadState, owner: Site | None) -> None:
+    def note(self, thread: ThreadState, owner: CallSite | None) -> None:
         """The nodes that this thread makes from now on are this layer's."""
         number, numbers = self.next_number(), thread.numbers
         if numbers[-1] == number:

@@ -25,7 +25,7 @@ class Tracer(Protocol):
 
 
 @dataclass(eq=False)
-class _Sums:
+class _SessionTotals:
     name: str
     device: str
     calls: int = 0
@@ -44,9 +44,11 @@ class SessionTracer:
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer: Tracer | None = tracer
-        self._by_session: weakref.WeakKeyDictionary[object, _Sums] = weakref.WeakKeyDictionary()
-        self._latest: dict[tuple[str, object], tuple[weakref.ref[object], _Sums]] = {}  # by its name and its file
-        self._sums: list[_Sums] = []
+        self._by_session: weakref.WeakKeyDictionary[object, _SessionTotals] = weakref.WeakKeyDictionary()
+        self._latest: dict[
+            tuple[str, object], tuple[weakref.ref[object], _SessionTotals]
+        ] = {}  # by its name and its file
+        self._sums: list[_SessionTotals] = []
         self._lock = threading.Lock()
 
     def attach(self) -> None:
@@ -104,7 +106,7 @@ class SessionTracer:
             )
         return rows
 
-    def _add(self, session: Any) -> _Sums:
+    def _add(self, session: Any) -> _SessionTotals:
         path = getattr(session, "_model_path", None)
         named = (name for name, found in scope.named_in_scope(type(session)) if found is session)
         name = next((name for name in named if name != "self" and not name.startswith("_")), None)
@@ -112,7 +114,7 @@ class SessionTracer:
         earlier, sums = self._latest.get((name, path), (None, None))
         if sums is None or (earlier and earlier() is not None):  # one that is made anew for each call keeps its row
             provider = session.get_providers()[0].removesuffix("ExecutionProvider").lower()
-            self._sums.append(sums := _Sums(name, provider))
+            self._sums.append(sums := _SessionTotals(name, provider))
         self._latest[name, path] = weakref.ref(session), sums
         self._by_session[session] = sums
         return sums

@@ -15,7 +15,7 @@ from greenprof import torch_compat
 from greenprof.errors import describe_failure, warnings_ignored
 from greenprof.results.records.layers import LayerRow, OperatorRow
 from greenprof.results.records.notes import Note, info, warning
-from greenprof.tracing.call_tree import Site
+from greenprof.tracing.call_tree import CallSite
 from greenprof.tracing.interception import INTERCEPTION, EndedCall, Listener
 from greenprof.tracing.phase_hooks import Ending, Phase
 
@@ -45,10 +45,10 @@ class _Key(NamedTuple):
 class OperatorTracer(Listener):
     """Listens from `attach` until `detach`. `current_site` gives the layer that the calling thread is in."""
 
-    def __init__(self, current_site: Callable[[], Site] | None) -> None:
+    def __init__(self, current_site: Callable[[], CallSite] | None) -> None:
         self.notes: list[Note] = []
         self._current_site, self._marks = current_site, _Marks()
-        self._sites: dict[str, Site | None] = {}
+        self._sites: dict[str, CallSite | None] = {}
         self._profiler: Any = None  # torch's events are untyped
         self._is_running = False
         self._calls, self._home = 0, threading.get_ident()
@@ -122,7 +122,7 @@ class OperatorTracer(Listener):
             return [warning("kernels_missing", text)]
         return []
 
-    def rows(self, row_of: Callable[[Site], LayerRow | None]) -> list[OperatorRow]:
+    def rows(self, row_of: Callable[[CallSite], LayerRow | None]) -> list[OperatorRow]:
         """The costliest comes first."""
         sums: dict[_Key, list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
         made_by: dict[int, LayerRow | None] = {}

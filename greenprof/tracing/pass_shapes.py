@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from greenprof import torch_compat
 from greenprof.nested import is_array, is_leaf, is_tensor, leaves, tensors_in
 from greenprof.tracing.backward import OwnedNode
-from greenprof.tracing.call_tree import Site
+from greenprof.tracing.call_tree import CallSite
 from greenprof.tracing.functions.origins import is_users, operators_caller
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _MOST_CALLS = 4096
 
 
-class _Call:
+class _RecordedCall:
     """The autograd nodes from `first` up to `last` are its own."""
 
     def __init__(self, shape: Hashable) -> None:
@@ -35,15 +35,15 @@ class CallShapes:
     """One thread's recent calls. A backward pass has the shape of those that it reaches."""
 
     def __init__(self) -> None:
-        self._calls: list[_Call] = []
-        self._since_backward: list[_Call] = []
+        self._calls: list[_RecordedCall] = []
+        self._since_backward: list[_RecordedCall] = []
 
     @property
     def is_first_since_backward(self) -> bool:
         return len(self._since_backward) == 1
 
-    def add(self, shape: Hashable) -> _Call:
-        call = _Call(shape)
+    def add(self, shape: Hashable) -> _RecordedCall:
+        call = _RecordedCall(shape)
         for calls in (self._calls, self._since_backward):
             calls.append(call)
             if len(calls) > _MOST_CALLS:
@@ -54,7 +54,7 @@ class CallShapes:
         """None if it cannot be told."""
         calls, recent, self._since_backward = self._calls, self._since_backward, []
         names = tuple(node.name() for _, node, _ in nodes)
-        reached: dict[_Call, None] = {}
+        reached: dict[_RecordedCall, None] = {}
         for number in (number for number, _, owner in nodes if owner):
             place = bisect.bisect(calls, number, key=lambda call: call.first) - 1
             if place < 0 or number >= calls[place].last:
@@ -76,7 +76,7 @@ def depends_on_values(operator: torch_compat.Operator, args: Sequence[object], r
     return torch.Tag.dynamic_output_shape in operator.tags or (is_tensor(result) and result.is_nested)
 
 
-def shape_of_call(site: Site, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Hashable:
+def shape_of_call(site: CallSite, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Hashable:
     """Equal for calls that do the same work, unless that depends on the values in their tensors."""
     torch = sys.modules["torch"]
     records_graph = torch.is_grad_enabled()

@@ -23,7 +23,7 @@ Ending = Callable[[], object]  # calling one twice does no harm
 Announce = Callable[[Phase, object], Ending]
 
 
-class Arguments(NamedTuple):
+class HookedCall(NamedTuple):
     """The subject of a backward pass, a wait for data or a closure: what the function was called with."""
 
     args: tuple[Any, ...]
@@ -130,7 +130,7 @@ def _keep_under_our_key(handle: "RemovableHandle", undo: contextlib.ExitStack) -
 
 def _begin(announce: Announce, phase: Phase, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending:
     """This and `_end` are where dynamo is told to leave our work alone, while it still compiles the user's."""
-    return announce(phase, Arguments(args, kwargs))
+    return announce(phase, HookedCall(args, kwargs))
 
 
 def _end(end: Ending) -> None:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from greenprof import torch_compat
 from greenprof.nested import is_tensor
 from greenprof.tracing.backward import OwnedNode
-from greenprof.tracing.call_tree import Site
+from greenprof.tracing.call_tree import CallSite
 
 
 def count_saved_bytes(nodes: Sequence[OwnedNode]) -> None:
     """Given one call's nodes, latest first. Each storage counts once, for the first layer that keeps it."""
-    sizes: dict[Site, int] = defaultdict(int)
+    sizes: dict[CallSite, int] = defaultdict(int)
     seen: set[int] = set()
     for _, node, owner in reversed(nodes):
         if owner is not None:

@@ -3,10 +3,10 @@
 from typing import Any
 
 from greenprof.results.records.layers import Span
-from greenprof.tracing.call_tree import Site
+from greenprof.tracing.call_tree import CallSite
 
 
-def spans_from(log: list[Any], home: int, started_at: float, row_of: dict[Site, int]) -> list[Span]:
+def spans_from(log: list[Any], home: int, started_at: float, row_of: dict[CallSite, int]) -> list[Span]:
     """`log` holds each call's site, start, end and thread, one after the other. Times are cut to microseconds."""
     threads = {home: 0}
     return [

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 
 from greenprof.results.records.layers import LayerRow, Span
 from greenprof.results.records.notes import Note
-from greenprof.tracing.call_tree import CallTree, Site
+from greenprof.tracing.call_tree import CallSite, CallTree
 from greenprof.tracing.flop_counter import FlopCount
 from greenprof.tracing.layer_rows import LayerTable
-from greenprof.tracing.module_tree import Member
+from greenprof.tracing.module_tree import ModuleInfo
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
 
 @dataclass(frozen=True)
-class Trace:
+class LayerTrace:
     """Its tables are made when they are first asked for. It holds no module or tensor alive."""
 
     outside_s: float | None
@@ -32,7 +32,7 @@ class Trace:
     calls: CallTree
     make_table: Callable[[], LayerTable]
     make_other_rows: Callable[[set[str]], list[LayerRow]]  # given the names that torch's models have taken
-    make_spans: Callable[[dict[Site, int]], list[Span]]
+    make_spans: Callable[[dict[CallSite, int]], list[Span]]
 
     @functools.cached_property
     def rows(self) -> list[LayerRow]:
@@ -42,13 +42,13 @@ class Trace:
     def spans(self) -> list[Span]:
         return self.make_spans(self._table.row_of)
 
-    def row_at(self, site: Site) -> LayerRow | None:
+    def row_at(self, site: CallSite) -> LayerRow | None:
         number = self._table.row_of.get(site)
         return None if number is None else self.rows[number]
 
-    def name_of(self, owner: Site | Member | None) -> tuple[str | None, str | None]:
+    def name_of(self, owner: CallSite | ModuleInfo | None) -> tuple[str | None, str | None]:
         """Its model and its layer, as the layer table has them."""
-        if isinstance(owner, Site) and (row := self.row_at(owner)):
+        if isinstance(owner, CallSite) and (row := self.row_at(owner)):
             return row.model, row.layer
         return name_without_table(owner, self._table.names)
 
@@ -74,10 +74,10 @@ class Trace:
 
 
 def name_without_table(
-    owner: Site | Member | None, models: dict[Member, str] | None = None
+    owner: CallSite | ModuleInfo | None, models: dict[ModuleInfo, str] | None = None
 ) -> tuple[str | None, str | None]:
     if owner is None:
         return None, None
-    member = owner.member if isinstance(owner, Site) else owner
+    member = owner.member if isinstance(owner, CallSite) else owner
     root = member.root()
     return (models or {}).get(root) or next(iter(root.names), root.type), member.path()

@@ -6,7 +6,7 @@ from typing import Any
 from greenprof.advice import findings, green_score
 from greenprof.results.records.advice import Finding
 from greenprof.results.units import quantity
-from greenprof.views.page import Block, Grid, Note, Split
+from greenprof.views.page import Block, Paragraph, Split, Table
 
 
 def saving(finding: Finding) -> str:
@@ -14,14 +14,16 @@ def saving(finding: Finding) -> str:
     return f"Could save at most {' and '.join(parts)}." if parts else ""
 
 
-def next_step_and_notes(result: Any, split: Split | None, otherwise: str) -> tuple[str, list[Note]]:
+def next_step_and_notes(result: Any, split: Split | None, otherwise: str) -> tuple[str, list[Paragraph]]:
     """The next step is the action that could save most time. Its note then does not repeat it."""
     found = findings.of(result)
     if getattr(result.records, "out_of_memory", None) and found:
-        return found[0].action, [Note(_as_remedy(row), lead=row.finding) for row in found]
+        return found[0].action, [Paragraph(_as_remedy(row), lead=row.finding) for row in found]
     top = found[0] if found and found[0].saving_s else None
     notes = [
-        Note(" ".join(filter(None, [row.evidence, saving(row), "" if row is top else row.action])), lead=row.finding)
+        Paragraph(
+            " ".join(filter(None, [row.evidence, saving(row), "" if row is top else row.action])), lead=row.finding
+        )
         for row in found
     ]
     if top is None:
@@ -52,4 +54,4 @@ def score_blocks(benchmark: Any) -> list[Block]:
     )
     title = f"Green Score: {benchmark.green_score:.0f} of 100"
     labels = {"scale": "From all points to none, on a log scale"}
-    return [Grid(title, list(rows[0]), rows, labels, footer, formats={"value": str, "points": str})]
+    return [Table(title, list(rows[0]), rows, labels, footer, formats={"value": str, "points": str})]

@@ -13,7 +13,7 @@ from greenprof.views.charts import series
 from greenprof.views.colours import PALETTE, SAND
 from greenprof.views.layer_blocks import grouped
 from greenprof.views.machine_blocks import all_figures
-from greenprof.views.page import Block, Chart, Explorer, Figure, Grid, Page, Part, Split, Tab
+from greenprof.views.page import Block, Chart, Explorer, Figure, Page, Slice, Split, Tab, Table
 
 _TOP, _MOST_POINTS = 5, 400
 _LABELS = {"name": "Layer", "op": "Operator", "share": "Share of FLOPs", "output_shape": "Output", "params": "Params"}
@@ -37,7 +37,7 @@ def analysis_page(analysis: Analysis) -> Page:
     ]
     if unknown:
         tabs.append(
-            Tab("Unknown", lambda: [Explorer(Grid("Not counted", ["layer", "op", "reason"], unknown, _LABELS))])
+            Tab("Unknown", lambda: [Explorer(Table("Not counted", ["layer", "op", "reason"], unknown, _LABELS))])
         )
     figures, notes = cautions.placed(_figures(analysis), _notes(analysis, unknown))
     usual = "To see what that costs in time on this machine, use `gp.benchmark`."
@@ -51,7 +51,7 @@ def analysis_page(analysis: Analysis) -> Page:
         figures=figures,
         split=split,
         notes=notes + advice,
-        lead=[Grid("Top layers by FLOPs", columns, ranked[:_TOP], _LABELS, rest if ranked[_TOP:] else "")],
+        lead=[Table("Top layers by FLOPs", columns, ranked[:_TOP], _LABELS, rest if ranked[_TOP:] else "")],
         tabs=tabs,
     )
 
@@ -80,9 +80,9 @@ def _figures(analysis: Analysis) -> list[Figure]:
 def _split(by_op: list[Row]) -> Split | None:
     ranked = sorted((row for row in by_op if row["flops"]), key=lambda row: -row["flops"])
     large = [row for row in ranked[:_TOP] if row["share"] >= 0.005]
-    parts = [Part(row["op"], row["flops"], colour) for row, colour in zip(large, PALETTE, strict=False)]
+    parts = [Slice(row["op"], row["flops"], colour) for row, colour in zip(large, PALETTE, strict=False)]
     if rest := ranked[len(large) :]:
-        parts.append(Part("Other operators", sum(row["flops"] for row in rest), SAND))
+        parts.append(Slice("Other operators", sum(row["flops"] for row in rest), SAND))
     return Split("Where the FLOPs go", "flops", parts) if parts else None
 
 
@@ -116,20 +116,20 @@ def _layer_blocks(layers: list[Row]) -> list[Block]:
     columns = ["name", "op", *summed, "flops_per_byte", "output_shape", "output_bytes"]
     columns += ["calls"] if any(row["calls"] != 1 for row in layers) else []
     by_op = sorted(grouped(layers, "op", summed), key=lambda row: -(row["flops"] or 0))
-    totals = Grid("By operator", ["op", "layer_count", *summed], by_op, _LABELS)
-    return [Explorer(Grid("All layers", columns, layers, _LABELS), totals, order="flops")]
+    totals = Table("By operator", ["op", "layer_count", *summed], by_op, _LABELS)
+    return [Explorer(Table("All layers", columns, layers, _LABELS), totals, order="flops")]
 
 
 def _operator_blocks(by_op: list[Row]) -> list[Block]:
     columns = ["op", "layer_count", "flops", "share", "macs", "params", "moved_bytes", "flops_per_byte"]
-    return [Grid("By operator", columns, by_op, _LABELS)]
+    return [Table("By operator", columns, by_op, _LABELS)]
 
 
 def _weights(analysis: Analysis, layers: list[Row]) -> list[Block]:
     holders = sorted((row for row in layers if row["params"]), key=lambda row: -row["params"])
     rows = [row | {"share": row["params"] / analysis.params} for row in holders[:10]]
     labels = _LABELS | {"share": "Share of parameters"}
-    return [Grid("Layers that hold the weights", ["name", "op", "params", "share"], rows, labels)] if rows else []
+    return [Table("Layers that hold the weights", ["name", "op", "params", "share"], rows, labels)] if rows else []
 
 
 def _memory_blocks(layers: list[Row]) -> list[Block]:

@@ -17,7 +17,7 @@ from greenprof.views import (
     time_split,
 )
 from greenprof.views.charts import series
-from greenprof.views.page import Block, Chart, Figure, Grid, Note, Page, Tab, known_columns
+from greenprof.views.page import Block, Chart, Figure, Page, Paragraph, Tab, Table, known_columns
 
 _TIMES = ["min_s", "median_s", "mean_s", "p90_s", "p95_s", "p99_s", "max_s", "std_s", "first_call_s"]
 
@@ -43,7 +43,7 @@ def benchmark_page(result: Benchmark) -> Page:
     tabs = [Tab("Samples", lambda: _sample_blocks(result))]
     tabs.append(Tab("Layers", lambda: layer_blocks.blocks(records, layers, call_s, result.outside_s)))
     if (flops_per_s := result.peak_flops_per_s) and (bytes_per_s := result.peak_bytes_per_s):
-        tabs.append(Tab("Roofline", partial(roofline_blocks.blocks, layers, flops_per_s, bytes_per_s)))
+        tabs.append(Tab("Roofline", partial(roofline_blocks.roofline_blocks, layers, flops_per_s, bytes_per_s)))
     tabs.append(Tab("Energy", lambda: energy_blocks.blocks(result, layers)))
     tabs.append(Tab("Score", lambda: advice_blocks.score_blocks(result)))
     tabs.append(Tab("System", lambda: machine_blocks.system_blocks(result)))
@@ -90,18 +90,18 @@ def _generation_sentence(result: Benchmark) -> str:
     return step_blocks.prefill_against_decode(result.prefill_s, result.decode_s)
 
 
-def _times(result: Benchmark) -> Grid:
+def _times(result: Benchmark) -> Table:
     row = {tag: getattr(result, tag) for tag in _TIMES}
     batch = max((sample["calls"] for sample in plain_rows(result, "samples")), default=1)
     parts = [f"{result.calls:,} calls after {result.warmup_calls or 0:,} to warm up" if result.calls else ""]
     parts += [f"timed {batch:,} at a time, so the spread is that of their means" if batch > 1 else ""]
     footer = " · ".join(filter(None, [*parts, f"Green Score {result.green_score:.0f} of 100"]))
-    return Grid("Time per call", known_columns(_TIMES, [row]), [row], footer=footer)
+    return Table("Time per call", known_columns(_TIMES, [row]), [row], footer=footer)
 
 
 def _sample_blocks(result: Benchmark) -> list[Block]:
     if not (samples := plain_rows(result, "samples")):
-        return [Note("This result holds no raw samples.")]
+        return [Paragraph("This result holds no raw samples.")]
     times = [row["latency_s"] for row in samples]
     return [
         Chart("Distribution", partial(series.distributions, {"": times}), series.outliers_caption([times])),

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from greenprof.results.records import notes as coded
-from greenprof.views.page import Figure, Note
+from greenprof.views.page import Figure, Paragraph
 
 _TIME = ("Speed", "Wall time", "Median")
 _ENERGY = ("Energy", "CPU energy")
@@ -31,14 +31,14 @@ _LABELS: dict[str, tuple[str, ...]] = {
 }
 
 
-def placed(figures: Sequence[Figure], notes: Iterable[coded.Note]) -> tuple[list[Figure], list[Note]]:
+def placed(figures: Sequence[Figure], notes: Iterable[coded.Note]) -> tuple[list[Figure], list[Paragraph]]:
     """The figures with their warnings, and the notes that belong to no one figure."""
     labels = [figure.label for figure in figures]
     warned, rest = list(figures), []
     for note in notes:
         label = next((label for label in _LABELS.get(note.code, ()) if label in labels), None)
         if label is None:
-            rest.append(Note(note.text, is_warning=note.severity == "warning"))
+            rest.append(Paragraph(note.text, is_warning=note.severity == "warning"))
             continue
         place = labels.index(label)
         warned[place] = dataclasses.replace(warned[place], warnings=(*warned[place].warnings, note.text))

@@ -4,7 +4,7 @@ from greenprof.results.comparison import Comparison
 from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import METRICS, label_of
 from greenprof.results.units import quantity, shown, speed_in_words
-from greenprof.views.page import Figure, Grid, known_columns
+from greenprof.views.page import Figure, Table, known_columns
 
 _LABELS = {
     "name": "Candidate",
@@ -101,7 +101,7 @@ def _on_speed(best: Row, baseline: Row, rows: list[Row]) -> str:
     return f"Nothing was shown to beat {baseline['name']}. {rival['name']} {outcome}."
 
 
-def figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
+def headline_figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
     """They are the best candidate's own, but for the speed, which names whom it compares."""
     best, baseline = _best_and_baseline(comparison, rows)
     is_timed, is_proven = bool(best["median_s"]), any(row["speedup_low"] for row in rows)
@@ -135,7 +135,7 @@ def figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
     return found
 
 
-def table(comparison: Comparison, rows: list[Row]) -> Grid:
+def table(comparison: Comparison, rows: list[Row]) -> Table:
     rows = [
         row | {"interval": _speed_interval(row, 1), "energy_words": _energy_words(row), "words": _verdict(row)}
         for row in rows
@@ -152,7 +152,7 @@ def table(comparison: Comparison, rows: list[Row]) -> Grid:
     if "relative_error" in columns:
         explanations.append("Output error is the largest difference from the baseline, over its largest value.")
     formats = {"relative_error": _percent, "cosine": "{:.3f}".format}
-    return Grid("Candidates", columns, rows, _LABELS, " ".join(explanations), formats=formats)
+    return Table("Candidates", columns, rows, _LABELS, " ".join(explanations), formats=formats)
 
 
 def _best_and_baseline(comparison: Comparison, rows: list[Row]) -> tuple[Row, Row]:

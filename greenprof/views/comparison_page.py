@@ -13,7 +13,7 @@ from greenprof.views import cautions, comparison_headline, machine_blocks
 from greenprof.views.charts import scatter, series
 from greenprof.views.charts.bars import Bar, bars
 from greenprof.views.colours import BLUE, GREEN, GREY, RED
-from greenprof.views.page import Block, Chart, Code, Explorer, Grid, Note, Page, Tab, known_columns
+from greenprof.views.page import Block, Chart, Code, Explorer, Page, Paragraph, Tab, Table, known_columns
 
 _COLOURS = {"faster": GREEN, "less": GREEN, "slower": RED, "more": RED, "baseline": BLUE}
 _CHOICES = """speedup median_s p95_s items_per_s energy_per_call_j flops macs peak_rss_delta_bytes peak_allocated_bytes
@@ -38,8 +38,10 @@ def comparison_page(comparison: Comparison, metric: str | None = None, axes: tup
     machine = machine_blocks.subtitle(getattr(first, "system", {}), comparison.created)
     rounds = f"{comparison.rounds:,} interleaved rounds" if comparison.rounds else ""
     x, y = axes or default_axes(metrics)
-    figures, notes = cautions.placed(comparison_headline.figures(comparison, measured), notes_of(comparison))
-    notes += [Note(f"{r['name']} ({_state(r)}): {r['reason']}", r["status"] == "failed") for r in rows if r["reason"]]
+    figures, notes = cautions.placed(comparison_headline.headline_figures(comparison, measured), notes_of(comparison))
+    notes += [
+        Paragraph(f"{r['name']} ({_state(r)}): {r['reason']}", r["status"] == "failed") for r in rows if r["reason"]
+    ]
     tabs = [
         Tab("Result", lambda: [*_bars(comparison, measured, metric or metrics[0]), *_code(comparison, rows)]),
         Tab("Distributions", lambda: _distributions(comparison)),
@@ -99,7 +101,7 @@ def _distributions(comparison: Comparison) -> list[Block]:
         if (times := [row["latency_s"] for row in plain_rows(result, "samples")])
     }
     if not samples:
-        return [Note("Single runs have no distribution. Benchmarks do.")]
+        return [Paragraph("Single runs have no distribution. Benchmarks do.")]
     caption = series.outliers_caption(list(samples.values()))
     return [Chart("Time per call", partial(series.distributions, samples), caption)]
 
@@ -112,7 +114,7 @@ def _layer_changes(comparison: Comparison) -> list[Block]:
         for row in plain_rows(comparison, "layers")
     ]
     if not rows:
-        return [Note("These results have no layers in common.")]
+        return [Paragraph("These results have no layers in common.")]
     metric = rows[0]["metric"] if rows[0]["metric"] in METRICS else "time_s"
     unit = METRICS[metric].unit
 
@@ -132,13 +134,13 @@ def _layer_changes(comparison: Comparison) -> list[Block]:
             blocks.append(Chart(f"Largest changes in {name}", partial(bars, list(map(bar, changed)), metric), caption))
     formats = dict.fromkeys(["before", "after"], lambda value: quantity(value, unit)) | {"change": signed}
     columns = ["name", "type", "candidate", *formats]
-    return [*blocks, Explorer(Grid(f"All layers{mark}", columns, rows, {"name": "Layer"}, caption, formats=formats))]
+    return [*blocks, Explorer(Table(f"All layers{mark}", columns, rows, {"name": "Layer"}, caption, formats=formats))]
 
 
 def _trade_offs(rows: list[Row], x: str, y: str, best: str) -> list[Block]:
     rows = [row for row in rows if row.get(x) is not None and row.get(y) is not None]
     if not rows:
-        return [Note(f"No candidate has both {label_of(x)} and {label_of(y)}.")]
+        return [Paragraph(f"No candidate has both {label_of(x)} and {label_of(y)}.")]
     front = pareto_front([row for row in rows if row["acceptable"]], [x, y])
     points = [
         scatter.Point(

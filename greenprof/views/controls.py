@@ -11,7 +11,7 @@ import traitlets
 from greenprof.errors import FileError, GreenprofError, describe
 from greenprof.privacy import masked
 from greenprof.views import html
-from greenprof.views.page import Note
+from greenprof.views.page import Paragraph
 
 Control = TypeVar("Control", bound=widgets.DOMWidget)
 
@@ -20,7 +20,7 @@ class Message(widgets.HTML):
     """What the last action had to say. It takes no room while it is empty."""
 
     def say(self, *texts: str, is_warning: bool = False) -> None:
-        notes = "".join(html.note(Note(masked(text), is_warning=is_warning)) for text in texts)
+        notes = "".join(html.note(Paragraph(masked(text), is_warning=is_warning)) for text in texts)
         self.value = notes and html.wrap(notes)
 
     @contextlib.contextmanager

@@ -6,17 +6,17 @@ from greenprof.results.frames import PlainRow as Row
 from greenprof.results.result import plain_rows
 from greenprof.results.run import Run
 from greenprof.views.layer_blocks import grouped, name_of
-from greenprof.views.page import Block, Explorer, Grid, known_columns
+from greenprof.views.page import Block, Explorer, Table, known_columns
 
 _MOST_LINES = 60
 
 
-def ranks(run: Any) -> list[Grid]:
+def ranks(run: Any) -> list[Table]:
     rows = plain_rows(run, "ranks")
     columns = [column for column in known_columns(list(Run.ranks.fields), rows) if any(row[column] for row in rows)]
     footer = "Above, times are the slowest rank's and memory the largest; CPU time is summed; a sensor counts once."
     labels = {"optimizer_s": "Optimizer", "data_s": "Data", "other_s": "Other"}
-    return [Grid("Ranks", list(dict.fromkeys(["rank", *columns])), rows, labels, footer)] if rows else []
+    return [Table("Ranks", list(dict.fromkeys(["rank", *columns])), rows, labels, footer)] if rows else []
 
 
 def line_blocks(lines: list[Row]) -> list[Block]:
@@ -33,7 +33,7 @@ def line_blocks(lines: list[Row]) -> list[Block]:
     )
     footer += f" These are the {_MOST_LINES} costliest of {len(lines):,}." if len(lines) > _MOST_LINES else ""
     columns = ["line", "time_s", "share", "rss_growth_bytes", "source"]
-    return [Grid("", columns, rows, {"rss_growth_bytes": "Memory growth"}, footer, code="source")]
+    return [Table("", columns, rows, {"rss_growth_bytes": "Memory growth"}, footer, code="source")]
 
 
 def operator_blocks(ops: list[Row], has_several_models: bool) -> list[Block]:
@@ -47,9 +47,9 @@ def operator_blocks(ops: list[Row], has_several_models: bool) -> list[Block]:
     totals = sorted(grouped(rows, "op", ["calls", "self_s", "share"]), key=lambda row: -row["self_s"])
     labels = {"name": "Layer", "op": "Operator"}
     footer = "A share is of all operators' self time" + (", or of all GPU kernels'." if len(wholes_s) > 1 else ".")
-    by_operator = Grid("By operator", ["op", "calls", "self_s", "share"], totals, labels, footer)
+    by_operator = Table("By operator", ["op", "calls", "self_s", "share"], totals, labels, footer)
     columns = ["name", "op", "phase", "calls", "self_s", "share", "total_s"]
     return [
-        Grid("Top operators by self time", by_operator.columns, totals[:8], labels),
-        Explorer(Grid("Operators by layer", columns, rows, labels, footer), by_operator, order="self_s"),
+        Table("Top operators by self time", by_operator.columns, totals[:8], labels),
+        Explorer(Table("Operators by layer", columns, rows, labels, footer), by_operator, order="self_s"),
     ]

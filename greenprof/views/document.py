@@ -9,7 +9,7 @@ from typing import Any
 
 from greenprof.views import html, viewer
 from greenprof.views.charts import drawing, rendering
-from greenprof.views.page import Code, Grid, Note, Page
+from greenprof.views.page import Code, Page, Paragraph, Table
 
 
 def render(page: Page) -> str:
@@ -35,7 +35,7 @@ def _chart_library() -> str:
     return drawing.worker().call(rendering.library).replace("</script", "<\\/script")
 
 
-def blocks(items: Iterable[Note | Code | Grid]) -> str:
+def blocks(items: Iterable[Paragraph | Code | Table]) -> str:
     return "".join(map(html.plain_block, items))
 
 

@@ -8,7 +8,7 @@ from greenprof.results.records import notes as coded
 from greenprof.results.records.energy import energy_caveat, is_shared_by_time
 from greenprof.results.result import plain_rows
 from greenprof.results.units import UNKNOWN, quantity, rough
-from greenprof.views.page import Block, Explorer, Figure, Grid, Note, known_columns
+from greenprof.views.page import Block, Explorer, Figure, Paragraph, Table, known_columns
 
 
 def estimate_range(result: Any) -> str:
@@ -61,7 +61,7 @@ def why_unmeasured(result: Any) -> str:
 
 def blocks(result: Any, layers: list[Row]) -> list[Block]:
     if result.energy_status == "off":
-        return [Note("Energy was switched off.")]
+        return [Paragraph("Energy was switched off.")]
     return [*_by_layer(result, layers), *_by_sensor(result), *_footprint(result)]
 
 
@@ -75,7 +75,7 @@ def _by_layer(result: Any, layers: list[Row]) -> list[Block]:
     labels = {"name": "Layer", "energy_per_call_j": "Energy", "share": "Share of the layers'", "uncertainty_j": "±"}
     if not is_measured:
         footer = "Attributed: the total, shared out by time. A benchmark with layer_energy=True measures it."
-        return [Grid("Energy by layer", ["name", "type", tag, "share"], ranked[:8], labels, footer)]
+        return [Table("Energy by layer", ["name", "type", tag, "share"], ranked[:8], labels, footer)]
     whole_j, rest_j = result.energy_per_call_j, result.unexplained_energy_j
     parts = [("The layers' sum", result.layers_energy_j), ("Unexplained", rest_j), ("The whole model", whole_j)]
     rows = [{"part": part, "energy_j": value, "of_whole": f"{value / (whole_j or 1):.1%}"} for part, value in parts]
@@ -83,8 +83,8 @@ def _by_layer(result: Any, layers: list[Row]) -> list[Block]:
     columns = ["name", "type", "energy_per_call_j", "uncertainty_j", "share", "power_w", "attributed_energy_j"]
     method = "Measured by repeating each layer, per call of the model."
     return [
-        Explorer(Grid("Energy by layer", columns, ranked, labels, method), order=tag),
-        Grid("Layers against the whole", ["part", "energy_j", "of_whole"], rows, footer=footer),
+        Explorer(Table("Energy by layer", columns, ranked, labels, method), order=tag),
+        Table("Layers against the whole", ["part", "energy_j", "of_whole"], rows, footer=footer),
     ]
 
 
@@ -99,17 +99,17 @@ def _by_sensor(result: Any) -> list[Block]:
     labels = {"counted": "In total", "scope": "Covers", "uncertainty_j": "±", "energy_per_call_j": "Per call"}
     share = f"This process had {quantity(result.cpu_share, 'share')} of the CPU's busy time."
     footer = share if result.cpu_share is not None else ""
-    found: list[Block] = [Grid("Sensors", known_columns(columns.split(), rows), rows, labels, footer)]
+    found: list[Block] = [Table("Sensors", known_columns(columns.split(), rows), rows, labels, footer)]
     if result.kind == "run" and (note := result.records.process_energy_note):
         part = "unknown" if result.process_energy_j is None else quantity(result.process_energy_j, "J")
-        found.append(Note(f"This process's part of the energy is {part}. {note}"))
+        found.append(Paragraph(f"This process's part of the energy is {part}. {note}"))
     for row in rows:
         if row["reason"]:
             text = f"{row['domain']}: {row['reason']} {row['fix'] or ''}".strip()
-            found.append(Note(text, is_warning=row["status"] != "measured"))
+            found.append(Paragraph(text, is_warning=row["status"] != "measured"))
     if result.energy_estimate_j is not None:
         estimate = f"CPU energy ≈ {rough(result.energy_estimate_j, 'J')} ({estimate_range(result)})."
-        found.append(Note(f"{estimate} {result.energy_estimate_method}"))
+        found.append(Paragraph(f"{estimate} {result.energy_estimate_method}"))
     return found
 
 
@@ -117,4 +117,4 @@ def _footprint(result: Any) -> list[Block]:
     if not result.grid or not (rows := list(map(vars, footprint_of(result, result.records.grid)))):
         return []
     columns = known_columns(["per", "source", "energy_j", "carbon_g", "cost"], rows)
-    return [Grid("Carbon and cost", columns, rows, {"source": "Energy is"}), Note(result.records.grid.describe())]
+    return [Table("Carbon and cost", columns, rows, {"source": "Energy is"}), Paragraph(result.records.grid.describe())]

@@ -12,7 +12,7 @@ from greenprof.results.records.functions import CallPath, FunctionRow
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 from greenprof.views.colours import GREEN
-from greenprof.views.page import Block, Explorer, Grid, Note, Tree
+from greenprof.views.page import Block, Explorer, Paragraph, Table, Tree
 
 _OWN = "your code"
 _MOST_LISTED = 150
@@ -23,7 +23,7 @@ _CELL_FILE = re.compile(r"[/\\]ipykernel_\d+[/\\]|^<ipython-input")
 _LABELS = {"name": "Function", "type": "Package", "place": "Defined in", "time_s": "Time", "error_s": "±"}
 
 
-class Spot(NamedTuple):
+class Hotspot(NamedTuple):
     function: FunctionRow
     time_s: float
 
@@ -31,7 +31,7 @@ class Spot(NamedTuple):
 def blocks(run: Run) -> list[Block]:
     functions, paths = run.records.functions, run.records.call_paths
     if not paths:
-        return [Note("The block was too short to be sampled.")]
+        return [Paragraph("The block was too short to be sampled.")]
     error = quantity(max(row.error_s for row in functions) / run.wall_s, "share").rstrip("%")
     caption = (
         f"From {run.records.stack_samples or 0:,} samples, so a share is right to within {error} points. "
@@ -45,16 +45,16 @@ def blocks(run: Run) -> list[Block]:
         _row(function, function.total_s, run) | {"self_s": function.self_s, "error_s": function.error_s}
         for function in listed
     ]
-    table = Grid("Functions", ["name", "time_s", "share", "error_s", "self_s", "type", "place"], rows, _LABELS, footer)
+    table = Table("Functions", ["name", "time_s", "share", "error_s", "self_s", "type", "place"], rows, _LABELS, footer)
     nodes = [_node(path, functions[path.function], run) for path in paths]
     folded = "A library's frames that only pass the call on are folded away. The List has them too."
-    graph = Grid("Flame graph (sampled)", ["name", "time_s", "share", "type", "place"], nodes, _LABELS, folded)
+    graph = Table("Flame graph (sampled)", ["name", "time_s", "share", "type", "place"], nodes, _LABELS, folded)
     return [Explorer(table, tree=Tree(graph, caption, colours_parents=True), order="time_s")]
 
 
 def _row(function: FunctionRow, time_s: float, run: Run) -> Row:
     return {
-        "name": name_of(function),
+        "name": function_name(function),
         "type": function.package or _OWN,
         "place": _place_of(function),
         "time_s": time_s,
@@ -64,10 +64,14 @@ def _row(function: FunctionRow, time_s: float, run: Run) -> Row:
 
 def _node(path: CallPath, function: FunctionRow, run: Run) -> Row:
     colour = None if function.package else GREEN
-    return _row(function, path.total_s, run) | {"parent": path.parent, "step": name_of(function), "colour": colour}
+    return _row(function, path.total_s, run) | {
+        "parent": path.parent,
+        "step": function_name(function),
+        "colour": colour,
+    }
 
 
-def name_of(function: FunctionRow) -> str:
+def function_name(function: FunctionRow) -> str:
     if function.function != "<module>":
         return function.function.rpartition(".<locals>.")[2] if function.package is None else function.function
     return "(the cell)" if _CELL_FILE.search(function.file) else f"({PureWindowsPath(function.file).name})"
@@ -79,7 +83,7 @@ def _place_of(function: FunctionRow) -> str:
     return f"{file}, line {function.line}"
 
 
-def spots_outside_models(run: Run) -> list[Spot]:
+def spots_outside_models(run: Run) -> list[Hotspot]:
     """The time that is in no phase, with each part under the function that says most about it. The largest is first."""
     functions, paths = run.records.functions, run.records.call_paths
     if (run.records.stack_samples or 0) < _FEWEST_SAMPLES:
@@ -99,7 +103,7 @@ def spots_outside_models(run: Run) -> list[Spot]:
         own_s = path.other_s - sum(paths[child].other_s for child in children[number])
         times_s[path.function if label is None else label] += own_s
     roots = {paths[number].function for number in children[None]}
-    spots = [Spot(functions[number], time_s) for number, time_s in times_s.items() if number not in roots]
+    spots = [Hotspot(functions[number], time_s) for number, time_s in times_s.items() if number not in roots]
     return sorted((spot for spot in spots if spot.time_s >= 0.002 * run.wall_s), key=lambda spot: -spot.time_s)
 
 
@@ -117,18 +121,18 @@ def _past_thin_callers(
     return callee if functions[paths[callee].function].package == package else number
 
 
-def outside_models(run: Run, spots: list[Spot], title: str) -> list[Grid]:
+def outside_models(run: Run, spots: list[Hotspot], title: str) -> list[Table]:
     if sum(spot.time_s for spot in spots) < _NOTABLE_SHARE * run.wall_s:
         return []
     rows = [
         _row(spot.function, spot.time_s, run) for spot in spots[:_MOST_SPOTS] if spot.time_s >= spots[0].time_s / 20
     ]
-    return [Grid(f"{title} (sampled)", ["name", "time_s", "share", "type"], rows, _LABELS)]
+    return [Table(f"{title} (sampled)", ["name", "time_s", "share", "type"], rows, _LABELS)]
 
 
-def sentence(run: Run, spots: list[Spot]) -> str:
+def sentence(run: Run, spots: list[Hotspot]) -> str:
     """For the headline, if one function stands out."""
     if not spots or spots[0].time_s < 0.15 * run.wall_s:
         return ""
-    name = as_code(name_of(spots[0].function))
+    name = as_code(function_name(spots[0].function))
     return f"About {min(1.0, spots[0].time_s / run.wall_s):.0%} of the time is in {name}."

@@ -8,7 +8,7 @@ from importlib import resources
 from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import METRICS
 from greenprof.results.units import quantity
-from greenprof.views.page import Code, Figure, Grid, Note, Page, Split
+from greenprof.views.page import Code, Figure, Page, Paragraph, Split, Table
 
 _BADGE_COLOURS = {
     "measured": "46,158,107",
@@ -101,16 +101,16 @@ def _split(split: Split) -> str:
     return f"{heading(split.title)}{bar}<div>{' '.join(keys)}</div>"
 
 
-def note(item: Note) -> str:
+def note(item: Paragraph) -> str:
     if item.lead:
         return f'<div class="gp-note gp-advice"><b>{text(item.lead)}.</b> {prose(item.text)}</div>'
     return f'<div class="gp-note {"gp-warning" if item.is_warning else "gp-dim"}">{prose(item.text)}</div>'
 
 
-def plain_block(block: Note | Code | Grid) -> str:
+def plain_block(block: Paragraph | Code | Table) -> str:
     if isinstance(block, Code):
         return f"{heading(block.title)}<pre>{escape(encodable(block.source))}</pre>"
-    return note(block) if isinstance(block, Note) else table(block)
+    return note(block) if isinstance(block, Paragraph) else table(block)
 
 
 def heading(title: str, caption: str = "") -> str:
@@ -119,7 +119,7 @@ def heading(title: str, caption: str = "") -> str:
     return f'<div class="gp-heading"><b>{text(title)}</b> <span class="gp-dim">{text(caption)}</span></div>'
 
 
-def table(grid: Grid) -> str:
+def table(grid: Table) -> str:
     """A short table in a headline. The viewer draws those in tabs."""
     kinds = [' class="gp-n"' if is_numeric else "" for is_numeric in grid.is_numeric()]
     head = "".join(f"<th{kind}>{text(title)}</th>" for kind, title in zip(kinds, grid.headings(), strict=True))
@@ -138,7 +138,7 @@ def table(grid: Grid) -> str:
     )
 
 
-def _cell(grid: Grid, row: Row, column: str) -> str:
+def _cell(grid: Table, row: Row, column: str) -> str:
     content, value = text(grid.cell(row, column)), row.get(column)
     if column == grid.code:
         return f"<code>{content}</code>"
@@ -149,5 +149,5 @@ def _cell(grid: Grid, row: Row, column: str) -> str:
     return content
 
 
-def standalone_table(grid: Grid) -> str:
+def standalone_table(grid: Table) -> str:
     return style() + wrap(table(grid))

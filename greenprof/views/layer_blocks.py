@@ -9,7 +9,7 @@ from greenprof.results.records.layers import SESSION, LayerRow
 from greenprof.results.units import quantity
 from greenprof.views.block_split import composite_blocks
 from greenprof.views.layer_tree import tree_of
-from greenprof.views.page import Block, Explorer, Grid, Note, known_columns
+from greenprof.views.page import Block, Explorer, Paragraph, Table, known_columns
 from greenprof.views.time_split import sampling_mark
 
 _TOP = 5
@@ -40,7 +40,7 @@ def _time_columns(layers: list[Row]) -> tuple[list[str], dict[str, str]]:
     return ["time_s", "share"], _LABELS | {"time_s": "Forward time"}
 
 
-def top_layers(layers: list[Row]) -> Grid:
+def top_layers(layers: list[Row]) -> Table:
     ranked = sorted(layers, key=lambda row: -row["time_s"])
     times, labels = _time_columns(layers)
     footer = ""
@@ -48,10 +48,10 @@ def top_layers(layers: list[Row]) -> Grid:
         time_s, share = (sum(row[tag] or 0.0 for row in rest) for tag in ("time_s", "share"))
         footer = f"{len(rest):,} more: {quantity(time_s, 's')} ({quantity(share, 'share')})"
     columns = known_columns(["name", "type", "calls", *times], layers)
-    return Grid("Top layers" + sampling_mark(layers), columns, ranked[:_TOP], labels, footer)
+    return Table("Top layers" + sampling_mark(layers), columns, ranked[:_TOP], labels, footer)
 
 
-def top_blocks(records: Sequence[LayerRow], layers: list[Row], wall_s: float) -> Grid:
+def top_blocks(records: Sequence[LayerRow], layers: list[Row], wall_s: float) -> Table:
     """In place of hundreds of small layers: the outermost blocks, their parts, and large layers outside them."""
     repeated = blocks_of(records)
     patterns = {(block.model, block.block) for block in repeated}
@@ -82,17 +82,17 @@ def _block_rows(repeated: Sequence[BlockRow], layers: list[Row], wall_s: float) 
     ]
 
 
-def _block_table(title: str, rows: list[Row], layers: list[Row], footer: str, *more: str) -> Grid:
+def _block_table(title: str, rows: list[Row], layers: list[Row], footer: str, *more: str) -> Table:
     passes = ["total_s", "backward_s"] if any(row["backward_s"] for row in layers) else []
     labels = {"name": "Block", "total_s": "Forward", "time_s": "Time" if passes else "Forward time", "params": "Params"}
     columns = ["name", "time_s", "share", *passes, "type", "copies", *more]
-    return Grid(title + sampling_mark(layers), columns, rows, labels, footer)
+    return Table(title + sampling_mark(layers), columns, rows, labels, footer)
 
 
 def blocks(records: Sequence[LayerRow], layers: list[Row], wall_s: float, outside_s: float | None) -> list[Block]:
     if not layers:
         reason = "Layers were not traced." if outside_s is None else "No torch.nn.Module was called."
-        return [Note(reason)]
+        return [Paragraph(reason)]
     times, labels = _time_columns(layers)
     summed = known_columns(["calls", *times, "params", "macs", "saved_bytes"], layers)
     others = known_columns(["flops_per_s", "output_shape", "output_bytes", "allocated_growth_bytes"], layers)
@@ -100,8 +100,8 @@ def blocks(records: Sequence[LayerRow], layers: list[Row], wall_s: float, outsid
     mark = sampling_mark(layers)
     footer = "Each figure is the layer's own, without its children's."
     explorer = Explorer(
-        Grid("All layers" + mark, ["name", "type", *summed, *others], layers, labels, footer),
-        Grid("By type" + mark, list(types[0]), types, labels),
+        Table("All layers" + mark, ["name", "type", *summed, *others], layers, labels, footer),
+        Table("By type" + mark, list(types[0]), types, labels),
         tree_of(layers),
         order="time_s",
     )
@@ -112,16 +112,18 @@ def blocks(records: Sequence[LayerRow], layers: list[Row], wall_s: float, outsid
         found.append(_block_table("Blocks", rows, layers, footer, "params"))
     if any(row["macs"] is None and row["training"] is not None for row in layers):
         text = "A module without MACs here does its own arithmetic. `gp.analyze(model, inputs)` counts all of it."
-        found.append(Note(text))
+        found.append(Paragraph(text))
     return found
 
 
-def sessions(layers: list[Row]) -> list[Note]:
+def sessions(layers: list[Row]) -> list[Paragraph]:
     names = [row["model"] for row in layers if row["type"] == SESSION]
     if not names:
         return []
     name = names[0] if names[0].isidentifier() else "session"
-    return [Note(f"An ONNX Runtime session is one row. For the time of its nodes, use `gp.benchmark({name}, feeds)`.")]
+    return [
+        Paragraph(f"An ONNX Runtime session is one row. For the time of its nodes, use `gp.benchmark({name}, feeds)`.")
+    ]
 
 
 def grouped(rows: list[Row], key: str, metrics: list[str]) -> list[Row]:

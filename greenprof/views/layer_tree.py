@@ -1,12 +1,12 @@
 """Layers as a tree. A module's time sums its own and its descendants', so that children always fit under it."""
 
 from greenprof.results.frames import PlainRow as Row
-from greenprof.views.page import Grid, Tree, known_columns
+from greenprof.views.page import Table, Tree, known_columns
 from greenprof.views.time_split import sampling_mark, type_colours
 
 _COLUMNS = """name time_s share forward_s backward_s self_s type calls total_params macs output_shape saved_bytes
 allocated_growth_bytes"""
-_LABELS = {
+_TREE_LABELS = {
     "name": "Layer",
     "total_params": "Params",
     "macs": "Own MACs",
@@ -39,7 +39,9 @@ def tree_of(layers: list[Row]) -> Tree:
     caption += " Green is forward and blue is backward." if has_backward else " These are forward times."
     inclusive = "Time, share, forward and backward" if has_backward else "Time and share"
     footer = f"{inclusive} include a module's children. Self time leaves them out."
-    grid = Grid("Module tree" + sampling_mark(layers), known_columns(_COLUMNS.split(), nodes), nodes, _LABELS, footer)
+    grid = Table(
+        "Module tree" + sampling_mark(layers), known_columns(_COLUMNS.split(), nodes), nodes, _TREE_LABELS, footer
+    )
     return Tree(grid, caption)
 
 

@@ -6,7 +6,7 @@ from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import label_of
 from greenprof.results.result import plain_rows, summary_of
 from greenprof.results.units import quantity, shown
-from greenprof.views.page import Block, Figure, Grid, known_columns
+from greenprof.views.page import Block, Figure, Table, known_columns
 
 _FACT_LABELS = {
     "os": "Operating system",
@@ -66,22 +66,22 @@ def system_blocks(result: Any) -> list[Block]:
                 " torch's peaks were sampled, because the process had used more before. "
                 "For exact ones, use `memory=True`."
             )
-        blocks.append(Grid("GPUs", columns, gpus, {"gpu": "GPU"}, footer))
+        blocks.append(Table("GPUs", columns, gpus, {"gpu": "GPU"}, footer))
     return [*blocks, facts(result.system), all_figures(result)]
 
 
-def facts(system: dict[str, Any]) -> Grid:
+def facts(system: dict[str, Any]) -> Table:
     rows = [{"fact": _fact_label(key), "value": shown(key, value)} for key, value in system.items()]
-    return Grid("Machine and software", ["fact", "value"], rows)
+    return Table("Machine and software", ["fact", "value"], rows)
 
 
-def all_figures(result: Any) -> Grid:
+def all_figures(result: Any) -> Table:
     rows = [
         row | {"value": shown(row["metric"], row["value"]), "note": row["note"] or ""}
         for row in map(vars, summary_of(result))
     ]
     columns = ["label", "value", "source", *["note"] * any(row["note"] for row in rows)]
-    return Grid("Every figure and its source", columns, rows, {"label": "Figure"}, formats={"value": str})
+    return Table("Every figure and its source", columns, rows, {"label": "Figure"}, formats={"value": str})
 
 
 def _fact_label(key: str) -> str:

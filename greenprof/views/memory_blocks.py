@@ -12,7 +12,7 @@ from greenprof.results.units import quantity
 from greenprof.views.charts import memory as charts
 from greenprof.views.charts.memory import LOOKS
 from greenprof.views.colours import SAND
-from greenprof.views.page import Block, Chart, Explorer, Grid, Part, Split
+from greenprof.views.page import Block, Chart, Explorer, Slice, Split, Table
 
 _TOP_LAYERS, _MOST_LAYERS = 5, 60
 _VISIBLE_SHARE, _NAMED_SHARE = 0.002, 0.02
@@ -22,7 +22,7 @@ def size(value: float | None) -> str:
     return quantity(value, "B")
 
 
-def parts_of(rows: Sequence[MemoryRow], device: str) -> list[Part]:
+def parts_of(rows: Sequence[MemoryRow], device: str) -> list[Slice]:
     """By kind. What is known of the other tensors gets a part of its own, if it is large enough."""
     own = [row for row in rows if row.device == device]
     details = Counter[str | None]()
@@ -31,12 +31,12 @@ def parts_of(rows: Sequence[MemoryRow], device: str) -> list[Part]:
     whole, sizes = details.total(), bytes_by_kind(own, device)
     named = {name: value for name, value in details.most_common() if name and value >= _NAMED_SHARE * whole}
     sizes["other"] -= sum(named.values())
-    parts = [Part(LOOKS[kind][0], sizes[kind], LOOKS[kind][1]) for kind in KINDS]
-    parts[-1:-1] = [Part(name.capitalize(), value, SAND) for name, value in named.items()]
+    parts = [Slice(LOOKS[kind][0], sizes[kind], LOOKS[kind][1]) for kind in KINDS]
+    parts[-1:-1] = [Slice(name.capitalize(), value, SAND) for name, value in named.items()]
     return [part for part in parts if part.value]
 
 
-def split(title: str, rows: Sequence[MemoryRow], device: str) -> Split | None:
+def split_by_kind(title: str, rows: Sequence[MemoryRow], device: str) -> Split | None:
     parts = parts_of(rows, device)
     whole = sum(part.value for part in parts)
     return Split(title, "bytes", [part for part in parts if part.value >= _VISIBLE_SHARE * whole]) if parts else None
@@ -62,12 +62,12 @@ def where(peak: Peak) -> str:
 
 def by_kind(
     title: str, rows: Sequence[MemoryRow], device: str, rest: Sequence[tuple[str, int]] = (), footer: str = ""
-) -> Grid:
+) -> Table:
     """`rest` is the memory that tensors do not explain."""
     sizes = [*((part.name, part.value) for part in parts_of(rows, device)), *rest]
     whole = sum(value for _, value in sizes)
     table = [{"name": name, "bytes": value, "share": value / whole} for name, value in sizes]
-    return Grid(title, ["name", "bytes", "share"], table, {"name": "Kind"}, footer)
+    return Table(title, ["name", "bytes", "share"], table, {"name": "Kind"}, footer)
 
 
 def timeline(peak: Peak, title: str) -> list[Block]:
@@ -75,7 +75,7 @@ def timeline(peak: Peak, title: str) -> list[Block]:
     return [Chart(title, partial(charts.by_kind, list(peak.step)), caption)] if len(peak.step) > 1 else []
 
 
-def top_layers(rows: Sequence[MemoryRow], device: str) -> list[Grid]:
+def top_layers(rows: Sequence[MemoryRow], device: str) -> list[Table]:
     return _layers("Layers that hold most", rows, device, is_grouped=True)
 
 
@@ -83,7 +83,7 @@ def all_layers(rows: Sequence[MemoryRow], device: str) -> list[Block]:
     return [Explorer(grid, order="bytes") for grid in _layers("By layer", rows, device, is_grouped=False)]
 
 
-def _layers(title: str, rows: Sequence[MemoryRow], device: str, *, is_grouped: bool) -> list[Grid]:
+def _layers(title: str, rows: Sequence[MemoryRow], device: str, *, is_grouped: bool) -> list[Table]:
     owned = [row for row in rows if row.device == device and row.model is not None]
     has_several_models = len({row.model for row in owned}) > 1
     sizes: dict[str, Counter[str]] = defaultdict(Counter)
@@ -111,4 +111,4 @@ def _layers(title: str, rows: Sequence[MemoryRow], device: str, *, is_grouped: b
     )
     labels = {"name": "Layer", "bytes": "Total", **{kind: LOOKS[kind][0] for kind in kinds}}
     columns, formats = ["name", "bytes", "share", *kinds], dict.fromkeys(kinds, size)
-    return [Grid(title, columns, table, labels, footer.strip(), formats=formats)] if table else []
+    return [Table(title, columns, table, labels, footer.strip(), formats=formats)] if table else []

@@ -6,7 +6,7 @@ from greenprof.results.places import quoted
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.views import cautions
 from greenprof.views.memory_blocks import size
-from greenprof.views.page import Explorer, Figure, Grid, Note, Page, Tab
+from greenprof.views.page import Explorer, Figure, Page, Paragraph, Tab, Table
 
 _TOP = 8
 _LABELS = {"bytes": "Reaches", "to_free": "To free it"}
@@ -20,15 +20,15 @@ def memory_in_use_page(in_use: MemoryInUse) -> Page:
     columns = ["holder", "type", *["device"] * has_gpu, "bytes", "own_bytes", "to_free"]
     top = sorted(rows, key=lambda row: -row["bytes"])[:_TOP]
     figures, notes = cautions.placed([_figure(row, in_use) for row in in_use.records.devices], notes_of(in_use))
-    everything = Explorer(Grid("All holders", columns, rows, _LABELS, code="to_free"), order="bytes")
+    everything = Explorer(Table("All holders", columns, rows, _LABELS, code="to_free"), order="bytes")
     return Page(
         title=in_use.name,
         subtitle="",
         answer=_answer(rows),
         answer_quotes_code=True,
         figures=figures,
-        lead=[Grid("Who holds it", columns, top, _LABELS, _FOOTER, code="to_free")] if rows else [],
-        notes=notes + [Note(_GPU_CACHE)] * has_gpu,
+        lead=[Table("Who holds it", columns, top, _LABELS, _FOOTER, code="to_free")] if rows else [],
+        notes=notes + [Paragraph(_GPU_CACHE)] * has_gpu,
         tabs=[Tab("All holders", lambda: [everything])] if rows[_TOP:] else [],
     )
 

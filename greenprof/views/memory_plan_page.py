@@ -5,7 +5,7 @@ from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.units import UNKNOWN, shown
 from greenprof.views import cautions, memory_blocks
 from greenprof.views.memory_blocks import size
-from greenprof.views.page import Block, Figure, Grid, Note, Page, Tab, known_columns
+from greenprof.views.page import Block, Figure, Page, Paragraph, Tab, Table, known_columns
 
 _LIMITS = (
     "This is predicted from shapes, for a loop that drops the model's output before the backward pass. "
@@ -23,7 +23,7 @@ def memory_plan_page(plan: MemoryPlan) -> Page:
         answer=" ".join(filter(None, [_verdict(plan), memory_blocks.largest_parts(rows, device), _next_step(plan)])),
         answer_quotes_code=True,
         figures=figures,
-        split=memory_blocks.split("What is alive at the peak (estimated)", rows, device),
+        split=memory_blocks.split_by_kind("What is alive at the peak (estimated)", rows, device),
         lead=_options(plan),
         notes=notes,
         tabs=[Tab("Memory", lambda: _blocks(plan))],
@@ -62,10 +62,10 @@ def _figures(plan: MemoryPlan) -> list[Figure]:
     ]
 
 
-def _options(plan: MemoryPlan) -> list[Grid]:
+def _options(plan: MemoryPlan) -> list[Table]:
     rows = [row | {"how": row["how"].replace("`", "")} for row in plain_rows(plan, "options")]
     columns = known_columns(["option", "peak_tensor_bytes", "saving_bytes", "fits", "how"], rows)
-    return [Grid("Options (estimated)", columns, rows, {"peak_tensor_bytes": "Peak"})] if rows else []
+    return [Table("Options (estimated)", columns, rows, {"peak_tensor_bytes": "Peak"})] if rows else []
 
 
 def _blocks(plan: MemoryPlan) -> list[Block]:
@@ -74,5 +74,5 @@ def _blocks(plan: MemoryPlan) -> list[Block]:
         *memory_blocks.timeline(plan.records.peak, "Tensors over a step (estimated)"),
         memory_blocks.by_kind("Alive at the peak (estimated)", rows, device),
         *memory_blocks.all_layers(rows, device),
-        Note(_LIMITS),
+        Paragraph(_LIMITS),
     ]

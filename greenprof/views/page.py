@@ -21,7 +21,7 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Note:
+class Paragraph:
     text: str
     is_warning: bool = False
     lead: str = ""  # set on advice: the finding
@@ -38,7 +38,7 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Grid:
+class Table:
     """A table. Columns are keys of the rows; a share is drawn as a bar, which is full at 100%."""
 
     title: str
@@ -69,7 +69,7 @@ class Grid:
 class Tree:
     """Rows that also have a `parent` (the number of an earlier row, or None), a short `step` and a `colour`."""
 
-    grid: Grid
+    grid: Table
     caption: str
     colours_parents: bool = False  # otherwise only rows without children show their colour
 
@@ -78,8 +78,8 @@ class Tree:
 class Explorer:
     """A long table that the reader can filter. They can also group it, by the first column of `grouped`."""
 
-    grid: Grid
-    grouped: Grid | None = None
+    grid: Table
+    grouped: Table | None = None
     tree: Tree | None = None
     order: str = ""  # a column to sort by at first, largest on top
 
@@ -91,7 +91,7 @@ class Chart:
     caption: str = ""
 
 
-Block = Note | Code | Grid | Explorer | Chart
+Block = Paragraph | Code | Table | Explorer | Chart
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Tab:
 
 
 @dataclass(frozen=True)
-class Part:
+class Slice:
     name: str
     value: float
     colour: str
@@ -113,12 +113,12 @@ class Split:
 
     title: str
     metric: str
-    parts: list[Part]
+    parts: list[Slice]
 
-    def as_grid(self) -> Grid:
+    def as_grid(self) -> Table:
         whole = sum(part.value for part in self.parts)
         rows = [{"part": part.name, self.metric: part.value, "share": part.value / whole} for part in self.parts]
-        return Grid(self.title, ["part", self.metric, "share"], rows)
+        return Table(self.title, ["part", self.metric, "share"], rows)
 
 
 @dataclass(frozen=True)
@@ -126,21 +126,21 @@ class Page:
     title: str
     subtitle: str
     figures: list[Figure]
-    notes: list[Note]
-    lead: list[Grid]  # the tables that belong with the figures
+    notes: list[Paragraph]
+    lead: list[Table]  # the tables that belong with the figures
     tabs: list[Tab]
     answer: str = ""  # what dominates, and the best next step
     split: Split | None = None
     answer_quotes_code: bool = False  # between backticks. Otherwise they belong to a name that the user chose.
     without_tabs: str = ""  # what a terminal must be told, since it has no tabs
 
-    def tables(self) -> list[Grid]:
+    def tables(self) -> list[Table]:
         """For a view that has no pictures."""
         return [self.split.as_grid(), *self.lead] if self.split else self.lead
 
-    def figure_warnings(self) -> list[Note]:
+    def figure_warnings(self) -> list[Paragraph]:
         """For a view that cannot put them beside their figures."""
-        return [Note(f"{figure.label}: {text}", True) for figure in self.figures for text in figure.warnings]
+        return [Paragraph(f"{figure.label}: {text}", True) for figure in self.figures for text in figure.warnings]
 
     def charts(self) -> list[Chart]:
         return [block for tab in self.tabs for block in tab.build() if isinstance(block, Chart)]

@@ -10,7 +10,7 @@ from greenprof.views.benchmark_page import benchmark_page
 from greenprof.views.comparison_page import comparison_page
 from greenprof.views.memory_in_use_page import memory_in_use_page
 from greenprof.views.memory_plan_page import memory_plan_page
-from greenprof.views.page import Grid, Page, known_columns
+from greenprof.views.page import Page, Table, known_columns
 from greenprof.views.run_page import run_page
 from greenprof.views.suite_page import suite_page
 from greenprof.views.sweep_page import sweep_page
@@ -46,7 +46,7 @@ def one_line(page: Page) -> str:
     return " · ".join(f"{figure.label} {figure.value}{marks.get(figure.badge, '')}" for figure in list(figures)[:5])
 
 
-def history_table(results: list[Any]) -> Grid:
+def history_table(results: list[Any]) -> Table:
     columns = [
         "name",
         "status",
@@ -60,4 +60,4 @@ def history_table(results: list[Any]) -> Grid:
         "created",
     ]
     rows = [{column: getattr(result, column, None) for column in columns} for result in results]
-    return Grid("", known_columns(columns, rows), published(rows))
+    return Table("", known_columns(columns, rows), published(rows))

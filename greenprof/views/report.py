@@ -14,7 +14,7 @@ from greenprof.results.publishing import published
 from greenprof.results.result import notes_of, now
 from greenprof.results.total import Total
 from greenprof.views import advice_blocks, cautions, document, html, machine_blocks, total_page, viewer
-from greenprof.views.page import Figure, Grid, Note, Page, known_columns
+from greenprof.views.page import Figure, Page, Paragraph, Table, known_columns
 from greenprof.views.pages import one_line, page_of
 
 _METHOD = (
@@ -66,10 +66,10 @@ def of_results(title: str, results: Sequence[Any], total: Total, notes: Sequence
 def _summary(items: Sequence[Item], total: Total, notes: Sequence[str]) -> str:
     systems = [one.system for item in items for one in _measured(item.result)]
     figures, on_total = cautions.placed(_figures(items, total), notes_of(total) if total.records.table else [])
-    page = Page("Summary", now()[:10], figures, [*(Note(text, True) for text in notes), *on_total], [], [])
-    blocks: list[Note | Grid] = [*total_page.costliest(total), *_findings(items)]
+    page = Page("Summary", now()[:10], figures, [*(Paragraph(text, True) for text in notes), *on_total], [], [])
+    blocks: list[Paragraph | Table] = [*total_page.costliest(total), *_findings(items)]
     if not items and not total.records.table:
-        blocks.append(Note("No greenprof result was found. `greenprof report NOTEBOOK --profile-all` makes some."))
+        blocks.append(Paragraph("No greenprof result was found. `greenprof report NOTEBOOK --profile-all` makes some."))
     entries = "".join(
         f'<li><a href="#{item.anchor}">{html.text(_label(item))}</a> '
         f'<span class="gp-dim">{html.text(one_line(item.page))}</span></li>'
@@ -78,8 +78,8 @@ def _summary(items: Sequence[Item], total: Total, notes: Sequence[str]) -> str:
     count = "1 result" if len(items) == 1 else f"All {len(items)} results"
     index = f"<details {'open' * (len(items) <= 8)}><summary>{count}</summary><ol>{entries}</ol></details>"
     machines = dict.fromkeys(machine_blocks.in_brief(system) for system in systems if system)
-    method = [Note(f"Measured on {machine}.") for machine in machines] + [Note(_METHOD)]
-    method += [Note(total.statement())] if total.records.table else []
+    method = [Paragraph(f"Measured on {machine}.") for machine in machines] + [Paragraph(_METHOD)]
+    method += [Paragraph(total.statement())] if total.records.table else []
     ending = html.heading("Machine and method") + document.blocks(method)
     return html.summary(page) + html.wrap(document.blocks(blocks) + index * bool(items) + ending)
 
@@ -101,7 +101,7 @@ def _figures(items: Sequence[Item], total: Total) -> list[Figure]:
     return figures
 
 
-def _findings(items: Sequence[Item]) -> list[Grid]:
+def _findings(items: Sequence[Item]) -> list[Table]:
     found = [(item, row) for item in items for row in findings.of(item.result)]
     found.sort(key=lambda pair: findings.largest_saving_first(pair[1]))
     rows = [
@@ -111,4 +111,4 @@ def _findings(items: Sequence[Item]) -> list[Grid]:
     rows = [row | {"action": row["action"].replace("`", "")} for row in rows]
     labels = {"name": "Finding", "action": "What to do"}
     columns = known_columns(["name", "where", "saving", "action"], rows)
-    return [Grid("Top findings", columns, rows, labels)] if rows else []
+    return [Table("Top findings", columns, rows, labels)] if rows else []

@@ -7,7 +7,7 @@ from greenprof.results.frames import PlainRow as Row
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 from greenprof.views.charts import scatter
-from greenprof.views.page import Block, Chart, Figure, Grid
+from greenprof.views.page import Block, Chart, Figure, Table
 
 _MOST_POINTS = 200
 _IN_WORDS = {"compute": "compute-bound", "memory": "memory-bound", "python": "bound by Python's overhead"}
@@ -37,7 +37,7 @@ def figures(run: Run) -> list[Figure]:
     return [Figure("MFU", mark + quantity(run.mfu, "share"), badge, detail)]
 
 
-def blocks(layers: list[Row], peak_flops_per_s: float, peak_bytes_per_s: float) -> list[Block]:
+def roofline_blocks(layers: list[Row], peak_flops_per_s: float, peak_bytes_per_s: float) -> list[Block]:
     ceilings = f"{quantity(peak_flops_per_s, 'FLOP/s')} and {quantity(peak_bytes_per_s, 'B/s')}"
     caption = f"The ceilings are {ceilings}. A layer whose data stays in cache can lie above the slope."
     caption += " Each layer's forward and backward passes are taken together." * any(
@@ -55,7 +55,7 @@ def blocks(layers: list[Row], peak_flops_per_s: float, peak_bytes_per_s: float) 
         if row["bound"] and row["flops"] and row["time_s"]
     ]
     build = partial(scatter.roofline, points[:_MOST_POINTS], peak_flops_per_s, peak_bytes_per_s)
-    table = Grid("Time by what bounds it", ["bound", "self_s", "share"], _by_bound(layers), {"bound": "Bound by"})
+    table = Table("Time by what bounds it", ["bound", "self_s", "share"], _by_bound(layers), {"bound": "Bound by"})
     return [Chart("Roofline", build, caption), table] if points else [table]
 
 

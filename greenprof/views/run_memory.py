@@ -8,7 +8,7 @@ from greenprof.results.result import summary_of
 from greenprof.results.run import Run
 from greenprof.views import memory_blocks
 from greenprof.views.memory_blocks import size
-from greenprof.views.page import Block, Figure, Grid, Note, Split
+from greenprof.views.page import Block, Figure, Paragraph, Split, Table
 
 _TO_FOLLOW = "For activations and the peak, use `%%greenprofile --memory` or `profile(memory=True)`."
 _WHAT_CHANGES = (
@@ -25,13 +25,13 @@ _MORE_THAN_RSS = "Tensors exceed the peak RSS, because some are mapped from a fi
 class Headline(NamedTuple):
     sentence: str
     split: Split | None
-    lead: list[Grid]
+    lead: list[Table]
 
 
 def headline(run: Run) -> Headline | None:
     """Where memory is the question, it comes before time."""
     if failure := run.records.out_of_memory:
-        split = memory_blocks.split("Tensors that were alive", failure.alive, failure.device)
+        split = memory_blocks.split_by_kind("Tensors that were alive", failure.alive, failure.device)
         return Headline(_ran_out(failure), split, [])
     if (peak := run.records.peak) is None:
         return None
@@ -39,7 +39,7 @@ def headline(run: Run) -> Headline | None:
     sentence = f"Tensors peak at {size(run.peak_tensor_bytes)}{_on(peak.device)}{memory_blocks.where(peak)}. "
     return Headline(
         sentence + memory_blocks.largest_parts(rows, peak.device),
-        memory_blocks.split("What is alive at the peak", rows, peak.device),
+        memory_blocks.split_by_kind("What is alive at the peak", rows, peak.device),
         memory_blocks.top_layers(rows, peak.device),
     )
 
@@ -103,7 +103,7 @@ def blocks(run: Run) -> list[Block]:
         rest, footer = _unexplained(run, device) if peak else ([], _TO_FOLLOW)
         found.append(memory_blocks.by_kind(title, rows, device, rest, footer))
     found += memory_blocks.all_layers(rows, peak.device if peak else devices[0]) if devices else []
-    return found + [Note(_WHAT_CHANGES)] * bool(peak)
+    return found + [Paragraph(_WHAT_CHANGES)] * bool(peak)
 
 
 def _unexplained(run: Run, device: str) -> tuple[list[tuple[str, int]], str]:

@@ -26,7 +26,7 @@ from greenprof.views import (
     time_split,
     timeline_blocks,
 )
-from greenprof.views.function_blocks import Spot
+from greenprof.views.function_blocks import Hotspot
 from greenprof.views.page import Figure, Page, Tab
 
 
@@ -62,7 +62,7 @@ def run_page(run: Run) -> Page:
     if run_memory.has_tab(run):
         tabs.insert(0 if memory else len(tabs), Tab("Memory", lambda: run_memory.blocks(run)))
     if layers and (flops_per_s := run.peak_flops_per_s) and (bytes_per_s := run.peak_bytes_per_s):
-        tabs.append(Tab("Roofline", partial(roofline_blocks.blocks, layers, flops_per_s, bytes_per_s)))
+        tabs.append(Tab("Roofline", partial(roofline_blocks.roofline_blocks, layers, flops_per_s, bytes_per_s)))
     if run.records.stack_samples is not None:
         tabs.append(Tab("Functions", lambda: function_blocks.blocks(run)))
     if lines:
@@ -99,7 +99,7 @@ def _generation_sentence(run: Run) -> str:
     return step_blocks.prefill_against_decode(generation.prefill_s, generation.decode_s)
 
 
-def _usual_next_step(run: Run, layers: list[Row], lines: list[Row], spots: list[Spot]) -> str:
+def _usual_next_step(run: Run, layers: list[Row], lines: list[Row], spots: list[Hotspot]) -> str:
     """For a run in which no rule found anything."""
     if run.tokens:
         return "The time of each token is in the Steps tab and in `.steps`."

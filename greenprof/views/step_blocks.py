@@ -11,7 +11,7 @@ from greenprof.results.run import Run
 from greenprof.results.step_summary import count_of, main_steps, mean_s, steady_steps
 from greenprof.results.units import UNKNOWN, quantity, shown
 from greenprof.views.charts import steps as charts
-from greenprof.views.page import Block, Chart, Figure, Grid, Note
+from greenprof.views.page import Block, Chart, Figure, Paragraph, Table
 
 _PER = 1000
 _PHASES = ["forward_s", "backward_s", "optimizer_s", "data_s", "other_s"]
@@ -74,7 +74,7 @@ def blocks(run: Run) -> list[Block]:
     return [chart, _by_kind(run), *_forecast(run)]
 
 
-def _by_kind(run: Run) -> Grid:
+def _by_kind(run: Run) -> Table:
     groups: dict[tuple[str, str | None], list[StepRow]] = {}
     for step in run.records.steps:
         groups.setdefault((step.kind, step.reason), []).append(step)
@@ -90,7 +90,7 @@ def _by_kind(run: Run) -> Grid:
     rest_s = run.wall_s - sum(row["wall_s"] for row in rows)
     footer = "The phases are those of one step."
     footer += f" Set-up and other work in no step took {quantity(rest_s, 's')}." if rest_s > 0.01 * run.wall_s else ""
-    return Grid(
+    return Table(
         "Steps", ["name", "count", "wall_s", "step_s", "max_s", *phases], rows, _LABELS | {"name": "Kind"}, footer
     )
 
@@ -110,8 +110,8 @@ def _forecast(run: Run) -> list[Block]:
     title = f"Forecast for {_PER:,} {_KINDS[kind].lower()} steps (estimated)"
     footer = "One-off costs are counted once. For your own number of steps, call .forecast(steps=N) on the run."
     footer += f" {LATER_TOKENS}" if kind == "decode" else ""
-    table = Grid(title, ["metric", "value", "interval"], rows, {"metric": "Figure"}, footer, formats={"value": str})
-    return [table, *(Note(doubt, is_warning=True) for doubt in forecast.doubts)]
+    table = Table(title, ["metric", "value", "interval"], rows, {"metric": "Figure"}, footer, formats={"value": str})
+    return [table, *(Paragraph(doubt, is_warning=True) for doubt in forecast.doubts)]
 
 
 def _amount(metric: str, value: float | None, run: Run) -> str:

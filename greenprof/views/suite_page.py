@@ -10,7 +10,7 @@ from greenprof.results.suite import Suite
 from greenprof.results.units import UNKNOWN, shown, speed_in_words
 from greenprof.views import machine_blocks
 from greenprof.views.charts import bars
-from greenprof.views.page import Block, Chart, Code, Explorer, Figure, Grid, Note, Page, Tab, known_columns
+from greenprof.views.page import Block, Chart, Code, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns
 
 _LABELS = {"name": "Case", "mode": "Precision", "energy_per_call_j": "Energy", "flops_per_s": "Arithmetic"}
 
@@ -23,12 +23,14 @@ def suite_page(suite: Suite) -> Page:
     rows = _labelled(suite)
     ran = [row for row in rows if row["status"] == "ok" and row["median_s"]]
     ranking, missed = _ranking(ran), Counter((r["status"], r["reason"]) for r in rows if r["status"] != "ok")
-    notes = [Note(text, is_warning=True) for text in suite.notes]
-    notes += [Note(f"{n} {status}: {reason}", status == "failed") for (status, reason), n in missed.most_common(6)]
+    notes = [Paragraph(text, is_warning=True) for text in suite.notes]
+    notes += [Paragraph(f"{n} {status}: {reason}", status == "failed") for (status, reason), n in missed.most_common(6)]
     if any(row["simulated"] for row in ran):
-        notes.append(Note("int8_sim and shift_only simulate error, not speed. They are left out of the ranking."))
+        notes.append(Paragraph("int8_sim and shift_only simulate error, not speed. They are left out of the ranking."))
     if any(row["energy_status"] == "partial" for row in ran):
-        notes.append(Note("Energy is partial: `greenprof system-info` shows each sensor's state.", is_warning=True))
+        notes.append(
+            Paragraph("Energy is partial: `greenprof system-info` shows each sensor's state.", is_warning=True)
+        )
     figures = [
         Figure("Rows", f"{len(ran):,}", "measured", f"{len(rows) - len(ran):,} more did not run" * (ran != rows))
     ]
@@ -39,7 +41,7 @@ def suite_page(suite: Suite) -> Page:
         answer = f"On average, this run is {speed_in_words(mean)} than the baseline." if mean else ""
         changed.sort(key=lambda row: -max(row["speedup"], 1 / row["speedup"]))
         lead = [
-            Grid(
+            Table(
                 "Largest changes",
                 ["name", "mode", "backend", "baseline_median_s", "median_s", "speedup"],
                 changed[:8],
@@ -53,7 +55,7 @@ def suite_page(suite: Suite) -> Page:
         answer = _answer(ranking, ran)
     columns = """name inputs mode backend baseline_median_s median_s p90_s speedup flops_per_s
     mean_abs_error max_abs_error energy_per_call_j reason"""
-    table = Grid("All rows", known_columns(columns.split(), rows), rows, _LABELS)
+    table = Table("All rows", known_columns(columns.split(), rows), rows, _LABELS)
     return Page(
         title=suite.name,
         subtitle=machine_blocks.subtitle(suite.system, suite.created),
@@ -69,7 +71,7 @@ def suite_page(suite: Suite) -> Page:
     )
 
 
-def _answer(ranking: Grid, ran: list[Row]) -> str:
+def _answer(ranking: Table, ran: list[Row]) -> str:
     sentences = []
     if len(ranking.rows) > 1:
         first, second = ranking.rows[:2]
@@ -82,7 +84,7 @@ def _answer(ranking: Grid, ran: list[Row]) -> str:
     return " ".join(sentences)
 
 
-def _ranking(rows: list[Row]) -> Grid:
+def _ranking(rows: list[Row]) -> Table:
     """Over the rows that every backend ran, so that skipping a slow case cannot help one."""
     times: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     for row in rows:
@@ -102,7 +104,7 @@ def _ranking(rows: list[Row]) -> Grid:
         for b in sorted(means, key=means.__getitem__)
     ]
     footer = "The geometric mean of the medians, over the cases that all of them ran."
-    return Grid(
+    return Table(
         "Backend ranking",
         ["backend", "median_s", "against_the_fastest", "fastest_in"],
         ranked,
@@ -111,7 +113,7 @@ def _ranking(rows: list[Row]) -> Grid:
     )
 
 
-def _bottlenecks(rows: list[Row]) -> Grid:
+def _bottlenecks(rows: list[Row]) -> Table:
     groups: dict[str, list[Row]] = defaultdict(list)
     for row in [row for row in rows if not row["simulated"]] or rows:
         groups[row["backend"]].append(row)
@@ -121,7 +123,7 @@ def _bottlenecks(rows: list[Row]) -> Grid:
         for row in sorted(group, key=lambda row: -row["median_s"])[: max(2, 5 // len(groups))]
     ]
     labels = _LABELS | {"share": "Share of its backend's time"}
-    return Grid("Bottlenecks", ["backend", "name", "mode", "median_s", "share"], slowest, labels)
+    return Table("Bottlenecks", ["backend", "name", "mode", "median_s", "share"], slowest, labels)
 
 
 def bar_chart(suite: Suite, tag: str, most: int) -> Chart:
@@ -137,7 +139,7 @@ def bar_chart(suite: Suite, tag: str, most: int) -> Chart:
 
 def _charts(suite: Suite, ran: list[Row]) -> list[Block]:
     if not ran:
-        return [Note("No row ran.")]
+        return [Paragraph("No row ran.")]
     return [bar_chart(suite, tag, 10) for tag in ("median_s", "mean_abs_error")]
 
 

@@ -13,7 +13,7 @@ from greenprof.results.sweep import Sweep, label_at
 from greenprof.results.units import UNKNOWN, shown
 from greenprof.views import cautions, machine_blocks
 from greenprof.views.charts import scatter
-from greenprof.views.page import Block, Chart, Explorer, Figure, Grid, Note, Page, Tab, known_columns
+from greenprof.views.page import Block, Chart, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns
 
 _USUAL = ("items_per_s", "median_s", "p95_s", "energy_per_item_j", "accuracy", "relative_error", "peak_rss_delta_bytes")
 _LABELS = {"name": "Configuration", "peak_rss_delta_bytes": "Memory", "relative_error": "Error", "state": "Outcome"}
@@ -31,12 +31,12 @@ def sweep_page(sweep: Sweep) -> Page:
     metrics = known_columns(list(dict.fromkeys([*sweep.objective, *constrained, *_USUAL])), rows)
     columns = ["name", "state", *metrics[:6], *["machine"] * has_machines]
     ranked = sorted((row for row in rows if row["rank"]), key=lambda row: (row["verdict"] != "best", row["rank"]))
-    lead = [Grid("The best three" + " so far" * (not sweep.complete), columns, ranked[:3], _LABELS)] if ranked else []
+    lead = [Table("The best three" + " so far" * (not sweep.complete), columns, ranked[:3], _LABELS)] if ranked else []
     if rows and not (sweep.complete and ranked):
-        lead.append(Grid("Latest trials" if rows[_LATEST:] else "Trials", columns, rows[-_LATEST:], _LABELS))
+        lead.append(Table("Latest trials" if rows[_LATEST:] else "Trials", columns, rows[-_LATEST:], _LABELS))
     failed = [row for row in rows if row["status"] != "ok"]
     figures, notes = cautions.placed(_figures(sweep, rows, ranked), notes_of(sweep))
-    notes += [Note(f"{row['name']} ({row['status']}): {row['reason']}") for row in failed[:3]]
+    notes += [Paragraph(f"{row['name']} ({row['status']}): {row['reason']}") for row in failed[:3]]
     aim = " and ".join(label_of(tag).lower() for tag in sweep.objective)
     terms = "; ".join([f"best {aim}", *sweep.constraints])
     return Page(
@@ -116,19 +116,19 @@ def _charts(sweep: Sweep, rows: list[Row], metrics: list[str]) -> list[Block]:
         title = f"{label_of(y)} against {label_of(x).lower()}"
         caption = "The winner is ringed." * any(point.is_winner for point in points)
         blocks += [Chart(title, partial(scatter.trade_offs, points, x, y, lines), caption)] if points else []
-    return blocks or [Note("No trial has been measured.")]
+    return blocks or [Paragraph("No trial has been measured.")]
 
 
-def _limits(sweep: Sweep) -> list[scatter.Limit]:
+def _limits(sweep: Sweep) -> list[scatter.LimitLine]:
     found = []
     for text in sweep.constraints:
         with contextlib.suppress(ArgumentError):  # a saved result may hold any text
             limit = limits.parse(text, may_be_relative=False)
-            found.append(scatter.Limit(limit.tag, limit.value, limit.text))
+            found.append(scatter.LimitLine(limit.tag, limit.value, limit.text))
     return found
 
 
 def _all_trials(columns: list[str], rows: list[Row]) -> list[Block]:
-    grid = Grid("All trials", known_columns([*columns, "reason"], rows), rows, _LABELS)
+    grid = Table("All trials", known_columns([*columns, "reason"], rows), rows, _LABELS)
     machines = dict.fromkeys(f"{row['machine']}: {row['hardware']}" for row in rows if row["hardware"])
-    return [*([Explorer(grid)] if rows else []), *(Note(f"Measured on {machine}.") for machine in machines)]
+    return [*([Explorer(grid)] if rows else []), *(Paragraph(f"Measured on {machine}.") for machine in machines)]

@@ -6,7 +6,7 @@ import textwrap
 
 from tabulate import tabulate
 
-from greenprof.views.page import Grid, Page
+from greenprof.views.page import Page, Table
 
 _WIDTH = 100
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -40,7 +40,7 @@ def _paragraph(words: str) -> str:
     return textwrap.fill(printable(words), _WIDTH, break_on_hyphens=False)
 
 
-def table(grid: Grid) -> str:
+def table(grid: Table) -> str:
     body = _aligned([grid.headings(), *map(grid.cells, grid.rows)], grid.is_numeric())
     parts = [printable(grid.title), body, printable(grid.footer and f"  {grid.footer}")]
     return for_stream("\n".join(filter(None, parts)), sys.stdout)

@@ -9,7 +9,7 @@ from greenprof.results.run import Run
 from greenprof.results.units import quantity
 from greenprof.views.block_split import ATTENTION, MLP, BlockParts
 from greenprof.views.colours import AMBER, BLUE, GREEN, GREY, PALETTE, SAND, VIOLET
-from greenprof.views.page import Part, Split
+from greenprof.views.page import Slice, Split
 
 _TITLE = "Where the time went"
 _OUTSIDE = "Outside any model"
@@ -68,7 +68,7 @@ def of_model(layers: list[Row], blocks: BlockParts | None, wall_s: float) -> tup
     return split, sentence
 
 
-def _block_parts(blocks: BlockParts, model_s: float, whole_s: float) -> list[Part]:
+def _block_parts(blocks: BlockParts, model_s: float, whole_s: float) -> list[Slice]:
     """A large layer outside the blocks, such as a language model's head, is a part too."""
     times_s = dict(list(blocks.times_s.items())[:_MOST_TYPES])
     for row in sorted(blocks.rest, key=lambda row: -row.time_s)[:2]:
@@ -76,8 +76,8 @@ def _block_parts(blocks: BlockParts, model_s: float, whole_s: float) -> list[Par
             times_s.setdefault(row.layer or row.model, row.time_s)
     colours = [_ROLE_COLOURS[name] for name in times_s if name in _ROLE_COLOURS]
     spare = (colour for colour in PALETTE if colour not in colours)
-    parts = [Part(name, time_s, _ROLE_COLOURS.get(name) or next(spare)) for name, time_s in times_s.items()]
-    parts += [Part("Other layers", model_s - sum(times_s.values()), SAND), Part(_OUTSIDE, whole_s - model_s, GREY)]
+    parts = [Slice(name, time_s, _ROLE_COLOURS.get(name) or next(spare)) for name, time_s in times_s.items()]
+    parts += [Slice("Other layers", model_s - sum(times_s.values()), SAND), Slice(_OUTSIDE, whole_s - model_s, GREY)]
     return [part for part in parts if part.value > 1e-9 * whole_s]
 
 
@@ -104,11 +104,11 @@ def _by_type(layers: list[Row], wall_s: float) -> tuple[Split | None, str]:
     if not model_s:
         return None, ""
     whole_s = max(wall_s, model_s)  # layers on several threads can add up to more
-    parts = [Part(kind, times_s[kind], colour) for kind, colour in type_colours(layers).items()]
+    parts = [Slice(kind, times_s[kind], colour) for kind, colour in type_colours(layers).items()]
     parts = [part for part in parts if part is parts[0] or part.value >= _LEAST_SHARE * whole_s]
     top, outside_s = parts[0], whole_s - model_s
-    parts.append(Part("Other layers", sum(list(times_s.values())[len(parts) :]), SAND))
-    parts.append(Part(_OUTSIDE, outside_s, GREY))
+    parts.append(Slice("Other layers", sum(list(times_s.values())[len(parts) :]), SAND))
+    parts.append(Slice(_OUTSIDE, outside_s, GREY))
     split = Split(_TITLE + mark, "time_s", [part for part in parts if part.value > 0])
     if outside_s > model_s:
         return split, f"Code outside any model takes {_share(outside_s, whole_s)} of the time."
@@ -117,7 +117,7 @@ def _by_type(layers: list[Row], wall_s: float) -> tuple[Split | None, str]:
 
 def _by_phase(run: Run, layers: list[Row], blocks: BlockParts | None) -> tuple[Split, str]:
     times_s = {tag: time_s for tag in _PHASES if (time_s := getattr(run, tag))}
-    parts = [Part(label_of(tag), time_s, _PHASES[tag][0]) for tag, time_s in times_s.items()]
+    parts = [Slice(label_of(tag), time_s, _PHASES[tag][0]) for tag, time_s in times_s.items()]
     top = max(times_s, key=times_s.__getitem__)
     sentence = f"{_PHASES[top][1]} takes {_share(times_s[top], sum(times_s.values()))} of the time"
     by_type = times_by_type(layers)
@@ -140,8 +140,8 @@ def _by_line(run: Run, lines: list[Row]) -> tuple[Split | None, str]:
         return None, f"This took {quantity(run.wall_s, 's')}{waiting}."
     whole_s = max(run.wall_s, sum(row["wall_s"] for row in ranked))
     large = [row for row in ranked[:_MOST_LINES] if row is ranked[0] or row["wall_s"] >= _LEAST_SHARE * whole_s]
-    parts = [Part(f"Line {row['line']}", row["wall_s"], colour) for row, colour in zip(large, PALETTE, strict=False)]
-    parts.append(Part("The rest", whole_s - sum(part.value for part in parts), GREY))
+    parts = [Slice(f"Line {row['line']}", row["wall_s"], colour) for row, colour in zip(large, PALETTE, strict=False)]
+    parts.append(Slice("The rest", whole_s - sum(part.value for part in parts), GREY))
     source = ranked[0]["source"].strip().replace("`", "'")
     source = source if len(source) <= 50 else source[:49] + "…"
     sentence = f"{parts[0].name}, `{source}`, takes about {_share(parts[0].value, whole_s)} of the time{waiting}."

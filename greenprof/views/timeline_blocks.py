@@ -6,7 +6,7 @@ from greenprof.results.frames import PlainRow as Row
 from greenprof.results.records.usage import peak_column
 from greenprof.views.charts.series import Reading, timeline
 from greenprof.views.colours import PALETTE
-from greenprof.views.page import Block, Chart, Note
+from greenprof.views.page import Block, Chart, Paragraph
 
 # Each chart's title and caption, its metric, and the other metrics that share its axis.
 _CHARTS = [
@@ -34,11 +34,11 @@ def blocks(rows: list[Row]) -> list[Block]:
         if series:
             found.append(Chart(title, partial(timeline, series, metric, rows[-1]["time_s"], colour), caption))
     if not found:
-        return [Note("Nothing was sampled.")]
+        return [Paragraph("Nothing was sampled.")]
     if has_peaks:
-        found.append(Note("Lines show each interval's mean, and the shade its peak."))
+        found.append(Paragraph("Lines show each interval's mean, and the shade its peak."))
     elif len(rows) <= 2:
-        found.append(Note("The block was too short to be sampled between its ends."))
+        found.append(Paragraph("The block was too short to be sampled between its ends."))
     return found
 
 

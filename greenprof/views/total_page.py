@@ -10,7 +10,7 @@ from greenprof.results.summing import known_sum
 from greenprof.results.total import Total
 from greenprof.results.units import UNKNOWN, quantity, rough, with_digits
 from greenprof.views import cautions, energy_blocks
-from greenprof.views.page import Block, Code, Explorer, Figure, Grid, Note, Page, Tab, known_columns
+from greenprof.views.page import Block, Code, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns
 
 _MOST_ROWS = 12
 _AMOUNTS = ["wall_s", "cpu_s", "energy_j", "energy_estimate_j", "carbon_g", "carbon_estimate_g"]
@@ -42,7 +42,7 @@ def figures(total: Total) -> list[Figure]:
     return found if found[2:] else [*found, Figure("Energy", UNKNOWN, "unknown")]
 
 
-def costliest(total: Total) -> list[Grid]:
+def costliest(total: Total) -> list[Table]:
     """By cell where the work has cells, and otherwise by name."""
     groups: dict[object, list[Row]] = defaultdict(list)
     for row in plain_rows(total, "table"):
@@ -53,7 +53,7 @@ def costliest(total: Total) -> list[Grid]:
     rows = [row for row in rows if any(row is other for other in kept)]
     each = "cell" if any(row.cell for row in total.records.table) else "name"
     columns = known_columns(["name", "wall_s", "share", *_AMOUNTS[1:4]], rows)
-    return [Grid(f"Cost by {each}", columns, rows, _LABELS | {"name": each.capitalize()}, footer)] if rows else []
+    return [Table(f"Cost by {each}", columns, rows, _LABELS | {"name": each.capitalize()}, footer)] if rows else []
 
 
 def _summed(rows: list[Row], wall_s: float) -> Row:
@@ -71,7 +71,7 @@ def _place(total: Total) -> str:
 
 
 def _for_a_paper(total: Total) -> list[Block]:
-    blocks: list[Block] = [Note(total.statement())]
+    blocks: list[Block] = [Paragraph(total.statement())]
     if total.carbon_g is not None or total.carbon_estimate_g is not None:
         import yaml
 
@@ -80,7 +80,7 @@ def _for_a_paper(total: Total) -> list[Block]:
         text = yaml.safe_dump({"co2_eq_emissions": card}, sort_keys=False, allow_unicode=True, width=math.inf)
         blocks.append(Code("For a model card", text))
     if "world average" in _place(total):
-        blocks.append(Note('To use your own grid, give your country, as in `gp.total(country="DE")`.'))
+        blocks.append(Paragraph('To use your own grid, give your country, as in `gp.total(country="DE")`.'))
     return blocks
 
 
@@ -88,4 +88,4 @@ def _all_work(total: Total) -> Explorer:
     rows = plain_rows(total, "table")
     columns = known_columns(["name", "kind", "cell", "count", *_AMOUNTS], rows)
     footer = "Work that ran inside other work counts once, so the rows add up to the total."
-    return Explorer(Grid("All work", columns, rows, _LABELS, footer))
+    return Explorer(Table("All work", columns, rows, _LABELS, footer))

@@ -15,7 +15,7 @@ from greenprof.results.metrics import METRICS
 from greenprof.results.units import SCALES, is_rough
 from greenprof.views import html
 from greenprof.views.charts import drawing, rendering
-from greenprof.views.page import Block, Chart, Code, Explorer, Grid, Note, Tab, Tree
+from greenprof.views.page import Block, Chart, Code, Explorer, Paragraph, Tab, Table, Tree
 
 Model = dict[str, Any]
 Draw = Callable[[Chart], Model]
@@ -71,20 +71,20 @@ def _blocks(tab: Tab, draw: Draw) -> list[Model]:
     try:
         return [_block(block, draw) for block in tab.build()]
     except Exception as error:  # a fault in one tab must not cost the user the others
-        return [_block(Note(f"This tab cannot be shown ({masked(describe(error))}).", is_warning=True), draw)]
+        return [_block(Paragraph(f"This tab cannot be shown ({masked(describe(error))}).", is_warning=True), draw)]
 
 
 def _block(block: Block, draw: Draw) -> Model:
-    if isinstance(block, Note | Code):
+    if isinstance(block, Paragraph | Code):
         return {"kind": "text", "html": html.plain_block(block)}
-    if isinstance(block, Grid):
+    if isinstance(block, Table):
         return {"kind": "table"} | _table(block)
     if isinstance(block, Explorer):
         return _explorer(block)
     try:
         return {"kind": "chart", "title": block.title, "caption": block.caption} | draw(block)
     except drawing.DrawingError as error:
-        return _block(Note(f"The chart “{block.title}” is left out. {masked(str(error))}"), draw)
+        return _block(Paragraph(f"The chart “{block.title}” is left out. {masked(str(error))}"), draw)
 
 
 def _explorer(explorer: Explorer) -> Model:
@@ -104,11 +104,11 @@ def _tree(tree: Tree) -> Model:
     return _table(tree.grid) | shape | {"caption": tree.caption, "coloursParents": tree.colours_parents}
 
 
-def _table(grid: Grid) -> Model:
+def _table(grid: Table) -> Model:
     return {"title": grid.title, "footer": grid.footer, "columns": [_column(grid, tag) for tag in grid.columns]}
 
 
-def _column(grid: Grid, tag: str) -> Model:
+def _column(grid: Table, tag: str) -> Model:
     """The viewer words a metric's values by their unit. Other amounts come with their `texts`, and sort by value."""
     place = grid.columns.index(tag)
     column: Model = {"tag": tag, "label": grid.headings()[place], "isNumeric": grid.is_numeric()[place]}

@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import time
 from decimal import Decimal
 
 import numpy as np
@@ -46,6 +45,7 @@ def falling_loss():
         (ONES, 1.01 * ONES, "quick"),
         (ONES, -ONES, "slow"),
         ([5, 6, 7, 8], [5, 6], "slow"),
+        ([ONES] * 4, [ONES] * 2, "slow"),
         ({"ids": [5, 6]}, {"ids": [5, 6, 7]}, "slow"),
         ({"cat", "dog"}, {"dog", "cat"}, "quick"),
         ({"cat", "dog"}, {"cat", "eel"}, "slow"),
@@ -132,10 +132,3 @@ def test_the_picker_keeps_a_rejection(monkeypatch):
 def test_a_budget_still_judges_unlike_models(quick, holds):
     (outcome,) = budgets.judge(compared(ONES, quick), [limits.parse("median_s < +5%", may_be_relative=True)])
     assert outcome.holds == holds
-
-
-def test_half_of_a_list_of_arrays_is_another_answer():
-    def images(count, seconds):
-        return lambda: time.sleep(seconds) or [torch.ones(3)] * count
-
-    assert gp.compare({"all": images(4, 0.004), "half": images(2, 0)}, iterations=8).best == "all"

@@ -11,7 +11,7 @@ import pytest
 import greenprof as gp
 from greenprof.checking import cross_checks, loads, recorder
 from greenprof.checking.judging import lines_of
-from greenprof.checking.trace import CrossCheck, Trace
+from greenprof.checking.trace import CheckTrace, CrossCheck
 from tests.fakes.nvml import NOT_SUPPORTED
 from tests.fakes.replay import Replayed
 from tests.support.basics import ROOT, run_python, sleep_profiled
@@ -127,7 +127,7 @@ def test_cross_checks_compare_with_independent_readings():
         CrossCheck(device="cuda:0", what="time", unit="s", ours=ours, theirs=1, method="a stopwatch", tolerance=0.25)
         for ours in (1.2, 1.3, None)
     ]
-    trace = Trace(
+    trace = CheckTrace(
         system={}, load_from_s=0, load_until_s=0, sensors=[], cross_checks=[*wrong, *cross_checks.on_device("cuda:99")]
     )
     assert [line.outcome for line in lines_of(trace)] == ["pass", "fail", "fail", "fail"]

@@ -432,7 +432,7 @@ def test_without_layers_nothing_is_traced():
 
 
 def test_a_fault_in_tracing_costs_figures_and_not_the_work(monkeypatch):
-    monkeypatch.setattr(call_tree.Site, "add_output", lambda *_: 1 / 0)
+    monkeypatch.setattr(call_tree.CallSite, "add_output", lambda *_: 1 / 0)
     with gp.profile() as run:
         assert mlp()(X).shape == (2, 3)
     assert "ZeroDivisionError" in run.notes[0]

@@ -15,7 +15,7 @@ import pytest
 import greenprof as gp
 from greenprof.views import viewer
 from greenprof.views.charts import drawing
-from greenprof.views.page import Chart, Note, Tab
+from greenprof.views.page import Chart, Paragraph, Tab
 from greenprof.views.pages import page_of
 from tests.support.basics import linux_only, run_python
 
@@ -46,7 +46,7 @@ def blocks_of(tabs):
 
 def test_an_abort_costs_one_chart_and_nothing_else(saved_run):
     good = page_of(saved_run).charts()[0]
-    tab = Tab("Charts", lambda: [Chart("Bad", functools.partial(os.abort)), good, Note("The end.")])
+    tab = Tab("Charts", lambda: [Chart("Bad", functools.partial(os.abort)), good, Paragraph("The end.")])
     left_out, drawn, last = blocks_of([tab])
     assert "“Bad” is left out" in left_out["html"] and "crashed" in left_out["html"]
     assert drawn["svg"].startswith("<svg")
@@ -109,7 +109,7 @@ def test_a_missing_library_is_named_and_the_tables_remain(saved_run, tmp_path, m
 
 
 def test_a_fault_in_one_tab_leaves_the_others():
-    broken, sound = blocks_of([Tab("Broken", lambda: 1 / 0), Tab("Sound", lambda: [Note("Here.")])])
+    broken, sound = blocks_of([Tab("Broken", lambda: 1 / 0), Tab("Sound", lambda: [Paragraph("Here.")])])
     assert "ZeroDivisionError" in broken["html"] and "Here." in sound["html"]
 
 

@@ -1,13 +1,13 @@
 """Rules about how the work uses the machine."""
 
-from greenprof.advice.rules.registry import WORTH_TIME_S, Work, rule
+from greenprof.advice.rules.registry import WORTH_TIME_S, ProfiledWork, rule
 from greenprof.advice.unused_gpus import unused_gpus
 from greenprof.results.records.advice import Finding
 from greenprof.results.units import quantity
 
 
 @rule
-def unused_gpu(work: Work) -> Finding | None:
+def unused_gpu(work: ProfiledWork) -> Finding | None:
     unused = unused_gpus(work.result)
     are_all_unused = unused and len(unused) == len(work.result.records.gpus)
     if not work.has_model or not are_all_unused or work.model_s <= WORTH_TIME_S / 2:
@@ -21,7 +21,7 @@ def unused_gpu(work: Work) -> Finding | None:
 
 
 @rule
-def too_many_threads(work: Work) -> Finding | None:
+def too_many_threads(work: ProfiledWork) -> Finding | None:
     threads, cores = work.result.system.get("torch_threads"), work.result.system.get("usable_cores")
     if not isinstance(threads, int) or not isinstance(cores, int) or threads <= cores:
         return None

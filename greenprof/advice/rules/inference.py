@@ -1,6 +1,6 @@
 """Rules about settings that suit training, and were left on for inference."""
 
-from greenprof.advice.rules.registry import Work, rule
+from greenprof.advice.rules.registry import ProfiledWork, rule
 from greenprof.results.records.advice import Finding
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
@@ -8,13 +8,13 @@ from greenprof.results.units import quantity
 _MODE_DEPENDENT = ("Dropout", "BatchNorm")
 
 
-def _is_inference(work: Work) -> bool:
+def _is_inference(work: ProfiledWork) -> bool:
     was_cut_short = isinstance(work.result, Run) and work.result.status != "ok"
     return work.has_model and not work.result.backward_s and not was_cut_short
 
 
 @rule
-def autograd_left_on(work: Work) -> Finding | None:
+def autograd_left_on(work: ProfiledWork) -> Finding | None:
     recorded = [row for row in work.layers if row.requires_grad]
     if not _is_inference(work) or not recorded:
         return None
@@ -27,7 +27,7 @@ def autograd_left_on(work: Work) -> Finding | None:
 
 
 @rule
-def train_mode_left_on(work: Work) -> Finding | None:
+def train_mode_left_on(work: ProfiledWork) -> Finding | None:
     training = [row for row in work.layers if row.training and any(kind in row.type for kind in _MODE_DEPENDENT)]
     if not _is_inference(work) or not training:
         return None
@@ -40,7 +40,7 @@ def train_mode_left_on(work: Work) -> Finding | None:
 
 
 @rule
-def evaluation_with_autograd(work: Work) -> Finding | None:
+def evaluation_with_autograd(work: ProfiledWork) -> Finding | None:
     """In a run that also trains. Without training, the rule above applies."""
     count, time_s = work.symptoms.evaluations_with_graph, work.symptoms.evaluation_with_graph_s
     if not work.has_model or not work.result.backward_s or not count or time_s < 0.02 * work.time_s:
@@ -57,7 +57,7 @@ def evaluation_with_autograd(work: Work) -> Finding | None:
 
 
 @rule
-def generation_without_cache(work: Work) -> Finding | None:
+def generation_without_cache(work: ProfiledWork) -> Finding | None:
     result = work.result
     if result.kv_cache_bytes != 0 or result.inter_token_s is None:
         return None

@@ -1,6 +1,6 @@
 """Rules about what a model is given."""
 
-from greenprof.advice.rules.registry import WORTH_TIME_S, Work, rule
+from greenprof.advice.rules.registry import WORTH_TIME_S, ProfiledWork, rule
 from greenprof.results.records.advice import Finding
 from greenprof.results.records.layers import SESSION, LayerRow
 from greenprof.results.step_summary import count_of
@@ -10,7 +10,7 @@ _MANY_CALLS = 16
 
 
 @rule
-def single_rows(work: Work) -> Finding | None:
+def single_rows(work: ProfiledWork) -> Finding | None:
     calls = [row for row in work.steps if row.kind == "eval" and not work.symptoms.cached_calls]
     prompts = [row for row in work.steps if row.kind == "prefill"]
     if count_of(prompts) > count_of(calls):
@@ -41,7 +41,7 @@ def _has_one_row(layer: LayerRow) -> bool:
 
 
 @rule
-def mostly_padding(work: Work) -> Finding | None:
+def mostly_padding(work: ProfiledWork) -> Finding | None:
     padded, positions = work.symptoms.padded_positions, work.symptoms.positions
     if not work.has_model or padded <= positions / 2:
         return None

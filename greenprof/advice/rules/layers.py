@@ -1,6 +1,6 @@
 """Rules about one layer that costs far more than the rest."""
 
-from greenprof.advice.rules.registry import Work, graph_rule, rule
+from greenprof.advice.rules.registry import ProfiledWork, graph_rule, rule
 from greenprof.results.analysis import Analysis
 from greenprof.results.records.advice import Finding
 from greenprof.results.units import quantity
@@ -9,7 +9,7 @@ _BOTTLENECK = "One layer is a bottleneck"
 
 
 @rule
-def slow_layer(work: Work) -> Finding | None:
+def slow_layer(work: ProfiledWork) -> Finding | None:
     """Some layer is always the slowest. A bottleneck is slow out of proportion to its work, or dwarfs many others."""
     ranked = sorted(work.layers, key=lambda row: -row.time_s)
     if not work.has_model or len(ranked) < 3:

@@ -2,7 +2,7 @@
 
 import itertools
 
-from greenprof.advice.rules.registry import WORTH_BYTES, Work, graph_rule, rule
+from greenprof.advice.rules.registry import WORTH_BYTES, ProfiledWork, graph_rule, rule
 from greenprof.results.analysis import Analysis
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.records.advice import Finding
@@ -11,7 +11,7 @@ from greenprof.results.units import quantity
 
 
 @rule
-def growing_memory(work: Work) -> Finding | None:
+def growing_memory(work: ProfiledWork) -> Finding | None:
     """Loading a model grows memory too, so the work must have been repeated."""
     if isinstance(work.result, Run) and work.result.records.ops:  # torch.profiler's own records grow
         return None
@@ -33,7 +33,7 @@ def growing_memory(work: Work) -> Finding | None:
 
 
 @rule
-def wide_weights(work: Work) -> Finding | None:
+def wide_weights(work: ProfiledWork) -> Finding | None:
     return _if_fp32(work.result.params, work.result.model_bytes) if isinstance(work.result, Benchmark) else None
 
 

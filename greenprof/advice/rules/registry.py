@@ -14,7 +14,7 @@ WORTH_TIME_S = 0.02
 WORTH_BYTES = 20 << 20
 
 
-class Work:
+class ProfiledWork:
     """A run, or one call of a benchmark."""
 
     def __init__(self, result: Run | Benchmark) -> None:
@@ -39,7 +39,7 @@ class Work:
         return quantity(time_s / self.time_s, "share")
 
 
-Rule = Callable[[Work], Finding | None]
+Rule = Callable[[ProfiledWork], Finding | None]
 GraphRule = Callable[[Analysis], Finding | None]
 
 RULES: list[Rule] = []

@@ -1,6 +1,6 @@
 """Rules about how the steps of a run go."""
 
-from greenprof.advice.rules.registry import WORTH_TIME_S, Work, rule
+from greenprof.advice.rules.registry import WORTH_TIME_S, ProfiledWork, rule
 from greenprof.results import step_summary
 from greenprof.results.records.advice import Finding
 from greenprof.results.step_summary import count_of
@@ -12,7 +12,7 @@ _IDLE_GPU_PERCENT = 50
 
 
 @rule
-def warm_up_dominates(work: Work) -> Finding | None:
+def warm_up_dominates(work: ProfiledWork) -> Finding | None:
     main = step_summary.main_steps(work.steps)
     warm_up, step_s = [row for row in main if row.reason == "warm-up"], step_summary.mean_s(work.steady_steps)
     if step_s is None:
@@ -35,7 +35,7 @@ def warm_up_dominates(work: Work) -> Finding | None:
 
 
 @rule
-def worker_start_dominates(work: Work) -> Finding | None:
+def worker_start_dominates(work: ProfiledWork) -> Finding | None:
     starts, start_s = work.symptoms.worker_starts, work.symptoms.worker_start_s
     main = step_summary.main_steps(work.steps)
     if start_s <= max(_DOMINANT_SHARE * work.time_s, WORTH_TIME_S) or not starts:
@@ -56,7 +56,7 @@ def worker_start_dominates(work: Work) -> Finding | None:
 
 
 @rule
-def steps_slow_down(work: Work) -> Finding | None:
+def steps_slow_down(work: ProfiledWork) -> Finding | None:
     """Decoding is left out: each token attends to all before it, so it slows down by its nature."""
     steady = work.steady_steps
     if not steady or steady[0].kind in ("prefill", "decode") or not (drift := step_summary.drift(steady)):
@@ -77,7 +77,7 @@ def steps_slow_down(work: Work) -> Finding | None:
 
 
 @rule
-def gpu_waits_for_host(work: Work) -> Finding | None:
+def gpu_waits_for_host(work: ProfiledWork) -> Finding | None:
     steady, records = work.steady_steps, work.result.records
     devices = {row.device.replace("cuda:", "gpu") for row in work.layers}
     used = [gpu.gpu for gpu in records.gpus if gpu.gpu in devices]

@@ -28,7 +28,7 @@ _CARD_TARGETS = re.compile(r"gfx(80\d|90[068a]|94\d|950|101[012]|103[0124]|110[0
 _APU_METRICS_FORMATS = (2, 3)  # of the kernel's gpu_metrics table, which tells a chip that is in neither list
 
 
-class _Gpu(NamedTuple):
+class _AmdGpu(NamedTuple):
     handle: object
     hip_id: int  # its place before any GPU is hidden
     uuid: str | None
@@ -69,7 +69,7 @@ class Amd:
         except ReadError as problem:
             return [_missing("amd0", problem)]
 
-    def _gpus(self, amdsmi: ModuleType) -> list[_Gpu]:
+    def _gpus(self, amdsmi: ModuleType) -> list[_AmdGpu]:
         """Gives the GPUs in HIP's order, which may not be amdsmi's."""
         handles, gpus = amdsmi.amdsmi_get_processor_handles(), []
         places = _places(amdsmi, handles)
@@ -81,7 +81,7 @@ class Amd:
             uuid = _uuid(str(ids.get("hip_uuid") or chip.get("asic_serial")))
             target = str(chip.get("target_graphics_version"))
             is_apu = _is_apu(amdsmi, handle, target)
-            gpus.append(_Gpu(handle, ids["hip_id"], uuid, chip.get("device_id"), target, is_apu, bool(places)))
+            gpus.append(_AmdGpu(handle, ids["hip_id"], uuid, chip.get("device_id"), target, is_apu, bool(places)))
         return sorted(gpus, key=lambda gpu: gpu.hip_id)
 
     def _chip(self, amdsmi: ModuleType, index: int, handle: object) -> dict[str, Any]:
@@ -120,7 +120,7 @@ def _uuid(serial: str) -> str | None:
         return None
 
 
-def _visible(gpus: list[_Gpu]) -> list[_Gpu]:
+def _visible(gpus: list[_AmdGpu]) -> list[_AmdGpu]:
     """ROCm's runtime hides GPUs first, and HIP then numbers those that are left."""
     visible, settings = gpus, []
     if (setting := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:
@@ -137,8 +137,8 @@ def _visible(gpus: list[_Gpu]) -> list[_Gpu]:
     return visible
 
 
-def _chosen(gpus: list[_Gpu], setting: str, *, stops_at_repeat: bool) -> list[_Gpu]:
-    chosen: list[_Gpu] = []
+def _chosen(gpus: list[_AmdGpu], setting: str, *, stops_at_repeat: bool) -> list[_AmdGpu]:
+    chosen: list[_AmdGpu] = []
     for entry in setting.split(","):
         gpu = _named(gpus, entry.strip())
         if gpu is None or (stops_at_repeat and gpu in chosen):
@@ -148,7 +148,7 @@ def _chosen(gpus: list[_Gpu], setting: str, *, stops_at_repeat: bool) -> list[_G
     return chosen
 
 
-def _named(gpus: list[_Gpu], entry: str) -> _Gpu | None:
+def _named(gpus: list[_AmdGpu], entry: str) -> _AmdGpu | None:
     """An entry is an index, or a UUID, or a start of one that fits one GPU alone."""
     if entry.isdecimal():
         return gpus[int(entry)] if int(entry) < len(gpus) else None
@@ -163,7 +163,7 @@ def _named(gpus: list[_Gpu], entry: str) -> _Gpu | None:
     return matches[0] if len(matches) == 1 else None
 
 
-def _domains(amdsmi: ModuleType, gpus: list[_Gpu], visible: list[_Gpu]) -> list[Domain]:
+def _domains(amdsmi: ModuleType, gpus: list[_AmdGpu], visible: list[_AmdGpu]) -> list[Domain]:
     domains: dict[int, Domain] = {}  # by the die that reports, so that a card appears once
     for number, gpu in enumerate(visible):
         name = f"amd{number}"
@@ -181,7 +181,7 @@ def _domains(amdsmi: ModuleType, gpus: list[_Gpu], visible: list[_Gpu]) -> list[
     return list(domains.values())
 
 
-def _reporting_die(amdsmi: ModuleType, gpus: list[_Gpu], die: _Gpu) -> _Gpu | None:
+def _reporting_die(amdsmi: ModuleType, gpus: list[_AmdGpu], die: _AmdGpu) -> _AmdGpu | None:
     """An MI250's first die reports the whole card, and its second, which comes next in order, reports nothing.
 
     Even and odd ids cannot tell them apart, since a container may number its share of the dies from 0.
@@ -190,21 +190,21 @@ def _reporting_die(amdsmi: ModuleType, gpus: list[_Gpu], die: _Gpu) -> _Gpu | No
     return next((gpu for gpu in [die, *before] if _reports_power(amdsmi, gpu)), None)
 
 
-def _reports_power(amdsmi: ModuleType, gpu: _Gpu) -> bool:
+def _reports_power(amdsmi: ModuleType, gpu: _AmdGpu) -> bool:
     try:
         return _watts(amdsmi, gpu.handle) > 0
     except Exception:  # some drivers refuse, and others answer 0
         return False
 
 
-def _both_dies(first: _Gpu, visible: list[_Gpu]) -> str:
+def _both_dies(first: _AmdGpu, visible: list[_AmdGpu]) -> str:
     numbers = [number for number, gpu in enumerate(visible) if gpu.hip_id in (first.hip_id, first.hip_id + 1)]
     if len(numbers) == 2:
         return f"This figure covers both dies of the card, which are GPUs {numbers[0]} and {numbers[1]}."
     return "This figure covers both dies of the card, one of which is hidden from this process and may do other work."
 
 
-def _adjusted_for_apu(domain: Domain, gpu: _Gpu) -> Domain:
+def _adjusted_for_apu(domain: Domain, gpu: _AmdGpu) -> Domain:
     """An APU's figure includes its CPU. The registry settles whether it or RAPL goes into the total."""
     if gpu.device_id == _MI300A_ID:  # RAPL is not known to include its GPU
         return dataclasses.replace(domain, part="cpu", scope=_APU_SCOPE)
@@ -215,7 +215,7 @@ def _adjusted_for_apu(domain: Domain, gpu: _Gpu) -> Domain:
     return dataclasses.replace(domain, may_be_an_apu=gpu.is_apu is None)
 
 
-def _domain(amdsmi: ModuleType, name: str, gpu: _Gpu, remark: str | None = None) -> Domain:
+def _domain(amdsmi: ModuleType, name: str, gpu: _AmdGpu, remark: str | None = None) -> Domain:
     return Domain(
         "amdsmi",
         name,

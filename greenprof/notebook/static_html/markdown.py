@@ -11,10 +11,10 @@ from greenprof.notebook.static_html.placeholders import placeholder
 
 
 def as_html(source: str, typesetter: Typesetter) -> str:
-    return MarkdownWithMath(renderer=_Renderer(typesetter)).render(source)
+    return MarkdownWithMath(renderer=_MarkdownRenderer(typesetter)).render(source)
 
 
-class _Renderer(IPythonRenderer):
+class _MarkdownRenderer(IPythonRenderer):
     def __init__(self, typesetter: Typesetter) -> None:
         super().__init__(escape=False)
         self._typesetter = typesetter

@@ -18,7 +18,7 @@ _SETS_COLOURS = re.compile(r'style="[^"]*(color|background)|<svg|<font')
 _SCRIPT = "This output's script is left out, since a report runs none."
 
 
-class Renderer:
+class OutputRenderer:
     """Serves one notebook."""
 
     def __init__(self, notebook: Any, folder: Path) -> None:
@@ -48,7 +48,7 @@ class Renderer:
     def _rich(self, data: dict[str, Any], metadata: dict[str, Any]) -> str:
         markup, picture = data.get("text/html", ""), _picture(data, metadata)
         has_script = cleaning.has_script(markup)
-        if not picture and (stand_in := plots.stand_in(data)):
+        if not picture and (stand_in := plots.plot_as_html(data)):
             return _boxed(stand_in)
         if "-repr-fallback" in markup and "text/plain" in data:  # scikit-learn and xarray mark their plain form so
             return _boxed(streams.as_html(data["text/plain"]) + placeholder("This output's diagram is left out."))

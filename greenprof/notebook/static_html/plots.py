@@ -31,7 +31,7 @@ def _names_an_address(part: object) -> bool:
     return isinstance(part, list) and any(map(_names_an_address, part))
 
 
-def stand_in(data: dict[str, Any]) -> str | None:
+def plot_as_html(data: dict[str, Any]) -> str | None:
     """For a plot that cannot be drawn: what it was, and how to have it in a report."""
     markup = str(data.get("text/html", ""))
     if _PLOTLY in data or "plotly-graph-div" in markup:

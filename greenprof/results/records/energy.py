@@ -70,7 +70,7 @@ class CpuEstimate:
 
 
 @record
-class Grid:
+class PowerGrid:
     """Where the electricity comes from, and what it costs."""
 
     country: str | None = None
@@ -106,7 +106,7 @@ class Grid:
         return energy_j / JOULES_PER_KWH * self.pue
 
 
-WORLD = Grid(intensity=481.0, source=f"the world average for 2023 ({GRID_CREDIT})", pue=1.0)
+WORLD = PowerGrid(intensity=481.0, source=f"the world average for 2023 ({GRID_CREDIT})", pue=1.0)
 
 
 @record
@@ -121,7 +121,7 @@ class EnergyUse:
     process_j: float | None = None
     process_note: str | None = None  # how it was attributed, or why it could not be
     estimate: CpuEstimate | None = None
-    grid: Grid | None = None
+    grid: PowerGrid | None = None
 
 
 @record

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from greenprof.results.records import record
-from greenprof.results.records.energy import EnergyStatus, Grid, Range
+from greenprof.results.records.energy import EnergyStatus, PowerGrid, Range
 
 
 @record
@@ -33,7 +33,7 @@ class Spending:
     estimate_idle_j: Range | None = None  # the machine's part of the CPU estimate
     estimate_busy_j: Range | None = None  # the process's part
     estimate_method: str | None = None
-    grid: Grid | None = None
+    grid: PowerGrid | None = None
     cores: str | None = None  # which of the machine's it could use, if not all
     hardware: str | None = None  # apart from `gpus`
     gpus: dict[str, str] = dataclasses.field(default_factory=dict)  # their names, by UUID

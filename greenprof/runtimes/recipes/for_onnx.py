@@ -42,7 +42,7 @@ class OnnxRecipes:
 
 
 def session_after(
-    recipe: Sequence[steps.Step], source: Source, feeds: Callable[[], list[Feeds]], device: str
+    recipe: Sequence[steps.RecipeStep], source: Source, feeds: Callable[[], list[Feeds]], device: str
 ) -> Session:
     """`feeds` is called only where a step needs inputs to calibrate on."""
     threads = None

@@ -27,7 +27,7 @@ class TorchRecipes:
         self._home = torch_steps.device_of(model)
         self._onnx_device = str(self._home) if self._home.type == "cuda" else "cpu"
         # An export is slow, so it is kept for the next recipe, and so is its failure.
-        self._exports: dict[tuple[steps.Step, ...], Export | Exception] = {}
+        self._exports: dict[tuple[steps.RecipeStep, ...], Export | Exception] = {}
 
     def check(self, recipe: str) -> None:
         steps.parse(recipe, is_onnx=False)
@@ -85,7 +85,7 @@ class TorchRecipes:
         order = [precision, "onnx"] if precision in ("fp16", "bf16") else ["onnx", precision]
         return "+".join(filter(None, [*order, f"threads={threads}" if threads else None]))
 
-    def _parsed(self, recipe: str) -> list[steps.Step]:
+    def _parsed(self, recipe: str) -> list[steps.RecipeStep]:
         """Where torch has no INT8 of its own, that step is torchao's."""
         parsed = steps.parse(recipe, is_onnx=False)
         in_torch = next((place for place, step in enumerate(parsed) if step.name == "onnx"), len(parsed))
@@ -94,13 +94,13 @@ class TorchRecipes:
         changed = [step._replace(name="torchao_int8") if step.name == "int8" else step for step in parsed[:in_torch]]
         return changed + parsed[in_torch:]
 
-    def _changed(self, recipe: Sequence[steps.Step]) -> torch.nn.Module:
+    def _changed(self, recipe: Sequence[steps.RecipeStep]) -> torch.nn.Module:
         model = copy.deepcopy(self._model).eval()
         for step in recipe:
             model = torch_steps.STEPS[step.name](model, step.value)
         return model
 
-    def _export(self, before: tuple[steps.Step, ...]) -> Export:
+    def _export(self, before: tuple[steps.RecipeStep, ...]) -> Export:
         if before not in self._exports:
             try:
                 module, (args, kwargs) = self._changed(before), copy.deepcopy(self._inputs)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from greenprof import nested
 from greenprof.runtimes.recipes import onnx_steps, printed_inputs
 from greenprof.runtimes.recipes.protocol import ORIGINAL, Example
-from greenprof.runtimes.recipes.steps import Step
+from greenprof.runtimes.recipes.steps import RecipeStep
 
 DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
 
@@ -66,12 +66,12 @@ class Given(NamedTuple):
         return "[inputs]" if self.calibrated_on is None else f"inputs[:{self.calibrated_on}]"
 
 
-def for_module(recipe: Sequence[Step], given: Given, device: str) -> str:
+def for_module(recipe: Sequence[RecipeStep], given: Given, device: str) -> str:
     call = f"outputs = fast({_cast_arguments(recipe, given)})"
     return _lines([*_changed_copy(recipe, given, device, "model"), "with torch.inference_mode():", f"    {call}"])
 
 
-def for_generation(recipe: Sequence[Step], given: Given, device: str, *, has_settings: bool) -> str:
+def for_generation(recipe: Sequence[RecipeStep], given: Given, device: str, *, has_settings: bool) -> str:
     """`model` may be the `generate` that was given, or the model that has it."""
     method = 'getattr(model, "func", model)' if has_settings else "model"
     steps = _changed_copy(recipe, given, device, f'getattr({method}, "__self__", model)')
@@ -80,7 +80,7 @@ def for_generation(recipe: Sequence[Step], given: Given, device: str, *, has_set
     return _lines([*steps, f"outputs = fast.generate({_cast_arguments(recipe, given)}{settings})"])
 
 
-def for_export(recipe: Sequence[Step], given: Given, device: str, output: Any, *, has_open_axes: bool) -> str:
+def for_export(recipe: Sequence[RecipeStep], given: Given, device: str, output: Any, *, has_open_axes: bool) -> str:
     place = [step.name for step in recipe].index("onnx")
     before, sources = recipe[:place], printed_inputs.tensor_sources(given.example)
     dtype = _dtype_after(before)
@@ -121,7 +121,7 @@ def for_export(recipe: Sequence[Step], given: Given, device: str, output: Any, *
     return _lines([*_changed_copy(before, given, device, "model"), export, *_session(recipe[place:], given, device)])
 
 
-def for_onnx(recipe: Sequence[Step], given: Given, device: str, *, is_session: bool) -> str:
+def for_onnx(recipe: Sequence[RecipeStep], given: Given, device: str, *, is_session: bool) -> str:
     source = "model._model_path or io.BytesIO(model._model_bytes)" if is_session else "model"
     start = f"""
         import numpy as np
@@ -135,7 +135,7 @@ def for_onnx(recipe: Sequence[Step], given: Given, device: str, *, is_session: b
     return _lines(["import io" * is_session, start, *_session(recipe, given, device)])
 
 
-def _changed_copy(recipe: Sequence[Step], given: Given, device: str, model: str) -> list[str]:
+def _changed_copy(recipe: Sequence[RecipeStep], given: Given, device: str, model: str) -> list[str]:
     move = "" if device == "cpu" else f'.to("{device}")'
     imports, batch = "import copy", f"copy.deepcopy({given.first()})"
     if any(tensor.grad_fn for tensor in nested.tensors_in(given.example)):  # `deepcopy` refuses these
@@ -144,18 +144,18 @@ def _changed_copy(recipe: Sequence[Step], given: Given, device: str, model: str)
     return [start, *(_ON_TORCH[name].replace("VALUE", str(value)) for name, value in recipe)]
 
 
-def _cast_arguments(recipe: Sequence[Step], given: Given) -> str:
+def _cast_arguments(recipe: Sequence[RecipeStep], given: Given) -> str:
     dtype = _dtype_after(recipe)
     return printed_inputs.arguments(
         given.example, lambda source, tensor, _: source + f".to({dtype})" * bool(dtype and tensor.is_floating_point())
     )
 
 
-def _dtype_after(recipe: Sequence[Step]) -> str | None:
+def _dtype_after(recipe: Sequence[RecipeStep]) -> str | None:
     return next((DTYPES[step.name] for step in reversed(recipe) if step.name in DTYPES), None)
 
 
-def _session(recipe: Sequence[Step], given: Given, device: str) -> list[str]:
+def _session(recipe: Sequence[RecipeStep], given: Given, device: str) -> list[str]:
     lines = []
     for step in recipe:
         if step.name in ("int8", "static_int8"):

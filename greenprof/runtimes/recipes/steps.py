@@ -21,12 +21,12 @@ _ON_TORCH = (
 _ON_ONNX = (ORIGINAL, "onnx", "fp32", "int8", "static_int8", "threads")
 
 
-class Step(NamedTuple):
+class RecipeStep(NamedTuple):
     name: str
     value: float  # the number of threads, or the share to prune
 
 
-def parse(recipe: str, *, is_onnx: bool) -> list[Step]:
+def parse(recipe: str, *, is_onnx: bool) -> list[RecipeStep]:
     if not isinstance(recipe, str):
         raise ArgumentError(f'A recipe is text, such as "onnx+int8", not {recipe!r:.80}.')
     steps = []
@@ -37,7 +37,7 @@ def parse(recipe: str, *, is_onnx: bool) -> list[Step]:
             raise ArgumentError(
                 f"There is no step {name!r} for {'ONNX' if is_onnx else 'torch'}. {suggestion(name, known)}"
             )
-        steps.append(Step(name, _value(name, text)))
+        steps.append(RecipeStep(name, _value(name, text)))
         is_onnx = is_onnx or name == "onnx"
     return steps
 

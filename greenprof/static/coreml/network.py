@@ -37,11 +37,11 @@ def walk(
             # The oldest models see every tensor as sequence, batch, channels, height, width.
             shape = (*source.shape, 1, 1) if len(source.shape) == 1 else source.shape
             tensors[feature.name] = Tensor((1,) * (5 - len(shape)) + shape, source.bits, base=source)
-    _Walker(graph).layers(network, tensors, prefix, 0)
+    _NetworkWalker(graph).layers(network, tensors, prefix, 0)
     return {feature.name: tensors[feature.name] for feature in description.output if feature.name in tensors}
 
 
-class _Walker:
+class _NetworkWalker:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._weights: dict[str, dict[Slot, Tensor]] = {}

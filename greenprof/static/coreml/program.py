@@ -40,11 +40,11 @@ def walk(graph: Graph, program: Message, name: str, given: dict[str, Tensor], pr
             scope[entry.name] = source
     is_flexible = any(_of_type(entry.type).shape is None for entry in function.inputs)
     block = function.block_specializations[function.opset]
-    outputs = _Walker(graph, function.opset, is_flexible).block(block, scope, [], prefix, 0)
+    outputs = _ProgramWalker(graph, function.opset, is_flexible).block(block, scope, [], prefix, 0)
     return dict(zip(block.outputs, outputs, strict=True))
 
 
-class _Walker:
+class _ProgramWalker:
     def __init__(self, graph: Graph, opset: str, is_flexible: bool) -> None:
         self._graph = graph
         self._opset = opset

@@ -17,7 +17,7 @@ _MOVES = ("expand", "tile", "slice", "split", "concat", "gather", "transpose", "
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 
-def mark(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path: Path | None) -> None:
+def mark_folded(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path: Path | None) -> None:
     uses: dict[Tensor | Stored, list[tuple[Node, Slot]]] = {}
     for node in graph.nodes:
         for slot, tensor in node.inputs.items():

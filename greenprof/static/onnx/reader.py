@@ -83,8 +83,8 @@ def read(
 ) -> Graph:
     binding = bind(signature(model), inputs, dims)
     reader = _Reader(model, binding, onnx_observed.shapes_in_a_run(model, path, binding.given) if run else {})
-    onnx_ties.mark(reader.graph, reader.initializers, path)
-    onnx_folded.mark(reader.graph, reader.initializers, path)
+    onnx_ties.mark_ties(reader.graph, reader.initializers, path)
+    onnx_folded.mark_folded(reader.graph, reader.initializers, path)
     if run:
         text = "Shapes that depend on data were taken from one run on the given inputs. Other inputs give other counts."
         reader.graph.note("model_was_run", text)

@@ -8,10 +8,10 @@ from greenprof.costs.graph import Graph, Tensor
 from greenprof.files import opened
 from greenprof.static.onnx import file as onnx_file
 
-_SAMPLES = 64
+_COMPARED_VALUES = 64
 
 
-def mark(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path: Path | None) -> None:
+def mark_ties(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path: Path | None) -> None:
     """Compare each embedding table with the matrices of its transposed shape, at a few places."""
     looked_up = {node.inputs.get(0) for node in graph.nodes if node.key == "gather"}
     matrices = [(proto, t) for proto, t in initializers if t.stored and len(t.dims) == 2 and t.bits >= 8 and t.size > 1]
@@ -20,7 +20,7 @@ def mark(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path: Pat
             continue
         rows, columns = table.dims
         # Prime steps spread the samples over the table.
-        places = [(number * 7919 % rows, number * 104_729 % columns) for number in range(_SAMPLES)]
+        places = [(number * 7919 % rows, number * 104_729 % columns) for number in range(_COMPARED_VALUES)]
         positions = [row * columns + column for row, column in places]
         transposed_positions = [column * rows + row for row, column in places]
         for proto, other in matrices:

@@ -10,7 +10,7 @@ import torch
 from greenprof.errors import describe
 from greenprof.results.memory_plan import OptionRow
 from greenprof.results.records.memory import bytes_by_kind
-from greenprof.static.planning.rehearsal import Outcome, rehearse
+from greenprof.static.planning.rehearsal import DryRunResult, rehearse
 from greenprof.static.planning.setup import Setup
 from greenprof.tracing import checkpointing
 
@@ -21,7 +21,9 @@ class _Option(NamedTuple):
     changes: dict[str, Any]  # to the setup
 
 
-def rehearse_options(setup: Setup, given: Outcome, limit: int | None, largest_batch: int | None) -> list[OptionRow]:
+def rehearse_options(
+    setup: Setup, given: DryRunResult, limit: int | None, largest_batch: int | None
+) -> list[OptionRow]:
     """The largest saving comes first. If none is enough alone, they are also tried together."""
     options = list(_options(setup, given, largest_batch))
     rows = [_row(setup, option, given, limit) for option in options]
@@ -36,7 +38,7 @@ def rehearse_options(setup: Setup, given: Outcome, limit: int | None, largest_ba
     return rows
 
 
-def _options(setup: Setup, given: Outcome, largest_batch: int | None) -> Iterator[_Option]:
+def _options(setup: Setup, given: DryRunResult, largest_batch: int | None) -> Iterator[_Option]:
     model, is_training = setup.model, setup.optimizer is not None
     if any(weight.dtype is torch.float32 for weight in model.parameters()):
         if is_training and setup.autocast is None:
@@ -74,7 +76,7 @@ def _adafactor(stand_ins: dict[int, torch.Tensor]) -> torch.optim.Optimizer:
     return torch.optim.Adafactor([weight for weight in stand_ins.values() if weight.requires_grad])
 
 
-def _row(setup: Setup, option: _Option, given: Outcome, limit: int | None) -> OptionRow:
+def _row(setup: Setup, option: _Option, given: DryRunResult, limit: int | None) -> OptionRow:
     try:
         outcome = rehearse(dataclasses.replace(setup, **option.changes))
     except Exception as error:  # the model's own code may raise anything

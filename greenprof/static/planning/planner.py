@@ -19,10 +19,10 @@ from greenprof.static.example_inputs import Arguments, arguments_for, as_argumen
 from greenprof.static.planning import cuda_kernels, leftovers, limits
 from greenprof.static.planning.largest_batch import largest_batch
 from greenprof.static.planning.options import rehearse_options
-from greenprof.static.planning.rehearsal import Outcome, rehearse
+from greenprof.static.planning.rehearsal import DryRunResult, rehearse
 from greenprof.static.planning.setup import MakeOptimizer, Setup, batch_size_of
 from greenprof.static.planning.stand_ins import CPU
-from greenprof.tracing.memory.places import LineFinder, Spot
+from greenprof.tracing.memory.places import LineFinder, Location
 from greenprof.tracing.tensors import packed_tensors
 from greenprof.tracing.trace import name_without_table
 
@@ -148,14 +148,14 @@ def _maker_of(optimizer: Any) -> MakeOptimizer:
     return make
 
 
-def _rehearsed_or_explained(setup: Setup) -> Outcome:
+def _rehearsed_or_explained(setup: Setup) -> DryRunResult:
     try:
         return rehearse(setup)
     except GreenprofError:
         raise
     except Exception as error:  # the model's own code may raise anything on tensors without data
         lines = LineFinder(None).lines_in(reversed(list(traceback.walk_tb(error.__traceback__))))
-        place = in_words(Spot("other", None, lines).as_place(name_without_table))
+        place = in_words(Location("other", None, lines).as_place(name_without_table))
         if torch_compat.needs_values(error):
             raise NotApplicableError(
                 f"The model's control flow or sizes depend on the data in its tensors{place and ' '}{place}, so its "
@@ -167,7 +167,7 @@ def _rehearsed_or_explained(setup: Setup) -> Outcome:
         ) from error
 
 
-def _largest_batch(setup: Setup, outcome: Outcome, limit: int | None) -> tuple[int | None, list[Note]]:
+def _largest_batch(setup: Setup, outcome: DryRunResult, limit: int | None) -> tuple[int | None, list[Note]]:
     if limit is None:
         text = (
             f'The free memory of {setup.device} is not known here. To learn what fits, give it, as in `limit="24 GB"`.'

@@ -21,12 +21,12 @@ from greenprof.tracing import checkpointing
 from greenprof.tracing.gpu_timeline import GpuTimeline
 from greenprof.tracing.layers import LayerTracer
 from greenprof.tracing.memory import rows, workspace
-from greenprof.tracing.memory.follower import MemoryFollower
+from greenprof.tracing.memory.follower import MemoryTracker
 from greenprof.tracing.memory.places import LineFinder
 from greenprof.tracing.restoring import random_state_kept, stand_ins_removed, state_kept
 
 
-class Outcome(NamedTuple):
+class DryRunResult(NamedTuple):
     peak_bytes: int
     rows: list[MemoryRow]
     peak: Peak
@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
     read_at: str | None
 
 
-def rehearse(setup: Setup) -> Outcome:
+def rehearse(setup: Setup) -> DryRunResult:
     if setup.generate is None:
         return _Rehearsal(setup).of(_Rehearsal.train if setup.optimizer else _Rehearsal.infer)
     first = _Rehearsal(setup).of(_Rehearsal.generate_first_tokens)
@@ -48,11 +48,11 @@ class _Rehearsal:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._clock = setup, clocks.Clock()
         self._tracer = LayerTracer(self._clock, GpuTimeline(self._clock), is_exact=True)
-        self._follower = MemoryFollower(self._tracer, LineFinder(None), planned_device=setup.device)
+        self._follower = MemoryTracker(self._tracer, LineFinder(None), planned_device=setup.device)
         self._stand_ins = StandIns(self._operator_ran, setup.shapes)
         self._needs: list[int] = []
 
-    def of(self, work: Callable[["_Rehearsal", Arguments], None]) -> Outcome:
+    def of(self, work: Callable[["_Rehearsal", Arguments], None]) -> DryRunResult:
         began_at = self._clock.now()
         with _left_untouched(self._setup), contextlib.ExitStack() as stack:
             stack.callback(self._restore_real_gradients)
@@ -74,7 +74,9 @@ class _Rehearsal:
         peak, size = found
         if peak.place:  # its line may be the one that asked for the plan
             peak = dataclasses.replace(peak, place=dataclasses.replace(peak.place, lines=()))
-        return Outcome(size, rows.at_peak(steps, trace.name_of), peak, self._needs or [size], self._stand_ins.read_at)
+        return DryRunResult(
+            size, rows.at_peak(steps, trace.name_of), peak, self._needs or [size], self._stand_ins.read_at
+        )
 
     def _restore_real_gradients(self) -> None:
         while self._stand_ins.real_weights:

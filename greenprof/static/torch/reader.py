@@ -54,7 +54,7 @@ def read(model: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, obj
 
 
 def _traced(model: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object], *, for_real: bool) -> Graph:
-    place = _Place(model)
+    place = _ModulePosition(model)
     recorder = Recorder(model, place.name, for_real=for_real)
     with contextlib.ExitStack() as stack:
         stack.enter_context(stand_ins_removed(model, lambda tensor: tensor.is_meta))
@@ -92,7 +92,7 @@ def _given(recorder: Recorder, name: str, value: object) -> object:
     return mapped(lambda tensor: recorder.add_input(name, tensor), value, is_tensor)
 
 
-class _Place(Listener):
+class _ModulePosition(Listener):
     """Follows which module is running in this thread."""
 
     def __init__(self, model: torch.nn.Module) -> None:

@@ -15,7 +15,7 @@ _IR_VERSION = 9
 Operator = Callable[..., str]  # from the graph, the case and its operands to the name of the output
 
 
-class Graph:
+class GraphBuilder:
     """`g.Add(x, 1.0)` adds a node, and gives its output's name. What is not a name becomes an initializer."""
 
     def __init__(self, dtype: DTypeLike) -> None:
@@ -67,54 +67,54 @@ def _tiling(c: Case) -> dict[str, Sequence[int]]:
     return {"kernel_shape": tile, "strides": tile}
 
 
-def _attention(g: Graph, c: Case, q: str, k: str, v: str) -> str:
+def _attention(g: GraphBuilder, c: Case, q: str, k: str, v: str) -> str:
     scores = g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), math.sqrt(c.num_heads / c.embedding_dim))
     if c.operator == "causal_self_attention":
         scores = g.Add(scores, np.where(np.tri(c.sequence_length), 0.0, -np.inf))
     return g.MatMul(g.Softmax(scores), v)
 
 
-def _silu(g: Graph, x: str) -> str:
+def _silu(g: GraphBuilder, x: str) -> str:
     return g.Mul(x, g.Sigmoid(x))
 
 
-def _gated(gate: Callable[[Graph, str], str]) -> Operator:
-    def operator(g: Graph, c: Case, x: str) -> str:
+def _gated(gate: Callable[[GraphBuilder, str], str]) -> Operator:
+    def operator(g: GraphBuilder, c: Case, x: str) -> str:
         values, gates = g.with_two_outputs("Split", x, axis=c.axis, num_outputs=2)
         return g.Mul(values, gate(g, gates))
 
     return operator
 
 
-def _over_rms(g: Graph, x: str, axis: int) -> str:
+def _over_rms(g: GraphBuilder, x: str, axis: int) -> str:
     return g.Div(x, g.Sqrt(g.Add(g.ReduceMean(g.Mul(x, x), [axis]), EPSILON)))
 
 
-def _group_norm(g: Graph, c: Case, x: str, w: NDArray, b: NDArray) -> str:
+def _group_norm(g: GraphBuilder, c: Case, x: str, w: NDArray, b: NDArray) -> str:
     groups = g.InstanceNormalization(g.Reshape(x, [0, c.groups, -1]), [1.0] * c.groups, [0.0] * c.groups)
     return g.Add(g.Mul(g.Reshape(groups, c.input_shape), w[:, None, None]), b[:, None, None])
 
 
-def _between_extremes(g: Graph, c: Case, x: str) -> str:
+def _between_extremes(g: GraphBuilder, c: Case, x: str) -> str:
     low = g.ReduceMin(x, [c.axis])
     return g.Div(g.Sub(x, low), g.Add(g.Sub(g.ReduceMax(x, [c.axis]), low), EPSILON))
 
 
-def _cosine(g: Graph, c: Case, x: str, y: str) -> str:
+def _cosine(g: GraphBuilder, c: Case, x: str, y: str) -> str:
     lengths = g.Mul(*(g.ReduceL2(one, [c.axis], keepdims=0) for one in (x, y)))
     return g.Div(g.ReduceSum(g.Mul(x, y), [c.axis], keepdims=0), g.Max(lengths, 1e-8))
 
 
-def _rotary(g: Graph, c: Case, x: str, cos: NDArray, sin: NDArray) -> str:
+def _rotary(g: GraphBuilder, c: Case, x: str, cos: NDArray, sin: NDArray) -> str:
     a, b = g.with_two_outputs("Split", x, axis=-1, num_outputs=2)
     return g.Concat(g.Sub(g.Mul(a, cos), g.Mul(b, sin)), g.Add(g.Mul(a, sin), g.Mul(b, cos)), axis=-1)
 
 
-def _shuffled(g: Graph, x: str, split: list[int], order: list[int], joined: Sequence[int]) -> str:
+def _shuffled(g: GraphBuilder, x: str, split: list[int], order: list[int], joined: Sequence[int]) -> str:
     return g.Reshape(g.Transpose(g.Reshape(x, split), perm=order), joined)
 
 
-def _to_depth(g: Graph, c: Case, x: str) -> str:
+def _to_depth(g: GraphBuilder, c: Case, x: str) -> str:
     """ONNX's own SpaceToDepth orders the channels differently from torch."""
     n, channels, h, w = c.input_shape
     f = c.scale_factor
@@ -209,7 +209,7 @@ OPERATORS: dict[str, Operator] = {
 }
 
 
-def int8_product(g: Graph, c: Case, x: str, w: str | NDArray) -> str:
+def int8_product(g: GraphBuilder, c: Case, x: str, w: str | NDArray) -> str:
     """As floats, from uint8 operands around 128: signed weights overflow on CPUs without VNNI."""
     zero = np.uint8(128)
     if c.family == "convolution":

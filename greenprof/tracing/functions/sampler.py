@@ -29,14 +29,14 @@ class Function(NamedTuple):
     line: int
 
 
-class Node:
+class StackNode:
     """A function, as called by one chain of others."""
 
     __slots__ = ("children", "function", "other_s", "self_s")
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        self.children: dict[Function, Node] = {}
+        self.children: dict[Function, StackNode] = {}
         self.self_s = self.other_s = 0.0
 
 
@@ -44,7 +44,7 @@ class StackSampler:
     """Made in the thread that it samples. Each sample stands for the time around it, so the rate may vary freely."""
 
     def __init__(self, clock: Clock, is_in_a_phase: Callable[[], bool]) -> None:
-        self.root = Node(Function("", "", 0))
+        self.root = StackNode(Function("", "", 0))
         self.count = 0
         self.squares = self.squares_at_changes = 0.0  # of the intervals, which the sampling error follows from
         self.late_s = 0.0  # the time of the samples that came so late that they may have met other code
@@ -52,7 +52,7 @@ class StackSampler:
         self._is_in_a_phase: Callable[[], bool] | None = is_in_a_phase
         self._functions: dict[int, tuple[Function, CodeType]] = {}  # the code is kept so that its id stays its own
         self._nodes = 0
-        self._latest: tuple[Node, bool] | None = None
+        self._latest: tuple[StackNode, bool] | None = None
         self._changes = 0  # a bit for each recent sample, set if the stack had changed
         self._in_models = 0  # likewise, set if it was in a model or another phase
         self._contention = self._phase = self._planned_s = 0.0
@@ -94,7 +94,7 @@ class StackSampler:
                 self._add(self._latest, now - self._sampled_at)
             self._is_in_a_phase, self._functions = None, {}
 
-    def _credit(self, latest: tuple[Node, bool], now: float) -> None:
+    def _credit(self, latest: tuple[StackNode, bool], now: float) -> None:
         elapsed_s = now - self._sampled_at
         # On average the stack changed halfway. Any delay was a call that kept the GIL, and is the new stack's.
         blind_s, has_changed = min(elapsed_s, self._planned_s), latest != self._latest
@@ -110,12 +110,12 @@ class StackSampler:
         self._latest, self._sampled_at = latest, now
 
     @staticmethod
-    def _add(place: tuple[Node, bool], time_s: float) -> None:
+    def _add(place: tuple[StackNode, bool], time_s: float) -> None:
         node, is_other = place
         node.self_s += time_s
         node.other_s += time_s if is_other else 0.0
 
-    def _node_of(self, frame: FrameType) -> Node:
+    def _node_of(self, frame: FrameType) -> StackNode:
         node = self.root
         for function in self._path(frame)[:_DEEPEST]:
             child = node.children.get(function)
@@ -123,7 +123,7 @@ class StackSampler:
                 if self._nodes >= _MOST_NODES:  # the time stays with the nearest caller that is known
                     break
                 self._nodes += 1
-                child = node.children[function] = Node(function)
+                child = node.children[function] = StackNode(function)
             node = child
         return node
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from greenprof.results.records.functions import CallPath, FunctionRow
 from greenprof.tracing.functions.origins import is_ours, is_plumbing, package_of
-from greenprof.tracing.functions.sampler import Function, Node, StackSampler
+from greenprof.tracing.functions.sampler import Function, StackNode, StackSampler
 
 _MOST_FUNCTIONS = 500
 _MOST_BOXES = 150
@@ -15,13 +15,13 @@ _Z_95 = 1.96
 
 
 @dataclass(eq=False)
-class _Call:
+class _FlameNode:
     function: Function
     total_s: float = 0.0
     other_s: float = 0.0
     self_s: float = 0.0
     folded: int = 0
-    children: dict[Function, "_Call"] = field(default_factory=dict)
+    children: dict[Function, "_FlameNode"] = field(default_factory=dict)
 
 
 def tables_of(sampler: StackSampler) -> tuple[list[FunctionRow], list[CallPath]]:
@@ -78,11 +78,11 @@ def _error_s(sampler: StackSampler, share: float, whole_s: float) -> float:
     return min(whole_s, _Z_95 * math.sqrt(variance) + sampler.late_s * min(1.0, 4 * share * (1 - share)))
 
 
-def _stacks(sampler: StackSampler) -> list[tuple[list[Function], Node]]:
+def _stacks(sampler: StackSampler) -> list[tuple[list[Function], StackNode]]:
     """Each sampled stack from the profiled block on."""
     entry = [function for function in sampler.entry if not is_ours(function)]
     stacks = []
-    queue: list[tuple[list[Function], Node]] = [([], sampler.root)]
+    queue: list[tuple[list[Function], StackNode]] = [([], sampler.root)]
     while queue:
         path, node = queue.pop()
         if node.self_s and path:
@@ -105,15 +105,15 @@ def _from_the_block(path: list[Function], entry: list[Function]) -> list[Functio
     return path[first_own:]
 
 
-def _folded_tree(stacks: list[tuple[list[Function], Node]]) -> _Call:
-    root = _Call(Function("", "", 0))
+def _folded_tree(stacks: list[tuple[list[Function], StackNode]]) -> _FlameNode:
+    root = _FlameNode(Function("", "", 0))
     for path, node in stacks:
         call, skipped = root, 0
         for function in path:
             if is_plumbing(function) and call is not root:
                 skipped += 1
                 continue
-            call = call.children.setdefault(function, _Call(function, folded=skipped))
+            call = call.children.setdefault(function, _FlameNode(function, folded=skipped))
             call.total_s, call.other_s, skipped = call.total_s + node.self_s, call.other_s + node.other_s, 0
     queue = [root]
     for call in queue:
@@ -122,7 +122,7 @@ def _folded_tree(stacks: list[tuple[list[Function], Node]]) -> _Call:
     return root
 
 
-def _past_library_frames(call: _Call, caller: _Call) -> _Call:
+def _past_library_frames(call: _FlameNode, caller: _FlameNode) -> _FlameNode:
     """The frame where a library is entered always stays, since that is the call that its user wrote."""
     package, folded = package_of(call.function.file), call.folded
     while package is not None and package == package_of(caller.function.file) and call.children:
@@ -138,21 +138,21 @@ def _past_library_frames(call: _Call, caller: _Call) -> _Call:
     return call
 
 
-def _boxes(root: _Call) -> list[tuple[int | None, _Call]]:
+def _boxes(root: _FlameNode) -> list[tuple[int | None, _FlameNode]]:
     """The largest calls, each with the number of its parent. The user's, and those outside models, weigh more."""
     calls = list(root.children.values())
     for call in calls:
         calls += call.children.values()
-    weights: dict[_Call, float] = {}
+    weights: dict[_FlameNode, float] = {}
     for call in reversed(calls):  # a parent weighs at least as much as its children, so it is kept if they are
         own = call.total_s * (1 if package_of(call.function.file) else 10) + 4 * call.other_s
         weights[call] = max([own, *(weights[child] for child in call.children.values())])
     kept = set(sorted(calls, key=lambda call: -weights[call])[:_MOST_BOXES])
-    boxes: list[tuple[int | None, _Call]] = [(None, call) for call in _largest_first(root) if call in kept]
+    boxes: list[tuple[int | None, _FlameNode]] = [(None, call) for call in _largest_first(root) if call in kept]
     for number, (_, call) in enumerate(boxes):
         boxes += [(number, child) for child in _largest_first(call) if child in kept]
     return boxes
 
 
-def _largest_first(call: _Call) -> list[_Call]:
+def _largest_first(call: _FlameNode) -> list[_FlameNode]:
     return sorted(call.children.values(), key=lambda child: -child.total_s)

@@ -15,14 +15,14 @@ from greenprof import torch_compat
 from greenprof.errors import describe_failure
 from greenprof.nested import tensors_among, tensors_in
 from greenprof.results.records.memory import INPUTS, TEMPORARIES, WEIGHT_COPIES, MemoryKind, PhaseName
-from greenprof.tracing.call_tree import CallTree, Site
+from greenprof.tracing.call_tree import CallSite, CallTree
 from greenprof.tracing.interception import INTERCEPTION, EndedCall, Listener
 from greenprof.tracing.kv_caches import cache_in, cache_storages
 from greenprof.tracing.memory import workspace
 from greenprof.tracing.memory.instances import all_instances
-from greenprof.tracing.memory.ledger import Block, Ledger, Owner, Step
+from greenprof.tracing.memory.ledger import Block, DeviceAllocations, Owner, StepHistory
 from greenprof.tracing.memory.model_state import ModelState
-from greenprof.tracing.memory.places import LineFinder, Spot
+from greenprof.tracing.memory.places import LineFinder, Location
 from greenprof.tracing.memory.storages import allocated_bytes, device_of, storages_of
 from greenprof.tracing.operator_watch import OperatorWatch
 from greenprof.tracing.phase_hooks import Ending, Phase
@@ -38,7 +38,7 @@ class Tracer(Protocol):
     calls: CallTree
     state: ModelState
 
-    def at_work(self) -> tuple[PhaseName, Site | None]: ...
+    def at_work(self) -> tuple[PhaseName, CallSite | None]: ...
 
 
 class _Thread(threading.local):
@@ -46,7 +46,7 @@ class _Thread(threading.local):
     was_watched = False  # before its outermost call
 
 
-class MemoryFollower(Listener):
+class MemoryTracker(Listener):
     """Attach it before the layer tracer, which then knows the current layer when this is told of a call."""
 
     def __init__(self, tracer: Tracer, lines: LineFinder, *, planned_device: str | None = None) -> None:
@@ -55,7 +55,7 @@ class MemoryFollower(Listener):
         self.has_met_compiled_code = self.has_trained_elsewhere = False
         self.peak_with_workspace = 0  # estimated, at the operators that have a large one
         self._tracer, self._lines, self._planned_device = tracer, lines, planned_device
-        self._ledgers: dict[str, Ledger] = {}
+        self._ledgers: dict[str, DeviceAllocations] = {}
         self._blocks: dict[int, Block] = {}
         self._earlier: dict[int, weakref.ref[UntypedStorage]] = {}
         # A storage may be freed at any point of any thread, so that only adds it here, which runs no Python code.
@@ -64,7 +64,7 @@ class MemoryFollower(Listener):
         self._home, self._thread = threading.get_ident(), _Thread()
         self._watch: OperatorWatch | None = None
         self._members_labelled = 0
-        self._first_model: Site | None = None  # of this step
+        self._first_model: CallSite | None = None  # of this step
         self._is_step_over = True  # once that model is called again
 
     def attach(self) -> None:
@@ -98,7 +98,7 @@ class MemoryFollower(Listener):
         cause = describe_failure(error)
         self.failure = self.failure or cause
 
-    def peak_steps(self) -> dict[str, Step]:
+    def peak_steps(self) -> dict[str, StepHistory]:
         with self.lock:
             self._take_out_freed()
             return {device: ledger.peak_step() for device, ledger in self._ledgers.items()}
@@ -226,7 +226,7 @@ class MemoryFollower(Listener):
                 block = self._note_used(storage)
                 block.kind, block.owner, block.detail = kind, owner, None
 
-    def _label_arguments(self, call: EndedCall, site: Site | None) -> None:
+    def _label_arguments(self, call: EndedCall, site: CallSite | None) -> None:
         for storage in (one for tensor in tensors_in((call.args, call.kwargs)) for one in storages_of(tensor)):
             if (block := self._note_used(storage)).kind == "other":
                 block.detail = INPUTS
@@ -268,8 +268,8 @@ class MemoryFollower(Listener):
             ledger.add(block, phase) if phase else ledger.add_earlier(block)
         return block
 
-    def _new_ledger(self, device: str) -> Ledger:
-        return self._ledgers.setdefault(device, Ledger(device, self._current_spot))
+    def _new_ledger(self, device: str) -> DeviceAllocations:
+        return self._ledgers.setdefault(device, DeviceAllocations(device, self._current_spot))
 
     def _remove(self, block: Block) -> None:
         if self._blocks.get(block.key) is block:
@@ -281,9 +281,9 @@ class MemoryFollower(Listener):
         while self._freed:
             self._remove(self._freed.popleft())
 
-    def _current_spot(self) -> Spot:
+    def _current_spot(self) -> Location:
         """Autograd runs a GPU's backward pass in a thread that has none of the user's frames."""
         lines = self._lines.lines_in(traceback.walk_stack(sys._getframe(1)))
         if not lines and threading.get_ident() != self._home:
             lines = self._lines.lines_in_thread(self._home)
-        return Spot(*self._tracer.at_work(), lines)
+        return Location(*self._tracer.at_work(), lines)

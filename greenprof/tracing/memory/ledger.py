@@ -11,11 +11,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from greenprof.results.records.memory import MemoryKind, PhaseName
-from greenprof.tracing.call_tree import Site
-from greenprof.tracing.memory.places import Spot
-from greenprof.tracing.module_tree import Member
+from greenprof.tracing.call_tree import CallSite
+from greenprof.tracing.memory.places import Location
+from greenprof.tracing.module_tree import ModuleInfo
 
-Owner = Site | Member | None
+Owner = CallSite | ModuleInfo | None
 
 _MOST_EVENTS = 200_000  # of one step
 
@@ -26,7 +26,7 @@ class Block(weakref.ref[Any]):
     __slots__ = ("detail", "key", "kind", "ledger", "owner", "size", "stored_bytes")
 
     key: int  # the `id` of the storage
-    ledger: Ledger | None  # None if it takes no memory, or is no longer counted
+    ledger: DeviceAllocations | None  # None if it takes no memory, or is no longer counted
     stored_bytes: int
     size: int  # as the allocator rounds it
     kind: MemoryKind
@@ -37,11 +37,11 @@ class Block(weakref.ref[Any]):
 Event = tuple[Block, PhaseName | None]  # an allocation has its phase, and a release has None
 
 
-class Step(NamedTuple):
+class StepHistory(NamedTuple):
     events: list[Event]
     alive_at_end: list[Block]
     events_to_peak: int
-    peak_spot: Spot | None
+    peak_spot: Location | None
 
     def alive_at_peak(self) -> list[Block]:
         alive = {id(block): block for block in self.alive_at_end}
@@ -53,15 +53,15 @@ class Step(NamedTuple):
         return list(alive.values())
 
 
-class Ledger:
-    def __init__(self, device: str, current_spot: Callable[[], Spot]) -> None:
+class DeviceAllocations:
+    def __init__(self, device: str, current_spot: Callable[[], Location]) -> None:
         self.device = device
         self.bytes = self.peak_bytes = 0
         self._current_spot = current_spot
         self._alive: dict[int, Block] = {}
         self._events: list[Event] = []
-        self._peak_in_this_step: tuple[int, Spot | None] | None = (0, None)
-        self._peak_step: Step | None = None
+        self._peak_in_this_step: tuple[int, Location | None] | None = (0, None)
+        self._peak_step: StepHistory | None = None
 
     def add(self, block: Block, phase: PhaseName) -> None:
         self._alive[id(block)] = block
@@ -94,8 +94,8 @@ class Ledger:
     def forget_peak(self) -> None:
         self.peak_bytes, self._peak_in_this_step = self.bytes, (len(self._events), None)
 
-    def peak_step(self) -> Step:
+    def peak_step(self) -> StepHistory:
         if self._peak_in_this_step:
-            return Step(self._events.copy(), list(self._alive.values()), *self._peak_in_this_step)
+            return StepHistory(self._events.copy(), list(self._alive.values()), *self._peak_in_this_step)
         assert self._peak_step
         return self._peak_step._replace(alive_at_end=self._peak_step.alive_at_end.copy())

@@ -13,7 +13,7 @@ from greenprof.nested import tensors_in
 from greenprof.results.records.memory import MemoryKind
 from greenprof.tracing import scope
 from greenprof.tracing.memory.storages import allocated_bytes, device_of, storages_of
-from greenprof.tracing.module_tree import Member, ModuleTree
+from greenprof.tracing.module_tree import ModuleInfo, ModuleTree
 
 if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage
@@ -21,13 +21,13 @@ if TYPE_CHECKING:
 
 _NEW_SHARE = 0.25  # of the known modules; fewer new ones wait for a later count, or many small models would be slow
 
-Sizes = Counter[tuple[str, MemoryKind, Member | None]]  # by device, kind and layer
+Sizes = Counter[tuple[str, MemoryKind, ModuleInfo | None]]  # by device, kind and layer
 
 
 class Holding(NamedTuple):
     storage: UntypedStorage
     kind: MemoryKind
-    owner: Member | None
+    owner: ModuleInfo | None
 
 
 class ModelState:
@@ -36,7 +36,7 @@ class ModelState:
     def __init__(self, modules: ModuleTree) -> None:
         self.largest: Sizes = Counter()
         self._tree = modules
-        self._members: list[Member] = []  # those that were alive at the last look
+        self._members: list[ModuleInfo] = []  # those that were alive at the last look
         self._members_seen = self._members_counted = self._backward_passes = 0
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
@@ -74,9 +74,9 @@ class ModelState:
                     seen.add(id(storage))
                     yield Holding(storage, kind, owner)
 
-    def _tensors(self) -> Iterator[tuple[Tensor, MemoryKind, Member | None]]:
-        weights: dict[int, tuple[Tensor, Member | None]] = {}
-        buffers: list[tuple[Tensor, Member]] = []
+    def _tensors(self) -> Iterator[tuple[Tensor, MemoryKind, ModuleInfo | None]]:
+        weights: dict[int, tuple[Tensor, ModuleInfo | None]] = {}
+        buffers: list[tuple[Tensor, ModuleInfo]] = []
         for member in self._live_members():
             whole = member.module()
             for module in () if whole is None else whole.modules() if member.is_opaque else (whole,):
@@ -98,7 +98,7 @@ class ModelState:
                 if id(weight) in weights:
                     yield from ((tensor, "optimizer", weights[id(weight)][1]) for tensor in tensors_in(state))
 
-    def _live_members(self) -> list[Member]:
+    def _live_members(self) -> list[ModuleInfo]:
         new = self._tree.members[self._members_seen :]
         self._members_seen += len(new)
         self._members = [member for member in self._members + new if member.module() is not None]

@@ -10,28 +10,28 @@ from typing import NamedTuple
 
 from greenprof.results.records.memory import PhaseName, Place, SourceLine
 from greenprof.tracing import stacks
-from greenprof.tracing.call_tree import Site
+from greenprof.tracing.call_tree import CallSite
 from greenprof.tracing.functions.origins import is_users
-from greenprof.tracing.module_tree import Member
+from greenprof.tracing.module_tree import ModuleInfo
 from greenprof.tracing.source import Source
 
-Namer = Callable[[Site | Member | None], tuple[str | None, str | None]]  # gives the model and the layer
+Namer = Callable[[CallSite | ModuleInfo | None], tuple[str | None, str | None]]  # gives the model and the layer
 
 _LONGEST_TEXT = 120
 
 
-class Line(NamedTuple):
+class CodeLine(NamedTuple):
     file: str
     number: int
     is_in_block: bool
 
 
-class Spot(NamedTuple):
+class Location(NamedTuple):
     """A place whose layer has no name yet."""
 
     phase: PhaseName
-    owner: Site | Member | None
-    lines: list[Line]
+    owner: CallSite | ModuleInfo | None
+    lines: list[CodeLine]
 
     def as_place(self, name_of: Namer) -> Place:
         model, layer = name_of(self.owner)
@@ -45,23 +45,23 @@ class LineFinder:
         self._file = block.filename if block else None
         self._numbers = range(block.first, block.first + len(block.lines)) if block else range(0)
 
-    def lines_in_thread(self, thread: int) -> list[Line]:
+    def lines_in_thread(self, thread: int) -> list[CodeLine]:
         return self.lines_in([(frame, frame.f_lineno) for frame in stacks.stack_of(thread)])
 
-    def lines_in(self, frames: Iterable[tuple[FrameType, int]]) -> list[Line]:
+    def lines_in(self, frames: Iterable[tuple[FrameType, int]]) -> list[CodeLine]:
         """From frames that are given innermost first: the block's line, and then the user's innermost."""
         innermost = outermost = None
         for frame, number in frames:
             file = frame.f_code.co_filename
             if file == self._file and number in self._numbers:
-                outermost = Line(file, number, True)
+                outermost = CodeLine(file, number, True)
                 innermost = innermost or outermost
             elif innermost is None and is_users(file):
-                innermost = Line(file, number or 0, False)
+                innermost = CodeLine(file, number or 0, False)
         return list(dict.fromkeys(filter(None, (outermost, innermost))))
 
 
-def _with_text(line: Line) -> SourceLine:
+def _with_text(line: CodeLine) -> SourceLine:
     name = os.path.basename(line.file)
     is_a_cell = "ipykernel" in line.file or name.startswith("<ipython-input")
     file = None if line.is_in_block else "an earlier cell" if is_a_cell else name

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from greenprof.results.records.memory import KINDS, MemoryKind, MemoryPoint, MemoryRow, Peak, PhaseName, main_device
-from greenprof.tracing.memory.ledger import Owner, Step
+from greenprof.tracing.memory.ledger import Owner, StepHistory
 from greenprof.tracing.memory.model_state import Sizes
 from greenprof.tracing.memory.places import Namer
 
@@ -30,13 +30,13 @@ def of_model_state(sizes: Sizes, name_of: Namer) -> list[MemoryRow]:
     return summed(((device, kind, owner, None, size) for (device, kind, owner), size in sizes.items()), name_of)
 
 
-def at_peak(steps: Mapping[str, Step], name_of: Namer) -> list[MemoryRow]:
+def at_peak(steps: Mapping[str, StepHistory], name_of: Namer) -> list[MemoryRow]:
     """Each device at its own peak."""
     blocks = ((device, block) for device, step in steps.items() for block in step.alive_at_peak())
     return summed(((device, one.kind, one.owner, one.detail, one.size) for device, one in blocks), name_of)
 
 
-def peak_of(steps: Mapping[str, Step], name_of: Namer) -> tuple[Peak, int] | None:
+def peak_of(steps: Mapping[str, StepHistory], name_of: Namer) -> tuple[Peak, int] | None:
     """The main device's peak, and its bytes."""
     sizes = {device: sum(block.size for block in step.alive_at_peak()) for device, step in steps.items()}
     if (device := main_device(sizes)) is None:
@@ -45,7 +45,7 @@ def peak_of(steps: Mapping[str, Step], name_of: Namer) -> tuple[Peak, int] | Non
     return Peak(device=device, place=spot and spot.as_place(name_of), step=_timeline(steps[device])), sizes[device]
 
 
-def _timeline(step: Step) -> list[MemoryPoint]:
+def _timeline(step: StepHistory) -> list[MemoryPoint]:
     columns = {kind: number for number, kind in enumerate(KINDS)}
     level = [0] * len(KINDS)
     for block in step.alive_at_end:

@@ -24,7 +24,7 @@ _MOST_WAITING_WITH_GRAPH = 8192  # an unrolled recurrent cell is called many tim
 _COLUMNS = ((BACKWARD, 2), (DATA, 4), (FORWARD, 1), (OPTIMIZER, 3))  # in `Amounts`, in the phases' order of priority
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """An outermost call."""
 
     model: Hashable
@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
 
 class _Waiting(NamedTuple):
-    call: Call
+    call: ModelCall
     opened: Moment  # when the work for it began, which may be a wait for its data
     ended: Moment
 
@@ -96,7 +96,7 @@ class StepFinder:
         self._totals[-2] += flops
         self._totals[-1] += was_counted
 
-    def call_ended(self, call: Call) -> None:
+    def call_ended(self, call: ModelCall) -> None:
         if self._call_has_generated:  # its tokens were the steps
             self._call_has_generated, self._opened = False, None
             return
@@ -221,7 +221,7 @@ class StepFinder:
     def _count_evaluations(self, rounds: list[list[_Waiting]], training_now: Set[Hashable]) -> int:
         """Of the rounds of calls just before a piece of training. The rest belong to it, as a teacher's call does."""
 
-        def evaluates(call: Call) -> bool:
+        def evaluates(call: ModelCall) -> bool:
             is_between_steps = self._training is None and call.model in training_now
             return is_between_steps or (call.is_in_eval_mode and call.model in self._trained)
 

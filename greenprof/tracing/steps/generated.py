@@ -14,7 +14,7 @@ from greenprof.tracing.steps.recorder import StepRecorder
 _MOST_FIRST_TOKENS = 4096
 
 
-class _Progress:
+class _GenerationProgress:
     """Of one thread's generation."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class GenerationTracer:
         self.notes: list[Note] = []
         self.cache_bytes: int | None = None
         self._steps = steps
-        self._threads: dict[int, _Progress] = {}
+        self._threads: dict[int, _GenerationProgress] = {}
         self._first_tokens_s: deque[float] = deque(maxlen=_MOST_FIRST_TOKENS)
         self._calls = self._decode_steps = 0
         self._prefill_s = self._decode_s = self._busy_s = self._busy_until = 0.0
@@ -46,7 +46,7 @@ class GenerationTracer:
         self.notes = [warning("token_times_missing", text)]
 
     def generation_begins(self) -> None:
-        progress = self._threads.setdefault(threading.get_ident(), _Progress())
+        progress = self._threads.setdefault(threading.get_ident(), _GenerationProgress())
         progress.tokens.total()
 
         def begin(finder: StepFinder, at: float) -> None:
@@ -63,7 +63,7 @@ class GenerationTracer:
         if (size := token.cache_bytes()) is not None:
             self.cache_bytes = max(size, self.cache_bytes or 0)
 
-    def _add_token(self, progress: _Progress, finder: StepFinder, at: float) -> None:
+    def _add_token(self, progress: _GenerationProgress, finder: StepFinder, at: float) -> None:
         assert progress.since is not None
         if progress.has_token:
             self._decode_steps += 1

@@ -44,7 +44,7 @@ class _Row:
         self.min_s, self.max_s = min(self.min_s, other.min_s), max(self.max_s, other.max_s)
 
 
-class _Series:
+class _StepSeries:
     """The steps of one kind."""
 
     def __init__(self) -> None:
@@ -101,12 +101,12 @@ class StepTable:
     """Any thread may add to it."""
 
     def __init__(self) -> None:
-        self._series: dict[StepKind, _Series] = {}
+        self._series: dict[StepKind, _StepSeries] = {}
         self._lock = threading.RLock()
 
     def add(self, kind: StepKind, start: float, amounts: Sequence[float]) -> None:
         with self._lock:
-            series = self._series.get(kind) or self._series.setdefault(kind, _Series())
+            series = self._series.get(kind) or self._series.setdefault(kind, _StepSeries())
             series.starts.append(start)
             for column, amount in zip(series.columns, amounts, strict=True):
                 column.append(amount)
@@ -116,7 +116,7 @@ class StepTable:
     def add_plain_calls(self, starts: list[float], walls_s: list[float], forwards_s: list[float]) -> None:
         """Evaluation steps in which nothing but one call of a model had a phase."""
         with self._lock:
-            series = self._series.setdefault("eval", _Series())
+            series = self._series.setdefault("eval", _StepSeries())
             walls, forwards, *others = series.columns
             series.starts.fromlist(starts)
             walls.fromlist(walls_s)

@@ -28,7 +28,7 @@ class Point(NamedTuple):
         return self.flaw or (_FRONT if self.is_on_front else _REST)
 
 
-class Limit(NamedTuple):
+class LimitLine(NamedTuple):
     metric: str
     value: float
     text: str
@@ -42,7 +42,7 @@ class RooflineLayer(NamedTuple):
     time_s: float
 
 
-def trade_offs(points: Sequence[Point], x: str, y: str, limits: Sequence[Limit] = ()) -> Any:
+def trade_offs(points: Sequence[Point], x: str, y: str, limits: Sequence[LimitLine] = ()) -> Any:
     """The points that nothing beats on both metrics are joined by a line, and the winner is ringed."""
     alt = altair()
     points = sorted(points, key=lambda point: (not point.is_winner, not point.is_on_front))

@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def render(frame: "pd.DataFrame") -> str:
+def as_csv(frame: "pd.DataFrame") -> str:
     return frame.map(_as_text).rename(columns=_as_text).to_csv(index=False, lineterminator="\r\n")
 
 

@@ -4,18 +4,18 @@ import re
 
 from tabulate import tabulate
 
-from greenprof.views.page import Block, Code, Explorer, Grid, Note, Page
+from greenprof.views.page import Block, Code, Explorer, Page, Paragraph, Table
 from greenprof.views.text import printable
 
 
-def render(page: Page) -> str:
+def as_markdown(page: Page) -> str:
     figures = [
         {"figure": figure.label, "value": figure.value, "source": figure.badge, "detail": figure.detail}
         for figure in page.figures
     ]
     answer = _with_code(page.answer) if page.answer_quotes_code else _escaped(page.answer)
     parts = [f"# {_escaped(page.title)}", _escaped(page.subtitle), answer]
-    parts.append(_block(Grid("", ["figure", "value", "source", "detail"], figures)))
+    parts.append(_block(Table("", ["figure", "value", "source", "detail"], figures)))
     headline: list[Block] = [*page.figure_warnings(), *page.tables(), *page.notes]
     parts += map(_block, headline)
     for tab in page.tabs:
@@ -36,7 +36,7 @@ def _with_code(value: str) -> str:
 
 
 def _block(block: Block) -> str:
-    if isinstance(block, Note):
+    if isinstance(block, Paragraph):
         return f"> {_escaped(block.whole)}"
     if isinstance(block, Code):
         return f"**{_escaped(block.title)}**\n\n" + "\n".join(
@@ -44,7 +44,7 @@ def _block(block: Block) -> str:
         )
     if isinstance(block, Explorer):
         return _block(block.grouped or block.grid)
-    if not isinstance(block, Grid):
+    if not isinstance(block, Table):
         return ""
     sides = ["right" if is_numeric else "left" for is_numeric in block.is_numeric()]
     head, *body = ([_escaped(cell) for cell in row] for row in [block.headings(), *map(block.cells, block.rows)])

@@ -36,12 +36,12 @@ def to_csv(result: Result, table: str) -> str:
     frame = frame.reset_index(drop=frame.index.name is None)
     if table == "summary":
         frame.insert(0, "name", result.name)
-    return csv.render(frame)
+    return csv.as_csv(frame)
 
 
 @exporter("md")
 def to_markdown(result: Result, table: str) -> str:
-    return markdown.render(page_of(result))
+    return markdown.as_markdown(page_of(result))
 
 
 @exporter("html")
@@ -51,4 +51,4 @@ def to_html(result: Result, table: str) -> str:
 
 @exporter("trace")
 def to_trace(result: Result, table: str) -> str:
-    return trace.render(result)
+    return trace.as_trace(result)

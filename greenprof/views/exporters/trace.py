@@ -7,7 +7,7 @@ from greenprof.results.metrics import METRICS
 from greenprof.results.result import plain_rows
 
 
-def render(run: Any) -> str:
+def as_trace(run: Any) -> str:
     layers, spans = plain_rows(run, "layers"), plain_rows(run, "spans")
     is_whole = len(spans) >= sum(row["calls"] for row in layers)
     title = run.name if is_whole else f"{run.name} ({len(spans):,} of its module calls)"
