@@ -19,7 +19,7 @@ from harness import Targets, interleaved, medians, seconds
 from torch import nn
 
 import greenprof as gp
-from greenprof.benchmarking.statistics import median_interval
+from greenprof.analysis.statistics import median_interval
 
 SECONDS = next((int(word) for word in sys.argv[1:] if word.isdecimal()), 40)
 SLOWDOWN_TARGETS = {"resnet": 0.02, "training": 0.02, "generation": 0.02, "mlp": 0.2, "python": 0.02, "calls": 0.02}

@@ -17,29 +17,29 @@ if TYPE_CHECKING:
     from greenprof.comparing import compare
     from greenprof.energy.sensors.custom import register_sensor
     from greenprof.energy.settings import configure
-    from greenprof.holders.memory_in_use import memory_in_use
-    from greenprof.importing.load import load
+    from greenprof.formats.load import load
     from greenprof.integrations.lightning_callback import LightningCallback
     from greenprof.integrations.transformers_callback import TrainerCallback
-    from greenprof.notebook.report import report
-    from greenprof.notebook.totals import total
-    from greenprof.profiling.merge import merge
+    from greenprof.memory.in_use import memory_in_use
+    from greenprof.memory.planning.plan import plan_memory
     from greenprof.profiling.profile import profile
     from greenprof.profiling.recording import step
-    from greenprof.results.analysis import Analysis
+    from greenprof.reports.report import report
     from greenprof.results.benchmark import Benchmark
     from greenprof.results.comparison import Comparison
+    from greenprof.results.graph_analysis import Analysis
     from greenprof.results.history import runs
+    from greenprof.results.memory import MemoryPlan
     from greenprof.results.memory_in_use import MemoryInUse
-    from greenprof.results.memory_plan import MemoryPlan
     from greenprof.results.run import Run
     from greenprof.results.suite import Suite
     from greenprof.results.sweep import Sweep
     from greenprof.results.total import Total
     from greenprof.static.analyze import analyze
-    from greenprof.static.planning.plan import plan_memory
     from greenprof.suites.suite import suite
     from greenprof.sweeps.sweep import sweep
+    from greenprof.totals.merge import merge
+    from greenprof.totals.total import total
 
 __all__ = [
     "Analysis",
@@ -83,7 +83,7 @@ _HOMES = {
     "sweep": "sweeps.sweep",
     "register_sensor": "energy.sensors.custom",
     "configure": "energy.settings",
-    "Analysis": "results.analysis",
+    "Analysis": "results.graph_analysis",
     "Benchmark": "results.benchmark",
     "Comparison": "results.comparison",
     "Run": "results.run",
@@ -92,19 +92,19 @@ _HOMES = {
     "compare": "comparing",
     "LightningCallback": "integrations.lightning_callback",
     "TrainerCallback": "integrations.transformers_callback",
-    "load": "importing.load",
+    "load": "formats.load",
     "MemoryInUse": "results.memory_in_use",
-    "MemoryPlan": "results.memory_plan",
-    "memory_in_use": "holders.memory_in_use",
-    "plan_memory": "static.planning.plan",
-    "merge": "profiling.merge",
+    "MemoryPlan": "results.memory",
+    "memory_in_use": "memory.in_use",
+    "plan_memory": "memory.planning.plan",
+    "merge": "totals.merge",
     "optimize": "benchmarking.optimize",
     "profile": "profiling.profile",
-    "report": "notebook.report",
+    "report": "reports.report",
     "runs": "results.history",
     "step": "profiling.recording",
     "Total": "results.total",
-    "total": "notebook.totals",
+    "total": "totals.total",
     "transform": "benchmarking.optimize",
 }
 

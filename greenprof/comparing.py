@@ -4,15 +4,16 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from greenprof.arguments import check_name
-from greenprof.benchmarking import acceptance, verdicts
-from greenprof.benchmarking.compare import compare_models
-from greenprof.benchmarking.interleaving import Accuracy
+from greenprof._util.arguments import check_name
+from greenprof._util.files import as_path
+from greenprof._util.names import default_name, distinct
+from greenprof.analysis import verdicts
+from greenprof.benchmarking import acceptance
+from greenprof.benchmarking.interleaving import compare_models
+from greenprof.benchmarking.interleaving_interleaving import Accuracy
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.errors import ArgumentError
-from greenprof.files import as_path
-from greenprof.importing.load import load
-from greenprof.names import default_name, distinct
+from greenprof.formats.load import load
 from greenprof.results.comparison import Comparison
 from greenprof.results.history import remember
 from greenprof.results.result import Result

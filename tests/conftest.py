@@ -5,7 +5,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from greenprof import clocks
+from greenprof._util import clocks
 from greenprof.energy import domain_meter, update_periods
 from tests.fakes.clock import SimulatedClock
 from tests.fakes.nvml import NEWER_THAN_2020, FakeNvml, build
@@ -58,7 +58,7 @@ def powercap(request, tmp_path_factory, monkeypatch):
         monkeypatch.setattr("greenprof.system.neighbours.STARVED_SHARE", 2)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        monkeypatch.setattr("greenprof.system.torch_devices.cuda_uuids", list)
+        monkeypatch.setattr("greenprof.torch_utils.devices.cuda_uuids", list)
     return tree
 
 

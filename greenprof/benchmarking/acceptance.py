@@ -4,8 +4,8 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from greenprof.benchmarking.output_error import LEAST_COSINE, USUAL_TOLERANCE, OutputError
-from greenprof.benchmarking.verdicts import REJECTED, Candidate
+from greenprof.analysis.output_error import LEAST_COSINE, USUAL_TOLERANCE, OutputError
+from greenprof.analysis.verdicts import REJECTED, Candidate
 from greenprof.results.comparison import Comparable, Comparison
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import add_notes, notes_of

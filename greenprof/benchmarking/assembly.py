@@ -3,10 +3,11 @@
 import dataclasses
 from dataclasses import dataclass
 
-from greenprof.advice.unused_gpus import unused_gpus
-from greenprof.benchmarking import latency, layer_energy, roofline
+from greenprof.analysis import latency
+from greenprof.analysis.advice.hardware_unused_gpus import unused_gpus
+from greenprof.analysis.latency import TokenRates
+from greenprof.benchmarking import layer_energy, roofline
 from greenprof.benchmarking.cost_per_call import RepeatedUsage
-from greenprof.benchmarking.latency import TokenRates
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import Report
 from greenprof.benchmarking.timer import Timer
@@ -18,10 +19,10 @@ from greenprof.results.records.energy import EnergyRow
 from greenprof.results.records.layers import with_attributed_energy
 from greenprof.results.records.notes import warning
 from greenprof.results.result import add_notes
-from greenprof.results.spent import of_benchmarks_calls
 from greenprof.runtimes import module_layers
 from greenprof.runtimes.protocol import ModelFacts, RuntimeLayers
 from greenprof.system.ceilings import with_bounds
+from greenprof.totals.spending import of_benchmarks_calls
 
 _LAYER_PASS_S, _MOST_LAYER_CALLS = 0.3, 20
 _MOST_COPIES = 3  # of inputs that the work changes

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 
-from greenprof import nested
+from greenprof.torch_utils import nested
 
 
 def waiter_for(output: object, inputs: object) -> Callable[[object], object] | None:

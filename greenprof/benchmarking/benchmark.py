@@ -2,8 +2,9 @@
 
 import contextlib
 
-from greenprof import clocks
-from greenprof.arguments import check_name
+from greenprof._util import clocks
+from greenprof._util.arguments import check_name
+from greenprof._util.names import default_name
 from greenprof.benchmarking import cost_per_call
 from greenprof.benchmarking.assembly import Measurements, benchmark_from
 from greenprof.benchmarking.options import BenchmarkOptions
@@ -11,13 +12,12 @@ from greenprof.benchmarking.progress_bar import progress
 from greenprof.benchmarking.rounds import sensor_periods, take_rounds, timer_for
 from greenprof.benchmarking.timer import Timer
 from greenprof.energy import idle as idle_power
-from greenprof.names import default_name
-from greenprof.profiling.job_meter import JobMeter
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.history import remember
 from greenprof.runtimes.protocol import Runtime
 from greenprof.runtimes.registry import runtime_for
-from greenprof.tracing.restoring import random_state_kept
+from greenprof.torch_utils.restoring import random_state_kept
+from greenprof.totals.job_meter import JobMeter
 
 
 def benchmark(

@@ -6,8 +6,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from greenprof.benchmarking import latency
-from greenprof.benchmarking.latency import Latencies, Timing
+from greenprof.analysis import latency
+from greenprof.analysis.latency import Latencies, Timing
 from greenprof.benchmarking.timer import MOST_SAMPLES, Timer
 from greenprof.benchmarking.workload import Workload
 

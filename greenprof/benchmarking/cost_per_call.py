@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from greenprof import clocks
+from greenprof._util import clocks
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.timer import Timer
 from greenprof.energy import update_periods

@@ -7,9 +7,9 @@ import sys
 import types
 from typing import Any
 
-from greenprof import nested
-from greenprof.benchmarking.outputs import as_array
-from greenprof.static.example_inputs import Arguments
+from greenprof.analysis.output_error_outputs import as_array
+from greenprof.torch_utils import nested
+from greenprof.torch_utils.example_inputs import Arguments
 
 
 class _Pickler(pickle.Pickler):

@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from greenprof.nested import tensors_in
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.records.usage import GpuRow
 from greenprof.results.units import quantity
 from greenprof.runtimes.protocol import Runtime
-from greenprof.static.example_inputs import is_module
-from greenprof.system import torch_devices
-from greenprof.tracing.memory.instances import all_instances
-from greenprof.tracing.memory.storages import storages_of
+from greenprof.torch_utils import devices
+from greenprof.torch_utils.example_inputs import is_module
+from greenprof.torch_utils.nested import tensors_in
+from greenprof.torch_utils.tensors_instances import all_instances
+from greenprof.torch_utils.tensors_storages import storages_of
 
 if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage
@@ -38,9 +38,9 @@ def level_now() -> Level:
     """What the process holds once the allocators have given back all that they can. What cannot be read is missing."""
     level: Level = Counter()
     with contextlib.suppress(Exception):
-        torch_devices.release_cache()
-        for index in torch_devices.cuda_devices_in_use():
-            stats = torch_devices.cuda().memory_stats_as_nested_dict(index)
+        devices.release_cache()
+        for index in devices.cuda_devices_in_use():
+            stats = devices.cuda().memory_stats_as_nested_dict(index)
             for measure in ("allocated", "reserved"):
                 level[f"cuda:{index}", measure] = stats[f"{measure}_bytes"]["all"]["current"]
     with contextlib.suppress(Exception):
@@ -72,7 +72,7 @@ def leave_out(result: Benchmark, kept: Level) -> None:
 
 
 def _without(row: GpuRow, kept: Level) -> GpuRow:
-    indices = {uuid: index for index, uuid in enumerate(torch_devices.cuda_uuids())}
+    indices = {uuid: index for index, uuid in enumerate(devices.cuda_uuids())}
     index = indices.get((row.uuid or "").partition("-")[2])
     device = row.gpu if index is None else f"cuda:{index}"
     allocated, reserved = kept[device, "allocated"], kept[device, "reserved"]
@@ -129,7 +129,7 @@ def _size_of(storage: UntypedStorage) -> Level:
 
 def _live_storages() -> dict[int, UntypedStorage]:
     with contextlib.suppress(Exception):  # without them, the levels alone decide
-        return _storages_in(all_instances().tensors) if torch_devices.loaded_torch() else {}
+        return _storages_in(all_instances().tensors) if devices.loaded_torch() else {}
     return {}
 
 

@@ -7,9 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from greenprof._util.clocks import Clock
+from greenprof.benchmarking.layer_energy_leaf_calls import LeafCall, LeafRecorder
 from greenprof.benchmarking.progress_bar import Report
 from greenprof.benchmarking.workload import Workload
-from greenprof.clocks import Clock
 from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.errors import describe
 from greenprof.profiling.window import EnergyOptions, open_window
@@ -17,8 +18,7 @@ from greenprof.results.records.energy import EnergyUse
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import warning
 from greenprof.runtimes.protocol import RuntimeLayers
-from greenprof.system.torch_devices import synchronize
-from greenprof.tracing.leaf_calls import LeafCall, LeafRecorder
+from greenprof.torch_utils.devices import synchronize
 
 DEFAULT_BUDGET_S = 60.0
 _BURST_S = 0.02  # of queued work, between waits for a GPU

@@ -6,29 +6,29 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from greenprof import clocks
-from greenprof.arguments import check_name, check_not_negative, check_positive
-from greenprof.benchmarking import verdicts
+from greenprof._util import clocks
+from greenprof._util.arguments import check_name, check_not_negative, check_positive
+from greenprof._util.names import default_name
+from greenprof.analysis import verdicts
+from greenprof.analysis.output_error import USUAL_TOLERANCE
+from greenprof.analysis.verdicts import Aim
 from greenprof.benchmarking.acceptance import USUAL_ACCURACY_TOLERANCE, AcceptanceRule
-from greenprof.benchmarking.compare import notes_on
-from greenprof.benchmarking.interleaving import ENERGY_ROUNDS, Accuracy, Interleaving, check_accuracy
+from greenprof.benchmarking.interleaving import notes_on
+from greenprof.benchmarking.interleaving_interleaving import ENERGY_ROUNDS, Accuracy, Interleaving, check_accuracy
 from greenprof.benchmarking.options import BenchmarkOptions
-from greenprof.benchmarking.output_error import USUAL_TOLERANCE
 from greenprof.benchmarking.progress_bar import progress
 from greenprof.benchmarking.rounds import sensor_periods
-from greenprof.benchmarking.verdicts import Aim
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError
-from greenprof.names import default_name
-from greenprof.profiling.job_meter import JobMeter
 from greenprof.results.comparison import Comparison
 from greenprof.results.history import remember
 from greenprof.results.records.notes import Failures, warning
 from greenprof.runtimes.examples import examples_for
 from greenprof.runtimes.protocol import Runtime
-from greenprof.runtimes.recipes.protocol import ORIGINAL, Recipes
+from greenprof.runtimes.recipes.protocol_protocol import ORIGINAL, Recipes
 from greenprof.runtimes.registry import runtime_for
-from greenprof.static.example_inputs import is_module
-from greenprof.tracing.restoring import random_state_kept
+from greenprof.torch_utils.example_inputs import is_module
+from greenprof.torch_utils.restoring import random_state_kept
+from greenprof.totals.job_meter import JobMeter
 
 _BUILDING_SHARE = 0.75  # of the budget; the rest is for timing
 

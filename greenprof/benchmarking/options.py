@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from greenprof.arguments import check_count, check_flag, check_idle, check_positive
+from greenprof._util.arguments import check_count, check_flag, check_idle, check_positive
 from greenprof.errors import ArgumentError
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from html import escape
 from typing import Any
 
-from greenprof.shells import running_shell
+from greenprof._util.shells import running_shell
 
 SHOW_AFTER_S, UPDATE_EVERY_S = 1.5, 0.25
 

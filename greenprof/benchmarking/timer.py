@@ -5,11 +5,11 @@ import math
 import statistics
 import time
 
-from greenprof.benchmarking import latency
-from greenprof.benchmarking.latency import Latencies, Timing, TokenRates
+from greenprof.analysis import latency
+from greenprof.analysis.latency import Latencies, Timing, TokenRates
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.workload import Workload
-from greenprof.system import torch_devices
+from greenprof.torch_utils import devices
 
 MOST_SAMPLES = 5000
 _SHORTEST_SAMPLE_S = 2e-4  # faster calls are timed in batches
@@ -24,7 +24,7 @@ class Timer:
         self.usual_s, self.batch, self.warmup_calls = self.first_call_s, 1, 1
         self.samples: list[Timing] = []
         self.error: Exception | None = None
-        self._wait = torch_devices.synchronize if torch_devices.may_queue_work() else bool
+        self._wait = devices.synchronize if devices.may_queue_work() else bool
 
     @property
     def times_s(self) -> list[float]:

@@ -4,11 +4,11 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
 from greenprof.errors import describe_failure
 from greenprof.results.records.notes import Note, warning
-from greenprof.system.torch_devices import synchronize
-from greenprof.tracing.generation import GENERATION, Token, TokenCount
+from greenprof.torch_utils.devices import synchronize
+from greenprof.tracing.libraries.transformers import GENERATION, Token, TokenCount
 
 
 class TokenLog:

@@ -5,18 +5,18 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 
-from greenprof import nested
+from greenprof._util.clocks import Clock
+from greenprof.analysis.output_error_outputs import Output, outputs_of
 from greenprof.benchmarking import awaiting
 from greenprof.benchmarking.fresh_inputs import Snapshot
-from greenprof.benchmarking.outputs import Output, outputs_of
 from greenprof.benchmarking.token_log import TokenLog
-from greenprof.clocks import Clock
 from greenprof.errors import ArgumentError, require
 from greenprof.results.records.notes import warning
 from greenprof.runtimes.protocol import Runtime
-from greenprof.static.example_inputs import Arguments
-from greenprof.system.torch_devices import loaded_torch, synchronize
-from greenprof.tracing.restoring import random_state_kept
+from greenprof.torch_utils import nested
+from greenprof.torch_utils.devices import loaded_torch, synchronize
+from greenprof.torch_utils.example_inputs import Arguments
+from greenprof.torch_utils.restoring import random_state_kept
 
 _LIMITING = "Limiting the threads of BLAS and OpenMP"
 

@@ -208,8 +208,8 @@ def run(
     form: AsFormat = None,
 ) -> None:
     """Profile a script, and exit with its status. A JSON --output is also saved while the script runs."""
+    from greenprof._util.files import is_a_stream
     from greenprof.cli import run_script as scripts
-    from greenprof.files import is_a_stream
     from greenprof.profiling.options import ProfileOptions
 
     # Any of the script's arguments may name a file that it reads, as in --data=train.csv.
@@ -239,7 +239,7 @@ def compare(
     form: AsFormat = None,
 ) -> None:
     """Set results side by side, and check budgets."""
-    from greenprof.advice import budgets, limits
+    from greenprof.analysis import budgets, limits
     from greenprof.suites.folder_comparison import files_read_in, write_comparison
 
     parsed = [limits.parse(text, may_be_relative=True) for text in budget or ()]

@@ -13,9 +13,9 @@ from greenprof.errors import ArgumentError, GreenprofError, describe, require
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import Result, add_notes
 from greenprof.static.analyze import counted, open_dims_note
-from greenprof.static.example_inputs import Arguments, arguments_for
 from greenprof.static.file_formats import check_format
 from greenprof.static.input_shapes import bind
+from greenprof.torch_utils.example_inputs import Arguments, arguments_for
 
 if TYPE_CHECKING:
     import torch

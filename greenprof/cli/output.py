@@ -23,7 +23,7 @@ def say(text: str, *, style: str | None = None, to_errors: bool = False) -> None
     from rich.console import Console
     from rich.text import Text
 
-    from greenprof.views.text import for_stream, printable
+    from greenprof.views.renderers.text import for_stream, printable
 
     lines = "\n".join(map(printable, text.split("\n")))
     shown = Text(for_stream(lines, sys.stderr if to_errors else sys.stdout), style=style or "")
@@ -61,8 +61,8 @@ class Delivery:
     """Where a command's result goes. Make it before the work, so that a file that cannot be written costs none."""
 
     def __init__(self, path: Path | None, form: Format | None, *inputs: Path | str | None) -> None:
-        from greenprof.files import Destination, as_path
-        from greenprof.views.exporters.registry import EXPORTERS
+        from greenprof._util.files import Destination, as_path
+        from greenprof.views.export import EXPORTERS
 
         ending = path.suffix.lower().lstrip(".") if path else ""
         self.file_format = form or (ending if ending in EXPORTERS else "json")
@@ -75,7 +75,7 @@ class Delivery:
             self._destination = Destination(as_path(path).absolute(), self.file_format, sources)
 
     def deliver(self, result: Result, *, table: str = "summary") -> None:
-        from greenprof.views.exporters.registry import EXPORTERS
+        from greenprof.views.export import EXPORTERS
 
         if not self._form:
             say(repr(result) + (f"\n\n{_all_layers(result)}" if table == "layers" else ""))
@@ -88,8 +88,9 @@ class Delivery:
 
 def _all_layers(result: Result) -> str:
     from greenprof.results.result import plain_rows
-    from greenprof.views import layer_blocks, text
     from greenprof.views.page import Table, known_columns
+    from greenprof.views.renderers import text
+    from greenprof.views.sections import layers as layer_blocks
 
     layers = plain_rows(result, "layers")
     rows = layer_blocks.labelled(

@@ -9,12 +9,12 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
+from greenprof._util.files import too_large
 from greenprof.errors import FileError
-from greenprof.files import too_large
 from greenprof.profiling.options import ProfileOptions
 from greenprof.profiling.recording import Recording
 from greenprof.results.run import Run
-from greenprof.tracing.source import Source
+from greenprof.tracing.stacks.source import Source
 
 _MOST_BYTES = 100_000_000
 

@@ -6,14 +6,15 @@ import re
 import textwrap
 from pathlib import Path
 
-from greenprof import clocks
-from greenprof.checking import cross_checks, loads, recorder
-from greenprof.checking import trace as traces
-from greenprof.checking.judging import CheckLine, lines_of
-from greenprof.checking.trace import CheckTrace
+from greenprof._util import clocks
+from greenprof._util.files import Destination, as_path
+from greenprof.cli import sensor_check_cross_checks
 from greenprof.cli.output import Format, say, write_data
+from greenprof.energy.self_test import recording, recording_loads
+from greenprof.energy.self_test import trace as traces
+from greenprof.energy.self_test.judging import CheckLine, lines_of
+from greenprof.energy.self_test.trace import CheckTrace
 from greenprof.errors import describe
-from greenprof.files import Destination, as_path
 
 _WIDTH = 100
 _STYLES = {"pass": "green", "fail": "red", "skip": "dim"}
@@ -41,14 +42,14 @@ def check(output: Path | None, replay: Path | None, form: Format | None) -> bool
 
 def _recorded() -> CheckTrace:
     say("Checking the sensors. This takes under a minute; leave the machine idle meanwhile.", to_errors=True)
-    devices, gpu_loads, failures = loads.cuda_devices(), [], []
+    devices, gpu_loads, failures = recording_loads.cuda_devices(), [], []
     try:
-        gpu_loads = [loads.on_gpu(device) for device in devices]
+        gpu_loads = [recording_loads.on_gpu(device) for device in devices]
     except RuntimeError as error:  # such as a GPU whose memory is full
         failures = [traces.CrossCheck(device="cuda", what="load", method=f"It could not run ({describe(error)}).")]
-    trace = recorder.record(clocks.current, gpu_loads)
+    trace = recording.record(clocks.current, gpu_loads)
     # These come last, since a GPU draws more for some seconds after any work.
-    found = cross_checks.on_device(devices[0]) if gpu_loads else failures
+    found = sensor_check_cross_checks.on_device(devices[0]) if gpu_loads else failures
     return dataclasses.replace(trace, cross_checks=found)
 
 
@@ -74,6 +75,6 @@ def _wrapped(text: str, width: int) -> list[str]:
 def _as_csv(lines: list[CheckLine]) -> str:
     import pandas as pd
 
-    from greenprof.views.exporters import csv
+    from greenprof.views import export_csv
 
-    return csv.as_csv(pd.DataFrame(lines, columns=CheckLine._fields))
+    return export_csv.as_csv(pd.DataFrame(lines, columns=CheckLine._fields))

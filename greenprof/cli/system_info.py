@@ -7,7 +7,7 @@ import textwrap
 
 from tabulate import tabulate
 
-from greenprof import clocks
+from greenprof._util import clocks
 from greenprof.cli.output import Format, say, write_data
 from greenprof.energy import update_periods
 from greenprof.energy.meter import EnergyMeter
@@ -67,9 +67,9 @@ def show(form: Format | None) -> None:
     if form == "csv":
         import pandas as pd
 
-        from greenprof.views.exporters import csv
+        from greenprof.views import export_csv
 
-        write_data(csv.as_csv(pd.DataFrame(lines.items(), columns=["fact", "value"])))
+        write_data(export_csv.as_csv(pd.DataFrame(lines.items(), columns=["fact", "value"])))
     else:
         table = tabulate(lines.items(), tablefmt="plain", disable_numparse=True)
         say("This machine\n" + textwrap.indent(table, "  "))

@@ -16,9 +16,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from greenprof._util.files import opened
 from greenprof.errors import ArgumentError, FileError, require, suggestion, warnings_ignored
-from greenprof.files import opened
-from greenprof.static.example_inputs import Arguments, is_module
+from greenprof.torch_utils.example_inputs import Arguments, is_module
 
 if TYPE_CHECKING:
     from torch.nn import Module

@@ -6,7 +6,7 @@ from pathlib import Path
 import greenprof as gp
 from greenprof.cli import models
 from greenprof.errors import ArgumentError, require, suggestion
-from greenprof.static.example_inputs import arguments_for, is_module
+from greenprof.torch_utils.example_inputs import arguments_for, is_module
 
 
 def plan(

@@ -13,7 +13,7 @@ import nbformat
 
 from greenprof.cli.output import say
 from greenprof.errors import ArgumentError, require
-from greenprof.views import html
+from greenprof.views.renderers import html
 
 _HOST = "127.0.0.1"
 

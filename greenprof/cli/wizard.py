@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import typer
 
+from greenprof._util.files import Destination, as_path, free_destination
 from greenprof.cli.output import say
 from greenprof.errors import ArgumentError, GreenprofError, suggestion
-from greenprof.files import Destination, as_path, free_destination
 from greenprof.suites import drafts, output_folder
 from greenprof.suites import suite_file as plans
 from greenprof.suites.backends import BACKENDS, RUNNABLE

@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
 from greenprof.energy.counters import MIN_UPDATES, STUCK_AFTER_S, EnergyCounter, PowerSamples, Series, Shortfall
 from greenprof.energy.sensors.protocol import Domain, DomainKey, ReadError, checked_reading
 from greenprof.energy.tick_to_tick import AlignedReadings, SteadyPower, TickSchedule

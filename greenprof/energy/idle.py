@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
 from greenprof.energy import update_periods
 from greenprof.energy.meter import EnergyMeter
 from greenprof.results.records.energy import EnergyRow, EnergyUse

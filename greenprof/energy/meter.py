@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
 from greenprof.energy import overlaps
 from greenprof.energy.domain_meter import DomainMeter
 from greenprof.energy.sensors.protocol import Domain, DomainKey, ReadError

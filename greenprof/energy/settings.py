@@ -4,7 +4,7 @@ import dataclasses
 import os
 from typing import Any, NamedTuple
 
-from greenprof.arguments import check_not_negative, check_positive
+from greenprof._util.arguments import check_not_negative, check_positive
 from greenprof.energy import carbon
 from greenprof.errors import ArgumentError
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
 from greenprof.energy.counters import MIN_UPDATES, EnergyCounter
 from greenprof.energy.domain_meter import DomainMeter, known_periods_s
 from greenprof.energy.meter import EnergyMeter, Steady

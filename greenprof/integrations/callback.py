@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any, Self
 
-from greenprof.arguments import check_name
+from greenprof._util.arguments import check_name
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.integrations.training_profile import TrainingProfile
 from greenprof.profiling.autosave import Autosave

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
 from greenprof.profiling.window import Progress
 
 

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from greenprof._util.patching import Function, Patch
 from greenprof.errors import require
 from greenprof.integrations.callback import CHECKPOINT_KEY, ProfilingCallback
 from greenprof.integrations.intervals import StepTimer
 from greenprof.integrations.training_profile import TrainingProfile
-from greenprof.patching import Function, Patch
 from greenprof.results.flat import Numbers
 
 # Lightning puts these methods of the model on every callback, whenever a trainer starts.

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any
 
-from greenprof.patching import Function, Patch
-from greenprof.threads import BackgroundThread
-from greenprof.tracing.stacks import stack_of
-from greenprof.tracing.tracebacks import hide_this_frame
+from greenprof._util.patching import Function, Patch
+from greenprof._util.patching_tracebacks import hide_this_frame
+from greenprof._util.stacks import stack_of
+from greenprof._util.threads import BackgroundThread
 
 _CHECK_EVERY_S = 0.1
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 
-from greenprof import clocks
+from greenprof._util import clocks
 from greenprof.errors import describe
 from greenprof.integrations.intervals import Samples, StepTimer
 from greenprof.profiling.options import ProfileOptions

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from greenprof._util.patching import Function, Patch
+from greenprof._util.stacks import locals_of
 from greenprof.errors import require
 from greenprof.integrations.callback import CHECKPOINT_KEY, ProfilingCallback
 from greenprof.integrations.loop_watch import LoopWatch
 from greenprof.integrations.training_profile import TrainingProfile
-from greenprof.patching import Function, Patch
 from greenprof.results.flat import Numbers
 from greenprof.results.run import Run
-from greenprof.tracing.stacks import locals_of
 
 
 class TrainerCallback(ProfilingCallback):

@@ -6,13 +6,13 @@ from typing import Any
 
 from nbformat import v4
 
+from greenprof.formats.notebooks import code_cells
 from greenprof.notebook.journal import Execution, Journal
-from greenprof.notebook.notebook_file import code_cells
-from greenprof.notebook.report_html import identities_in
-from greenprof.notebook.static_html.placeholders import as_output
+from greenprof.reports.images_placeholders import as_output
+from greenprof.reports.notebook_cells import identities_in
 from greenprof.results import embedding as packing
-from greenprof.results import receipts
 from greenprof.results.result import Result
+from greenprof.totals import receipts
 
 _UNSAVED = "This cell ran after the notebook was saved, so any output other than greenprof's results is left out."
 

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from greenprof.names import is_automatic, shortened
-from greenprof.privacy import masked
+from greenprof._util.names import is_automatic, shortened
+from greenprof._util.privacy import masked
 from greenprof.results.publishing import published
 from greenprof.results.records.spending import Spending
 from greenprof.results.result import Result, notes_of
 from greenprof.results.run import Run
-from greenprof.results.summing import known_sum, parts_of
 from greenprof.results.total import Total
 from greenprof.results.units import quantity
-from greenprof.views import cautions, total_page
+from greenprof.totals.summing import known_sum, parts_of
 from greenprof.views.page import Page, Table, known_columns
+from greenprof.views.pages import total as total_page
+from greenprof.views.sections import notes as cautions
 
 _COLUMNS = "cell name code status wall_s share cpu_s peak_rss_delta_bytes energy_j energy_estimate_j"
 _WIDEST = 48

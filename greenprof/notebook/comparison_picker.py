@@ -8,23 +8,26 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from greenprof.benchmarking import acceptance, verdicts
+from greenprof._util.files import write_atomically
+from greenprof._util.names import distinct
+from greenprof._util.privacy import masked
+from greenprof.analysis import verdicts
+from greenprof.benchmarking import acceptance
 from greenprof.errors import GreenprofError
-from greenprof.files import write_atomically
-from greenprof.importing.load import load, parse
-from greenprof.names import distinct
-from greenprof.privacy import masked
-from greenprof.results.analysis import Analysis
+from greenprof.formats.load import load, parse
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.comparison import Comparable, Comparison
+from greenprof.results.graph_analysis import Analysis
 from greenprof.results.history import runs
 from greenprof.results.metrics import label_of
 from greenprof.results.publishing import published
 from greenprof.results.result import Result
 from greenprof.results.units import shown
-from greenprof.views import controls, document, panel
-from greenprof.views.comparison_page import comparison_page, default_axes, metrics_of
+from greenprof.views import controls
+from greenprof.views import widgets as panel
 from greenprof.views.page import Page
+from greenprof.views.pages.comparison import comparison_page, default_axes, metrics_of
+from greenprof.views.renderers import document
 
 
 class Picker(controls.TitledForm):

@@ -9,10 +9,10 @@ from typing import Any
 import psutil
 
 from greenprof.notebook.cell_costs import CellCost, cost_of
-from greenprof.results import ledger
 from greenprof.results.history import origin_of, runs
 from greenprof.results.records.spending import Spending
 from greenprof.results.result import Result
+from greenprof.totals import ledger
 
 _MOST_CELLS, _MOST_EDITS = 5000, 20
 

@@ -5,17 +5,17 @@ import math
 from pathlib import Path
 from typing import Any
 
+from greenprof._util.files import Destination
+from greenprof._util.privacy import masked
 from greenprof.errors import FileError, GreenprofError
-from greenprof.files import Destination
-from greenprof.notebook import front_ends, notebook_file, own_notebook, report_html
+from greenprof.formats import notebooks
+from greenprof.notebook import front_ends, own_notebook
 from greenprof.notebook.catching_up import catch_up
 from greenprof.notebook.journal import Journal
-from greenprof.notebook.report import destination_of
-from greenprof.notebook.static_html import widgets
-from greenprof.notebook.work import of_results
-from greenprof.privacy import masked
+from greenprof.reports import layout, notebook_cells, widgets
+from greenprof.reports.report import destination_of
 from greenprof.results.total import Total, total_of
-from greenprof.views import report
+from greenprof.totals.total_work import of_results
 
 _NO_FILE = "The notebook's file was not found, so this holds only the kernel's results. Name it with --notebook."
 
@@ -37,9 +37,9 @@ def _write(shell: Any, journal: Journal, source: Path | None, named: Path | None
     source = source or own_notebook.find(shell, journal)
     if source is None:
         target = destination_of(named, None)
-        target.write(report.of_results("greenprof report", journal.results(), _total(journal), [_NO_FILE]))
+        target.write(layout.of_results("greenprof report", journal.results(), _total(journal), [_NO_FILE]))
         return f"Wrote {target.path}. {_NO_FILE}"
-    notebook = notebook_file.read(source)
+    notebook = notebooks.read(source)
     target = destination_of(named, source, [source])
     behind = _write_notebook(notebook, source.stat().st_mtime, journal, source, target)
     advice = f"\n{_lack(behind)} Save the notebook, and run %greenreport again." if behind else ""
@@ -55,14 +55,14 @@ def _total(journal: Journal) -> Total:
 def _from_colab() -> Any:
     with contextlib.suppress(FileError):
         if text := front_ends.open_in_colab():
-            return notebook_file.parse(text, "The notebook")
+            return notebooks.parse(text, "The notebook")
     return None
 
 
 def _write_notebook(notebook: Any, saved_at: float, journal: Journal, source: Path, target: Destination) -> int:
     behind = catch_up(notebook, saved_at, journal)
     widgets.add_live_state(notebook)
-    target.write(report_html.render(notebook, source.stem, source.parent, [_lack(behind)] * bool(behind)))
+    target.write(notebook_cells.render(notebook, source.stem, source.parent, [_lack(behind)] * bool(behind)))
     return behind
 
 

@@ -11,21 +11,21 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import needs_local_scope, no_var_expand
 
+from greenprof._util.interrupts import HeldInterrupts
+from greenprof._util.patching import Function, Patch
+from greenprof._util.patching_tracebacks import hide_this_frame
 from greenprof.errors import GreenprofError
-from greenprof.holders.memory_in_use import memory_in_use
-from greenprof.interrupts import HeldInterrupts
+from greenprof.memory.in_use import memory_in_use
 from greenprof.notebook import cell_costs, flags
 from greenprof.notebook.journal import Journal
 from greenprof.notebook.live_line import LiveLine
 from greenprof.notebook.rewriting import StopAfterBody, restore_header, rewrite_header
-from greenprof.notebook.totals import total
-from greenprof.patching import Function, Patch
 from greenprof.profiling.recording import Recording
-from greenprof.results import ledger
 from greenprof.results.result import is_finished
-from greenprof.results.spent import spendings_of
-from greenprof.tracing.source import Source
-from greenprof.tracing.tracebacks import hide_this_frame
+from greenprof.totals import ledger
+from greenprof.totals.spending import spendings_of
+from greenprof.totals.total import total
+from greenprof.tracing.stacks.source import Source
 from greenprof.views import display
 
 # A cell that has its own header, or that steers or reports the profiling. `%greenprofile` on a line is neither.

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from greenprof.errors import FileError, GreenprofError
-from greenprof.notebook import front_ends, notebook_file
+from greenprof.formats import notebooks
+from greenprof.notebook import front_ends
 from greenprof.notebook.journal import Journal
-from greenprof.notebook.report_html import identities_in
+from greenprof.reports.notebook_cells import identities_in
 from greenprof.results.embedding import fingerprint
 
 # Lines that any two notebooks may have in common.
@@ -68,7 +69,7 @@ def _evidence(files: Iterable[Path], journal: Journal) -> Iterable[_Evidence]:
     executions = journal.executions()
     for path in files:
         try:
-            cells = notebook_file.code_cells(notebook_file.read(path))
+            cells = notebooks.code_cells(notebooks.read(path))
         except FileError:
             continue
         ids = {cell.id for cell in cells if len(cell.get("id", "")) >= _SHORTEST_RANDOM_ID}

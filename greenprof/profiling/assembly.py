@@ -3,18 +3,18 @@
 import dataclasses
 import functools
 
-from greenprof.advice.forecast import energy_per_token_j
+from greenprof.analysis import steps as step_summary
+from greenprof.analysis.forecast import energy_per_token_j
 from greenprof.errors import describe
 from greenprof.profiling.hardware_use import HardwareUse, hardware_use
 from greenprof.profiling.instruments import Instruments
 from greenprof.profiling.tensor_use import TensorUse, out_of_memory, tensor_use
 from greenprof.profiling.window import Window
-from greenprof.results import step_summary
 from greenprof.results.metered import metered_fields, sampled_metrics
-from greenprof.results.places import in_words
 from greenprof.results.records.deferred import Deferred
 from greenprof.results.records.layers import LayerRow, with_attributed_energy
 from greenprof.results.records.memory import Place
+from greenprof.results.records.memory_places import in_words
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.records.steps import Generation, StepRow, Symptoms
 from greenprof.results.records.usage import Usage
@@ -24,8 +24,8 @@ from greenprof.results.units import quantity
 from greenprof.system import memory_limit
 from greenprof.system.ceilings import with_bounds
 from greenprof.system.machine import parent_ids
-from greenprof.tracing.functions.tables import tables_of
-from greenprof.tracing.trace import LayerTrace
+from greenprof.tracing.layer_table import LayerTrace
+from greenprof.tracing.stacks.functions import tables_of
 
 
 def finished(unfinished: Run, parts: Instruments, window: Window, error: BaseException | None) -> Run:

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 
+from greenprof._util.files import Destination, PathLike, as_path
 from greenprof.errors import ArgumentError, FileError, describe
-from greenprof.files import Destination, PathLike, as_path
 from greenprof.results.records.notes import warning
 from greenprof.results.result import add_notes
 from greenprof.results.run import Run

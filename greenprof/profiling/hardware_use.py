@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from greenprof.results import step_summary
+from greenprof.analysis import steps as step_summary
 from greenprof.results.records.layers import Exactness
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.records.steps import StepRow
 from greenprof.system.ceilings import Ceilings, ceilings_of
 from greenprof.tracing.flop_counter import FlopCount
-from greenprof.tracing.trace import LayerTrace
+from greenprof.tracing.layer_table import LayerTrace
 
 
 @dataclass(frozen=True)

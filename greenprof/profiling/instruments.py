@@ -1,17 +1,17 @@
 """The tracers and samplers that a profile's options call for."""
 
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
+from greenprof.memory.locations import LineFinder
+from greenprof.memory.tracker import MemoryTracker
 from greenprof.profiling.options import ProfileOptions
 from greenprof.results.records.notes import Failures
-from greenprof.tracing.functions.sampler import StackSampler
-from greenprof.tracing.gpu_timeline import GpuTimeline
-from greenprof.tracing.layers import LayerTracer
-from greenprof.tracing.memory.follower import MemoryTracker
-from greenprof.tracing.memory.places import LineFinder
+from greenprof.tracing.gpu.timeline import GpuTimeline
 from greenprof.tracing.operators import OperatorTracer
-from greenprof.tracing.source import Source
-from greenprof.tracing.steps.generated import GenerationTracer
+from greenprof.tracing.stacks.sampler import StackSampler
+from greenprof.tracing.stacks.source import Source
 from greenprof.tracing.steps.recorder import StepRecorder
+from greenprof.tracing.steps.tokens import GenerationTracer
+from greenprof.tracing.tracer import LayerTracer
 
 
 class Instruments:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from greenprof.arguments import check_flag, check_idle, check_positive
+from greenprof._util.arguments import check_flag, check_idle, check_positive
+from greenprof._util.files import PathLike, as_path
 from greenprof.errors import ArgumentError
-from greenprof.files import PathLike, as_path
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Literal, TypeVar, cast, overload
 
-from greenprof.arguments import check_name
+from greenprof._util.arguments import check_name
+from greenprof._util.files import PathLike
+from greenprof._util.patching_tracebacks import hide_this_frame
 from greenprof.errors import ArgumentError
-from greenprof.files import PathLike
 from greenprof.profiling.options import ProfileOptions
 from greenprof.profiling.recording import Recording
 from greenprof.results.run import Run
-from greenprof.tracing.source import Source
-from greenprof.tracing.tracebacks import hide_this_frame
+from greenprof.tracing.stacks.source import Source
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

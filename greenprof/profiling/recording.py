@@ -8,27 +8,27 @@ import os
 import threading
 from collections.abc import Callable
 
-from greenprof import clocks
+from greenprof._util import clocks
+from greenprof._util.interrupts import HeldInterrupts
 from greenprof.energy import idle
-from greenprof.interrupts import HeldInterrupts
+from greenprof.memory.locations import Location
 from greenprof.profiling import assembly
 from greenprof.profiling.autosave import Autosave
 from greenprof.profiling.instruments import Instruments
 from greenprof.profiling.options import ProfileOptions
 from greenprof.profiling.window import EnergyOptions, Progress, Window
-from greenprof.results import ledger
 from greenprof.results.history import remember
 from greenprof.results.records.memory import Place
 from greenprof.results.records.notes import Failures
 from greenprof.results.records.usage import Usage
 from greenprof.results.result import add_notes
 from greenprof.results.run import Run, finish_run, unfinished_run
-from greenprof.results.spent import spendings_of
-from greenprof.system import torch_devices
-from greenprof.tracing.memory.places import Location
-from greenprof.tracing.source import Source
+from greenprof.torch_utils import devices
+from greenprof.totals import ledger
+from greenprof.totals.spending import spendings_of
+from greenprof.tracing.layer_table import name_without_table
+from greenprof.tracing.stacks.source import Source
 from greenprof.tracing.steps.finder import StepFinder
-from greenprof.tracing.trace import name_without_table
 
 _RESERVE_BYTES = 32 << 20
 _TOTAL = "Adding the run to the total"
@@ -57,7 +57,7 @@ class Recording:
         idle_w = failures.attempt("Measuring idle power", idle.measure, self._clock) if options.idle else None
         self._instruments = parts = Instruments(options, self._clock, source, failures)
         # This can be long, so it comes before interrupts are held.
-        failures.attempt("Waiting for the GPU", torch_devices.synchronize)
+        failures.attempt("Waiting for the GPU", devices.synchronize)
         with HeldInterrupts():
             _open.append(self)
             with contextlib.suppress(Exception):

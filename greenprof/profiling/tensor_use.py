@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from greenprof.errors import is_out_of_memory
+from greenprof.memory import allocations_rows
+from greenprof.memory.out_of_memory import describe_failure
+from greenprof.memory.tracker import MemoryTracker
 from greenprof.profiling.instruments import Instruments
-from greenprof.profiling.out_of_memory import describe_failure
 from greenprof.results.records.deferred import Deferred
 from greenprof.results.records.memory import MemoryRow, OutOfMemory, Peak
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.units import quantity
-from greenprof.tracing.memory import rows
-from greenprof.tracing.memory.follower import MemoryTracker
-from greenprof.tracing.trace import LayerTrace, name_without_table
+from greenprof.tracing.layer_table import LayerTrace, name_without_table
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,18 @@ def tensor_use(parts: Instruments, trace: LayerTrace | None) -> TensorUse:
     if parts.tracer is None or trace is None:
         return TensorUse()
     if parts.follower is None:
-        return TensorUse(Deferred(functools.partial(rows.of_model_state, parts.tracer.state.largest, trace.name_of)))
+        return TensorUse(
+            Deferred(functools.partial(allocations_rows.of_model_state, parts.tracer.state.largest, trace.name_of))
+        )
     steps = parts.follower.peak_steps()
-    found = rows.peak_of(steps, trace.name_of)
+    found = allocations_rows.peak_of(steps, trace.name_of)
     notes = _notes(parts.follower, trace, found[1] if found else 0)
     if found is None:
         text = (
             "No tensor was made or used. To see which variables hold arrays and DataFrames, use `gp.memory_in_use()`."
         )
         return TensorUse(notes=notes or [info("no_tensors", text)])
-    return TensorUse(rows.at_peak(steps, trace.name_of), *found, notes)
+    return TensorUse(allocations_rows.at_peak(steps, trace.name_of), *found, notes)
 
 
 def out_of_memory(parts: Instruments, trace: LayerTrace | None, error: BaseException | None) -> OutOfMemory | None:

@@ -7,27 +7,28 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
+from greenprof._util.interrupts import HeldInterrupts
 from greenprof.energy.attribution import attributed
 from greenprof.energy.idle import IdlePowers
 from greenprof.energy.meter import EnergyMeter, Steady
-from greenprof.energy.report import energy_use
-from greenprof.interrupts import HeldInterrupts
+from greenprof.energy.summary import energy_use
 from greenprof.results.records import Facts
 from greenprof.results.records.energy import EnergyUse
 from greenprof.results.records.notes import Failures, Note
 from greenprof.results.records.usage import GpuRow, Usage
-from greenprof.system import neighbours, torch_devices
+from greenprof.system import neighbours
 from greenprof.system.cpu_time import CpuTime
 from greenprof.system.gpus import Gpus
 from greenprof.system.machine import describe_system
 from greenprof.system.process_memory import PeakMemory
 from greenprof.system.sampling_thread import SamplingJob, SamplingThread
 from greenprof.system.timeline import Timeline
-from greenprof.tracing.functions.sampler import StackSampler
-from greenprof.tracing.gpu_timeline import GpuTimeline
-from greenprof.tracing.lines import LineSampler
-from greenprof.tracing.source import Source
+from greenprof.torch_utils import devices
+from greenprof.tracing.gpu.timeline import GpuTimeline
+from greenprof.tracing.stacks.lines import LineSampler
+from greenprof.tracing.stacks.sampler import StackSampler
+from greenprof.tracing.stacks.source import Source
 
 _ENERGY, _MEMORY, _LINES, _FUNCTIONS = "Reading energy", "Reading memory", "Timing lines", "Sampling functions"
 _FASTEST_INTERVAL_S, _SLOWEST_INTERVAL_S = 0.025, 0.2
@@ -111,7 +112,7 @@ class Window:
 
     def wait_for_gpus(self) -> None:
         with self.failures.contained("Waiting for the GPU"):
-            torch_devices.synchronize()
+            devices.synchronize()
 
     def stop(self) -> None:
         """End the window. Everything that can wait is left to `usage`."""

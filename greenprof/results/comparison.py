@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from greenprof.files import PathLike
-from greenprof.results.analysis import Analysis
+from greenprof._util.files import PathLike
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.flat import known_numbers, under_names
 from greenprof.results.frames import Frame
+from greenprof.results.graph_analysis import Analysis
 from greenprof.results.records import record
 from greenprof.results.result import Records, Result, SummaryRow, contents_of, result_class
 from greenprof.results.run import Run

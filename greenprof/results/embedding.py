@@ -9,9 +9,9 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from greenprof._util.files import within_memory
+from greenprof._util.privacy import masked
 from greenprof.errors import FileError
-from greenprof.files import within_memory
-from greenprof.privacy import masked
 from greenprof.results.loading import from_json
 from greenprof.results.publishing import published
 from greenprof.results.result import Result, contents_of

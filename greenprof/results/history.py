@@ -7,10 +7,10 @@ import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
+from greenprof._util.shells import running_cell
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.results import upward
 from greenprof.results.result import Result
-from greenprof.shells import running_cell
 
 if TYPE_CHECKING:
     from IPython.lib.pretty import RepresentationPrinter

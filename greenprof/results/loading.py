@@ -8,15 +8,15 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from greenprof._util.files import FileKind, read_text, within_memory
 from greenprof._version import __version__
 from greenprof.errors import FileError
-from greenprof.files import FileKind, read_text, within_memory
-from greenprof.results.analysis import Analysis
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.comparison import Comparable, Comparison
 from greenprof.results.frames import Frame
+from greenprof.results.graph_analysis import Analysis
+from greenprof.results.memory import MemoryPlan
 from greenprof.results.memory_in_use import MemoryInUse
-from greenprof.results.memory_plan import MemoryPlan
 from greenprof.results.metered import PEAK_MEMORY
 from greenprof.results.result import FORMAT_VERSION, Result, frames_of
 from greenprof.results.run import Run

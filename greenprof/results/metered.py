@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from greenprof.analysis.blocks import BlockRow, blocks_of
 from greenprof.results import upward
-from greenprof.results.blocks import BlockRow, blocks_of
 from greenprof.results.frames import Frame
 from greenprof.results.records import Facts, plain, record
 from greenprof.results.records.energy import (

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from greenprof import privacy
+from greenprof._util import privacy
 from greenprof.results.records.spending import Spending
 from greenprof.results.result import Result
 

@@ -10,9 +10,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
+from greenprof._util.files import PathLike, write_atomically
 from greenprof._version import __version__
 from greenprof.errors import ArgumentError, GreenprofError, suggestion
-from greenprof.files import PathLike, write_atomically
 from greenprof.results import upward
 from greenprof.results.flat import known_numbers
 from greenprof.results.frames import Frame, PlainRow

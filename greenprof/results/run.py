@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
-from greenprof.arguments import check_count
+from greenprof._util.arguments import check_count
+from greenprof._util.files import PathLike
 from greenprof.errors import NotApplicableError
-from greenprof.files import PathLike
 from greenprof.results import upward
 from greenprof.results.frames import Frame
 from greenprof.results.metered import Metered, MeteredRecords

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from greenprof.files import PathLike
+from greenprof._util.files import PathLike
 from greenprof.results.comparison import Status
 from greenprof.results.flat import under_names
 from greenprof.results.frames import Frame

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from greenprof.files import PathLike
+from greenprof._util.files import PathLike
 from greenprof.results.comparison import Status
 from greenprof.results.frames import Frame
 from greenprof.results.metrics import METRICS

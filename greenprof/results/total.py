@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
+from greenprof._util.files import PathLike
 from greenprof.errors import ArgumentError
-from greenprof.files import PathLike
-from greenprof.results import reporting, upward
+from greenprof.results import upward
 from greenprof.results.frames import Frame
 from greenprof.results.publishing import with_hosts_named
 from greenprof.results.records import record
@@ -13,8 +13,9 @@ from greenprof.results.records.energy import WORLD, EnergyStatus
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.records.spending import Spending
 from greenprof.results.result import Records, Result, SummaryRow, result_class, with_sources
-from greenprof.results.summing import Contribution, known_sum, parts_of
 from greenprof.results.units import quantity
+from greenprof.totals import statement
+from greenprof.totals.summing import Contribution, known_sum, parts_of
 
 _NO_SENSOR = "total_no_sensor"
 
@@ -62,11 +63,11 @@ class Total(Result):
 
     def statement(self) -> str:
         """A paragraph for a paper: the kWh and CO2e, the hardware, the grid, the method and its limits."""
-        return reporting.statement(self.records.spent, self.records.note_details)
+        return statement.statement(self.records.spent, self.records.note_details)
 
     def model_card(self) -> dict[str, float | str]:
         """The fields that go under `co2_eq_emissions` in a Hugging Face model card. `emissions` is in grams."""
-        return reporting.model_card(self.records.spent, self.records.note_details)
+        return statement.model_card(self.records.spent, self.records.note_details)
 
     def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
         return super().to_csv(path, table=table)
@@ -74,19 +75,19 @@ class Total(Result):
     def _caveat(self, tag: str) -> str | None:
         if tag not in ("energy_j", "carbon_g"):
             return None
-        codes = (_NO_SENSOR, reporting.UNMEASURED)
+        codes = (_NO_SENSOR, statement.UNMEASURED)
         return next((note.text for note in self.records.note_details if note.code in codes), None)
 
     def _summary_rows(self) -> list[SummaryRow]:
         partial = dict.fromkeys(("energy_j", "carbon_g"), "partial") if self.energy_status == "partial" else {}
-        is_split = any(note.code == reporting.SPLIT for note in self.records.note_details)
+        is_split = any(note.code == statement.SPLIT for note in self.records.note_details)
         return with_sources(super()._summary_rows(), partial or ({"energy_j": "attributed"} if is_split else {}))
 
 
 def total_of(spendings: Iterable[Spending], name: str, notes: Iterable[Note] = ()) -> Total:
     spendings, on_grid = _with_grids(with_hosts_named(list(spendings)))
     parts = parts_of(spendings)
-    sums = reporting.sums_of([part.added for part in parts])
+    sums = statement.sums_of([part.added for part in parts])
     estimate = sums.estimate_j
     return Total(
         name=name,
@@ -119,7 +120,7 @@ def _with_grids(spendings: list[Spending]) -> tuple[list[Spending], list[Note]]:
 
 
 def _row(added: Spending) -> TotalRow:
-    sums = reporting.sums_of([added])
+    sums = statement.sums_of([added])
     return TotalRow(
         name=added.name,
         kind=added.kind,
@@ -149,19 +150,19 @@ def _notes_on(parts: Sequence[Contribution]) -> list[Note]:
         )
         if all(one.devices_j and one.estimate_j for one in unmeasured):
             text = "The measured energy is a lower bound, because the CPU had no sensor. Its energy is estimated apart."
-        notes.append(warning(reporting.UNMEASURED, text))
+        notes.append(warning(statement.UNMEASURED, text))
     uncovered = [one for one in added if not one.devices_j and not one.estimate_j and one.energy_status != "measured"]
     if uncovered and any(one.estimate_j for one in added):
         seconds = quantity(sum(one.wall_s for one in uncovered), "s")
         text = (
             f"For up to {seconds} of the work, energy was neither measured nor estimated, so the true figure is higher."
         )
-        notes.append(warning(reporting.UNCOVERED, text))
+        notes.append(warning(statement.UNCOVERED, text))
     if names := list(dict.fromkeys(one.name for one in added if one.is_lower_bound)):
         listed = ", ".join(names[:5]) + (" and others" if names[5:] else "")
         text = f"Of {listed}, only a part is known: the timed calls without warm-up, or the run until it was saved."
-        notes.append(warning(reporting.PARTLY_KNOWN, text))
+        notes.append(warning(statement.PARTLY_KNOWN, text))
     if any(part.is_split for part in parts):
         text = "Some profiles overlap in part. What the shorter one adds was attributed by its share of the time."
-        notes.append(info(reporting.SPLIT, text))
+        notes.append(info(statement.SPLIT, text))
     return notes

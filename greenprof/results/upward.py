@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from greenprof.files import PathLike
+    from greenprof._util.files import PathLike
     from greenprof.results.benchmark import Benchmark
     from greenprof.results.records.advice import Finding, Forecast, ScorePart
     from greenprof.results.records.energy import PowerGrid
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def export(result: Result, file_format: str, path: PathLike | None, table: str = "summary") -> str:
-    from greenprof.views.exporters import registry
+    from greenprof.views import export as registry
 
     return registry.export(result, file_format, path, table)
 
@@ -55,19 +55,19 @@ def history_as_html(results: Sequence[Result]) -> str:
 
 
 def findings(result: Result) -> list[Finding]:
-    from greenprof.advice import findings
+    from greenprof.analysis.advice import findings
 
     return findings.of(result)
 
 
 def forecast(run: Run, steps: int) -> Forecast:
-    from greenprof.advice import forecast
+    from greenprof.analysis import forecast
 
     return forecast.forecast_of(run, steps)
 
 
 def score_parts(benchmark: Benchmark) -> list[ScorePart]:
-    from greenprof.advice import green_score
+    from greenprof.analysis import green_score
 
     return green_score.parts(benchmark)
 

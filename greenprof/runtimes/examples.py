@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-from greenprof import nested
 from greenprof.runtimes.protocol import Runtime
-from greenprof.runtimes.recipes.protocol import Example, Recipes
+from greenprof.runtimes.recipes.protocol_protocol import Example, Recipes
 from greenprof.runtimes.registry import runtime_for
+from greenprof.torch_utils import nested
 
 
 class Examples(NamedTuple):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from greenprof.runtimes.onnx_session import OnnxSession, is_session
 from greenprof.runtimes.protocol import ModelFacts, RuntimeLayers
 from greenprof.runtimes.torch_module import TorchModule
-from greenprof.static.example_inputs import is_module
+from greenprof.torch_utils.example_inputs import is_module
 
 if TYPE_CHECKING:
     from greenprof.runtimes.recipes.wrappers import OnnxModule

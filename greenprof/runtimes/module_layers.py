@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
-from greenprof import clocks
-from greenprof.interrupts import HeldInterrupts
-from greenprof.results.analysis import Analysis, NodeRow
+from greenprof._util import clocks
+from greenprof._util.interrupts import HeldInterrupts
+from greenprof.results.graph_analysis import Analysis, NodeRow
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import Note
 from greenprof.results.records.steps import Symptoms
 from greenprof.runtimes.protocol import RuntimeLayers
-from greenprof.system.torch_devices import synchronize
-from greenprof.tracing.gpu_timeline import GpuTimeline
-from greenprof.tracing.layers import LayerTracer
+from greenprof.torch_utils.devices import synchronize
+from greenprof.tracing.gpu.timeline import GpuTimeline
+from greenprof.tracing.tracer import LayerTracer
 
 if TYPE_CHECKING:
     from torch.nn import Module

@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from greenprof.results.analysis import Analysis, NodeRow
+from greenprof.results.graph_analysis import Analysis, NodeRow
 from greenprof.results.records import Shape
 from greenprof.results.records.layers import LayerRow
 from greenprof.runtimes.recipes import onnx_steps

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from greenprof._util.files import PathLike, as_path
 from greenprof.errors import ArgumentError
-from greenprof.files import PathLike, as_path
-from greenprof.nested import is_tensor
-from greenprof.results.analysis import Analysis
+from greenprof.results.graph_analysis import Analysis
 from greenprof.results.records.notes import Note, warning
 from greenprof.runtimes import onnx_binding, onnx_kernels
 from greenprof.runtimes.onnx_binding import BoundSession
@@ -18,11 +17,12 @@ from greenprof.runtimes.protocol import ModelFacts, Runtime, RuntimeLayers
 from greenprof.runtimes.recipes import onnx_steps
 from greenprof.runtimes.recipes.for_onnx import OnnxRecipes
 from greenprof.runtimes.recipes.onnx_steps import Feeds, Session
-from greenprof.runtimes.recipes.protocol import Example, Recipes
+from greenprof.runtimes.recipes.protocol_protocol import Example, Recipes
 from greenprof.static.analyze import open_dims_note
-from greenprof.static.example_inputs import Arguments
 from greenprof.static.file_formats import check_format
 from greenprof.static.input_shapes import bind, is_shape
+from greenprof.torch_utils.example_inputs import Arguments
+from greenprof.torch_utils.nested import is_tensor
 
 
 class OnnxSession(Runtime):

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from greenprof.errors import ArgumentError, GreenprofError, describe, is_out_of_memory
-from greenprof.results.analysis import Analysis
+from greenprof.results.graph_analysis import Analysis
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import Failures, Note, warning
 from greenprof.results.records.steps import Symptoms
 from greenprof.static.analyze import counted
-from greenprof.static.example_inputs import Arguments
+from greenprof.torch_utils.example_inputs import Arguments
 
 if TYPE_CHECKING:
     import torch
 
-    from greenprof.runtimes.recipes.protocol import Example, Recipes
+    from greenprof.runtimes.recipes.protocol_protocol import Example, Recipes
     from greenprof.tracing.flop_counter import FlopCount
-    from greenprof.tracing.trace import LayerTrace
+    from greenprof.tracing.layer_table import LayerTrace
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from greenprof.errors import ArgumentError
 from greenprof.runtimes import module_layers
 from greenprof.runtimes.protocol import ModelFacts, Runtime, RuntimeLayers
-from greenprof.static.example_inputs import as_arguments
+from greenprof.torch_utils.example_inputs import as_arguments
 
 
 class PythonCallable(Runtime):

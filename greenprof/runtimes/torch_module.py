@@ -10,15 +10,15 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from greenprof import nested
 from greenprof.errors import NotApplicableError, describe
-from greenprof.results.analysis import Analysis
+from greenprof.results.graph_analysis import Analysis
 from greenprof.runtimes import module_layers
 from greenprof.runtimes.protocol import ModelFacts, Runtime, RuntimeLayers
-from greenprof.runtimes.recipes.protocol import Example, Recipes
-from greenprof.static.example_inputs import Arguments, arguments_for, is_module, likely_mistake
-from greenprof.tracing.restoring import state_kept, values_kept
-from greenprof.tracing.tensors import bytes_of, copy_of_lazy, is_lazy, learned_tensors
+from greenprof.runtimes.recipes.protocol_protocol import Example, Recipes
+from greenprof.torch_utils import nested
+from greenprof.torch_utils.example_inputs import Arguments, arguments_for, is_module, likely_mistake
+from greenprof.torch_utils.restoring import state_kept, values_kept
+from greenprof.torch_utils.tensors import bytes_of, copy_of_lazy, is_lazy, learned_tensors
 
 if TYPE_CHECKING:
     import torch

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from greenprof.runtimes.protocol import ModelFacts
 from greenprof.runtimes.python_callable import PythonCallable
-from greenprof.runtimes.recipes.protocol import Example, Recipes
+from greenprof.runtimes.recipes.protocol_protocol import Example, Recipes
 from greenprof.runtimes.torch_module import facts_of, in_eval_mode
 
 if TYPE_CHECKING:

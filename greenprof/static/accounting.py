@@ -4,10 +4,10 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from greenprof.costs import operators
-from greenprof.costs.graph import Graph, Node, UnresolvedError
 from greenprof.errors import describe
-from greenprof.results.analysis import Analysis, AnalysisRecords, NodeRow, OperatorTotal, UnknownNode
+from greenprof.flops import operators
+from greenprof.flops.graph import Graph, Node, UnresolvedError
+from greenprof.results.graph_analysis import Analysis, AnalysisRecords, NodeRow, OperatorTotal, UnknownNode
 from greenprof.static import liveness, weights
 
 _MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)

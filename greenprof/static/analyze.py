@@ -6,17 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from greenprof.arguments import check_flag, check_name
-from greenprof.costs.graph import Graph
+from greenprof._util.arguments import check_flag, check_name
+from greenprof._util.files import as_path, within_memory
+from greenprof._util.names import default_name
 from greenprof.errors import ArgumentError, FileError, GreenprofError, describe, require
-from greenprof.files import as_path, within_memory
-from greenprof.names import default_name
-from greenprof.results.analysis import Analysis
+from greenprof.flops.graph import Graph
+from greenprof.results.graph_analysis import Analysis
 from greenprof.results.history import remember
 from greenprof.results.records.notes import Note, warning
 from greenprof.static.accounting import account
-from greenprof.static.example_inputs import arguments_for, is_module
 from greenprof.static.file_formats import check_format
+from greenprof.torch_utils.example_inputs import arguments_for, is_module
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -93,7 +93,7 @@ def _graph_of(model: object, inputs: object, dims: Mapping[str, int] | None, fun
             raise ArgumentError(
                 "A torch module takes example inputs and no dims, as in analyze(model, torch.ones(1, 8))."
             )
-        from greenprof.static.torch import reader as torch_reader
+        from greenprof.static import torch_reader
 
         return torch_reader.read(model, *arguments_for(model, inputs), run=run)
     path = as_path(model) if isinstance(model, str | os.PathLike) else None

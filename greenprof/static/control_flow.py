@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from greenprof.costs.graph import Graph, Node, Tensor
+from greenprof.flops.graph import Graph, Node, Tensor
 from greenprof.static.accounting import work_of
 
 MAX_UNROLLED_TRIPS = 1000

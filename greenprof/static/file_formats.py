@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from greenprof._util.files import opened, too_large
 from greenprof.errors import FileError
-from greenprof.files import opened, too_large
 
 # Each format's offset and signature. Those with an offset come first, since their first bytes can be anything.
 _SIGNATURES = {

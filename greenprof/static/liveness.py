@@ -2,7 +2,7 @@
 
 import itertools
 
-from greenprof.costs.graph import Graph, Tensor
+from greenprof.flops.graph import Graph, Tensor
 
 
 def live_activation_bytes(graph: Graph) -> list[int | None]:

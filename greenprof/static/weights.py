@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from greenprof.costs.graph import Graph, Node, Slot, Stored, Tensor
-from greenprof.costs.operators import RULES
+from greenprof.flops.graph import Graph, Node, Slot, Stored, Tensor
+from greenprof.flops.operators import RULES
 
 
 def add_or_fold(graph: Graph, node: Node) -> None:

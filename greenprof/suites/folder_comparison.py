@@ -4,7 +4,7 @@ import dataclasses
 import re
 from pathlib import Path
 
-from greenprof.files import Destination, numbered
+from greenprof._util.files import Destination, numbered
 from greenprof.results.loading import load_saved
 from greenprof.results.records import Facts
 from greenprof.results.records.notes import warning

@@ -10,9 +10,9 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from greenprof._util.files import decoded
+from greenprof._util.privacy import masked
 from greenprof.errors import GreenprofError
-from greenprof.files import decoded
-from greenprof.privacy import masked
 from greenprof.results.history import remember
 from greenprof.results.loading import load_saved
 from greenprof.results.publishing import published
@@ -22,8 +22,10 @@ from greenprof.suites import drafts, folder_comparison, output_folder, running, 
 from greenprof.suites.backends import RUNNABLE
 from greenprof.suites.cases import FAMILY, PRECISIONS
 from greenprof.suites.presets import PRESETS
-from greenprof.views import controls, html, panel
-from greenprof.views.pages import page_of
+from greenprof.views import controls
+from greenprof.views import widgets as panel
+from greenprof.views.pages.registry import page_of
+from greenprof.views.renderers import html
 
 
 class _Choices(widgets.VBox):

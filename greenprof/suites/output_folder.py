@@ -5,16 +5,16 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
+from greenprof._util.files import Destination, numbered, write_atomically
 from greenprof.errors import FileError
-from greenprof.files import Destination, numbered, write_atomically
 from greenprof.results.loading import load_saved
 from greenprof.results.records.notes import warning
 from greenprof.results.result import add_notes, as_json
 from greenprof.results.suite import Suite
 from greenprof.suites import summary_csv
-from greenprof.views import suite_page
 from greenprof.views.charts import drawing, rendering
 from greenprof.views.page import Chart
+from greenprof.views.pages import suite
 
 _PLOTS = {"latency_plot.png": "median_s", "error_plot.png": "mean_abs_error"}
 
@@ -47,7 +47,7 @@ def write(result: Suite, source: str, *, keep: bool) -> Path:
     """Gives the folder of the copy that is kept, or else the output folder."""
     plots: dict[str, bytes] = {}
     try:
-        plots = {name: _png(suite_page.bar_chart(result, tag, 60)) for name, tag in _PLOTS.items()}
+        plots = {name: _png(suite.bar_chart(result, tag, 60)) for name, tag in _PLOTS.items()}
     except drawing.DrawingError as error:
         add_notes(result, [warning("plots_missing", f"The plots are left out. {error}")])
     files: dict[str, str | bytes] = {

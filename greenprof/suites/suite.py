@@ -4,9 +4,9 @@ import os
 import shlex
 from typing import Any
 
-from greenprof.arguments import check_flag
+from greenprof._util.arguments import check_flag
+from greenprof._util.files import PathLike, as_path, decoded, opened
 from greenprof.benchmarking.progress_bar import progress
-from greenprof.files import PathLike, as_path, decoded, opened
 from greenprof.results.history import remember
 from greenprof.suites import output_folder, suite_file
 from greenprof.suites.running import run

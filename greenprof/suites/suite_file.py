@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from greenprof.names import distinct
+from greenprof._util.names import distinct
 from greenprof.results.units import quantity
 from greenprof.suites import cases, presets
 from greenprof.suites.backends import BACKENDS

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from greenprof._util.files import read_text
 from greenprof.errors import FileError
-from greenprof.files import read_text
-from greenprof.importing import spreadsheet
+from greenprof.formats import spreadsheet
 from greenprof.results.suite import CaseRow
 from greenprof.suites.cases import SIMULATED
-from greenprof.views.exporters import csv
+from greenprof.views import export_csv
 
 KEY = ("name", "operator", "precision", "backend")
 
@@ -70,7 +70,7 @@ def render(rows: Iterable[CaseRow], columns: Columns) -> str:
     import pandas as pd
 
     cells = [[*(getattr(row, key) for key in KEY), *(cell_of(row) for cell_of in columns.values())] for row in rows]
-    return csv.as_csv(pd.DataFrame(cells, columns=[*KEY, *columns], dtype=object).fillna(""))
+    return export_csv.as_csv(pd.DataFrame(cells, columns=[*KEY, *columns], dtype=object).fillna(""))
 
 
 def _is_header(cells: list[str]) -> bool:

@@ -5,21 +5,21 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from greenprof.advice import ranking
-from greenprof.advice.goal import Goal
+from greenprof._util.files import PathLike, as_path
+from greenprof.analysis import ranking_ranking
+from greenprof.analysis.ranking import Goal
 from greenprof.errors import FileError
-from greenprof.files import PathLike, as_path
-from greenprof.importing import sweep_lines
-from greenprof.importing.load import load
+from greenprof.formats import sweep_checkpoint
+from greenprof.formats.load import load
 from greenprof.results.records.notes import UNCODED, Note, warning
 from greenprof.results.records.spending import Spending
 from greenprof.results.result import notes_of, now
-from greenprof.results.spent import of_trials, spendings_of
 from greenprof.results.sweep import Sweep, SweepRecords, Trial
 from greenprof.sweeps import identity
 from greenprof.sweeps.checkpoint_file import CheckpointFile
 from greenprof.sweeps.space import Position, Space
 from greenprof.system.machine import describe_system
+from greenprof.totals.spending import of_trials, spendings_of
 
 FINAL: Position = ()  # stands for the final round
 _ATTEMPTS = 2
@@ -58,7 +58,7 @@ class Checkpoint:
     def begin(self, position: Position) -> None:
         self.attempts[position] = self.attempts.get(position, 0) + 1
         if self._file:
-            self._file.append(sweep_lines.begun_line(position), settles=False)
+            self._file.append(sweep_checkpoint.begun_line(position), settles=False)
 
     def withdraw(self, position: Position) -> None:
         """An interrupt is not the trial's fault."""
@@ -69,7 +69,7 @@ class Checkpoint:
         self.attempts.pop(position, None)
         self.done[position] = dataclasses.replace(trial, position=list(position))
         if self._file:
-            self._file.append(sweep_lines.trial_line(self.done[position]), settles=True)
+            self._file.append(sweep_checkpoint.trial_line(self.done[position]), settles=True)
 
     def spent_elsewhere(self) -> list[Spending]:
         """The new trials on a cluster's other machines, which this one's sensors did not see."""
@@ -87,8 +87,12 @@ class Checkpoint:
 
     def result(self) -> Sweep:
         goal, space = self._goal, self._space
-        trials = ranking.judged([self.done[position] for position in sorted(self.done)], goal, self.tied)
-        notes = [*ranking.nothing_feasible(trials, goal, space.labels), *self.notes, *ranking.caveats(trials, goal)]
+        trials = ranking_ranking.judged([self.done[position] for position in sorted(self.done)], goal, self.tied)
+        notes = [
+            *ranking_ranking.nothing_feasible(trials, goal, space.labels),
+            *self.notes,
+            *ranking_ranking.caveats(trials, goal),
+        ]
         progress = {
             "settings": self._settings,
             "code": self._code,

@@ -4,15 +4,15 @@ import contextlib
 import os
 from pathlib import Path
 
+from greenprof._util.files import write_atomically
 from greenprof.errors import FileError
-from greenprof.files import write_atomically
-from greenprof.importing import sweep_lines
+from greenprof.formats import sweep_checkpoint
 from greenprof.results.sweep import Sweep
 
 
 class CheckpointFile:
     def __init__(self, path: Path, so_far: Sweep) -> None:
-        write_atomically(path, sweep_lines.first_line(so_far))
+        write_atomically(path, sweep_checkpoint.first_line(so_far))
         self._path = path
         try:
             self._file = os.open(path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from greenprof.advice.goal import Goal
+from greenprof.analysis.ranking import Goal
 from greenprof.results.metrics import is_energy, is_time
 from greenprof.results.records.notes import warning
 from greenprof.results.sweep import Trial

@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 from types import CodeType
 
-from greenprof import nested
-from greenprof.static.example_inputs import is_module
+from greenprof.torch_utils import nested
+from greenprof.torch_utils.example_inputs import is_module
 
 
 def of_code(function: object) -> str:

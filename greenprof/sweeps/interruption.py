@@ -2,7 +2,7 @@
 
 import functools
 
-from greenprof.files import PathLike, as_path
+from greenprof._util.files import PathLike, as_path
 from greenprof.results.sweep import Sweep
 
 

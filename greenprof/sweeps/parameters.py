@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from greenprof import nested
-from greenprof.arguments import check_count
+from greenprof._util.arguments import check_count
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.runtimes.protocol import Runtime
 from greenprof.runtimes.registry import runtime_for
-from greenprof.static.example_inputs import Arguments, is_module
 from greenprof.sweeps.space import Space
+from greenprof.torch_utils import nested
+from greenprof.torch_utils.example_inputs import Arguments, is_module
 
 Parameters = Mapping[str, Any]  # the user's own values, by name
 Items = float | str | Callable[..., float] | None

@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from greenprof._util.names import distinct
 from greenprof.errors import ArgumentError
-from greenprof.names import distinct
 from greenprof.results.sweep import Sweep, parameters_at
 
 Position = tuple[int, ...]  # which value of each parameter

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Collection, Iterator
 from typing import Protocol
 
-from greenprof.advice.goal import Goal
+from greenprof.analysis.ranking import Goal
 from greenprof.errors import ArgumentError, require, suggestion
 from greenprof.results.sweep import Trial
 from greenprof.sweeps.space import Position, Space

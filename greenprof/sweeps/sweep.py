@@ -5,15 +5,13 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, SupportsFloat
 
-from greenprof.advice.goal import Goal
-from greenprof.arguments import check_count, check_flag, check_name, check_positive
-from greenprof.benchmarking.interleaving import Accuracy, check_accuracy
+from greenprof._util.arguments import check_count, check_flag, check_name, check_positive
+from greenprof._util.files import PathLike
+from greenprof.analysis.ranking import Goal
+from greenprof.benchmarking.interleaving_interleaving import Accuracy, check_accuracy
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import progress
 from greenprof.errors import ArgumentError
-from greenprof.files import PathLike
-from greenprof.profiling.job_meter import JobMeter
-from greenprof.results import ledger
 from greenprof.results.history import remember
 from greenprof.results.sweep import Sweep, Trial
 from greenprof.sweeps import final_round, interruption, runners, strategies
@@ -22,6 +20,8 @@ from greenprof.sweeps.parameters import Builder, Items
 from greenprof.sweeps.runners import Runner
 from greenprof.sweeps.space import Space
 from greenprof.sweeps.trials import TrialJobs
+from greenprof.totals import ledger
+from greenprof.totals.job_meter import JobMeter
 from greenprof.views.live import Live
 
 _DEFAULT_TIMEOUT_S = 600.0

@@ -11,21 +11,22 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from greenprof import clocks
-from greenprof.advice.goal import HAS_GAPS
-from greenprof.benchmarking import kept_memory, output_error
+from greenprof._util import clocks
+from greenprof.analysis import output_error
+from greenprof.analysis.ranking import HAS_GAPS
+from greenprof.analysis.statistics import mean_interval, paired_ratio
+from greenprof.analysis.verdicts import Candidate
+from greenprof.benchmarking import kept_memory
 from greenprof.benchmarking.benchmark import measured
-from greenprof.benchmarking.interleaving import Accuracy, Interleaving, accuracy_of, outcome_of
+from greenprof.benchmarking.interleaving_interleaving import Accuracy, Interleaving, accuracy_of, outcome_of
 from greenprof.benchmarking.options import BenchmarkOptions
-from greenprof.benchmarking.statistics import mean_interval, paired_ratio
-from greenprof.benchmarking.verdicts import Candidate
 from greenprof.benchmarking.workload import Workload
 from greenprof.errors import is_out_of_memory
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.sweep import GPU_METRICS, TRIAL_METRICS, Trial
 from greenprof.sweeps.parameters import Builder, Parameters, Prepared
-from greenprof.system import torch_devices
-from greenprof.tracing.restoring import random_state_kept
+from greenprof.torch_utils import devices
+from greenprof.torch_utils.restoring import random_state_kept
 
 Doubts = tuple[float, float]  # in the ratio of two finalists' times, and of their energies
 
@@ -61,7 +62,7 @@ class TrialJobs:
             trial = failure(error)
         if trial.out_of_memory:
             gc.collect()
-        torch_devices.release_cache()
+        devices.release_cache()
         return trial
 
     def final_round(self, finalists: Sequence[Parameters]) -> Outcome:

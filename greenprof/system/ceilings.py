@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from greenprof.errors import describe
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import Note, warning
-from greenprof.system import torch_devices
+from greenprof.torch_utils import devices
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +29,7 @@ def ceilings_of(
     device: str, dtype: torch.dtype | None, notes: list[Note], *, is_convolutional: bool = False
 ) -> Ceilings | None:
     """Measured once per process for each device, type and number of threads."""
-    torch = torch_devices.loaded_torch()
+    torch = devices.loaded_torch()
     try:
         if torch is None and device != "cpu":
             raise RuntimeError("a GPU's ceilings are measured with torch, which is not imported")
@@ -62,7 +62,7 @@ def _bound_of(row: LayerRow, ceilings: Ceilings, runs_from_python: bool) -> str 
 @functools.cache
 def _measured(device: str, dtype: torch.dtype | None, threads: int | None) -> Ceilings:
     side, elements = (1024, 32 << 20) if device == "cpu" else (4096, 64 << 20)
-    if torch := torch_devices.loaded_torch():
+    if torch := devices.loaded_torch():
         library, make = torch, functools.partial(torch.ones, device=device, dtype=dtype)
     else:
         import numpy
@@ -98,6 +98,6 @@ def _best_s(work: Callable[[], object], least_s: float = 0.3) -> float:
     while len(times) < 3 or time.perf_counter() < end:
         began = time.perf_counter()
         work()
-        torch_devices.synchronize()
+        devices.synchronize()
         times.append(time.perf_counter() - began)
     return min(times)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
+from greenprof._util.kernel_files import read_attribute
 from greenprof.results.records.notes import Failures
 from greenprof.system.child_processes import Children
-from greenprof.system.kernel_files import read_attribute
 
 _OF_CHILDREN, _OF_MACHINE = "Reading child processes", "Reading the machine's CPU time"
 _SHARE_NEEDS_S = 0.2  # of busy time, because the kernel counts it in steps of 10 ms

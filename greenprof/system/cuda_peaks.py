@@ -9,11 +9,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple
 
-from greenprof import torch_compat
-from greenprof.patching import Function, Patch
+from greenprof._util.patching import Function, Patch
 from greenprof.results.records.notes import Failures
-from greenprof.system import torch_devices
 from greenprof.system.high_water import HighWater
+from greenprof.torch_utils import compat, devices
 
 _ACTION = "Reading torch's GPU memory"
 
@@ -42,8 +41,8 @@ class CudaPeaks:
     def start(self, *, resets_marks: bool) -> None:
         if resets_marks:
             read_allocator()  # other windows take the marks before they go
-            for index in torch_devices.cuda_devices_in_use():
-                torch_devices.cuda().reset_peak_memory_stats(index)
+            for index in devices.cuda_devices_in_use():
+                devices.cuda().reset_peak_memory_stats(index)
         _open.append(self)
         self.read()
         self._has_started = True
@@ -51,7 +50,7 @@ class CudaPeaks:
     def read(self) -> None:
         """Any thread may call it."""
         with self._failures.contained(_ACTION), _lock:
-            if self in _open and torch_devices.cuda_devices_in_use():
+            if self in _open and devices.cuda_devices_in_use():
                 self._watch_resets()
                 read_allocator()
 
@@ -64,7 +63,7 @@ class CudaPeaks:
                 self._patches.pop().undo()
 
     def _watch_resets(self) -> None:
-        for private in () if self._patches else torch_compat.RESETS_OF_PEAKS:
+        for private in () if self._patches else compat.RESETS_OF_PEAKS:
             if private.get():
                 patch = _patch_of(private.owner(), private.name)
                 patch.apply()
@@ -85,8 +84,8 @@ def read_allocator(*, with_temporaries: bool = False) -> int:
     """
     allocated_bytes = 0
     with _lock:
-        for index in torch_devices.cuda_devices_in_use():
-            stats = torch_devices.cuda().memory_stats_as_nested_dict(index)
+        for index in devices.cuda_devices_in_use():
+            stats = devices.cuda().memory_stats_as_nested_dict(index)
             allocated, reserved = (stats[name]["all"] for name in ("allocated_bytes", "reserved_bytes"))
             level, freed = allocated["current"], allocated.get("freed", 0)
             allocated_bytes += level
@@ -119,7 +118,7 @@ def sample_after_each_operator() -> Callable[[], object]:
 
     if sys.getprofile() is not None:  # another profiler is at work
         return bool
-    torch_compat.hide_from_dynamo(sample, with_callees=True)
+    compat.hide_from_dynamo(sample, with_callees=True)
     _sample()
     sys.setprofile(sample)
     return end

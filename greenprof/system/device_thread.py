@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
+from greenprof._util.threads import BackgroundThread, stay_unlisted
 from greenprof.errors import describe
-from greenprof.threads import BackgroundThread, stay_unlisted
 
 HANG_S = 2.0
 HUNG = f"The sensor hung: a reading did not return within {HANG_S:g} s."

@@ -8,7 +8,8 @@ from collections import Counter
 
 import psutil
 
-from greenprof.system import nvidia, torch_devices
+from greenprof.system import nvidia
+from greenprof.torch_utils import devices
 
 _SANDBOX_ID = 1  # some sandboxes give this for the process that asks
 _NOTABLE_PERCENT = 10  # of the GPU's time. A desktop program that uses less is no neighbour worth a warning.
@@ -82,9 +83,9 @@ class GpuUsers:
 
     def _has_context(self) -> bool | None:
         """Says whether torch is on this GPU. It cannot tell until it has started CUDA."""
-        if not (uuids := torch_devices.cuda_uuids()):
+        if not (uuids := devices.cuda_uuids()):
             return None
-        return (self._gpu.uuid or "").partition("-")[2] in [uuids[n] for n in torch_devices.cuda_devices_in_use()]
+        return (self._gpu.uuid or "").partition("-")[2] in [uuids[n] for n in devices.cuda_devices_in_use()]
 
     def _read_use(self) -> None:
         for sample in self._gpu.use_by_process(self._seen_until_us):

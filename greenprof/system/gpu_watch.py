@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
 from greenprof.errors import describe
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.records.usage import GpuRow

@@ -2,12 +2,13 @@
 
 import dataclasses
 
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
 from greenprof.results.records.notes import Failures, Note, warning
 from greenprof.results.records.usage import GpuRow
-from greenprof.system import nvidia, torch_devices
+from greenprof.system import nvidia
 from greenprof.system.cuda_peaks import CudaPeaks
 from greenprof.system.gpu_watch import GpuWatch
+from greenprof.torch_utils import devices
 
 
 class Gpus:
@@ -23,7 +24,7 @@ class Gpus:
 
     def start(self, *, resets_marks: bool) -> None:
         with self._failures.contained("Waiting for the GPU"):
-            torch_devices.synchronize()
+            devices.synchronize()
         with self._failures.contained("Reading the GPUs"):
             for gpu in nvidia.visible_gpus():
                 self.watches.append(GpuWatch(gpu, self._clock))
@@ -57,7 +58,7 @@ class Gpus:
         rows = {watch.gpu.label: watch.row() for watch in self.watches}
         notes = [note for watch in self.watches for note in watch.warnings()]
         labels = {watch.gpu.uuid.partition("-")[2]: watch.gpu.label for watch in self.watches if watch.gpu.uuid}
-        uuids = torch_devices.cuda_uuids()
+        uuids = devices.cuda_uuids()
         for index, peaks in list(self._peaks.devices.items()):
             label = labels.get(uuids[index]) if uuids else None
             if label is None and labels:

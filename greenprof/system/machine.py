@@ -10,11 +10,12 @@ from pathlib import Path
 
 import psutil
 
+from greenprof._util.privacy import host_key
 from greenprof._version import __version__
-from greenprof.privacy import host_key
 from greenprof.results.records import Facts
-from greenprof.system import nvidia, torch_devices
+from greenprof.system import nvidia
 from greenprof.system.processor import this_processor
+from greenprof.torch_utils import devices
 
 _LIBRARIES = ("torch", "transformers", "numpy", "onnx", "onnxruntime", "coremltools", "jax", "sklearn")
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -84,7 +85,7 @@ def describe_system(gpus: Sequence[nvidia.Gpu] | None = None) -> Facts:
     for library in _LIBRARIES:
         if version := getattr(sys.modules.get(library), "__version__", None):
             facts[library] = str(version)
-    if (torch := torch_devices.loaded_torch()) is not None:
+    if (torch := devices.loaded_torch()) is not None:
         facts["torch_threads"] = torch.get_num_threads()
         facts["torch_interop_threads"] = torch.get_num_interop_threads()
         if torch.version.cuda:

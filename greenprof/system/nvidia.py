@@ -11,7 +11,8 @@ from types import ModuleType
 from typing import Literal, NamedTuple, TypeVar
 
 from greenprof.errors import describe
-from greenprof.system import cuda_order, device_thread, torch_devices
+from greenprof.system import cuda_order, device_thread
+from greenprof.torch_utils import devices
 
 _DEVICE = "/dev/nvidiactl"
 _POWER_INSTANT = 186  # NVML_FI_DEV_POWER_INSTANT; the plain power query is a 1 s mean on newer cards
@@ -135,7 +136,7 @@ def driver_version() -> str | None:
 def visible_gpus() -> list[Gpu]:
     """Gives the GPUs that CUDA shows this process, in CUDA's order. One that cannot be read has a `problem`."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-    in_use = _or_none(torch_devices.cuda_uuids) or []
+    in_use = _or_none(devices.cuda_uuids) or []
     if sys.platform == "darwin" or (not in_use and setting is not None and not _entries(setting)):
         return []
     gpu_is_evident = bool(in_use or _or_none(lambda: os.path.exists(_DEVICE)))

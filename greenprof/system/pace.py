@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
 
 _SHARE_OF_TIME = 0.007
 _DEAREST_S = 0.02  # a meter that takes longer is waiting for a port or a network, and must not hold the others back

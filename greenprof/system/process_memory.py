@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import psutil
 
+from greenprof._util.kernel_files import read_attribute
 from greenprof.results.records.usage import MemoryUse
 from greenprof.results.units import quantity
 from greenprof.system.high_water import HighWater
-from greenprof.system.kernel_files import read_attribute
 
 _EXACT = "This is exact: it is the operating system's own high-water mark."
 _SAMPLED = "Sampled at intervals, because the process had used more memory before, so a short spike may be missed."

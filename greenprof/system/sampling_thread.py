@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
+from greenprof._util.threads import BackgroundThread, stay_unlisted
 from greenprof.results.records.notes import Failures
-from greenprof.threads import BackgroundThread, stay_unlisted
 
 _SHORTEST_WAIT_S = 5e-4
 

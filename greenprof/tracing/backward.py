@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from greenprof import torch_compat
-from greenprof.tracing.call_tree import CallSite
-from greenprof.tracing.gpu_sampling import CallEvents
+from greenprof.torch_utils import compat
+from greenprof.tracing.gpu.sampling import CallEvents
+from greenprof.tracing.modules.call_tree import CallSite
 
 if TYPE_CHECKING:
     from torch.autograd.graph import Node
@@ -85,7 +85,7 @@ class BackwardPass:
                 self._runs_in_this_thread(self)
             if not self._has_begun:
                 self._has_begun = True
-                torch_compat.call_after_last_node(self._last_node_ended)
+                compat.call_after_last_node(self._last_node_ended)
             if owner is not self.owner:
                 self._switch(owner)
         except Exception as error:

@@ -15,15 +15,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from greenprof import torch_compat
-from greenprof.costs.torch_operators import cost_of
 from greenprof.errors import describe_failure
-from greenprof.nested import tensors_in
+from greenprof.flops.torch_operators import cost_of
 from greenprof.results.records.layers import Exactness
 from greenprof.results.records.notes import Note, warning
+from greenprof.torch_utils import compat
+from greenprof.torch_utils.nested import tensors_in
+from greenprof.torch_utils.operator_watch import OperatorWatch
 from greenprof.tracing.backward import OwnedNode
-from greenprof.tracing.call_tree import CallSite, CallTree
-from greenprof.tracing.operator_watch import OperatorWatch
+from greenprof.tracing.modules.call_tree import CallSite, CallTree
 from greenprof.tracing.pass_shapes import CallShapes, depends_on_values, shape_of_call
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class _Watcher:
     def is_listening(self) -> bool:
         return self._counter.is_counting
 
-    def wants_whole(self, operator: torch_compat.Operator) -> bool:
+    def wants_whole(self, operator: compat.Operator) -> bool:
         return cost_of(operator).has_formula
 
 
@@ -183,12 +183,12 @@ class FlopCounter:
     def add_operator(
         self,
         in_pass: _Tally | None,
-        operator: torch_compat.Operator,
+        operator: compat.Operator,
         args: Sequence[object],
         kwargs: Mapping[str, object],
         result: object,
     ) -> None:
-        if torch_compat.is_higher_order(operator):
+        if compat.is_higher_order(operator):
             self._uncounted.add(str(operator))
             return
         cost = cost_of(operator)
@@ -203,7 +203,7 @@ class FlopCounter:
             tally.flops += 2 * macs
             operand = max(tensors_in(args), key=lambda tensor: tensor.dim())  # not the bias
             tally.by_type[str(operand.device), operand.dtype] += 2 * macs
-            if torch_compat.is_in_compiled_code():
+            if compat.is_in_compiled_code():
                 self._uncounted.add("the fused kernels of compiled code")
             if not in_pass:
                 self._thread.outside_flops += 2 * macs

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from greenprof import torch_compat
-from greenprof.tracing.call_tree import CallSite
-from greenprof.tracing.interception import ModuleCall
+from greenprof._util.patching_tracebacks import hide_this_frame
+from greenprof.torch_utils import compat
+from greenprof.tracing.modules.call_tree import CallSite
+from greenprof.tracing.modules.interception import ModuleCall
 from greenprof.tracing.node_owners import NodeOwners
 from greenprof.tracing.thread_state import ThreadState, ThreadStates
-from greenprof.tracing.tracebacks import hide_this_frame
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -48,13 +48,13 @@ def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
     torch = sys.modules["torch"]
     is_grad_enabled = torch.is_grad_enabled
     is_dynamo_tracing = torch.compiler.is_dynamo_compiling
-    compiler_callback = torch_compat.compiler_callback_reader()
-    jit_state = torch_compat.JIT_TRACING_STATE.get(type(None))
-    compiler, compiling_flag = vars(torch_compat.COMPILING_FLAG.owner()), torch_compat.COMPILING_FLAG.name
-    hooks_1, hooks_2, hooks_3, hooks_4 = torch_compat.HOOK_TABLES
-    global_1, global_2, global_3, global_4 = torch_compat.global_hook_tables()
-    compiled_call = torch_compat.COMPILED_CALL
-    is_innermost = torch_compat.is_torchs_own_call(inner)
+    compiler_callback = compat.compiler_callback_reader()
+    jit_state = compat.JIT_TRACING_STATE.get(type(None))
+    compiler, compiling_flag = vars(compat.COMPILING_FLAG.owner()), compat.COMPILING_FLAG.name
+    hooks_1, hooks_2, hooks_3, hooks_4 = compat.HOOK_TABLES
+    global_1, global_2, global_3, global_4 = compat.global_hook_tables()
+    compiled_call = compat.COMPILED_CALL
+    is_innermost = compat.is_torchs_own_call(inner)
     now, local, spans, note_owner = tracer.now, tracer.local, tracer.spans, tracer.owners.note
 
     def __call__(self: Module, /, *args: object, **kwargs: object) -> object:
@@ -108,7 +108,7 @@ def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
                 or global_4
                 or compiled_call in own
             ):
-                output = torch_compat.call_with_hooks(self)(*args, **kwargs)
+                output = compat.call_with_hooks(self)(*args, **kwargs)
             else:  # torch would only call `forward`. Going there directly pays for much of our own work.
                 output = self.forward(*args, **kwargs) if kwargs else self.forward(*args)
             return output

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from greenprof.results.records.layers import LayerRow
-from greenprof.tracing.call_tree import CallSite
 from greenprof.tracing.flop_counter import LayerFlops
-from greenprof.tracing.module_tree import ModuleInfo
+from greenprof.tracing.modules.call_tree import CallSite
+from greenprof.tracing.modules.module_tree import ModuleInfo
 
 Number = TypeVar("Number", int, float)
 Weights = dict[Hashable, int]  # the elements of each weight, under a key that tied weights share

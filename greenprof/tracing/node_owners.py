@@ -10,9 +10,9 @@ import bisect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from greenprof import torch_compat
+from greenprof.torch_utils import compat
 from greenprof.tracing.backward import OwnedNode
-from greenprof.tracing.call_tree import CallSite
+from greenprof.tracing.modules.call_tree import CallSite
 from greenprof.tracing.thread_state import ThreadState
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class NodeOwners:
         seen.update(queue)
         found = []
         for node in queue:
-            number = torch_compat.number_of(node)
+            number = compat.number_of(node)
             if not since <= number < _ACCUMULATOR:
                 continue
             place = bisect.bisect_right(numbers, number)

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from greenprof import torch_compat
 from greenprof.errors import describe_failure, warnings_ignored
 from greenprof.results.records.layers import LayerRow, OperatorRow
 from greenprof.results.records.notes import Note, info, warning
-from greenprof.tracing.call_tree import CallSite
-from greenprof.tracing.interception import INTERCEPTION, EndedCall, Listener
-from greenprof.tracing.phase_hooks import Ending, Phase
+from greenprof.torch_utils import compat
+from greenprof.tracing.modules.call_tree import CallSite
+from greenprof.tracing.modules.interception import INTERCEPTION, EndedCall, Listener
+from greenprof.tracing.modules.phase_hooks import Ending, Phase
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -57,7 +57,7 @@ class OperatorTracer(Listener):
         INTERCEPTION.subscribe(self)
 
     def prepare(self, torch: ModuleType) -> None:
-        if torch_compat.IS_PROFILER_ON.get(bool)():
+        if compat.IS_PROFILER_ON.get(bool)():
             raise RuntimeError("torch.profiler is already running")
         self._record, self._cuda = torch.autograd.profiler.record_function, torch.cuda
         kinds = torch.profiler.ProfilerActivity
@@ -103,7 +103,7 @@ class OperatorTracer(Listener):
     def _stop(self) -> None:
         self._is_running = False
         try:
-            if not torch_compat.IS_PROFILER_ON.get(lambda: True)():
+            if not compat.IS_PROFILER_ON.get(lambda: True)():
                 raise RuntimeError("torch.profiler was used inside the block, and took them")
             while self._marks.open:
                 self._marks.open.pop().__exit__(None, None, None)

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
-from greenprof import torch_compat
-from greenprof.nested import is_array, is_leaf, is_tensor, leaves, tensors_in
+from greenprof.torch_utils import compat
+from greenprof.torch_utils.nested import is_array, is_leaf, is_tensor, leaves, tensors_in
 from greenprof.tracing.backward import OwnedNode
-from greenprof.tracing.call_tree import CallSite
-from greenprof.tracing.functions.origins import is_users, operators_caller
+from greenprof.tracing.modules.call_tree import CallSite
+from greenprof.tracing.stacks.origins import is_users, operators_caller
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -24,10 +24,10 @@ class _RecordedCall:
 
     def __init__(self, shape: Hashable) -> None:
         self.shape = shape
-        self.first = self.last = torch_compat.NEXT_NODE_NUMBER.get(int)()
+        self.first = self.last = compat.NEXT_NODE_NUMBER.get(int)()
 
     def end(self, *, has_fixed_work: bool) -> None:
-        self.last = torch_compat.NEXT_NODE_NUMBER.get(int)()
+        self.last = compat.NEXT_NODE_NUMBER.get(int)()
         self.shape = self.shape if has_fixed_work else None
 
 
@@ -66,7 +66,7 @@ class CallShapes:
         return (shapes, names) if shapes and None not in shapes else None
 
 
-def depends_on_values(operator: torch_compat.Operator, args: Sequence[object], result: object) -> bool:
+def depends_on_values(operator: compat.Operator, args: Sequence[object], result: object) -> bool:
     """Whether the sizes of what follows, or the user's choice of branch, come from the values in a tensor."""
     torch = sys.modules["torch"]
     if torch.Tag.data_dependent_output in operator.tags:  # libraries read masks and flags without changing their work

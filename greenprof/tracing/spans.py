@@ -3,7 +3,7 @@
 from typing import Any
 
 from greenprof.results.records.layers import Span
-from greenprof.tracing.call_tree import CallSite
+from greenprof.tracing.modules.call_tree import CallSite
 
 
 def spans_from(log: list[Any], home: int, started_at: float, row_of: dict[CallSite, int]) -> list[Span]:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from greenprof.results.records.memory import PhaseName
 from greenprof.tracing.backward import BackwardPass
-from greenprof.tracing.call_tree import CallSite
-from greenprof.tracing.gpu_sampling import CallEvents
+from greenprof.tracing.gpu.sampling import CallEvents
+from greenprof.tracing.modules.call_tree import CallSite
 from greenprof.tracing.phases import leading_phase
 from greenprof.tracing.steps.finder import ModelCall, StepFinder
 

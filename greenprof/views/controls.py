@@ -8,10 +8,10 @@ import anywidget
 import ipywidgets as widgets
 import traitlets
 
+from greenprof._util.privacy import masked
 from greenprof.errors import FileError, GreenprofError, describe
-from greenprof.privacy import masked
-from greenprof.views import html
 from greenprof.views.page import Paragraph
+from greenprof.views.renderers import html
 
 Control = TypeVar("Control", bound=widgets.DOMWidget)
 

@@ -6,15 +6,15 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from greenprof._util.shells import running_shell
 from greenprof.results.embedding import MIME, pack
 from greenprof.results.publishing import published
-from greenprof.results.spent import spendings_of
-from greenprof.shells import running_shell
-from greenprof.views import html, text, viewer
+from greenprof.totals.spending import spendings_of
 from greenprof.views.charts.base import safe
 from greenprof.views.charts.drawing import DrawingError
 from greenprof.views.page import Chart, Page
-from greenprof.views.pages import history_table, one_line, page_of, private_page_of
+from greenprof.views.pages.registry import history_table, one_line, page_of, private_page_of
+from greenprof.views.renderers import html, text, viewer
 
 _VIEWER_METADATA = {MIME: {"viewer": True}}  # a report makes its own tabs, from the headline's data
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
@@ -67,10 +67,10 @@ def _twin(packed: str) -> dict[str, Any] | None:
     if "google.colab" in sys.modules or "VSCODE_PID" in os.environ or "VSCODE_CWD" in os.environ:
         return None
     try:
-        from greenprof.views import panel
+        from greenprof.views import widgets
     except ImportError:  # the plain output does all that the widget does
         return None
-    return {"version_major": 2, "version_minor": 0, "model_id": panel.of_tabs(packed).model_id}
+    return {"version_major": 2, "version_minor": 0, "model_id": widgets.of_tabs(packed).model_id}
 
 
 def show_briefly(result: Any) -> None:

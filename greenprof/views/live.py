@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
-from greenprof.views import display, html, viewer
+from greenprof.views import display
 from greenprof.views.charts.drawing import DrawingError
 from greenprof.views.page import Page
-from greenprof.views.pages import page_of
+from greenprof.views.pages.registry import page_of
+from greenprof.views.renderers import html, viewer
 
 _EVERY_S = 2.0
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import greenprof as gp
-from greenprof import clocks
-from greenprof.advice import budgets, limits
-from greenprof.views.pages import page_of
+from greenprof._util import clocks
+from greenprof.analysis import budgets, limits
+from greenprof.views.pages.registry import page_of
 from tests.support.basics import RELEASED
 
 pytestmark = pytest.mark.usefixtures("clock")

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof.benchmarking import latency
+from greenprof.analysis import latency
 from tests.support.basics import MIB, by_domain, linux_only
 from tests.support.simulated_work import WorkClock
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof import clocks
+from greenprof._util import clocks
 from tests.fakes.layers import Sleep
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import greenprof as gp
-from greenprof import clocks
+from greenprof._util import clocks
 from tests.fakes.cuda import FakeGpu
 from tests.support.basics import MIB, linux_only
 

@@ -56,7 +56,7 @@ def test_torch_keeps_to_its_threads_without_threadpoolctl(monkeypatch, part):
     assert (seen, table.status[0]) == ({3}, "ok") and "ZeroDivisionError" in table.reason[0]
 
 
-@pytest.mark.parametrize("part", ["psutil.Process.memory_info", "greenprof.holders.buffers.of_array"])
+@pytest.mark.parametrize("part", ["psutil.Process.memory_info", "greenprof.memory.references_buffers.of_array"])
 def test_memory_in_use(monkeypatch, part):
     monkeypatch.setattr(part, fail)
     held = [torch.ones(1000), np.ones(3)]

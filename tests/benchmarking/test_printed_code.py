@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof.benchmarking.outputs import outputs_of
+from greenprof.analysis.output_error_outputs import outputs_of
 from greenprof.runtimes.examples import examples_for
 from tests.support.language_models import bert, llama, prompt
 

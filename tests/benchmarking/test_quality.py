@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof.benchmarking.output_error import between
-from greenprof.benchmarking.outputs import outputs_of
-from greenprof.static.example_inputs import as_arguments
+from greenprof.analysis.output_error import between
+from greenprof.analysis.output_error_outputs import outputs_of
+from greenprof.torch_utils.example_inputs import as_arguments
 from tests.support.language_models import prompt, t5
 
 

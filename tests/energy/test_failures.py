@@ -12,10 +12,10 @@ import pynvml
 import pytest
 
 import greenprof as gp
-from greenprof import threads
+from greenprof._util import threads
 from greenprof.energy.meter import EnergyMeter
-from greenprof.energy.report import energy_use
 from greenprof.energy.sensors import jetson
+from greenprof.energy.summary import energy_use
 from greenprof.system.device_thread import DeviceThread
 from tests.support.basics import by_domain, linux_only, powers, run_python, sleep_profiled
 

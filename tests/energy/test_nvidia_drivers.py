@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from greenprof.system import cuda_order, gpu_users, torch_devices
+from greenprof.system import cuda_order, gpu_users
+from greenprof.torch_utils import devices
 from tests.fakes.nvml import NEWER_THAN_2020
 from tests.support.basics import MIB, ROOT, by_domain, linux_only, powers, program, sleep_profiled
 
@@ -126,8 +127,8 @@ def test_unlike_cards_are_not_guessed_at_if_cuda_cannot_be_asked(settings, watts
 def test_in_a_container_an_unknown_share_is_not_zero(torch_is_on, settings, others, share, nvml, clock, monkeypatch):
     nvml.add(100, **settings)
     if torch_is_on is not None:
-        monkeypatch.setattr(torch_devices, "cuda_uuids", lambda: ["0abc-0000"])
-        monkeypatch.setattr(torch_devices, "cuda_devices_in_use", lambda: torch_is_on)
+        monkeypatch.setattr(devices, "cuda_uuids", lambda: ["0abc-0000"])
+        monkeypatch.setattr(devices, "cuda_devices_in_use", lambda: torch_is_on)
     run = sleep_profiled(2)
     assert (run.records.gpus[0].other_processes, run.process_energy_j) == (others, share and run.energy_j)
 

@@ -4,8 +4,8 @@ import contextlib
 import math
 import threading
 
-from greenprof import threads
-from greenprof.clocks import Clock
+from greenprof._util import threads
+from greenprof._util.clocks import Clock
 
 
 class SimulatedClock(Clock):

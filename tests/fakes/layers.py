@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from greenprof import clocks
+from greenprof._util import clocks
 
 
 class Draw(nn.Module):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import greenprof as gp
-from greenprof import clocks
+from greenprof._util import clocks
 from tests.support.basics import ROOT, run_python
 from tests.support.trackers import WATTS, check_energy, hooks_and_threads, steps_of, tensorboard_series, values_of
 

@@ -12,7 +12,7 @@ import transformers
 from accelerate import Accelerator
 
 import greenprof as gp
-from greenprof import clocks, threads
+from greenprof._util import clocks, threads
 from tests.support.trackers import (
     SAMPLE_S,
     WATTS,

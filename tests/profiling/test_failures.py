@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof import patching, threads
+from greenprof._util import patching, threads
 from tests.fakes.cuda import FakeGpu, Kernel
 from tests.support.basics import linux_only, run_python
 

@@ -21,18 +21,18 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof import interrupts
+from greenprof._util import interrupts
 from tests.support.basics import linux_only, run_python
 
 INTERRUPT_OFTEN = """
-    import random, signal, time, torch, greenprof.threads, greenprof as gp
+    import random, signal, time, torch, greenprof._util.threads, greenprof as gp
     model, x = torch.nn.Sequential(torch.nn.Linear(2, 2)), torch.ones(2)
     def in_block():
         with gp.profile():
             model(x).sum().backward()
     def state():
         patched = torch.nn.Module.__call__, torch.autograd._engine_run_backward
-        ours = [thread for thread in list(greenprof.threads.running) if "greenprof" in thread.name]
+        ours = [thread for thread in list(greenprof._util.threads.running) if "greenprof" in thread.name]
         return patched, ours, signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGALRM)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     attempt = {attempt}

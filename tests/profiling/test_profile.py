@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import greenprof as gp
-from greenprof.threads import running
+from greenprof._util.threads import running
 from tests.support.basics import linux_only, run_python
 
 

@@ -20,7 +20,7 @@ import transformers
 from torch import nn
 
 import greenprof as gp
-from greenprof import threads
+from greenprof._util import threads
 from tests.support.basics import RELEASED, linux_only
 
 LIBRARIES = ("torch", "transformers", "onnxruntime", "lightning", "numpy", "builtins", "os", "sys", "threading")

@@ -12,10 +12,10 @@ import typer.main
 from IPython.core.interactiveshell import InteractiveShell
 
 import greenprof as gp
-from greenprof.checking import trace
+from greenprof._util.files import Destination
 from greenprof.cli.main import app
-from greenprof.files import Destination
-from greenprof.notebook.report_html import results_in
+from greenprof.energy.self_test import trace
+from greenprof.reports.notebook_cells import results_in
 from greenprof.results import embedding
 from greenprof.suites import output_folder
 from tests.support.basics import RELEASED, unpacked

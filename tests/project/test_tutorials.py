@@ -8,7 +8,7 @@ import nbformat
 import pytest
 from packaging.requirements import Requirement
 
-from greenprof.notebook.report_html import results_in
+from greenprof.reports.notebook_cells import results_in
 from tests.support.basics import ROOT, linux_only, program
 
 TUTORIALS = sorted((ROOT / "notebooks").glob("*.ipynb"))

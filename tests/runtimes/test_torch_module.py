@@ -10,8 +10,8 @@ from torch import nn
 
 import greenprof as gp
 from greenprof.runtimes import module_layers
-from greenprof.tracing.interception import INTERCEPTION
-from greenprof.tracing.layers import LayerTracer
+from greenprof.tracing.modules.interception import INTERCEPTION
+from greenprof.tracing.tracer import LayerTracer
 from tests.support.basics import MIB, linux_only
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import greenprof as gp
-from greenprof import clocks
+from greenprof._util import clocks
 
 ROOT = Path(__file__).parents[2]
 RELEASED = ROOT / "tests/data/released"

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
 
 
 class WorkClock(Clock):

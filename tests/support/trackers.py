@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import greenprof.threads
+import greenprof._util.threads
 
 WATTS, GRAMS_PER_KWH = 50, 360
 SAMPLE_S = 0.2  # the longest time between two samples, by which a figure in the middle of a run may lag
@@ -67,5 +67,5 @@ def check_energy(series, elapsed_s):
 
 def hooks_and_threads():
     """What an open profile changes."""
-    threads = [thread.name for thread in list(greenprof.threads.running) if thread.name.startswith("greenprof")]
+    threads = [thread.name for thread in list(greenprof._util.threads.running) if thread.name.startswith("greenprof")]
     return torch.nn.Module.__call__, torch.autograd.backward, torch.autograd._engine_run_backward, threads

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import greenprof as gp
-from greenprof import clocks
+from greenprof._util import clocks
 from tests.support.basics import linux_only
 from tests.support.kernels import Kernel
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof import clocks
-from greenprof.views.pages import page_of
+from greenprof._util import clocks
+from greenprof.views.pages.registry import page_of
 from tests.support.basics import HOSTILE
 from tests.support.onnx_models import onnx_model, saved, weight
 

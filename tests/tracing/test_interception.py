@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof import torch_compat
+from greenprof.torch_utils import compat
 from tests.support.basics import ROOT, by_layer, run_python
 from tests.support.simulated_work import Timed, batch
 
@@ -195,7 +195,7 @@ def test_a_missing_private_name_costs_one_figure_and_says_which(work, monkeypatc
 
 
 def test_this_torch_has_every_private_name_and_only_one_file_spells_them():
-    assert torch_compat.missing() == []
+    assert compat.missing() == []
     private = re.compile(r"\btorch(\.\w+)*\._(?!_)|\.(_modules|_parameters|_orig_mod|_cdata|_schema|_\w*call_impl)\b")
     assert [path.name for path in (ROOT / "greenprof").rglob("*.py") if private.search(path.read_text())] == [
         "torch_compat.py"

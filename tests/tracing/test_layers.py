@@ -15,9 +15,10 @@ import torch
 from torch import nn
 
 import greenprof as gp
-import greenprof.threads
-from greenprof import clocks
-from greenprof.tracing import call_tree, hot_path
+import greenprof._util.threads
+from greenprof._util import clocks
+from greenprof.tracing import hot_path
+from greenprof.tracing.modules import call_tree
 from tests.support.basics import by_layer, linux_only, run_python
 
 X = torch.ones(2, 4)
@@ -395,7 +396,9 @@ class Probe(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         nn.ReLU()(X)
-        return is_patched() + sum(thread.name.startswith("greenprof") for thread in list(greenprof.threads.running))
+        return is_patched() + sum(
+            thread.name.startswith("greenprof") for thread in list(greenprof._util.threads.running)
+        )
 
 
 @linux_only

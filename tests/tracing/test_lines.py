@@ -7,12 +7,12 @@ import time
 import pytest
 
 import greenprof as gp
-from greenprof import clocks
+from greenprof._util import clocks
 from greenprof.system.cpu_time import CpuTime
-from greenprof.tracing.gpu_timeline import GpuTimeline
-from greenprof.tracing.line_memory import LineMemory
-from greenprof.tracing.lines import LineSampler
-from greenprof.tracing.source import Source
+from greenprof.tracing.gpu.timeline import GpuTimeline
+from greenprof.tracing.stacks.lines import LineSampler
+from greenprof.tracing.stacks.lines_line_memory import LineMemory
+from greenprof.tracing.stacks.source import Source
 from tests.support.basics import MIB, fresh_pages, linux_only
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import greenprof as gp
-from greenprof import clocks
+from greenprof._util import clocks
 from tests.support.simulated_work import Timed, WorkClock, batch
 from tests.support.torch_features import SHOWS_SAVED_TENSORS
 

@@ -9,11 +9,11 @@ import altair
 import pytest
 import vl_convert
 
-from greenprof.views import viewer
 from greenprof.views.charts import labels, scatter, series
 from greenprof.views.charts.bars import Bar, bars
 from greenprof.views.page import Chart
-from greenprof.views.pages import page_of
+from greenprof.views.pages.registry import page_of
+from greenprof.views.renderers import viewer
 from tests.support.basics import HOSTILE
 
 SVG = "{http://www.w3.org/2000/svg}"

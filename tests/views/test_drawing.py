@@ -13,10 +13,10 @@ import psutil
 import pytest
 
 import greenprof as gp
-from greenprof.views import viewer
 from greenprof.views.charts import drawing
 from greenprof.views.page import Chart, Paragraph, Tab
-from greenprof.views.pages import page_of
+from greenprof.views.pages.registry import page_of
+from greenprof.views.renderers import viewer
 from tests.support.basics import linux_only, run_python
 
 

@@ -2,8 +2,9 @@
 
 import ipywidgets
 
-from greenprof.views import panel, viewer
-from greenprof.views.pages import page_of
+from greenprof.views import widgets
+from greenprof.views.pages.registry import page_of
+from greenprof.views.renderers import viewer
 from tests.support.basics import RELEASED, run_python
 
 
@@ -12,10 +13,10 @@ def test_ten_thousand_layers_take_less_than_thirty_bytes_each(huge_run):
 
 
 def test_old_panels_are_closed(monkeypatch):
-    monkeypatch.setattr(panel, "MOST_OPEN", 1)
+    monkeypatch.setattr(widgets, "MOST_OPEN", 1)
     counts = []
     for _ in range(3):
-        panel.of_tabs("")
+        widgets.of_tabs("")
         counts.append(len(ipywidgets.widgets.widget._instances))
     assert len(set(counts)) == 1
 

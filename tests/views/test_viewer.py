@@ -11,7 +11,7 @@ from torch import nn
 
 import greenprof as gp
 from greenprof.results.units import SCALES, quantity
-from greenprof.views import viewer
+from greenprof.views.renderers import viewer
 from tests.support.basics import HOSTILE
 from tests.support.simulated_work import Timed, batch, marked_run
 

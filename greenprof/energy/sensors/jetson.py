@@ -6,8 +6,8 @@ import os
 import re
 from pathlib import Path
 
+from greenprof._util import kernel_files
 from greenprof.energy.sensors.protocol import Domain, Part, ReadError
-from greenprof.system import kernel_files
 
 ROOT = "/"
 _INPUTS = ("VDD_IN", "POM_5V_IN")

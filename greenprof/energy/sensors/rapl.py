@@ -7,8 +7,8 @@ import shlex
 import sys
 from pathlib import Path
 
+from greenprof._util import kernel_files
 from greenprof.energy.sensors.protocol import Domain, ReadError
-from greenprof.system import kernel_files
 
 DEFAULT_ROOT = "/sys/class/powercap"
 _ZONE = re.compile(r"intel-rapl(-mmio)?:([0-9a-f]+)(?::([0-9a-f]+))?")  # Linux numbers them in hexadecimal

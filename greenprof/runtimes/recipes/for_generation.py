@@ -9,7 +9,7 @@ import torch
 from greenprof.errors import NotApplicableError
 from greenprof.runtimes.recipes import printed_code
 from greenprof.runtimes.recipes.for_torch import TorchRecipes
-from greenprof.runtimes.recipes.protocol import Example
+from greenprof.runtimes.recipes.protocol_protocol import Example
 from greenprof.runtimes.recipes.wrappers import Adapted, cast_floats, threads_set
 
 

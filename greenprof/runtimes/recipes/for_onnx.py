@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from greenprof.errors import ArgumentError
-from greenprof.runtimes.recipes import onnx_steps, printed_code, steps
+from greenprof.runtimes.recipes import onnx_steps, printed_code, protocol
 from greenprof.runtimes.recipes.onnx_steps import Feeds, Session, Source
-from greenprof.runtimes.recipes.protocol import ORIGINAL, Example
+from greenprof.runtimes.recipes.protocol_protocol import ORIGINAL, Example
 from greenprof.system.machine import usable_cores
 
 
@@ -18,13 +18,13 @@ class OnnxRecipes:
         self._given = printed_code.Given(examples[0], len(examples) if is_list else None)
 
     def check(self, recipe: str) -> None:
-        steps.parse(recipe, is_onnx=True)
+        protocol.parse(recipe, is_onnx=True)
 
     def apply(self, recipe: str) -> Session:
-        return session_after(steps.parse(recipe, is_onnx=True), self._source, lambda: self._feeds, self._device)
+        return session_after(protocol.parse(recipe, is_onnx=True), self._source, lambda: self._feeds, self._device)
 
     def code(self, recipe: str) -> str:
-        parsed = steps.parse(recipe, is_onnx=True)
+        parsed = protocol.parse(recipe, is_onnx=True)
         return printed_code.for_onnx(parsed, self._given, self._device, is_session=self._is_session)
 
     def usual(self) -> dict[str, str | None]:
@@ -42,7 +42,7 @@ class OnnxRecipes:
 
 
 def session_after(
-    recipe: Sequence[steps.RecipeStep], source: Source, feeds: Callable[[], list[Feeds]], device: str
+    recipe: Sequence[protocol.RecipeStep], source: Source, feeds: Callable[[], list[Feeds]], device: str
 ) -> Session:
     """`feeds` is called only where a step needs inputs to calibrate on."""
     threads = None

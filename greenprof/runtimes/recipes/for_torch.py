@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from greenprof.errors import ArgumentError
-from greenprof.runtimes.recipes import onnx_steps, printed_code, steps, torch_steps
+from greenprof.runtimes.recipes import onnx_steps, printed_code, protocol, torch_steps
 from greenprof.runtimes.recipes.for_onnx import session_after
-from greenprof.runtimes.recipes.protocol import ORIGINAL, Example
+from greenprof.runtimes.recipes.protocol_protocol import ORIGINAL, Example
 from greenprof.runtimes.recipes.wrappers import OnnxModule
 from greenprof.system.machine import usable_cores
 
@@ -27,10 +27,10 @@ class TorchRecipes:
         self._home = torch_steps.device_of(model)
         self._onnx_device = str(self._home) if self._home.type == "cuda" else "cpu"
         # An export is slow, so it is kept for the next recipe, and so is its failure.
-        self._exports: dict[tuple[steps.RecipeStep, ...], Export | Exception] = {}
+        self._exports: dict[tuple[protocol.RecipeStep, ...], Export | Exception] = {}
 
     def check(self, recipe: str) -> None:
-        steps.parse(recipe, is_onnx=False)
+        protocol.parse(recipe, is_onnx=False)
 
     def apply(self, recipe: str) -> object:
         parsed = self._parsed(recipe)
@@ -85,22 +85,22 @@ class TorchRecipes:
         order = [precision, "onnx"] if precision in ("fp16", "bf16") else ["onnx", precision]
         return "+".join(filter(None, [*order, f"threads={threads}" if threads else None]))
 
-    def _parsed(self, recipe: str) -> list[steps.RecipeStep]:
+    def _parsed(self, recipe: str) -> list[protocol.RecipeStep]:
         """Where torch has no INT8 of its own, that step is torchao's."""
-        parsed = steps.parse(recipe, is_onnx=False)
+        parsed = protocol.parse(recipe, is_onnx=False)
         in_torch = next((place for place, step in enumerate(parsed) if step.name == "onnx"), len(parsed))
         if torch_steps.has_own_int8(self._home) or not torch_steps.has_torchao():
             return parsed
         changed = [step._replace(name="torchao_int8") if step.name == "int8" else step for step in parsed[:in_torch]]
         return changed + parsed[in_torch:]
 
-    def _changed(self, recipe: Sequence[steps.RecipeStep]) -> torch.nn.Module:
+    def _changed(self, recipe: Sequence[protocol.RecipeStep]) -> torch.nn.Module:
         model = copy.deepcopy(self._model).eval()
         for step in recipe:
             model = torch_steps.STEPS[step.name](model, step.value)
         return model
 
-    def _export(self, before: tuple[steps.RecipeStep, ...]) -> Export:
+    def _export(self, before: tuple[protocol.RecipeStep, ...]) -> Export:
         if before not in self._exports:
             try:
                 module, (args, kwargs) = self._changed(before), copy.deepcopy(self._inputs)

@@ -4,10 +4,10 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from greenprof import nested
 from greenprof.runtimes.recipes import onnx_steps, printed_inputs
-from greenprof.runtimes.recipes.protocol import ORIGINAL, Example
-from greenprof.runtimes.recipes.steps import RecipeStep
+from greenprof.runtimes.recipes.protocol import RecipeStep
+from greenprof.runtimes.recipes.protocol_protocol import ORIGINAL, Example
+from greenprof.torch_utils import nested
 
 DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
 

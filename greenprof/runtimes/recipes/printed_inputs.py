@@ -7,9 +7,9 @@ import keyword
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from greenprof import nested
-from greenprof.runtimes.recipes.protocol import Example
+from greenprof.runtimes.recipes.protocol_protocol import Example
 from greenprof.static.input_shapes import by_name, is_shape
+from greenprof.torch_utils import nested
 
 Leaf = Callable[[str, Any, nested.Path], str]  # a tensor's source, from its plain source, its value and its path
 

@@ -11,11 +11,11 @@ import torch
 from torch.nn import Module
 
 from greenprof.errors import NotApplicableError, require, warnings_ignored
-from greenprof.nested import tensors_in
 from greenprof.runtimes.recipes import onnx_steps
-from greenprof.runtimes.recipes.protocol import ORIGINAL
+from greenprof.runtimes.recipes.protocol_protocol import ORIGINAL
 from greenprof.runtimes.recipes.wrappers import Adapted, Flattened, in_fixed_order
-from greenprof.static.example_inputs import Arguments
+from greenprof.torch_utils.example_inputs import Arguments
+from greenprof.torch_utils.nested import tensors_in
 
 _WEIGHTED = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 _QUANTISABLE = {torch.nn.Linear, torch.nn.LSTM, torch.nn.GRU}

@@ -6,10 +6,10 @@ from typing import TypeGuard, TypeVar
 
 import torch
 
-from greenprof import nested
 from greenprof.runtimes.recipes import onnx_steps
 from greenprof.runtimes.recipes.onnx_steps import Feeds, Session
-from greenprof.static.example_inputs import Arguments
+from greenprof.torch_utils import nested
+from greenprof.torch_utils.example_inputs import Arguments
 
 Tree = TypeVar("Tree")
 

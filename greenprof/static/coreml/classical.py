@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from greenprof.costs.graph import Graph, Node, Tensor
+from greenprof.flops.graph import Graph, Node, Tensor
 from greenprof.static.coreml.file import Message
 
 # For each kind, the fields that are learned. The first is that of a product with the input, where it has one.

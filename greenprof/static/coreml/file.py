@@ -8,9 +8,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from greenprof.costs.graph import nesting_error
+from greenprof._util.files import FileKind, opened, read_text
 from greenprof.errors import FileError, require
-from greenprof.files import FileKind, opened, read_text
+from greenprof.flops.graph import nesting_error
 from greenprof.static.file_formats import check_format
 
 Message = Any  # coremltools generates its protobuf classes without type information

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from greenprof.costs.graph import Node, Tensor, inference_problem
 from greenprof.errors import require, warnings_ignored
+from greenprof.flops.graph import Node, Tensor, inference_problem
 
 if TYPE_CHECKING:
     from coremltools.converters.mil.mil import Var

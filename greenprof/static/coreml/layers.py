@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from greenprof.costs.graph import Node, Tensor, UnresolvedError, key_of
+from greenprof.flops.graph import Node, Tensor, UnresolvedError, key_of
 from greenprof.results.records import Shape
 from greenprof.static.coreml.file import Message
 

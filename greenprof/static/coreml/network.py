@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from greenprof.costs.graph import (
+from greenprof.flops.graph import (
     Graph,
     Node,
     Slot,

@@ -8,8 +8,8 @@ from collections.abc import Hashable
 import numpy as np
 from numpy.typing import NDArray
 
-from greenprof.costs.graph import Graph, Node, Slot, Tensor, check_limits, key_of, undefined_tensor_error
 from greenprof.errors import FileError
+from greenprof.flops.graph import Graph, Node, Slot, Tensor, check_limits, key_of, undefined_tensor_error
 from greenprof.static import control_flow, weights
 from greenprof.static.coreml import inference as coreml_inference
 from greenprof.static.coreml.file import Message

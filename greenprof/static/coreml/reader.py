@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from greenprof.costs.graph import Graph, Node, Slot, Tensor, check_limits
 from greenprof.errors import ArgumentError, FileError, suggestion
+from greenprof.flops.graph import Graph, Node, Slot, Tensor, check_limits
 from greenprof.results.records import Shape
 from greenprof.static.coreml import classical
 from greenprof.static.coreml import network as coreml_network

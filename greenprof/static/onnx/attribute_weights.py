@@ -2,7 +2,7 @@
 
 from onnx import AttributeProto, NodeProto, TensorProto
 
-from greenprof.costs.graph import Graph, Node
+from greenprof.flops.graph import Graph, Node
 from greenprof.static.onnx import shapes as onnx_shapes
 
 _LEARNED = {

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from greenprof.costs.graph import check_limits, nesting_error
+from greenprof._util.files import opened
 from greenprof.errors import FileError, require
-from greenprof.files import opened
+from greenprof.flops.graph import check_limits, nesting_error
 
 if TYPE_CHECKING:
     from onnx import ModelProto, TensorProto

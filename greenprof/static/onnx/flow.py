@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from onnx import GraphProto, TensorProto
 
-from greenprof.costs.graph import Graph, Node, Tensor
 from greenprof.errors import FileError
+from greenprof.flops.graph import Graph, Node, Tensor
 from greenprof.static import control_flow
 from greenprof.static.onnx.shapes import of_array, tensor
 

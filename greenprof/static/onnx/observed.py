@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from greenprof.costs.graph import Tensor
 from greenprof.errors import ArgumentError, FileError, describe, require
-from greenprof.nested import is_tensor
+from greenprof.flops.graph import Tensor
 from greenprof.static.input_shapes import is_shape
 from greenprof.static.onnx import shapes as onnx_shapes
+from greenprof.torch_utils.nested import is_tensor
 
 
 def shapes_in_a_run(model: ModelProto, path: Path | None, given: Mapping[str, object]) -> dict[str, Tensor]:

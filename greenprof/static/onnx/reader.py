@@ -22,7 +22,8 @@ from onnx import (
     numpy_helper,
 )
 
-from greenprof.costs.graph import (
+from greenprof.errors import FileError
+from greenprof.flops.graph import (
     Attribute,
     Graph,
     Node,
@@ -33,17 +34,16 @@ from greenprof.costs.graph import (
     key_of,
     undefined_tensor_error,
 )
-from greenprof.costs.operators import RULES, key_in
-from greenprof.errors import FileError
+from greenprof.flops.operators import RULES, key_in
 from greenprof.static import weights
 from greenprof.static.input_shapes import Binding, bind, is_sequence
 from greenprof.static.onnx import attribute_weights
 from greenprof.static.onnx import flow as onnx_flow
-from greenprof.static.onnx import folded as onnx_folded
 from greenprof.static.onnx import observed as onnx_observed
 from greenprof.static.onnx import sequences as onnx_sequences
 from greenprof.static.onnx import shapes as onnx_shapes
 from greenprof.static.onnx import ties as onnx_ties
+from greenprof.static.onnx import weights as onnx_folded
 
 _STANDARD = ("", "ai.onnx", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training")
 _PLAIN = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT)

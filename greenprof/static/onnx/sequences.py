@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from onnx import TensorProto
 
-from greenprof.costs.graph import Node, Tensor, UnresolvedError
+from greenprof.flops.graph import Node, Tensor, UnresolvedError
 from greenprof.static.onnx.shapes import of_array, tensor
 
 

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
 from onnx.defs import OpSchema
 
-from greenprof.costs.graph import Node, Slot, Tensor, UnresolvedError, inference_problem
 from greenprof.errors import require, warnings_ignored
+from greenprof.flops.graph import Node, Slot, Tensor, UnresolvedError, inference_problem
 
 INDEX_TYPES = {TensorProto.INT32, TensorProto.INT64, TensorProto.UINT64, TensorProto.BOOL, TensorProto.STRING}
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from onnx import TensorProto
 
-from greenprof.costs.graph import Graph, Tensor
-from greenprof.files import opened
+from greenprof._util.files import opened
+from greenprof.flops.graph import Graph, Tensor
 from greenprof.static.onnx import file as onnx_file
 
 _COMPARED_VALUES = 64

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from greenprof import torch_compat
 from greenprof.suites.cases import CLASSES, EPSILON, Case
+from greenprof.torch_utils import compat
 
 Operator = Callable[..., Tensor]  # from the case and its operands
 
@@ -129,7 +129,7 @@ OPERATORS: dict[str, Operator] = {
 def int8_product(case: Case, x: Tensor, w: Tensor) -> Tensor:
     """In int32, from int8 operands. torch has such a kernel for matrices only."""
     if case.operator == "batch_matmul":
-        return torch.stack([torch_compat.INT8_MATMUL.get()(a, b) for a, b in zip(x, w, strict=True)])
-    return torch_compat.INT8_MATMUL.get()(x.flatten(0, -2), w.T if case.operator == "linear" else w).unflatten(
+        return torch.stack([compat.INT8_MATMUL.get()(a, b) for a, b in zip(x, w, strict=True)])
+    return compat.INT8_MATMUL.get()(x.flatten(0, -2), w.T if case.operator == "linear" else w).unflatten(
         0, x.shape[:-1]
     )

@@ -4,9 +4,9 @@ import functools
 import threading
 from collections.abc import Callable
 
-from greenprof.clocks import Clock
+from greenprof._util.clocks import Clock
 from greenprof.results.records.steps import StepRow
-from greenprof.tracing.gpu_timeline import GpuTimeline
+from greenprof.tracing.gpu.timeline import GpuTimeline
 from greenprof.tracing.steps.finder import StepFinder
 from greenprof.tracing.steps.table import StepTable
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from greenprof.benchmarking.statistics import quantile
+from greenprof.analysis.statistics import quantile
 from greenprof.results.metrics import METRICS
 from greenprof.results.units import quantity, scale_for
 from greenprof.views.charts.base import WIDTH, altair, axis_unit, colours, data, shortened, tips

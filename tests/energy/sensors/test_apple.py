@@ -7,7 +7,7 @@ import types
 import pytest
 
 import greenprof as gp
-from greenprof import clocks
+from greenprof._util import clocks
 from greenprof.energy.meter import DeviceReader
 from greenprof.energy.sensors import apple
 from greenprof.energy.sensors import registry as energy_sensors

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 
 import greenprof as gp
-from greenprof import threads
+from greenprof._util import threads
 from greenprof.energy.sensors import emi, registry
 from tests.fakes.emi import ACCESS_DENIED, DEVICE_REMOVED, GEN_FAILURE, FakeWindows, build
 from tests.support.basics import by_domain, powers, program, sleep_profiled, spin

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import greenprof as gp
-from greenprof import threads
+from greenprof._util import threads
 from tests.fakes.nvml import GPU_IS_LOST, NOT_READY, NOT_SUPPORTED, UNKNOWN
 from tests.support.basics import MIB, by_domain, sleep_profiled
 
@@ -114,7 +114,7 @@ def test_once_cuda_is_initialised_its_own_order_wins(nvml, monkeypatch, clock):
     nvml.add(100)
     nvml.add(200)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setattr("greenprof.system.torch_devices.cuda_uuids", lambda: ["1abc-0000"])
+    monkeypatch.setattr("greenprof.torch_utils.devices.cuda_uuids", lambda: ["1abc-0000"])
     assert list(sleep_profiled(0).gpus.uuid) == ["GPU-1abc-0000"]
 
 

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import greenprof as gp
-from greenprof.system import kernel_files
+from greenprof._util import kernel_files
 from tests.support.basics import by_domain, linux_only, powers, sleep_profiled, spin
 
 SETTLE_S = 0.25  # long enough for several readings

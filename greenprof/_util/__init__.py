@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing about profiling: files, clocks, threads, interrupts and patching."""

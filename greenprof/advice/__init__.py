@@ -1,1 +1,0 @@
-"""What to do about a result: findings, the Green Score, and budgets."""

@@ -1,0 +1,1 @@
+"""Pure functions of results: steps, forecasts, differences, rankings, budgets and advice."""

@@ -1,0 +1,36 @@
+"""Applies every advice rule to a result."""
+
+# Importing a file of rules registers them.
+from greenprof.analysis.advice import (  # noqa: F401
+    hardware,
+    loops,
+    loops_phases,
+    memory,
+    memory_out_of_memory,
+    models,
+    models_inputs,
+    models_layers,
+)
+from greenprof.analysis.advice.registry import GRAPH_RULES, RULES, ProfiledWork
+from greenprof.results.benchmark import Benchmark
+from greenprof.results.graph_analysis import Analysis
+from greenprof.results.records.advice import Finding
+from greenprof.results.result import Result
+from greenprof.results.run import Run
+
+
+def of(result: Result) -> list[Finding]:
+    """The largest possible saving comes first."""
+    found: list[Finding | None] = []
+    if isinstance(result, Analysis):
+        found = [rule(result) for rule in GRAPH_RULES]
+    elif isinstance(result, Run) and result.records.out_of_memory:  # its speed is beside the point
+        return memory_out_of_memory.remedies(result.records.out_of_memory)
+    elif isinstance(result, Run | Benchmark):
+        work = ProfiledWork(result)
+        found = [rule(work) for rule in RULES]
+    return sorted(filter(None, found), key=largest_saving_first)
+
+
+def largest_saving_first(finding: Finding) -> tuple[float, int]:
+    return -(finding.saving_s or 0), -(finding.saving_bytes or 0)

@@ -1,0 +1,56 @@
+"""What a rule is given, and how it is registered. A rule gives a `Finding`, or None if all is well."""
+
+from collections.abc import Callable
+
+from greenprof.analysis import steps
+from greenprof.results.benchmark import Benchmark
+from greenprof.results.graph_analysis import Analysis
+from greenprof.results.records.advice import Finding
+from greenprof.results.records.steps import Symptoms
+from greenprof.results.run import Run
+from greenprof.results.units import quantity
+
+WORTH_TIME_S = 0.02
+WORTH_BYTES = 20 << 20
+
+
+class ProfiledWork:
+    """A run, or one call of a benchmark."""
+
+    def __init__(self, result: Run | Benchmark) -> None:
+        self.result = result
+        self.layers = result.records.layers
+        self.is_repeated = isinstance(result, Benchmark)
+        if isinstance(result, Benchmark):
+            self.time_s = result.traced_call_s or result.median_s
+        else:
+            self.time_s = result.wall_s
+            if result.records.ranks:  # a merged run's times are its slowest rank's
+                slowest = max(result.records.ranks, key=lambda rank: rank.wall_s)
+                self.layers = [row for row in self.layers if row.rank == slowest.rank]
+        self.steps = result.records.steps if isinstance(result, Run) else ()
+        self.steady_steps = steps.steady_steps(self.steps)
+        self.symptoms = result.records.symptoms or Symptoms()
+        self.model_s = sum(row.time_s for row in self.layers)
+        # Advice on a model is given only where one ran, and took long enough to care about.
+        self.has_model = bool(self.layers) and (self.is_repeated or self.time_s >= WORTH_TIME_S)
+
+    def share(self, time_s: float) -> str:
+        return quantity(time_s / self.time_s, "share")
+
+
+Rule = Callable[[ProfiledWork], Finding | None]
+GraphRule = Callable[[Analysis], Finding | None]
+
+RULES: list[Rule] = []
+GRAPH_RULES: list[GraphRule] = []
+
+
+def rule(function: Rule) -> Rule:
+    RULES.append(function)
+    return function
+
+
+def graph_rule(function: GraphRule) -> GraphRule:
+    GRAPH_RULES.append(function)
+    return function

@@ -1,0 +1,100 @@
+"""What differs between results: their layers, and the conditions that they were measured in."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from greenprof.analysis.differences_likeness import unlike_inputs
+from greenprof.results.comparison import Comparable, LayerChange
+from greenprof.results.graph_analysis import Analysis
+from greenprof.results.metered import sensors_of
+from greenprof.results.publishing import on_named_hosts
+from greenprof.results.records.layers import LayerRow
+from greenprof.results.records.notes import Note, warning
+
+SENSORS_DIFFER = "sensors_differ"
+
+_MACHINE = ("cpu", "gpus", "usable_cores", "architecture", "host")
+
+
+def warnings(results: Mapping[str, Comparable]) -> list[Note]:
+    (first, baseline), *others = zip(results, on_named_hosts(list(results.values())), strict=True)
+    notes = []
+    for name, result in others:
+        ours, theirs = getattr(baseline, "system", {}), getattr(result, "system", {})
+        if unlike := [fact for fact in _MACHINE if ours.get(fact) != theirs.get(fact)]:
+            facts = "; ".join(f"{fact}: {ours.get(fact)} against {theirs.get(fact)}" for fact in unlike[:2])
+            notes.append(
+                warning("machines_differ", f"{first} and {name} were measured on different machines ({facts}).")
+            )
+        if evidence := unlike_inputs(baseline, result):
+            notes.append(warning("inputs_differ", f"{first} and {name} had different inputs ({evidence})."))
+        items = [getattr(one, "items", None) for one in (baseline, result)]
+        if all(items) and items[0] != items[1]:
+            text = f"{first} and {name} handle different numbers of items, so compare their throughput, not their time."
+            notes.append(warning("items_differ", text))
+        if sensors_of(baseline) != sensors_of(result):
+            text = f"{name} has no energy verdict, because its sensors or methods differ from those of {first}."
+            notes.append(warning(SENSORS_DIFFER, text))
+    for name, result in results.items():
+        if isinstance(result, Analysis) and not result.complete:
+            text = f"The analysis of {name} is incomplete, so its counts are lower bounds."
+            notes.append(warning("analysis_incomplete", text))
+        if not isinstance(result, Analysis) and any(row.time_source == "sampled" for row in result.records.layers):
+            text = f"The layer times of {name} are sampled, so a small change in a layer may be sampling error."
+            notes.append(warning("layer_times_sampled", text))
+    return notes
+
+
+def layer_changes(name: str, baseline: Comparable, result: Comparable) -> list[LayerChange]:
+    """Layers are matched by path. The largest change comes first."""
+    rows = [row for one in (baseline, result) if not isinstance(one, Analysis) for row in one.records.layers]
+    has_backward = any(row.backward_s for row in rows)
+    metric = "flops" if isinstance(result, Analysis) else "time_s" if has_backward else "self_s"
+    is_sampled = any(row.time_source == "sampled" for row in rows)
+    source = "counted" if metric == "flops" else "sampled" if is_sampled else "measured"
+    before, after = _by_path(baseline), _by_path(result)
+    if not before.keys() & after.keys() and metric != "flops":
+        return []
+    changes = []
+    for path in before | after:
+        (old_type, old), (new_type, new) = before.get(path, ("", None)), after.get(path, ("", None))
+        kind = f"{old_type} → {new_type}" if old_type and new_type and old_type != new_type else old_type or new_type
+        change = (new or 0.0) - (old or 0.0)
+        changes.append(
+            LayerChange(
+                name=name,
+                layer=path,
+                type=kind,
+                metric=metric,
+                baseline_value=old,
+                value=new,
+                change=change,
+                source=source,
+            )
+        )
+    return sorted(changes, key=lambda row: -abs(row.change))
+
+
+def _by_path(result: Comparable) -> dict[str, tuple[str, float]]:
+    """Each path's type, and its FLOPs in an analysis or else its own time, forward and backward."""
+    if isinstance(result, Analysis):
+        entries = [(node.layer, node.op, float(node.flops or 0)) for node in result.records.layers]
+    else:
+        # Variables' names differ between variants, so several models are told apart by their order.
+        layers = _without_adapter(result.records.layers)
+        models = list(dict.fromkeys(row.model for row in layers))
+        prefixes = {model: f"model {number}: " if number > 1 else "" for number, model in enumerate(models, 1)}
+        entries = [(prefixes[row.model] + row.layer, row.type, row.time_s) for row in layers]
+    found: dict[str, tuple[str, float]] = {}
+    for path, kind, value in entries:
+        first_kind, so_far = found.get(path, (kind, 0.0))
+        found[path] = (first_kind, so_far + value)
+    return found
+
+
+def _without_adapter(rows: Sequence[LayerRow]) -> list[LayerRow]:
+    """A recipe such as bf16 wraps its copy of the model, which would change every path."""
+    if not rows or rows[0].type != "Adapted":
+        return list(rows)
+    inner = [dataclasses.replace(row, layer=row.layer.removeprefix("model").lstrip(".")) for row in rows[1:]]
+    return _without_adapter(inner)

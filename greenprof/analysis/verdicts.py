@@ -1,0 +1,213 @@
+"""Builds a `Comparison` from results, and from paired rounds where there are any."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from greenprof.analysis import differences
+from greenprof.analysis.differences_likeness import UNPAIRED_ALLOWANCE
+from greenprof.analysis.output_error import USUAL_TOLERANCE, OutputError
+from greenprof.analysis.statistics import Interval, Judgement, judge, mean_interval, paired_ratio
+from greenprof.errors import ArgumentError
+from greenprof.results.benchmark import Benchmark
+from greenprof.results.comparison import (
+    CandidateRow,
+    Comparable,
+    Comparison,
+    ComparisonRecords,
+    EnergyVerdict,
+    OutputCheck,
+    Status,
+    Verdict,
+)
+from greenprof.results.graph_analysis import Analysis
+from greenprof.results.metered import Metered, measured_energy_j, sensors_of
+from greenprof.results.records.notes import Note, warning
+from greenprof.results.result import Result, notes_of
+from greenprof.results.run import Run
+
+Aim = Literal["time", "energy"]
+
+REJECTED = "not_acceptable"  # the code of a note on a candidate's own result
+
+_SPEED: dict[Judgement, Verdict] = {"above": "faster", "below": "slower", "same": "same", "unclear": "unclear"}
+_ENERGY: dict[Judgement, EnergyVerdict] = {"above": "more", "below": "less", "same": "same", "unclear": "unclear"}
+
+
+@dataclass
+class Candidate:
+    """Filled in as it is measured. Without a result it failed or was skipped, and `reason` says why."""
+
+    name: str
+    result: Comparable | None = None
+    status: Status = "ok"
+    reason: str | None = None
+    is_acceptable: bool = True
+    accuracy: float | None = None
+    error: OutputError = dataclasses.field(default_factory=OutputError)
+    code: str | None = None
+    times_s: Sequence[float] = ()  # by round
+    energies_j: Sequence[float] = ()  # per call, by round
+    energy_doubt: float = 0.0  # a share by which all the rounds may be wrong alike
+
+
+def of_results(results: Mapping[str, Result], name: str | None = None) -> Comparison:
+    members = {label: result for label, result in results.items() if isinstance(result, Comparable)}
+    kinds = {result.kind for result in results.values()}
+    if len(members) < len(results) or ("analysis" in kinds and len(kinds) > 1):
+        raise ArgumentError(f"Compare runs and benchmarks, or analyses; these are: {', '.join(sorted(kinds))}.")
+    notes = differences.warnings(members)
+    if "run" in kinds:
+        text = (
+            "Each run was measured once, so there is no interval and no verdict. "
+            "To get both, pass the functions themselves to gp.compare."
+        )
+        notes.insert(0, warning("single_runs", text))
+    elif "benchmark" in kinds:
+        text = "These were measured at different times, so each interval is widened by 20% to allow for drift."
+        notes.insert(0, warning("not_interleaved", text))
+    if len(kinds) > 1:
+        notes.append(
+            warning("mixed_kinds", "A run's figures are for a whole block, and a benchmark's are for one call.")
+        )
+    candidates = [Candidate(label, result) for label, result in members.items()]
+    for candidate in candidates:
+        candidate.reason = _objection_to(members[candidate.name])
+        candidate.is_acceptable = candidate.reason is None
+    return build(candidates, name, notes)
+
+
+def _objection_to(result: Comparable) -> str | None:
+    if isinstance(result, Run) and result.status != "ok":
+        return f"Its status is {result.status}, so it did not do all of its work."
+    return next((note.text for note in notes_of(result) if note.code == REJECTED), None)
+
+
+def build(
+    candidates: Sequence[Candidate],
+    name: str | None,
+    notes: Sequence[Note],
+    *,
+    goal: str | None = None,
+    aim: Aim = "time",
+) -> Comparison:
+    results = {one.name: one.result for one in candidates if one.result is not None}
+    baseline = next(one for one in candidates if one.result is not None)
+    rows = [_row(one, baseline) for one in candidates]
+    changes = [
+        change
+        for label, result in list(results.items())[1:]
+        for change in differences.layer_changes(label, results[baseline.name], result)
+    ]
+    names = [one.name for one in candidates[:3]] + (["…"] if candidates[3:] else [])
+    return Comparison(
+        name=name or " vs ".join(names),
+        baseline=baseline.name,
+        best=_best([row for row in rows if not _is_lower_bound(results.get(row.name))], baseline.name, aim),
+        rounds=len(baseline.times_s) or None,
+        goal=goal,
+        records=ComparisonRecords(table=rows, layers=changes, results=results, note_details=notes),
+    )
+
+
+def _row(candidate: Candidate, baseline: Candidate) -> CandidateRow:
+    row = _own_figures(candidate)
+    if candidate.result is None or baseline.result is None:
+        return row
+    if candidate is baseline:
+        row = dataclasses.replace(row, verdict="baseline", speedup=1.0 if row.median_s else None)
+        return dataclasses.replace(row, energy_verdict="baseline", energy_ratio=1.0) if row.energy_per_call_j else row
+    reference = _own_figures(baseline)
+    if row.median_s and reference.median_s:
+        ratio, interval = reference.median_s / row.median_s, _unpaired_interval(baseline.result, candidate.result)
+        if candidate.times_s:
+            ratio, interval = paired_ratio(baseline.times_s, candidate.times_s)
+        low, high = interval or (None, None)
+        verdict = _SPEED[judge(ratio, interval)]
+        row = dataclasses.replace(row, speedup=ratio, speedup_low=low, speedup_high=high, verdict=verdict)
+    is_alike = sensors_of(candidate.result) == sensors_of(baseline.result)
+    if row.energy_per_call_j and reference.energy_per_call_j and is_alike:
+        ratio, interval = row.energy_per_call_j / reference.energy_per_call_j, None
+        logs = [math.log(a / b) for a, b in zip(candidate.energies_j, baseline.energies_j, strict=False)]
+        if bounds := mean_interval(logs):
+            doubt = math.hypot(candidate.energy_doubt, baseline.energy_doubt)
+            ratio = math.exp(statistics.fmean(logs))
+            interval = (math.exp(bounds[0] - doubt), math.exp(bounds[1] + doubt))
+        low, high = interval or (None, None)
+        row = dataclasses.replace(row, energy_ratio=ratio, energy_ratio_low=low, energy_ratio_high=high)
+        row = dataclasses.replace(row, energy_verdict=_ENERGY[judge(ratio, interval)])
+    return row
+
+
+def _own_figures(candidate: Candidate) -> CandidateRow:
+    result = candidate.result
+    row = CandidateRow(
+        name=candidate.name,
+        status=candidate.status,
+        reason=candidate.reason,
+        acceptable=candidate.is_acceptable and result is not None,
+        max_abs_error=candidate.error.max_abs,
+        relative_error=candidate.error.relative,
+        cosine=candidate.error.cosine,
+        top1_agreement=candidate.error.agreement,
+        output_check=_output_check(candidate),
+        code=candidate.code,
+    )
+    if isinstance(result, Analysis):
+        row = dataclasses.replace(row, params=result.params, model_bytes=result.param_bytes, macs=result.macs)
+        return dataclasses.replace(row, flops=result.flops, peak_activation_bytes=result.peak_activation_bytes)
+    if isinstance(result, Metered):
+        row = dataclasses.replace(
+            row,
+            items_per_s=result.items_per_s,
+            peak_rss_bytes=result.peak_rss_bytes,
+            peak_rss_delta_bytes=result.peak_rss_delta_bytes,
+            peak_allocated_bytes=sum(gpu.peak_allocated_bytes or 0 for gpu in result.records.gpus) or None,
+            energy_per_call_j=measured_energy_j(result),
+        )
+    if isinstance(result, Benchmark):
+        row = dataclasses.replace(row, median_s=result.median_s, mean_s=result.mean_s, p95_s=result.p95_s)
+        row = dataclasses.replace(row, p99_s=result.p99_s, accuracy=result.accuracy)
+        return dataclasses.replace(row, params=result.params, model_bytes=result.model_bytes, macs=result.macs)
+    return dataclasses.replace(row, median_s=result.wall_s) if isinstance(result, Run) else row
+
+
+def _output_check(candidate: Candidate) -> OutputCheck | None:
+    """Saved results do not keep their outputs."""
+    error = candidate.error
+    if not candidate.times_s:
+        return None
+    if error.relative is None or error.unexcused is None:
+        return "different" if error.is_broken else "unchecked"
+    if not error.is_close:
+        return "different"
+    return "close" if error.relative > USUAL_TOLERANCE or error.changes_answers else "same"
+
+
+def _unpaired_interval(baseline: Comparable, result: Comparable) -> Interval | None:
+    if not isinstance(baseline, Benchmark) or not isinstance(result, Benchmark):
+        return None
+    if not (baseline.median_low_s and baseline.median_high_s and result.median_low_s and result.median_high_s):
+        return None
+    low, high = baseline.median_low_s / result.median_high_s, baseline.median_high_s / result.median_low_s
+    return low / UNPAIRED_ALLOWANCE, high * UNPAIRED_ALLOWANCE
+
+
+def _is_lower_bound(result: Comparable | None) -> bool:
+    return isinstance(result, Analysis) and result.is_lower_bound("flops")
+
+
+def _best(rows: Sequence[CandidateRow], baseline: str, aim: Aim) -> str:
+    """The baseline stays best until another is shown to beat it, wherever intervals can show that."""
+    usable = [row for row in rows if row.acceptable]
+    is_baseline_usable = any(row.name == baseline for row in usable)
+    if aim == "energy":
+        costs = {row.name: row.energy_ratio or 0.0 for row in usable if row.energy_verdict == "less"}
+    elif is_baseline_usable and any(row.speedup_low for row in rows):
+        costs = {row.name: -(row.speedup or 0.0) for row in usable if row.verdict == "faster"}
+    else:
+        costs = {row.name: row.median_s or row.flops or 0.0 for row in usable}
+    return min(costs, key=costs.__getitem__, default=baseline)

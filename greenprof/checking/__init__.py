@@ -1,1 +1,0 @@
-"""`greenprof system-info --check`: records the sensors at rest and under load, and judges the trace."""

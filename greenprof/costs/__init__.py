@@ -1,1 +1,0 @@
-"""What an operator costs. Every MAC and FLOP that greenprof reports comes from the table here."""

@@ -1,0 +1,180 @@
+"""From a trace to lines that pass or fail. It reads no sensor, so a saved trace gives the same lines anywhere."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from greenprof.energy.counters import MIN_UPDATES, EnergyCounter, Tick
+from greenprof.energy.self_test.trace import CheckTrace, CrossCheck, Readings, SensorTrace
+from greenprof.energy.sensors.protocol import Domain
+from greenprof.energy.tick_to_tick import fit_schedule
+from greenprof.results.units import quantity
+
+Outcome = Literal["pass", "fail", "skip"]
+Verdict = tuple[Outcome, str]
+
+_SETTLING_S = 1.5  # power may be a mean over a second, and a device takes a moment to follow its load
+_DEAREST_READ_S = 0.02
+_LEAST_RISE, _AGREEMENT = 1.1, 0.1
+_MOST_FAILURES = 0.01
+
+
+class CheckLine(NamedTuple):
+    subject: str
+    check: str
+    outcome: Outcome
+    reason: str
+
+
+def lines_of(trace: CheckTrace) -> list[CheckLine]:
+    counted = [sensor for sensor in trace.sensors if sensor.is_counted]
+    any_works = any(sensor.joules.values or sensor.watts.values for sensor in counted)
+    lines = [
+        CheckLine(f"{sensor.sensor} {sensor.domain}", check, *verdict)
+        for sensor in counted
+        for check, verdict in _verdicts(sensor, trace, any_works)
+    ]
+    return lines + [CheckLine(one.device, one.what, *_against_another(one)) for one in trace.cross_checks]
+
+
+def _verdicts(sensor: SensorTrace, trace: CheckTrace, any_works: bool) -> Iterator[tuple[str, Verdict]]:
+    readings = sensor.joules if sensor.joules.values else sensor.watts
+    if not readings.values:
+        # Hardware that has no sensor is no fault, unless that leaves nothing to measure with.
+        failed = next((one for one in (sensor.joules, sensor.watts) if one.failures), None)
+        told = failed or readings
+        yield "reads", ("skip" if any_works and not failed else "fail", f"{told.reason} {told.fix or ''}".strip())
+        return
+    yield "reads", _reads(sensor, readings)
+    yield "period", _period(sensor, trace)
+    yield "cost", _cost(sensor, trace)
+    yield "responds", _responds(sensor, trace)
+    yield "agrees", _agrees(sensor, trace)
+
+
+def _reads(sensor: SensorTrace, readings: Readings) -> Verdict:
+    count = len(readings.values) + readings.failures
+    if readings.failures > _MOST_FAILURES * count or (readings.failures and readings.fix):
+        return (
+            "fail",
+            f"{readings.failures:,} of {count:,} readings failed. {readings.reason} {readings.fix or ''}".strip(),
+        )
+    if any(step_j < 0 for _, step_j in _steps(sensor)):
+        return "fail", "The counter stepped back, so it was reset or its range is unknown."
+    what = "the counter" if sensor.joules.values else "power, which is integrated because there is no counter,"
+    return "pass", f"{len(readings.values):,} readings of {what} worked."
+
+
+def _period(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
+    if not sensor.joules.values:
+        return "skip", "There is no counter, and steady power need not change."
+    ticks = [tick for tick, _ in _steps(sensor)]
+    at_rest = [tick for tick in ticks if tick.at < trace.load_from_s]
+    found = fit_schedule(at_rest) or fit_schedule(ticks)
+    if sensor.may_rest:
+        return "skip", "This part powers down, so its counter may stand still."
+    if found is None:
+        seconds = quantity(trace.load_until_s, "s")
+        return (
+            "fail",
+            f"The counter changed {len(ticks)} times in {seconds}, so it is stuck. Check the device's driver.",
+        )
+    if stalled_s := _stalled_s(sensor, found.period_s):
+        return "fail", f"The counter stood still for {quantity(stalled_s, 's')}, and did not make up for that."
+    period = quantity(found.period_s, "s")
+    if len(at_rest) > 0.8 * sum(time_s < trace.load_from_s for time_s in sensor.joules.times_s):
+        return "pass", f"The counter changed at every reading, so it updates at least every {period}."
+    shortest = quantity(MIN_UPDATES * found.period_s, "s")
+    return "pass", f"The counter updates every {period}, so a block must last {shortest} to get a figure."
+
+
+def _cost(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
+    cost_s = sum(_cost_at_rest_s(readings, trace) for readings in (sensor.joules, sensor.watts))
+    cost, gap = quantity(cost_s, "s"), quantity(100 * cost_s, "s")
+    if cost_s > _DEAREST_READ_S:
+        return "fail", f"A reading takes {cost}, so it can be read only every {gap} within 1% of the time."
+    return "pass", f"A reading takes {cost}, so one every {gap} is 1% of the time."
+
+
+def _cost_at_rest_s(readings: Readings, trace: CheckTrace) -> float:
+    costs_s = [cost_s for at, cost_s in zip(readings.times_s, readings.costs_s, strict=True) if at <= trace.load_from_s]
+    return statistics.median(costs_s) if costs_s else 0.0
+
+
+def _responds(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
+    if not sensor.is_loaded:
+        fix = " Install torch with CUDA or ROCm to load it." if sensor.sensor in ("nvml", "amdsmi") else ""
+        return "skip", f"The check puts no known load on this part.{fix}"
+    mean_w = _counted_w if sensor.joules.values else _read_w
+    idle_w, load_w = (
+        mean_w(sensor, -_SETTLING_S, trace.load_from_s),
+        mean_w(sensor, trace.load_from_s, trace.load_until_s),
+    )
+    if idle_w is None or load_w is None:
+        return "fail", "It changed too seldom to give the power at rest and under load."
+    figures = f"It read {quantity(idle_w, 'W')} at rest and {quantity(load_w, 'W')} under load"
+    if load_w > _LEAST_RISE * idle_w:
+        return "pass", f"{figures}."
+    return "fail", f"{figures}, which is no clear rise. Stop other work on this machine, and check again."
+
+
+def _agrees(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
+    if not sensor.joules.values or not sensor.watts.values:
+        return "skip", f"It has no {'power reading' if sensor.joules.values else 'counter'} to compare with."
+    counted_w, read_w = (mean_w(sensor, trace.load_from_s, trace.load_until_s) for mean_w in (_counted_w, _read_w))
+    if not counted_w or not read_w:
+        return "fail", "Under load, the counter or the power did not move."
+    apart = abs(counted_w - read_w) / max(counted_w, read_w)
+    figures = f"The counter gives {quantity(counted_w, 'W')} and the power readings {quantity(read_w, 'W')}"
+    if apart <= _AGREEMENT:
+        return "pass", f"{figures}, which is {quantity(apart, 'share')} apart."
+    return "fail", f"{figures}, which is {quantity(apart, 'share')} apart. One is wrong; a newer driver may mend it."
+
+
+def _against_another(one: CrossCheck) -> Verdict:
+    if not one.theirs:
+        return "fail", one.method
+    ours = "no figure" if one.ours is None else quantity(one.ours, one.unit)
+    figures = f"greenprof gives {ours}, against {quantity(one.theirs, one.unit)} from {one.method}."
+    if one.ours is not None and abs(one.ours / one.theirs - 1) <= one.tolerance:
+        return "pass", figures
+    return "fail", f"{figures} They should be within {one.tolerance:.0%}."
+
+
+def _steps(sensor: SensorTrace) -> list[tuple[Tick, float]]:
+    """Each change of the counter, and its joules."""
+    steps = []
+    for (before_s, before_j), (after_s, after_j) in itertools.pairwise(_pairs(sensor.joules)):
+        if step_j := after_j - before_j:
+            has_wrapped = sensor.wrap_j and step_j < -sensor.wrap_j / 2
+            tick = Tick((before_s + after_s) / 2, (after_s - before_s) / 2)
+            steps.append((tick, step_j + (sensor.wrap_j or 0.0) if has_wrapped else step_j))
+    return steps
+
+
+def _stalled_s(sensor: SensorTrace, period_s: float) -> float:
+    """Gives the time for which the meter would take the counter to have stalled."""
+    domain = Domain(sensor.sensor, sensor.domain, "other", "", wrap_j=sensor.wrap_j, max_w=math.inf)
+    counter = EnergyCounter(domain, sensor.joules.times_s[0], period_s)
+    for time_s, joules in _pairs(sensor.joules):
+        counter.add(time_s, joules)
+    return counter.stalled_s()
+
+
+def _counted_w(sensor: SensorTrace, since_s: float, until_s: float) -> float | None:
+    """From one tick to a later one."""
+    steps = [(tick, step_j) for tick, step_j in _steps(sensor) if since_s + _SETTLING_S <= tick.at <= until_s]
+    if len(steps) < 2 or (span_s := steps[-1][0].at - steps[0][0].at) <= 0:
+        return None
+    return sum(step_j for _, step_j in steps[1:]) / span_s
+
+
+def _read_w(sensor: SensorTrace, since_s: float, until_s: float) -> float | None:
+    powers_w = [watts for at, watts in _pairs(sensor.watts) if since_s + _SETTLING_S <= at <= until_s]
+    return statistics.fmean(powers_w) if powers_w else None
+
+
+def _pairs(readings: Readings) -> Iterator[tuple[float, float]]:
+    return zip(readings.times_s, readings.values, strict=True)

@@ -1,0 +1,119 @@
+"""Reads every sensor at rest and then under load, and keeps each reading."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from greenprof._util.clocks import Clock
+from greenprof.energy.self_test import recording_loads
+from greenprof.energy.self_test.trace import CheckTrace, Readings, SensorTrace
+from greenprof.energy.sensors.protocol import Domain, ReadError, checked_reading
+from greenprof.energy.sensors.registry import all_domains
+from greenprof.energy.update_periods import WATCH_S
+from greenprof.system.device_thread import HUNG, DeviceThread
+from greenprof.system.machine import describe_system
+
+IDLE_S, LOAD_S = 7.0, 9.0  # each holds three ticks of the slowest counters that are known
+_GAP_UNDER_LOAD_S = 0.05
+
+
+class _Tape:
+    def __init__(self, read: Callable[[], float] | None, problem: ReadError | None, now: Callable[[], float]) -> None:
+        self._read, self._now, self._problem = read, now, problem
+        self._rows: list[tuple[float, float, float]] = []
+        self._failures = 0
+
+    def take(self) -> None:
+        if self._read is None:
+            return
+        asked_s = self._now()
+        value = checked_reading(self._read)
+        if isinstance(value, ReadError):
+            self.fail(value.reason, value.fix)
+        else:
+            self._rows.append((asked_s, self._now() - asked_s, value))
+
+    def fail(self, reason: str, fix: str | None = None) -> None:
+        self._problem = ReadError(reason, fix)
+        self._failures += 1
+
+    def readings(self) -> Readings:
+        rows, problem = self._rows[:], self._problem
+        return Readings(
+            times_s=[round(row[0], 6) for row in rows],
+            costs_s=[round(row[1], 7) for row in rows],
+            values=[row[2] for row in rows],
+            failures=self._failures,
+            reason=problem.reason if problem else None,
+            fix=problem.fix if problem else None,
+        )
+
+    @property
+    def has_worked(self) -> bool:
+        return bool(self._rows)
+
+
+def record(clock: Clock, gpu_loads: Sequence[Callable[[], object]]) -> CheckTrace:
+    """With no sensor to read, it does not wait."""
+    began, domains = clock.now(), all_domains()
+
+    def now() -> float:
+        return clock.now() - began
+
+    tapes = [(_Tape(one.joules, one.problem, now), _Tape(one.watts, one.problem, now)) for one in domains]
+    by_device: dict[object, list[_Tape]] = defaultdict(list)
+    for number, domain in enumerate(domains):
+        by_device[domain.read_with or number] += tapes[number]
+    threads = {DeviceThread("check", clock): own for own in by_device.values()}
+
+    def read_for(seconds: float, gap_s: float) -> float:
+        end = now() + seconds
+        while True:
+            for thread, own in threads.items():
+                if thread.is_free:
+                    thread.ask(functools.partial(_take_each, own))
+            if now() >= end:
+                return now()
+            clock.sleep(gap_s)
+
+    try:
+        load_from_s = load_until_s = read_for(0, 0)
+        for thread in threads:
+            thread.wait()
+        if any(tape.has_worked for pair in tapes for tape in pair):
+            load_from_s = read_for(IDLE_S, WATCH_S)
+            with recording_loads.running([*recording_loads.on_cpu(), *gpu_loads]):
+                load_until_s = read_for(LOAD_S, _GAP_UNDER_LOAD_S)
+        for thread, own in threads.items():
+            if not thread.wait():
+                for tape in own:
+                    tape.fail(HUNG, "Check the device's driver.")
+    finally:
+        for thread in threads:
+            thread.close()
+    return CheckTrace(
+        system=describe_system(),
+        load_from_s=load_from_s,
+        load_until_s=load_until_s,
+        sensors=[_trace_of(one, *pair, bool(gpu_loads)) for one, pair in zip(domains, tapes, strict=True)],
+    )
+
+
+def _take_each(tapes: list[_Tape]) -> None:
+    for tape in tapes:
+        tape.take()
+
+
+def _trace_of(domain: Domain, joules: _Tape, watts: _Tape, has_gpu_load: bool) -> SensorTrace:
+    is_card = domain.part == "gpu" and domain.sensor in ("nvml", "amdsmi")
+    return SensorTrace(
+        sensor=domain.sensor,
+        domain=domain.name,
+        part=domain.part,
+        is_counted=domain.overlap is None,
+        is_loaded=domain.part in ("cpu", "machine") or (is_card and has_gpu_load),
+        may_rest=domain.may_rest,
+        wrap_j=domain.wrap_j,
+        joules=joules.readings(),
+        watts=watts.readings(),
+    )

@@ -1,0 +1,1 @@
+"""Formulas for the multiply-accumulates of operators and layers."""

@@ -1,0 +1,131 @@
+"""Which operators a torch layer stands for, so that a profile can look up its MACs in the table of operators."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from greenprof.flops.graph import Node, Shape, Slot, Tensor
+from greenprof.flops.operators import RULES, cost_of
+
+if TYPE_CHECKING:
+    import torch
+
+# The MACs of one call, from its positional arguments and its keywords. It never holds the module alive.
+Formula = Callable[[Sequence[object], Mapping[str, object]], int]
+Layer = Any  # a module recognised by its class's name; torch types all of a Module's attributes as Tensor | Module
+
+# The classes that define `forward`, by name, so that a layer which a later torch adds is unknown and not free.
+_WITHOUT_PRODUCTS = re.compile(
+    r"""Identity|Sequential|Flatten|Unflatten|Fold|Unfold|Upsample|ChannelShuffle|Pixel(S|Uns)huffle|Embedding(Bag)?
+    |(Adaptive(Avg|Max)|Avg|Max|FractionalMax|LP)Pool[123]d|MaxUnpool[123]d|(Alpha|FeatureAlpha)?Dropout([123]d)?
+    |_(Circular|Constant|Reflection|Replication)PadNd
+    |(_Batch|SyncBatch|_Instance|Group|Layer|LocalResponse|RMS)Norm|CrossMapLRN2d
+    |(CE|E|GE|G|SE|Si|Re|LeakyRe|PRe|RRe)LU|Hard(shrink|sigmoid|swish|tanh)|(Log)?Sigmoid|LogSoftmax|Mish|Threshold
+    |Soft(max|max2d|min|plus|shrink|sign)|Tanh(shrink)?
+    |(BCE|BCEWithLogits|CTC|CosineEmbedding|CrossEntropy|GaussianNLL|HingeEmbedding|Huber|KLDiv|L1|MSE|NLL|PoissonNLL
+    |SmoothL1|MarginRanking|(MultiLabel|MultiLabelSoft|Multi|Soft|Triplet)Margin)Loss""",
+    re.VERBOSE,
+)
+_GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
+
+
+def formula_for(module: torch.nn.Module) -> Formula | int | None:
+    """A number is the MACs for each element of the output. None means that the module does its own arithmetic."""
+    kind: type = module.__class__
+    home, name = _owner_of_forward(kind)
+    if "forward" in vars(module):
+        return None
+    if home == "transformers.activations" or (home.startswith("torch.nn.") and _WITHOUT_PRODUCTS.fullmatch(name)):
+        return 0
+    return _product_formula(module, home, name)
+
+
+def _product_formula(layer: Layer, home: str, name: str) -> Formula | int | None:
+    """`home` and `name` are the Python module and the class that define the layer's `forward`."""
+    if (home, name) == ("transformers.pytorch_utils", "Conv1D"):
+        return _linear((int(layer.weight.shape[0]),), 1)
+    if not home.startswith(("torch.nn.", "torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")):
+        return None
+    if name in ("Linear", "LinearReLU"):
+        return _linear((layer.in_features,), 1)
+    if name == "LinearCrossEntropyLoss":  # it uses the weight of its `linear`, and never calls that layer
+        per_input = layer.linear.out_features
+        return lambda args, kwargs: int(_operand(args, kwargs, 0, "input").numel() * per_input)
+    if name == "Bilinear":
+        return _macs("bilinear", (1,), input1=(layer.in1_features,), input2=(layer.in2_features,))
+    if name.startswith("ConvTranspose"):
+        weight = (layer.in_channels, layer.out_channels // layer.groups, *layer.kernel_size)
+        per_input = _macs("convtranspose", (), input=(1,), weight=weight)
+        return lambda args, kwargs: int(_operand(args, kwargs, 0, "input").numel() * per_input)
+    if name.startswith("Conv"):
+        weight = (layer.out_channels, layer.in_channels // layer.groups, *layer.kernel_size)
+        return _macs("conv", (1,), weight=weight)
+    if name.removesuffix("Cell") in _GATES:
+        return _recurrent(layer, name.removesuffix("Cell"))
+    if name == "MultiheadAttention" and home.startswith("torch.nn."):
+        return _attention(layer)
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _macs(operator: str, output: Shape, **operands: Shape) -> int:
+    inputs: dict[Slot, Tensor] = {name: Tensor(shape) for name, shape in operands.items()}
+    return cost_of(Node(operator, operator, operator, inputs, [Tensor(output)]), RULES[operator])[0]
+
+
+def _linear(shape: Shape, out_features: int) -> int:
+    return _macs("linear", (*shape[:-1], out_features), input=shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _owner_of_forward(kind: type) -> tuple[str, str]:
+    """A subclass with a `forward` of its own may do anything."""
+    owner = next((base for base in kind.__mro__ if "forward" in vars(base)), kind)
+    return owner.__module__, owner.__name__
+
+
+def _operand(args: Sequence[object], kwargs: Mapping[str, object], position: int, name: str) -> torch.Tensor:
+    """The layer has accepted this argument, so it needs no check."""
+    return cast("torch.Tensor", args[position] if position < len(args) else kwargs[name])
+
+
+def _recurrent(layer: Layer, kind: str) -> Formula:
+    """The shapes come from the settings, since a quantised layer keeps its weights packed."""
+    features, hidden = layer.input_size, layer.hidden_size
+    projected = getattr(layer, "proj_size", 0)
+    state = projected or hidden
+    directions = 2 if getattr(layer, "bidirectional", False) else 1
+    widths = [features] + [directions * state] * (getattr(layer, "num_layers", 1) - 1)
+    matrices = []
+    for width in widths * directions:
+        matrices += [(_GATES[kind] * hidden, width), (_GATES[kind] * hidden, state), (projected, hidden)]
+    weights = {f"weight{number}": shape for number, shape in enumerate(matrices)}
+    per_step = _macs(kind.lower(), (1, state), input=(1, features), **weights)
+
+    def macs(args: Sequence[object], kwargs: Mapping[str, object]) -> int:
+        steps = _operand(args, kwargs, 0, "input")
+        data = steps[0] if isinstance(steps, tuple) else steps  # a packed sequence is a tuple
+        return int(data.numel() // features * per_step)
+
+    return macs
+
+
+def _attention(module: torch.nn.MultiheadAttention) -> Formula:
+    width, key_width, value_width = module.embed_dim, module.kdim, module.vdim
+    is_batch_first = module.batch_first
+    added_keys = int(module.bias_k is not None) + int(module.add_zero_attn)  # each option appends one key
+
+    def macs(args: Sequence[object], kwargs: Mapping[str, object]) -> int:
+        query, key = _operand(args, kwargs, 0, "query"), _operand(args, kwargs, 1, "key")
+        queries = (query.numel() // width, width)
+        keys = math.prod(key.shape[:-1])
+        length = key.shape[1 if is_batch_first and key.dim() == 3 else 0] + added_keys
+        projected = [queries, (keys, key_width), (keys, value_width), queries]  # the last is the output's projection
+        attended = _macs("attention", queries, query=queries, key=(length, width))
+        return attended + sum(_linear(shape, width) for shape in projected)
+
+    return macs

@@ -1,1 +1,0 @@
-"""Which variables keep tensors, arrays and DataFrames alive."""

@@ -1,1 +1,0 @@
-"""Measurements that other tools and devices wrote, as benchmarks."""

@@ -1,0 +1,101 @@
+"""The storages that are alive on one device, and the history of the step in which they took most.
+
+What a storage is for is often learned late: a gradient is only some operator's output until the backward pass ends.
+So the history holds the blocks themselves, whose labels may still change, and sums are made at the end.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from greenprof.memory.locations import Location
+from greenprof.results.records.memory import MemoryKind, PhaseName
+from greenprof.tracing.modules.call_tree import CallSite
+from greenprof.tracing.modules.module_tree import ModuleInfo
+
+Owner = CallSite | ModuleInfo | None
+
+_MOST_EVENTS = 200_000  # of one step
+
+
+class Block(weakref.ref[Any]):
+    """A storage, which it does not keep alive."""
+
+    __slots__ = ("detail", "key", "kind", "ledger", "owner", "size", "stored_bytes")
+
+    key: int  # the `id` of the storage
+    ledger: DeviceAllocations | None  # None if it takes no memory, or is no longer counted
+    stored_bytes: int
+    size: int  # as the allocator rounds it
+    kind: MemoryKind
+    owner: Owner
+    detail: str | None
+
+
+Event = tuple[Block, PhaseName | None]  # an allocation has its phase, and a release has None
+
+
+class StepHistory(NamedTuple):
+    events: list[Event]
+    alive_at_end: list[Block]
+    events_to_peak: int
+    peak_spot: Location | None
+
+    def alive_at_peak(self) -> list[Block]:
+        alive = {id(block): block for block in self.alive_at_end}
+        for block, phase in reversed(self.events[self.events_to_peak :]):
+            if phase:
+                del alive[id(block)]
+            else:
+                alive[id(block)] = block
+        return list(alive.values())
+
+
+class DeviceAllocations:
+    def __init__(self, device: str, current_spot: Callable[[], Location]) -> None:
+        self.device = device
+        self.bytes = self.peak_bytes = 0
+        self._current_spot = current_spot
+        self._alive: dict[int, Block] = {}
+        self._events: list[Event] = []
+        self._peak_in_this_step: tuple[int, Location | None] | None = (0, None)
+        self._peak_step: StepHistory | None = None
+
+    def add(self, block: Block, phase: PhaseName) -> None:
+        self._alive[id(block)] = block
+        self._events.append((block, phase))
+        self.bytes += block.size
+        if self.bytes > self.peak_bytes:
+            self.peak_bytes = self.bytes
+            self._peak_in_this_step = len(self._events), self._current_spot()
+        if len(self._events) > _MOST_EVENTS:
+            self.end_step()
+
+    def add_earlier(self, block: Block) -> None:
+        """It was made before the profile, so it has been alive at every moment so far, the peak included."""
+        self._alive[id(block)] = block
+        self.bytes += block.size
+        self.peak_bytes += block.size
+        if self._peak_step:
+            self._peak_step.alive_at_end.append(block)
+
+    def remove(self, block: Block) -> None:
+        if self._alive.pop(id(block), None) is not None:
+            self._events.append((block, None))
+            self.bytes -= block.size
+
+    def end_step(self) -> None:
+        if self._peak_in_this_step:
+            self._peak_step = self.peak_step()
+        self._events, self._peak_in_this_step = [], None
+
+    def forget_peak(self) -> None:
+        self.peak_bytes, self._peak_in_this_step = self.bytes, (len(self._events), None)
+
+    def peak_step(self) -> StepHistory:
+        if self._peak_in_this_step:
+            return StepHistory(self._events.copy(), list(self._alive.values()), *self._peak_in_this_step)
+        assert self._peak_step
+        return self._peak_step._replace(alive_at_end=self._peak_step.alive_at_end.copy())

@@ -1,0 +1,108 @@
+"""`memory_in_use()`: walks from each holder, and works out what is its alone."""
+
+import contextlib
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from greenprof.memory.in_use_holders import Holder, holders_for, line_that_frees
+from greenprof.memory.references import ReferenceWalker, Walk
+from greenprof.memory.references_buffers import Buffer
+from greenprof.results.memory_in_use import DeviceRow, HolderRow, InUseRecords, MemoryInUse
+from greenprof.results.records.notes import Failures, Note, warning
+from greenprof.system import memory_limit
+from greenprof.torch_utils import compat
+from greenprof.torch_utils import devices as torch_devices
+
+LONGEST_S = 2.0
+_WORTH_FREEING_ALONE = 0.1  # of what a holder reaches
+
+Shares = Counter[tuple[str, frozenset[int]]]  # bytes, by their device and by the numbers of all who reach them
+
+
+def memory_in_use() -> MemoryInUse:
+    """List the variables, `Out[n]` entries and stored traceback that keep tensors, arrays and DataFrames alive.
+
+    Each comes with the line that would free it. Looking runs none of your code, and stops after about two seconds.
+    """
+    holders, namespaces = holders_for(sys._getframe(1))
+    walks = _walked(holders, ReferenceWalker(namespaces, failures := Failures()))
+    shares = _shares([walk.buffers for walk in walks])
+    held: Counter[str] = Counter()
+    for (device, _), size in shares.items():
+        held[device] += size
+    unfinished = [one.name for one, walk in zip(holders, walks, strict=True) if not (walk.is_done and walk.is_whole)]
+    is_complete = not unfinished and not failures.notes
+    devices = dict.fromkeys([*held, "cpu"])
+    with failures.contained("Listing the GPUs"):
+        devices |= dict.fromkeys(f"cuda:{index}" for index in torch_devices.cuda_devices_in_use())
+    records = InUseRecords(
+        table=sorted(_rows(holders, shares), key=lambda row: (-row.own_bytes, -row.bytes)),
+        devices=[DeviceRow(device=one, held_bytes=held[one], used_bytes=_used_bytes(one, failures)) for one in devices],
+        note_details=_notes(unfinished) + failures.notes,
+    )
+    return MemoryInUse(name="Memory in use", held_bytes=held.total(), complete=is_complete, records=records)
+
+
+def _walked(holders: Sequence[Holder], walker: ReferenceWalker) -> list[Walk]:
+    walks = going = [Walk(walker, holder.roots) for holder in holders]
+    deadline = time.monotonic() + LONGEST_S
+    with compat.without_subclass_code() if torch_devices.loaded_torch() else contextlib.nullcontext():
+        while going and time.monotonic() < deadline:
+            for walk in going:
+                if time.monotonic() < deadline:
+                    walk.advance()
+            going = [walk for walk in going if not walk.is_done]
+    return walks
+
+
+def _shares(reached: Sequence[set[Buffer]]) -> Shares:
+    """Buffers that overlap are one, as those of an array and of a tensor that was made from it are."""
+    owners: dict[Buffer, set[int]] = defaultdict(set)
+    for number, buffers in enumerate(reached):
+        for buffer in buffers:
+            owners[buffer].add(number)
+    shares: Shares = Counter()
+    device, start, end, sharers = "", 0, 0, set[int]()
+    for buffer in [*sorted(owners), Buffer("", 0, 0)]:
+        if buffer.device != device or buffer.address >= end:
+            shares[device, frozenset(sharers)] += end - start
+            device, start, end, sharers = buffer.device, buffer.address, buffer.address, set()
+        end = max(end, buffer.address + buffer.size)
+        sharers |= owners.get(buffer, set())
+    return +shares
+
+
+def _rows(holders: Sequence[Holder], shares: Shares) -> Iterator[HolderRow]:
+    groups: dict[tuple[int, str], dict[frozenset[int], int]] = defaultdict(dict)
+    for (device, sharers), size in shares.items():
+        for number in sharers:
+            groups[number, device][sharers] = size
+    for (number, device), sizes in groups.items():
+        size, own_bytes = sum(sizes.values()), sizes.get(frozenset([number]), 0)
+        others = () if own_bytes > _WORTH_FREEING_ALONE * size else sorted(max(sizes, key=sizes.__getitem__) - {number})
+        holder, line = holders[number], line_that_frees([holders[one] for one in (number, *others)])
+        yield HolderRow(
+            holder=holder.name, type=holder.type, device=device, bytes=size, own_bytes=own_bytes, to_free=line
+        )
+
+
+def _used_bytes(device: str, failures: Failures) -> int | None:
+    with failures.contained(f"Reading the memory in use on {device}"):
+        if device == "cpu":
+            return memory_limit.resident_bytes()
+        if device.startswith("cuda"):
+            return int(torch_devices.cuda().memory_allocated(device))
+    return None
+
+
+def _notes(unfinished: list[str]) -> list[Note]:
+    if not unfinished:
+        return []
+    names = ", ".join(unfinished[:5]) + (f" and {len(unfinished) - 5:,} more" if unfinished[5:] else "")
+    text = (
+        f"There was no time to look through all of {names}. They may hold more than is shown, "
+        "including some of what another holder seems to have to itself."
+    )
+    return [warning("walk_unfinished", text)]

@@ -1,0 +1,119 @@
+"""The weights, gradients and optimizer state of the models that a profile calls."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from greenprof.results.records.memory import MemoryKind
+from greenprof.torch_utils import compat
+from greenprof.torch_utils.nested import tensors_in
+from greenprof.torch_utils.tensors_storages import allocated_bytes, device_of, storages_of
+from greenprof.tracing.modules import scope
+from greenprof.tracing.modules.module_tree import ModuleInfo, ModuleTree
+
+if TYPE_CHECKING:
+    from torch import Tensor, UntypedStorage
+    from torch.optim import Optimizer
+
+_NEW_SHARE = 0.25  # of the known modules; fewer new ones wait for a later count, or many small models would be slow
+
+Sizes = Counter[tuple[str, MemoryKind, ModuleInfo | None]]  # by device, kind and layer
+
+
+class Holding(NamedTuple):
+    storage: UntypedStorage
+    kind: MemoryKind
+    owner: ModuleInfo | None
+
+
+class ModelState:
+    """Counts them now and then, and keeps the largest count. It holds none of them alive."""
+
+    def __init__(self, modules: ModuleTree) -> None:
+        self.largest: Sizes = Counter()
+        self._tree = modules
+        self._members: list[ModuleInfo] = []  # those that were alive at the last look
+        self._members_seen = self._members_counted = self._backward_passes = 0
+        self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+
+    def call_ended(self) -> None:
+        if len(self._tree.members) - self._members_counted > _NEW_SHARE * len(self._members):
+            self._count()
+
+    def backward_ended(self) -> None:
+        self._backward_passes += 1
+        if _is_due(self._backward_passes):
+            self._count()
+
+    def optimizer_ended(self, optimizer: Optimizer) -> None:
+        self._steps[optimizer] = steps = self._steps.get(optimizer, 0) + 1
+        if _is_due(steps):
+            self._count()
+
+    def block_ended(self) -> None:
+        if self._backward_passes and not self._steps:
+            self.add_optimizers(found for _, found in scope.named_in_scope(sys.modules["torch"].optim.Optimizer))
+        if self._backward_passes or self._steps or len(self._tree.members) > self._members_counted:
+            self._count()
+
+    def add_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
+        """Until one takes a step, only its state for the weights of known models counts."""
+        for optimizer in optimizers:
+            self._steps.setdefault(optimizer, 0)
+
+    def holdings(self) -> Iterator[Holding]:
+        """Each storage once, for the first layer that holds it."""
+        seen: set[int] = set()
+        for tensor, kind, owner in self._tensors():
+            for storage in storages_of(tensor):
+                if id(storage) not in seen:
+                    seen.add(id(storage))
+                    yield Holding(storage, kind, owner)
+
+    def _tensors(self) -> Iterator[tuple[Tensor, MemoryKind, ModuleInfo | None]]:
+        weights: dict[int, tuple[Tensor, ModuleInfo | None]] = {}
+        buffers: list[tuple[Tensor, ModuleInfo]] = []
+        for member in self._live_members():
+            whole = member.module()
+            for module in () if whole is None else whole.modules() if member.is_opaque else (whole,):
+                for weight in compat.own_parameters(module):
+                    if weight is not None:
+                        weights.setdefault(id(weight), (weight, member))
+                buffers += [(buffer, member) for buffer in compat.own_buffers(module) if buffer is not None]
+        optimizers = [(vars(optimizer), steps) for optimizer, steps in list(self._steps.items())]
+        for group in (group for own, steps in optimizers if steps for group in own.get("param_groups", ())):
+            for weight in group["params"]:
+                weights.setdefault(id(weight), (weight, None))
+
+        yield from ((tensor, "weights", owner) for tensor, owner in (*weights.values(), *buffers))
+        for weight, owner in weights.values():
+            if (gradient := compat.gradient_of(weight)) is not None:
+                yield gradient, "gradients", owner
+        for own, _ in optimizers:
+            for weight, state in list(own.get("state", {}).items()):
+                if id(weight) in weights:
+                    yield from ((tensor, "optimizer", weights[id(weight)][1]) for tensor in tensors_in(state))
+
+    def _live_members(self) -> list[ModuleInfo]:
+        new = self._tree.members[self._members_seen :]
+        self._members_seen += len(new)
+        self._members = [member for member in self._members + new if member.module() is not None]
+        return self._members
+
+    def _count(self) -> None:
+        self._members_counted = len(self._tree.members)
+        sizes: Sizes = Counter()
+        for storage, kind, owner in self.holdings():
+            if device := device_of(storage):
+                sizes[device, kind, owner] += allocated_bytes(storage.nbytes(), device)
+        if sizes.total() > self.largest.total():
+            self.largest = sizes
+
+
+def _is_due(count: int) -> bool:
+    """At 1, 2, 4, 8 and so on. These sizes seldom change, and counting them in every step would slow a small model."""
+    return count.bit_count() == 1

@@ -1,0 +1,196 @@
+"""What was alive when memory ran out, and where. The error's traceback still holds it all when the block ends."""
+
+from __future__ import annotations
+
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from greenprof._util.stacks import locals_of
+from greenprof.errors import describe
+from greenprof.memory import allocations_rows
+from greenprof.memory.allocations import Owner
+from greenprof.memory.locations import LineFinder, Location, Namer
+from greenprof.memory.tracker import MemoryTracker
+from greenprof.results.records.memory import INPUTS, MemoryKind, OutOfMemory, PhaseName
+from greenprof.results.units import factor_of
+from greenprof.system import memory_limit
+from greenprof.torch_utils import autograd, compat, devices
+from greenprof.torch_utils.nested import tensors_in
+from greenprof.torch_utils.tensors_instances import all_instances
+from greenprof.torch_utils.tensors_storages import allocated_bytes, device_of, storages_of
+from greenprof.tracing.libraries import transformers_checkpointing
+from greenprof.tracing.libraries.transformers_kv_caches import cache_in, cache_storages
+from greenprof.tracing.modules.call_tree import CallSite
+from greenprof.tracing.modules.module_tree import ModuleInfo
+from greenprof.tracing.tracer import LayerTracer
+
+if TYPE_CHECKING:
+    from torch import Tensor, UntypedStorage
+
+# As torch's CPU, CUDA and MPS allocators, NumPy and ONNX Runtime word it.
+_ASKED = re.compile(r"(?:to allocate|requested buffer of size) (\d+(?:\.\d*)?) ?([KMGTPE]i?B|bytes)?", re.IGNORECASE)
+_GPU = re.compile(r"\bGPU (\d+)")
+_LARGER_UNITS = {"pib": 1 << 50, "eib": 1 << 60}
+
+Label = tuple["UntypedStorage", MemoryKind, Owner, str | None]
+
+
+def describe_failure(
+    error: BaseException, tracer: LayerTracer | None, follower: MemoryTracker | None, lines: LineFinder, name_of: Namer
+) -> OutOfMemory:
+    frames = list(traceback.walk_tb(error.__traceback__))
+    device = _device_in(describe(error))
+    scene = _Scene([frame for frame, _ in frames], tracer)
+    sizes: dict[int, allocations_rows.Item] = {}
+    for storage, kind, owner, detail in list(scene.labels(follower)):  # a list, so that no `id` is used twice
+        if device_of(storage) == device:
+            sizes.setdefault(id(storage), (device, kind, owner, detail, allocated_bytes(storage.nbytes(), device)))
+    used_bytes, capacity_bytes = _use_and_capacity(device)
+    return OutOfMemory(
+        device=device,
+        asked_bytes=_asked_bytes(describe(error)),
+        capacity_bytes=capacity_bytes,
+        used_bytes=used_bytes,
+        place=Location(scene.phase, scene.owner(), lines.lines_in(reversed(frames))).as_place(name_of),
+        alive=allocations_rows.summed(sizes.values(), name_of),
+        batch_size=scene.batch_size(),
+        is_training=scene.is_training(),
+        records_graph=bool(scene.kept),
+        has_fp32_weights=_is_mostly_fp32(scene.weights),
+        has_fp32_activations=_is_mostly_fp32(scene.kept or scene.in_forward),
+        uses_checkpoints=scene.uses_checkpoints(),
+    )
+
+
+class _Scene:
+    """What the frames of the traceback show, outermost first."""
+
+    def __init__(self, frames: list[FrameType], tracer: LayerTracer | None) -> None:
+        self._tracer = tracer
+        self._torch = torch = devices.loaded_torch()
+        self._running = {str(frame.f_globals.get("__name__")) for frame in frames}
+        scopes = [(frame.f_code.co_name, locals_of(frame)) for frame in frames] if torch else []
+        self._forwards = [variables for name, variables in scopes if name == "forward" and self._is_module(variables)]
+        self._tensors, optimizers = all_instances() if torch else ([], [])
+        if tracer:
+            tracer.state.add_optimizers(optimizers)
+        self.phase = self._phase([variables.get("self") for _, variables in scopes])
+        self.weights = [tensor for tensor in self._tensors if compat.is_weight(tensor)]
+        self.kept = [tensor for tensor in _kept_for_backward(self._tensors) if not compat.is_weight(tensor)]
+        self.in_forward = [tensor for variables in self._forwards for tensor in tensors_in(variables)]
+
+    def _is_module(self, variables: dict[str, Any]) -> bool:
+        return self._torch is not None and issubclass(type(variables.get("self")), self._torch.nn.Module)
+
+    def _phase(self, selves: list[object]) -> PhaseName:
+        if "torch.autograd" in self._running:
+            return "backward"
+        if "torch.utils.data.dataloader" in self._running:
+            return "data"
+        if self._forwards:
+            return "forward"
+        is_in_step = self._torch and any(issubclass(type(one), self._torch.optim.Optimizer) for one in selves)
+        return "optimizer" if is_in_step else "other"
+
+    def owner(self) -> CallSite | ModuleInfo | None:
+        if self._tracer is None:
+            return None
+        if self.phase == "backward" and not self._forwards:
+            return self._tracer.last_backward_owner
+        members = [self._tracer.calls.modules.find(variables["self"]) for variables in self._forwards]
+        known = [member for member in members if member]
+        return next((member for member in reversed(known) if member.parent), known[0] if known else None)
+
+    def labels(self, follower: MemoryTracker | None) -> Iterator[Label]:
+        """A storage's first label holds."""
+        for storage, kind, owner in self._tracer.state.holdings() if self._tracer else ():
+            yield storage, kind, owner, None
+        if not self.kept:
+            for cached in cache_storages([cache_in(variables) for variables in self._forwards]):
+                yield cached, "cache", None, None
+        for block in follower.alive() if follower else ():
+            if (alive := block()) is not None:
+                yield alive, block.kind, block.owner, block.detail
+        groups: list[tuple[list[Tensor], MemoryKind, str | None]] = [
+            (self.weights, "weights", None),
+            (self._inputs(), "other", INPUTS),
+            (self.kept + self.in_forward, "activations", None),
+            (self._tensors, "other", None),
+        ]
+        for tensors, kind, detail in groups:
+            yield from ((storage, kind, None, detail) for tensor in tensors for storage in storages_of(tensor))
+
+    def _inputs(self) -> list[Tensor]:
+        """Those of the outermost call's arguments that no operator of the model has replaced."""
+        if not self._forwards:
+            return []
+        variables = self._forwards[0]
+        code = getattr(type(variables["self"]).forward, "__code__", None)
+        names = code.co_varnames[: code.co_argcount] if code and code.co_argcount > 1 else variables
+        return [one for one in tensors_in([variables.get(name) for name in names]) if one.grad_fn is None]
+
+    def batch_size(self) -> int | None:
+        tensors = self._inputs() + self.in_forward
+        return next((int(one.shape[0]) for one in tensors if one.dim() > 1 and not one.is_nested), None)
+
+    def is_training(self) -> bool:
+        has_trained = self.phase in ("backward", "optimizer") or bool(self._tracer and self._tracer.has_backward)
+        if not self._forwards:  # as in a loss
+            sites = self._tracer.calls.sites if self._tracer else []
+            return has_trained or (bool(self.kept) and any(site.training for site in sites))
+        return self.phase == "backward" or (bool(self.kept) and bool(self._forwards[0]["self"].training))
+
+    def uses_checkpoints(self) -> bool:
+        members = self._tracer.calls.modules.members if self._tracer else []
+        modules = [module for member in members if (module := member.module()) is not None]
+        return transformers_checkpointing.is_on(modules) or "torch.utils.checkpoint" in self._running
+
+
+def _kept_for_backward(tensors: list[Tensor]) -> list[Tensor]:
+    if not tensors:
+        return []
+    with compat.without_subclass_code():
+        results = [tensor for tensor in tensors if tensor.grad_fn is not None]
+        nodes = list(dict.fromkeys(tensor.grad_fn for tensor in results if tensor.grad_fn))
+    seen = set(nodes)
+    for node in nodes:
+        new = [earlier for earlier in dict.fromkeys(autograd.nodes_before(node)) if earlier not in seen]
+        seen.update(new)
+        nodes += new
+    return results + [tensor for node in nodes for tensor in autograd.kept_by(node)]
+
+
+def _is_mostly_fp32(tensors: list[Tensor]) -> bool:
+    if not tensors:
+        return False
+    torch = sys.modules["torch"]
+    plain = [one for one in tensors if type(one) in (torch.Tensor, torch.nn.Parameter) and one.is_floating_point()]
+    wide = sum(one.numel() for one in plain if one.dtype is torch.float32)
+    return 2 * wide > sum(one.numel() for one in plain)
+
+
+def _asked_bytes(message: str) -> int | None:
+    if (match := _ASKED.search(message)) is None:
+        return None
+    unit = (match[2] or "bytes").lower()
+    return round(float(match[1]) * (factor_of(unit, "B") or _LARGER_UNITS.get(unit, 1)))
+
+
+def _device_in(message: str) -> str:
+    if gpu := _GPU.search(message):
+        return f"cuda:{gpu[1]}"
+    return "mps:0" if "MPS" in message else "cuda:0" if "CUDA" in message or "HIP" in message else "cpu"
+
+
+def _use_and_capacity(device: str) -> tuple[int | None, int | None]:
+    if device == "cpu":
+        return memory_limit.resident_bytes(), memory_limit.read().limit_bytes
+    index = int(device.partition(":")[2])
+    if not device.startswith("cuda") or index not in devices.cuda_devices_in_use():
+        return None, None
+    free_bytes, total_bytes = devices.cuda().mem_get_info(index)
+    return total_bytes - free_bytes, total_bytes

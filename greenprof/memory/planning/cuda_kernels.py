@@ -1,0 +1,88 @@
+"""Makes stand-ins on the CPU keep what CUDA's kernels would keep, where the two differ much."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from greenprof._util.patching import Patch
+from greenprof.torch_utils import compat
+
+EMULATED = (
+    "This plan allows for CUDA's fused attention and dropout, its foreach optimizers and its autocast rules, without "
+    "using a GPU. Other operators are sized as on the CPU. It leaves out the CUDA context, most kernels' workspace and "
+    "the allocator's fragmentation, so leave some room."
+)
+_IN_FP32_UNDER_AUTOCAST = ("layer_norm", "group_norm", "softmax", "log_softmax")
+_WITHOUT_FOREACH_BY_DEFAULT = ("Adafactor",)
+
+Function = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def as_on_cuda() -> Iterator[None]:
+    """Real tensors, such as another thread's, pass through unchanged."""
+    with contextlib.ExitStack() as stack:
+        for patch in _PATCHES:
+            stack.enter_context(patch)
+        yield
+
+
+def choose_foreach(optimizer: torch.optim.Optimizer) -> None:
+    """On CUDA an optimizer works on all weights at once, so its temporaries are as large as all of them."""
+    for group in optimizer.param_groups if type(optimizer).__name__ not in _WITHOUT_FOREACH_BY_DEFAULT else ():
+        if group.get("foreach", False) is None and not group.get("fused"):
+            group["foreach"] = True
+
+
+def _for_fakes(change: Function, original: Function, is_active: Callable[[], bool]) -> Function:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        first = next(iter((*args, *kwargs.values())), None)
+        if is_active() and compat.is_fake(first):
+            return change(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return function
+
+
+def _attention(
+    original: Function,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The CPU's fused kernel has no dropout, and CUDA's have. Only CUDA's flash kernel takes grouped queries."""
+    is_half = query.dtype.itemsize == 2 or torch.is_autocast_enabled("cpu")
+    if kwargs.get("enable_gqa") and query.size(-3) != key.size(-3) and (attn_mask is not None or not is_half):
+        with sdpa_kernel(SDPBackend.MATH):
+            return original(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+    return original(query, key, value, attn_mask, 0.0, *args, **kwargs)
+
+
+def _dropout(
+    original: Function, input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
+    """CUDA keeps a mask of bytes, where the CPU keeps one of floats."""
+    is_fused = training and 0 < p < 1 and not inplace
+    return torch.native_dropout(input, p, True)[0] if is_fused else original(input, p, training, inplace)
+
+
+def _in_fp32(original: Function, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    is_cast = torch.is_autocast_enabled("cpu") and input.dtype.itemsize == 2 and kwargs.get("dtype") is None
+    return original(input.float() if is_cast else input, *args, **kwargs)
+
+
+_CHANGES: dict[str, Function] = {
+    "scaled_dot_product_attention": _attention,
+    "dropout": _dropout,
+    **dict.fromkeys(_IN_FP32_UNDER_AUTOCAST, _in_fp32),
+}
+_PATCHES = [Patch(functional, name, functools.partial(_for_fakes, change)) for name, change in _CHANGES.items()]

@@ -1,0 +1,1 @@
+"""Writes a notebook, or several results, as one HTML file."""

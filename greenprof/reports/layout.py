@@ -1,0 +1,118 @@
+"""Many results as one HTML file: a summary, then each result with its tabs and its data."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from html import escape
+from typing import Any
+
+from greenprof._util.privacy import masked
+from greenprof.analysis.advice import findings
+from greenprof.results import embedding as packing
+from greenprof.results.publishing import published
+from greenprof.results.result import notes_of, now
+from greenprof.results.total import Total
+from greenprof.views.page import Figure, Page, Paragraph, Table, known_columns
+from greenprof.views.pages import total as total_page
+from greenprof.views.pages.registry import one_line, page_of
+from greenprof.views.renderers import document, html, viewer
+from greenprof.views.sections import advice
+from greenprof.views.sections import machine as machine_blocks
+from greenprof.views.sections import notes as cautions
+
+_METHOD = (
+    "Each figure is marked as measured, counted from a graph, attributed or estimated, and kinds are never added up. "
+    "Times are wall-clock times with queued GPU work awaited. Energy comes from hardware sensors, which cover a whole "
+    "device. Comparisons interleave their candidates, and give 95% intervals."
+)
+
+
+@dataclass
+class Item:
+    result: Any
+    place: str = ""  # its cell
+    anchor: str = ""
+
+    def __post_init__(self) -> None:
+        self.result = published(self.result)
+
+    @functools.cached_property
+    def page(self) -> Page:
+        return page_of(self.result)
+
+
+def result_html(item: Item, *, is_folded: bool = False) -> str:
+    page = item.page
+    file = re.sub(r"[^\w.-]+", "-", item.result.name).strip("-.")[:60] or "result"
+    link = f'href="data:," download="{escape(file)}.json" data-packed="{packing.pack(item.result)}"'
+    download = f'<a class="gp-data" {link}>Download data</a>'
+    tabs = viewer.holder(viewer.pack(page.tabs, viewer.as_specification)) if page.tabs else ""
+    body = html.summary(page) + tabs + download
+    if is_folded:
+        body = f"<details><summary>{html.text(one_line(item.page))}</summary>{body}</details>"
+    return f'<section class="gp-result" id="{item.anchor}">{body}</section>'
+
+
+def render(
+    title: str, items: Sequence[Item], total: Total, body: str, notes: Sequence[str] = (), style: str = ""
+) -> str:
+    title, total, notes = masked(title), published(total), list(map(masked, notes))
+    head = f"<h1>{html.text(title)}</h1>{_summary(items, total, notes)}"
+    return document.whole(title, head + body, html.asset("report.css") + style, with_chart_library=True)
+
+
+def of_results(title: str, results: Sequence[Any], total: Total, notes: Sequence[str] = ()) -> str:
+    items = [Item(result, anchor=f"result-{number}") for number, result in enumerate(results)]
+    return render(title, items, total, "<h2>Results</h2>" + "".join(map(result_html, items)), notes)
+
+
+def _summary(items: Sequence[Item], total: Total, notes: Sequence[str]) -> str:
+    systems = [one.system for item in items for one in _measured(item.result)]
+    figures, on_total = cautions.placed(_figures(items, total), notes_of(total) if total.records.table else [])
+    page = Page("Summary", now()[:10], figures, [*(Paragraph(text, True) for text in notes), *on_total], [], [])
+    blocks: list[Paragraph | Table] = [*total_page.costliest(total), *_findings(items)]
+    if not items and not total.records.table:
+        blocks.append(Paragraph("No greenprof result was found. `greenprof report NOTEBOOK --profile-all` makes some."))
+    entries = "".join(
+        f'<li><a href="#{item.anchor}">{html.text(_label(item))}</a> '
+        f'<span class="gp-dim">{html.text(one_line(item.page))}</span></li>'
+        for item in items
+    )
+    count = "1 result" if len(items) == 1 else f"All {len(items)} results"
+    index = f"<details {'open' * (len(items) <= 8)}><summary>{count}</summary><ol>{entries}</ol></details>"
+    machines = dict.fromkeys(machine_blocks.in_brief(system) for system in systems if system)
+    method = [Paragraph(f"Measured on {machine}.") for machine in machines] + [Paragraph(_METHOD)]
+    method += [Paragraph(total.statement())] if total.records.table else []
+    ending = html.heading("Machine and method") + document.blocks(method)
+    return html.summary(page) + html.wrap(document.blocks(blocks) + index * bool(items) + ending)
+
+
+def _measured(result: Any) -> list[Any]:
+    return [one for one in getattr(result, "results", {"": result}).values() if hasattr(one, "system")]
+
+
+def _label(item: Item) -> str:
+    is_telling = item.place and not re.fullmatch(r"cell \d+", item.result.name)
+    return f"{item.place}: {item.result.name}" if is_telling else item.place or str(item.result.name)
+
+
+def _figures(items: Sequence[Item], total: Total) -> list[Figure]:
+    figures = total_page.figures(total)
+    if runs := [item.result for item in items if item.result.kind == "run" and item.result.peak_rss_bytes]:
+        fullest = max(runs, key=lambda run: run.peak_rss_bytes)
+        figures.insert(2, replace(machine_blocks.memory_figure(fullest), detail=""))  # its growth is one run's only
+    return figures
+
+
+def _findings(items: Sequence[Item]) -> list[Table]:
+    found = [(item, row) for item in items for row in findings.of(item.result)]
+    found.sort(key=lambda pair: findings.largest_saving_first(pair[1]))
+    rows = [
+        {"name": row.finding, "where": _label(item), "saving": advice.saving(row), "action": row.action}
+        for item, row in found[:5]
+    ]
+    rows = [row | {"action": row["action"].replace("`", "")} for row in rows]
+    labels = {"name": "Finding", "action": "What to do"}
+    columns = known_columns(["name", "where", "saving", "action"], rows)
+    return [Table("Top findings", columns, rows, labels)] if rows else []

@@ -1,0 +1,120 @@
+"""A notebook as a report: its cells in order, under a summary of the results that they hold."""
+
+import contextlib
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from nbconvert.filters import Highlight2HTML
+from nbconvert.preprocessors import HighlightMagicsPreprocessor
+from pygments.formatters import HtmlFormatter
+
+from greenprof._util.privacy import masked
+from greenprof.errors import FileError, describe, warnings_ignored
+from greenprof.reports import layout, outputs_streams
+from greenprof.reports.images_placeholders import placeholder
+from greenprof.reports.outputs import OutputRenderer
+from greenprof.results import embedding as packing
+from greenprof.results.total import total_of
+from greenprof.totals import receipts
+from greenprof.totals.total_work import of_notebook
+from greenprof.views.page import Paragraph
+from greenprof.views.renderers import html
+
+
+def results_in(cell: Any) -> list[Any]:
+    return [packing.unpack(packed) for packed in _packed_in(cell)]
+
+
+def identities_in(cell: Any) -> set[str]:
+    """The fingerprints of the results that can be read."""
+    identities = set()
+    for packed in _packed_in(cell):
+        with contextlib.suppress(FileError):
+            identities.add(packing.fingerprint(packing.unpack(packed)))
+    return identities
+
+
+def _packed_in(cell: Any) -> list[str]:
+    return [o.data[packing.MIME] for o in cell.get("outputs", []) if packing.MIME in o.get("data", {})]
+
+
+def render(notebook: Any, title: str, folder: Path, notes: Sequence[str] = ()) -> str:
+    body = _Body(notebook, folder)
+    with warnings_ignored():
+        cells = "".join(map(body.cell, notebook.cells))
+    work = of_notebook(notebook, title)
+    total = total_of(work.spendings, title, work.notes)
+    return layout.render(title, body.items(), total, f"<h2>Notebook</h2>{cells}", notes, _code_colours())
+
+
+class _Body:
+    """Turns cells into HTML, and gathers the results that it meets."""
+
+    def __init__(self, notebook: Any, folder: Path) -> None:
+        language = notebook.metadata.get("language_info", {})
+        self._highlight = Highlight2HTML(language.get("pygments_lexer", language.get("name")))
+        self._magics = HighlightMagicsPreprocessor()
+        self._renderer = OutputRenderer(notebook, folder)
+        self._items: dict[str, layout.Item] = {}
+        self._code_cells = 0
+
+    def items(self) -> list[layout.Item]:
+        return list(self._items.values())
+
+    def cell(self, cell: Any) -> str:
+        if cell.cell_type == "code":
+            return self._code_cell(cell)
+        if cell.cell_type == "markdown":
+            return f'<div class="nb-cell nb-text">{self._renderer.markdown_cell(cell)}</div>'
+        return f'<div class="nb-cell"><pre>{escape(cell.get("source", ""))}</pre></div>'
+
+    def _code_cell(self, cell: Any) -> str:
+        self._code_cells += 1
+        place = f"Cell {self._code_cells}"
+        outputs = "".join(self._output(output, place) for output in outputs_streams.joined(cell.outputs))
+        if not cell.source.strip():
+            return f'<div class="nb-cell">{outputs}</div>' if outputs else ""
+        state = "" if cell.metadata.get("jupyter", {}).get("source_hidden") else " open"
+        source = f'<details class="nb-code"{state}><summary>{place}</summary>{self._code(cell.source)}</details>'
+        return f'<div class="nb-cell">{source}{outputs}</div>'
+
+    def _code(self, source: str) -> str:
+        if source.startswith("%%greenprofile"):  # the lexer leaves the body of a magic that it does not know plain
+            return str(self._highlight(source[1:])).replace("%", "%%", 1)
+        return str(self._highlight(source, self._magics.which_magic_language(source)))
+
+    def _output(self, output: Any, place: str) -> str:
+        marks = packing.marks_of(output)
+        if marks.get("viewer"):  # the report draws its own, from the data in the result's first output
+            return ""
+        if receipts.MIME in output.get("data", {}):
+            return ""
+        if packing.MIME not in output.get("data", {}):
+            return self._foreign(output)
+        try:
+            result = packing.unpack(output.data[packing.MIME])
+        except FileError as error:
+            return html.wrap(html.note(Paragraph(masked(str(error)), is_warning=True))) + self._foreign(output)
+        key = packing.fingerprint(result)
+        if key in self._items:  # shown twice, it still counts once
+            return layout.result_html(layout.Item(result), is_folded=True)
+        self._items[key] = layout.Item(result, place, f"result-{len(self._items)}")
+        return layout.result_html(self._items[key], is_folded=marks.get("brief", False))
+
+    def _foreign(self, output: Any) -> str:
+        try:
+            return self._renderer.output(output)
+        except Exception as error:  # any library may have written it, and it must cost only its own place
+            return placeholder(f"An output is left out, since it could not be read ({masked(describe(error))}).")
+
+
+def _code_colours() -> str:
+    def rules(style: str) -> str:
+        return "".join(HtmlFormatter(style=style).get_token_style_defs(".highlight"))
+
+    light, dark = rules("default"), rules("github-dark")
+    return (
+        f"@media print,(prefers-color-scheme:light){{{light}}}@media screen and (prefers-color-scheme:dark){{{dark}}}"
+    )

@@ -1,1 +1,0 @@
-"""Reads a torch module as a graph."""

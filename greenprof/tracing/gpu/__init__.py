@@ -1,0 +1,1 @@
+"""Times queued GPU work with events."""

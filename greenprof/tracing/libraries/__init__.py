@@ -1,0 +1,1 @@
+"""All that greenprof assumes about other libraries, in a file for each."""

@@ -1,0 +1,167 @@
+"""Notices when transformers' `generate` begins and when each token comes, however the user reached it.
+
+`generate` itself is not wrapped, because a bound method that was taken before the profile would pass that by. It asks
+its stopping criteria once for each token, and its local variables then hold the sequences and the KV cache.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import Any, Protocol
+
+from greenprof._util.patching import Function
+from greenprof._util.patching_library_hooks import LibraryHooks, Wrappers
+from greenprof._util.patching_tracebacks import hide_this_frame
+from greenprof._util.stacks import locals_of
+from greenprof.torch_utils import compat
+from greenprof.torch_utils.nested import is_tensor
+from greenprof.tracing.libraries.transformers_kv_caches import cache_in, cache_storages
+
+
+class Token:
+    """One round of `generate`, which makes a token for each sequence that has not ended. Do not keep it."""
+
+    def __init__(self, frame: FrameType, input_ids: Any, length_before: int | None) -> None:
+        self._variables = locals_of(frame)
+        self.length = int(input_ids.shape[1])
+        # With an assistant, one round may accept several tokens. Beam search has no count of unfinished sequences.
+        each = self.length - (length_before or _prompt_length(frame) or self.length - 1)
+        sequences = self._variables.get("unfinished_sequences", self._variables.get("batch_size", len(input_ids)))
+        self.counts = sequences if each <= 1 else sequences * each
+        self.is_a_draft = self._variables.get("candidate_input_ids") is input_ids
+
+    def cache_bytes(self) -> int | None:
+        """None where this model keeps its state in a place that is not known."""
+        options = self._variables.get("model_kwargs") or {}
+        cache = cache_in(options)
+        if cache is None or options.get("use_cache") is False:
+            return 0 if options.get("use_cache") is False else None
+        return sum(storage.nbytes() for storage in cache_storages(cache)) or None
+
+
+class TokenCount:
+    """Sums `Token.counts` on their own device, because reading each would make the host wait for a GPU."""
+
+    def __init__(self) -> None:
+        self._settled = 0
+        self._running: Any = 0
+
+    def add(self, token: Token) -> None:
+        self._running = self._running + token.counts
+
+    def total(self) -> int:
+        """Call it between two generations, whose batches may differ."""
+        running, self._running = self._running, 0
+        self._settled += sum(running.tolist()) if is_tensor(running) else running
+        return self._settled
+
+
+class GenerationListener(Protocol):
+    def generation_begins(self) -> None: ...
+    def token_came(self, token: Token) -> None: ...
+    def failed(self, error: Exception) -> None: ...
+
+
+class _Latest(threading.local):
+    """The generation that this thread is in, or was in last."""
+
+    length: int | None = None
+    frame_id: int | None = None  # of the `generate` that began it, until its first token
+
+
+_latest = _Latest()
+
+
+def _wrappers(utils: ModuleType) -> Wrappers:
+    return [
+        (utils.GenerationMixin, "_prepare_generation_config", _announcing_start),
+        (utils.StoppingCriteriaList, "__call__", _announcing_token),
+    ]
+
+
+GENERATION: LibraryHooks[GenerationListener] = LibraryHooks("transformers.generation.utils", _wrappers)
+
+
+def _announcing_start(original: Function, is_active: Callable[[], bool]) -> Function:
+    is_compiling = sys.modules["torch"].compiler.is_compiling
+
+    def prepare(*args: object, **kwargs: object) -> object:
+        if not is_compiling() and is_active():
+            _announce_start(sys._getframe(1))
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            hide_this_frame(error)
+            raise
+
+    compat.hide_from_dynamo(prepare)
+    compat.hide_from_dynamo(_announce_start, with_callees=True)
+    return prepare
+
+
+def _announcing_token(original: Function, is_active: Callable[[], bool]) -> Function:
+    is_compiling = sys.modules["torch"].compiler.is_compiling
+
+    def __call__(self: object, input_ids: object, *args: object, **kwargs: object) -> object:
+        try:
+            is_done = original(self, input_ids, *args, **kwargs)
+        except BaseException as error:
+            hide_this_frame(error)
+            raise
+        if not is_compiling() and is_active():
+            _announce_token(sys._getframe(1), input_ids)
+        return is_done
+
+    compat.hide_from_dynamo(__call__)
+    compat.hide_from_dynamo(_announce_token, with_callees=True)
+    return __call__
+
+
+def _announce_start(frame: FrameType) -> None:
+    callers = _callers(frame)
+    if frame.f_code.co_name != "generate" or _is_an_assistants(callers):
+        return
+    # A model's own `generate`, such as Whisper's, does some work and then calls the usual one.
+    if any(id(caller) == _latest.frame_id and caller.f_code.co_name == "generate" for caller in callers):
+        return
+    _latest.length, _latest.frame_id = None, id(frame)
+    for listener in GENERATION.listeners:
+        try:
+            listener.generation_begins()
+        except Exception as error:
+            listener.failed(error)
+
+
+def _announce_token(frame: FrameType, input_ids: object) -> None:
+    callers = _callers(frame)
+    if _is_an_assistants(callers) or not any(caller.f_code.co_name == "generate" for caller in (frame, *callers)):
+        return
+    token = None
+    for listener in GENERATION.listeners:
+        try:
+            token = token or Token(frame, input_ids, _latest.length)
+            if not token.is_a_draft:
+                _latest.length, _latest.frame_id = token.length, None
+                listener.token_came(token)
+        except Exception as error:
+            listener.failed(error)
+
+
+def _callers(frame: FrameType) -> list[FrameType]:
+    callers, caller = [], frame.f_back
+    while caller is not None:  # `walk_stack` would also work out each line's number, which is slow
+        callers.append(caller)
+        caller = caller.f_back
+    return callers
+
+
+def _is_an_assistants(callers: list[FrameType]) -> bool:
+    return any(caller.f_code.co_name == "_assisted_decoding" for caller in callers)
+
+
+def _prompt_length(frame: FrameType) -> int | None:
+    prompt = locals_of(frame.f_back).get("input_ids") if frame.f_back else None
+    return int(prompt.shape[1]) if is_tensor(prompt) and frame.f_code.co_name == "_assisted_decoding" else None

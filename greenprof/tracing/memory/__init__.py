@@ -1,1 +1,0 @@
-"""Which tensors are alive, how large they are, and whose they are."""

@@ -1,0 +1,1 @@
+"""Counts and times every call of a torch module, forward and backward."""

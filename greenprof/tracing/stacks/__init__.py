@@ -1,0 +1,1 @@
+"""Samples Python's stack, for the time of functions and lines."""

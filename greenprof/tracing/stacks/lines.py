@@ -1,0 +1,164 @@
+"""Time and memory growth by line of a cell or block. It samples, so it sets no trace function and slows no loop."""
+
+import functools
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+from greenprof._util.clocks import Clock
+from greenprof.results.records.layers import LineRow
+from greenprof.results.records.notes import Note, warning
+from greenprof.torch_utils import devices
+from greenprof.tracing.gpu.timeline import GpuTimeline, Mark
+from greenprof.tracing.stacks.lines_line_memory import LARGE_BYTES, LineMemory
+from greenprof.tracing.stacks.source import Source
+
+_MOST_LINES = 1000
+# The shortest and longest intervals. A sample takes about 0.15 ms from a busy process, and nothing from one that waits.
+_WAITING_S, _BUSY_S = (0.001, 0.02), (0.007, 0.1)
+_BUSY_AT_ONE_SECOND_S = 0.07
+_LOAD_S, _LONGEST_LOAD_S = 0.05, 0.5  # how often the process is judged busy or not, early and late
+_GROWING_S = 0.003  # while a statement fills memory, so that little of it falls after its last sample
+_GROWING_BYTES_PER_S = 300e6
+
+
+class LineSampler:
+    """Each sample gives a line the time up to it. With a GPU, time that a line's queued work took is that line's."""
+
+    def __init__(self, source: Source, read_rss: Callable[[], int | None], clock: Clock, gpu: GpuTimeline) -> None:
+        self._now, self._rss_reader, self._gpu = clock.now, read_rss, gpu
+        self._has_memory = True
+        self._source: Source | None = source
+        self._text = dict(enumerate(source.lines, source.first))
+        self._owner = threading.get_ident()
+        self._times_s: dict[int, float] = defaultdict(float)
+        self._line = next((number for number, text in self._text.items() if text.strip()), source.first)
+        self._line_before_gpu_work = self._line
+        self._lock = threading.RLock()
+        self._phase = self._planned_s = 0.0
+        self._load = (0.0, time.process_time(), False)  # when it was last judged, the CPU time then, and the verdict
+        self._is_growing = self._has_gpu = False
+        self._memory = LineMemory(source.statements(), self._read_rss())
+        self._sampled_at = self._credited_to = self._now()
+
+    def begin(self, now: float) -> None:
+        self._sampled_at = self._credited_to = now
+
+    def interval_s(self, elapsed_s: float) -> float:
+        """It varies, or it could fall into step with a loop."""
+        since_s, cpu_s, is_busy = self._load
+        if elapsed_s - since_s > min(since_s, max(_LOAD_S, since_s / 5), _LONGEST_LOAD_S):
+            now_cpu_s = time.process_time()
+            self._load = (elapsed_s, now_cpu_s, is_busy := now_cpu_s - cpu_s >= (elapsed_s - since_s) / 2)
+        self._phase = (self._phase + 0.618) % 1
+        shortest_s, longest_s = _BUSY_S if is_busy else _WAITING_S
+        # A root spreads the samples more evenly than a fixed share of the time would, so fewer tell as much.
+        wanted_s = _BUSY_AT_ONE_SECOND_S * elapsed_s**0.5 if is_busy else elapsed_s / 100
+        usual_s = _GROWING_S if self._is_growing else min(max(wanted_s, shortest_s), longest_s)
+        self._planned_s = usual_s * (0.75 + self._phase / 2)
+        return self._planned_s
+
+    def sample(self) -> None:
+        with self._lock:
+            if self._source is None:
+                return
+            # Reading memory lets the work go on, so the reading lies somewhere between these two lines.
+            line_before, rss_bytes, line = self._running_line(), self._read_rss(), self._latest_line()
+            now, growth = self._now(), self._memory.growth_since_last(rss_bytes)
+            frame = self._source.running_frame(self._owner) if growth > LARGE_BYTES else None
+            repeating = frame and self._memory.explain_by_repetition(frame, line, rss_bytes)
+            if (repeating or line_before) != self._line:  # on average it changed halfway; any delay was the new line's
+                self._credit(self._line, self._sampled_at + min(now - self._sampled_at, self._planned_s) / 2)
+            self._credit(repeating or line_before, now)
+            self._memory.read_between(line_before, line, rss_bytes)
+            is_fast = growth > max(1 << 19, _GROWING_BYTES_PER_S * (now - self._sampled_at))
+            self._is_growing = is_fast and not self._memory.is_in_loop()
+            self._line, self._sampled_at = line_before, now
+
+    def statement_begins(self, line: int) -> None:
+        """A cell says so between its statements, which makes their totals exact."""
+        with self._lock:
+            if self._source is not None:
+                self._credit_with_gpu(self._line, self._gpu.mark_all())
+                self._memory.read_before(line, self._read_rss())
+                self._line, self._sampled_at = line, self._now()
+
+    def gpu_work(self, mark: Mark, begins: bool) -> None:
+        """A forward pass or another phase begins or ends. The GPU's time for it goes to the line that made the call."""
+        with self._lock:
+            if self._source is None:
+                return
+            if begins:
+                self._line_before_gpu_work = self._line
+                self._credit_with_gpu(self._line, mark)
+                self._line = self._running_line()
+            else:
+                self._credit_with_gpu(self._line, mark)
+                self._line = self._line_before_gpu_work
+
+    def end(self, now: float) -> None:
+        with self._lock:
+            if self._source is not None:
+                self._source = None  # it holds a frame
+                self._credit(self._line, now)
+                self._memory.read_before(None, self._read_rss())
+                self._has_gpu = bool(devices.cuda_devices_in_use())
+                self._rss_reader = int  # it refers back to the window
+
+    def _read_rss(self) -> int:
+        """After one reading has failed, no line's growth is known."""
+        rss_bytes = self._rss_reader()
+        self._has_memory &= rss_bytes is not None
+        return rss_bytes or 0
+
+    def _running_line(self) -> int:
+        return self._line_in_source() or self._line
+
+    def _latest_line(self) -> int:
+        """A block that is being left, or is suspended, may have run any of its lines since the last sample."""
+        return self._line_in_source() or max(self._text, default=self._line)
+
+    def _line_in_source(self) -> int | None:
+        frame = self._source.running_frame(self._owner) if self._source else None
+        line = frame.f_lineno if frame else None
+        return line if line in self._text or not self._text else None
+
+    def _credit(self, line: int, until: float) -> None:
+        self._gpu.then(functools.partial(self._advance, line, until))
+
+    def _credit_with_gpu(self, line: int, mark: Mark) -> None:
+        self._gpu.then(lambda: self._advance(line, mark.at))
+
+    def _advance(self, line: int, until: float) -> None:
+        if until > self._credited_to:
+            self._times_s[line] += until - self._credited_to
+            self._credited_to = until
+
+    def rows(self) -> list[LineRow]:
+        """Call it after the GPU timeline has been read. The time of a line that no sample met is unknown."""
+        whole_s = sum(self._times_s.values()) or 1
+        numbers = list(self._text)[:_MOST_LINES]
+        while numbers and not self._text[numbers[-1]].strip():
+            numbers.pop()
+        growth = self._memory.by_line() if self._has_memory else {}
+        return [
+            LineRow(
+                line=number,
+                source=self._text.get(number, "").rstrip()[:500],
+                wall_s=self._times_s.get(number),
+                share=self._times_s[number] / whole_s if number in self._times_s else None,
+                rss_growth_bytes=growth.get(number),
+            )
+            for number in sorted({*numbers, *self._times_s})
+        ]
+
+    def notes(self) -> list[Note]:
+        if not self._has_gpu or sum(bool(text.strip()) for text in self._text.values()) < 2:
+            return []
+        text = (
+            "A GPU runs its work after the line that launches it. Time by line allows for that in calls of models, "
+            "backward passes, optimizer steps and a cell's top-level statements. Other GPU work is charged to the "
+            "next line that waits for it; call `torch.cuda.synchronize()` on the launching line to see it there."
+        )
+        return [warning("lines_on_gpu", text)]

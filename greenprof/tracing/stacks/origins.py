@@ -1,0 +1,50 @@
+"""Whose code a file holds: the user's, a library's, or plumbing that says nothing about the work."""
+
+import functools
+import os
+import re
+import sys
+import sysconfig
+from types import FrameType
+
+from greenprof.tracing.stacks.sampler import Function
+
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))) + os.sep
+_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\.]+)")
+_PYTHON = "python"
+_WRAPPER = re.compile(r"\.<locals>\.(_?wrapper\w*|_?wrapped\w*|decorate_\w+|inner|_fn|_use_grad|new_func|forward)$")
+
+
+@functools.lru_cache(maxsize=4096)
+def package_of(file: str) -> str | None:
+    """None for the user's own code."""
+    if installed := _INSTALLED.findall(file):
+        return str(installed[-1])
+    if file.startswith(("<frozen ", sysconfig.get_paths()["stdlib"] + os.sep)):
+        return _PYTHON
+    return None
+
+
+def is_ours(function: Function) -> bool:
+    return function.file.startswith(_OURS)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(file: str) -> bool:
+    return package_of(file) is None and not file.startswith(_OURS)
+
+
+def operators_caller() -> FrameType:
+    """From inside a dispatch mode, the frame whose line ran the operator."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    return frame
+
+
+def is_plumbing(function: Function) -> bool:
+    """A library's decorators, and the way from `module(x)` to `forward`."""
+    if package_of(function.file) is None:
+        return False
+    is_module_call = function.name.startswith("Module._") and "call_impl" in function.name
+    return is_module_call or function.file.startswith("<frozen importlib") or bool(_WRAPPER.search(function.name))

@@ -1,0 +1,162 @@
+"""Samples one thread's stack into a tree of calls. It sets no trace function and no signal handler."""
+
+import operator
+import sys
+import threading
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from greenprof._util import stacks
+from greenprof._util.clocks import Clock
+from greenprof.tracing.stacks import sampler_switch_interval
+
+_SHORTEST_S, _LONGEST_S = 0.003, 0.1
+_SHORTEST_IN_MODELS_S = 0.012  # their stacks are deep, so a sample costs more, and their layers are timed anyway
+_CALM_S = 0.03  # the interval while the stack stays the same
+_WANTED_SAMPLES = 400  # the interval grows with the run, since a longer one needs no more of them
+_RECENT_SAMPLES = 16
+_LATE_S = 5e-4
+_MEMORY = 0.8  # of the average over recent samples
+_MOST_NODES = 30_000
+_DEEPEST = 400
+_CODE = operator.attrgetter("f_code")
+
+
+class Function(NamedTuple):
+    name: str
+    file: str
+    line: int
+
+
+class StackNode:
+    """A function, as called by one chain of others."""
+
+    __slots__ = ("children", "function", "other_s", "self_s")
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.children: dict[Function, StackNode] = {}
+        self.self_s = self.other_s = 0.0
+
+
+class StackSampler:
+    """Made in the thread that it samples. Each sample stands for the time around it, so the rate may vary freely."""
+
+    def __init__(self, clock: Clock, is_in_a_phase: Callable[[], bool]) -> None:
+        self.root = StackNode(Function("", "", 0))
+        self.count = 0
+        self.squares = self.squares_at_changes = 0.0  # of the intervals, which the sampling error follows from
+        self.late_s = 0.0  # the time of the samples that came so late that they may have met other code
+        self._now, self._owner = clock.now, threading.get_ident()
+        self._is_in_a_phase: Callable[[], bool] | None = is_in_a_phase
+        self._functions: dict[int, tuple[Function, CodeType]] = {}  # the code is kept so that its id stays its own
+        self._nodes = 0
+        self._latest: tuple[StackNode, bool] | None = None
+        self._changes = 0  # a bit for each recent sample, set if the stack had changed
+        self._in_models = 0  # likewise, set if it was in a model or another phase
+        self._contention = self._phase = self._planned_s = 0.0
+        self._other_threads: dict[int, tuple[int, int]] = {}
+        self._lock = threading.Lock()
+        self._sampled_at = self._now()
+        self.entry = self._path(sys._getframe())
+
+    def begin(self, now: float) -> None:
+        self._sampled_at = now
+        sampler_switch_interval.shorten(self)
+
+    def interval_s(self, elapsed_s: float) -> float:
+        """Short while the stack keeps changing. It varies, or it could fall into step with a loop."""
+        self._phase = (self._phase + 0.618) % 1
+        is_in_models = self._in_models.bit_count() > 0.75 * min(self.count, _RECENT_SAMPLES)
+        shortest_s = _SHORTEST_IN_MODELS_S if is_in_models else _SHORTEST_S
+        busy_s = min(max(elapsed_s / _WANTED_SAMPLES, shortest_s), _LONGEST_S)
+        is_calm = self._changes.bit_count() < 2  # one change is a new stretch of work, and no reason to hurry
+        usual_s = max(busy_s, min(_CALM_S, _SHORTEST_S + elapsed_s / 5)) if is_calm else busy_s
+        self._planned_s = usual_s * (0.5 + self._phase)
+        return self._planned_s
+
+    def sample(self) -> None:
+        with self._lock:
+            if self._is_in_a_phase is None:
+                return
+            frames, is_other, now = stacks.other_threads(), not self._is_in_a_phase(), self._now()
+            if (frame := frames.pop(self._owner, None)) is None:
+                return
+            self._credit((self._node_of(frame), is_other), now)
+            if self.count % 4 == 0:
+                self._yield_to_busy_threads(frames)
+
+    def end(self, now: float) -> None:
+        with self._lock:
+            sampler_switch_interval.release(self)
+            if self._is_in_a_phase is not None and self._latest is not None:
+                self._add(self._latest, now - self._sampled_at)
+            self._is_in_a_phase, self._functions = None, {}
+
+    def _credit(self, latest: tuple[StackNode, bool], now: float) -> None:
+        elapsed_s = now - self._sampled_at
+        # On average the stack changed halfway. Any delay was a call that kept the GIL, and is the new stack's.
+        blind_s, has_changed = min(elapsed_s, self._planned_s), latest != self._latest
+        earlier_s = blind_s / 2 if self._latest else 0.0
+        self._add(self._latest or latest, earlier_s)
+        self._add(latest, elapsed_s - earlier_s)
+        self.count += 1
+        self.squares += blind_s**2
+        self.squares_at_changes += blind_s**2 if has_changed else 0.0
+        self.late_s += blind_s if has_changed and elapsed_s > self._planned_s + _LATE_S else 0.0
+        self._changes = (self._changes << 1 | (has_changed and self._latest is not None)) % (1 << _RECENT_SAMPLES)
+        self._in_models = (self._in_models << 1 | (not latest[1])) % (1 << _RECENT_SAMPLES)
+        self._latest, self._sampled_at = latest, now
+
+    @staticmethod
+    def _add(place: tuple[StackNode, bool], time_s: float) -> None:
+        node, is_other = place
+        node.self_s += time_s
+        node.other_s += time_s if is_other else 0.0
+
+    def _node_of(self, frame: FrameType) -> StackNode:
+        node = self.root
+        for function in self._path(frame)[:_DEEPEST]:
+            child = node.children.get(function)
+            if child is None:
+                if self._nodes >= _MOST_NODES:  # the time stays with the nearest caller that is known
+                    break
+                self._nodes += 1
+                child = node.children[function] = StackNode(function)
+            node = child
+        return node
+
+    def _path(self, frame: FrameType) -> list[Function]:
+        """From the outermost call. A function that calls itself appears once."""
+        path, functions, inner = [], self._functions, None
+        for code in map(_CODE, stacks.outward_from(frame)):
+            if code is not inner:
+                known = functions.get(id(code)) or self._describe(code)
+                path.append(known[0])
+            inner = code
+        path.reverse()
+        return path
+
+    def _describe(self, code: CodeType) -> tuple[Function, CodeType]:
+        if len(self._functions) > _MOST_NODES:
+            self._functions.clear()
+        # A cell's statements are compiled one by one, and are all the same function here.
+        line = 1 if code.co_name == "<module>" else code.co_firstlineno
+        known = self._functions[id(code)] = Function(code.co_qualname, code.co_filename, line), code
+        return known
+
+    def _yield_to_busy_threads(self, frames: dict[int, FrameType]) -> None:
+        """Threads that compete for the GIL would be slowed by frequent switches, so they get the usual interval."""
+        before = self._other_threads
+        self._other_threads = places = {
+            thread: (id(frame.f_code), frame.f_lasti)
+            for thread, frame in frames.items()
+            if not str(frame.f_globals.get("__name__")).startswith("greenprof.")
+        }
+        has_moved = any(before.get(thread) != place for thread, place in places.items()) and self.count > 4
+        self._contention = _MEMORY * self._contention + (1 - _MEMORY) * has_moved
+        if self._contention > 0.3:
+            sampler_switch_interval.release(self)
+        elif self._contention < 0.05:
+            sampler_switch_interval.shorten(self)

@@ -1,1 +1,0 @@
-"""A result as a file, in each format that greenprof writes."""

@@ -1,0 +1,63 @@
+"""Which page shows which result."""
+
+from collections.abc import Callable
+from typing import Any
+
+from greenprof.results.publishing import published
+from greenprof.results.units import UNKNOWN
+from greenprof.views.page import Page, Table, known_columns
+from greenprof.views.pages.benchmark import benchmark_page
+from greenprof.views.pages.comparison import comparison_page
+from greenprof.views.pages.graph_analysis import analysis_page
+from greenprof.views.pages.memory import memory_plan_page
+from greenprof.views.pages.memory_memory_in_use_page import memory_in_use_page
+from greenprof.views.pages.run import run_page
+from greenprof.views.pages.suite import suite_page
+from greenprof.views.pages.sweep import sweep_page
+from greenprof.views.pages.total import total_page
+
+_PAGES: dict[str, Callable[[Any], Page]] = {
+    "run": run_page,
+    "benchmark": benchmark_page,
+    "comparison": comparison_page,
+    "analysis": analysis_page,
+    "sweep": sweep_page,
+    "suite": suite_page,
+    "memory_plan": memory_plan_page,
+    "memory_in_use": memory_in_use_page,
+    "total": total_page,
+}
+
+
+def page_of(result: Any) -> Page:
+    """What may be shown in a notebook, or written to a page that others will see."""
+    return private_page_of(published(result))
+
+
+def private_page_of(result: Any) -> Page:
+    """For the user's own terminal, with the real names of hosts and whole paths."""
+    return _PAGES[type(result).kind](result)
+
+
+def one_line(page: Page) -> str:
+    """A page's main figures."""
+    figures = (figure for figure in page.figures if figure.value != UNKNOWN and not figure.is_detail)
+    marks = {"estimated": " (estimated)", "partial": " (partial)"}
+    return " · ".join(f"{figure.label} {figure.value}{marks.get(figure.badge, '')}" for figure in list(figures)[:5])
+
+
+def history_table(results: list[Any]) -> Table:
+    columns = [
+        "name",
+        "status",
+        "wall_s",
+        "median_s",
+        "cpu_s",
+        "peak_rss_bytes",
+        "energy_j",
+        "energy_status",
+        "macs",
+        "created",
+    ]
+    rows = [{column: getattr(result, column, None) for column in columns} for result in results]
+    return Table("", known_columns(columns, rows), published(rows))

@@ -1,0 +1,148 @@
+"""The page of a `Suite`."""
+
+import statistics
+from collections import Counter, defaultdict
+from functools import partial
+
+from greenprof.results.frames import PlainRow as Row
+from greenprof.results.result import plain_rows
+from greenprof.results.suite import Suite
+from greenprof.results.units import UNKNOWN, shown, speed_in_words
+from greenprof.views.charts import bars
+from greenprof.views.page import Block, Chart, Code, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns
+from greenprof.views.sections import machine
+
+_LABELS = {"name": "Case", "mode": "Precision", "energy_per_call_j": "Energy", "flops_per_s": "Arithmetic"}
+
+
+def _labelled(suite: Suite) -> list[Row]:
+    return [row | {"mode": row["precision"] + " (simulated)" * row["simulated"]} for row in plain_rows(suite, "table")]
+
+
+def suite_page(suite: Suite) -> Page:
+    rows = _labelled(suite)
+    ran = [row for row in rows if row["status"] == "ok" and row["median_s"]]
+    ranking, missed = _ranking(ran), Counter((r["status"], r["reason"]) for r in rows if r["status"] != "ok")
+    notes = [Paragraph(text, is_warning=True) for text in suite.notes]
+    notes += [Paragraph(f"{n} {status}: {reason}", status == "failed") for (status, reason), n in missed.most_common(6)]
+    if any(row["simulated"] for row in ran):
+        notes.append(Paragraph("int8_sim and shift_only simulate error, not speed. They are left out of the ranking."))
+    if any(row["energy_status"] == "partial" for row in ran):
+        notes.append(
+            Paragraph("Energy is partial: `greenprof system-info` shows each sensor's state.", is_warning=True)
+        )
+    figures = [
+        Figure("Rows", f"{len(ran):,}", "measured", f"{len(rows) - len(ran):,} more did not run" * (ran != rows))
+    ]
+    if suite.baseline is not None:
+        changed = [row for row in ran if row["speedup"] and not row["simulated"]]
+        mean = statistics.geometric_mean(row["speedup"] for row in changed) if changed else None
+        figures.append(Figure("Speed-up", shown("speedup", mean), "measured" if mean else "unknown", "geometric mean"))
+        answer = f"On average, this run is {speed_in_words(mean)} than the baseline." if mean else ""
+        changed.sort(key=lambda row: -max(row["speedup"], 1 / row["speedup"]))
+        lead = [
+            Table(
+                "Largest changes",
+                ["name", "mode", "backend", "baseline_median_s", "median_s", "speedup"],
+                changed[:8],
+                _LABELS,
+            )
+        ]
+    else:
+        fastest = ranking.rows[0]["backend"] if ranking.rows else UNKNOWN
+        figures.append(Figure("Fastest backend", fastest, "measured" if ranking.rows else "unknown"))
+        lead = [ranking, _bottlenecks(ran)]
+        answer = _answer(ranking, ran)
+    columns = """name inputs mode backend baseline_median_s median_s p90_s speedup flops_per_s
+    mean_abs_error max_abs_error energy_per_call_j reason"""
+    table = Table("All rows", known_columns(columns.split(), rows), rows, _LABELS)
+    return Page(
+        title=suite.name,
+        subtitle=machine.subtitle(suite.system, suite.created),
+        answer=answer,
+        figures=figures,
+        notes=notes,
+        lead=[grid for grid in lead if grid.rows],
+        tabs=[
+            Tab("Charts", lambda: _charts(suite, ran)),
+            Tab("Rows", lambda: [Explorer(table)]),
+            Tab("System", lambda: _setting(suite)),
+        ],
+    )
+
+
+def _answer(ranking: Table, ran: list[Row]) -> str:
+    sentences = []
+    if len(ranking.rows) > 1:
+        first, second = ranking.rows[:2]
+        speed = speed_in_words(second["median_s"] / first["median_s"])
+        sentences.append(f"The fastest backend is {first['backend']}, which is {speed} than {second['backend']}.")
+    if ran:
+        slowest = max(ran, key=lambda row: row["median_s"])
+        case = f"{slowest['name']} in {slowest['mode']} on {slowest['backend']}"
+        sentences.append(f"The slowest row is {case}, at {shown('median_s', slowest['median_s'])}.")
+    return " ".join(sentences)
+
+
+def _ranking(rows: list[Row]) -> Table:
+    """Over the rows that every backend ran, so that skipping a slow case cannot help one."""
+    times: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for row in rows:
+        if not row["simulated"] and row["median_s"] > 0:
+            times[row["name"], row["precision"]][row["backend"]] = row["median_s"]
+    backends = list(dict.fromkeys(backend for case in times.values() for backend in case))
+    shared = [case for case in times.values() if len(case) == len(backends)]
+    means = {b: statistics.geometric_mean(case[b] for case in shared) for b in backends if shared}
+    wins = Counter(min(case, key=case.__getitem__) for case in shared)
+    ranked = [
+        {
+            "backend": b,
+            "median_s": means[b],
+            "against_the_fastest": f"{means[b] / min(means.values()):.2f}×",
+            "fastest_in": f"{wins[b]} of {len(shared)}",
+        }
+        for b in sorted(means, key=means.__getitem__)
+    ]
+    footer = "The geometric mean of the medians, over the cases that all of them ran."
+    return Table(
+        "Backend ranking",
+        ["backend", "median_s", "against_the_fastest", "fastest_in"],
+        ranked,
+        {"median_s": "Time"},
+        footer,
+    )
+
+
+def _bottlenecks(rows: list[Row]) -> Table:
+    groups: dict[str, list[Row]] = defaultdict(list)
+    for row in [row for row in rows if not row["simulated"]] or rows:
+        groups[row["backend"]].append(row)
+    slowest = [
+        row | {"share": row["median_s"] / (sum(other["median_s"] for other in group) or 1)}
+        for group in groups.values()
+        for row in sorted(group, key=lambda row: -row["median_s"])[: max(2, 5 // len(groups))]
+    ]
+    labels = _LABELS | {"share": "Share of its backend's time"}
+    return Table("Bottlenecks", ["backend", "name", "mode", "median_s", "share"], slowest, labels)
+
+
+def bar_chart(suite: Suite, tag: str, most: int) -> Chart:
+    rows = [row for row in _labelled(suite) if row[tag] is not None]
+    items = [
+        bars.Bar(f"{row['name']}, {row['precision']}", row[tag], shown(tag, row[tag]), kind=row["backend"])
+        for row in sorted(rows, key=lambda row: -row[tag])[:most]
+    ]
+    title = {"median_s": "Median time", "mean_abs_error": "Mean absolute error against fp32 in NumPy"}[tag]
+    caption = f"The largest {most} of {len(rows):,} rows." if len(rows) > most else ""
+    return Chart(title, partial(bars.bars, items or [bars.Bar("No row", 0.0, "nothing was measured")], tag), caption)
+
+
+def _charts(suite: Suite, ran: list[Row]) -> list[Block]:
+    if not ran:
+        return [Paragraph("No row ran.")]
+    return [bar_chart(suite, tag, 10) for tag in ("median_s", "mean_abs_error")]
+
+
+def _setting(suite: Suite) -> list[Block]:
+    command = [Code("To repeat it", suite.command)] if suite.command else []
+    return [*command, machine.facts(suite.system)]

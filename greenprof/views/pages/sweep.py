@@ -1,0 +1,135 @@
+"""The page of a `Sweep`."""
+
+import contextlib
+from functools import partial
+
+from greenprof.analysis import limits
+from greenprof.analysis.ranking_pareto import pareto_front
+from greenprof.errors import ArgumentError
+from greenprof.results.frames import PlainRow as Row
+from greenprof.results.metrics import METRICS, is_energy, label_of
+from greenprof.results.result import notes_of, plain_rows
+from greenprof.results.sweep import Sweep, label_at
+from greenprof.results.units import UNKNOWN, shown
+from greenprof.views.charts import scatter
+from greenprof.views.page import Block, Chart, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns
+from greenprof.views.sections import machine as machine_blocks
+from greenprof.views.sections import notes as cautions
+
+_USUAL = ("items_per_s", "median_s", "p95_s", "energy_per_item_j", "accuracy", "relative_error", "peak_rss_delta_bytes")
+_LABELS = {"name": "Configuration", "peak_rss_delta_bytes": "Memory", "relative_error": "Error", "state": "Outcome"}
+_LATEST, _MOST_POINTS = 8, 400
+
+
+def sweep_page(sweep: Sweep) -> Page:
+    trials = plain_rows(sweep, "trials")
+    has_machines = len({row["machine"] for row in trials if row["machine"]}) > 1
+    rows = [
+        row | {"name": label_at(sweep.space, row["position"]), "state": _state(row), "reason": row["reason"] or ""}
+        for row in trials
+    ]
+    constrained = filter(None, map(limits.tag_of, sweep.constraints))
+    metrics = known_columns(list(dict.fromkeys([*sweep.objective, *constrained, *_USUAL])), rows)
+    columns = ["name", "state", *metrics[:6], *["machine"] * has_machines]
+    ranked = sorted((row for row in rows if row["rank"]), key=lambda row: (row["verdict"] != "best", row["rank"]))
+    lead = [Table("The best three" + " so far" * (not sweep.complete), columns, ranked[:3], _LABELS)] if ranked else []
+    if rows and not (sweep.complete and ranked):
+        lead.append(Table("Latest trials" if rows[_LATEST:] else "Trials", columns, rows[-_LATEST:], _LABELS))
+    failed = [row for row in rows if row["status"] != "ok"]
+    figures, notes = cautions.placed(_figures(sweep, rows, ranked), notes_of(sweep))
+    notes += [Paragraph(f"{row['name']} ({row['status']}): {row['reason']}") for row in failed[:3]]
+    aim = " and ".join(label_of(tag).lower() for tag in sweep.objective)
+    terms = "; ".join([f"best {aim}", *sweep.constraints])
+    return Page(
+        title=sweep.name,
+        subtitle=f"{terms} · {sweep.strategy} · {machine_blocks.subtitle({}, sweep.created)}",
+        answer=_answer(sweep, ranked, aim),
+        figures=figures,
+        notes=notes,
+        lead=lead,
+        tabs=[
+            Tab("Trade-offs", lambda: _charts(sweep, rows, metrics)),
+            Tab("Trials", lambda: _all_trials(columns, rows)),
+        ],
+    )
+
+
+def _answer(sweep: Sweep, ranked: list[Row], aim: str) -> str:
+    sentences = ["No configuration has met the constraints." if sweep.constraints else "No trial has been measured."]
+    if ranked:
+        values = " and ".join(shown(tag, ranked[0].get(tag)) for tag in sweep.objective)
+        terms = " within the constraints" * bool(sweep.constraints) + " so far" * (not sweep.complete)
+        sentences = [f"The best {aim}{terms} is {values}, with {ranked[0]['name']}."]
+    if sweep.ties:
+        sentences.append(
+            f"The measurements cannot tell it from {len(sweep.ties)} more, which its ties attribute lists."
+        )
+    return " ".join(sentences)
+
+
+def _state(row: Row) -> str:
+    if row["status"] != "ok":
+        return "out of memory" if row["out_of_memory"] else str(row["status"])
+    return row["verdict"] or (f"no. {row['rank']}" if row["rank"] else "unranked" if row["feasible"] else "infeasible")
+
+
+def _figures(sweep: Sweep, rows: list[Row], ranked: list[Row]) -> list[Figure]:
+    lost = sum(row["status"] != "ok" for row in rows)
+    counts = f"{sum(row['feasible'] for row in rows)} feasible" + f", {lost} failed or skipped" * bool(lost)
+    count = Figure("Trials", f"{len(rows):,}", "counted" if sweep.complete else "unfinished", counts)
+    if not ranked:
+        return [Figure("Best", UNKNOWN, "unknown"), count]
+    best, ties = ranked[0], len(sweep.ties)
+    detail = f"tied with {ties} more" if ties else ""
+    aims = [Figure(label_of(tag), shown(tag, best.get(tag)), _badge(best, tag)) for tag in list(sweep.objective)[:3]]
+    return [Figure("Best", best["name"], "measured", detail), *aims, count]
+
+
+def _badge(row: Row, tag: str) -> str:
+    return "partial" if is_energy(tag) and row["energy_status"] != "measured" else METRICS[tag].source
+
+
+def _charts(sweep: Sweep, rows: list[Row], metrics: list[str]) -> list[Block]:
+    first = next(iter(sweep.objective))
+    latency = next((tag for tag in metrics if tag in ("p90_s", "p95_s", "p99_s")), "median_s")
+    rivals = [tag for tag in metrics if tag != first and METRICS[tag].better and tag not in (latency, "median_s")]
+    rivals = [tag for tag in rivals if tag != "items_per_s" and len({row[tag] for row in rows}) > 1]
+    lines = _limits(sweep)
+    pairs = [(latency, "items_per_s"), *((tag, first) for tag in rivals[:1])]
+    drawn = {tag for pair in pairs for tag in pair}
+    pairs += [(line.metric, first) for line in lines if line.metric not in drawn | {first}]
+    blocks: list[Block] = []
+    for x, y in dict.fromkeys(pairs):
+        known = [row for row in rows if row.get(x) is not None and row.get(y) is not None]
+        known = sorted(known, key=lambda row: row["rank"] or len(rows))[:_MOST_POINTS]
+        front = pareto_front([row for row in known if row["feasible"]], [x, y])
+        points = [
+            scatter.Point(
+                row["name"],
+                row[x],
+                row[y],
+                row in front,
+                "" if row["feasible"] else "infeasible",
+                row["verdict"] == "best",
+            )
+            for row in known
+        ]
+        title = f"{label_of(y)} against {label_of(x).lower()}"
+        caption = "The winner is ringed." * any(point.is_winner for point in points)
+        blocks += [Chart(title, partial(scatter.trade_offs, points, x, y, lines), caption)] if points else []
+    return blocks or [Paragraph("No trial has been measured.")]
+
+
+def _limits(sweep: Sweep) -> list[scatter.LimitLine]:
+    found = []
+    for text in sweep.constraints:
+        with contextlib.suppress(ArgumentError):  # a saved result may hold any text
+            limit = limits.parse(text, may_be_relative=False)
+            found.append(scatter.LimitLine(limit.tag, limit.value, limit.text))
+    return found
+
+
+def _all_trials(columns: list[str], rows: list[Row]) -> list[Block]:
+    grid = Table("All trials", known_columns([*columns, "reason"], rows), rows, _LABELS)
+    machines = dict.fromkeys(f"{row['machine']}: {row['hardware']}" for row in rows if row["hardware"])
+    return [*([Explorer(grid)] if rows else []), *(Paragraph(f"Measured on {machine}.") for machine in machines)]

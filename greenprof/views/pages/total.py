@@ -1,0 +1,92 @@
+"""The page of a `Total`."""
+
+import math
+from collections import defaultdict
+
+from greenprof._util.names import is_automatic
+from greenprof.results.frames import PlainRow as Row
+from greenprof.results.result import notes_of, plain_rows
+from greenprof.results.total import Total
+from greenprof.results.units import UNKNOWN, quantity, rough, with_digits
+from greenprof.totals.summing import known_sum
+from greenprof.views.page import Block, Code, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns
+from greenprof.views.sections import energy
+from greenprof.views.sections import notes as cautions
+
+_MOST_ROWS = 12
+_AMOUNTS = ["wall_s", "cpu_s", "energy_j", "energy_estimate_j", "carbon_g", "carbon_estimate_g"]
+_LABELS = {"energy_estimate_j": "CPU energy (estimated)", "carbon_estimate_g": "CO2e (estimated)", "count": "Profiles"}
+
+
+def total_page(total: Total) -> Page:
+    shown, notes = cautions.placed(figures(total), notes_of(total))
+    tabs = [Tab("For a paper", lambda: _for_a_paper(total)), Tab("All work", lambda: [_all_work(total)])]
+    return Page(total.name, "", shown, notes, costliest(total), tabs if total.records.table else [])
+
+
+def figures(total: Total) -> list[Figure]:
+    if not total.records.table:
+        return []
+    count = sum(row.count for row in total.records.table)
+    found = [Figure("Wall time", quantity(total.wall_s, "s"), "measured", f"in {count:,} profile{'s' * (count > 1)}")]
+    found.append(Figure("CPU time", quantity(total.cpu_s, "s"), "unknown" if total.cpu_s is None else "measured"))
+    place = _place(total)
+    if total.energy_j is not None:
+        badge = "partial" if total.energy_status == "partial" else "attributed"
+        found.append(Figure("Energy", quantity(total.energy_j, "J"), total.energy_status))
+        found.append(Figure("CO2e", quantity(total.carbon_g, "g"), badge, place))
+    if total.energy_estimate_j is not None:
+        span = energy.estimate_range(total)
+        found.append(Figure("CPU energy", f"≈ {rough(total.energy_estimate_j, 'J')}", "estimated", span))
+        label = "CO2e" if total.energy_j is None else "CO2e of the CPU"
+        found.append(Figure(label, f"≈ {rough(total.carbon_estimate_g, 'g')}", "estimated", place))
+    return found if found[2:] else [*found, Figure("Energy", UNKNOWN, "unknown")]
+
+
+def costliest(total: Total) -> list[Table]:
+    """By cell where the work has cells, and otherwise by name."""
+    groups: dict[object, list[Row]] = defaultdict(list)
+    for row in plain_rows(total, "table"):
+        groups[row["cell"] or row["name"]].append(row)
+    rows = [_summed(group, total.wall_s) for group in groups.values()]
+    kept = sorted(rows, key=lambda row: -row["wall_s"])[:_MOST_ROWS]
+    footer = f"These are the {_MOST_ROWS} longest of {len(rows):,}." if rows[_MOST_ROWS:] else ""
+    rows = [row for row in rows if any(row is other for other in kept)]
+    each = "cell" if any(row.cell for row in total.records.table) else "name"
+    columns = known_columns(["name", "wall_s", "share", *_AMOUNTS[1:4]], rows)
+    return [Table(f"Cost by {each}", columns, rows, _LABELS | {"name": each.capitalize()}, footer)] if rows else []
+
+
+def _summed(rows: list[Row], wall_s: float) -> Row:
+    names = list(dict.fromkeys(row["name"] for row in rows))
+    if cell := rows[0]["cell"]:
+        names = [name for name in names if not is_automatic(name)]
+    name = ", ".join(names[:3]) + ", …" * bool(names[3:])
+    amounts = {tag: known_sum(row[tag] for row in rows) for tag in _AMOUNTS}
+    share = (amounts["wall_s"] or 0.0) / wall_s if wall_s else None
+    return amounts | {"name": ": ".join(filter(None, [cell and f"Cell {cell}", name])), "share": share}
+
+
+def _place(total: Total) -> str:
+    return ", ".join(sorted({one.grid.place for one in total.records.spent if one.grid}))
+
+
+def _for_a_paper(total: Total) -> list[Block]:
+    blocks: list[Block] = [Paragraph(total.statement())]
+    if total.carbon_g is not None or total.carbon_estimate_g is not None:
+        import yaml
+
+        card = total.model_card()
+        card["emissions"] = float(with_digits(float(card["emissions"]), 2 if total.energy_j is None else 3))
+        text = yaml.safe_dump({"co2_eq_emissions": card}, sort_keys=False, allow_unicode=True, width=math.inf)
+        blocks.append(Code("For a model card", text))
+    if "world average" in _place(total):
+        blocks.append(Paragraph('To use your own grid, give your country, as in `gp.total(country="DE")`.'))
+    return blocks
+
+
+def _all_work(total: Total) -> Explorer:
+    rows = plain_rows(total, "table")
+    columns = known_columns(["name", "kind", "cell", "count", *_AMOUNTS], rows)
+    footer = "Work that ran inside other work counts once, so the rows add up to the total."
+    return Explorer(Table("All work", columns, rows, _LABELS, footer))

@@ -1,0 +1,128 @@
+"""A page's tabs as data for the viewer, the script that shows them in a widget, a saved notebook and a report."""
+
+import functools
+import hashlib
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from greenprof._util.privacy import masked
+from greenprof.errors import describe
+from greenprof.results.embedding import squeezed
+from greenprof.results.metrics import METRICS
+from greenprof.results.units import SCALES, is_rough
+from greenprof.views.charts import drawing, rendering
+from greenprof.views.page import Block, Chart, Code, Explorer, Paragraph, Tab, Table, Tree
+from greenprof.views.renderers import html
+
+Model = dict[str, Any]
+Draw = Callable[[Chart], Model]
+
+# Each needs only those before it.
+_MODULES = ["dom", "units", "rows", "table", "icicle", "explorer", "charts", "tooltip", "printing", "tabs"]
+_WITHOUT_SCRIPT = "The tabs need JavaScript. In Jupyter, trust this notebook to see them (Trust Notebook)."
+
+
+def as_image(chart: Chart) -> Model:
+    return {"svg": drawing.worker().call(rendering.svg, chart.build)}
+
+
+def as_specification(chart: Chart) -> Model:
+    """Quicker to make than an image, but the page must hold the chart library."""
+    return {"spec": drawing.worker().call(rendering.specification, chart.build)}
+
+
+def pack(tabs: Sequence[Tab], draw: Draw = as_image) -> str:
+    content = {"scales": SCALES, "tabs": [{"title": tab.title, "blocks": _blocks(tab, draw)} for tab in tabs]}
+    return squeezed(html.encodable(json.dumps(content, separators=(",", ":"), ensure_ascii=False)))
+
+
+def holder(packed: str) -> str:
+    """Where `starter` will mount the viewer."""
+    hint = f'<span class="gp-dim">{_WITHOUT_SCRIPT}</span>'
+    return html.wrap(f'<div class="gp-viewer" data-script="{_version()}" data-packed="{packed}">{hint}</div>')
+
+
+def starter() -> str:
+    """A script that mounts the viewers beside it. It leaves those of another release to their own script."""
+    return f'<script>(() => {{\n{script()}\nmountBesideScript("{_version()}");\n}})()</script>'
+
+
+def style() -> str:
+    return html.css("panel.css") + html.css("viewer.css")
+
+
+@functools.cache
+def script() -> str:
+    """The modules as one script. Comments and indents are dropped, since every panel holds a copy."""
+    source = "\n".join(html.asset(f"viewer/{name}.js") for name in _MODULES)
+    lines = (line.strip().removeprefix("export ") for line in source.splitlines())
+    return "\n".join(line for line in lines if line and not re.match(r"//|import ", line))
+
+
+@functools.cache
+def _version() -> str:
+    return hashlib.sha256(script().encode()).hexdigest()[:8]
+
+
+def _blocks(tab: Tab, draw: Draw) -> list[Model]:
+    try:
+        return [_block(block, draw) for block in tab.build()]
+    except Exception as error:  # a fault in one tab must not cost the user the others
+        return [_block(Paragraph(f"This tab cannot be shown ({masked(describe(error))}).", is_warning=True), draw)]
+
+
+def _block(block: Block, draw: Draw) -> Model:
+    if isinstance(block, Paragraph | Code):
+        return {"kind": "text", "html": html.plain_block(block)}
+    if isinstance(block, Table):
+        return {"kind": "table"} | _table(block)
+    if isinstance(block, Explorer):
+        return _explorer(block)
+    try:
+        return {"kind": "chart", "title": block.title, "caption": block.caption} | draw(block)
+    except drawing.DrawingError as error:
+        return _block(Paragraph(f"The chart “{block.title}” is left out. {masked(str(error))}"), draw)
+
+
+def _explorer(explorer: Explorer) -> Model:
+    grouped = explorer.grouped
+    return {
+        "kind": "explorer",
+        "list": _table(explorer.grid),
+        "order": explorer.order,
+        # The viewer sums the rows that pass its filter, so it needs only the columns.
+        "groups": grouped and [_column(grouped, tag) | {"values": None} for tag in grouped.columns],
+        "tree": explorer.tree and _tree(explorer.tree),
+    }
+
+
+def _tree(tree: Tree) -> Model:
+    shape = {f"{key}s": [row[key] for row in tree.grid.rows] for key in ("parent", "step", "colour")}
+    return _table(tree.grid) | shape | {"caption": tree.caption, "coloursParents": tree.colours_parents}
+
+
+def _table(grid: Table) -> Model:
+    return {"title": grid.title, "footer": grid.footer, "columns": [_column(grid, tag) for tag in grid.columns]}
+
+
+def _column(grid: Table, tag: str) -> Model:
+    """The viewer words a metric's values by their unit. Other amounts come with their `texts`, and sort by value."""
+    place = grid.columns.index(tag)
+    column: Model = {"tag": tag, "label": grid.headings()[place], "isNumeric": grid.is_numeric()[place]}
+    values = [row.get(tag) for row in grid.rows]
+    if tag in METRICS and tag not in grid.formats and not any(is_rough(tag, row.get("source")) for row in grid.rows):
+        return column | {"unit": METRICS[tag].unit, "values": list(map(_brief, values))}
+    texts = [grid.cell(row, tag) for row in grid.rows]
+    if all(isinstance(value, int | float | None) and not isinstance(value, bool) for value in values):
+        return column | {"isNumeric": True, "values": list(map(_brief, values)), "texts": texts}
+    return column | {"values": texts, "isCode": tag == grid.code}
+
+
+def _brief(value: Any) -> Any:
+    """Six digits are three more than the viewer shows."""
+    if isinstance(value, float):
+        return float(f"{value:.6g}") if math.isfinite(value) else None
+    return value

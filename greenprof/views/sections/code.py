@@ -1,0 +1,138 @@
+"""The parts of a run's page about Python functions: the flame graph, and where time outside the model goes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import PureWindowsPath
+from typing import NamedTuple
+
+from greenprof.results.frames import PlainRow as Row
+from greenprof.results.records.functions import CallPath, FunctionRow
+from greenprof.results.records.memory_places import as_code
+from greenprof.results.run import Run
+from greenprof.results.units import quantity
+from greenprof.views.colours import GREEN
+from greenprof.views.page import Block, Explorer, Paragraph, Table, Tree
+
+_OWN = "your code"
+_MOST_LISTED = 150
+_MOST_SPOTS = 5
+_FEWEST_SAMPLES = 10  # with fewer, the headline names no function
+_NOTABLE_SHARE = 0.05
+_CELL_FILE = re.compile(r"[/\\]ipykernel_\d+[/\\]|^<ipython-input")
+_LABELS = {"name": "Function", "type": "Package", "place": "Defined in", "time_s": "Time", "error_s": "±"}
+
+
+class Hotspot(NamedTuple):
+    function: FunctionRow
+    time_s: float
+
+
+def blocks(run: Run) -> list[Block]:
+    functions, paths = run.records.functions, run.records.call_paths
+    if not paths:
+        return [Paragraph("The block was too short to be sampled.")]
+    error = quantity(max(row.error_s for row in functions) / run.wall_s, "share").rstrip("%")
+    caption = (
+        f"From {run.records.stack_samples or 0:,} samples, so a share is right to within {error} points. "
+        "Your code is green. Click a function to zoom in."
+    )
+    footer = (
+        "Time includes what a function calls, and ± is its sampling error. Only the profile's own thread is sampled."
+    )
+    listed = sorted(functions, key=lambda row: (row.package is not None, -row.total_s))[:_MOST_LISTED]
+    rows = [
+        _row(function, function.total_s, run) | {"self_s": function.self_s, "error_s": function.error_s}
+        for function in listed
+    ]
+    table = Table("Functions", ["name", "time_s", "share", "error_s", "self_s", "type", "place"], rows, _LABELS, footer)
+    nodes = [_node(path, functions[path.function], run) for path in paths]
+    folded = "A library's frames that only pass the call on are folded away. The List has them too."
+    graph = Table("Flame graph (sampled)", ["name", "time_s", "share", "type", "place"], nodes, _LABELS, folded)
+    return [Explorer(table, tree=Tree(graph, caption, colours_parents=True), order="time_s")]
+
+
+def _row(function: FunctionRow, time_s: float, run: Run) -> Row:
+    return {
+        "name": function_name(function),
+        "type": function.package or _OWN,
+        "place": _place_of(function),
+        "time_s": time_s,
+        "share": time_s / run.wall_s,
+    }
+
+
+def _node(path: CallPath, function: FunctionRow, run: Run) -> Row:
+    colour = None if function.package else GREEN
+    return _row(function, path.total_s, run) | {
+        "parent": path.parent,
+        "step": function_name(function),
+        "colour": colour,
+    }
+
+
+def function_name(function: FunctionRow) -> str:
+    if function.function != "<module>":
+        return function.function.rpartition(".<locals>.")[2] if function.package is None else function.function
+    return "(the cell)" if _CELL_FILE.search(function.file) else f"({PureWindowsPath(function.file).name})"
+
+
+def _place_of(function: FunctionRow) -> str:
+    """Without the folders, which are long, and say more about the machine than about the code."""
+    file = "a cell" if _CELL_FILE.search(function.file) else PureWindowsPath(function.file).name
+    return f"{file}, line {function.line}"
+
+
+def spots_outside_models(run: Run) -> list[Hotspot]:
+    """The time that is in no phase, with each part under the function that says most about it. The largest is first."""
+    functions, paths = run.records.functions, run.records.call_paths
+    if (run.records.stack_samples or 0) < _FEWEST_SAMPLES:
+        return []
+    children: dict[int | None, list[int]] = defaultdict(list)
+    for number, path in enumerate(paths):
+        children[path.parent].append(number)
+    times_s: dict[int, float] = defaultdict(float)
+    labels: dict[int | None, int | None] = {None: None}
+    for number, path in enumerate(paths):
+        label = labels[path.parent]
+        if path.parent is not None and functions[path.function].package is None and path.other_s > path.total_s / 2:
+            label = path.function  # the user's own innermost function
+        elif path.parent is not None and label is None and path.other_s >= 0.9 * path.total_s:
+            label = paths[_past_thin_callers(number, paths, functions, children)].function
+        labels[number] = label
+        own_s = path.other_s - sum(paths[child].other_s for child in children[number])
+        times_s[path.function if label is None else label] += own_s
+    roots = {paths[number].function for number in children[None]}
+    spots = [Hotspot(functions[number], time_s) for number, time_s in times_s.items() if number not in roots]
+    return sorted((spot for spot in spots if spot.time_s >= 0.002 * run.wall_s), key=lambda spot: -spot.time_s)
+
+
+def _past_thin_callers(
+    number: int, paths: Sequence[CallPath], functions: Sequence[FunctionRow], children: dict[int | None, list[int]]
+) -> int:
+    """Inside a library's own loop, `_save_checkpoint` says more than the `_maybe_log_save_evaluate` that calls it."""
+    parent = paths[number].parent
+    package = functions[paths[number].function].package
+    if parent is None or functions[paths[parent].function].package != package:
+        return number
+    callee = max(children[number], key=lambda child: paths[child].other_s, default=None)
+    if callee is None or paths[callee].other_s < 0.8 * paths[number].other_s:
+        return number
+    return callee if functions[paths[callee].function].package == package else number
+
+
+def outside_models(run: Run, spots: list[Hotspot], title: str) -> list[Table]:
+    if sum(spot.time_s for spot in spots) < _NOTABLE_SHARE * run.wall_s:
+        return []
+    rows = [
+        _row(spot.function, spot.time_s, run) for spot in spots[:_MOST_SPOTS] if spot.time_s >= spots[0].time_s / 20
+    ]
+    return [Table(f"{title} (sampled)", ["name", "time_s", "share", "type"], rows, _LABELS)]
+
+
+def sentence(run: Run, spots: list[Hotspot]) -> str:
+    """For the headline, if one function stands out."""
+    if not spots or spots[0].time_s < 0.15 * run.wall_s:
+        return ""
+    name = as_code(function_name(spots[0].function))
+    return f"About {min(1.0, spots[0].time_s / run.wall_s):.0%} of the time is in {name}."

@@ -1,0 +1,125 @@
+"""The parts of a run's page about its steps, its forecast and its generation."""
+
+from functools import partial
+
+from greenprof.analysis.forecast import FEWEST_STEPS, LATER_TOKENS, forecast_of
+from greenprof.analysis.steps import count_of, main_steps, mean_s, steady_steps
+from greenprof.results.frames import PlainRow as Row
+from greenprof.results.metrics import label_of
+from greenprof.results.records.advice import ForecastRow
+from greenprof.results.records.steps import StepRow
+from greenprof.results.run import Run
+from greenprof.results.units import UNKNOWN, quantity, shown
+from greenprof.views.charts import stacked as charts
+from greenprof.views.page import Block, Chart, Figure, Paragraph, Table
+
+_PER = 1000
+_PHASES = ["forward_s", "backward_s", "optimizer_s", "data_s", "other_s"]
+_KINDS = {"train": "Training", "eval": "Evaluation", "prefill": "Prefill", "decode": "Decode", "marked": "Marked"}
+_REASONS = {None: "steady", "warm-up": "warm-up", "outlier": "outliers", "counted": "slowed by counting"}
+_LABELS = {"wall_s": "Total", "step_s": "Each", "optimizer_s": "Optimizer", "data_s": "Data", "other_s": "Other"}
+
+
+def figures(run: Run) -> list[Figure]:
+    main, steady = main_steps(run.records.steps), steady_steps(run.records.steps)
+    if run.tokens and (not main or main[0].kind in ("prefill", "decode")):
+        return _token_figures(run)
+    if count_of(main) < 2 or not steady:
+        return []
+    label = {"train": "Training step", "eval": "Model call"}.get(main[0].kind, "Step")
+    found = [Figure(label, quantity(run.step_s, "s"), "measured", f"{count_of(steady):,} steady of {count_of(main):,}")]
+    if count_of(steady) >= FEWEST_STEPS:
+        (wall, *others), doubts = forecast_of(run, _PER)
+        energy = next((row for row in others if row.value is not None), None)
+        detail = _interval(wall, run) + (
+            f" · ≈\N{NO-BREAK SPACE}{_amount(energy.metric, energy.value, run)}" if energy else ""
+        )
+        per = f"{_PER:,} calls" if main[0].kind == "eval" else f"{_PER:,} steps"
+        found.append(Figure(per, f"≈ {quantity(wall.value, 's')}", "estimated", detail, tuple(doubts)))
+    return found
+
+
+def _token_figures(run: Run) -> list[Figure]:
+    calls = run.records.generation.calls if run.records.generation else 1
+    apart = f"{quantity(run.inter_token_s, 's')} apart" if run.inter_token_s else ""
+    return [
+        Figure("First token", quantity(run.first_token_s, "s"), "measured", f"median of {calls:,} calls" * (calls > 1)),
+        Figure(
+            "Tokens",
+            f"{quantity(run.tokens_per_s, 'count')}/s",
+            "measured",
+            " · ".join(filter(None, [f"{run.tokens:,} in all", apart])),
+        ),
+        *cache_figure(run.kv_cache_bytes),
+    ]
+
+
+def cache_figure(size: int | None) -> list[Figure]:
+    if size is None:
+        return []
+    return [Figure("KV cache", quantity(size, "B"), "counted", "at its largest" if size else "no cache was used")]
+
+
+def prefill_against_decode(prefill_s: float | None, decode_s: float | None) -> str:
+    if not decode_s or not prefill_s:
+        return ""
+    whole_s = prefill_s + decode_s
+    return f"Generation is {prefill_s / whole_s:.0%} prefill and {decode_s / whole_s:.0%} decoding."
+
+
+def blocks(run: Run) -> list[Block]:
+    steps = run.records.steps
+    caption = "Each bar is a step, or the mean of its neighbours in a long run."
+    chart = Chart("Time per step", partial(charts.by_phase, list(steps)), caption)
+    return [chart, _by_kind(run), *_forecast(run)]
+
+
+def _by_kind(run: Run) -> Table:
+    groups: dict[tuple[str, str | None], list[StepRow]] = {}
+    for step in run.records.steps:
+        groups.setdefault((step.kind, step.reason), []).append(step)
+    kinds = list(dict.fromkeys(kind for kind, _ in groups))
+    rows: list[Row] = []
+    for kind, reason in sorted(groups, key=lambda key: (kinds.index(key[0]), key[1] is not None)):
+        members = groups[kind, reason]
+        count = count_of(members)
+        row: Row = {"name": f"{_KINDS[kind]}, {_REASONS[reason]}", "count": count, "step_s": mean_s(members)}
+        row |= {"max_s": max(one.max_s for one in members), "wall_s": sum(one.wall_s for one in members)}
+        rows.append(row | {tag: sum(getattr(one, tag) or 0.0 for one in members) / count for tag in _PHASES})
+    phases = [tag for tag in _PHASES if any(row[tag] for row in rows)]
+    rest_s = run.wall_s - sum(row["wall_s"] for row in rows)
+    footer = "The phases are those of one step."
+    footer += f" Set-up and other work in no step took {quantity(rest_s, 's')}." if rest_s > 0.01 * run.wall_s else ""
+    return Table(
+        "Steps", ["name", "count", "wall_s", "step_s", "max_s", *phases], rows, _LABELS | {"name": "Kind"}, footer
+    )
+
+
+def _forecast(run: Run) -> list[Block]:
+    forecast = forecast_of(run, _PER)
+    rows = [
+        {
+            "metric": label_of(row.metric),
+            "value": f"≈ {_amount(row.metric, row.value, run)}",
+            "interval": _interval(row, run),
+        }
+        for row in forecast.rows
+        if row.value is not None
+    ]
+    kind = main_steps(run.records.steps)[0].kind
+    title = f"Forecast for {_PER:,} {_KINDS[kind].lower()} steps (estimated)"
+    footer = "One-off costs are counted once. For your own number of steps, call .forecast(steps=N) on the run."
+    footer += f" {LATER_TOKENS}" if kind == "decode" else ""
+    table = Table(title, ["metric", "value", "interval"], rows, {"metric": "Figure"}, footer, formats={"value": str})
+    return [table, *(Paragraph(doubt, is_warning=True) for doubt in forecast.doubts)]
+
+
+def _amount(metric: str, value: float | None, run: Run) -> str:
+    """Without a sensor, carbon and cost follow from the CPU energy estimate."""
+    return shown(metric, value, "estimated" if run.energy_j is None else None)
+
+
+def _interval(row: ForecastRow, run: Run) -> str:
+    if row.low is None:
+        return UNKNOWN
+    return f"{_amount(row.metric, row.low, run)} to {_amount(row.metric, row.high, run)}"
