@@ -13,9 +13,9 @@ import specpower
 from harness import Targets
 
 from greenprof.energy import estimate
-from greenprof.energy.cpu_kinds import UNKNOWN, kind_of
+from greenprof.energy.estimate import UNKNOWN, kind_of
 from greenprof.energy.settings import CpuWatts
-from greenprof.system.processor import Processor
+from greenprof.system.machine import Processor
 
 
 def power_without(results, kind, model):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from greenprof.energy.cpu_kinds import UNKNOWN, kind_of
-from greenprof.system.processor import Processor
+from greenprof.energy.estimate import UNKNOWN, kind_of
+from greenprof.system.machine import Processor
 
 LOADS = {"idle": "avg. watts @ active idle", "full": "avg. watts @ 100%"}
 PERCENTILES = {"low": 0.025, "high": 0.925}  # a CPU can draw far more than its kind, but not far less

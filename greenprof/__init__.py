@@ -29,8 +29,7 @@ if TYPE_CHECKING:
     from greenprof.results.comparison import Comparison
     from greenprof.results.graph_analysis import Analysis
     from greenprof.results.history import runs
-    from greenprof.results.memory import MemoryPlan
-    from greenprof.results.memory_in_use import MemoryInUse
+    from greenprof.results.memory import MemoryInUse, MemoryPlan
     from greenprof.results.run import Run
     from greenprof.results.suite import Suite
     from greenprof.results.sweep import Sweep
@@ -93,7 +92,7 @@ _HOMES = {
     "LightningCallback": "integrations.lightning_callback",
     "TrainerCallback": "integrations.transformers_callback",
     "load": "formats.load",
-    "MemoryInUse": "results.memory_in_use",
+    "MemoryInUse": "results.memory",
     "MemoryPlan": "results.memory",
     "memory_in_use": "memory.in_use",
     "plan_memory": "memory.planning.plan",

@@ -9,8 +9,7 @@ from greenprof._util.files import as_path
 from greenprof._util.names import default_name, distinct
 from greenprof.analysis import verdicts
 from greenprof.benchmarking import acceptance
-from greenprof.benchmarking.interleaving import compare_models
-from greenprof.benchmarking.interleaving_interleaving import Accuracy
+from greenprof.benchmarking.interleaving import Accuracy, compare_models
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.errors import ArgumentError
 from greenprof.formats.load import load
@@ -49,7 +48,7 @@ def compare(
 
         return Picker()
     if isinstance(candidates, list | tuple) and len(candidates) == 2 and all(map(_is_suite_folder, candidates)):
-        from greenprof.suites.folder_comparison import compare_folders
+        from greenprof.suites.output_folder import compare_folders
 
         return compare_folders(*map(as_path, candidates))
     named = _named(candidates)

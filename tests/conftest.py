@@ -55,7 +55,7 @@ def powercap(request, tmp_path_factory, monkeypatch):
     for learned in (domain_meter.known_periods_s, update_periods.fitted_schedules):
         learned.clear()
     if "starved" not in request.node.name:  # the machine that runs the tests may really be busy
-        monkeypatch.setattr("greenprof.system.neighbours.STARVED_SHARE", 2)
+        monkeypatch.setattr("greenprof.system.cpu_time.STARVED_SHARE", 2)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr("greenprof.torch_utils.devices.cuda_uuids", list)

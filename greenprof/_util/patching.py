@@ -1,12 +1,16 @@
 """The one way in which greenprof wraps another library's function."""
 
+import contextlib
+import functools
+import importlib.util
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FunctionType
-from typing import Any, Self
+from types import FunctionType, ModuleType
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 Function = Callable[..., Any]
 # Makes the wrapper, given the original and a function that says whether this wrapper is still in use.
@@ -118,3 +122,113 @@ _applied: list[Patch] = []
 _layers: weakref.WeakKeyDictionary[Function, _Layer] = weakref.WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_undo_all_in_child)
+
+
+# Keeps greenprof's wrappers out of the tracebacks of the user's errors.
+
+
+def hide_this_frame(error: BaseException) -> None:
+    """Call it in the `except` clause of a wrapper, and follow it with a bare `raise`, which adds no frame."""
+    if traceback := error.__traceback__:
+        BaseException.with_traceback(error, traceback.tb_next)
+
+
+# Wraps methods of a library while somebody listens, from the moment that the user's code has imported it.
+
+
+class _HookListener(Protocol):
+    def failed(self, error: Exception) -> None: ...
+
+
+Listener = TypeVar("Listener", bound=_HookListener)
+Wrappers = list[tuple[type, str, Wrap]]  # a class, a method's name, and what wraps that method
+
+
+class LibraryHooks(Generic[Listener]):
+    def __init__(self, module: str, wrappers_for: Callable[[ModuleType], Wrappers]) -> None:
+        self.listeners: tuple[Listener, ...] = ()
+        self._module, self._wrappers_for = module, wrappers_for
+        self._lock = threading.RLock()
+        self._undo: contextlib.ExitStack | None = None
+        self._watcher = ImportWatcher(module, self._install)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_parent)
+
+    def subscribe(self, listener: Listener) -> None:
+        with self._lock:
+            self.listeners += (listener,)
+            if self._module in sys.modules:
+                self._install()
+            else:
+                self._watcher.start()
+
+    def unsubscribe(self, listener: Listener) -> None:
+        with self._lock:
+            self.listeners = tuple(other for other in self.listeners if other is not listener)
+            if not self.listeners:
+                self._remove()
+
+    def _install(self) -> None:
+        with self._lock:
+            self._watcher.stop()
+            if self._undo is not None or not self.listeners:
+                return
+            self._undo = contextlib.ExitStack()
+            try:
+                for owner, name, wrap in self._wrappers_for(sys.modules[self._module]):
+                    if name in vars(owner):
+                        self._undo.enter_context(Patch(owner, name, functools.partial(_disguised, wrap)))
+            except Exception as error:  # a version of the library that lacks the class, or a mock of it
+                for listener in self.listeners:
+                    listener.failed(error)
+
+    def _remove(self) -> None:
+        self._watcher.stop()
+        undo, self._undo = self._undo, None
+        if undo is not None:
+            undo.close()
+
+    def _forget_parent(self) -> None:
+        self._lock, self.listeners = threading.RLock(), ()
+        self._remove()
+
+
+def _disguised(wrap: Wrap, original: Function, is_active: Callable[[], bool]) -> Function:
+    return functools.wraps(original)(wrap(original, is_active))
+
+
+# Waits for the user's code to import a module, since importing it ourselves would take seconds.
+
+
+class ImportWatcher:
+    """A finder that lets the others find the module `name`, and calls `then` once it has loaded."""
+
+    def __init__(self, name: str, then: Callable[[], None]) -> None:
+        self._name, self._then = name, then
+        self._is_searching = False
+
+    def start(self) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def stop(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None and spec.loader is not None:
+
+            def exec_module(module: Any) -> None:
+                del spec.loader.exec_module
+                spec.loader.exec_module(module)
+                self._then()
+
+            spec.loader.exec_module = exec_module
+        return spec

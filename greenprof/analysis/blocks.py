@@ -1,7 +1,9 @@
 """A model's repeated modules, each summed over its copies and with its children."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from greenprof.results.records import record
 from greenprof.results.records.layers import LayerRow
@@ -65,3 +67,102 @@ def blocks_of(layers: Sequence[LayerRow]) -> list[BlockRow]:
             )
         )
     return blocks
+
+
+# A model's time by the parts of its repeated blocks, in the words that its users have for them.
+
+ATTENTION, MLP = "Attention", "MLP"
+_NORM = re.compile(r"norm|^ln(_|\d|$)", re.IGNORECASE)
+_ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
+_MLP = re.compile(r"mlp|ffn|feed_?forward|moe|LayerFF|^ff$", re.IGNORECASE)
+# Some transformers have no module round their MLP, and hold its pieces in the block itself.
+_MLP_PIECE = re.compile(r"fc\d|linear\d|intermediate|output|activation(_fn)?")
+_LEAST_SHARE = 0.2  # of the model's time, for its blocks to be the headline
+
+
+class BlockParts(NamedTuple):
+    """`times_s` has the costliest part first. With no parts, the blocks are the only whole that they make."""
+
+    type: str
+    copies: int
+    time_s: float
+    times_s: dict[str, float]
+    rest: list[LayerRow]  # the layers that are in no part, and hold no others
+
+
+def composite_blocks(layers: Sequence[LayerRow]) -> list[BlockRow]:
+    """Those that have children, since a repeated lone layer says no more than its type does."""
+    parents = {(row.model, pattern_of(path)) for row in layers for path in list(paths_down_to(row.layer))[:-1]}
+    return [block for block in blocks_of(layers) if (block.model, block.block) in parents]
+
+
+def parts_of(layers: Sequence[LayerRow]) -> BlockParts | None:
+    types = {(row.model, row.layer): row.type for row in layers}
+    blocks = blocks_of(layers)
+    repeated = {(block.model, block.block, block.type) for block in blocks}
+    composite = composite_blocks(layers)
+    if (unit := _unit(composite, sum(row.time_s for row in layers))) is None:
+        return None
+    has_attention = any(_role(block.block, block.type) == ATTENTION for block in blocks)
+    patterns = {(block.model, block.block) for block in composite}
+    times_s: dict[str, float] = defaultdict(float)
+    rest = []
+    for row in layers:
+        chain = [(path, types.get((row.model, path), "")) for path in paths_down_to(row.layer)]
+        chain = [(path, kind) for path, kind in chain if (row.model, pattern_of(path), kind) in repeated]
+        if has_attention:
+            name = next(filter(None, (_role(path, kind) for path, kind in chain)), None)
+        else:
+            name = _child_of_unit(chain, unit[0], {pattern for model, pattern in patterns if model == row.model})
+        if name:
+            times_s[name] += row.time_s
+        else:
+            rest.append(row)
+    holders = {(row.model, path) for row in layers for path in ["", *paths_down_to(row.layer)][:-1] if row.layer}
+    leaves = [row for row in layers if (row.model, row.layer) not in holders]
+    rest = [row for row in rest if (row.model, row.layer) not in holders]
+    ranked = dict(sorted(times_s.items(), key=lambda pair: -pair[1]))
+    # A ResNet's block is nearly all one part, and then the types of its layers say more.
+    is_split = len(ranked) > 1 and list(ranked.values())[1] >= _LEAST_SHARE * max(ranked.values())
+    return BlockParts(*unit, ranked, rest) if has_attention or is_split else BlockParts(*unit, {}, leaves)
+
+
+def _unit(composite: list[BlockRow], model_s: float) -> tuple[str, int, float] | None:
+    """The type that the model is made of: of those that hold nearly all of the repeated time, the most numerous."""
+    numbered = [block for block in composite if block.block.endswith("*")]
+    copies: dict[str, int] = defaultdict(int)
+    times_s: dict[str, float] = defaultdict(float)
+    for block in numbered:
+        is_inside_its_like = any(
+            (other.model, other.type) == (block.model, block.type) and block.block.startswith(other.block + ".")
+            for other in numbered
+        )
+        if not is_inside_its_like:
+            copies[block.type] += block.copies
+            times_s[block.type] += block.time_s
+    if not times_s or max(times_s.values()) <= _LEAST_SHARE * model_s:
+        return None
+    kind = max((kind for kind in times_s if times_s[kind] >= 0.9 * max(times_s.values())), key=copies.__getitem__)
+    return kind, copies[kind], times_s[kind]
+
+
+def _role(path: str, kind: str) -> str | None:
+    name = path.rpartition(".")[2]
+    if _NORM.search(name) or kind.endswith("Norm"):
+        return None
+    is_whole_block = name == "*" or name.isdecimal()
+    if is_whole_block and kind.endswith(("Block", "Layer")):  # such as a ResidualAttentionBlock, which has an MLP too
+        return None
+    if _ATTENTION.search(name) or _ATTENTION.search(kind):
+        return ATTENTION
+    return MLP if _MLP.search(name) or _MLP.search(kind) or _MLP_PIECE.fullmatch(name) else None
+
+
+def _child_of_unit(chain: list[tuple[str, str]], unit_type: str, composite: set[str]) -> str | None:
+    """The name of the block's own part that holds a layer, if that part is more than a lone layer."""
+    kinds = [kind for _, kind in chain]
+    if unit_type not in kinds[:-1]:
+        return None
+    path = chain[kinds.index(unit_type) + 1][0]
+    name = path.rpartition(".")[2]
+    return name if pattern_of(path) in composite and not name.isdecimal() else None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from greenprof.analysis.differences_likeness import UNPAIRED_ALLOWANCE, unlike_inputs
+from greenprof.analysis.differences import UNPAIRED_ALLOWANCE, unlike_inputs
 from greenprof.analysis.limits import Limit
 from greenprof.results.comparison import CandidateRow, Comparable, Comparison
 from greenprof.results.graph_analysis import Analysis

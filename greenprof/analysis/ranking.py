@@ -1,14 +1,19 @@
 """What a sweep aims at, and how a trial stands against that."""
 
+import dataclasses
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
 
 from greenprof.analysis import limits
 from greenprof.errors import ArgumentError
 from greenprof.results.metrics import METRICS, is_energy, is_time
-from greenprof.results.sweep import Trial
-from greenprof.results.units import shown
+from greenprof.results.records.notes import Note, info, warning
+from greenprof.results.result import PlainRow as Row
+from greenprof.results.sweep import GPU_METRICS, Trial, label_at
+from greenprof.results.units import quantity, shown
 
 HAS_GAPS = "gaps"  # the `energy_status` of a trial during which a sensor failed
 
@@ -88,3 +93,97 @@ def _weights_of(objective: object) -> dict[str, float]:
             "An objective's weights must be above zero. greenprof knows which way each metric is better."
         )
     return {tag: float(weight / sum(weights.values())) for tag, weight in weights.items()}
+
+
+# Gives a sweep's trials their ranks and verdicts, and says what a reader must know about those.
+
+
+def judged(trials: Sequence[Trial], goal: Goal, tied: Sequence[list[int]]) -> list[Trial]:
+    """Trials on different hardware are ranked apart. Of those that are `tied`, the earliest is the best."""
+    trials = [_with_feasibility(trial, goal) for trial in trials]
+    equals = [trial for trial in trials if trial.position in tied and trial.feasible]
+    order = equals + [trial for trial in goal.ranked(trials) if trial.position not in tied]
+    counts: Counter[str | None] = Counter()
+    placed = {}
+    for number, trial in enumerate(order):
+        counts[trial.hardware] += 1
+        verdict: Literal["best", "tie"] | None = "best" if number == 0 else "tie" if number < len(equals) else None
+        placed[tuple(trial.position)] = dataclasses.replace(trial, rank=counts[trial.hardware], verdict=verdict)
+    return [placed.get(tuple(trial.position), trial) for trial in trials]
+
+
+def nothing_feasible(trials: Sequence[Trial], goal: Goal, space: Mapping[str, Sequence[object]]) -> list[Note]:
+    def distance(trial: Trial) -> tuple[int, float, float]:
+        misses = goal.overshoots(trial)
+        return misses.count(math.inf), sum(filter(math.isfinite, misses)), goal.cost(trial) or 0
+
+    measured = [trial for trial in trials if trial.status == "ok"]
+    if not measured or any(trial.feasible for trial in measured):
+        return []
+    closest = min(measured, key=distance)
+    text = (
+        f"No configuration keeps the constraints. The closest is {label_at(space, closest.position)}. {closest.reason}"
+    )
+    return [warning("nothing_feasible", text)]
+
+
+def caveats(trials: Sequence[Trial], goal: Goal) -> list[Note]:
+    notes = []
+    if len(kinds := {trial.hardware for trial in trials if trial.hardware}) > 1:
+        text = f"Trials ran on {len(kinds)} different kinds of machine, and each kind is ranked separately."
+        for best in (trial for trial in trials if trial.verdict == "best"):
+            text += f" The best ran on {best.hardware}, and may owe its place to that machine."
+        notes.append(warning("machines_differ", text))
+    measured = [trial for trial in trials if trial.status == "ok"]
+    for tag in goal.tags:
+        if measured and all(figure(trial, tag) is None for trial in measured):
+            notes.append(warning("metric_missing", f"No trial has {tag}. {_how_to_get(tag)}"))
+    left_out = max((trial.left_out_bytes or 0 for trial in measured), default=0)
+    if left_out and any(tag in ("peak_rss_bytes", *GPU_METRICS) for tag in goal.tags):
+        text = (
+            f"Earlier trials kept up to {quantity(left_out, 'B')} in the process, which is left out of the memory of "
+            "later ones. If those need it too, as with a library that all of them load, use isolate=True."
+        )
+        notes.append(info("kept_memory_left_out", text))
+    if any(map(is_energy, goal.tags)) and any(trial.energy_status == "partial" for trial in measured):
+        notes.append(
+            warning("energy_partial", "The energy is partial, because some part of the machine has no sensor.")
+        )
+    return notes
+
+
+def _with_feasibility(trial: Trial, goal: Goal) -> Trial:
+    broken = goal.broken(trial) if trial.status == "ok" else []
+    reason = f"It breaks {' and '.join(broken)}." if broken else trial.reason
+    return dataclasses.replace(
+        trial, feasible=trial.status == "ok" and not broken, reason=reason, rank=None, verdict=None
+    )
+
+
+def _how_to_get(tag: str) -> str:
+    if tag == "accuracy":
+        return "Pass accuracy=, a function from the model to a number."
+    if is_energy(tag) and tag != "energy_j":
+        return (
+            "Run `greenprof system-info` to see each sensor's state. If a sensor works, leave out iterations and "
+            "seconds, so that each trial lasts long enough for it."
+        )
+    return "Choose one of the columns of the sweep's table."
+
+
+# Which rows are better, by metrics' declared directions.
+
+
+def cost(row: Row, tag: str) -> float:
+    """A metric's value, turned so that lower is better."""
+    return -row[tag] if METRICS[tag].better == "higher" else row[tag]
+
+
+def pareto_front(rows: Sequence[Row], tags: Sequence[str]) -> list[Row]:
+    """The rows that no other beats on one metric without losing on another."""
+    costs = [[cost(row, tag) for tag in tags] for row in rows]
+
+    def is_beaten(own: list[float]) -> bool:
+        return any(other != own and all(a <= b for a, b in zip(other, own, strict=True)) for other in costs)
+
+    return [row for row, own in zip(rows, costs, strict=True) if not is_beaten(own)]

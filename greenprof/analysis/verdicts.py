@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from greenprof.analysis import differences
-from greenprof.analysis.differences_likeness import UNPAIRED_ALLOWANCE
+from greenprof.analysis.differences import UNPAIRED_ALLOWANCE
 from greenprof.analysis.output_error import USUAL_TOLERANCE, OutputError
 from greenprof.analysis.statistics import Interval, Judgement, judge, mean_interval, paired_ratio
 from greenprof.errors import ArgumentError

@@ -4,9 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 
 from greenprof.analysis import latency
-from greenprof.analysis.advice.hardware_unused_gpus import unused_gpus
+from greenprof.analysis.advice.hardware import unused_gpus
 from greenprof.analysis.latency import TokenRates
-from greenprof.benchmarking import layer_energy, roofline
+from greenprof.benchmarking import layer_energy
 from greenprof.benchmarking.cost_per_call import RepeatedUsage
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import Report
@@ -17,11 +17,11 @@ from greenprof.results.benchmark import Benchmark, BenchmarkRecords
 from greenprof.results.metered import metered_fields, sampled_metrics
 from greenprof.results.records.energy import EnergyRow
 from greenprof.results.records.layers import with_attributed_energy
-from greenprof.results.records.notes import warning
+from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import add_notes
 from greenprof.runtimes import module_layers
 from greenprof.runtimes.protocol import ModelFacts, RuntimeLayers
-from greenprof.system.ceilings import with_bounds
+from greenprof.system.ceilings import Ceilings, ceilings_of, with_bounds
 from greenprof.totals.spending import of_benchmarks_calls
 
 _LAYER_PASS_S, _MOST_LAYER_CALLS = 0.3, 20
@@ -55,7 +55,7 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
             periods = measured.periods
             rows, layers_j = layer_energy.measure(timer.workload, table, usage.energy, periods, budget_s, report)
     with runtime.failures.contained("Measuring the roofline"):
-        if options.roofline and (ceilings := roofline.ceilings_for(facts, table, runtime.notes)):
+        if options.roofline and (ceilings := ceilings_for(facts, table, runtime.notes)):
             rows = with_bounds(rows, ceilings, runs_from_python=facts.runs_layers_from_python)
     records = BenchmarkRecords(
         samples=latencies.samples,
@@ -138,3 +138,16 @@ def _layer_table(timer: Timer, name: str, options: BenchmarkOptions) -> RuntimeL
 
 def _with_energy_per_call(row: EnergyRow, calls: float) -> EnergyRow:
     return dataclasses.replace(row, energy_per_call_j=None if row.energy_j is None else row.energy_j / calls)
+
+
+# The ceilings for a benchmark's model.
+
+
+def ceilings_for(facts: ModelFacts, table: RuntimeLayers, notes: list[Note]) -> Ceilings | None:
+    """A function has no weights to show its device and its type, so its operators do."""
+    of_convolutions = sum(row.flops or 0 for row in table.rows if "conv" in row.type.lower())
+    is_convolutional = 2 * of_convolutions > sum(row.flops or 0 for row in table.rows)
+    device, dtype = "cuda" if facts.device == "tensorrt" else facts.device or "cpu", facts.dtype
+    if (counted := table.counted) and counted.device:
+        device, dtype = counted.device, counted.dtype
+    return ceilings_of(device, dtype, notes, is_convolutional=is_convolutional)

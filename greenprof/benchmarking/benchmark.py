@@ -11,7 +11,7 @@ from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import progress
 from greenprof.benchmarking.rounds import sensor_periods, take_rounds, timer_for
 from greenprof.benchmarking.timer import Timer
-from greenprof.energy import idle as idle_power
+from greenprof.energy import summary as idle_power
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.history import remember
 from greenprof.runtimes.protocol import Runtime

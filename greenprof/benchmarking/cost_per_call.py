@@ -12,7 +12,7 @@ from greenprof._util import clocks
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.timer import Timer
 from greenprof.energy import update_periods
-from greenprof.energy.idle import IdlePowers
+from greenprof.energy.summary import IdlePowers
 from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.profiling.window import EnergyOptions, open_window
 from greenprof.results.records.energy import TICK_TO_TICK

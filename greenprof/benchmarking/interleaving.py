@@ -2,20 +2,201 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+import math
+import numbers
+import random
+import statistics
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
-from greenprof.analysis import differences, latency, verdicts
+from greenprof.analysis import differences, latency, output_error, verdicts
+from greenprof.analysis.output_error import OutputError
 from greenprof.analysis.verdicts import Candidate
+from greenprof.benchmarking import cost_per_call, kept_memory
 from greenprof.benchmarking.acceptance import USUAL_ACCURACY_TOLERANCE, AcceptanceRule
-from greenprof.benchmarking.interleaving_interleaving import Accuracy, Interleaving
+from greenprof.benchmarking.assembly import Measurements, benchmark_from
+from greenprof.benchmarking.cost_per_call import RepeatedUsage
 from greenprof.benchmarking.options import BenchmarkOptions
-from greenprof.benchmarking.progress_bar import progress
-from greenprof.results.comparison import Comparison
-from greenprof.results.records.notes import Note, warning
+from greenprof.benchmarking.progress_bar import Report, progress
+from greenprof.benchmarking.rounds import sensor_periods, take_rounds, timer_for
+from greenprof.benchmarking.timer import Timer
+from greenprof.benchmarking.workload import Workload
+from greenprof.energy.update_periods import UpdatePeriods
+from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError, describe
+from greenprof.results.comparison import Comparison, Status
+from greenprof.results.records.notes import Failures, Note, warning
 from greenprof.results.result import notes_of
+from greenprof.runtimes.protocol import Runtime
 from greenprof.runtimes.registry import runtime_for
+from greenprof.torch_utils.example_inputs import Arguments
+from greenprof.torch_utils.nested import Path
 from greenprof.torch_utils.restoring import random_state_kept
 from greenprof.totals.job_meter import JobMeter
+
+# Runs candidates against each other: interleaved for time and for energy, and alone for memory.
+
+Accuracy = Callable[[Any], float]  # it is given the user's own model
+
+ENERGY_ROUNDS = 4
+_MOST_REPEATS, _LONGEST_REPEATING_S = 20, 1.0  # of the baseline, to see whether its answers vary
+
+
+class Interleaving:
+    """A candidate that fails at any stage drops out with its reason, and the others go on."""
+
+    def __init__(self, options: BenchmarkOptions, accuracy: Accuracy | None, undo: contextlib.ExitStack) -> None:
+        check_accuracy(accuracy)
+        self.candidates: dict[str, Candidate] = {}
+        self.timers: dict[str, Timer] = {}
+        self._own_options: dict[str, BenchmarkOptions] = {}
+        self._other_errors: dict[str, list[OutputError]] = {}
+        self._first_level = kept_memory.level_now()
+        self._own_memory: dict[str, kept_memory.Level] = {}  # what loading and warming up each one added
+        self._others_memory: dict[str, kept_memory.Level] = {}
+        self._options, self._accuracy, self._undo = options, accuracy, undo
+        self.failures = Failures()
+        self._periods = sensor_periods(options, self.failures)
+
+    def add(self, name: str, load: Callable[[], Runtime], options: BenchmarkOptions | None = None) -> None:
+        """Load a candidate and warm it up. It may have options of its own."""
+        options = self._own_options[name] = options or self._options
+        candidate = self.candidates[name] = Candidate(name)
+        level = kept_memory.level_now()
+        with self._dropped_on_failure(name), random_state_kept():  # so that all first calls draw the same numbers
+            timer = self.timers[name] = timer_for(load(), options, self._undo)
+            timer.warm_up(options)
+            self._own_memory[name] = kept_memory.level_now() - level
+            if self._accuracy:
+                candidate.accuracy, candidate.reason = accuracy_of(self._accuracy, timer.workload)
+
+    def skip(self, name: str, reason: str) -> None:
+        self.candidates[name] = Candidate(name, status="skipped", reason=reason)
+
+    def check_on(self, others: Sequence[Arguments]) -> None:
+        """Compare each candidate's outputs with the first one's on these inputs too."""
+        baseline, *rest = self.timers
+        for inputs in others:
+            reference = self.timers[baseline].workload.outputs_for(inputs)
+            for name in rest:
+                try:
+                    error = output_error.between(reference, self.timers[name].workload.outputs_for(inputs))
+                except Exception as failure:
+                    error = OutputError(problem=f"It fails on one of the other inputs ({describe(failure)}).")
+                self._other_errors.setdefault(name, []).append(error)
+
+    def run(self, report: Report, options: BenchmarkOptions | None = None) -> list[Candidate]:
+        self._time(options or self._options, report)
+        tokens = {name: timer.token_rates() for name, timer in self.timers.items()}
+        periods = self._periods
+        for name, windows in self._windows(periods, report).items():
+            if name not in self.timers:
+                continue
+            candidate, timer = self.candidates[name], self.timers[name]
+            energies_j = [window.energy_per_call_j for window in windows]
+            energy_j = energies_j[-1]
+            if all(energies_j):
+                candidate.energies_j = list(filter(None, energies_j))
+                candidate.energy_doubt = statistics.fmean(window.edge_doubt for window in windows)
+                energy_j = statistics.fmean(candidate.energies_j)
+            with self._dropped_on_failure(name):
+                measured = Measurements(timer, periods, windows[-1], energy_j, tokens[name], candidate.accuracy)
+                candidate.result = benchmark_from(measured, name, self._own_options[name], report)
+                kept_memory.leave_out(candidate.result, self._others_memory[name])
+                candidate.times_s = timer.times_s
+        for name in self.timers:
+            self.candidates[name].error = self._error_of(name)
+        if not self.timers:
+            reasons = " ".join(f"{one.name}: {one.reason}" for one in list(self.candidates.values())[:3])
+            raise GreenprofError(f"Every candidate failed. {reasons}")
+        return list(self.candidates.values())
+
+    def allow_for_varying_answers(self) -> None:
+        """An output that the baseline does not repeat, such as a sample or a training loss, shows no one wrong."""
+        errors = {name: self.candidates[name].error for name in self.timers}
+        doubted = [name for name, one in errors.items() if not (one.is_close or one.is_broken or one.has_no_reference)]
+        if doubted and (varying := self._varying_outputs()):
+            for name in doubted:
+                self.candidates[name].error = self._error_of(name, varying)
+
+    def _varying_outputs(self) -> set[Path]:
+        baseline, varying = next(iter(self.timers.values())), set[Path]()
+        for _ in range(max(1, min(_MOST_REPEATS, int(_LONGEST_REPEATING_S / max(baseline.usual_s, 1e-9))))):
+            try:
+                again = baseline.workload.outputs_again()
+                varying |= output_error.varying_between(baseline.output, again)
+            except Exception:  # it has been measured, and one more call of it must not cost that
+                break
+        return varying
+
+    def _error_of(self, name: str, varying: Collection[Path] = ()) -> OutputError:
+        try:
+            error = output_error.between(next(iter(self.timers.values())).output, self.timers[name].output, varying)
+        except Exception as failure:  # a large output can take more memory to compare than there is
+            error = OutputError(problem=f"Its output could not be compared ({describe(failure)}).")
+        return output_error.worst([error, *self._other_errors.get(name, ())])
+
+    def _time(self, options: BenchmarkOptions, report: Report) -> None:
+        timers = dict(self.timers)
+        if len(timers) == 1:
+            with self._dropped_on_failure(*timers):
+                take_rounds(list(timers.values()), options, report)
+        elif timers:
+            take_rounds(list(timers.values()), options, report)
+        for name, timer in timers.items():
+            if timer.error:
+                self._drop(name, timer.error)
+
+    def _windows(self, periods: UpdatePeriods, report: Report) -> dict[str, list[RepeatedUsage]]:
+        """A sensor is too slow to follow interleaved calls, so whole windows are interleaved instead."""
+        rounds = ENERGY_ROUNDS if periods.slowest_s else 1
+        windows: dict[str, list[RepeatedUsage]] = {name: [] for name in self.timers}
+        for number in range(rounds):
+            for name in random.Random().sample(list(self.timers), len(self.timers)):
+                report(number / rounds, "energy" if periods.slowest_s else "memory")
+                if number == rounds - 1:  # the last window gives the memory
+                    alone = self._first_level + self._own_memory[name]
+                    self._others_memory[name] = kept_memory.growth(alone, kept_memory.level_now())
+                with self._dropped_on_failure(name):
+                    windows[name].append(cost_per_call.usage_alone(self.timers[name], self._options, periods))
+        return windows
+
+    @contextlib.contextmanager
+    def _dropped_on_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._drop(name, error)
+
+    def _drop(self, name: str, error: Exception) -> None:
+        self.timers.pop(name, None)
+        status, reason = outcome_of(error)
+        self.candidates[name] = Candidate(name, status=status, reason=reason)
+
+
+def outcome_of(error: BaseException) -> tuple[Status, str]:
+    status: Status = "skipped" if isinstance(error, NotApplicableError | ImportError) else "failed"
+    return status, str(error) if isinstance(error, GreenprofError) else describe(error)
+
+
+def check_accuracy(accuracy: object) -> None:
+    if accuracy is not None and not callable(accuracy):
+        raise ArgumentError(f"accuracy must be a function from a model to a number, not {accuracy!r:.80}.")
+
+
+def accuracy_of(accuracy: Accuracy, workload: Workload) -> tuple[float | None, str | None]:
+    """The value, or else the reason why it is unknown."""
+    try:
+        with workload.calling():
+            value: object = accuracy(workload.runtime.model)
+        value = value.item() if hasattr(value, "item") else value
+        if not isinstance(value, numbers.Real) or not math.isfinite(value):
+            raise ValueError(f"it gave {value!r:.40}")
+        return float(value), None
+    except Exception as error:  # the user's own function
+        return None, f"Its accuracy is unknown ({describe(error)})."
+
+
+# Compares candidates that have yet to be run.
 
 _NOT_REPEATED = (latency.NOISY, latency.DRIFTING, verdicts.REJECTED)  # of the notes on the candidates' own results
 

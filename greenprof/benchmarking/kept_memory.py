@@ -21,8 +21,7 @@ from greenprof.runtimes.protocol import Runtime
 from greenprof.torch_utils import devices
 from greenprof.torch_utils.example_inputs import is_module
 from greenprof.torch_utils.nested import tensors_in
-from greenprof.torch_utils.tensors_instances import all_instances
-from greenprof.torch_utils.tensors_storages import storages_of
+from greenprof.torch_utils.tensors import all_instances, storages_of
 
 if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage

@@ -13,8 +13,7 @@ from greenprof.analysis import verdicts
 from greenprof.analysis.output_error import USUAL_TOLERANCE
 from greenprof.analysis.verdicts import Aim
 from greenprof.benchmarking.acceptance import USUAL_ACCURACY_TOLERANCE, AcceptanceRule
-from greenprof.benchmarking.interleaving import notes_on
-from greenprof.benchmarking.interleaving_interleaving import ENERGY_ROUNDS, Accuracy, Interleaving, check_accuracy
+from greenprof.benchmarking.interleaving import ENERGY_ROUNDS, Accuracy, Interleaving, check_accuracy, notes_on
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import progress
 from greenprof.benchmarking.rounds import sensor_periods
@@ -22,10 +21,9 @@ from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError
 from greenprof.results.comparison import Comparison
 from greenprof.results.history import remember
 from greenprof.results.records.notes import Failures, warning
-from greenprof.runtimes.examples import examples_for
 from greenprof.runtimes.protocol import Runtime
-from greenprof.runtimes.recipes.protocol_protocol import ORIGINAL, Recipes
-from greenprof.runtimes.registry import runtime_for
+from greenprof.runtimes.recipes.protocol import ORIGINAL, Recipes
+from greenprof.runtimes.registry import examples_for, runtime_for
 from greenprof.torch_utils.example_inputs import is_module
 from greenprof.torch_utils.restoring import random_state_kept
 from greenprof.totals.job_meter import JobMeter

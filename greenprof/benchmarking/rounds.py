@@ -10,10 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from greenprof._util import clocks
 from greenprof.analysis.statistics import median_interval, paired_ratio
 from greenprof.benchmarking import cost_per_call
-from greenprof.benchmarking.concurrent_timer import ConcurrentTimer
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import Report
-from greenprof.benchmarking.timer import Timer
+from greenprof.benchmarking.timer import ConcurrentTimer, Timer
 from greenprof.benchmarking.workload import Workload
 from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.results.records.notes import Failures

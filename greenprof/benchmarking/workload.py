@@ -1,14 +1,18 @@
 """A runtime and its inputs as one call without arguments, which can be made again and again."""
 
 import contextlib
+import copy
 import functools
 import inspect
+import io
+import pickle
+import sys
+import types
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from greenprof._util.clocks import Clock
-from greenprof.analysis.output_error_outputs import Output, outputs_of
-from greenprof.benchmarking import awaiting
-from greenprof.benchmarking.fresh_inputs import Snapshot
+from greenprof.analysis.output_error import Output, as_array, outputs_of
 from greenprof.benchmarking.token_log import TokenLog
 from greenprof.errors import ArgumentError, require
 from greenprof.results.records.notes import warning
@@ -68,7 +72,7 @@ class Workload:
                 raise ArgumentError("An async function cannot be benchmarked. Wrap it in a function that waits for it.")
             if inspect.isgenerator(output):
                 output, self._function = self._drained(output, began), self._call_and_drain
-            if wait := awaiting.waiter_for(output, inputs):
+            if wait := waiter_for(output, inputs):
                 wait(output)
                 self._function = functools.partial(_call_and_wait, self._function, wait)
             synchronize()
@@ -142,3 +146,111 @@ def _call_and_wait(
 ) -> object:
     wait(output := function(*args, **kwargs))
     return output
+
+
+# Waits for the libraries, other than torch, that return before their work is done.
+
+
+def waiter_for(output: object, inputs: object) -> Callable[[object], object] | None:
+    """What to call with each output, going by the first call's. None if no such library is at work."""
+    jax, cupy = sys.modules.get("jax"), sys.modules.get("cupy")
+    results = jax.tree_util.tree_leaves(output) if hasattr(jax, "tree_util") and jax else []
+    if jax and any(hasattr(leaf, "block_until_ready") for leaf in results):
+        return jax.block_until_ready
+    if _pending_in(output):
+        return lambda result: [array.block_until_ready() for array in _pending_in(result)]
+    if jax and (_pending_in(inputs) or (output is None and _has_live_arrays(jax))):  # it keeps its results elsewhere
+        return lambda _: jax.block_until_ready(jax.live_arrays())
+    if cupy and _uses_cupy(cupy, (output, inputs)):
+        return lambda _: cupy.cuda.Device().synchronize()
+    return None
+
+
+def _pending_in(value: object) -> list:
+    return list(nested.leaves(value, lambda leaf: hasattr(type(leaf), "block_until_ready")))  # type: ignore[arg-type]
+
+
+def _has_live_arrays(jax: object) -> bool:
+    """Asking before JAX has started would start it, and it then takes most of a GPU's memory."""
+    has_started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", bool)
+    return bool(has_started() and jax.live_arrays())  # type: ignore[attr-defined]
+
+
+def _uses_cupy(cupy: object, values: object) -> bool:
+    if any(type(array).__module__.partition(".")[0] == "cupy" for array in nested.leaves(values, nested.is_array)):
+        return True
+    return hasattr(cupy, "get_default_memory_pool") and cupy.get_default_memory_pool().total_bytes() > 0
+
+
+# Copies of a call's inputs, and whether a call has changed its copy.
+
+
+class _Pickler(pickle.Pickler):
+    """Pickling reaches into any object. Arrays are set aside to be copied, and models and functions to be shared."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.set_aside: dict[int, tuple[int, object]] = {}
+
+    def persistent_id(self, value: object) -> int | None:
+        is_shared = callable(value) or isinstance(value, types.ModuleType) or hasattr(type(value), "get_providers")
+        is_sentinel = type(value) is object
+        if not is_shared and not is_sentinel and not _is_array_of_numbers(value):
+            return None
+        return self.set_aside.setdefault(id(value), (len(self.set_aside), value))[0]
+
+
+class Snapshot:
+    """Of inputs that cannot be pickled, such as an open file, only the containers and arrays are copied."""
+
+    def __init__(self, inputs: Arguments) -> None:
+        self._inputs, file = inputs, io.BytesIO()
+        pickler = _Pickler(file)
+        try:
+            pickler.dump(inputs)
+            self._pickled: bytes | None = file.getvalue()
+            self._parts = [value for _, value in pickler.set_aside.values()]
+            _unpickled(file.getvalue(), self._parts)  # some objects can be written and not read back
+        except Exception:  # pickling runs the objects' own code
+            self._pickled, self._parts = None, list(nested.leaves(inputs, nested.is_array_or_leaf))
+
+    def fresh(self) -> Arguments:
+        if self._pickled is None:
+            return nested.with_copied_arrays(self._inputs)
+        parts = [nested.with_copied_arrays(part) if _is_array_of_numbers(part) else part for part in self._parts]
+        return _unpickled(self._pickled, parts)
+
+    def frozen(self) -> "Snapshot":
+        """One that later changes to the arrays do not reach."""
+        frozen = copy.copy(self)
+        frozen._parts = [nested.with_copied_arrays(part) if nested.is_array(part) else part for part in self._parts]
+        return frozen
+
+    def equals(self, other: "Snapshot") -> bool:
+        is_alike = self._pickled == other._pickled and len(self._parts) == len(other._parts)
+        return is_alike and all(map(_are_equal, self._parts, other._parts))
+
+
+def _unpickled(pickled: bytes, parts: list[Any]) -> Arguments:
+    unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": lambda _, number: parts[number]})
+    return unpickler(io.BytesIO(pickled)).load()
+
+
+def _is_array_of_numbers(value: Any) -> bool:
+    if nested.is_tensor(value):
+        return True
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.ndarray):
+        return bool(value.dtype.kind in "biufc")
+    return nested.is_array(value) and hasattr(type(value), "__dlpack__")
+
+
+def _are_equal(first: object, second: object) -> bool:
+    import numpy as np
+
+    if not nested.is_array(first) or not nested.is_array(second):
+        return first is second
+    if nested.is_tensor(first) and first.layout is not sys.modules["torch"].strided:
+        return True  # its dense form may not fit in memory
+    ours, theirs = as_array(first), as_array(second)
+    return ours is None or theirs is None or np.array_equal(ours, theirs, equal_nan=ours.dtype.kind in "fc")

@@ -96,7 +96,7 @@ def inspect(
     delivery = Delivery(output, form, model, weights)
     with data_only(form):
         if train:
-            from greenprof.cli.training_plan import plan
+            from greenprof.cli.models import plan
 
             result: gp.Analysis | gp.MemoryPlan
             result = plan(model, input_shape, batch_size, allow_pickle, optimizer=optimizer, limit=limit, device=device)
@@ -210,7 +210,7 @@ def run(
     """Profile a script, and exit with its status. A JSON --output is also saved while the script runs."""
     from greenprof._util.files import is_a_stream
     from greenprof.cli import run_script as scripts
-    from greenprof.profiling.options import ProfileOptions
+    from greenprof.profiling.instruments import ProfileOptions
 
     # Any of the script's arguments may name a file that it reads, as in --data=train.csv.
     delivery = Delivery(output, form, script, *context.args, *(text.partition("=")[2] for text in context.args))
@@ -240,7 +240,7 @@ def compare(
 ) -> None:
     """Set results side by side, and check budgets."""
     from greenprof.analysis import budgets, limits
-    from greenprof.suites.folder_comparison import files_read_in, write_comparison
+    from greenprof.suites.output_folder import files_read_in, write_comparison
 
     parsed = [limits.parse(text, may_be_relative=True) for text in budget or ()]
     delivery = Delivery(output, form, *results, *(file for folder in results for file in files_read_in(folder)))

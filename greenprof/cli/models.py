@@ -1,6 +1,7 @@
 """A command's MODEL and --input-shape, as a model and its inputs."""
 
 import contextlib
+import inspect
 import re
 import sys
 from collections.abc import Iterator
@@ -8,17 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import greenprof as gp
 from greenprof.cli import torch_files
-from greenprof.errors import ArgumentError, GreenprofError, describe, require
+from greenprof.errors import ArgumentError, GreenprofError, describe, require, suggestion
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import Result, add_notes
 from greenprof.static.analyze import counted, open_dims_note
 from greenprof.static.file_formats import check_format
 from greenprof.static.input_shapes import bind
-from greenprof.torch_utils.example_inputs import Arguments, arguments_for
+from greenprof.torch_utils.example_inputs import Arguments, arguments_for, is_module
 
 if TYPE_CHECKING:
     import torch
+
 
 _SPEC = re.compile(
     r"(?:(?P<name>.+?)\s*[=:]\s*)?[(\[]?(?P<sizes>\d+(?:\s*[,x×X ]\s*\d+)*),?[)\]]?(?::(?P<type>[a-z]\w*))?"
@@ -162,4 +165,37 @@ def _typed(model: "torch.nn.Module", shapes: object, specs: list[_Spec]) -> Argu
 
     return Arguments(
         tuple(map(converted, args, specs)), {s.name: converted(kwargs[s.name], s) for s in specs if s.name}
+    )
+
+
+# `greenprof inspect --train`.
+
+
+def plan(
+    model: str,
+    shapes: list[str] | None,
+    batch: int | None,
+    allow_pickle: bool,
+    *,
+    optimizer: str,
+    limit: str | None,
+    device: str | None,
+) -> gp.MemoryPlan:
+    if Path(model).suffix.lower() in (".onnx", ".mlpackage", ".mlmodel", ".mlmodelc"):
+        raise ArgumentError("--train needs a torch model. An ONNX or Core ML graph has no backward pass.")
+    torch = require("torch", "greenprof[torch]")
+    classes = {name.lower(): kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
+    if optimizer.lower() not in classes:
+        names = [kind.__name__ for kind in classes.values()]
+        raise ArgumentError(f"torch.optim has no {optimizer!r}. {suggestion(optimizer, names)}")
+    job = prepare(model, shapes, batch, None, allow_pickle, to_run=False, needs_values=False)
+    assert is_module(job.model)
+    inputs = arguments_for(job.model, job.inputs, torch.device("cpu"), has_values=False)
+    # A language model's loss keeps a second copy of its logits, which is often what sets the peak.
+    tokens = inputs.kwargs.get("decoder_input_ids", inputs.kwargs.get("input_ids", next(iter(inputs.args), None)))
+    predicts_tokens = type(job.model).__name__.endswith(("LM", "LMHeadModel", "ConditionalGeneration"))
+    if predicts_tokens and "labels" in inspect.signature(job.model.forward).parameters:
+        inputs.kwargs.setdefault("labels", tokens)
+    return gp.plan_memory(
+        job.model, inputs, optimizer=classes[optimizer.lower()], limit=limit, device=device, name=f"Training {job.name}"
     )

@@ -11,7 +11,7 @@ from types import ModuleType
 
 from greenprof._util.files import too_large
 from greenprof.errors import FileError
-from greenprof.profiling.options import ProfileOptions
+from greenprof.profiling.instruments import ProfileOptions
 from greenprof.profiling.recording import Recording
 from greenprof.results.run import Run
 from greenprof.tracing.stacks.source import Source

@@ -67,9 +67,9 @@ def show(form: Format | None) -> None:
     if form == "csv":
         import pandas as pd
 
-        from greenprof.views import export_csv
+        from greenprof.views import export
 
-        write_data(export_csv.as_csv(pd.DataFrame(lines.items(), columns=["fact", "value"])))
+        write_data(export.as_csv(pd.DataFrame(lines.items(), columns=["fact", "value"])))
     else:
         table = tabulate(lines.items(), tablefmt="plain", disable_numparse=True)
         say("This machine\n" + textwrap.indent(table, "  "))

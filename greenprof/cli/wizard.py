@@ -9,7 +9,7 @@ import typer
 from greenprof._util.files import Destination, as_path, free_destination
 from greenprof.cli.output import say
 from greenprof.errors import ArgumentError, GreenprofError, suggestion
-from greenprof.suites import drafts, output_folder
+from greenprof.suites import output_folder, presets
 from greenprof.suites import suite_file as plans
 from greenprof.suites.backends import BACKENDS, RUNNABLE
 from greenprof.suites.cases import FAMILY, PRECISIONS
@@ -44,11 +44,11 @@ def _count(text: str) -> int:
 
 def _case(operator: str) -> dict[str, object]:
     def read(text: str) -> dict[str, object]:
-        case = drafts.case_of(operator, text)
-        plans.parse(drafts.text_of([], [case], ["fp32"], ["cpu"], 1, "."), "The suite", Path())
+        case = presets.case_of(operator, text)
+        plans.parse(presets.text_of([], [case], ["fp32"], ["cpu"], 1, "."), "The suite", Path())
         return case
 
-    meaning, usual = drafts.usual_sizes(operator)
+    meaning, usual = presets.usual_sizes(operator)
     return dict(_ask(f"Sizes for {operator} ({meaning})", usual, read))
 
 
@@ -70,5 +70,5 @@ def write_suite() -> Path:
     runs = _ask("Timed runs", "5", _count)
     folder = _ask("Folder for the results", str(output_folder.usual()), _folder)
     target = _ask("Save the suite as", str(free_destination(Path("suite.yaml")).path), _destination)
-    target.write(drafts.text_of([n for n in chosen if n in PRESETS], cases, precisions, backends, runs, folder))
+    target.write(presets.text_of([n for n in chosen if n in PRESETS], cases, precisions, backends, runs, folder))
     return target.path

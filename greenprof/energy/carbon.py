@@ -1,13 +1,14 @@
 """The grid's carbon intensity, the data centre's PUE and the price of electricity."""
 
+import csv
 import dataclasses
 import functools
 import math
 import numbers
 import os
+from importlib import resources
 from typing import Any, NamedTuple
 
-from greenprof.energy.tables import rows_of
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.results.records.energy import GRID_CREDIT, WORLD, PowerGrid
 
@@ -85,3 +86,12 @@ def _grid_of(country: object) -> PowerGrid:
         raise ArgumentError(f"There is no country {country!r:.40} in the table. {suggestion(key, _countries())}")
     source = f"the {row['year']} average for {row['name']} ({GRID_CREDIT})"
     return PowerGrid(country=row["code"], intensity=float(row["g_per_kwh"]), source=source, pue=1.0)
+
+
+# The tables that ship with this package.
+
+
+def rows_of(file_name: str) -> list[dict[str, str]]:
+    """Without the comments that give the table's source and licence."""
+    text = resources.files("greenprof.energy").joinpath(file_name).read_text(encoding="utf-8")
+    return list(csv.DictReader(line for line in text.splitlines() if not line.startswith("#")))

@@ -1,20 +1,21 @@
 """Reads every energy sensor over a window, each device in a thread of its own and as often as its cost allows."""
 
+import dataclasses
 import functools
+import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from greenprof._util.clocks import Clock
-from greenprof.energy import overlaps
+from greenprof.energy.counters import MIN_UPDATES
 from greenprof.energy.domain_meter import DomainMeter
 from greenprof.energy.sensors.protocol import Domain, DomainKey, ReadError
 from greenprof.energy.sensors.registry import all_domains
 from greenprof.energy.tick_to_tick import TickSchedule
-from greenprof.results.records.energy import EnergyUse
-from greenprof.system.device_thread import HUNG, DeviceThread
-from greenprof.system.pace import Pace
+from greenprof.results.records.energy import EnergyRow, EnergyUse
+from greenprof.system.device_thread import HUNG, DeviceThread, Pace
 
 _PROMPT_S, _LONGEST_CONFIRMATION_S = 0.05, 0.15
 _POWER_GAPS_S = (0.07, 1.0)  # power keeps no record, so it is read in good time whatever that costs
@@ -43,7 +44,7 @@ class EnergyMeter:
         ]
         self.readers: list[DeviceReader] = []
         self.gaps_s: dict[DomainKey, float] = {}  # between readings, as their cost set them by the end
-        self._mirrors = overlaps.Mirrors(self.meters)
+        self._mirrors = Mirrors(self.meters)
 
     @property
     def cpu_s(self) -> float:
@@ -83,10 +84,10 @@ class EnergyMeter:
         """Gives each domain's power now, and their total."""
         mirrors = self._mirrors.originals()
         known = {m: watts for m in self.meters if m not in mirrors and (watts := m.power_w()) is not None}
-        return {meter.domain.name: watts for meter, watts in known.items()}, overlaps.total_power_w(known)
+        return {meter.domain.name: watts for meter, watts in known.items()}, total_power_w(known)
 
     def use(self, wall_s: float) -> EnergyUse:
-        return overlaps.total_energy({meter: meter.row(wall_s) for meter in self.meters}, self._mirrors.originals())
+        return total_energy({meter: meter.row(wall_s) for meter in self.meters}, self._mirrors.originals())
 
     def domain_called(self, sensor: str, name: str) -> Domain:
         return next(meter.domain for meter in self.meters if (meter.domain.sensor, meter.domain.name) == (sensor, name))
@@ -201,3 +202,70 @@ def _run_on_each(readers: list[DeviceReader], job: Callable[[DeviceReader], None
         job(reader)
     for reader in readers:
         reader.thread.wait()
+
+
+# Decides which domains go into the total, so that no joule is counted twice.
+
+
+class Mirrors:
+    """Some CPUs show one counter under several names. Names cannot tell, but equal values at every poll can."""
+
+    def __init__(self, meters: Sequence[DomainMeter]) -> None:
+        self.suspects = [
+            (first, second)
+            for first, second in itertools.combinations(meters, 2)
+            if first.domain.may_mirror and first.domain.may_mirror == second.domain.may_mirror
+        ]
+        self._votes: Counter[tuple[DomainMeter, DomainMeter]] = Counter()
+
+    def compare(self) -> None:
+        for pair in self.suspects:
+            first, second = (meter.counter for meter in pair)
+            if first and second and first.energy_j and first.value is not None and second.value is not None:
+                apart_s = abs(second.read_at - first.read_at) + MIN_UPDATES * pair[0].domain.period_s
+                tolerance_j = first.energy_j / (first.read_at - first.began_at) * apart_s
+                self._votes[pair] += 1 if abs(first.value - second.value) <= tolerance_j else -1
+
+    def originals(self) -> dict[DomainMeter, DomainMeter]:
+        """Each mirror, and the meter that it repeats."""
+        return {second: first for (first, second), votes in reversed(self._votes.items()) if votes > 0}
+
+
+def total_power_w(powers_w: Mapping[DomainMeter, float]) -> float | None:
+    counted = [meter for meter in powers_w if meter.domain.overlap is None]
+    if whole := [meter for meter in counted if meter.domain.part == "machine"]:
+        counted = [whole[-1], *(meter for meter in counted if meter.domain.part == "extra")]
+    return sum(powers_w[meter] for meter in counted) if counted else None
+
+
+def total_energy(read: Mapping[DomainMeter, EnergyRow], originals: Mapping[DomainMeter, DomainMeter]) -> EnergyUse:
+    rows = dict(read)
+    left_out = {
+        meter: f"It is left out of the total, because it mirrors {original.domain.name}."
+        for meter, original in originals.items()
+    }
+    needed = [meter for meter in rows if meter.domain.overlap is None and meter not in left_out]
+    whole = _whole_machine(needed, rows)
+    for meter in needed:
+        if whole and meter is not whole and meter.domain.part != "extra":
+            left_out[meter] = f"It is left out of the total, because {whole.domain.name} covers the whole machine."
+        elif not whole and meter.domain.part == "machine":  # it has a gap, so its parts are added up instead
+            rows[meter] = dataclasses.replace(rows[meter], counted=False)
+    for meter, reason in left_out.items():
+        row = rows[meter]
+        rows[meter] = dataclasses.replace(row, counted=False, reason=reason if row.status == "measured" else row.reason)
+    counted = [row.energy_j or 0.0 for row in rows.values() if row.counted]
+    if not counted:
+        return EnergyUse(status="unavailable", domains=list(rows.values()))
+    is_complete = all(rows[meter].status == "measured" for meter in needed if meter not in left_out)
+    return EnergyUse(
+        status="measured" if is_complete else "partial", domains=list(rows.values()), energy_j=sum(counted)
+    )
+
+
+def _whole_machine(meters: Sequence[DomainMeter], rows: Mapping[DomainMeter, EnergyRow]) -> DomainMeter | None:
+    """The meter that stands for all the parts: one without a gap, or any where no part was read."""
+    read = [meter for meter in meters if rows[meter].counted]
+    has_parts = any(meter.domain.part not in ("machine", "extra") for meter in read)
+    whole = [m for m in read if m.domain.part == "machine" and (rows[m].status == "measured" or not has_parts)]
+    return whole[-1] if whole else None

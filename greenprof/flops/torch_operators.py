@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from greenprof.flops.graph import Node, Slot, Tensor, UnresolvedError, key_of
 from greenprof.flops.operators import RULES, CostRule, key_in, moved_bytes
-from greenprof.flops.torch_operators_torch_products import may_have_products
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.nested import is_tensor, tensors_in
 
 if TYPE_CHECKING:
     import torch
+
 
 Arguments = Mapping[str, Any]  # by the names in the operator's schema
 Formula = Callable[[Arguments, Any], int]  # the MACs, from the arguments and the result
@@ -154,3 +155,21 @@ _FORMULAS: dict[str, Formula] = {
         "src", "qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2"
     ),
 }
+
+
+# Which of torch's operators may multiply and accumulate. Any other has no MACs, even if it has no cost rule.
+
+_MAY_HAVE_PRODUCTS = re.compile(
+    r"""mm(_|$)|matmul|gemm|conv(\d|olution|_)|attention|rnn|lstm|gru|transformer_encoder|(^|_)(tri|q)?linear(_|$)
+    |dist(_|$)|^linalg_|cholesky|solve|^(geqrf|ormqr|addr)$""",
+    re.VERBOSE,
+)
+_WITHOUT_PRODUCTS = re.compile(
+    r"upsample|fused_(lstm|gru)_cell|reorder_conv|flatten_weight|^dist$|^linalg_(check_errors|cross|vector_norm)"
+)
+
+
+def may_have_products(name: str) -> bool:
+    """For an operator of torch's own, by its name."""
+    name = name.strip("_")
+    return bool(_MAY_HAVE_PRODUCTS.search(name)) and not _WITHOUT_PRODUCTS.search(name)

@@ -11,7 +11,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from greenprof.analysis import ranking_ranking
+from greenprof.analysis import ranking
 from greenprof.analysis.ranking import Goal
 from greenprof.errors import FileError, GreenprofError
 from greenprof.results import loading
@@ -85,9 +85,9 @@ def _parsed(line: str) -> dict[str, Any] | None:
 def _judged(sweep: Sweep) -> Sweep:
     """The lines hold each trial's figures, but not how it ranks."""
     goal = Goal(sweep.objective, sweep.constraints)
-    trials = ranking_ranking.judged(sweep.records.trials, goal, sweep.progress["tied"])
+    trials = ranking.judged(sweep.records.trials, goal, sweep.progress["tied"])
     own = [note for note in notes_of(sweep) if note.text in sweep.progress["notes"]]
-    notes = [*ranking_ranking.nothing_feasible(trials, goal, sweep.space), *own, *ranking_ranking.caveats(trials, goal)]
+    notes = [*ranking.nothing_feasible(trials, goal, sweep.space), *own, *ranking.caveats(trials, goal)]
     return dataclasses.replace(
         sweep, notes=[], records=dataclasses.replace(sweep.records, trials=trials, note_details=notes)
     )

@@ -7,8 +7,8 @@ from typing import Any, Self
 from greenprof._util.arguments import check_name
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.integrations.training_profile import TrainingProfile
-from greenprof.profiling.autosave import Autosave
-from greenprof.profiling.options import ProfileOptions
+from greenprof.profiling.instruments import ProfileOptions
+from greenprof.profiling.recording import Autosave
 from greenprof.results.run import Run
 
 CHECKPOINT_KEY = "greenprof"  # under which a trainer's checkpoint keeps the totals so far

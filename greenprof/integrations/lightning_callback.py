@@ -10,9 +10,8 @@ from typing import Any
 from greenprof._util.patching import Function, Patch
 from greenprof.errors import require
 from greenprof.integrations.callback import CHECKPOINT_KEY, ProfilingCallback
-from greenprof.integrations.intervals import StepTimer
-from greenprof.integrations.training_profile import TrainingProfile
-from greenprof.results.flat import Numbers
+from greenprof.integrations.training_profile import StepTimer, TrainingProfile
+from greenprof.results.metrics import Numbers
 
 # Lightning puts these methods of the model on every callback, whenever a trainer starts.
 _LENT_BY_MODEL = ("log", "log_dict")

@@ -9,10 +9,10 @@ from types import FrameType
 from typing import NamedTuple
 
 from greenprof._util import stacks
+from greenprof._util.origins import is_users
 from greenprof.results.records.memory import PhaseName, Place, SourceLine
 from greenprof.tracing.modules.call_tree import CallSite
 from greenprof.tracing.modules.module_tree import ModuleInfo
-from greenprof.tracing.stacks.origins import is_users
 from greenprof.tracing.stacks.source import Source
 
 Namer = Callable[[CallSite | ModuleInfo | None], tuple[str | None, str | None]]  # gives the model and the layer

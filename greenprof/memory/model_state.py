@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from greenprof.results.records.memory import MemoryKind
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.nested import tensors_in
-from greenprof.torch_utils.tensors_storages import allocated_bytes, device_of, storages_of
+from greenprof.torch_utils.tensors import allocated_bytes, device_of, storages_of
 from greenprof.tracing.modules import scope
 from greenprof.tracing.modules.module_tree import ModuleInfo, ModuleTree
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from greenprof._util.stacks import locals_of
 from greenprof.errors import describe
-from greenprof.memory import allocations_rows
+from greenprof.memory import allocations
 from greenprof.memory.allocations import Owner
 from greenprof.memory.locations import LineFinder, Location, Namer
 from greenprof.memory.tracker import MemoryTracker
@@ -20,10 +20,9 @@ from greenprof.results.units import factor_of
 from greenprof.system import memory_limit
 from greenprof.torch_utils import autograd, compat, devices
 from greenprof.torch_utils.nested import tensors_in
-from greenprof.torch_utils.tensors_instances import all_instances
-from greenprof.torch_utils.tensors_storages import allocated_bytes, device_of, storages_of
-from greenprof.tracing.libraries import transformers_checkpointing
-from greenprof.tracing.libraries.transformers_kv_caches import cache_in, cache_storages
+from greenprof.torch_utils.tensors import all_instances, allocated_bytes, device_of, storages_of
+from greenprof.tracing.libraries import transformers
+from greenprof.tracing.libraries.transformers import cache_in, cache_storages
 from greenprof.tracing.modules.call_tree import CallSite
 from greenprof.tracing.modules.module_tree import ModuleInfo
 from greenprof.tracing.tracer import LayerTracer
@@ -45,7 +44,7 @@ def describe_failure(
     frames = list(traceback.walk_tb(error.__traceback__))
     device = _device_in(describe(error))
     scene = _Scene([frame for frame, _ in frames], tracer)
-    sizes: dict[int, allocations_rows.Item] = {}
+    sizes: dict[int, allocations.Item] = {}
     for storage, kind, owner, detail in list(scene.labels(follower)):  # a list, so that no `id` is used twice
         if device_of(storage) == device:
             sizes.setdefault(id(storage), (device, kind, owner, detail, allocated_bytes(storage.nbytes(), device)))
@@ -56,7 +55,7 @@ def describe_failure(
         capacity_bytes=capacity_bytes,
         used_bytes=used_bytes,
         place=Location(scene.phase, scene.owner(), lines.lines_in(reversed(frames))).as_place(name_of),
-        alive=allocations_rows.summed(sizes.values(), name_of),
+        alive=allocations.summed(sizes.values(), name_of),
         batch_size=scene.batch_size(),
         is_training=scene.is_training(),
         records_graph=bool(scene.kept),
@@ -147,7 +146,7 @@ class _Scene:
     def uses_checkpoints(self) -> bool:
         members = self._tracer.calls.modules.members if self._tracer else []
         modules = [module for member in members if (module := member.module()) is not None]
-        return transformers_checkpointing.is_on(modules) or "torch.utils.checkpoint" in self._running
+        return transformers.is_on(modules) or "torch.utils.checkpoint" in self._running
 
 
 def _kept_for_backward(tensors: list[Tensor]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 import traceback
@@ -12,7 +13,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from greenprof.errors import describe_failure
-from greenprof.memory import tracker_workspace
 from greenprof.memory.allocations import Block, DeviceAllocations, Owner, StepHistory
 from greenprof.memory.locations import LineFinder, Location
 from greenprof.memory.model_state import ModelState
@@ -20,9 +20,8 @@ from greenprof.results.records.memory import INPUTS, TEMPORARIES, WEIGHT_COPIES,
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.nested import tensors_among, tensors_in
 from greenprof.torch_utils.operator_watch import OperatorWatch
-from greenprof.torch_utils.tensors_instances import all_instances
-from greenprof.torch_utils.tensors_storages import allocated_bytes, device_of, storages_of
-from greenprof.tracing.libraries.transformers_kv_caches import cache_in, cache_storages
+from greenprof.torch_utils.tensors import all_instances, allocated_bytes, device_of, storages_of
+from greenprof.tracing.libraries.transformers import cache_in, cache_storages
 from greenprof.tracing.modules.call_tree import CallSite, CallTree
 from greenprof.tracing.modules.interception import INTERCEPTION, EndedCall, Listener
 from greenprof.tracing.modules.phase_hooks import Ending, Phase
@@ -141,8 +140,8 @@ class MemoryTracker(Listener):
                 kind, detail = self._kind_of_result(operator, operands, phase)
                 for storage in made:
                     self._add(storage, phase, kind, site, detail)
-                if (name := getattr(operator, "name", str)()) in tracker_workspace.WITH_LARGE_WORKSPACE:
-                    size = tracker_workspace.estimated_bytes(name, args, result, is_on_cpu=operands[0].is_cpu)
+                if (name := getattr(operator, "name", str)()) in WITH_LARGE_WORKSPACE:
+                    size = estimated_bytes(name, args, result, is_on_cpu=operands[0].is_cpu)
                     self.peak_with_workspace = max(self.peak_with_workspace, self.bytes_alive() + size)
 
     def _changed(self, tensors: list[Tensor]) -> list[UntypedStorage]:
@@ -287,3 +286,28 @@ class MemoryTracker(Listener):
         if not lines and threading.get_ident() != self._home:
             lines = self._lines.lines_in_thread(self._home)
         return Location(*self._tracer.at_work(), lines)
+
+
+# What some kernels take and give back within one operator, which no follower of tensors can see.
+
+CONVOLUTIONS = ("aten::convolution", "aten::convolution_backward")
+_FUSED_ENCODERS = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
+WITH_LARGE_WORKSPACE = (*_FUSED_ENCODERS, "aten::mkldnn_rnn_layer_backward")
+
+
+def estimated_bytes(name: str, args: Sequence[Any], result: Any, *, is_on_cpu: bool) -> int:
+    """The figures are oneDNN's and the CPU kernels'. They are also the allowance for cuDNN."""
+    if name == "aten::convolution":  # it copies its operands into layouts of its own
+        return int(max(args[0].nbytes + args[1].nbytes, result.nbytes))
+    if name == "aten::convolution_backward":
+        gradient, source, weight = args[:3]
+        copied = 0 if gradient.is_contiguous() or gradient.stride(1) == 1 else gradient.nbytes
+        return int(copied + max(gradient.nbytes + source.nbytes, weight.nbytes))
+    if name == "aten::mkldnn_rnn_layer_backward":  # the gradients of four gates and two states
+        return 6 * int(args[7].nbytes)
+    if name not in _FUSED_ENCODERS or args[0].is_nested or args[0].dim() != 3:
+        return 0
+    source, heads = args[0], args[2 if "encoder" in name else 4]
+    scores = heads * math.prod(source.shape[:2]) * source.shape[1] * source.element_size()
+    gives_scores = "encoder" not in name and (len(args) < 11 or args[10])
+    return int(4 * source.nbytes + (scores if is_on_cpu or gives_scores else 0))

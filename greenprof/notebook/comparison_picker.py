@@ -23,7 +23,7 @@ from greenprof.results.metrics import label_of
 from greenprof.results.publishing import published
 from greenprof.results.result import Result
 from greenprof.results.units import shown
-from greenprof.views import controls
+from greenprof.views import widgets as controls
 from greenprof.views import widgets as panel
 from greenprof.views.page import Page
 from greenprof.views.pages.comparison import comparison_page, default_axes, metrics_of

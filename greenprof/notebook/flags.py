@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from IPython.core.error import UsageError
 
-from greenprof.profiling.options import ProfileOptions
+from greenprof.profiling.instruments import ProfileOptions
 
 _FLAGS = (
     "[-o VARIABLE] [--memory] [--exact] [--no-layers] [--no-energy] [--ops] [--roofline] [--items N] [--idle] "

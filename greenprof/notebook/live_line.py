@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from greenprof.profiling.window import Progress
-from greenprof.results.records.memory import Place
-from greenprof.results.records.memory_places import in_words
+from greenprof.results.records.memory import Place, in_words
 from greenprof.results.units import quantity
 from greenprof.system import memory_limit
 

@@ -12,11 +12,10 @@ from IPython.core.error import UsageError
 from IPython.core.magic import needs_local_scope, no_var_expand
 
 from greenprof._util.interrupts import HeldInterrupts
-from greenprof._util.patching import Function, Patch
-from greenprof._util.patching_tracebacks import hide_this_frame
+from greenprof._util.patching import Function, Patch, hide_this_frame
 from greenprof.errors import GreenprofError
 from greenprof.memory.in_use import memory_in_use
-from greenprof.notebook import cell_costs, flags
+from greenprof.notebook import flags, journal
 from greenprof.notebook.journal import Journal
 from greenprof.notebook.live_line import LiveLine
 from greenprof.notebook.rewriting import StopAfterBody, restore_header, rewrite_header
@@ -167,7 +166,7 @@ class CellProfiler:
         elif word:
             self._profiles_every_cell = word == "on"
         elif (so_far := total()).records.table:
-            display.show_summary(cell_costs.page(self._journal.costs(), so_far))
+            display.show_summary(journal.page(self._journal.costs(), so_far))
         else:
             print("No cell has been profiled yet. Use %greenprof on, or %%greenprofile.")
 

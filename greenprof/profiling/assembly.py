@@ -2,30 +2,86 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from greenprof.analysis import steps as step_summary
 from greenprof.analysis.forecast import energy_per_token_j
-from greenprof.errors import describe
-from greenprof.profiling.hardware_use import HardwareUse, hardware_use
+from greenprof.errors import describe, is_out_of_memory
+from greenprof.memory import allocations
+from greenprof.memory.out_of_memory import describe_failure
+from greenprof.memory.tracker import MemoryTracker
 from greenprof.profiling.instruments import Instruments
-from greenprof.profiling.tensor_use import TensorUse, out_of_memory, tensor_use
 from greenprof.profiling.window import Window
 from greenprof.results.metered import metered_fields, sampled_metrics
 from greenprof.results.records.deferred import Deferred
-from greenprof.results.records.layers import LayerRow, with_attributed_energy
-from greenprof.results.records.memory import Place
-from greenprof.results.records.memory_places import in_words
-from greenprof.results.records.notes import Note, warning
+from greenprof.results.records.layers import Exactness, LayerRow, with_attributed_energy
+from greenprof.results.records.memory import MemoryRow, OutOfMemory, Peak, Place, in_words
+from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.records.steps import Generation, StepRow, Symptoms
 from greenprof.results.records.usage import Usage
 from greenprof.results.result import add_notes
 from greenprof.results.run import Run, RunRecords, RunStatus
 from greenprof.results.units import quantity
 from greenprof.system import memory_limit
-from greenprof.system.ceilings import with_bounds
+from greenprof.system.ceilings import Ceilings, ceilings_of, with_bounds
 from greenprof.system.machine import parent_ids
-from greenprof.tracing.layer_table import LayerTrace
+from greenprof.tracing.flop_counter import FlopCount
+from greenprof.tracing.layer_table import LayerTrace, name_without_table
 from greenprof.tracing.stacks.functions import tables_of
+
+# A run's FLOPs, and with `roofline=True` their rate beside this machine's peak.
+
+
+@dataclass(frozen=True)
+class HardwareUse:
+    flops: int | None = None
+    exactness: Exactness | None = None
+    mfu: float | None = None
+    ceilings: Ceilings | None = None
+    notes: list[Note] = field(default_factory=list)
+
+
+def hardware_use(trace: LayerTrace, steps: Sequence[StepRow], *, may_measure: bool) -> HardwareUse:
+    counted = trace.counted
+    if counted is None:
+        return HardwareUse(2 * trace.formula_macs, "lower bound") if trace.formula_macs else HardwareUse()
+    if not counted.flops or not counted.device:
+        text = "No FLOPs were counted: torch ran no matrix product, convolution or attention that greenprof could see."
+        return HardwareUse(notes=[*counted.notes, warning("flops_missing", text)])
+    notes = list(counted.notes)
+    of_convolutions = sum(work.flops for site, work in counted.by_site.items() if "Conv" in site.member.type)
+    is_convolutional = 2 * of_convolutions > counted.flops
+    ceilings = None
+    if may_measure:
+        ceilings = ceilings_of(counted.device, counted.dtype, notes, is_convolutional=is_convolutional)
+    usual = step_summary.steady_steps(steps)
+    flops, wall_s = sum(row.flops or 0 for row in usual), sum(row.wall_s for row in usual)
+    if reason := _why_no_rate(steps, flops, counted):
+        notes.append(info("mfu_unknown", f"The MFU is unknown. {reason}"))
+    mfu = flops / wall_s / ceilings.flops_per_s if ceilings and wall_s and not reason else None
+    return HardwareUse(counted.flops, counted.exactness, mfu, ceilings, notes)
+
+
+def _why_no_rate(steps: Sequence[StepRow], steady_flops: int, counted: FlopCount) -> str:
+    if counted.has_several_gpus:
+        return "The work ran on several GPUs, and the peak is that of one. Profile one process per GPU."
+    if not steps:
+        return "It is a rate in the steady steps, and no steps were found. Call `gp.step()` at the end of each."
+    if not step_summary.steady_steps(steps) and counted.depends_on_values:
+        return (
+            "The model's work depends on the values in its tensors, so every step was counted, and slowed by that. "
+            "Divide `flops` by the time of a profile without the roofline."
+        )
+    if not step_summary.steady_steps(steps):
+        return (
+            "Every step had a new shape, and so was slowed by counting. "
+            "Run more steps, repeat the same inputs, or pad them to a few fixed lengths."
+        )
+    return "" if steady_flops else "The steady steps had no FLOPs that could be counted."
+
+
+# Makes a `Run` from what a profile's instruments have gathered.
 
 
 def finished(unfinished: Run, parts: Instruments, window: Window, error: BaseException | None) -> Run:
@@ -205,3 +261,57 @@ def _symptoms(parts: Instruments) -> Symptoms | None:
 def _layer_rows(trace: LayerTrace, use: HardwareUse, usage: Usage) -> list[LayerRow]:
     rows = with_bounds(trace.rows, use.ceilings) if use.ceilings else trace.rows
     return with_attributed_energy(rows, usage.energy.energy_j, usage.wall_s)
+
+
+# What a profile's tensors took: with `memory=True` all of them, and otherwise those that the models hold.
+
+
+@dataclass(frozen=True)
+class TensorUse:
+    rows: Sequence[MemoryRow] = ()
+    peak: Peak | None = None
+    peak_bytes: int | None = None
+    notes: list[Note] = field(default_factory=list)
+
+
+def tensor_use(parts: Instruments, trace: LayerTrace | None) -> TensorUse:
+    if parts.tracer is None or trace is None:
+        return TensorUse()
+    if parts.follower is None:
+        return TensorUse(
+            Deferred(functools.partial(allocations.of_model_state, parts.tracer.state.largest, trace.name_of))
+        )
+    steps = parts.follower.peak_steps()
+    found = allocations.peak_of(steps, trace.name_of)
+    notes = _notes(parts.follower, trace, found[1] if found else 0)
+    if found is None:
+        text = (
+            "No tensor was made or used. To see which variables hold arrays and DataFrames, use `gp.memory_in_use()`."
+        )
+        return TensorUse(notes=notes or [info("no_tensors", text)])
+    return TensorUse(allocations.at_peak(steps, trace.name_of), *found, notes)
+
+
+def out_of_memory(parts: Instruments, trace: LayerTrace | None, error: BaseException | None) -> OutOfMemory | None:
+    cause = next((one for one in (error, error and error.__cause__) if one and is_out_of_memory(one)), None)
+    if cause is None:
+        return None
+    name_of = trace.name_of if trace else name_without_table
+    return describe_failure(cause, parts.tracer, parts.follower, parts.line_finder, name_of)
+
+
+def _notes(follower: MemoryTracker, trace: LayerTrace, peak_bytes: int) -> list[Note]:
+    members = trace.calls.modules.members
+    unseen = []
+    if follower.has_met_compiled_code or any(member.type.endswith("(compiled)") for member in members):
+        unseen.append("the buffers inside compiled code (profile the model uncompiled to see them)")
+    if any(isinstance(key, tuple) for member in members for key in member.weights):
+        unseen.append("weights that are packed for quantised kernels")
+    if follower.peak_with_workspace > 1.05 * peak_bytes:
+        unseen.append(f"about {quantity(follower.peak_with_workspace - peak_bytes, 'B')} inside torch's fused kernels")
+    if follower.has_trained_elsewhere:
+        unseen.append("the temporaries of training in another thread (open the profile in that thread)")
+    if follower.failure:
+        unseen.append(f"some tensors, because following them failed ({follower.failure})")
+    text = f"The peak of tensors is a lower bound. It leaves out {' and '.join(unseen)}."
+    return [warning("memory_incomplete", text)] if unseen else []

@@ -1,9 +1,14 @@
 """The tracers and samplers that a profile's options call for."""
 
+from dataclasses import dataclass
+from typing import Literal
+
+from greenprof._util.arguments import check_flag, check_idle, check_positive
 from greenprof._util.clocks import Clock
+from greenprof._util.files import PathLike, as_path
+from greenprof.errors import ArgumentError
 from greenprof.memory.locations import LineFinder
 from greenprof.memory.tracker import MemoryTracker
-from greenprof.profiling.options import ProfileOptions
 from greenprof.results.records.notes import Failures
 from greenprof.tracing.gpu.timeline import GpuTimeline
 from greenprof.tracing.operators import OperatorTracer
@@ -12,6 +17,37 @@ from greenprof.tracing.stacks.source import Source
 from greenprof.tracing.steps.recorder import StepRecorder
 from greenprof.tracing.steps.tokens import GenerationTracer
 from greenprof.tracing.tracer import LayerTracer
+
+# The options of a profile.
+
+
+@dataclass(frozen=True)
+class ProfileOptions:
+    layers: bool | Literal["exact"] = True
+    energy: bool = True
+    estimate: bool = True
+    items: float | None = None
+    ops: bool = False
+    idle: bool = False
+    roofline: bool = False
+    memory: bool = False
+    autosave: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        check_flag("layers", self.layers, also=("exact",))
+        for name in ("ops", "energy", "estimate", "roofline", "memory"):
+            check_flag(name, getattr(self, name))
+        check_idle(self.idle, self.energy)
+        for name in ("roofline", "memory"):
+            if getattr(self, name) and not self.layers:
+                raise ArgumentError(f"{name}=True follows the calls of models, so layers cannot be False.")
+        if self.items is not None:
+            check_positive("items", self.items)
+        if self.autosave is not None:
+            as_path(self.autosave)
+
+
+# The tracers and samplers that a profile's options call for.
 
 
 class Instruments:

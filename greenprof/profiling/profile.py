@@ -11,9 +11,9 @@ from typing import Any, Literal, TypeVar, cast, overload
 
 from greenprof._util.arguments import check_name
 from greenprof._util.files import PathLike
-from greenprof._util.patching_tracebacks import hide_this_frame
+from greenprof._util.patching import hide_this_frame
 from greenprof.errors import ArgumentError
-from greenprof.profiling.options import ProfileOptions
+from greenprof.profiling.instruments import ProfileOptions
 from greenprof.profiling.recording import Recording
 from greenprof.results.run import Run
 from greenprof.tracing.stacks.source import Source

@@ -6,23 +6,25 @@ import itertools
 import mmap
 import os
 import threading
+import time
 from collections.abc import Callable
 
 from greenprof._util import clocks
+from greenprof._util.files import Destination, PathLike, as_path
 from greenprof._util.interrupts import HeldInterrupts
-from greenprof.energy import idle
+from greenprof.energy import summary
+from greenprof.errors import ArgumentError, FileError, describe
 from greenprof.memory.locations import Location
 from greenprof.profiling import assembly
-from greenprof.profiling.autosave import Autosave
-from greenprof.profiling.instruments import Instruments
-from greenprof.profiling.options import ProfileOptions
+from greenprof.profiling.instruments import Instruments, ProfileOptions
 from greenprof.profiling.window import EnergyOptions, Progress, Window
 from greenprof.results.history import remember
 from greenprof.results.records.memory import Place
-from greenprof.results.records.notes import Failures
+from greenprof.results.records.notes import Failures, warning
 from greenprof.results.records.usage import Usage
 from greenprof.results.result import add_notes
 from greenprof.results.run import Run, finish_run, unfinished_run
+from greenprof.system.sampling_thread import SamplingJob
 from greenprof.torch_utils import devices
 from greenprof.totals import ledger
 from greenprof.totals.spending import spendings_of
@@ -54,7 +56,7 @@ class Recording:
     def start(self, on_progress: Callable[[Progress], None] | None = None, source: Source | None = None) -> None:
         """If an interrupt comes out of this, the caller must still call `finish`."""
         options, failures = self._options, self.failures
-        idle_w = failures.attempt("Measuring idle power", idle.measure, self._clock) if options.idle else None
+        idle_w = failures.attempt("Measuring idle power", summary.measure, self._clock) if options.idle else None
         self._instruments = parts = Instruments(options, self._clock, source, failures)
         # This can be long, so it comes before interrupts are held.
         failures.attempt("Waiting for the GPU", devices.synchronize)
@@ -165,3 +167,43 @@ def _finish_before_exit() -> None:
     """A generator that is still inside its block is closed later, when the threads that we wait for are frozen."""
     for recording in _open[::-1]:
         recording.finish(KeyboardInterrupt("Python exited inside the block"))
+
+
+# Rewrites a run's file while its block runs, so that a process that is killed loses only its last seconds.
+
+FIRST_AFTER_S, EVERY_S = 0.5, 2.0
+_LONGEST_S = 10.0
+_SHARE_OF_TIME = 0.02  # that saving may take
+_AGAIN_AFTER_S = 0.2
+_OF_OTHER_FORMATS = (".csv", ".html", ".md", ".ipynb", ".py")
+
+
+class Autosave:
+    def __init__(self, path: PathLike) -> None:
+        self._path = as_path(path).absolute()  # the block may change the working folder
+        if self._path.suffix.lower() in _OF_OTHER_FORMATS:
+            raise ArgumentError(f"autosave writes JSON, so give it a name such as run.json, not {self._path.name}.")
+        Destination(as_path(path)).check()
+        self._wait_s = FIRST_AFTER_S
+        self._failure: str | None = None
+
+    def job(self, so_far: Callable[[], Run | None]) -> SamplingJob:
+        def save(_: float) -> None:
+            began_s = time.thread_time()
+            try:
+                if run := so_far():
+                    run.save(self._path)
+            except Exception as error:  # a disk may be full, or the work may have changed a table that was being read
+                self._wait_s = EVERY_S if self._failure else _AGAIN_AFTER_S
+                self._failure = describe(error)
+            else:
+                self._wait_s = min(max(EVERY_S, (time.thread_time() - began_s) / _SHARE_OF_TIME), _LONGEST_S)
+                self._failure = None
+
+        return SamplingJob("Saving the run", save, lambda _: self._wait_s)
+
+    def save_last(self, run: Run) -> None:
+        try:
+            run.save(self._path)
+        except FileError as error:
+            add_notes(run, [warning("autosave_failed", f"The run was not saved. {error}")])

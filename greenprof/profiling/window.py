@@ -9,15 +9,13 @@ from dataclasses import dataclass
 
 from greenprof._util.clocks import Clock
 from greenprof._util.interrupts import HeldInterrupts
-from greenprof.energy.attribution import attributed
-from greenprof.energy.idle import IdlePowers
 from greenprof.energy.meter import EnergyMeter, Steady
-from greenprof.energy.summary import energy_use
+from greenprof.energy.summary import IdlePowers, attributed, energy_use
 from greenprof.results.records import Facts
 from greenprof.results.records.energy import EnergyUse
 from greenprof.results.records.notes import Failures, Note
 from greenprof.results.records.usage import GpuRow, Usage
-from greenprof.system import neighbours
+from greenprof.system import cpu_time
 from greenprof.system.cpu_time import CpuTime
 from greenprof.system.gpus import Gpus
 from greenprof.system.machine import describe_system
@@ -148,7 +146,7 @@ class Window:
                 notes += energy_notes
                 energy = attributed(energy, self._meter, self._cpu.share(), self._gpus.shares())
                 is_cpu_measured = self._meter.covers_cpu(wall_s)
-        notes = [*neighbours.notes_on(self._cpu, wall_s, is_cpu_measured=is_cpu_measured), *notes]
+        notes = [*cpu_time.notes_on(self._cpu, wall_s, is_cpu_measured=is_cpu_measured), *notes]
         powers_w = {row.domain: row.power_w for row in energy.domains}
         return Usage(
             wall_s=wall_s,

@@ -1,13 +1,15 @@
 """Foreign HTML with its looks kept, and with a placeholder for each part that would run or load something."""
 
+import contextlib
 import re
+from collections import defaultdict
 from urllib.parse import unquote
 
 import nh3
 from bs4 import BeautifulSoup, Tag
 from pygments.token import STANDARD_TYPES
 
-from greenprof.reports import cleaning_styles, images_placeholders
+from greenprof.reports import images
 from greenprof.reports.images import Pictures
 
 
@@ -51,7 +53,7 @@ _ATTRIBUTES = (
     }
 )
 _TAGS = nh3.ALLOWED_TAGS | (set(_ATTRIBUTES) - {"*"}) | {"tfoot", "section", "label", "big"}
-_CLASSES = {*STANDARD_TYPES.values(), "highlight", "task-list-item", "dataframe", images_placeholders.CLASS}
+_CLASSES = {*STANDARD_TYPES.values(), "highlight", "task-list-item", "dataframe", images.CLASS}
 _CLASSES |= {"alert", "alert-info", "alert-success", "alert-warning", "alert-danger"}
 _NEEDS_A_PAGE = {
     "iframe": "An embedded page",
@@ -66,7 +68,7 @@ _NEEDS_A_PAGE = {
 def clean(markup: str, pictures: Pictures) -> str:
     # The first pass only keeps the looks. Safety rests on the second, whose parser is a browser's.
     soup = BeautifulSoup(markup, "html.parser")
-    cleaning_styles.inline_sheets(soup)
+    inline_sheets(soup)
     for tag in soup.find_all(["img", "audio", "video", "input", "button", "head", *_NEEDS_A_PAGE]):
         _embed_or_replace(tag, pictures)
     for image in soup.select("svg:has(foreignobject)"):
@@ -116,20 +118,83 @@ def _replace(tag: Tag, what: str, source: str) -> None:
 
 
 def _placeholder(text: str) -> BeautifulSoup:
-    return BeautifulSoup(images_placeholders.placeholder(text), "html.parser")
+    return BeautifulSoup(images.placeholder(text), "html.parser")
 
 
 def _kept(tag: str, attribute: str, value: str) -> str | None:
     if attribute == "style":
-        return cleaning_styles.safe_declarations(value) or None
+        return safe_declarations(value) or None
     if attribute == "class":
         return " ".join(name for name in value.split() if name in _CLASSES) or None
     if attribute == "id":
-        return cleaning_styles.ID_PREFIX + value
+        return ID_PREFIX + value
     if attribute == "href" and value.startswith("#"):
-        return f"#{cleaning_styles.ID_PREFIX}{value[1:]}"
+        return f"#{ID_PREFIX}{value[1:]}"
     if attribute == "href" and tag == "a":
         return None if re.sub(r"[\x00-\x20]", "", value).lower().startswith("data:") else value
     if attribute in ("src", "href"):
         return value if value.startswith(("data:image/", "data:audio/", "data:video/")) and tag != "use" else None
-    return cleaning_styles.safe_value(value) if tag in _SVG_TAGS and attribute != "title" else value
+    return safe_value(value) if tag in _SVG_TAGS and attribute != "title" else value
+
+
+# An output's CSS, cut down to what colours and spaces its own elements, and can load nothing.
+
+_PROPERTY = re.compile(
+    r"(background|border|font|margin|padding|text|fill|stroke|stop|flex|marker)(-[a-z-]+)?|(min-|max-)?(width|height)"
+    r"|color|opacity|white-space|vertical-align|line-height|letter-spacing|list-style-type|caption-side|float|gap"
+    r"|align-items|justify-content|display|visibility|overflow(-[xy])?|clip-path"
+)
+_FUNCTIONS = {"rgb", "rgba", "hsl", "hsla", "calc", "linear-gradient", "radial-gradient", "rotate", "translate"}
+_FUNCTIONS |= {"scale", "matrix", "skewx", "skewy"}
+_REFERENCE = re.compile(r"""url\(\s*["']?#([\w.:-]+)["']?\s*\)""")
+# Libraries fold their parts with these, and unfold them with rules for clicks, which are not kept.
+_LAYOUT = re.compile(r"\s*(overflow|(min-|max-)?height)")
+_SKIPPED = re.compile(r"/\*.*?\*/|@[^{};]*;|@[^{};]*\{(?:[^{}]|\{[^{}]*\})*+\}", re.DOTALL)
+
+ID_PREFIX = "nb-"  # keeps a notebook's ids apart from the report's, and from its scripts' global names
+
+
+def safe_value(value: str) -> str | None:
+    """A value of CSS or of an SVG attribute, unless it may refer to anything outside the page."""
+    rest = _REFERENCE.sub("", value).lower()
+    if "\\" in rest or not _FUNCTIONS.issuperset(re.findall(r"([\w-]*)\s*\(", rest)):
+        return None
+    return _REFERENCE.sub(rf"url(#{ID_PREFIX}\1)", value)
+
+
+def safe_declarations(style: str) -> str:
+    kept = []
+    for declaration in style.split(";"):
+        name, _, value = (part.strip() for part in declaration.partition(":"))
+        if _PROPERTY.fullmatch(name.lower()) and (safe := safe_value(value)):
+            kept.append(f"{name}:{safe}")
+    return ";".join(kept)
+
+
+def inline_sheets(soup: BeautifulSoup) -> None:
+    """Move the rules of each <style> onto the elements that they match, where they cannot reach the report."""
+    sheets = "".join(sheet.extract().string or "" for sheet in soup.find_all("style"))
+    if not sheets:
+        return
+    rules = [
+        (selector.strip(), ";".join(one for one in declarations.split(";") if not _LAYOUT.match(one)))
+        for selectors, _, declarations in (rule.partition("{") for rule in _SKIPPED.sub("", sheets).split("}"))
+        for selector in selectors.split(",")
+    ]
+    # A styled table has a rule for each cell, so a search for each would take the square of its size.
+    by_id = {f"#{tag['id']}": [tag] for tag in soup.find_all(id=True)}
+    tags: dict[int, Tag] = {}
+    styles: defaultdict[int, list[str]] = defaultdict(list)
+    for selector, declarations in sorted(rules, key=lambda rule: (rule[0].count("#"), rule[0].count("."))):
+        for tag in by_id.get(selector) or _matching(soup, selector):
+            tags[id(tag)] = tag
+            styles[id(tag)].append(declarations)
+    for key, tag in tags.items():
+        tag["style"] = ";".join([*styles[key], str(tag.get("style", ""))])
+
+
+def _matching(soup: BeautifulSoup, selector: str) -> list[Tag]:
+    if selector and not re.fullmatch(r"#[\w-]+", selector):
+        with contextlib.suppress(Exception):  # a pseudo-element, or a selector that soupsieve does not know
+            return list(soup.select(selector))
+    return []

@@ -4,8 +4,12 @@ import base64
 import mimetypes
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from html import escape
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
+
+from nbformat import v4
 
 KINDS = ("image/svg+xml", "image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp")
 _MOST_BYTES = 50_000_000
@@ -50,3 +54,17 @@ class Pictures:
 
 def _base64(content: bytes) -> str:
     return base64.b64encode(content).decode()
+
+
+# What stands where a report leaves something out.
+
+MIME = "application/vnd.greenprof.placeholder"
+CLASS = "nb-missing"
+
+
+def placeholder(text: str) -> str:
+    return f'<span class="{CLASS}">{escape(text)}</span>'
+
+
+def as_output(text: str) -> Any:
+    return v4.new_output("display_data", {MIME: text})

@@ -12,13 +12,14 @@ from pygments.formatters import HtmlFormatter
 
 from greenprof._util.privacy import masked
 from greenprof.errors import FileError, describe, warnings_ignored
-from greenprof.reports import layout, outputs_streams
-from greenprof.reports.images_placeholders import placeholder
+from greenprof.reports import layout
+from greenprof.reports import outputs as outputs_streams
+from greenprof.reports.images import placeholder
 from greenprof.reports.outputs import OutputRenderer
 from greenprof.results import embedding as packing
 from greenprof.results.total import total_of
 from greenprof.totals import receipts
-from greenprof.totals.total_work import of_notebook
+from greenprof.totals.total import of_notebook
 from greenprof.views.page import Paragraph
 from greenprof.views.renderers import html
 

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from greenprof.results import upward
-from greenprof.results.frames import Frame
 from greenprof.results.metered import Metered, MeteredRecords
 from greenprof.results.records import record
 from greenprof.results.records.advice import ScorePart
 from greenprof.results.records.energy import EnergyRow, energy_caveat
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.usage import GpuRow, TimelinePoint
-from greenprof.results.result import result_class
+from greenprof.results.result import Frame, result_class
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -5,11 +5,10 @@ from typing import Any, Literal
 
 from greenprof._util.files import PathLike
 from greenprof.results.benchmark import Benchmark
-from greenprof.results.flat import known_numbers, under_names
-from greenprof.results.frames import Frame
 from greenprof.results.graph_analysis import Analysis
+from greenprof.results.metrics import known_numbers, under_names
 from greenprof.results.records import record
-from greenprof.results.result import Records, Result, SummaryRow, contents_of, result_class
+from greenprof.results.result import Frame, Records, Result, SummaryRow, contents_of, result_class
 from greenprof.results.run import Run
 
 Comparable = Run | Benchmark | Analysis

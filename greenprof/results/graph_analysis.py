@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from greenprof.results.frames import Frame
 from greenprof.results.records import Shape, record
-from greenprof.results.result import Advised, Records, SummaryRow, result_class, with_sources
+from greenprof.results.result import Advised, Frame, Records, SummaryRow, result_class, with_sources
 
 # These totals leave out the operators that could not be counted.
 _LOWER_BOUNDS = ("macs", "flops", "peak_activation_bytes", "moved_bytes")

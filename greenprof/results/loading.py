@@ -13,12 +13,10 @@ from greenprof._version import __version__
 from greenprof.errors import FileError
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.comparison import Comparable, Comparison
-from greenprof.results.frames import Frame
 from greenprof.results.graph_analysis import Analysis
-from greenprof.results.memory import MemoryPlan
-from greenprof.results.memory_in_use import MemoryInUse
+from greenprof.results.memory import MemoryInUse, MemoryPlan
 from greenprof.results.metered import PEAK_MEMORY
-from greenprof.results.result import FORMAT_VERSION, Result, frames_of
+from greenprof.results.result import FORMAT_VERSION, Frame, Result, frames_of
 from greenprof.results.run import Run
 from greenprof.results.suite import Suite
 from greenprof.results.sweep import Sweep

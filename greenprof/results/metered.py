@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from greenprof.analysis.blocks import BlockRow, blocks_of
 from greenprof.results import upward
-from greenprof.results.frames import Frame
 from greenprof.results.records import Facts, plain, record
 from greenprof.results.records.energy import (
     NOTHING,
@@ -23,7 +22,7 @@ from greenprof.results.records.energy import (
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.steps import Symptoms
 from greenprof.results.records.usage import GpuRow, TimelinePoint, Usage
-from greenprof.results.result import Advised, Records, Result, SummaryRow, result_class, with_sources
+from greenprof.results.result import Advised, Frame, Records, Result, SummaryRow, result_class, with_sources
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from greenprof._util.files import PathLike
 from greenprof.results.comparison import Status
-from greenprof.results.flat import under_names
-from greenprof.results.frames import Frame
+from greenprof.results.metrics import under_names
 from greenprof.results.records import Facts, record
-from greenprof.results.result import Records, Result, SummaryRow, result_class
+from greenprof.results.result import Frame, Records, Result, SummaryRow, result_class
 
 
 @record

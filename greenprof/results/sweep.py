@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from greenprof._util.files import PathLike
 from greenprof.results.comparison import Status
-from greenprof.results.frames import Frame
 from greenprof.results.metrics import METRICS
 from greenprof.results.records import Facts, record
-from greenprof.results.result import Records, Result, SummaryRow, result_class
+from greenprof.results.result import Frame, Records, Result, SummaryRow, result_class
 
 if TYPE_CHECKING:
     import pandas as pd

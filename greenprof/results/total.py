@@ -6,13 +6,12 @@ from collections.abc import Iterable, Sequence
 from greenprof._util.files import PathLike
 from greenprof.errors import ArgumentError
 from greenprof.results import upward
-from greenprof.results.frames import Frame
 from greenprof.results.publishing import with_hosts_named
 from greenprof.results.records import record
 from greenprof.results.records.energy import WORLD, EnergyStatus
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.records.spending import Spending
-from greenprof.results.result import Records, Result, SummaryRow, result_class, with_sources
+from greenprof.results.result import Frame, Records, Result, SummaryRow, result_class, with_sources
 from greenprof.results.units import quantity
 from greenprof.totals import statement
 from greenprof.totals.summing import Contribution, known_sum, parts_of

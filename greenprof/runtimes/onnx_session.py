@@ -2,22 +2,27 @@
 
 import contextlib
 import functools
+import json
+import math
 import os
+import statistics
+import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from greenprof._util.files import PathLike, as_path
 from greenprof.errors import ArgumentError
-from greenprof.results.graph_analysis import Analysis
+from greenprof.results.graph_analysis import Analysis, NodeRow
+from greenprof.results.records import Shape
+from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import Note, warning
-from greenprof.runtimes import onnx_binding, onnx_kernels
-from greenprof.runtimes.onnx_binding import BoundSession
 from greenprof.runtimes.protocol import ModelFacts, Runtime, RuntimeLayers
 from greenprof.runtimes.recipes import onnx_steps
 from greenprof.runtimes.recipes.for_onnx import OnnxRecipes
-from greenprof.runtimes.recipes.onnx_steps import Feeds, Session
-from greenprof.runtimes.recipes.protocol_protocol import Example, Recipes
+from greenprof.runtimes.recipes.onnx_steps import Feeds, Session, Source
+from greenprof.runtimes.recipes.protocol import Example, Recipes
 from greenprof.static.analyze import open_dims_note
 from greenprof.static.file_formats import check_format
 from greenprof.static.input_shapes import bind, is_shape
@@ -34,7 +39,7 @@ class OnnxSession(Runtime):
         self.model = session
         self.function = lambda **feeds: session.run(None, feeds)
         self.inputs = inputs if isinstance(inputs, Arguments) else Arguments((), feeds_for(session, inputs, self.notes))
-        self._gpu = onnx_binding.gpu_of(session) if BoundSession.can_take(self.inputs.kwargs) else None
+        self._gpu = gpu_of(session) if BoundSession.can_take(self.inputs.kwargs) else None
         if self._gpu:
             self.function = BoundSession(session, self._gpu)
         self._is_given_as_session = session is model
@@ -59,9 +64,7 @@ class OnnxSession(Runtime):
     def layers(self, call: Callable[[], object], calls: int, name: str) -> RuntimeLayers:
         if self._source is None:
             return RuntimeLayers()
-        rows, has_gpu_times = onnx_kernels.kernel_rows(
-            self.model, self._source, self.inputs.kwargs, calls, name, self._analysis
-        )
+        rows, has_gpu_times = kernel_rows(self.model, self._source, self.inputs.kwargs, calls, name, self._analysis)
         on_cpu = [row for row in rows if row.device == "cpu"]
         if on_cpu and (device := onnx_steps.device_of(self.model)) != "cpu":
             kinds = ", ".join(sorted({row.type for row in on_cpu})[:5])
@@ -141,3 +144,138 @@ def _onnx_path(model: PathLike) -> Path:
         raise ArgumentError("greenprof can analyse a Core ML model, but cannot run it. On macOS, pass `model.predict`.")
     check_format(path)
     return path
+
+
+# Keeps a session's inputs and outputs on its GPU. `session.run` would copy each to or from the host in every call.
+
+
+def gpu_of(session: Session) -> tuple[str, int] | None:
+    """As ONNX Runtime names a device, or None for a session on the CPU."""
+    if onnx_steps.device_of(session) not in ("cuda", "tensorrt"):
+        return None
+    return "cuda", int(session.get_provider_options()[session.get_providers()[0]].get("device_id", 0))
+
+
+class BoundSession:
+    def __init__(self, session: Session, device: tuple[str, int]) -> None:
+        self._session, self._device = session, device
+        self._placed: dict[str, tuple[Any, Any]] = {}  # each input's array, and its copy on the device
+
+    def __call__(self, **feeds: object) -> list[Any]:
+        """An array is copied to the device once, however often it is given."""
+        for name, array in feeds.items():
+            if name not in self._placed or self._placed[name][0] is not array:
+                self._placed[name] = array, onnx_steps.runtime().OrtValue.ortvalue_from_numpy(array, *self._device)
+        binding = self._session.io_binding()
+        for name in feeds:
+            binding.bind_ortvalue_input(name, self._placed[name][1])
+        return onnx_steps.run_bound(self._session, binding, self._device)
+
+    @staticmethod
+    def can_take(feeds: Feeds) -> bool:
+        """Text and sequences cannot be put on a device."""
+        return all(getattr(getattr(array, "dtype", None), "kind", "O") in "biuf" for array in feeds.values())
+
+
+# Time per kernel from ONNX Runtime's own profiler, joined to the static counts.
+
+Event = dict[str, Any]  # an entry in the JSON that ONNX Runtime's profiler writes
+
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
+
+
+def kernel_rows(
+    session: Session, source: Source, feeds: Feeds, calls: int, model: str, analysis: Analysis | None
+) -> tuple[list[LayerRow], bool]:
+    """A row per node, for one call; and whether the GPU's own times were recorded."""
+    events = _profile(session, source, feeds, calls + 1)
+    by_name = node_events(events)
+    nodes = _Nodes(analysis, set(by_name))
+    found = [_row(model, name, runs, calls + 1, nodes) for name, runs in by_name.items()]
+    return found, any(event.get("cat") == "Kernel" for event in events)
+
+
+def node_events(events: list[Event]) -> dict[str, list[Event]]:
+    """On a GPU, a node's event covers only its launch. The events of its kernels follow it, and give the true time."""
+    has_kernels = any(event.get("cat") == "Kernel" for event in events)
+    by_name: dict[str, list[Event]] = defaultdict(list)
+    latest: Event | None = None
+    for event in events:
+        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
+            is_on_gpu = has_kernels and not event["args"]["provider"].startswith("CPU")
+            latest = event | {"dur": 0} if is_on_gpu else None
+            by_name[event["name"].removesuffix("_kernel_time")].append(latest or event)
+        elif (
+            event.get("cat") == "Kernel"
+            and latest
+            and event["args"].get("parent_name", latest["name"]) == latest["name"]
+        ):
+            latest["dur"] += event["dur"]
+    return by_name
+
+
+def _profile(session: Session, source: Source, feeds: Feeds, calls: int) -> list[Event]:
+    """Profiling can be asked for only when a session is made, so this makes a second one with the same settings."""
+    ort = onnx_steps.runtime()
+    options, original = ort.SessionOptions(), session.get_session_options()
+    for setting in ("intra_op_num_threads", "inter_op_num_threads", "graph_optimization_level", "execution_mode"):
+        setattr(options, setting, getattr(original, setting))
+    settings = session.get_provider_options()
+    providers = [
+        (name, {key: value for key, value in settings[name].items() if key == "device_id"})
+        for name in session.get_providers()
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        options.enable_profiling, options.log_severity_level = True, 3
+        options.profile_file_prefix = str(Path(folder) / "profile")
+        twin = ort.InferenceSession(source if isinstance(source, bytes) else str(source), options, providers)
+        for _ in range(calls):
+            twin.run(None, feeds)
+        return list(json.loads(Path(twin.end_profiling()).read_bytes()))
+
+
+class _Nodes:
+    """Finds a kernel's node by name; or, for a product that fusion renamed, by shapes that leave no doubt."""
+
+    def __init__(self, analysis: Analysis | None, kernel_names: set[str]) -> None:
+        self._by_name = {node.layer: node for node in analysis.records.layers} if analysis else {}
+        self._by_shapes: dict[tuple[Shape | None, Shape | None], list[NodeRow]] = defaultdict(list)
+        for node in self._by_name.values():
+            if node.macs and node.layer not in kernel_names:
+                self._by_shapes[node.input_shapes[0], node.output_shape].append(node)
+
+    def find(self, name: str, kind: str, input_shape: Shape | None, output_shape: Shape | None) -> NodeRow | None:
+        unfused = name.removeprefix("fused ").removesuffix("/MatMulAddFusion")
+        if node := self._by_name.get(name) or self._by_name.get(unfused):
+            return node
+        alike = self._by_shapes[input_shape, output_shape] if any(product in kind for product in _PRODUCTS) else []
+        return alike[0] if len({node.macs for node in alike}) == 1 else None
+
+
+def _row(model: str, name: str, events: list[Event], model_calls: int, nodes: _Nodes) -> LayerRow:
+    facts, calls = events[-1]["args"], math.ceil(len(events) / model_calls)
+    warm = events[calls:] or events
+    time_s = calls * statistics.median(event["dur"] for event in warm) / 1e6
+    input_shape, output_shape = (_first_shape(facts.get(f"{side}_type_shape")) for side in ("input", "output"))
+    node = nodes.find(name, facts["op_name"], input_shape, output_shape)
+    return LayerRow(
+        time_source="measured",
+        model=model,
+        layer=name,
+        type=facts["op_name"],
+        depth=0,
+        calls=calls,
+        total_s=time_s,
+        self_s=time_s,
+        params=node.params if node else None,
+        output_shape=output_shape,
+        output_bytes=int(facts["output_size"]) if "output_size" in facts else None,
+        macs=node.macs if node else None,
+        flops=node.flops if node else None,
+        moved_bytes=node.moved_bytes if node else None,
+        device=facts["provider"].removesuffix("ExecutionProvider").lower(),
+    )
+
+
+def _first_shape(described: list[dict[str, list[int]]] | None) -> Shape | None:
+    return tuple(next(iter(described[0].values()))) if described else None

@@ -19,7 +19,7 @@ from greenprof.torch_utils.example_inputs import Arguments
 if TYPE_CHECKING:
     import torch
 
-    from greenprof.runtimes.recipes.protocol_protocol import Example, Recipes
+    from greenprof.runtimes.recipes.protocol import Example, Recipes
     from greenprof.tracing.flop_counter import FlopCount
     from greenprof.tracing.layer_table import LayerTrace
 

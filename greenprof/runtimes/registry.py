@@ -1,12 +1,15 @@
 """Picks the runtime for a model."""
 
+import math
+from typing import NamedTuple
+
 from greenprof.errors import ArgumentError
-from greenprof.runtimes.exported_module import ExportedModule
+from greenprof.runtimes.module_layers import PythonCallable
 from greenprof.runtimes.onnx_session import OnnxSession
 from greenprof.runtimes.protocol import Runtime
-from greenprof.runtimes.python_callable import PythonCallable
-from greenprof.runtimes.torch_module import TorchModule
-from greenprof.runtimes.transformers_generate import TransformersGenerate
+from greenprof.runtimes.recipes.protocol import Example, Recipes
+from greenprof.runtimes.torch_module import ExportedModule, TorchModule, TransformersGenerate
+from greenprof.torch_utils import nested
 
 # The first that accepts a model runs it, so a special case comes before the general one.
 RUNTIMES: list[type[Runtime]] = [OnnxSession, ExportedModule, TorchModule, TransformersGenerate, PythonCallable]
@@ -20,3 +23,45 @@ def runtime_for(model: object, inputs: object, device: str | None = None) -> Run
         f"greenprof cannot run a {type(model).__name__}. "
         "Give a function, a torch module, an .onnx file or an ONNX Runtime session."
     )
+
+
+# Several example inputs for one model. Some calibrate a recipe, and the rest only check it.
+
+
+class Examples(NamedTuple):
+    runtime: Runtime  # on the first of them
+    every: list[Example]
+    is_list: bool
+
+    @property
+    def calibration(self) -> list[Example]:
+        return self.every[: math.ceil(len(self.every) / 2)]
+
+    def recipes(self) -> Recipes:
+        return self.runtime.recipes(self.calibration, is_list=self.is_list)
+
+
+def examples_for(model: object, inputs: object, device: str | None = None) -> Examples:
+    """A list is several examples, unless the model takes the list itself, as some take a list of images."""
+    may_be_several = (
+        isinstance(inputs, list)
+        and inputs
+        and all(any(True for _ in nested.leaves(one, nested.is_array)) for one in inputs)
+    )
+    if not may_be_several or _runs_on(model, inputs, device):
+        runtime = runtime_for(model, inputs, device)
+        return Examples(runtime, [Example(inputs, runtime.inputs)], False)
+    assert isinstance(inputs, list)
+    runtime = runtime_for(model, inputs[0], device)
+    return Examples(runtime, [Example(one, runtime_for(runtime.model, one).inputs) for one in inputs], True)
+
+
+def _runs_on(model: object, inputs: object, device: str | None) -> bool:
+    try:
+        runtime = runtime_for(model, inputs, device)
+        args, kwargs = nested.with_copied_arrays(runtime.inputs)
+        with runtime.borrowed(), runtime.calling():
+            runtime.function(*args, **kwargs)
+    except Exception:  # the model's own code may raise anything
+        return False
+    return True

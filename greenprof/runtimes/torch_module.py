@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING
 from greenprof.errors import NotApplicableError, describe
 from greenprof.results.graph_analysis import Analysis
 from greenprof.runtimes import module_layers
+from greenprof.runtimes.module_layers import PythonCallable
+from greenprof.runtimes.onnx_session import OnnxSession, is_session
 from greenprof.runtimes.protocol import ModelFacts, Runtime, RuntimeLayers
-from greenprof.runtimes.recipes.protocol_protocol import Example, Recipes
+from greenprof.runtimes.recipes.protocol import Example, Recipes
 from greenprof.torch_utils import nested
 from greenprof.torch_utils.example_inputs import Arguments, arguments_for, is_module, likely_mistake
 from greenprof.torch_utils.restoring import state_kept, values_kept
@@ -22,6 +24,8 @@ from greenprof.torch_utils.tensors import bytes_of, copy_of_lazy, is_lazy, learn
 
 if TYPE_CHECKING:
     import torch
+
+    from greenprof.runtimes.recipes.torch_steps import OnnxModule
 
 
 class TorchModule(Runtime):
@@ -107,3 +111,63 @@ def _device_named(name: str) -> torch.device:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:  # which one depends on the device's backend
         raise NotApplicableError(f"torch cannot use the device {name!r} ({describe(error)}).") from error
+
+
+# Runs what `transform(model, "onnx")` gives: a torch module that passes its calls to an ONNX Runtime session.
+
+
+class ExportedModule(TorchModule):
+    """It is called as a module, and described as a session."""
+
+    def __init__(self, model: OnnxModule, inputs: object, device: str | None) -> None:
+        super().__init__(model, inputs, device)
+        self._session = OnnxSession(model.session, model.feeds(*self.inputs.args, **self.inputs.kwargs), device)
+        self._session.notes, self._session.failures = self.notes, self.failures
+
+    @staticmethod
+    def accepts(model: object) -> bool:
+        return is_module(model) and is_session(getattr(model, "session", None)) and hasattr(model, "feeds")
+
+    def facts(self, *, with_layers: bool) -> ModelFacts:
+        return self._session.facts(with_layers=with_layers)
+
+    def layers(self, call: Callable[[], object], calls: int, name: str) -> RuntimeLayers:
+        return self._session.layers(call, calls, name)
+
+    def release_memory(self) -> None:
+        self._session.release_memory()
+
+
+# Runs the `generate` method of a transformers model, in eval and inference mode.
+
+
+class TransformersGenerate(PythonCallable):
+    def __init__(self, model: Callable[..., object], inputs: object, device: str | None) -> None:
+        super().__init__(model, inputs, device)
+        self._owner: torch.nn.Module = _unwrapped(model).__self__  # type: ignore[attr-defined]
+
+    @staticmethod
+    def accepts(model: object) -> bool:
+        method = _unwrapped(model)
+        owner = getattr(method, "__self__", None)
+        return getattr(method, "__name__", "") == "generate" and hasattr(owner, "generation_config")
+
+    def facts(self, *, with_layers: bool) -> ModelFacts:
+        return facts_of(self._owner, self.inputs)
+
+    def recipes(self, examples: Sequence[Example] = (), *, is_list: bool = False) -> Recipes:
+        from greenprof.runtimes.recipes.for_torch import GenerationRecipes
+
+        return GenerationRecipes(self._owner, self.function, examples or [Example(None, self.inputs)], is_list=is_list)
+
+    def borrowed(self) -> contextlib.AbstractContextManager[object]:
+        return in_eval_mode(self._owner)
+
+    def calling(self) -> contextlib.AbstractContextManager[object]:
+        return sys.modules["torch"].inference_mode()
+
+
+def _unwrapped(function: object) -> object:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function

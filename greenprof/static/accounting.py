@@ -1,14 +1,15 @@
 """Adds up a graph's costs into an `Analysis`."""
 
 import dataclasses
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from greenprof.errors import describe
 from greenprof.flops import operators
-from greenprof.flops.graph import Graph, Node, UnresolvedError
+from greenprof.flops.graph import Graph, Node, Slot, Stored, Tensor, UnresolvedError
+from greenprof.flops.operators import RULES
 from greenprof.results.graph_analysis import Analysis, AnalysisRecords, NodeRow, OperatorTotal, UnknownNode
-from greenprof.static import liveness, weights
 
 _MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
 
@@ -26,12 +27,12 @@ class _Costs:
 
 
 def account(graph: Graph, name: str) -> Analysis:
-    learned = weights.first_uses(graph)
+    learned = first_uses(graph)
     params, param_bytes = Counter[Node | None](), Counter[Node | None]()
     for stored, user in learned.items():
         params[user] += 0 if stored.same_as in learned else stored.elements
         param_bytes[user] += stored.bytes
-    levels = liveness.live_activation_bytes(graph)
+    levels = live_activation_bytes(graph)
     rows, unknown = [], []
     for node, level in zip(graph.nodes, levels, strict=True):
         costs = _costs_of(node)
@@ -134,3 +135,121 @@ def _known_sum(values: Iterable[int | None]) -> int | None:
 
 def _intensity(flops: int | None, moved_bytes: int | None) -> float | None:
     return flops / moved_bytes if flops is not None and moved_bytes else None
+
+
+# Activation memory along a graph: a tensor lives from the node that makes it to the last that reads it.
+
+
+def live_activation_bytes(graph: Graph) -> list[int | None]:
+    """The bytes alive while each node runs. Unresolved tensors add nothing; a node that never runs has None."""
+    first_use: dict[Tensor, int] = {}
+    last_use: dict[Tensor, int] = {}
+
+    def touch(tensors: list[Tensor], position: int) -> None:
+        for tensor in tensors:
+            for owner in tensor.owners():
+                first_use.setdefault(owner, position)
+                last_use[owner] = position
+
+    touch(list(graph.inputs.values()), 0)
+    for position, node in enumerate(graph.nodes):
+        if node.calls:
+            touch([*node.inputs.values(), *node.outputs], position)
+    touch(graph.outputs, max(0, len(graph.nodes) - 1))
+
+    changes = [0] * (len(graph.nodes) + 2)
+    for tensor, first in first_use.items():
+        if tensor.is_resolved:
+            changes[first] += tensor.bytes
+            changes[last_use[tensor] + 1] -= tensor.bytes
+    levels = itertools.accumulate(changes)
+    return [level if node.calls else None for node, level in zip(graph.nodes, levels, strict=False)]
+
+
+# Which constants are learned. A model file does not say, so their use decides.
+
+
+def add_or_fold(graph: Graph, node: Node) -> None:
+    """Add a node to the graph, unless it only rearranges constants: a runtime does that once, on loading."""
+    rule = RULES.get(node.key)
+    if rule and rule.reads == "view" and node.inputs and node.outputs:
+        node.output.base = node.operand()
+    is_constant = node.inputs and all(tensor.stored is not None for tensor in node.inputs.values())
+    if not rule or rule.macs or not is_constant or not all(tensor.is_resolved for tensor in node.outputs):
+        graph.nodes.append(node)
+        return
+    sources: list[Stored] = []
+    for slot, tensor in node.inputs.items():
+        for stored in tensor.stored or ():
+            if isinstance(rule.weights, tuple):
+                if slot in rule.weights:
+                    stored.is_index = False
+                    sources.append(stored)
+            elif tensor is node.operand() or (stored.elements > 1 and not stored.is_index):
+                sources.append(stored)
+    for output in node.outputs:
+        output.stored = tuple(dict.fromkeys(sources))
+
+
+def first_uses(graph: Graph) -> dict[Stored, Node | None]:
+    """Each learned constant, and the first node that uses it."""
+    neighbours = _Neighbours(graph.nodes)
+    found: dict[Stored, Node | None] = {}
+    for node in sorted(graph.nodes, key=lambda node: not node.calls):
+        rule = RULES.get(node.key)
+        for slot, tensor in node.inputs.items():
+            for stored in tensor.stored or ():
+                if stored in found or not neighbours.is_learned(node, slot, stored):
+                    continue
+                found[stored] = node
+                if rule and rule.unpacked and not node.problem:
+                    stored.elements = rule.unpacked(node, slot, tensor)
+    return found | {stored: None for stored in graph.constants if stored.is_learned and stored not in found}
+
+
+class _Neighbours:
+    def __init__(self, nodes: list[Node]) -> None:
+        self._makers = {output: node for node in nodes for output in node.outputs}
+        self._users: dict[Tensor, list[Node]] = defaultdict(list)
+        for node in nodes:
+            for tensor in node.inputs.values():
+                self._users[tensor].append(node)
+
+    def is_learned(self, node: Node, slot: Slot, stored: Stored) -> bool:
+        if stored.is_learned is not None:
+            return stored.is_learned
+        weights = RULES[node.key].weights if node.key in RULES else "maybe"
+        if weights != "maybe":
+            return slot in (weights or ())
+        tensor = node.inputs[slot]
+        if stored.is_index or self._is_rescaling(node) or self._is_attention_mask(node, tensor):
+            return False
+        if stored.elements > 1:
+            return True
+        return node.key == "add" and tensor.shape == (1,) and self._follows_one_unit(node)
+
+    def _makers_of(self, node: Node) -> list[Node]:
+        return [self._makers[tensor] for tensor in node.inputs.values() if tensor in self._makers]
+
+    def _follows_one_unit(self, node: Node) -> bool:
+        """The bias of a layer with one output is a single number, and is learned."""
+        is_narrow = (node.output.shape or ())[-1:] == (1,)
+        return is_narrow and any(maker.key == "matmul" for maker in self._makers_of(node))
+
+    def _is_rescaling(self, node: Node) -> bool:
+        """Dynamic quantisation multiplies by per-channel scales in a plain Mul."""
+        return node.key == "mul" and any(
+            maker.key == "dynamicquantizelinear"
+            or (maker.key == "cast" and any("integer" in earlier.key for earlier in self._makers_of(maker)))
+            for maker in self._makers_of(node)
+        )
+
+    def _is_attention_mask(self, node: Node, tensor: Tensor) -> bool:
+        """Added just before a softmax, and not shaped like a bias."""
+        shape = tensor.shape or ()
+        is_like_bias = len(shape) < 2 or shape[-1] == 1 or (shape[-2] == 1 and len(shape) < 4)
+        if node.key != "add" or is_like_bias:
+            return False
+        users = self._users[node.output]
+        after_casts = [later for user in users if user.key == "cast" for later in self._users[user.output]]
+        return any(user.key == "softmax" for user in users + after_casts)

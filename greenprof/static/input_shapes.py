@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import numbers
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, TypeGuard
 
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.results.records import Shape
+from greenprof.torch_utils.example_inputs import is_shape, is_size
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -25,14 +25,6 @@ class Binding:
     dims: dict[str, int] = field(default_factory=dict)
     open_dims: list[str] = field(default_factory=list)
     resized: list[str] = field(default_factory=list)  # inputs given another size than their fixed one
-
-
-def is_size(value: object) -> TypeGuard[int]:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def is_shape(value: object) -> TypeGuard[Sequence[int]]:
-    return isinstance(value, tuple | list) and all(map(is_size, value))
 
 
 def is_sequence(value: object) -> TypeGuard[list[NDArray]]:

@@ -18,11 +18,11 @@ from greenprof.results.loading import load_saved
 from greenprof.results.publishing import published
 from greenprof.results.result import as_json
 from greenprof.results.suite import Suite
-from greenprof.suites import drafts, folder_comparison, output_folder, running, suite_file
+from greenprof.suites import output_folder, presets, running, suite_file
 from greenprof.suites.backends import RUNNABLE
 from greenprof.suites.cases import FAMILY, PRECISIONS
 from greenprof.suites.presets import PRESETS
-from greenprof.views import controls
+from greenprof.views import widgets as controls
 from greenprof.views import widgets as panel
 from greenprof.views.pages.registry import page_of
 from greenprof.views.renderers import html
@@ -47,12 +47,12 @@ class _Choices(widgets.VBox):
         self._offer_sizes()
 
     def draft(self, folder: Path) -> str:
-        cases = [drafts.case_of(self._operator.value, self._sizes.value)] if self._operator.value else []
+        cases = [presets.case_of(self._operator.value, self._sizes.value)] if self._operator.value else []
         settings = self._precisions.value, self._backends.value, self._runs.value
-        return drafts.text_of(self._presets.value, cases, *settings, masked(str(folder)))
+        return presets.text_of(self._presets.value, cases, *settings, masked(str(folder)))
 
     def _offer_sizes(self) -> None:
-        meaning, self._sizes.value = drafts.usual_sizes(self._operator.value) if self._operator.value else ("", "")
+        meaning, self._sizes.value = presets.usual_sizes(self._operator.value) if self._operator.value else ("", "")
         self._hint.value = controls.hint(meaning and f"The sizes are {meaning}.")
         controls.set_visible(self._sizes, bool(meaning))
 
@@ -167,8 +167,8 @@ class Form(controls.TitledForm):
         with self._message.showing_errors():
             if self._before.value == self._after.value:
                 raise GreenprofError("Pick two different runs. Each run that you make here is kept.")
-            result = folder_comparison.compare_folders(self._before.value, self._after.value)
-            folder_comparison.write_comparison(result, self._after.value)
+            result = output_folder.compare_folders(self._before.value, self._after.value)
+            output_folder.write_comparison(result, self._after.value)
             self._show(result, self._after.value)
 
     def _show(self, result: Suite, folder: Path) -> None:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from greenprof.analysis import output_error, output_error_outputs
+from greenprof.analysis import output_error
 from greenprof.benchmarking import kept_memory, rounds
 from greenprof.benchmarking.benchmark import measured
-from greenprof.benchmarking.interleaving_interleaving import outcome_of
+from greenprof.benchmarking.interleaving import outcome_of
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import Report
 from greenprof.energy.update_periods import UpdatePeriods
@@ -68,12 +68,12 @@ class _Operator:
         self._case, self._seed, self.arithmetic = case, seed, cases.arithmetic(case)
 
     @functools.cached_property
-    def _operands(self) -> list[output_error_outputs.Numbers]:
+    def _operands(self) -> list[output_error.Numbers]:
         return cases.operands(self._case, self._seed)
 
     @functools.cached_property
-    def reference(self) -> list[output_error_outputs.Output]:
-        return output_error_outputs.outputs_of(backends.prepare(self._case, self._operands, "fp32", "cpu")())
+    def reference(self) -> list[output_error.Output]:
+        return output_error.outputs_of(backends.prepare(self._case, self._operands, "fp32", "cpu")())
 
     def runtime(self, precision: str, backend: str) -> Runtime:
         return runtime_for(backends.prepare(self._case, self._operands, precision, backend), None)
@@ -86,9 +86,9 @@ class _Model:
         self._path, self._shape = Path(case.model or ""), case.input_shape
 
     @functools.cached_property
-    def reference(self) -> list[output_error_outputs.Output]:
+    def reference(self) -> list[output_error.Output]:
         runtime = self.runtime("fp32", "onnxruntime_cpu")
-        return output_error_outputs.outputs_of(runtime.readable(runtime.function(**runtime.inputs.kwargs)))
+        return output_error.outputs_of(runtime.readable(runtime.function(**runtime.inputs.kwargs)))
 
     def runtime(self, precision: str, backend: str) -> Runtime:
         library, _, device = backend.partition("_")

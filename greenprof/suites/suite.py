@@ -10,7 +10,7 @@ from greenprof.benchmarking.progress_bar import progress
 from greenprof.results.history import remember
 from greenprof.suites import output_folder, suite_file
 from greenprof.suites.running import run
-from greenprof.suites.yaml_nodes import MOST_BYTES
+from greenprof.suites.suite_file import MOST_BYTES
 
 
 def suite(

@@ -10,7 +10,7 @@ from greenprof.errors import FileError
 from greenprof.formats import spreadsheet
 from greenprof.results.suite import CaseRow
 from greenprof.suites.cases import SIMULATED
-from greenprof.views import export_csv
+from greenprof.views import export
 
 KEY = ("name", "operator", "precision", "backend")
 
@@ -70,7 +70,7 @@ def render(rows: Iterable[CaseRow], columns: Columns) -> str:
     import pandas as pd
 
     cells = [[*(getattr(row, key) for key in KEY), *(cell_of(row) for cell_of in columns.values())] for row in rows]
-    return export_csv.as_csv(pd.DataFrame(cells, columns=[*KEY, *columns], dtype=object).fillna(""))
+    return export.as_csv(pd.DataFrame(cells, columns=[*KEY, *columns], dtype=object).fillna(""))
 
 
 def _is_header(cells: list[str]) -> bool:

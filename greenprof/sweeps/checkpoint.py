@@ -1,12 +1,18 @@
 """A sweep's trials so far, and the file from which it resumes."""
 
+import contextlib
 import dataclasses
+import dis
+import functools
+import hashlib
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
+from types import CodeType
 
-from greenprof._util.files import PathLike, as_path
-from greenprof.analysis import ranking_ranking
+from greenprof._util.files import PathLike, as_path, write_atomically
+from greenprof.analysis import ranking
 from greenprof.analysis.ranking import Goal
 from greenprof.errors import FileError
 from greenprof.formats import sweep_checkpoint
@@ -15,10 +21,10 @@ from greenprof.results.records.notes import UNCODED, Note, warning
 from greenprof.results.records.spending import Spending
 from greenprof.results.result import notes_of, now
 from greenprof.results.sweep import Sweep, SweepRecords, Trial
-from greenprof.sweeps import identity
-from greenprof.sweeps.checkpoint_file import CheckpointFile
 from greenprof.sweeps.space import Position, Space
 from greenprof.system.machine import describe_system
+from greenprof.torch_utils import nested
+from greenprof.torch_utils.example_inputs import is_module
 from greenprof.totals.spending import of_trials, spendings_of
 
 FINAL: Position = ()  # stands for the final round
@@ -40,8 +46,8 @@ class Checkpoint:
         self.is_complete = False
         self._resumed: set[Position] = set()
         self._name, self._space, self._goal, self._settings = name, space, goal, dict(settings)
-        self._created, self._system, self._code = now(), describe_system(), identity.of_code(build)
-        self._models = identity.of_models(build)
+        self._created, self._system, self._code = now(), describe_system(), of_code(build)
+        self._models = of_models(build)
         self._file: CheckpointFile | None = None
         self._path = None if path is None else as_path(path)
         if self._path and self._path.exists() and (self._path.is_dir() or self._path.stat().st_size):
@@ -87,11 +93,11 @@ class Checkpoint:
 
     def result(self) -> Sweep:
         goal, space = self._goal, self._space
-        trials = ranking_ranking.judged([self.done[position] for position in sorted(self.done)], goal, self.tied)
+        trials = ranking.judged([self.done[position] for position in sorted(self.done)], goal, self.tied)
         notes = [
-            *ranking_ranking.nothing_feasible(trials, goal, space.labels),
+            *ranking.nothing_feasible(trials, goal, space.labels),
             *self.notes,
-            *ranking_ranking.caveats(trials, goal),
+            *ranking.caveats(trials, goal),
         ]
         progress = {
             "settings": self._settings,
@@ -149,3 +155,94 @@ def _first_difference(ours: Sweep, theirs: Sweep) -> str | None:
     if all(models) and models[0] != models[1]:  # version 0.1 did not record them
         return "model or input"
     return next((key for key, value in asked(ours).items() if json.dumps(value) != json.dumps(saved.get(key))), None)
+
+
+# Appends to a running sweep's checkpoint, so that each trial costs the same however many came before.
+
+
+class CheckpointFile:
+    def __init__(self, path: Path, so_far: Sweep) -> None:
+        write_atomically(path, sweep_checkpoint.first_line(so_far))
+        self._path = path
+        try:
+            self._file = os.open(path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))
+        except OSError as error:
+            raise FileError(f"Cannot write {path}: {error.strerror}.") from error
+        self._settled_size = os.fstat(self._file).st_size
+
+    def append(self, line: str, *, settles: bool) -> None:
+        """A line that says that a trial has begun is not settled until another says that one has ended."""
+        try:
+            content = line.encode()
+            while content:
+                content = content[os.write(self._file, content) :]
+            os.fsync(self._file)
+            self._settled_size = os.fstat(self._file).st_size if settles else self._settled_size
+        except OSError as error:
+            self.forget_unsettled()
+            raise FileError(f"Cannot write {self._path}: {error.strerror}.") from error
+
+    def forget_unsettled(self) -> None:
+        """A trial that has begun and never ended would look like one that killed the process. This needs no room."""
+        with contextlib.suppress(OSError):
+            os.ftruncate(self._file, self._settled_size)
+
+    def close(self) -> None:
+        os.close(self._file)
+
+
+# What tells one sweep's model from another's, so that a checkpoint is resumed only by its own sweep.
+
+
+def of_code(function: object) -> str:
+    def parts(code: CodeType) -> list[object]:
+        constants = [constant for constant in code.co_consts if not isinstance(constant, frozenset)]
+        return [code.co_code, code.co_names, [parts(c) if isinstance(c, CodeType) else c for c in constants]]
+
+    code = getattr(function, "__code__", None)
+    return _digest(parts(code)) if code else ""
+
+
+def of_models(build: object) -> str:
+    """Of a (model, inputs) pair, or of the modules that a build function refers to. Weights' values do not count."""
+    if isinstance(build, tuple):
+        model, inputs = build
+        return _digest(
+            [_described(model), [_described(leaf) for leaf in nested.leaves(inputs, nested.is_array_or_leaf)]]
+        )
+    modules = [_described(value) for value in _referred_to(build) if is_module(value)]
+    return _digest(modules) if modules else ""
+
+
+def _described(value: object) -> object:
+    if is_module(value):
+        shapes = [tuple(weight.shape) for weight in value.parameters() if "Uninitialized" not in type(weight).__name__]
+        return [type(module).__name__ for module in value.modules()], shapes
+    if nested.is_array(value):
+        return tuple(value.shape), str(value.dtype)  # type: ignore[attr-defined]
+    if isinstance(value, str | os.PathLike) and str(value).lower().endswith(".onnx") and Path(value).is_file():
+        return Path(value).name, Path(value).stat().st_size
+    if isinstance(value, functools.partial):
+        return _described(value.func), [_described(one) for one in (*value.args, *value.keywords.values())]
+    if callable(value):
+        return of_code(value), [_described(one) for one in _referred_to(value) if is_module(one)]
+    return value if isinstance(value, bool | int | float) else type(value).__name__
+
+
+def _referred_to(function: object) -> list[object]:
+    if isinstance(function, functools.partial):
+        return [*_referred_to(function.func), *function.args, *function.keywords.values()]
+    code = getattr(function, "__code__", None)
+    instructions = dis.get_instructions(code) if code else ()
+    names = dict.fromkeys(one.argval for one in instructions if one.opname == "LOAD_GLOBAL")
+    found = [getattr(function, "__self__", None), *map(getattr(function, "__globals__", {}).get, names)]
+    for cell in getattr(function, "__closure__", None) or ():
+        try:
+            found.append(cell.cell_contents)
+        except ValueError:  # its variable has no value yet
+            continue
+    return found
+
+
+def _digest(parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -1,28 +1,31 @@
 """`sweep()`."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, SupportsFloat
 
 from greenprof._util.arguments import check_count, check_flag, check_name, check_positive
-from greenprof._util.files import PathLike
+from greenprof._util.files import PathLike, as_path
 from greenprof.analysis.ranking import Goal
-from greenprof.benchmarking.interleaving_interleaving import Accuracy, check_accuracy
+from greenprof.benchmarking.interleaving import Accuracy, check_accuracy
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import progress
 from greenprof.errors import ArgumentError
 from greenprof.results.history import remember
+from greenprof.results.metrics import is_energy, is_time
+from greenprof.results.records.notes import warning
 from greenprof.results.sweep import Sweep, Trial
-from greenprof.sweeps import final_round, interruption, runners, strategies
+from greenprof.sweeps import runners, strategies
 from greenprof.sweeps.checkpoint import FINAL, Checkpoint
 from greenprof.sweeps.parameters import Builder, Items
 from greenprof.sweeps.runners import Runner
 from greenprof.sweeps.space import Space
-from greenprof.sweeps.trials import TrialJobs
+from greenprof.sweeps.trials import FinalRound, Outcome, TrialJobs
 from greenprof.totals import ledger
 from greenprof.totals.job_meter import JobMeter
-from greenprof.views.live import Live
+from greenprof.views.display import Live
 
 _DEFAULT_TIMEOUT_S = 600.0
 
@@ -106,10 +109,10 @@ def sweep(
             if not state.is_complete:
                 _search(search, parameters, jobs, runner, state, show)
                 report(1, "measuring the best trials again")
-                final_round.run(parameters, goal, jobs, runner, state)
+                run(parameters, goal, jobs, runner, state)
                 state.is_complete = True
         except KeyboardInterrupt as interrupt:
-            interruption.explain(interrupt, state.result(), checkpoint)
+            explain(interrupt, state.result(), checkpoint)
             raise
         finally:
             for position in runner.running:
@@ -161,3 +164,69 @@ def _search(
             assert isinstance(trial, Trial)  # the final round comes later
             state.finish(position, trial)
             show()
+
+
+# What an interrupted sweep tells its user.
+
+
+def explain(interrupt: KeyboardInterrupt, so_far: Sweep, checkpoint: PathLike | None) -> None:
+    """It stays a KeyboardInterrupt, so that a script or Run All still stops."""
+    count = len(so_far.records.trials)
+    text = f"The sweep was interrupted after {count} {'trial' if count == 1 else 'trials'}.\n"
+    if checkpoint is None:
+        text += (
+            f"To resume it, run greenprof.runs({so_far.name!r}).save('sweep.json') in this session, "
+            "then the same call with checkpoint='sweep.json'."
+        )
+    else:
+        text += f"To resume it from {as_path(checkpoint)}, run the same call again."
+    interrupt.add_note(text)
+    # IPython shows these lines in place of the traceback. Unlike a lambda, a partial can be pickled.
+    interrupt._render_traceback_ = functools.partial(list, text.splitlines())  # type: ignore[attr-defined]
+
+
+# Measures the best trials again, interleaved, so that one lucky measurement cannot win.
+
+_FINALISTS, _MOST_FINALISTS = 3, 6
+_NEAR = 0.1  # in the log of the objective
+
+
+def run(space: Space, goal: Goal, jobs: TrialJobs, runner: Runner, checkpoint: Checkpoint) -> None:
+    ranked = goal.ranked(checkpoint.done.values())
+    ranked = [trial for trial in ranked if trial.hardware == ranked[0].hardware]
+    if not any(map(_varies, goal.weights)):  # a second measurement would be the same
+        checkpoint.tied = [trial.position for trial in ranked if goal.are_tied(ranked[0], trial, 0, 0)]
+        return
+    near = [one for one in ranked[:_MOST_FINALISTS] if (goal.cost(one) or 0) < (goal.cost(ranked[0]) or 0) + _NEAR]
+    finalists = ranked[: max(_FINALISTS, len(near))]
+    if len(finalists) < 2:
+        return
+    outcome: Outcome = Trial(status="failed", reason="The process died twice during that round.")
+    if not checkpoint.is_hopeless(FINAL):
+        job = functools.partial(jobs.final_round, [space.at(trial.position) for trial in finalists])
+        runner.start(FINAL, job, trials=len(finalists), near=finalists[0].hardware)
+        checkpoint.begin(FINAL)
+        while not (finished := runner.wait()):
+            pass
+        _, outcome = finished
+    checkpoint.attempts.pop(FINAL)
+    if not isinstance(outcome, FinalRound):
+        text = f"The best trials could not be measured again, so noise may have decided their order. {outcome.reason}"
+        checkpoint.notes.append(warning("final_round_failed", text))
+        return
+    finalists = [_updated(first, again) for first, again in zip(finalists, outcome.trials, strict=True)]
+    checkpoint.done |= {tuple(trial.position): trial for trial in finalists}
+    if standing := goal.ranked(finalists):
+        doubts = outcome.doubts[finalists.index(standing[0])]
+        tied = (trial for trial in standing if goal.are_tied(standing[0], trial, *doubts[finalists.index(trial)]))
+        checkpoint.tied = [trial.position for trial in tied]
+
+
+def _varies(tag: str) -> bool:
+    return is_time(tag) or is_energy(tag)
+
+
+def _updated(first: Trial, again: Trial) -> Trial:
+    """Memory is left as it was first measured, because in the final round the finalists share a process."""
+    newer = {tag: value for tag, value in again.metrics.items() if value is not None and _varies(tag)}
+    return dataclasses.replace(first, metrics=first.metrics | newer, energy_status=again.energy_status, remeasured=True)

@@ -18,7 +18,7 @@ from greenprof.analysis.statistics import mean_interval, paired_ratio
 from greenprof.analysis.verdicts import Candidate
 from greenprof.benchmarking import kept_memory
 from greenprof.benchmarking.benchmark import measured
-from greenprof.benchmarking.interleaving_interleaving import Accuracy, Interleaving, accuracy_of, outcome_of
+from greenprof.benchmarking.interleaving import Accuracy, Interleaving, accuracy_of, outcome_of
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.workload import Workload
 from greenprof.errors import is_out_of_memory

@@ -11,8 +11,7 @@ from pathlib import Path
 import psutil
 
 from greenprof._util.kernel_files import read_attribute
-from greenprof.results.records.notes import Failures
-from greenprof.system.child_processes import Children
+from greenprof.results.records.notes import Failures, Note, warning
 
 _OF_CHILDREN, _OF_MACHINE = "Reading child processes", "Reading the machine's CPU time"
 _SHARE_NEEDS_S = 0.2  # of busy time, because the kernel counts it in steps of 10 ms
@@ -84,3 +83,99 @@ class CpuTime:
 
     def _own_so_far_s(self) -> float:
         return max(0.0, time.process_time() - self._profiler_cpu_s() - self._start_s)
+
+
+# CPU time and memory of this process's descendants, such as DataLoader workers.
+
+_SCAN_DUTY = 0.005  # looking for new children reads every process on the machine
+
+
+def _may_have_children() -> bool:
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # asks, and reaps nothing
+        except ChildProcessError:
+            return False
+    return True
+
+
+def _descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def _reaped_cpu_s() -> float:
+    if sys.platform == "win32":
+        return 0.0
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+class Children:
+    """Ended children count through the kernel's totals; on Windows, as they were last seen."""
+
+    def __init__(self) -> None:
+        self.cpu_s = 0.0
+        self.rss_bytes: int | None = None
+        self._alive: list[psutil.Process] = []
+        self._last_seen_cpu_s: dict[psutil.Process, float] = {}
+        self._ended_cpu_s = 0.0
+        self._next_scan = 0.0
+        self._start_cpu_s = self._total_cpu_s(scan=True)
+        self.peak_rss_bytes: int | None = self.rss_bytes
+
+    def sample(self, *, final: bool = False) -> None:
+        total = self._total_cpu_s(scan=final or time.perf_counter() >= self._next_scan)
+        self.cpu_s = max(0.0 if final else self.cpu_s, total - self._start_cpu_s)
+        if self.rss_bytes is not None:
+            self.peak_rss_bytes = max(self.peak_rss_bytes or 0, self.rss_bytes)
+
+    def _total_cpu_s(self, *, scan: bool) -> float:
+        if scan and not _may_have_children():
+            self._alive = []
+        elif scan:
+            began = time.thread_time()
+            self._alive = _descendants()
+            self._next_scan = time.perf_counter() + (time.thread_time() - began) / _SCAN_DUTY
+        # Read first: a child reaped during the loop is then missed once, never counted twice.
+        reaped_cpu_s = _reaped_cpu_s()
+        cpu_s, rss_bytes = {}, []
+        for child in self._alive:
+            with contextlib.suppress(psutil.Error):  # it has ended, or is another user's
+                cpu_s[child] = sum(child.cpu_times()[:4])  # its own, and the children that it reaped
+                rss_bytes.append(child.memory_info().rss)
+        if sys.platform == "win32":
+            self._ended_cpu_s += sum(s for child, s in self._last_seen_cpu_s.items() if child not in cpu_s)
+            self._last_seen_cpu_s = cpu_s
+        self.rss_bytes = sum(rss_bytes) or None
+        return reaped_cpu_s + self._ended_cpu_s + sum(cpu_s.values())
+
+
+# Warns when other processes changed the work's time or its energy.
+
+STARVED_SHARE = 1 / 3  # of the wall time
+_SHORTEST_STARVED_S = 0.25
+_BUSY_CORES = 0.25
+
+
+def notes_on(cpu: CpuTime, wall_s: float, *, is_cpu_measured: bool) -> list[Note]:
+    share, busy_s = cpu.share(), cpu.machine_busy_s
+    if share is None or busy_s is None or share >= 0.9 or not wall_s:
+        return []
+    if (cores := (1 - share) * busy_s / wall_s) <= _BUSY_CORES:
+        return []
+    notes = []
+    if is_cpu_measured:
+        text = (
+            f"Other processes kept {cores:.1f} cores busy, and this one had {share:.0%} of the CPU's busy time. "
+            "The measured energy includes their work."
+        )
+        notes.append(warning("cpu_shared", text))
+    if cpu.queued_s and cpu.queued_s >= max(STARVED_SHARE * wall_s, _SHORTEST_STARVED_S):
+        text = (
+            f"Other processes kept {cores:.1f} cores busy, and the work waited for a free core for "
+            f"{min(1, cpu.queued_s / wall_s):.0%} of its time. It would be faster on a quiet machine."
+        )
+        notes.append(warning("cpu_starved", text))
+    return notes

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from greenprof._util.patching import Function, Patch
 from greenprof.results.records.notes import Failures
-from greenprof.system.high_water import HighWater
+from greenprof.system.process_memory import HighWater
 from greenprof.torch_utils import compat, devices
 
 _ACTION = "Reading torch's GPU memory"

@@ -1,13 +1,23 @@
 """Every visible GPU over a window: what NVML says of it, joined with torch's peak memory."""
 
 import dataclasses
+import enum
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
+
+import psutil
 
 from greenprof._util.clocks import Clock
-from greenprof.results.records.notes import Failures, Note, warning
+from greenprof.errors import describe
+from greenprof.results.records.notes import Failures, Note, info, warning
 from greenprof.results.records.usage import GpuRow
 from greenprof.system import nvidia
 from greenprof.system.cuda_peaks import CudaPeaks
-from greenprof.system.gpu_watch import GpuWatch
+from greenprof.system.device_thread import HUNG, DeviceThread, Pace
 from greenprof.torch_utils import devices
 
 
@@ -75,3 +85,197 @@ class Gpus:
                 is_peak_sampled=peaks.is_sampled,
             )
         return list(rows.values()), notes
+
+
+# One GPU's memory, use, throttling and other users over a window.
+
+_SHORTEST_GAP_S, _USERS_GAP_S = 0.05, 1.0
+
+Answer = TypeVar("Answer")
+
+
+class GpuWatch:
+    """Samples one GPU from its creation until `close`. A query that fails costs only its own figure."""
+
+    def __init__(self, gpu: nvidia.Gpu, clock: Clock) -> None:
+        self.gpu, self.thread = gpu, DeviceThread("nvml", clock)
+        self.memory: nvidia.GpuMemory | None = None
+        self._users = GpuUsers(gpu)
+        self._pace, self._users_pace = Pace(clock), Pace(clock)
+        self._percent: float | None = None
+        self._percent_sum, self._percent_count = 0.0, 0
+        self._throttles: set[str] | None = None
+        self._failures: dict[str, str] = {}  # of each figure whose latest query failed
+        self.thread.ask(self._read_first)
+
+    def poll(self) -> None:
+        if self.thread.is_free and self._pace.has_waited(max(_SHORTEST_GAP_S, self._pace.gap_s())):
+            self.thread.ask(self._read_what_is_due)
+
+    def close(self) -> None:
+        self.thread.ask(self._read_all)
+        if not self.thread.wait():
+            self.memory, self._percent = None, None
+            self._failures["memory"] = HUNG
+        self._pace.close()
+        self._users_pace.close()
+        self.thread.close()
+
+    def share(self) -> float | None:
+        """This process's part of the GPU's use."""
+        return self._users.share(self.row().gpu_percent)
+
+    def levels(self) -> dict[str, float | None]:
+        used_bytes = self.memory.used_bytes if self.memory else None
+        return {f"{self.gpu.label}:gpu_memory_bytes": used_bytes, f"{self.gpu.label}:gpu_percent": self._percent}
+
+    def row(self) -> GpuRow:
+        used_bytes, free_bytes, total_bytes = self.memory or (None, None, None)
+        return GpuRow(
+            gpu=self.gpu.label,
+            name=self.gpu.name,
+            uuid=self.gpu.uuid,
+            used_bytes=used_bytes,
+            free_bytes=free_bytes,
+            total_bytes=total_bytes,
+            gpu_percent=self._percent_sum / self._percent_count if self._percent_count else None,
+            other_processes=self._users.others,
+            throttled=None if self._throttles is None else ", ".join(sorted(self._throttles)) or "no",
+        )
+
+    def warnings(self) -> list[Note]:
+        label, notes = self.gpu.label, []
+        if others := self._users.others:
+            text = f"Other processes were on {label} ({others}). Its energy and utilisation include their work."
+            notes.append(warning("gpu_shared", text))
+        if self._throttles:
+            text = f"{label} was throttling ({self.row().throttled}), which changes both time and energy."
+            notes.append(warning("gpu_throttled", text))
+        if self.gpu.handle is None and self.gpu.problem:
+            notes.append(info("gpu_figure_unknown", f"{label} was not read. {' '.join(self.gpu.problem)}"))
+        unnamed = {fact: "NVML did not give it" for fact in ("name", "uuid") if not getattr(self.gpu, fact)}
+        for figure, cause in (unnamed | self._failures).items() if self.gpu.handle is not None else ():
+            notes.append(info("gpu_figure_unknown", f"The {figure} of {label} could not be read ({cause})."))
+        return notes
+
+    def _read_first(self) -> None:
+        """This shows what a reading costs. Use and throttling are still those of earlier work."""
+        self._read_all()
+        self._percent, self._percent_sum, self._percent_count, self._throttles = None, 0.0, 0, None
+
+    def _read_all(self) -> None:
+        self._pace.timed(self._read_levels)
+        self._users_pace.timed(self._read_users)
+
+    def _read_what_is_due(self) -> None:
+        self._pace.timed(self._read_levels)
+        if self._users_pace.has_waited(max(_USERS_GAP_S, self._users_pace.gap_s())):
+            self._users_pace.timed(self._read_users)
+
+    def _read_levels(self) -> None:
+        self.memory = self._ask("memory", self.gpu.memory)
+        if (percent := self._ask("utilisation", self.gpu.utilisation)) is not None:
+            self._percent_sum, self._percent_count = self._percent_sum + percent, self._percent_count + 1
+        self._percent = percent
+        if (throttles := self._ask("throttling", self.gpu.throttles)) is not None:
+            self._throttles = throttles | (self._throttles or set())
+
+    def _read_users(self) -> None:
+        self._ask("list of processes", self._users.read)
+
+    def _ask(self, figure: str, query: Callable[[], Answer]) -> Answer | None:
+        if self.gpu.handle is None:
+            return None
+        try:
+            answer = query()
+        except Exception as error:
+            self._failures[figure] = describe(error)
+            return None
+        self._failures.pop(figure, None)
+        return answer
+
+
+# Who else is on a GPU, and how much of its use is this process's.
+
+_SANDBOX_ID = 1  # some sandboxes give this for the process that asks
+_NOTABLE_PERCENT = 10  # of the GPU's time. A desktop program that uses less is no neighbour worth a warning.
+
+
+class _Presence(enum.IntEnum):
+    """Whether this process is on a GPU. In a container, NVML may list it under the id that it has on the host."""
+
+    ABSENT = 0
+    UNKNOWN = 1
+    DISGUISED = 2  # it is there, under one of the ids that it does not know
+    LISTED = 3
+
+
+def _presence_among(strangers: set[int], has_context: bool | None) -> _Presence:
+    if _SANDBOX_ID in strangers or (has_context and strangers):
+        return _Presence.DISGUISED
+    return _Presence.UNKNOWN if has_context or not all(map(psutil.pid_exists, strangers)) else _Presence.ABSENT
+
+
+def _is_windows() -> bool:
+    return sys.platform == "win32"
+
+
+class GpuUsers:
+    """Follows the processes on one GPU over a window. Child processes count as this one."""
+
+    def __init__(self, gpu: nvidia.Gpu) -> None:
+        self.others: int | None = None
+        self._gpu = gpu
+        self._is_ours = {os.getpid(): True}
+        self._presence = _Presence.ABSENT  # the strongest sign of this process so far
+        self._is_up_to_date = False  # the latest reading worked
+        self._percents = Counter[bool]()  # summed over NVML's samples, by whether they are this process's
+        self._busy_ids: set[int] = set()
+        self._seen_until_us = int(time.time() * 1e6)
+
+    def read(self) -> None:
+        self._is_up_to_date = False
+        ids = set(self._gpu.process_ids())
+        strangers = {pid for pid in ids if not self._belongs_to_us(pid)}
+        has_context = self._has_context()
+        presence = _Presence.LISTED if strangers != ids else _presence_among(strangers, has_context)
+        if strangers:
+            self._read_use()
+        if _is_windows():  # it lists every program that has a window
+            strangers -= set(self._gpu.process_ids("Graphics")) - self._busy_ids
+        may_be_one_of_them = presence is _Presence.DISGUISED or (presence is _Presence.UNKNOWN and has_context is None)
+        others = max(0, len(strangers) - may_be_one_of_them)
+        if others or not (strangers and presence is _Presence.UNKNOWN):  # or else there may be one, or none
+            self.others = max(self.others or 0, others)
+        self._presence, self._is_up_to_date = max(self._presence, presence), True
+
+    def share(self, busy_percent: float | None) -> float | None:
+        """Gives this process's part of the GPU's use, or None where NVML does not show it."""
+        if not self._is_up_to_date or self._presence is _Presence.UNKNOWN:
+            return None
+        if self._percents[True] or (self._percents[False] and self.others and self._presence is _Presence.LISTED):
+            return self._percents[True] / self._percents.total()
+        if self._presence is _Presence.ABSENT:
+            return 0.0 if self.others or busy_percent == 0 else None  # a busy GPU with no process on it hides them
+        return None if self.others else 1.0
+
+    def _belongs_to_us(self, process_id: int) -> bool:
+        if process_id not in self._is_ours:
+            try:
+                self._is_ours[process_id] = any(one.pid == os.getpid() for one in psutil.Process(process_id).parents())
+            except (psutil.NoSuchProcess, psutil.AccessDenied):
+                self._is_ours[process_id] = False
+        return self._is_ours[process_id]
+
+    def _has_context(self) -> bool | None:
+        """Says whether torch is on this GPU. It cannot tell until it has started CUDA."""
+        if not (uuids := devices.cuda_uuids()):
+            return None
+        return (self._gpu.uuid or "").partition("-")[2] in [uuids[n] for n in devices.cuda_devices_in_use()]
+
+    def _read_use(self) -> None:
+        for sample in self._gpu.use_by_process(self._seen_until_us):
+            self._seen_until_us = max(self._seen_until_us, sample.at_us)
+            self._percents[self._belongs_to_us(sample.process_id)] += sample.percent
+            if sample.percent >= _NOTABLE_PERCENT:
+                self._busy_ids.add(sample.process_id)

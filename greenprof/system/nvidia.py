@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import os
+import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from types import ModuleType
 from typing import Literal, NamedTuple, TypeVar
 
 from greenprof.errors import describe
-from greenprof.system import cuda_order, device_thread
+from greenprof.system import device_thread
 from greenprof.torch_utils import devices
 
 _DEVICE = "/dev/nvidiactl"
@@ -156,7 +158,7 @@ def visible_gpus() -> list[Gpu]:
         and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
         and any(entry.isdecimal() for entry in entries)
     )
-    uuids = in_use or (cuda_order.visible_uuids() if is_order_unsure else ())
+    uuids = in_use or (visible_uuids() if is_order_unsure else ())
     if uuids and all(card.uuid or card.problem for card in cards):
         gpus = [_with_uuid(nvml, cards, uuid) for uuid in uuids]
     else:
@@ -236,3 +238,41 @@ def _or_none(query: Callable[[], Answer]) -> Answer | None:
 
 def _text(value: str | bytes) -> str:
     return value.decode() if isinstance(value, bytes) else value
+
+
+# Asks the CUDA driver how it numbers the GPUs, which is not NVML's way where they are of different kinds.
+#
+# It is asked in a process of its own. Starting CUDA in this one would break the user's later forks, and would make
+# CUDA ignore their later changes to CUDA_VISIBLE_DEVICES.
+
+_TIMEOUT_S = 20
+_PROGRAM = """
+import ctypes, sys, uuid
+cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", cuda.cuDeviceGetUuid)  # the newer one tells MIG slices apart
+count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+assert cuda.cuInit(0) == cuda.cuDeviceGetCount(ctypes.byref(count)) == 0
+for index in range(count.value):
+    assert cuda.cuDeviceGet(ctypes.byref(device), index) == get_uuid(raw, device) == 0
+    print(uuid.UUID(bytes=raw.raw))
+"""
+
+
+def visible_uuids() -> tuple[str, ...]:
+    """Gives the UUIDs of the visible devices in CUDA's order, or none if the driver cannot be asked."""
+    return _ask_driver(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
+
+
+@functools.cache
+def _ask_driver(*settings: str | None) -> tuple[str, ...]:
+    """Asks once for each value of `settings`, which the other process inherits."""
+    if getattr(sys, "frozen", False):  # the executable is then the user's application
+        return ()
+    command = [sys.executable, "-I", "-S", "-c", _PROGRAM]
+    try:
+        printed = subprocess.check_output(
+            command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True, timeout=_TIMEOUT_S
+        )
+        return tuple(printed.split())
+    except Exception:
+        return ()

@@ -14,7 +14,6 @@ import psutil
 from greenprof._util.kernel_files import read_attribute
 from greenprof.results.records.usage import MemoryUse
 from greenprof.results.units import quantity
-from greenprof.system.high_water import HighWater
 
 _EXACT = "This is exact: it is the operating system's own high-water mark."
 _SAMPLED = "Sampled at intervals, because the process had used more memory before, so a short spike may be missed."
@@ -138,3 +137,30 @@ _lock = threading.RLock()
 _open: set[PeakMemory] = set()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_parent)
+
+
+# The peak of some memory over a window, from a high-water mark that belongs to the whole process.
+
+
+class HighWater:
+    """Follows a level and its high-water mark. The mark may hold an earlier record, and anybody may reset it.
+
+    A mark that has moved was set inside the window, so it is the window's. Below an earlier record, only the levels
+    that were read tell the peak.
+    """
+
+    def __init__(self, level_bytes: int, mark_bytes: int) -> None:
+        self.peak_bytes = level_bytes
+        self._mark_bytes = self._ceiling_bytes = mark_bytes
+
+    def observe(self, level_bytes: int, mark_bytes: int) -> int:
+        """Gives the highest level that is known to have been reached since the last reading."""
+        reached = max(level_bytes, mark_bytes if mark_bytes != self._mark_bytes else 0)
+        self._mark_bytes, self._ceiling_bytes = mark_bytes, max(self._ceiling_bytes, mark_bytes)
+        self.peak_bytes = max(self.peak_bytes, reached)
+        return reached
+
+    @property
+    def doubt_bytes(self) -> int:
+        """By how much the true peak could be higher."""
+        return max(0, self._ceiling_bytes - self.peak_bytes)

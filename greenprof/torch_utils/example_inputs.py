@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
-from greenprof.static.input_shapes import is_shape
 from greenprof.torch_utils import compat, nested
 
 if TYPE_CHECKING:
@@ -102,3 +102,11 @@ def _made_up(
     if device.type == "meta" or not has_values:
         return torch.empty(tuple(shape), dtype=dtype, device="meta")
     return torch.randn(tuple(shape), generator=torch.Generator().manual_seed(0)).to(device, dtype)
+
+
+def is_size(value: object) -> TypeGuard[int]:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_shape(value: object) -> TypeGuard[Sequence[int]]:
+    return isinstance(value, tuple | list) and all(map(is_size, value))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from greenprof._util.patching_tracebacks import hide_this_frame
+from greenprof._util.patching import hide_this_frame
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.nested import tensors_in
 

@@ -16,11 +16,11 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TYPE_CHECKING, Any
 
+from greenprof._util.origins import is_users
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.devices import loaded_torch
 from greenprof.torch_utils.nested import is_tensor, tensors_in
-from greenprof.torch_utils.tensors_storages import storages_of
-from greenprof.tracing.stacks.origins import is_users
+from greenprof.torch_utils.tensors import storages_of
 
 if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage

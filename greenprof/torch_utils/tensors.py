@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import copy
+import functools
+import gc
+import itertools
+import operator
 import sys
-from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.nested import is_tensor, tensors_in
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, UntypedStorage
     from torch.nn import Module
+    from torch.optim import Optimizer
 
 
 def bytes_of(tensor: Tensor) -> int:
@@ -65,3 +70,91 @@ def packed_tensors(module: Module) -> list[tuple[object, list[Tensor]]]:
     """Each of a module's opaque containers, and the weights in it."""
     containers = [value for value in vars(module).values() if type(value) is sys.modules["torch"].ScriptObject]
     return [(packed, list(tensors_in(compat.unpacked_weights(module, packed)))) for packed in containers]
+
+
+# The storages behind a tensor. Views and tied weights share one, so counting storages counts each byte once.
+
+_CUDA_UNIT_BYTES = 512  # torch's allocator rounds every request up to a multiple of this
+
+
+def storages_of(tensor: Tensor) -> list[UntypedStorage]:
+    """It runs none of a subclass's own code."""
+    torch = sys.modules["torch"]
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter) or compat.is_fake(tensor):
+        return _of_plain(tensor)
+    attributes = compat.attributes_of_wrapper(tensor)
+    if inner := [value for value in attributes if issubclass(type(value), torch.Tensor) and value is not tensor]:
+        return [storage for part in inner for storage in storages_of(part)]
+    with compat.without_subclass_code():
+        return _of_plain(tensor)
+
+
+def _of_plain(tensor: Tensor) -> list[UntypedStorage]:
+    torch = sys.modules["torch"]
+    try:
+        return [torch.Tensor.untyped_storage(tensor)]
+    except RuntimeError:  # it is sparse, or its memory belongs to a library such as oneDNN
+        return [part.untyped_storage() for part in _parts_of_sparse(tensor)]
+
+
+def _parts_of_sparse(tensor: Tensor) -> tuple[Tensor, ...]:
+    torch = sys.modules["torch"]
+    with torch.no_grad():
+        if tensor.layout is torch.sparse_coo:
+            return compat.parts_of_coo(tensor)
+        if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+        if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+            return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return ()
+
+
+def device_of(storage: UntypedStorage) -> str | None:
+    """None for a storage that has a size but no memory."""
+    return _name_of(storage.device)
+
+
+@functools.cache
+def _name_of(device: object) -> str | None:
+    return None if str(device) == "meta" else str(device)
+
+
+def allocated_bytes(size: int, device: str) -> int:
+    return -(-size // _CUDA_UNIT_BYTES) * _CUDA_UNIT_BYTES if device.startswith("cuda") else size
+
+
+# Finds the process's tensors and optimizers through the garbage collector, so that nothing has to be registered.
+
+
+class Instances(NamedTuple):
+    tensors: list[Tensor]
+    optimizers: list[Optimizer]
+
+
+def all_instances() -> Instances:
+    torch = sys.modules["torch"]
+    found = instances_of(_with_subclasses(torch.Tensor) | _with_subclasses(torch.optim.Optimizer))
+    tensors = [one for one in found if issubclass(type(one), torch.Tensor)]
+    with compat.without_subclass_code():
+        gradients = [gradient for tensor in tensors if (gradient := compat.gradient_of(tensor)) is not None]
+    return Instances(tensors + gradients, [one for one in found if not issubclass(type(one), torch.Tensor)])
+
+
+def instances_of(kinds: set[type]) -> list[Any]:
+    # All in one call into C. Python could otherwise switch to a thread whose half-built tuples we were holding.
+    objects: list[Any] = []
+    found: list[Any] = []
+    steps: list[Callable[[], None]] = [
+        functools.partial(objects.extend, itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))),
+        functools.partial(found.extend, itertools.compress(objects, map(kinds.__contains__, map(type, objects)))),
+        objects.clear,  # it holds itself, and so would keep every object alive until the next full collection
+    ]
+    list(map(operator.call, steps))
+    return found
+
+
+def _with_subclasses(base: type) -> set[type]:
+    kinds = [base]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return set(kinds)

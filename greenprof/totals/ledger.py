@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from greenprof._util.shells import running_cell
 from greenprof.results.records.spending import Spending
 from greenprof.totals import receipts
-from greenprof.totals.receipts_cell_ending import CellEnding, is_output_captured
+from greenprof.totals.receipts import CellEnding, is_output_captured
 from greenprof.totals.summing import folded, parts_of
 
 _FOLD_EVERY, _MOST_IN_A_CELL, _MOST_IN_A_RECEIPT = 250, 100, 20

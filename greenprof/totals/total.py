@@ -2,18 +2,156 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from greenprof._util import clocks
 from greenprof._util.files import as_path
+from greenprof._util.shells import cell_sources
 from greenprof.energy import carbon
-from greenprof.errors import ArgumentError
+from greenprof.errors import ArgumentError, FileError
 from greenprof.formats.load import load
+from greenprof.results import embedding
+from greenprof.results.publishing import without_quoted_cells
 from greenprof.results.records.energy import WORLD
-from greenprof.results.result import Result
+from greenprof.results.records.notes import Note, info, warning
+from greenprof.results.records.spending import Spending
+from greenprof.results.result import Result, notes_of
 from greenprof.results.total import Total, total_of
-from greenprof.totals.total_work import FoundWork, of_kernel, of_notebook, of_results
+from greenprof.results.units import quantity
+from greenprof.totals import ledger, receipts
+from greenprof.totals.spending import spendings_of
+from greenprof.totals.statement import NOT_PROFILED
+from greenprof.totals.summing import parts_of
+
+# Finds the profiled work in a kernel, a notebook or some results, and names the work that is missing.
+
+# Lines that are no work worth naming.
+_IDLE_LINE = re.compile(
+    r"\s*($|#|(import|from)\s|%(\w*load_ext|autoreload|matplotlib|cd|greenprof|greenreport)\b"
+    r"|.*\b(gp|greenprof)\.(total|configure|runs)\()"
+)
+_RAN_NOTHING = ("analysis", "memory_plan", "memory_in_use")
+_MOST_NAMED = 6
+
+
+class FoundWork(NamedTuple):
+    subject: str
+    spendings: list[Spending]
+    notes: list[Note]
+
+
+def of_kernel() -> FoundWork:
+    """With every run of every cell, since each one used energy."""
+    spendings = ledger.entries()
+    sources = cell_sources()[:-1]  # the last is running now
+    profiled = {one.cell for one in spendings}
+    notes = _on_cells({f"cell {number}": source for number, source in enumerate(sources) if number not in profiled})
+    return FoundWork(
+        "this kernel" if sources else "this process", spendings, notes + _on_open_work() + _on_cpu_time(spendings)
+    )
+
+
+def of_notebook(notebook: Any, name: str) -> FoundWork:
+    """Cells are numbered by their place among the code cells, as in a report."""
+    spendings, notes, not_counted = list[Spending](), [], set[int]()
+    cells = dict(enumerate((cell for cell in notebook.cells if cell.cell_type == "code"), 1))
+    for place, cell in cells.items():
+        for output in cell.get("outputs", []):
+            if embedding.marks_of(output).get("made_elsewhere"):
+                not_counted.add(place)
+                continue
+            try:
+                found = _in_output(output.get("data", {}))
+            except FileError as error:
+                notes.append(warning(NOT_PROFILED, f"Some work of cell {place} is missing. {error}"))
+                continue
+            spendings += [dataclasses.replace(one, cell=_place_of(one, place, cells)) for one in found]
+    if not_counted:
+        places = ", ".join(f"cell {place}" for place in sorted(not_counted))
+        text = (
+            f"Results that another process made are left out ({places}). To count them, give their files to `gp.total`."
+        )
+        notes.append(info("made_elsewhere", text))
+    known = not_counted | {one.cell for one in spendings}
+    ran = {place: cell for place, cell in cells.items() if cell.get("execution_count")}
+    unprofiled = {f"cell {place}": cell.source for place, cell in ran.items() if place not in known}
+    return FoundWork(name, spendings, [*_on_cells(unprofiled), *_on_lost_outputs(list(ran.values())), *notes])
+
+
+def _place_of(spending: Spending, found_in: int, cells: Mapping[int, Any]) -> int:
+    """A receipt has the number of its own cell, and may have had to wait for the next one."""
+    if spending.cell is None or spending.cell == cells[found_in].get("execution_count"):
+        return found_in
+    return next((place for place, cell in cells.items() if cell.get("execution_count") == spending.cell), found_in)
+
+
+def of_results(results: Sequence[Result]) -> FoundWork:
+    spendings, notes = [], []
+    for result in results:
+        found = spendings_of(result)
+        spendings += found
+        if result.kind == "total":
+            texts = [note.text for note in notes_of(result) if note.code == NOT_PROFILED]
+            notes += [warning(NOT_PROFILED, without_quoted_cells(text)) for text in texts]
+        elif not found and result.kind not in _RAN_NOTHING:
+            text = f"{result.name} is left out, because it does not say how much work was done to make it."
+            notes.append(warning(NOT_PROFILED, text))
+    return FoundWork(results[0].name if len(results) == 1 else "the results", spendings, notes)
+
+
+def _in_output(data: Mapping[str, Any]) -> list[Spending]:
+    if receipts.MIME in data:
+        return receipts.read(data[receipts.MIME])
+    result = embedding.unpack(data[embedding.MIME]) if embedding.MIME in data else None
+    if result is None or result.kind == "total":  # a total may be of other notebooks
+        return []
+    return spendings_of(result)
+
+
+def _on_cells(sources: Mapping[str, str]) -> list[Note]:
+    """It gives only their numbers. Their code may hold a key, and the user did not ask for it to be recorded."""
+    named = [label for label, source in sources.items() if not all(map(_IDLE_LINE.match, source.splitlines()))]
+    if not named:
+        return []
+    count = "1 cell was not profiled, so its" if len(named) == 1 else f"{len(named)} cells were not profiled, so their"
+    more = f" and {len(named) - _MOST_NAMED} more" if named[_MOST_NAMED:] else ""
+    text = f"{count} work is missing: {', '.join(named[:_MOST_NAMED])}{more}. `%greenprof on` profiles every cell."
+    return [warning(NOT_PROFILED, text)]
+
+
+def _on_lost_outputs(cells: Sequence[Any]) -> list[Note]:
+    """A cell's number says how many ran before it."""
+    numbers = {cell.execution_count for cell in cells}
+    if (lost := max(numbers, default=0) - len(numbers)) <= 0:
+        return []
+    text = (
+        f"At least {lost} earlier run{'s' * (lost > 1)} of a cell left no output in the notebook, so that work is "
+        "missing. `gp.total()` in the kernel counts every run."
+    )
+    return [warning(NOT_PROFILED, text)]
+
+
+def _on_open_work() -> list[Note]:
+    clock, since = clocks.current, ledger.earliest_open()
+    if since is None or (open_s := clock.date_of(clock.now()) - since) < 1:
+        return []
+    text = f"A profile that began {quantity(open_s, 's')} ago is still open, so its work is missing."
+    return [warning(NOT_PROFILED, text)]
+
+
+def _on_cpu_time(spendings: Sequence[Spending]) -> list[Note]:
+    """This also shows unprofiled work in a script, and beside a `with` block."""
+    profiled_s = sum(part.added.cpu_s or 0.0 for part in parts_of(spendings))
+    if (outside_s := sum(os.times()[:4]) - profiled_s) < 0.05 * profiled_s:
+        return []
+    text = f"Work that was not profiled, imports included, took {quantity(outside_s, 's')} of CPU time, and is missing."
+    return [warning(NOT_PROFILED, text)]
+
+
+# `total()`.
 
 
 def total(

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from greenprof._util.patching_tracebacks import hide_this_frame
+from greenprof._util.patching import hide_this_frame
 from greenprof.torch_utils import compat
 from greenprof.tracing.modules.call_tree import CallSite
 from greenprof.tracing.modules.interception import ModuleCall

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from greenprof.torch_utils import compat, devices
@@ -12,6 +12,7 @@ from greenprof.tracing.modules.call_tree import CallSite
 
 if TYPE_CHECKING:
     from torch.nn import Module
+
 
 _MASK = "attention_mask"
 _CACHES = ("past_key_values", "cache")
@@ -59,3 +60,27 @@ def _is_readable(mask: Any) -> bool:
     if compat.IS_PROFILER_ON.get(bool)() or compat.IS_WRAPPED_BY_FUNC.get(bool)(mask):
         return False
     return bool(mask.is_cpu or (mask.is_cuda and devices.can_record_events()))
+
+
+# How long a DataLoader's worker processes take to start, up to their first batch.
+
+
+class WorkerStarts:
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.count, self.seconds = 0, 0.0
+        self._now = now
+        self._awaits_first_batch = False
+
+    def wait_begins(self, subject: object) -> Callable[[], object]:
+        """`subject` is a DataLoader that is making its iterator, or the iterator. Gives what to call at the end."""
+        is_start = bool(getattr(subject, "num_workers", 0))
+        if not is_start and not self._awaits_first_batch:
+            return bool
+        self.count += is_start
+        self._awaits_first_batch = is_start
+        began_at = self._now()
+
+        def end() -> None:
+            self.seconds += self._now() - began_at
+
+        return end

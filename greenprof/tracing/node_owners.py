@@ -7,16 +7,21 @@ Nothing is added to the graph in the thread that began the profile.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterable
+import contextlib
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from greenprof.torch_utils import compat
+from greenprof.torch_utils.nested import is_tensor
 from greenprof.tracing.backward import OwnedNode
 from greenprof.tracing.modules.call_tree import CallSite
 from greenprof.tracing.thread_state import ThreadState
 
 if TYPE_CHECKING:
     from torch.autograd.graph import Node
+
 
 LONGEST_LOG = 500_000  # 8 MB. Only calls with autograd on and no backward pass in sight fill it.
 _ACCUMULATOR = 2**63  # these nodes have the highest number, and run straight after the node that feeds them
@@ -77,3 +82,28 @@ def _nodes_of(values: Iterable[object]) -> list[Node]:
     """A backward pass may start from tensors or from edges of the graph."""
     nodes = (getattr(value, "grad_fn", None) or getattr(value, "node", None) for value in values)
     return [node for node in nodes if node is not None]
+
+
+# How many bytes each layer keeps for its backward pass.
+
+
+def count_saved_bytes(nodes: Sequence[OwnedNode]) -> None:
+    """Given one call's nodes, latest first. Each storage counts once, for the first layer that keeps it."""
+    sizes: dict[CallSite, int] = defaultdict(int)
+    seen: set[int] = set()
+    for _, node, owner in reversed(nodes):
+        if owner is not None:
+            sizes[owner] += sum(_new_bytes(tensor, seen) for tensor in compat.saved_by(node))
+    for site, size in sizes.items():
+        site.saved_bytes = max(size, site.saved_bytes or 0)
+
+
+def _new_bytes(tensor: object, seen: set[int]) -> int:
+    """Weights are not activations, so they do not count."""
+    if not is_tensor(tensor) or isinstance(compat.base_of(tensor), sys.modules["torch"].nn.Parameter):
+        return 0
+    with contextlib.suppress(RuntimeError):  # a sparse tensor has no storage
+        if (storage := compat.storage_id(tensor)) not in seen:
+            seen.add(storage)
+            return min(tensor.untyped_storage().nbytes(), tensor.nbytes)  # it may be a slice of a whole data set
+    return 0

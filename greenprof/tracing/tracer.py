@@ -23,22 +23,18 @@ from greenprof.tracing.flop_counter import FlopCounter
 from greenprof.tracing.gpu.layers import GpuLayers
 from greenprof.tracing.gpu.timeline import GpuTimeline, Mark
 from greenprof.tracing.hot_path import MOST_SPANS, counting_call
-from greenprof.tracing.inputs import InputWatch
-from greenprof.tracing.layer_rows import LayerTable
-from greenprof.tracing.layer_table import LayerTrace
+from greenprof.tracing.inputs import InputWatch, WorkerStarts
+from greenprof.tracing.layer_table import LayerTable, LayerTrace, spans_from
 from greenprof.tracing.libraries.onnxruntime import SessionTracer
 from greenprof.tracing.modules.call_tree import CallSite, CallTree
 from greenprof.tracing.modules.interception import INTERCEPTION, Listener, ModuleCall
 from greenprof.tracing.modules.phase_hooks import Ending, HookedCall, Phase
-from greenprof.tracing.node_owners import LONGEST_LOG, NodeOwners
+from greenprof.tracing.node_owners import LONGEST_LOG, NodeOwners, count_saved_bytes
 from greenprof.tracing.phases import BACKWARD, DATA, FORWARD, OPTIMIZER, PhaseClock
-from greenprof.tracing.saved_tensors import count_saved_bytes
-from greenprof.tracing.spans import spans_from
 from greenprof.tracing.steps.feed import StepFeed
 from greenprof.tracing.steps.finder import MOST_REPEATS, ModelCall
 from greenprof.tracing.steps.recorder import StepRecorder
 from greenprof.tracing.thread_state import ThreadState, ThreadStates
-from greenprof.tracing.worker_starts import WorkerStarts
 
 if TYPE_CHECKING:
     from torch.nn import Module

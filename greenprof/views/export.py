@@ -1,12 +1,19 @@
 """Every file format that a result can be written in. An exporter is one function here, marked with `@exporter`."""
 
+import json
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from greenprof._util.files import Destination, PathLike, as_path
-from greenprof.results.result import Result, as_json
-from greenprof.views import export_csv, export_trace
+from greenprof.results.metrics import METRICS
+from greenprof.results.result import Result, as_json, plain_rows
 from greenprof.views.pages.registry import page_of
-from greenprof.views.renderers import document, text_markdown
+from greenprof.views.renderers import document
+from greenprof.views.renderers import text as text_markdown
+
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 Exporter = Callable[[Result, str], str]  # from a result, and the name of the frame that was asked for
 
@@ -36,7 +43,7 @@ def to_csv(result: Result, table: str) -> str:
     frame = frame.reset_index(drop=frame.index.name is None)
     if table == "summary":
         frame.insert(0, "name", result.name)
-    return export_csv.as_csv(frame)
+    return as_csv(frame)
 
 
 @exporter("md")
@@ -51,4 +58,48 @@ def to_html(result: Result, table: str) -> str:
 
 @exporter("trace")
 def to_trace(result: Result, table: str) -> str:
-    return export_trace.as_trace(result)
+    return as_trace(result)
+
+
+# A frame as CSV that a spreadsheet opens without running any of it.
+
+
+def as_csv(frame: "pd.DataFrame") -> str:
+    return frame.map(_as_text).rename(columns=_as_text).to_csv(index=False, lineterminator="\r\n")
+
+
+def _as_text(value: Any) -> Any:
+    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n"))
+    return f"'{value}" if is_formula else value
+
+
+# A run in the Trace Event format, which Perfetto and chrome://tracing open.
+
+
+def as_trace(run: Any) -> str:
+    layers, spans = plain_rows(run, "layers"), plain_rows(run, "spans")
+    is_whole = len(spans) >= sum(row["calls"] for row in layers)
+    title = run.name if is_whole else f"{run.name} ({len(spans):,} of its module calls)"
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "process_name", "args": {"name": title}},
+        {"ph": "X", "name": run.name, "cat": "run", "tid": 1, "ts": 0, "dur": _microseconds(run.wall_s)},
+    ]
+    for span in sorted(spans, key=lambda span: (span["start_s"], -span["end_s"])):
+        layer = layers[span["row"]] if 0 <= span["row"] < len(layers) else {"layer": "", "model": "?", "type": "?"}
+        start, end = _microseconds(span["start_s"]), _microseconds(span["end_s"])
+        event = {"ph": "X", "name": layer["layer"] or layer["model"], "cat": layer["type"], "tid": span["thread"] + 1}
+        events.append(event | {"ts": start, "dur": end - start})
+    since_s = 0.0
+    for row in plain_rows(run, "timeline"):  # a point holds for the interval that it ends
+        for column, value in row.items():
+            device, _, tag = column.rpartition(":")
+            if tag in METRICS and tag != "time_s" and value is not None:
+                name = f"{device} {METRICS[tag].label} ({METRICS[tag].unit})".strip()
+                events.append({"ph": "C", "name": name, "ts": _microseconds(since_s), "args": {"value": value}})
+        since_s = row["time_s"]
+    return json.dumps({"traceEvents": [{"pid": 1, "tid": 1} | event for event in events]}, separators=(",", ":"))
+
+
+def _microseconds(seconds: float) -> int:
+    """Whole ones, so that rounding cannot make a child outlast its parent."""
+    return round(seconds * 1e6)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import METRICS, label_of
+from greenprof.results.result import PlainRow as Row
 from greenprof.results.units import shown
 
 
@@ -149,3 +149,19 @@ class Page:
 def known_columns(columns: list[str], rows: list[Row]) -> list[str]:
     """Those that have a value in some row."""
     return [column for column in columns if any(row.get(column) is not None for row in rows)]
+
+
+# Colours that suit both light and dark pages.
+
+GREEN, BLUE, AMBER, VIOLET, RED, TEAL, PINK = PALETTE = [
+    "#2e9e6b",
+    "#4a8fdb",
+    "#e39a2d",
+    "#a577d6",
+    "#e0685c",
+    "#35b0bd",
+    "#c77aa3",
+]
+GREY = "#a9b1ba"
+SAND = "#c4b8a0"
+INK = "#7f8791"

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from greenprof.analysis import statistics
-from greenprof.analysis.ranking_pareto import pareto_front
+from greenprof.analysis.ranking import pareto_front
 
 
 @pytest.mark.parametrize("count", [6, 17, 100, 201, 1000])

@@ -23,11 +23,11 @@ def fail(*args, **kwargs):
     ("part", "options"),
     [
         ("energy.update_periods.probe", {}),
-        ("energy.idle.measure", {"idle": True}),
+        ("energy.summary.measure", {"idle": True}),
         ("benchmarking.layer_energy.measure", {"layer_energy": True}),
-        ("benchmarking.roofline.ceilings_of", {"roofline": True}),
-        ("benchmarking.outputs.as_array", {}),
-        ("benchmarking.fresh_inputs.as_array", {}),
+        ("benchmarking.assembly.ceilings_of", {"roofline": True}),
+        ("analysis.output_error.as_array", {}),
+        ("benchmarking.workload.as_array", {}),
         ("runtimes.torch_module.facts_of", {}),
         ("runtimes.module_layers.traced", {}),
     ],
@@ -40,7 +40,7 @@ def test_a_benchmark(monkeypatch, part, options):
 
 @pytest.mark.parametrize(
     "part",
-    ["energy.update_periods.probe", "benchmarking.output_error.between", "runtimes.recipes.printed_code.for_module"],
+    ["energy.update_periods.probe", "analysis.output_error.between", "runtimes.recipes.printed_code.for_module"],
 )
 def test_an_optimisation(monkeypatch, part):
     monkeypatch.setattr(f"greenprof.{part}", fail)
@@ -56,7 +56,7 @@ def test_torch_keeps_to_its_threads_without_threadpoolctl(monkeypatch, part):
     assert (seen, table.status[0]) == ({3}, "ok") and "ZeroDivisionError" in table.reason[0]
 
 
-@pytest.mark.parametrize("part", ["psutil.Process.memory_info", "greenprof.memory.references_buffers.of_array"])
+@pytest.mark.parametrize("part", ["psutil.Process.memory_info", "greenprof.memory.references.of_array"])
 def test_memory_in_use(monkeypatch, part):
     monkeypatch.setattr(part, fail)
     held = [torch.ones(1000), np.ones(3)]

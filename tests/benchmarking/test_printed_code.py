@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof.analysis.output_error_outputs import outputs_of
-from greenprof.runtimes.examples import examples_for
+from greenprof.analysis.output_error import outputs_of
+from greenprof.runtimes.registry import examples_for
 from tests.support.language_models import bert, llama, prompt
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]

@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof.analysis.output_error import between
-from greenprof.analysis.output_error_outputs import outputs_of
+from greenprof.analysis.output_error import between, outputs_of
 from greenprof.torch_utils.example_inputs import as_arguments
 from tests.support.language_models import prompt, t5
 
@@ -200,8 +199,7 @@ def test_jax_is_awaited():
 @pytest.mark.slow
 def test_a_session_keeps_its_arrays_on_its_device():
     """Through ONNX Runtime's real binding, with the CPU as that device."""
-    from greenprof.runtimes.onnx_binding import BoundSession
-    from greenprof.runtimes.onnx_kernels import node_events
+    from greenprof.runtimes.onnx_session import BoundSession, node_events
 
     model, x = nn.Linear(4, 2), torch.ones(3, 4)
     exported = gp.transform(model, "onnx", x)

@@ -9,7 +9,7 @@ from torch import nn
 
 import greenprof as gp
 from greenprof.energy.meter import DeviceReader
-from greenprof.system.pace import Pace
+from greenprof.system.device_thread import Pace
 from tests.fakes.layers import Draw
 from tests.fakes.nvml import NOT_SUPPORTED
 from tests.support.basics import by_domain, sleep_profiled

@@ -6,10 +6,10 @@ import pytest
 
 import greenprof as gp
 from greenprof.energy import estimate
-from greenprof.energy.cpu_kinds import UNKNOWN, kind_of
-from greenprof.energy.tables import rows_of
+from greenprof.energy.carbon import rows_of
+from greenprof.energy.estimate import UNKNOWN, kind_of
 from greenprof.results.units import rough
-from greenprof.system.processor import Processor
+from greenprof.system.machine import Processor
 from tests.support.basics import sleep_profiled, spin
 
 TABLE = {row["kind"]: row for row in rows_of("cpu_power.csv")}

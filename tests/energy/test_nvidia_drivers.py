@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from greenprof.system import cuda_order, gpu_users
+from greenprof.system import gpus, nvidia
 from greenprof.torch_utils import devices
 from tests.fakes.nvml import NEWER_THAN_2020
 from tests.support.basics import MIB, ROOT, by_domain, linux_only, powers, program, sleep_profiled
@@ -78,9 +78,9 @@ def unlike_cards(nvml, monkeypatch):
     uuids = iter(2 * [f"GPU-{'-'.join(digit * size for size in (8, 4, 4, 4, 12))}" for digit in "12"] * 9)
     monkeypatch.setattr("pynvml.nvmlDeviceGetUUID", lambda _: next(uuids))
     monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
-    cuda_order._ask_driver.cache_clear()
+    nvidia._ask_driver.cache_clear()
     yield
-    cuda_order._ask_driver.cache_clear()
+    nvidia._ask_driver.cache_clear()
 
 
 @linux_only
@@ -140,7 +140,7 @@ def test_in_a_container_an_unknown_share_is_not_zero(torch_is_on, settings, othe
 def test_on_windows_a_desktop_program_is_a_neighbour_only_if_it_is_busy(
     percents, others, share, driver, request, clock, monkeypatch
 ):
-    monkeypatch.setattr(gpu_users, "_is_windows", lambda: True)
+    monkeypatch.setattr(gpus, "_is_windows", lambda: True)
     request.getfixturevalue(driver).add(100, process=os.getpid(), desktop_processes=30, percents=percents)
     run = sleep_profiled(2)
     assert (run.records.gpus[0].other_processes, len(run.notes)) == (others, others)

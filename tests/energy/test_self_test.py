@@ -9,8 +9,8 @@ import time
 import pytest
 
 import greenprof as gp
-from greenprof.cli import sensor_check_cross_checks
-from greenprof.energy.self_test import recording, recording_loads
+from greenprof.cli import sensor_check
+from greenprof.energy.self_test import recording
 from greenprof.energy.self_test.judging import lines_of
 from greenprof.energy.self_test.trace import CheckTrace, CrossCheck
 from tests.fakes.nvml import NOT_SUPPORTED
@@ -33,10 +33,10 @@ def check(cli, nvml, clock, monkeypatch):
             card.watts = load_w
             yield
 
-        monkeypatch.setattr(recording_loads, "running", running)
-        monkeypatch.setattr(recording_loads, "cuda_devices", lambda: ["cuda:0"])
-        monkeypatch.setattr(recording_loads, "on_gpu", lambda device: object)
-        monkeypatch.setattr(sensor_check_cross_checks, "on_device", lambda device: [])
+        monkeypatch.setattr(recording, "running", running)
+        monkeypatch.setattr(recording, "cuda_devices", lambda: ["cuda:0"])
+        monkeypatch.setattr(recording, "on_gpu", lambda device: object)
+        monkeypatch.setattr(sensor_check, "on_device", lambda device: [])
         monkeypatch.setattr(recording, "IDLE_S", 2.5)
         monkeypatch.setattr(recording, "LOAD_S", 4)
         status, printed, _ = cli("system-info --check --format json", *more)
@@ -121,7 +121,7 @@ def test_the_real_load_raises_a_meter_that_follows_cpu_time(monkeypatch, cli):
 
 
 def test_cross_checks_compare_with_independent_readings():
-    first, second, memory = sensor_check_cross_checks.on_device("cpu", width=256)
+    first, second, memory = sensor_check.on_device("cpu", width=256)
     assert min(first.ours, first.theirs, second.ours, second.theirs) > 0
     assert memory.ours == memory.theirs == 512 << 20
     wrong = [
@@ -133,7 +133,7 @@ def test_cross_checks_compare_with_independent_readings():
         load_from_s=0,
         load_until_s=0,
         sensors=[],
-        cross_checks=[*wrong, *sensor_check_cross_checks.on_device("cuda:99")],
+        cross_checks=[*wrong, *sensor_check.on_device("cuda:99")],
     )
     assert [line.outcome for line in lines_of(trace)] == ["pass", "fail", "fail", "fail"]
 

@@ -4,7 +4,7 @@ import pytest
 
 from greenprof.energy import estimate
 from greenprof.integrations.training_profile import TrainingProfile
-from greenprof.profiling.options import ProfileOptions
+from greenprof.profiling.instruments import ProfileOptions
 from tests.fakes.cuda import FakeGpu, Kernel
 from tests.support.basics import MIB, fresh_pages, linux_only, spike, spin
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import greenprof as gp
-from greenprof.memory.planning.planner_largest_batch import largest_batch
+from greenprof.memory.planning.planner import largest_batch
 from tests.support.allocator import allocator_peak, by_kind, train
 from tests.support.language_models import gpt2, labelled, llama, prompt, t5
 

@@ -31,8 +31,8 @@ def saved_once(path, is_enough):
 
 
 def test_a_partial_run_has_the_work_so_far_and_saving_changes_no_figure(tmp_path, monkeypatch, work):
-    monkeypatch.setattr("greenprof.profiling.autosave.EVERY_S", 0)
-    monkeypatch.setattr("greenprof.profiling.autosave._LONGEST_S", 0)
+    monkeypatch.setattr("greenprof.profiling.recording.EVERY_S", 0)
+    monkeypatch.setattr("greenprof.profiling.recording._LONGEST_S", 0)
     monkeypatch.chdir(tmp_path)
     model, optimizer = torch.nn.Sequential(torch.nn.Linear(4, 4), Timed(work, 1)), TimedOptimizer(work, 4)
     with gp.profile("job", autosave="runs/job.json", memory=True) as run:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import greenprof as gp
-from greenprof.analysis.output_error_outputs import outputs_of
+from greenprof.analysis.output_error import outputs_of
 from greenprof.suites import backends, cases, presets
 from greenprof.suites import suite_file as plans
 from tests.support.basics import HOSTILE, ROOT

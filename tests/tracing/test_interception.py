@@ -198,5 +198,5 @@ def test_this_torch_has_every_private_name_and_only_one_file_spells_them():
     assert compat.missing() == []
     private = re.compile(r"\btorch(\.\w+)*\._(?!_)|\.(_modules|_parameters|_orig_mod|_cdata|_schema|_\w*call_impl)\b")
     assert [path.name for path in (ROOT / "greenprof").rglob("*.py") if private.search(path.read_text())] == [
-        "torch_compat.py"
+        "compat.py"
     ]

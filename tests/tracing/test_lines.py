@@ -10,8 +10,7 @@ import greenprof as gp
 from greenprof._util import clocks
 from greenprof.system.cpu_time import CpuTime
 from greenprof.tracing.gpu.timeline import GpuTimeline
-from greenprof.tracing.stacks.lines import LineSampler
-from greenprof.tracing.stacks.lines_line_memory import LineMemory
+from greenprof.tracing.stacks.lines import LineMemory, LineSampler
 from greenprof.tracing.stacks.source import Source
 from tests.support.basics import MIB, fresh_pages, linux_only
 

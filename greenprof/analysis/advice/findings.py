@@ -1,16 +1,7 @@
 """Applies every advice rule to a result."""
 
 # Importing a file of rules registers them.
-from greenprof.analysis.advice import (  # noqa: F401
-    hardware,
-    loops,
-    loops_phases,
-    memory,
-    memory_out_of_memory,
-    models,
-    models_inputs,
-    models_layers,
-)
+from greenprof.analysis.advice import hardware, loops, memory, models  # noqa: F401
 from greenprof.analysis.advice.registry import GRAPH_RULES, RULES, ProfiledWork
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.graph_analysis import Analysis
@@ -25,7 +16,7 @@ def of(result: Result) -> list[Finding]:
     if isinstance(result, Analysis):
         found = [rule(result) for rule in GRAPH_RULES]
     elif isinstance(result, Run) and result.records.out_of_memory:  # its speed is beside the point
-        return memory_out_of_memory.remedies(result.records.out_of_memory)
+        return memory.remedies(result.records.out_of_memory)
     elif isinstance(result, Run | Benchmark):
         work = ProfiledWork(result)
         found = [rule(work) for rule in RULES]

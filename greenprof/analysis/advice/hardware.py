@@ -1,8 +1,9 @@
 """Rules about how the work uses the machine."""
 
-from greenprof.analysis.advice.hardware_unused_gpus import unused_gpus
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, rule
+from greenprof.results.benchmark import Benchmark
 from greenprof.results.records.advice import Finding
+from greenprof.results.run import Run
 from greenprof.results.units import quantity
 
 
@@ -33,3 +34,17 @@ def too_many_threads(work: ProfiledWork) -> Finding | None:
         saving_s=work.model_s,
         action=f"Call `torch.set_num_threads({cores})`.",
     )
+
+
+# Which GPUs stood idle during a run or a benchmark.
+
+
+def unused_gpus(result: Run | Benchmark) -> list[str]:
+    """Those on which neither torch, ONNX Runtime nor anything else was seen at work."""
+    gpus, layers = result.records.gpus, result.records.layers
+    ran_off_the_cpu = isinstance(result, Benchmark) and not (result.device or "cpu").startswith("cpu")
+    if ran_off_the_cpu and not any(gpu.peak_allocated_bytes for gpu in gpus):
+        return []  # a runtime other than torch used one of them, and does not say which
+    if layers and all(row.device == "cpu" for row in layers):
+        return [gpu.gpu for gpu in gpus]
+    return [gpu.gpu for gpu in gpus if not gpu.gpu_percent and not gpu.peak_allocated_bytes]

@@ -1,7 +1,10 @@
 """Rules about settings that suit training, and were left on for inference."""
 
-from greenprof.analysis.advice.registry import ProfiledWork, rule
+from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, graph_rule, rule
+from greenprof.analysis.steps import count_of
+from greenprof.results.graph_analysis import Analysis
 from greenprof.results.records.advice import Finding
+from greenprof.results.records.layers import SESSION, LayerRow
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 
@@ -68,4 +71,103 @@ def generation_without_cache(work: ProfiledWork) -> Finding | None:
         evidence=f"Each token ran the whole sequence again, and took {quantity(result.inter_token_s, 's')}.",
         saving_s=max(0.0, decode_s),
         action="Pass `use_cache=True` to `generate`. Gradient checkpointing in train mode also turns the cache off.",
+    )
+
+
+# Rules about what a model is given.
+
+_MANY_CALLS = 16
+
+
+@rule
+def single_rows(work: ProfiledWork) -> Finding | None:
+    calls = [row for row in work.steps if row.kind == "eval" and not work.symptoms.cached_calls]
+    prompts = [row for row in work.steps if row.kind == "prefill"]
+    if count_of(prompts) > count_of(calls):
+        count, timed = count_of(prompts), [row for row in work.steps if row.kind in ("prefill", "decode")]
+    else:
+        count, timed = count_of(calls), calls
+    forward_s = sum(row.forward_s or 0.0 for row in timed)
+    if count < _MANY_CALLS or forward_s < max(0.3 * work.time_s, WORTH_TIME_S):
+        return None
+    # A row's shape is that of its largest output, so one call with a batch would show.
+    weighted = [row for row in work.layers if row.output_shape and (row.params or row.type == SESSION)]
+    if not weighted or not all(map(_has_one_row, weighted)) or any(row.type.endswith("Cell") for row in weighted):
+        return None
+    action = "If no call needs the result of another, stack the inputs and call the model on batches of 32 or more."
+    if timed is calls and any(row.type.endswith(("CausalLM", "LMHeadModel")) for row in work.layers):
+        action += " If each call adds a token to the one before, pass its `past_key_values` on, or use `generate`."
+    return Finding(
+        finding="The model is called on one row at a time",
+        evidence=f"{count:,} calls each had a batch of one, and took {work.share(forward_s)} of the time.",
+        saving_s=forward_s,
+        action=action,
+    )
+
+
+def _has_one_row(layer: LayerRow) -> bool:
+    shape = layer.output_shape or ()
+    return shape[0] == 1 or (len(shape) == 1 and layer.type == "Linear")
+
+
+@rule
+def mostly_padding(work: ProfiledWork) -> Finding | None:
+    padded, positions = work.symptoms.padded_positions, work.symptoms.positions
+    if not work.has_model or padded <= positions / 2:
+        return None
+    return Finding(
+        finding="The input is mostly padding",
+        evidence=f"The attention masks hide {quantity(padded / positions, 'share')} of {positions:,} positions.",
+        saving_s=work.model_s * padded / positions,
+        action=(
+            'Pad each batch only to its longest sequence, with `padding="longest"` or `DataCollatorWithPadding`, '
+            "and put sequences of like length in one batch."
+        ),
+    )
+
+
+# Rules about one layer that costs far more than the rest.
+
+_BOTTLENECK = "One layer is a bottleneck"
+
+
+@rule
+def slow_layer(work: ProfiledWork) -> Finding | None:
+    """Some layer is always the slowest. A bottleneck is slow out of proportion to its work, or dwarfs many others."""
+    ranked = sorted(work.layers, key=lambda row: -row.time_s)
+    if not work.has_model or len(ranked) < 3:
+        return None
+    top = ranked[0]
+    if top.type == "DataParallel":  # it waits for its replicas, whose time is in their own rows
+        return None
+    if top.time_s < 0.3 * work.time_s or top.time_s < 2e-4 * top.calls:
+        return None
+    lead = top.time_s / max(ranked[1].time_s, 1e-12)
+    all_macs = sum(row.macs or 0 for row in ranked)
+    is_inefficient = not top.macs or top.time_s / work.model_s > 3 * top.macs / all_macs
+    if is_inefficient and lead >= 3:
+        action = "Profile again with `ops=True` (`--ops` in the magic) to see which of its operators take the time."
+    elif len(ranked) > 5 and lead >= 10:
+        action = "Make it smaller or quantise it. `gp.optimize` measures what quantisation gains."
+    else:
+        return None
+    passes = " in its forward and backward passes" if top.backward_s else ""
+    passes += " (sampled)" if top.time_source == "sampled" else ""
+    evidence = (
+        f"{top.layer or top.model} ({top.type}) takes {work.share(top.time_s)} of the time{passes}, "
+        f"which is {lead:.0f} times as much as the next layer."
+    )
+    return Finding(finding=_BOTTLENECK, evidence=evidence, saving_s=top.time_s, action=action)
+
+
+@graph_rule
+def dominant_layer(analysis: Analysis) -> Finding | None:
+    ranked = sorted(((row.macs, row) for row in analysis.records.layers if row.macs), key=lambda pair: -pair[0])
+    if not analysis.macs or len(ranked) <= 5 or ranked[0][0] < max(0.3 * analysis.macs, 10 * ranked[1][0]):
+        return None
+    macs, top = ranked[0]
+    return Finding(
+        finding=_BOTTLENECK,
+        evidence=f"{top.layer} ({top.op}) has {quantity(macs / analysis.macs, 'share')} of the MACs.",
+        action="Make it smaller, or run it on fewer positions.",
     )

@@ -1,17 +1,21 @@
 """Reads every sensor at rest and then under load, and keeps each reading."""
 
+import contextlib
 import functools
+import hashlib
+import importlib.util
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from greenprof._util.clocks import Clock
-from greenprof.energy.self_test import recording_loads
 from greenprof.energy.self_test.trace import CheckTrace, Readings, SensorTrace
 from greenprof.energy.sensors.protocol import Domain, ReadError, checked_reading
 from greenprof.energy.sensors.registry import all_domains
 from greenprof.energy.update_periods import WATCH_S
 from greenprof.system.device_thread import HUNG, DeviceThread
-from greenprof.system.machine import describe_system
+from greenprof.system.machine import describe_system, usable_cores
 
 IDLE_S, LOAD_S = 7.0, 9.0  # each holds three ticks of the slowest counters that are known
 _GAP_UNDER_LOAD_S = 0.05
@@ -82,7 +86,7 @@ def record(clock: Clock, gpu_loads: Sequence[Callable[[], object]]) -> CheckTrac
             thread.wait()
         if any(tape.has_worked for pair in tapes for tape in pair):
             load_from_s = read_for(IDLE_S, WATCH_S)
-            with recording_loads.running([*recording_loads.on_cpu(), *gpu_loads]):
+            with running([*on_cpu(), *gpu_loads]):
                 load_until_s = read_for(LOAD_S, _GAP_UNDER_LOAD_S)
         for thread, own in threads.items():
             if not thread.wait():
@@ -117,3 +121,54 @@ def _trace_of(domain: Domain, joules: _Tape, watts: _Tape, has_gpu_load: bool) -
         joules=joules.readings(),
         watts=watts.readings(),
     )
+
+
+# A known load on every core and every CUDA device. Neither keeps the GIL from the threads that read sensors.
+
+_BLOCK = 1 << 22
+
+
+def cuda_devices() -> list[str]:
+    if importlib.util.find_spec("torch") is None:
+        return []
+    import torch
+
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+
+
+def on_cpu() -> list[Callable[[], object]]:
+    return [functools.partial(hashlib.sha256, bytes(_BLOCK))] * usable_cores()
+
+
+def on_gpu(device: str) -> Callable[[], object]:
+    """It runs once here, so that a failure shows now, and the start of CUDA is over before the rest is measured."""
+    import torch
+
+    matrix = torch.randn(4096, 4096, device=device)
+
+    def multiply() -> Any:
+        for _ in range(8):
+            product = matrix @ matrix
+        return product[0, 0].item()  # this waits for the GPU
+
+    multiply()
+    return multiply
+
+
+@contextlib.contextmanager
+def running(loads: list[Callable[[], object]]) -> Iterator[None]:
+    done = threading.Event()
+
+    def repeat(load: Callable[[], object]) -> None:
+        while not done.is_set():
+            load()
+
+    threads = [threading.Thread(target=repeat, args=(load,), name="load", daemon=True) for load in loads]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        for thread in threads:
+            thread.join()

@@ -8,10 +8,29 @@ from greenprof.energy.sensors.apple import Apple
 from greenprof.energy.sensors.custom import Custom
 from greenprof.energy.sensors.emi import Emi
 from greenprof.energy.sensors.jetson import Jetson
-from greenprof.energy.sensors.nvml import Nvml
 from greenprof.energy.sensors.protocol import Domain, ReadError, Sensor, checked_reading
 from greenprof.energy.sensors.rapl import Rapl
 from greenprof.errors import describe
+from greenprof.system import nvidia
+
+# Energy and power of NVIDIA GPUs, through NVML.
+
+_SCOPE = "the whole GPU, not this process alone"
+
+
+class Nvml:
+    name = "nvml"
+
+    def domains(self) -> list[Domain]:
+        return [
+            Domain("nvml", gpu.label, "gpu", _SCOPE, problem=ReadError(*gpu.problem))
+            if gpu.problem
+            else Domain("nvml", gpu.label, "gpu", _SCOPE, gpu.joules, gpu.watts, source=gpu.uuid)
+            for gpu in nvidia.visible_gpus()
+        ]
+
+
+# The energy sensors that a measurement reads.
 
 SENSORS: list[Sensor] = [Rapl(), Emi(), Nvml(), Amd(), Apple(), Jetson(), Custom()]
 _MAY_BE_AN_APU = ReadError(

@@ -9,7 +9,7 @@ import torch
 from greenprof.errors import ArgumentError
 from greenprof.results.units import factor_of
 from greenprof.system import memory_limit
-from greenprof.torch_utils.tensors_storages import storages_of
+from greenprof.torch_utils.tensors import storages_of
 
 _AMOUNT = re.compile(r"\s*(\d[\d_]*\.?\d*|\.\d+)\s*([A-Za-z]*)\s*")
 

@@ -2,22 +2,22 @@
 
 import dataclasses
 import functools
+import math
 import traceback
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError, describe
 from greenprof.memory.locations import LineFinder, Location
-from greenprof.memory.planning import cuda_kernels, limits, stand_ins_leftovers
+from greenprof.memory.planning import cuda_kernels, limits
+from greenprof.memory.planning import stand_ins as stand_ins_leftovers
 from greenprof.memory.planning.dry_run import DryRunResult, rehearse
-from greenprof.memory.planning.planner_largest_batch import largest_batch
-from greenprof.memory.planning.planner_options import rehearse_options
 from greenprof.memory.planning.setup import MakeOptimizer, Setup, batch_size_of
 from greenprof.memory.planning.stand_ins import CPU
-from greenprof.results.memory import MemoryPlan, PlanRecords
-from greenprof.results.records.memory_places import in_words
+from greenprof.results.memory import MemoryPlan, OptionRow, PlanRecords
+from greenprof.results.records.memory import bytes_by_kind, in_words
 from greenprof.results.records.notes import Failures, Note, info, warning
 from greenprof.results.result import add_notes
 from greenprof.torch_utils import compat
@@ -25,6 +25,7 @@ from greenprof.torch_utils.example_inputs import Arguments, arguments_for, as_ar
 from greenprof.torch_utils.nested import is_tensor
 from greenprof.torch_utils.tensors import packed_tensors
 from greenprof.tracing.layer_table import name_without_table
+from greenprof.tracing.libraries import transformers
 
 _MEASURE_INSTEAD = "To measure it instead, run a small batch inside `gp.profile(memory=True)`."
 
@@ -192,3 +193,126 @@ def _largest_batch(setup: Setup, outcome: DryRunResult, limit: int | None) -> tu
         )
     text = f"The largest batch is unknown, because {reason}."
     return largest, [info("largest_batch_unknown", text)] if largest is None else []
+
+
+# Finds the largest batch under a limit from a few rehearsals.
+#
+# What each operator needs is usually a straight line in the batch size. So two rehearsals give a guess, and a third
+# checks it. Where that fails, as with a loss over all pairs in a batch, the search goes on from the nearest two.
+
+Needs = list[int]
+
+LARGEST = 1 << 40
+_MOST_TRIES = 40
+_GUESSES_BEFORE_HALVING = 6
+_CLOSE = 1e-5
+
+
+def largest_batch(needs_at: Callable[[int], Needs], known: dict[int, Needs], limit: int) -> int | None:
+    """0 if not even one row fits, and None if the batch size makes no difference."""
+    for tries in range(_MOST_TRIES):
+        fits = max((size for size, needs in known.items() if max(needs) <= limit), default=0)
+        too_large = min((size for size, needs in known.items() if max(needs) > limit), default=LARGEST + 1)
+        if too_large - fits <= 1:
+            return None if fits == LARGEST else fits
+        if len(known) == 1:
+            size, expected = 2 * fits or too_large // 2, None
+        else:
+            size, expected = _guess(known, fits or too_large, limit)
+        if tries >= _GUESSES_BEFORE_HALVING:
+            size, expected = math.isqrt(max(1, fits) * too_large), None
+        if not fits < size < too_large:
+            size, expected = min(max(size, fits + 1), too_large - 1), None
+        needs = known[size] = needs_at(size)
+        if expected is not None and max(needs) <= limit and abs(max(needs) - expected) <= _CLOSE * expected:
+            return None if size == LARGEST else size
+    return fits
+
+
+def _guess(known: dict[int, Needs], near: int, limit: int) -> tuple[int, float | None]:
+    """The size, and what it should need if every operator's line is known."""
+    small, large = sorted(sorted(known, key=lambda size: abs(math.log(size / near)))[:2])
+    are_alike = len(known[small]) == len(known[large])  # a batch of one takes short cuts
+    pairs = zip(known[small], known[large], strict=True) if are_alike else [(max(known[small]), max(known[large]))]
+    lines = [(low, (high - low) / (large - small)) for low, high in pairs]
+    sizes = (small + (limit - low) / slope if slope > 0 else LARGEST * (low <= limit) for low, slope in lines)
+    size = min(LARGEST, math.floor(min(sizes)))
+    return size, max(low + slope * (size - small) for low, slope in lines) if are_alike else None
+
+
+# The usual ways to need less memory, each rehearsed in turn.
+
+
+class _Option(NamedTuple):
+    name: str
+    how: str
+    changes: dict[str, Any]  # to the setup
+
+
+def rehearse_options(
+    setup: Setup, given: DryRunResult, limit: int | None, largest_batch: int | None
+) -> list[OptionRow]:
+    """The largest saving comes first. If none is enough alone, they are also tried together."""
+    options = list(_options(setup, given, largest_batch))
+    rows = [_row(setup, option, given, limit) for option in options]
+    useful = [option for option, row in zip(options, rows, strict=True) if (row.saving_bytes or 0) > 0]
+    if any("weight_dtype" in option.changes for option in useful):
+        useful = [option for option in useful if "autocast" not in option.changes]
+    rows.sort(key=lambda row: math.inf if row.saving_bytes is None else -row.saving_bytes)
+    if limit is not None and max(given.needs) > limit and len(useful) > 1 and not any(row.fits for row in rows):
+        changes = {name: value for option in useful for name, value in option.changes.items()}
+        how = f"Combine {', '.join(option.name for option in useful[:-1])} and {useful[-1].name}."
+        rows.append(_row(setup, _Option("all together", how, changes), given, limit))
+    return rows
+
+
+def _options(setup: Setup, given: DryRunResult, largest_batch: int | None) -> Iterator[_Option]:
+    model, is_training = setup.model, setup.optimizer is not None
+    if any(weight.dtype is torch.float32 for weight in model.parameters()):
+        if is_training and setup.autocast is None:
+            device = setup.device.partition(":")[0]
+            how = (
+                f'Run the forward pass under `torch.autocast("{device}", torch.bfloat16)`, or give Trainer `bf16=True`.'
+            )
+            yield _Option("bf16 autocast", how, {"autocast": torch.bfloat16})
+        how = (
+            "Call `model.to(torch.bfloat16)`."
+            + " Small updates are then rounded away, so check the loss." * is_training
+        )
+        yield _Option("bf16 weights", how, {"weight_dtype": torch.bfloat16})
+    if is_training and (switch := transformers.switch_of(model)) and not transformers.is_on(model.modules()):
+        how = f"Call `model.{switch}()`. Each step then repeats the forward pass."
+        yield _Option("gradient checkpointing", how, {"has_checkpoints": True})
+    if setup.batch_size and setup.batch_size > 1:
+        wanted = (
+            largest_batch if largest_batch is not None and largest_batch < setup.batch_size else setup.batch_size // 2
+        )
+        parts = math.ceil(setup.batch_size / max(1, wanted))
+        size = math.ceil(setup.batch_size / parts)
+        if is_training:
+            how = f"Use batches of {size:,}, and step after every {parts:,} (`gradient_accumulation_steps={parts}`)."
+            yield _Option("smaller batch with accumulation", how, {"batch_size": size, "accumulates": True})
+        else:
+            yield _Option("smaller batch", f"Use batches of {size:,}.", {"batch_size": size})
+    sizes = bytes_by_kind(given.rows, setup.device)
+    if is_training and sizes["optimizer"] > 0.05 * sum(one.nbytes for one in model.parameters() if one.requires_grad):
+        how = 'Use `torch.optim.Adafactor`, or give Trainer `optim="adafactor"`. Its learning rate needs tuning anew.'
+        yield _Option("lighter optimizer (Adafactor)", how, {"optimizer": _adafactor})
+
+
+def _adafactor(stand_ins: dict[int, torch.Tensor]) -> torch.optim.Optimizer:
+    return torch.optim.Adafactor([weight for weight in stand_ins.values() if weight.requires_grad])
+
+
+def _row(setup: Setup, option: _Option, given: DryRunResult, limit: int | None) -> OptionRow:
+    try:
+        outcome = rehearse(dataclasses.replace(setup, **option.changes))
+    except Exception as error:  # the model's own code may raise anything
+        return OptionRow(option=option.name, how=f"This could not be planned ({describe(error)}).")
+    return OptionRow(
+        option=option.name,
+        peak_tensor_bytes=outcome.peak_bytes,
+        saving_bytes=given.peak_bytes - outcome.peak_bytes,
+        fits=None if limit is None else max(outcome.needs) <= limit,
+        how=option.how,
+    )

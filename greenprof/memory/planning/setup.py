@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from greenprof.memory.planning.stand_ins_known_shapes import KnownShapes
+from greenprof.memory.planning.stand_ins import KnownShapes
 from greenprof.torch_utils.example_inputs import Arguments
 from greenprof.torch_utils.nested import tensors_in
 

@@ -4,16 +4,70 @@ Small tensors that no weight has touched, such as token ids and masks, are worke
 them, and would take another path if they were fake.
 """
 
+import functools
+import gc
+import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from greenprof.memory.planning.stand_ins_known_shapes import KnownShapes
+from greenprof._util.origins import is_users, operators_caller
+from greenprof.results.records.notes import Note, warning
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.nested import is_tensor, mapped, tensors_among, tensors_in
-from greenprof.tracing.stacks.origins import is_users, operators_caller
+from greenprof.torch_utils.tensors import all_instances, instances_of
+
+# Remembers the shapes of operators' results. A model repeats its layers, and torch is slow to work each out.
+
+_Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # the shape, the strides and the type
+
+
+class KnownShapes:
+    def __init__(self) -> None:
+        self.fake_mode = compat.fake_tensor_mode()
+        self._layouts: dict[Hashable, _Layout] = {}
+        self._in_place: set[Hashable] = set()
+
+    def run(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        """All tensors that it is given are fake."""
+        key = (operator, _key_of(args), tuple(kwargs), _key_of(tuple(kwargs.values())))
+        if key in self._in_place:
+            return args[0]
+        if layout := self._layouts.get(key):
+            return compat.empty_fake(self.fake_mode, *layout)
+        with self.fake_mode:
+            result = operator(*args, **kwargs)
+        if operator is torch.ops.aten.mkldnn_rnn_layer.default and args[-1]:
+            return *result[:3], self._recurrent_workspace(result[0])
+        if args and result is args[0] and _key_of(args) == key[1] and torch.Tag.inplace_view not in operator.tags:
+            self._in_place.add(key)
+        elif compat.is_fake(result) and _is_new(result, tensors_among((*args, *kwargs.values()))):
+            self._layouts[key] = tuple(result.shape), result.stride(), result.dtype
+        return result
+
+    def _recurrent_workspace(self, output: torch.Tensor) -> torch.Tensor:
+        """torch's fake kernel leaves it empty. oneDNN keeps four gates, and three states and their gradients twice."""
+        return compat.empty_fake(self.fake_mode, (16 * output.nbytes,), (1,), torch.uint8)
+
+
+def _key_of(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return (value.shape, value.stride(), value.dtype) if value.layout is torch.strided else object()
+    if isinstance(value, list | tuple):
+        return tuple(map(_key_of, value))
+    return type(value).__name__, value  # 1, 1.0 and True are equal, but give different types
+
+
+def _is_new(result: torch.Tensor, operands: list[torch.Tensor]) -> bool:
+    if any(tensor.layout is not torch.strided for tensor in (result, *operands)):
+        return False
+    storage = result.untyped_storage()
+    return storage.nbytes() == result.nbytes and all(one.untyped_storage() is not storage for one in operands)
+
+
+# Runs operators on torch's fake tensors, which choose the CPU's real kernels but hold no data.
 
 CPU = torch.device("cpu")
 _SMALL_BYTES, _SMALL_WHOLE_NUMBER_BYTES = 1 << 20, 16 << 20
@@ -138,3 +192,51 @@ def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list
     given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
     names = [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
     return list(tensors_in([given.get(name) for name in names]))
+
+
+# Stand-ins that the model's own code has stored outside the model. Real work would fail on them.
+
+_CACHE = type(functools.cache(bool))
+
+
+def clear(fake_mode: Any) -> list[Note]:
+    """Takes this plan's stand-ins out of the functions' caches, and says so if others are left."""
+    if not _left(fake_mode):
+        return []
+    cached = set().union(*(_evict(cache, fake_mode) for cache in instances_of({_CACHE})))
+    text = (
+        "The model's code stored some of the plan's tensors, which have no data, where greenprof could not take them "
+        "back. Clear whatever holds them before you run the model."
+    )
+    return [warning("stand_ins_kept", text)] if _left(fake_mode) - cached else []
+
+
+def _evict(cache: Any, fake_mode: Any) -> set[int]:
+    """Forgets the entries that hold stand-ins, and gives the `id` of those. `cache_clear` would lose the real ones too.
+
+    The garbage collector shows a cache's dict. A bounded cache hides its results from that dict, and shows each one
+    after its key. It lets go of a forgotten result only when that becomes its oldest.
+    """
+    parts = gc.get_referents(cache)
+    size, is_bounded = cache.cache_info().currsize, cache.cache_info().maxsize is not None
+    tables = [part for part in parts if type(part) is dict and part is not vars(cache) and len(part) == size]
+    if not size or not tables:
+        return set()
+    entries = tables[-1] if is_bounded else tables[0]
+    pairs = itertools.pairwise(parts) if is_bounded else entries.items()
+    found: set[int] = set()
+    keys = set(map(id, entries))
+    for key, result in [pair for pair in pairs if id(pair[0]) in keys]:
+        if stand_ins := {id(one) for one in tensors_in([key, result]) if _is_of(one, fake_mode)}:
+            entries.pop(key, None)
+            found |= stand_ins
+    return found
+
+
+def _left(fake_mode: Any) -> set[int]:
+    gc.collect()
+    return {id(one) for one in all_instances().tensors if _is_of(one, fake_mode)}
+
+
+def _is_of(tensor: object, fake_mode: Any) -> bool:
+    return compat.is_fake(tensor) and vars(tensor).get("fake_mode") is fake_mode

@@ -90,3 +90,28 @@ def with_attributed_energy(layers: Sequence[LayerRow], energy_j: float | None, w
         dataclasses.replace(row, attributed_energy_j=energy_j * time_s / whole_s)
         for row, time_s in zip(layers, times_s, strict=True)
     ]
+
+
+# Time by Python function, from samples of the stack.
+
+
+@record
+class FunctionRow:
+    function: str
+    file: str
+    line: int
+    package: str | None = None  # None for the user's own code
+    self_s: float
+    total_s: float
+    error_s: float  # of `total_s`, at 95%
+
+
+@record
+class CallPath:
+    """One box of the flame graph. Its times include its children's."""
+
+    parent: int | None  # the number of an earlier path
+    function: int  # the number of its row in the table of functions
+    total_s: float
+    other_s: float  # the part that is in no phase of a model's work
+    folded: int = 0  # how many library frames just above it are left out

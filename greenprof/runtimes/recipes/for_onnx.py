@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from greenprof.errors import ArgumentError
 from greenprof.runtimes.recipes import onnx_steps, printed_code, protocol
 from greenprof.runtimes.recipes.onnx_steps import Feeds, Session, Source
-from greenprof.runtimes.recipes.protocol_protocol import ORIGINAL, Example
+from greenprof.runtimes.recipes.protocol import ORIGINAL, Example
 from greenprof.system.machine import usable_cores
 
 

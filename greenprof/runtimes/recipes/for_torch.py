@@ -1,16 +1,17 @@
 """The recipes for a torch module, among them its export to ONNX."""
 
 import copy
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from greenprof.errors import ArgumentError
+from greenprof.errors import ArgumentError, NotApplicableError
 from greenprof.runtimes.recipes import onnx_steps, printed_code, protocol, torch_steps
 from greenprof.runtimes.recipes.for_onnx import session_after
-from greenprof.runtimes.recipes.protocol_protocol import ORIGINAL, Example
-from greenprof.runtimes.recipes.wrappers import OnnxModule
+from greenprof.runtimes.recipes.protocol import ORIGINAL, Example
+from greenprof.runtimes.recipes.torch_steps import Adapted, OnnxModule, cast_floats, threads_set
 from greenprof.system.machine import usable_cores
 
 
@@ -113,3 +114,51 @@ class TorchRecipes:
         if isinstance(export := self._exports[before], Exception):
             raise export
         return export
+
+
+# The recipes for a transformers model's `generate`: those whose copy can still generate.
+
+
+class _Generate(functools.partial[Any]):
+    """Being a partial, it is still known for a model's `generate`."""
+
+    dtype: torch.dtype | None = None
+    threads: int | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = cast_floats((args, kwargs), self.dtype) if self.dtype else (args, kwargs)
+        with threads_set(self.threads):
+            return super().__call__(*args, **kwargs)
+
+
+class GenerationRecipes(TorchRecipes):
+    def __init__(
+        self, model: torch.nn.Module, generate: Callable[..., object], examples: Sequence[Example], *, is_list: bool
+    ) -> None:
+        super().__init__(model, examples, is_list=is_list)
+        self._bound = generate if isinstance(generate, functools.partial) else functools.partial(generate)
+
+    def apply(self, recipe: str) -> Any:
+        parsed = self._parsed(recipe)
+        if any(step.name == "onnx" for step in parsed):
+            raise NotApplicableError("An ONNX export is one forward pass, so it cannot generate.")
+        model: Any = self._changed([step for step in parsed if step.name != "compile"])
+        dtype = threads = None
+        while isinstance(model, Adapted):
+            dtype, threads, model = dtype or model.dtype, threads or model.threads, model.model
+        if any(step.name == "compile" for step in parsed):
+            model.forward = torch.compile(model.forward)
+        generate = _Generate(model.generate, *self._bound.args, **self._bound.keywords)
+        generate.dtype, generate.threads = dtype, threads
+        return generate
+
+    def code(self, recipe: str) -> str:
+        has_settings = bool(self._bound.keywords)
+        return printed_code.for_generation(
+            self._parsed(recipe), self._given, str(self._home), has_settings=has_settings
+        )
+
+    def usual(self) -> dict[str, str | None]:
+        """Compiling is left out, since a growing cache makes it compile again and again."""
+        unfit = ("onnx", "compile", "channels_last")
+        return {name: why for name, why in super().usual().items() if not any(word in name for word in unfit)}

@@ -17,7 +17,7 @@ from greenprof.flops.graph import (
     key_of,
     undefined_tensor_error,
 )
-from greenprof.static import control_flow, weights
+from greenprof.static import accounting, control_flow
 from greenprof.static.coreml.file import Message
 from greenprof.static.coreml.layers import LAYERS, weight_shapes
 
@@ -92,7 +92,7 @@ class _NetworkWalker:
         elif len(values) == len(operands) and node.output.is_resolved:
             node.output.value = _value(node, settings, values)
         node.inputs |= self._weights[place]
-        weights.add_or_fold(self._graph, node)
+        accounting.add_or_fold(self._graph, node)
 
     def _stored(self, settings: Message, node: Node) -> dict[Slot, Tensor]:
         """Every WeightParams in a layer's settings, at its stored width."""

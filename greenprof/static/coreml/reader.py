@@ -1,11 +1,10 @@
 """A Core ML model of any kind as a `Graph`: its inputs, its functions, and pipelines of models."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from greenprof.errors import ArgumentError, FileError, suggestion
 from greenprof.flops.graph import Graph, Node, Slot, Tensor, check_limits
 from greenprof.results.records import Shape
-from greenprof.static.coreml import classical
 from greenprof.static.coreml import network as coreml_network
 from greenprof.static.coreml import program as coreml_program
 from greenprof.static.coreml.file import Message
@@ -85,7 +84,7 @@ def _walk(
     made = {f.name: Tensor(_default_shape(f.type), _bits(f.type)) for f in spec.description.output}
     node = Node(prefix.rstrip("/") or kind, kind, f"model:{kind}", operands, list(made.values()))
     if kind != "nothing":
-        classical.add_weights(graph, getattr(spec, kind), kind, node)
+        add_weights(graph, getattr(spec, kind), kind, node)
     graph.nodes.append(node)
     return tensors | made
 
@@ -118,3 +117,43 @@ def _bits(kind: Message) -> int:
     """The low bits of an ArrayDataType are its width. Core ML computes in at most 32."""
     width = kind.multiArrayType.dataType & 0xFF
     return min(width, 32) if width else 32
+
+
+# Core ML's models other than networks: linear models, trees, support vectors and steps that prepare features.
+
+# For each kind, the fields that are learned. The first is that of a product with the input, where it has one.
+_LEARNED = {
+    "glm": ("weights", "offset"),
+    "supportVector": ("SupportVectors", "coefficients", "rho", "probA", "probB"),
+    "treeEnsemble": (None, "treeEnsemble"),
+    "kNearestNeighbors": ("nearestNeighborsIndex",),
+}
+_PREPARES_FEATURES = """scaler imputer normalizer oneHotEncoder featureVectorizer dictVectorizer categoricalMapping
+arrayFeatureExtractor identity nonMaximumSuppression"""
+
+
+def add_weights(graph: Graph, model: Message, kind: str, node: Node) -> None:
+    """Whatever else the model stores is a constant. A kind that is not known here keeps its missing cost rule."""
+    learned_bytes = 0
+    family = next((family for family in _LEARNED if kind.startswith(family)), None)
+    for number, name in enumerate(_LEARNED[family] if family else ()):
+        fields = [pair for pair in model.ListFields() if name and pair[0].name.endswith(name)]
+        widths = list(_widths_in(fields))
+        if count := sum(count for count, _ in widths):
+            tensor = graph.store(Tensor((count,), widths[0][1]), is_learned=True)
+            node.inputs["matrix" if number == 0 else str(name)] = tensor
+            learned_bytes += tensor.bytes
+    if family or kind in _PREPARES_FEATURES.split():
+        node.key = "classical"
+    graph.store(Tensor((max(0, model.ByteSize() - learned_bytes),), 8), is_learned=False)
+
+
+def _widths_in(fields: list[tuple[Message, Message]]) -> Iterator[tuple[int, int]]:
+    """How many floating-point numbers there are, and of how many bits."""
+    for field, value in fields:
+        items = [value] if hasattr(value, "ListFields") or not hasattr(value, "__len__") else value
+        if field.type in (field.TYPE_DOUBLE, field.TYPE_FLOAT) and field.name != "relativeHitRate":
+            yield len(items), 64 if field.type == field.TYPE_DOUBLE else 32
+        elif field.type == field.TYPE_MESSAGE:
+            for item in items:
+                yield from _widths_in(item.ListFields())

@@ -35,15 +35,15 @@ from greenprof.flops.graph import (
     undefined_tensor_error,
 )
 from greenprof.flops.operators import RULES, key_in
-from greenprof.static import weights
+from greenprof.static import accounting
 from greenprof.static.input_shapes import Binding, bind, is_sequence
-from greenprof.static.onnx import attribute_weights
 from greenprof.static.onnx import flow as onnx_flow
-from greenprof.static.onnx import observed as onnx_observed
-from greenprof.static.onnx import sequences as onnx_sequences
+from greenprof.static.onnx import flow as onnx_sequences
+from greenprof.static.onnx import shapes as onnx_observed
 from greenprof.static.onnx import shapes as onnx_shapes
-from greenprof.static.onnx import ties as onnx_ties
+from greenprof.static.onnx import weights as attribute_weights
 from greenprof.static.onnx import weights as onnx_folded
+from greenprof.static.onnx import weights as onnx_ties
 
 _STANDARD = ("", "ai.onnx", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training")
 _PLAIN = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT)
@@ -232,7 +232,7 @@ class _Reader:
             attribute_weights.add(self.graph, proto, node)
         if node.op == "ZipMap":  # its maps hold the same numbers as its input
             outputs = node.outputs = [replace(node.operand(), base=node.operand())]
-        weights.add_or_fold(self.graph, node)
+        accounting.add_or_fold(self.graph, node)
         if node.key == "dequantizepacked" and node.outputs and node.output.is_resolved:
             for stored in node.output.stored or ():
                 stored.elements = node.output.size

@@ -4,11 +4,13 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto, helper
+from onnx import AttributeProto, NodeProto, TensorProto, helper
 
+from greenprof._util.files import opened
 from greenprof.flops.graph import Graph, Node, Slot, Stored, Tensor
 from greenprof.flops.operators import RULES
-from greenprof.static.onnx import ties as onnx_ties
+from greenprof.static.onnx import file as onnx_file
+from greenprof.static.onnx import shapes as onnx_shapes
 
 _SAMPLES = 256
 _STATE_SLOTS = {"lstm": (5, 6), "gru": (5,), "rnn": (5,), "ms.dynamicquantizelstm": (5, 6)}
@@ -79,7 +81,80 @@ def _sampled(proto: TensorProto, tensor: Tensor, path: Path | None) -> NDArray |
     positions = [number * 7919 % tensor.size for number in range(min(_SAMPLES, tensor.size))]
     if typed := proto.float_data or proto.double_data:
         return np.array([typed[position] for position in positions if position < len(typed)])
-    content = b"".join(onnx_ties.elements_at(proto, tensor, positions, path))
+    content = b"".join(elements_at(proto, tensor, positions, path))
     if len(content) != len(positions) * tensor.bits // 8:
         return None
     return np.frombuffer(content, helper.tensor_dtype_to_np_dtype(proto.data_type)).astype(np.float64)
+
+
+# Finds tied weights that an exporter stored twice, once transposed.
+
+_COMPARED_VALUES = 64
+
+
+def mark_ties(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path: Path | None) -> None:
+    """Compare each embedding table with the matrices of its transposed shape, at a few places."""
+    looked_up = {node.inputs.get(0) for node in graph.nodes if node.key == "gather"}
+    matrices = [(proto, t) for proto, t in initializers if t.stored and len(t.dims) == 2 and t.bits >= 8 and t.size > 1]
+    for table_proto, table in matrices:
+        if table not in looked_up:
+            continue
+        rows, columns = table.dims
+        # Prime steps spread the samples over the table.
+        places = [(number * 7919 % rows, number * 104_729 % columns) for number in range(_COMPARED_VALUES)]
+        positions = [row * columns + column for row, column in places]
+        transposed_positions = [column * rows + row for row, column in places]
+        for proto, other in matrices:
+            if other in looked_up or other.shape != (columns, rows) or other.dtype != table.dtype:
+                continue
+            own = elements_at(table_proto, table, positions, path)
+            is_varied = len(set(own)) > 1  # two tables of zeros are equal without being tied
+            if is_varied and own == elements_at(proto, other, transposed_positions, path):
+                for copy, original in zip(other.stored or (), table.stored or (), strict=True):
+                    copy.same_as = original
+                graph.note(
+                    "tied_weights",
+                    f"The weight {proto.name} is a transposed copy of {table_proto.name}, so the two are treated as "
+                    "tied weights and their parameters are counted once.",
+                )
+
+
+def elements_at(proto: TensorProto, tensor: Tensor, positions: list[int], path: Path | None) -> list[bytes]:
+    width = tensor.bits // 8
+    offset = onnx_file.offset_of(proto)
+    if offset is None or path is None:
+        content = proto.raw_data
+        return [content[position * width : (position + 1) * width] for position in positions]
+    elements = []
+    with opened(path) as file:
+        for position in positions:
+            file.seek(offset + position * width)
+            elements.append(file.read(width))
+    return elements
+
+
+# Classical models, such as scikit-learn's, keep their weights in their nodes' attributes.
+
+_LEARNED = {
+    *("coefficients", "intercepts", "support_vectors", "rho", "prob_a", "prob_b"),
+    *("nodes_values", "nodes_splits", "class_weights", "target_weights", "leaf_weights", "base_values"),
+}
+
+
+def add(graph: Graph, proto: NodeProto, node: Node) -> None:
+    """The tables that say how a tree is built, or what its classes are called, are constants but not parameters."""
+    for attribute in proto.attribute:
+        if attribute.type == AttributeProto.TENSOR:
+            tensor = onnx_shapes.tensor(attribute.t.dims, attribute.t.data_type)
+        elif attribute.floats:
+            tensor = onnx_shapes.tensor([len(attribute.floats)], TensorProto.FLOAT)
+        elif attribute.ints:
+            tensor = onnx_shapes.tensor([len(attribute.ints)], TensorProto.INT64)
+        elif attribute.strings:
+            tensor = onnx_shapes.tensor([sum(map(len, attribute.strings))], TensorProto.UINT8)
+        else:
+            continue
+        is_learned = attribute.name.removesuffix("_as_tensor") in _LEARNED
+        graph.store(tensor, is_learned=is_learned)
+        if is_learned:
+            node.inputs[attribute.name] = tensor

@@ -9,9 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
-from greenprof._util.patching import Function
-from greenprof._util.patching_library_hooks import LibraryHooks, Wrappers
-from greenprof._util.patching_tracebacks import hide_this_frame
+from greenprof._util.patching import Function, LibraryHooks, Wrappers, hide_this_frame
 from greenprof.results.records.layers import SESSION, LayerRow
 from greenprof.torch_utils.devices import loaded_torch
 from greenprof.tracing.modules import scope

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType, ModuleType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from greenprof._util.patching import Function
-from greenprof._util.patching_library_hooks import LibraryHooks, Wrappers
-from greenprof._util.patching_tracebacks import hide_this_frame
+from greenprof._util.patching import Function, LibraryHooks, Wrappers, hide_this_frame
 from greenprof._util.stacks import locals_of
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.nested import is_tensor
-from greenprof.tracing.libraries.transformers_kv_caches import cache_in, cache_storages
+
+if TYPE_CHECKING:
+    from torch import UntypedStorage
+    from torch.nn import Module
 
 
 class Token:
@@ -165,3 +166,52 @@ def _is_an_assistants(callers: list[FrameType]) -> bool:
 def _prompt_length(frame: FrameType) -> int | None:
     prompt = locals_of(frame.f_back).get("input_ids") if frame.f_back else None
     return int(prompt.shape[1]) if is_tensor(prompt) and frame.f_code.co_name == "_assisted_decoding" else None
+
+
+# Finds a KV cache among a model's arguments or outputs, and the storages in it.
+
+_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+_DEEPEST = 5
+
+
+def cache_in(values: object) -> object:
+    if not isinstance(values, Mapping):
+        return None
+    return next((values[name] for name in _NAMES if name in values and values[name] is not None), None)
+
+
+def cache_storages(cache: object) -> list[UntypedStorage]:
+    return list({id(storage): storage for storage in _storages_in(cache, _DEEPEST)}.values())
+
+
+def _storages_in(value: object, depth: int) -> Iterator[UntypedStorage]:
+    """Each version of transformers lays its caches out differently, but all hold tensors in attributes and lists."""
+    if is_tensor(value):
+        if value.dim() > 1:  # the rest are counters
+            yield value.untyped_storage()
+    elif depth:
+        for item in _inside(value):
+            yield from _storages_in(item, depth - 1)
+
+
+def _inside(value: object) -> Iterable[object]:
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, dict):
+        return value.values()
+    return vars(value).values() if type(value).__name__.endswith(("Cache", "Layer")) else ()
+
+
+# Gradient checkpointing, as transformers' models and their like offer it.
+
+_SWITCHES = ("activation_checkpointing_enable", "gradient_checkpointing_enable", "enable_gradient_checkpointing")
+
+
+def switch_of(model: Module) -> str | None:
+    """The name of the method that turns it on."""
+    is_offered = getattr(model, "supports_gradient_checkpointing", True)
+    return next((name for name in _SWITCHES if is_offered and hasattr(model, name)), None)
+
+
+def is_on(modules: Iterable[Module]) -> bool:
+    return any(vars(module).get("gradient_checkpointing") for module in modules)

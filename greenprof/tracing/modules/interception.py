@@ -13,9 +13,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from greenprof._util.patching import Patch, is_wrapper
-from greenprof._util.patching_imports import ImportWatcher
-from greenprof._util.patching_tracebacks import hide_this_frame
+from greenprof._util.patching import ImportWatcher, Patch, hide_this_frame, is_wrapper
 from greenprof.torch_utils import compat
 from greenprof.tracing.modules.phase_hooks import Ending, Phase, PhaseHooks
 

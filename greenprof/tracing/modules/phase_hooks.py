@@ -9,8 +9,7 @@ from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from greenprof._util.patching import Function, Patch
-from greenprof._util.patching_tracebacks import hide_this_frame
+from greenprof._util.patching import Function, Patch, hide_this_frame
 from greenprof.torch_utils import compat
 
 if TYPE_CHECKING:

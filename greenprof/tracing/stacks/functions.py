@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from greenprof.results.records.functions import CallPath, FunctionRow
-from greenprof.tracing.stacks.origins import is_ours, is_plumbing, package_of
+from greenprof._util.origins import is_ours, is_plumbing, package_of
+from greenprof.results.records.layers import CallPath, FunctionRow
 from greenprof.tracing.stacks.sampler import Function, StackNode, StackSampler
 
 _MOST_FUNCTIONS = 500
@@ -80,7 +80,7 @@ def _error_s(sampler: StackSampler, share: float, whole_s: float) -> float:
 
 def _stacks(sampler: StackSampler) -> list[tuple[list[Function], StackNode]]:
     """Each sampled stack from the profiled block on."""
-    entry = [function for function in sampler.entry if not is_ours(function)]
+    entry = [function for function in sampler.entry if not is_ours(function.file)]
     stacks = []
     queue: list[tuple[list[Function], StackNode]] = [([], sampler.root)]
     while queue:
@@ -94,7 +94,7 @@ def _stacks(sampler: StackSampler) -> list[tuple[list[Function], StackNode]]:
 def _is_callers(function: Function, path: list[Function]) -> bool:
     """Time in greenprof's own wrappers is their caller's, and a comprehension's is that of the function round it."""
     is_comprehension = function.name.endswith(("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>"))
-    return is_ours(function) or (is_comprehension and bool(path) and path[-1].file == function.file)
+    return is_ours(function.file) or (is_comprehension and bool(path) and path[-1].file == function.file)
 
 
 def _from_the_block(path: list[Function], entry: list[Function]) -> list[Function]:
@@ -110,7 +110,7 @@ def _folded_tree(stacks: list[tuple[list[Function], StackNode]]) -> _FlameNode:
     for path, node in stacks:
         call, skipped = root, 0
         for function in path:
-            if is_plumbing(function) and call is not root:
+            if is_plumbing(function.name, function.file) and call is not root:
                 skipped += 1
                 continue
             call = call.children.setdefault(function, _FlameNode(function, folded=skipped))

@@ -1,6 +1,7 @@
 """Samples one thread's stack into a tree of calls. It sets no trace function and no signal handler."""
 
 import operator
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -9,7 +10,6 @@ from typing import NamedTuple
 
 from greenprof._util import stacks
 from greenprof._util.clocks import Clock
-from greenprof.tracing.stacks import sampler_switch_interval
 
 _SHORTEST_S, _LONGEST_S = 0.003, 0.1
 _SHORTEST_IN_MODELS_S = 0.012  # their stacks are deep, so a sample costs more, and their layers are timed anyway
@@ -63,7 +63,7 @@ class StackSampler:
 
     def begin(self, now: float) -> None:
         self._sampled_at = now
-        sampler_switch_interval.shorten(self)
+        shorten(self)
 
     def interval_s(self, elapsed_s: float) -> float:
         """Short while the stack keeps changing. It varies, or it could fall into step with a loop."""
@@ -89,7 +89,7 @@ class StackSampler:
 
     def end(self, now: float) -> None:
         with self._lock:
-            sampler_switch_interval.release(self)
+            release(self)
             if self._is_in_a_phase is not None and self._latest is not None:
                 self._add(self._latest, now - self._sampled_at)
             self._is_in_a_phase, self._functions = None, {}
@@ -157,6 +157,42 @@ class StackSampler:
         has_moved = any(before.get(thread) != place for thread, place in places.items()) and self.count > 4
         self._contention = _MEMORY * self._contention + (1 - _MEMORY) * has_moved
         if self._contention > 0.3:
-            sampler_switch_interval.release(self)
+            release(self)
         elif self._contention < 0.05:
-            sampler_switch_interval.shorten(self)
+            shorten(self)
+
+
+# Shortens the time for which a thread may keep the GIL from another, while a stack is being sampled.
+#
+# At Python's 5 ms, a sample that falls due in pure Python is mostly taken later, in the next call that releases the GIL.
+# A helper that runs for 3 ms before each matrix product would get no time at all.
+
+_SHORT_S = 2e-5
+
+_holders: set[object] = set()
+_usual_s = _ours_s = sys.getswitchinterval()
+
+
+def shorten(holder: object) -> None:
+    global _usual_s, _ours_s
+    if not _holders:
+        _usual_s = sys.getswitchinterval()
+        sys.setswitchinterval(min(_SHORT_S, _usual_s))
+        _ours_s = sys.getswitchinterval()
+    _holders.add(holder)
+
+
+def release(holder: object) -> None:
+    if holder in _holders:
+        _holders.discard(holder)
+        if not _holders and sys.getswitchinterval() == _ours_s:  # otherwise the user has set their own
+            sys.setswitchinterval(_usual_s + 1e-7)  # Python cuts it down to whole microseconds
+
+
+def _forget_parent() -> None:
+    for holder in list(_holders):
+        release(holder)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

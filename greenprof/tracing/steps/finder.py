@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Set
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from greenprof.results.records.steps import StepKind
 from greenprof.tracing.phases import BACKWARD, DATA, FORWARD, OPTIMIZER
-from greenprof.tracing.steps.cycles import Cycles
 from greenprof.tracing.steps.table import Amounts, StepTable
 
 Moment = Amounts  # the running totals
@@ -267,3 +266,29 @@ def _rounds(waiting: list[_Waiting]) -> list[list[_Waiting]]:
         place = next((place for place, one in enumerate(last) if place and one.call.model not in usual), len(last))
         rounds += filter(None, [last[:place], last[place:]])
     return rounds
+
+
+# Groups things that take turns, such as a GAN's two optimizers or a model and its loss, into one round each.
+
+Item = TypeVar("Item")
+
+
+class Cycles(Generic[Item]):
+    """A round is over when one of its members comes again."""
+
+    def __init__(self) -> None:
+        self.open: dict[Hashable, Item] = {}
+
+    def add(self, member: Hashable, item: Item) -> list[list[Item]]:
+        """Gives the rounds that this ends."""
+        if member not in self.open:
+            self.open[member] = item
+            return []
+        place, items = list(self.open).index(member), list(self.open.values())
+        self.open = {member: item}
+        # What came before the member was the end of another loop.
+        return [items[:place], items[place:]] if place else [items]
+
+    def close(self) -> list[list[Item]]:
+        items, self.open = list(self.open.values()), {}
+        return [items] if items else []

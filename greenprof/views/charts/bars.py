@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from greenprof.views.charts.base import WIDTH, altair, axis_unit, colours, data, shortened, tips
-from greenprof.views.colours import BLUE, GREY, INK
+from greenprof.views.page import BLUE, GREY, INK
 
 _ROW_PX = 34
 _LINE_LENGTH = 60

@@ -7,7 +7,7 @@ from typing import Any
 
 from greenprof.errors import require
 from greenprof.views.charts.base import altair
-from greenprof.views.colours import INK
+from greenprof.views.page import INK
 
 Build = Callable[[], Any]  # gives an Altair chart
 

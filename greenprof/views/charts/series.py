@@ -10,7 +10,7 @@ from greenprof.analysis.statistics import quantile
 from greenprof.results.metrics import METRICS
 from greenprof.results.units import quantity, scale_for
 from greenprof.views.charts.base import WIDTH, altair, axis_unit, colours, data, shortened, tips
-from greenprof.views.colours import BLUE, GREEN, INK, PALETTE
+from greenprof.views.page import BLUE, GREEN, INK, PALETTE
 
 _HEIGHT = 130
 _BINS = 50

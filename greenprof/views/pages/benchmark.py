@@ -2,15 +2,16 @@
 
 from functools import partial
 
-from greenprof.analysis import blocks_block_split
+from greenprof.analysis import blocks as blocks_block_split
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.units import quantity, rough, shown
 from greenprof.views.charts import series
 from greenprof.views.page import Block, Chart, Figure, Page, Paragraph, Tab, Table, known_columns
 from greenprof.views.sections import advice as advice_blocks
-from greenprof.views.sections import energy, layers_roofline_blocks, machine, steps, time_split
+from greenprof.views.sections import energy, machine, steps, time_split
 from greenprof.views.sections import layers as layer_blocks
+from greenprof.views.sections import layers as layers_roofline_blocks
 from greenprof.views.sections import notes as cautions
 
 _TIMES = ["min_s", "median_s", "mean_s", "p90_s", "p95_s", "p99_s", "max_s", "std_s", "first_call_s"]

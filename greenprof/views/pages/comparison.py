@@ -3,17 +3,30 @@
 from collections.abc import Sequence
 from functools import partial
 
-from greenprof.analysis.ranking_pareto import pareto_front
+from greenprof.analysis.ranking import pareto_front
 from greenprof.results.comparison import Comparison
-from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import METRICS, label_of
+from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.units import quantity, shown, speed_in_words
 from greenprof.views.charts import scatter, series
 from greenprof.views.charts.bars import Bar, bars
-from greenprof.views.colours import BLUE, GREEN, GREY, RED
-from greenprof.views.page import Block, Chart, Code, Explorer, Page, Paragraph, Tab, Table, known_columns
-from greenprof.views.pages import comparison_comparison_headline
+from greenprof.views.page import (
+    BLUE,
+    GREEN,
+    GREY,
+    RED,
+    Block,
+    Chart,
+    Code,
+    Explorer,
+    Figure,
+    Page,
+    Paragraph,
+    Tab,
+    Table,
+    known_columns,
+)
 from greenprof.views.sections import machine as machine_blocks
 from greenprof.views.sections import notes as cautions
 
@@ -40,9 +53,7 @@ def comparison_page(comparison: Comparison, metric: str | None = None, axes: tup
     machine = machine_blocks.subtitle(getattr(first, "system", {}), comparison.created)
     rounds = f"{comparison.rounds:,} interleaved rounds" if comparison.rounds else ""
     x, y = axes or default_axes(metrics)
-    figures, notes = cautions.placed(
-        comparison_comparison_headline.headline_figures(comparison, measured), notes_of(comparison)
-    )
+    figures, notes = cautions.placed(headline_figures(comparison, measured), notes_of(comparison))
     notes += [
         Paragraph(f"{r['name']} ({_state(r)}): {r['reason']}", r["status"] == "failed") for r in rows if r["reason"]
     ]
@@ -55,10 +66,10 @@ def comparison_page(comparison: Comparison, metric: str | None = None, axes: tup
     return Page(
         title=comparison.name,
         subtitle=" · ".join(filter(None, [rounds, machine])),
-        answer=comparison_comparison_headline.answer(comparison, measured),
+        answer=answer(comparison, measured),
         figures=figures,
         notes=notes,
-        lead=[comparison_comparison_headline.table(comparison, measured)],
+        lead=[table(comparison, measured)],
         tabs=tabs[:1] + tabs[2:] if "median_s" not in metrics else tabs,
     )
 
@@ -159,3 +170,194 @@ def _trade_offs(rows: list[Row], x: str, y: str, best: str) -> list[Block]:
     ]
     title = f"{label_of(y)} against {label_of(x).lower()}"
     return [Chart(title, partial(scatter.trade_offs, points, x, y), "The best is ringed.")]
+
+
+# A comparison's answer, figures and table of candidates. Each takes the rows that were measured, fastest first.
+
+_LABELS = {
+    "name": "Candidate",
+    "interval": "95% interval",
+    "words": "Verdict",
+    "peak_rss_delta_bytes": "Memory",
+    "peak_allocated_bytes": "GPU memory",
+    "model_bytes": "Size",
+    "relative_error": "Output error",
+    "energy_per_call_j": "Energy",
+    "energy_words": "Energy verdict",
+}
+_CODE = " The Result tab has its code."
+
+
+def answer(comparison: Comparison, rows: list[Row]) -> str:
+    best, baseline = _best_and_baseline(comparison, rows)
+    fastest = _fastest_if_not_best(comparison, rows)
+    if not best["acceptable"]:
+        return "None of these is acceptable, so none is best. The notes say why."
+    if fastest and not fastest["acceptable"]:
+        speed = f", {speed_in_words(fastest['speedup'])} than {baseline['name']}" * (fastest["verdict"] == "faster")
+        lead = f", {speed_in_words(best['speedup'])} than {baseline['name']}" * (best["verdict"] == "faster")
+        sentences = [
+            f"{best['name']} is best{lead}." + _CODE * bool(best["code"]),
+            f"{fastest['name']} is the fastest{speed}, but {_objection(fastest, baseline)}.",
+        ]
+    else:
+        sentences = [_on_speed(best, baseline, rows)]
+        sentences += [f"{fastest['name']} is the fastest."] if fastest and best is not baseline else []
+    return " ".join(filter(None, [*sentences, _on_output(best, baseline)]))
+
+
+def _fastest_if_not_best(comparison: Comparison, rows: list[Row]) -> Row | None:
+    fastest = comparison.fastest
+    return next((row for row in rows if row["name"] == fastest != comparison.best), None)
+
+
+def _objection(row: Row, baseline: Row) -> str:
+    if row["accuracy"] is not None and baseline["accuracy"] is not None and row["accuracy"] < baseline["accuracy"]:
+        return f"its accuracy is {row['accuracy']:.3g}, against {baseline['accuracy']:.3g}"
+    if row["output_check"] == "different":
+        return f"it gives different answers ({_evidence(row)})"
+    if row["output_check"] == "unchecked":
+        return "its output is unchecked, because it could not be compared with the baseline's"
+    return "it is not acceptable, and its note says why"
+
+
+def _on_output(best: Row, baseline: Row) -> str:
+    name, check = best["name"], best["output_check"]
+    if best is baseline or check in (None, "same"):
+        return ""
+    if best["accuracy"] is not None and baseline["accuracy"] is not None:
+        return f"The accuracy of {name} is {best['accuracy']:.3g}, against {baseline['accuracy']:.3g}."
+    if check == "unchecked":
+        return f"The output of {name} is unchecked, because it could not be compared with that of {baseline['name']}."
+    if check == "close":
+        return f"The answers of {name} are close to those of {baseline['name']} ({_evidence(best)})."
+    return f"But {name} gives different answers from {baseline['name']} ({_evidence(best)})."
+
+
+def _evidence(row: Row) -> str:
+    measures = [f"output error {_percent(row['relative_error'])}"] if row["relative_error"] is not None else []
+    measures += [f"cosine {row['cosine']:.3f}"] if row["cosine"] is not None else []
+    measures += [f"top-1 agreement {row['top1_agreement']:.1%}"] if row["top1_agreement"] is not None else []
+    return ", ".join(measures) or "NaN or infinity"
+
+
+def _on_speed(best: Row, baseline: Row, rows: list[Row]) -> str:
+    rival = _rival(best, baseline, rows)
+    if rival is None:
+        return f"Only {best['name']} could be measured."
+    if not best["median_s"] and None in (best["flops"], rival["flops"], baseline["flops"]):
+        return "Their FLOPs could not all be counted. To compare times, benchmark them."
+    if not best["median_s"]:
+        other = rival if best is baseline else baseline
+        flops = f"{shown('flops', best['flops'])} against {shown('flops', other['flops'])} for {other['name']}"
+        return f"{best['name']} needs the fewest FLOPs: {flops}. To compare times, benchmark them."
+    if not rival["speedup"]:
+        return ""
+    claim = f"{speed_in_words(rival['speedup'])} than {baseline['name']}"
+    if not rival["speedup_low"]:
+        return f"{rival['name']} was {claim} this once, which may be noise."
+    if best is not baseline and best["energy_verdict"] == "less" and best["verdict"] != "faster":
+        return f"{best['name']} uses {quantity(1 - best['energy_ratio'], 'share')} less energy than {baseline['name']}."
+    if best is not baseline:
+        return f"{best['name']} is {claim}." + _CODE * bool(best["code"])
+    outcomes = {
+        "same": "takes the same time, within 2%",
+        "unclear": "cannot be told apart from it in these measurements",
+    }
+    outcome = outcomes.get(rival["verdict"], f"is {speed_in_words(rival['speedup'])}")
+    outcome += "" if rival["acceptable"] else ", and is not acceptable"
+    return f"Nothing was shown to beat {baseline['name']}. {rival['name']} {outcome}."
+
+
+def headline_figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
+    """They are the best candidate's own, but for the speed, which names whom it compares."""
+    best, baseline = _best_and_baseline(comparison, rows)
+    is_timed, is_proven = bool(best["median_s"]), any(row["speedup_low"] for row in rows)
+    detail = comparison.goal or ("nothing was shown to beat it" if best is baseline and is_proven else "")
+    label = "Best" if is_proven else "Fastest, this once" if is_timed else "Fewest FLOPs"
+    fastest = _fastest_if_not_best(comparison, rows)
+    if not best["acceptable"]:
+        label, detail = "Baseline", "not acceptable"
+    elif fastest and not fastest["acceptable"]:
+        label, detail = "Best", comparison.goal or "of those that are acceptable"
+    elif not comparison.goal and best["output_check"] == "different" and best["accuracy"] is None:
+        label, detail = "Fastest", "its output is different"  # as an earlier release chose it
+    found = [Figure(label, comparison.best, "measured" if is_timed else "counted", detail)]
+    if fastest:
+        doubt = "but within the noise" if fastest["verdict"] in ("same", "unclear") else ""
+        found.append(
+            Figure("Fastest", fastest["name"], "measured", doubt if fastest["acceptable"] else "not acceptable")
+        )
+    rival = _rival(best, baseline, rows)
+    if rival and rival["speedup"] and (rival["acceptable"] or not fastest):
+        # Where the baseline is best, its speed is the inverse of its nearest rival's.
+        power, other = (-1, rival) if best is baseline else (1, baseline)
+        interval = _speed_interval(rival, power) or "no interval"
+        detail = f"than {other['name']} · {interval}"
+        found.append(Figure("Speed", speed_in_words(rival["speedup"] ** power), "measured", detail))
+    for tag in ("median_s" if is_timed else "flops", "energy_per_call_j", "model_bytes", "peak_activation_bytes"):
+        if best[tag]:
+            other = rival if rival and best is baseline else baseline
+            detail = f"{other['name']}: {shown(tag, other[tag])}" if other is not best and other[tag] else ""
+            found.append(Figure(_LABELS.get(tag) or label_of(tag), shown(tag, best[tag]), METRICS[tag].source, detail))
+    return found
+
+
+def table(comparison: Comparison, rows: list[Row]) -> Table:
+    rows = [
+        row | {"interval": _speed_interval(row, 1), "energy_words": _energy_words(row), "words": _verdict(row)}
+        for row in rows
+    ]
+    columns = ["name", "median_s", "words", "interval", "peak_rss_delta_bytes", "peak_allocated_bytes"]
+    if not rows[0]["median_s"]:
+        columns = ["name", "macs", "flops", "params", "peak_activation_bytes"]
+    columns += ["model_bytes", "energy_per_call_j", "energy_words", "relative_error"]
+    columns += ["cosine", "top1_agreement"] * any((row["relative_error"] or 0) > 1e-3 for row in rows) + ["accuracy"]
+    columns = known_columns(columns, rows)
+    explanations = []
+    if comparison.rounds:
+        explanations.append("A verdict compares times round by round, so it can differ from the ratio of the medians.")
+    if "relative_error" in columns:
+        explanations.append("Output error is the largest difference from the baseline, over its largest value.")
+    formats = {"relative_error": _percent, "cosine": "{:.3f}".format}
+    return Table("Candidates", columns, rows, _LABELS, " ".join(explanations), formats=formats)
+
+
+def _best_and_baseline(comparison: Comparison, rows: list[Row]) -> tuple[Row, Row]:
+    by_name = {row["name"]: row for row in rows}
+    return by_name.get(comparison.best, rows[0]), by_name.get(comparison.baseline, rows[0])
+
+
+def _rival(best: Row, baseline: Row, rows: list[Row]) -> Row | None:
+    """The candidate to set against the baseline: the best, or else the one that came nearest."""
+    others = sorted((row for row in rows if row is not baseline), key=lambda row: not row["acceptable"])
+    return best if best is not baseline else next(iter(others), None)
+
+
+def _speed_interval(row: Row, power: int) -> str | None:
+    if not row["speedup_low"]:
+        return None
+    low, high = sorted(row[end] ** power for end in ("speedup_low", "speedup_high"))
+    if low < 1 <= high:
+        return f"{speed_in_words(low)} to {speed_in_words(high)}"
+    near, far = (low, high) if low >= 1 else (high, low)
+    return f"{speed_in_words(near).split()[0]} to {speed_in_words(far)}"
+
+
+def _verdict(row: Row) -> str | None:
+    words = "the same, within 2%" if row["verdict"] == "same" else row["verdict"] or ""
+    if row["verdict"] in ("faster", "slower") and row["speedup"]:
+        words = speed_in_words(row["speedup"])
+    elif row["verdict"] == "unclear" and row["speedup"] and not row["speedup_low"]:
+        words = f"{speed_in_words(row['speedup'])} this once"
+    return words + ("" if row["acceptable"] else ", not acceptable") or None
+
+
+def _energy_words(row: Row) -> str | None:
+    if row["energy_ratio_low"] is None:
+        return str(row["energy_verdict"]) if row["energy_verdict"] else None
+    return f"{row['energy_verdict']}, {row['energy_ratio_low']:.2f}× to {row['energy_ratio_high']:.2f}×"
+
+
+def _percent(error: float) -> str:
+    return "none" if error == 0 else "<0.001%" if error < 1e-5 else f"{100 * error:.3g}%" if error < 10 else ">1,000%"

@@ -3,14 +3,13 @@
 from collections import Counter
 from functools import partial
 
-from greenprof.results.frames import PlainRow as Row
 from greenprof.results.graph_analysis import Analysis
 from greenprof.results.records import notes as coded
+from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.units import quantity, shown
 from greenprof.views.charts import series
-from greenprof.views.colours import PALETTE, SAND
-from greenprof.views.page import Block, Chart, Explorer, Figure, Page, Slice, Split, Tab, Table
+from greenprof.views.page import PALETTE, SAND, Block, Chart, Explorer, Figure, Page, Slice, Split, Tab, Table
 from greenprof.views.sections import advice as advice_blocks
 from greenprof.views.sections import notes as cautions
 from greenprof.views.sections.layers import grouped

@@ -9,8 +9,7 @@ from greenprof.views.page import Page, Table, known_columns
 from greenprof.views.pages.benchmark import benchmark_page
 from greenprof.views.pages.comparison import comparison_page
 from greenprof.views.pages.graph_analysis import analysis_page
-from greenprof.views.pages.memory import memory_plan_page
-from greenprof.views.pages.memory_memory_in_use_page import memory_in_use_page
+from greenprof.views.pages.memory import memory_in_use_page, memory_plan_page
 from greenprof.views.pages.run import run_page
 from greenprof.views.pages.suite import suite_page
 from greenprof.views.pages.sweep import sweep_page

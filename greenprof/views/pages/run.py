@@ -3,29 +3,21 @@
 import dataclasses
 from functools import partial
 
-from greenprof.analysis import blocks_block_split
+from greenprof.analysis import blocks as blocks_block_split
 from greenprof.analysis.forecast import energy_per_token_j
-from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import label_of
 from greenprof.results.records import notes as coded
 from greenprof.results.records.layers import LayerRow
+from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.run import Run
 from greenprof.results.units import quantity, rough, shown
 from greenprof.views.page import Figure, Page, Tab
 from greenprof.views.sections import advice as advice_blocks
-from greenprof.views.sections import (
-    code,
-    code_depth_blocks,
-    energy,
-    layers_roofline_blocks,
-    machine,
-    machine_timeline_blocks,
-    memory_run_memory,
-    steps,
-    time_split,
-)
+from greenprof.views.sections import code, energy, machine, steps, time_split
 from greenprof.views.sections import layers as layer_blocks
+from greenprof.views.sections import layers as layers_roofline_blocks
+from greenprof.views.sections import memory as memory_run_memory
 from greenprof.views.sections import notes as cautions
 from greenprof.views.sections.code import Hotspot
 
@@ -45,7 +37,7 @@ def run_page(run: Run) -> Page:
         code.sentence(run, spots),
         layers_roofline_blocks.bound(layers),
     ]
-    lead = code_depth_blocks.ranks(run)
+    lead = code.ranks(run)
     if layers:
         lead.append(
             layer_blocks.top_blocks(records, own_layers, run.wall_s) if blocks else layer_blocks.top_layers(layers)
@@ -55,7 +47,7 @@ def run_page(run: Run) -> Page:
         sentences = [memory.sentence]
         split, lead = memory.split, memory.lead
         next_step = next_step if run.records.out_of_memory else "To learn what would fit, try `gp.plan_memory`."
-    tabs = [Tab("Timeline", lambda: machine_timeline_blocks.blocks(plain_rows(run, "timeline")))]
+    tabs = [Tab("Timeline", lambda: machine.blocks(plain_rows(run, "timeline")))]
     if len(run.records.steps) > 1:
         tabs.append(Tab("Steps", lambda: steps.blocks(run)))
     tabs.append(Tab("Layers", lambda: layer_blocks.blocks(run.records.layers, layers, run.wall_s, run.outside_s)))
@@ -66,10 +58,10 @@ def run_page(run: Run) -> Page:
     if run.records.stack_samples is not None:
         tabs.append(Tab("Functions", lambda: code.blocks(run)))
     if lines:
-        tabs.append(Tab("Lines", lambda: code_depth_blocks.line_blocks(lines)))
+        tabs.append(Tab("Lines", lambda: code.line_blocks(lines)))
     if ops:
         has_several_models = len({row["model"] for row in layers}) > 1
-        tabs.append(Tab("Operators", lambda: code_depth_blocks.operator_blocks(ops, has_several_models)))
+        tabs.append(Tab("Operators", lambda: code.operator_blocks(ops, has_several_models)))
     tabs.append(Tab("Energy", lambda: energy.blocks(run, layers)))
     tabs.append(Tab("System", lambda: machine.system_blocks(run)))
     return Page(

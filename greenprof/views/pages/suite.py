@@ -4,7 +4,7 @@ import statistics
 from collections import Counter, defaultdict
 from functools import partial
 
-from greenprof.results.frames import PlainRow as Row
+from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import plain_rows
 from greenprof.results.suite import Suite
 from greenprof.results.units import UNKNOWN, shown, speed_in_words

@@ -4,10 +4,10 @@ import contextlib
 from functools import partial
 
 from greenprof.analysis import limits
-from greenprof.analysis.ranking_pareto import pareto_front
+from greenprof.analysis.ranking import pareto_front
 from greenprof.errors import ArgumentError
-from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import METRICS, is_energy, label_of
+from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.sweep import Sweep, label_at
 from greenprof.results.units import UNKNOWN, shown

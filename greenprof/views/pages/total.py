@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 
 from greenprof._util.names import is_automatic
-from greenprof.results.frames import PlainRow as Row
+from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.total import Total
 from greenprof.results.units import UNKNOWN, quantity, rough, with_digits

@@ -5,8 +5,8 @@ import re
 from html import escape
 from importlib import resources
 
-from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import METRICS
+from greenprof.results.result import PlainRow as Row
 from greenprof.results.units import quantity
 from greenprof.views.page import Code, Figure, Page, Paragraph, Split, Table
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metered import footprint_of, measured_energy_j
 from greenprof.results.records import notes as coded
 from greenprof.results.records.energy import energy_caveat, is_shared_by_time
+from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import plain_rows
 from greenprof.results.units import UNKNOWN, quantity, rough
 from greenprof.views.page import Block, Explorer, Figure, Paragraph, Table, known_columns

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
-from greenprof.analysis.blocks import BlockRow, blocks_of, paths_down_to, pattern_of
-from greenprof.analysis.blocks_block_split import composite_blocks
-from greenprof.results.frames import PlainRow as Row
+from greenprof.analysis.blocks import BlockRow, blocks_of, composite_blocks, paths_down_to, pattern_of
 from greenprof.results.records.layers import SESSION, LayerRow
+from greenprof.results.result import PlainRow as Row
+from greenprof.results.run import Run
 from greenprof.results.units import quantity
-from greenprof.views.page import Block, Explorer, Paragraph, Table, known_columns
-from greenprof.views.sections.layers_layer_tree import tree_of
-from greenprof.views.sections.time_split import sampling_mark
+from greenprof.views.charts import scatter
+from greenprof.views.page import Block, Chart, Explorer, Figure, Paragraph, Table, Tree, known_columns
+from greenprof.views.sections.time_split import sampling_mark, type_colours
 
 _TOP = 5
 _MOST_BLOCKS = 12
@@ -139,3 +140,113 @@ def grouped(rows: list[Row], key: str, metrics: list[str]) -> list[Row]:
         {key: name, "layer_count": len(members)} | {tag: total(members, tag) for tag in metrics}
         for name, members in groups.items()
     ]
+
+
+# Layers as a tree. A module's time sums its own and its descendants', so that children always fit under it.
+
+_COLUMNS = """name time_s share forward_s backward_s self_s type calls total_params macs output_shape saved_bytes
+allocated_growth_bytes"""
+_TREE_LABELS = {
+    "name": "Layer",
+    "total_params": "Params",
+    "macs": "Own MACs",
+    "output_shape": "Output",
+    "allocated_growth_bytes": "GPU growth",
+}
+_OWN = ("type", "calls", "total_params", "macs", "output_shape", "saved_bytes", "allocated_growth_bytes")
+
+
+def tree_of(layers: list[Row]) -> Tree:
+    colours = type_colours(layers)
+    has_backward = any(row["backward_s"] for row in layers)
+    summed = {"time_s": "time_s", "share": "share"}
+    summed |= {"forward_s": "self_s", "backward_s": "backward_s"} if has_backward else {}
+    nodes: list[Row] = []
+    places: dict[tuple[int | None, str], int] = {}
+    for row in layers:
+        parent = None
+        for step in [row["model"], *filter(None, row["layer"].split("."))]:
+            if (parent, step) not in places:
+                places[parent, step] = len(nodes)
+                nodes.append(_container(nodes, parent, step))
+            parent = places[parent, step]
+            node = nodes[parent]
+            for total, own in summed.items():
+                if row[own] is not None:
+                    node[total] = node.get(total, 0.0) + row[own]
+        node |= {tag: row[tag] for tag in _OWN} | {"self_s": row["time_s"], "colour": colours.get(row["type"])}
+    caption = "Width is time, children included. Click a module to zoom in."
+    caption += " Green is forward and blue is backward." if has_backward else " These are forward times."
+    inclusive = "Time, share, forward and backward" if has_backward else "Time and share"
+    footer = f"{inclusive} include a module's children. Self time leaves them out."
+    grid = Table(
+        "Module tree" + sampling_mark(layers), known_columns(_COLUMNS.split(), nodes), nodes, _TREE_LABELS, footer
+    )
+    return Tree(grid, caption)
+
+
+def _container(nodes: list[Row], parent: int | None, step: str) -> Row:
+    """A module such as a ModuleList has children, and is never called itself."""
+    name = step if parent is None else f"{nodes[parent]['name']}.{step}"
+    return {"parent": parent, "step": step, "name": name, "type": "(container)", "colour": None}
+
+
+# The parts of a page about what bounds each layer.
+
+_MOST_POINTS = 200
+_IN_WORDS = {"compute": "compute-bound", "memory": "memory-bound", "python": "bound by Python's overhead"}
+
+
+def bound(layers: list[Row]) -> str:
+    """A sentence for the headline, if the bounds were measured."""
+    top = next((row for row in _by_bound(layers) if row["bound"] in _IN_WORDS), None)
+    if top is None:
+        return ""
+    return f"The model is {_IN_WORDS[top['bound']]} for {quantity(top['share'], 'share')} of its time."
+
+
+def figures(run: Run) -> list[Figure]:
+    """Only with `roofline=True`. The lower bound that a plain profile has is left to the System tab."""
+    exactness = run.records.flops_exactness
+    if run.flops is None or run.peak_flops_per_s is None or exactness is None:
+        return []
+    flops, mark = (
+        quantity(run.flops, "FLOP/s").replace("FLOP/s", "FLOPs"),
+        {"lower bound": "≥ ", "estimated": "≈ "}.get(exactness, ""),
+    )
+    if run.mfu is None:
+        return [Figure("FLOPs", mark + quantity(run.flops, "count"), exactness)]
+    badge = "measured" if exactness == "counted" else exactness
+    detail = f"of {quantity(run.peak_flops_per_s, 'FLOP/s')} · {flops} in all"
+    return [Figure("MFU", mark + quantity(run.mfu, "share"), badge, detail)]
+
+
+def roofline_blocks(layers: list[Row], peak_flops_per_s: float, peak_bytes_per_s: float) -> list[Block]:
+    ceilings = f"{quantity(peak_flops_per_s, 'FLOP/s')} and {quantity(peak_bytes_per_s, 'B/s')}"
+    caption = f"The ceilings are {ceilings}. A layer whose data stays in cache can lie above the slope."
+    caption += " Each layer's forward and backward passes are taken together." * any(
+        row["backward_s"] for row in layers
+    )
+    points = [
+        scatter.RooflineLayer(
+            name=f"{row['name']} {row['type']}" if row["name"].isdecimal() else row["name"],
+            bound=row["bound"],
+            flops_per_byte=row["flops"] / row["moved_bytes"],
+            flops_per_s=row["flops"] / row["time_s"],
+            time_s=row["time_s"],
+        )
+        for row in sorted(layers, key=lambda row: -row["time_s"])
+        if row["bound"] and row["flops"] and row["time_s"]
+    ]
+    build = partial(scatter.roofline, points[:_MOST_POINTS], peak_flops_per_s, peak_bytes_per_s)
+    table = Table("Time by what bounds it", ["bound", "self_s", "share"], _by_bound(layers), {"bound": "Bound by"})
+    return [Chart("Roofline", build, caption), table] if points else [table]
+
+
+def _by_bound(layers: list[Row]) -> list[Row]:
+    times_s: dict[str, float] = defaultdict(float)
+    for row in layers:
+        times_s[row["bound"] or "no work of its own that was counted"] += row["time_s"]
+    whole_s = sum(times_s.values()) or 1
+    rows: list[Row] = [{"bound": name, "self_s": time_s, "share": time_s / whole_s} for name, time_s in times_s.items()]
+    return sorted(rows, key=lambda row: -row["self_s"])

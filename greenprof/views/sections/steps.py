@@ -4,10 +4,10 @@ from functools import partial
 
 from greenprof.analysis.forecast import FEWEST_STEPS, LATER_TOKENS, forecast_of
 from greenprof.analysis.steps import count_of, main_steps, mean_s, steady_steps
-from greenprof.results.frames import PlainRow as Row
 from greenprof.results.metrics import label_of
 from greenprof.results.records.advice import ForecastRow
 from greenprof.results.records.steps import StepRow
+from greenprof.results.result import PlainRow as Row
 from greenprof.results.run import Run
 from greenprof.results.units import UNKNOWN, quantity, shown
 from greenprof.views.charts import stacked as charts

@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 
-from greenprof.analysis.blocks_block_split import ATTENTION, MLP, BlockParts
-from greenprof.results.frames import PlainRow as Row
+from greenprof.analysis.blocks import ATTENTION, MLP, BlockParts
 from greenprof.results.metrics import label_of
-from greenprof.results.records.memory_places import as_code
+from greenprof.results.records.memory import as_code
+from greenprof.results.result import PlainRow as Row
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
-from greenprof.views.colours import AMBER, BLUE, GREEN, GREY, PALETTE, SAND, VIOLET
-from greenprof.views.page import Slice, Split
+from greenprof.views.page import AMBER, BLUE, GREEN, GREY, PALETTE, SAND, VIOLET, Slice, Split
 
 _TITLE = "Where the time went"
 _OUTSIDE = "Outside any model"

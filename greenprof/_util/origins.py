@@ -7,9 +7,7 @@ import sys
 import sysconfig
 from types import FrameType
 
-from greenprof.tracing.stacks.sampler import Function
-
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))) + os.sep
+_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\.]+)")
 _PYTHON = "python"
 _WRAPPER = re.compile(r"\.<locals>\.(_?wrapper\w*|_?wrapped\w*|decorate_\w+|inner|_fn|_use_grad|new_func|forward)$")
@@ -25,8 +23,8 @@ def package_of(file: str) -> str | None:
     return None
 
 
-def is_ours(function: Function) -> bool:
-    return function.file.startswith(_OURS)
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -42,9 +40,9 @@ def operators_caller() -> FrameType:
     return frame
 
 
-def is_plumbing(function: Function) -> bool:
+def is_plumbing(name: str, file: str) -> bool:
     """A library's decorators, and the way from `module(x)` to `forward`."""
-    if package_of(function.file) is None:
+    if package_of(file) is None:
         return False
-    is_module_call = function.name.startswith("Module._") and "call_impl" in function.name
-    return is_module_call or function.file.startswith("<frozen importlib") or bool(_WRAPPER.search(function.name))
+    is_module_call = name.startswith("Module._") and "call_impl" in name
+    return is_module_call or file.startswith("<frozen importlib") or bool(_WRAPPER.search(name))
