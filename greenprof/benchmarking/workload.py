@@ -13,7 +13,6 @@ from typing import Any
 
 from greenprof._util.clocks import Clock
 from greenprof.analysis.output_error import Output, as_array, outputs_of
-from greenprof.benchmarking.token_log import TokenLog
 from greenprof.errors import ArgumentError, require
 from greenprof.results.records.notes import warning
 from greenprof.runtimes.protocol import Runtime
@@ -21,6 +20,7 @@ from greenprof.torch_utils import nested
 from greenprof.torch_utils.devices import loaded_torch, synchronize
 from greenprof.torch_utils.example_inputs import Arguments
 from greenprof.torch_utils.restoring import random_state_kept
+from greenprof.tracing.steps.tokens import TokenLog
 
 _LIMITING = "Limiting the threads of BLAS and OpenMP"
 

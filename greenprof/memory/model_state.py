@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from greenprof.results.records.memory import MemoryKind
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.nested import tensors_in
 from greenprof.torch_utils.tensors import allocated_bytes, device_of, storages_of
+from greenprof.tracing.events import BackwardStart, ModelCall, ThreadState, TracerListener
 from greenprof.tracing.modules import scope
 from greenprof.tracing.modules.module_tree import ModuleInfo, ModuleTree
+from greenprof.tracing.modules.phase_hooks import Ending, Phase
 
 if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage
@@ -30,8 +33,11 @@ class Holding(NamedTuple):
     owner: ModuleInfo | None
 
 
-class ModelState:
-    """Counts them now and then, and keeps the largest count. It holds none of them alive."""
+class ModelState(TracerListener):
+    """Counts the models' weights, gradients and optimizer state now and then, and keeps the largest count.
+
+    It holds none of them alive.
+    """
 
     def __init__(self, modules: ModuleTree) -> None:
         self.largest: Sizes = Counter()
@@ -40,16 +46,25 @@ class ModelState:
         self._members_seen = self._members_counted = self._backward_passes = 0
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
-    def call_ended(self) -> None:
+    def call_begins(self, thread: ThreadState, call: ModelCall) -> Ending:
+        return self._call_ended
+
+    def backward_begins(self, thread: ThreadState, start: BackwardStart) -> Ending | None:
+        return None if start.is_in_backward or start.is_in_forward else self._backward_ended
+
+    def phase_begins(self, thread: ThreadState, phase: Phase, subject: object) -> Ending | None:
+        return functools.partial(self._optimizer_ended, cast("Optimizer", subject)) if phase == "optimizer" else None
+
+    def _call_ended(self) -> None:
         if len(self._tree.members) - self._members_counted > _NEW_SHARE * len(self._members):
             self._count()
 
-    def backward_ended(self) -> None:
+    def _backward_ended(self) -> None:
         self._backward_passes += 1
         if _is_due(self._backward_passes):
             self._count()
 
-    def optimizer_ended(self, optimizer: Optimizer) -> None:
+    def _optimizer_ended(self, optimizer: Optimizer) -> None:
         self._steps[optimizer] = steps = self._steps.get(optimizer, 0) + 1
         if _is_due(steps):
             self._count()

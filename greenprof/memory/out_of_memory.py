@@ -14,6 +14,7 @@ from greenprof.errors import describe
 from greenprof.memory import allocations
 from greenprof.memory.allocations import Owner
 from greenprof.memory.locations import LineFinder, Location, Namer
+from greenprof.memory.model_state import ModelState
 from greenprof.memory.tracker import MemoryTracker
 from greenprof.results.records.memory import INPUTS, MemoryKind, OutOfMemory, PhaseName
 from greenprof.results.units import factor_of
@@ -38,14 +39,19 @@ _LARGER_UNITS = {"pib": 1 << 50, "eib": 1 << 60}
 Label = tuple["UntypedStorage", MemoryKind, Owner, str | None]
 
 
-def describe_failure(
-    error: BaseException, tracer: LayerTracer | None, follower: MemoryTracker | None, lines: LineFinder, name_of: Namer
+def describe_out_of_memory(
+    error: BaseException,
+    tracer: LayerTracer | None,
+    state: ModelState | None,
+    tracker: MemoryTracker | None,
+    lines: LineFinder,
+    name_of: Namer,
 ) -> OutOfMemory:
     frames = list(traceback.walk_tb(error.__traceback__))
     device = _device_in(describe(error))
-    scene = _Scene([frame for frame, _ in frames], tracer)
+    scene = _Scene([frame for frame, _ in frames], tracer, state)
     sizes: dict[int, allocations.Item] = {}
-    for storage, kind, owner, detail in list(scene.labels(follower)):  # a list, so that no `id` is used twice
+    for storage, kind, owner, detail in list(scene.labels(tracker)):  # a list, so that no `id` is used twice
         if device_of(storage) == device:
             sizes.setdefault(id(storage), (device, kind, owner, detail, allocated_bytes(storage.nbytes(), device)))
     used_bytes, capacity_bytes = _use_and_capacity(device)
@@ -68,15 +74,15 @@ def describe_failure(
 class _Scene:
     """What the frames of the traceback show, outermost first."""
 
-    def __init__(self, frames: list[FrameType], tracer: LayerTracer | None) -> None:
-        self._tracer = tracer
+    def __init__(self, frames: list[FrameType], tracer: LayerTracer | None, state: ModelState | None) -> None:
+        self._tracer, self._state = tracer, state
         self._torch = torch = devices.loaded_torch()
         self._running = {str(frame.f_globals.get("__name__")) for frame in frames}
         scopes = [(frame.f_code.co_name, locals_of(frame)) for frame in frames] if torch else []
         self._forwards = [variables for name, variables in scopes if name == "forward" and self._is_module(variables)]
         self._tensors, optimizers = all_instances() if torch else ([], [])
-        if tracer:
-            tracer.state.add_optimizers(optimizers)
+        if state:
+            state.add_optimizers(optimizers)
         self.phase = self._phase([variables.get("self") for _, variables in scopes])
         self.weights = [tensor for tensor in self._tensors if compat.is_weight(tensor)]
         self.kept = [tensor for tensor in _kept_for_backward(self._tensors) if not compat.is_weight(tensor)]
@@ -104,14 +110,14 @@ class _Scene:
         known = [member for member in members if member]
         return next((member for member in reversed(known) if member.parent), known[0] if known else None)
 
-    def labels(self, follower: MemoryTracker | None) -> Iterator[Label]:
+    def labels(self, tracker: MemoryTracker | None) -> Iterator[Label]:
         """A storage's first label holds."""
-        for storage, kind, owner in self._tracer.state.holdings() if self._tracer else ():
+        for storage, kind, owner in self._state.holdings() if self._state else ():
             yield storage, kind, owner, None
         if not self.kept:
             for cached in cache_storages([cache_in(variables) for variables in self._forwards]):
                 yield cached, "cache", None, None
-        for block in follower.alive() if follower else ():
+        for block in tracker.alive() if tracker else ():
             if (alive := block()) is not None:
                 yield alive, block.kind, block.owner, block.detail
         groups: list[tuple[list[Tensor], MemoryKind, str | None]] = [
@@ -154,12 +160,7 @@ def _kept_for_backward(tensors: list[Tensor]) -> list[Tensor]:
         return []
     with compat.without_subclass_code():
         results = [tensor for tensor in tensors if tensor.grad_fn is not None]
-        nodes = list(dict.fromkeys(tensor.grad_fn for tensor in results if tensor.grad_fn))
-    seen = set(nodes)
-    for node in nodes:
-        new = [earlier for earlier in dict.fromkeys(autograd.nodes_before(node)) if earlier not in seen]
-        seen.update(new)
-        nodes += new
+        nodes = autograd.nodes_behind(tensor.grad_fn for tensor in results)
     return results + [tensor for node in nodes for tensor in autograd.kept_by(node)]
 
 

@@ -10,9 +10,8 @@ import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from greenprof.errors import describe_failure
 from greenprof.memory.allocations import Block, DeviceAllocations, Owner, StepHistory
 from greenprof.memory.locations import LineFinder, Location
 from greenprof.memory.model_state import ModelState
@@ -22,22 +21,14 @@ from greenprof.torch_utils.nested import tensors_among, tensors_in
 from greenprof.torch_utils.operator_watch import OperatorWatch
 from greenprof.torch_utils.tensors import all_instances, allocated_bytes, device_of, storages_of
 from greenprof.tracing.libraries.transformers import cache_in, cache_storages
-from greenprof.tracing.modules.call_tree import CallSite, CallTree
+from greenprof.tracing.modules.call_tree import CallSite
 from greenprof.tracing.modules.interception import INTERCEPTION, EndedCall, Listener
 from greenprof.tracing.modules.phase_hooks import Ending, Phase
+from greenprof.tracing.tracer import LayerTracer
 
 if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage
     from torch.nn import Module
-
-
-class Tracer(Protocol):
-    """What the follower needs of the layer tracer."""
-
-    calls: CallTree
-    state: ModelState
-
-    def at_work(self) -> tuple[PhaseName, CallSite | None]: ...
 
 
 class _Thread(threading.local):
@@ -46,11 +37,15 @@ class _Thread(threading.local):
 
 
 class MemoryTracker(Listener):
-    """Attach it before the layer tracer, which then knows the current layer when this is told of a call."""
+    """Tracks which tensors are alive, what each is for, and which layer made it.
 
-    def __init__(self, tracer: Tracer, lines: LineFinder, *, planned_device: str | None = None) -> None:
+    Attach it before the layer tracer, which then knows the current layer when this is told of a call.
+    """
+
+    def __init__(self, tracer: LayerTracer, lines: LineFinder, *, planned_device: str | None = None) -> None:
         """With `planned_device`, every tensor counts as being there, and the planner reports the operators."""
-        self.failure: str | None = None
+        self.state = ModelState(tracer.calls.modules)
+        tracer.listeners.insert(0, self.state)
         self.has_met_compiled_code = self.has_trained_elsewhere = False
         self.peak_with_workspace = 0  # estimated, at the operators that have a large one
         self._tracer, self._lines, self._planned_device = tracer, lines, planned_device
@@ -89,13 +84,9 @@ class MemoryTracker(Listener):
         if self._planned_device is None:
             tensors, optimizers = all_instances()
             self._earlier = {id(one): weakref.ref(one) for tensor in tensors for one in storages_of(tensor)}
-            self._tracer.state.add_optimizers(optimizers)
+            self.state.add_optimizers(optimizers)
             self._watch = OperatorWatch(self)
             self._watch.switch(threading.get_ident() == self._home)
-
-    def failed(self, error: Exception) -> None:
-        cause = describe_failure(error)
-        self.failure = self.failure or cause
 
     def peak_steps(self) -> dict[str, StepHistory]:
         with self.lock:
@@ -221,7 +212,7 @@ class MemoryTracker(Listener):
         with self.lock:
             self._take_out_freed()
             self._members_labelled = len(self._tracer.calls.modules.members)
-            for storage, kind, owner in self._tracer.state.holdings():
+            for storage, kind, owner in self.state.holdings():
                 block = self._note_used(storage)
                 block.kind, block.owner, block.detail = kind, owner, None
 
@@ -288,7 +279,7 @@ class MemoryTracker(Listener):
         return Location(*self._tracer.at_work(), lines)
 
 
-# What some kernels take and give back within one operator, which no follower of tensors can see.
+# What some kernels take and give back within one operator, which no tracker of tensors can see.
 
 CONVOLUTIONS = ("aten::convolution", "aten::convolution_backward")
 _FUSED_ENCODERS = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")

@@ -9,7 +9,7 @@ from greenprof.analysis import steps as step_summary
 from greenprof.analysis.forecast import energy_per_token_j
 from greenprof.errors import describe, is_out_of_memory
 from greenprof.memory import allocations
-from greenprof.memory.out_of_memory import describe_failure
+from greenprof.memory.out_of_memory import describe_out_of_memory
 from greenprof.memory.tracker import MemoryTracker
 from greenprof.profiling.instruments import Instruments
 from greenprof.profiling.window import Window
@@ -89,9 +89,9 @@ def finished(unfinished: Run, parts: Instruments, window: Window, error: BaseExc
     with window.failures.contained("Reading the GPU's times"):  # the block may have left CUDA in an error state
         parts.gpu.read(wait=True)
     window.failures.attempt("Finding the steps", parts.steps.close)
-    if parts.tracer:
+    if parts.state:
         with window.failures.contained("Counting the weights"):
-            parts.tracer.state.block_ended()
+            parts.state.block_ended()
     run = _measured(unfinished, parts, window, window.stopped_at, _status_of(error), error)
     run.overhead_s += parts.clock.now() - began_at
     return run
@@ -121,7 +121,7 @@ def _measured(
 ) -> Run:
     options, has_ended = parts.options, status != "running"
     failures = window.failures
-    trace = failures.attempt("Tracing", parts.tracer.report, window.started_at, until) if parts.tracer else None
+    trace = failures.attempt("Tracing", parts.trace, window.started_at, until)
     usage, operators, lines = window.usage(until), parts.operators if has_ended else None, window.lines
     phases = trace.phases if trace else {}
     energy_j = usage.energy.energy_j
@@ -169,9 +169,9 @@ def _measured(
         note_details=[
             *usage.notes,
             *(trace.notes if trace else ()),
-            *(operators.notes if operators else ()),
+            *(operators.notes() if operators else ()),
             *(lines.notes() if lines else ()),
-            *parts.generation.notes,
+            *parts.token_notes,
             *use.notes,
             *tensors.notes,
             *_notes_on(steps, parts),
@@ -223,7 +223,7 @@ def _notes_on(steps: list[StepRow], parts: Instruments) -> list[Note]:
     if any(row.reason == "counted" for row in steps if row.kind in ("prefill", "decode")):
         text = "Counting FLOPs slowed the generation. For its true speed, profile it without the roofline."
         notes.append(warning("tokens_slowed", text))
-    elif parts.follower and "decode" in kinds:
+    elif parts.tensors and "decode" in kinds:
         text = "Following the tensors slowed the generation. For its true speed, profile it without that option."
         notes.append(warning("tokens_slowed", text))
     return notes
@@ -245,16 +245,16 @@ def _with_token_figures(run: Run, generation: Generation, parts: Instruments) ->
 
 
 def _symptoms(parts: Instruments) -> Symptoms | None:
-    if (tracer := parts.tracer) is None:
+    if parts.tracer is None:
         return None
     return Symptoms(
-        positions=tracer.inputs.positions,
-        padded_positions=tracer.inputs.padded_positions(),
-        cached_calls=tracer.inputs.cached_calls,
+        positions=parts.inputs.positions,
+        padded_positions=parts.inputs.padded_positions(),
+        cached_calls=parts.inputs.cached_calls,
         evaluations_with_graph=parts.steps.evaluations_with_graph,
         evaluation_with_graph_s=parts.steps.evaluation_with_graph_s,
-        worker_starts=tracer.workers.count,
-        worker_start_s=tracer.workers.seconds,
+        worker_starts=parts.inputs.worker_starts,
+        worker_start_s=parts.inputs.worker_start_s,
     )
 
 
@@ -275,15 +275,13 @@ class TensorUse:
 
 
 def tensor_use(parts: Instruments, trace: LayerTrace | None) -> TensorUse:
-    if parts.tracer is None or trace is None:
+    if parts.state is None or trace is None:
         return TensorUse()
-    if parts.follower is None:
-        return TensorUse(
-            Deferred(functools.partial(allocations.of_model_state, parts.tracer.state.largest, trace.name_of))
-        )
-    steps = parts.follower.peak_steps()
+    if parts.tensors is None:
+        return TensorUse(Deferred(functools.partial(allocations.of_model_state, parts.state.largest, trace.name_of)))
+    steps = parts.tensors.peak_steps()
     found = allocations.peak_of(steps, trace.name_of)
-    notes = _notes(parts.follower, trace, found[1] if found else 0)
+    notes = _notes(parts.tensors, trace, found[1] if found else 0)
     if found is None:
         text = (
             "No tensor was made or used. To see which variables hold arrays and DataFrames, use `gp.memory_in_use()`."
@@ -297,21 +295,21 @@ def out_of_memory(parts: Instruments, trace: LayerTrace | None, error: BaseExcep
     if cause is None:
         return None
     name_of = trace.name_of if trace else name_without_table
-    return describe_failure(cause, parts.tracer, parts.follower, parts.line_finder, name_of)
+    return describe_out_of_memory(cause, parts.tracer, parts.state, parts.tensors, parts.line_finder, name_of)
 
 
-def _notes(follower: MemoryTracker, trace: LayerTrace, peak_bytes: int) -> list[Note]:
+def _notes(tracker: MemoryTracker, trace: LayerTrace, peak_bytes: int) -> list[Note]:
     members = trace.calls.modules.members
     unseen = []
-    if follower.has_met_compiled_code or any(member.type.endswith("(compiled)") for member in members):
+    if tracker.has_met_compiled_code or any(member.type.endswith("(compiled)") for member in members):
         unseen.append("the buffers inside compiled code (profile the model uncompiled to see them)")
     if any(isinstance(key, tuple) for member in members for key in member.weights):
         unseen.append("weights that are packed for quantised kernels")
-    if follower.peak_with_workspace > 1.05 * peak_bytes:
-        unseen.append(f"about {quantity(follower.peak_with_workspace - peak_bytes, 'B')} inside torch's fused kernels")
-    if follower.has_trained_elsewhere:
+    if tracker.peak_with_workspace > 1.05 * peak_bytes:
+        unseen.append(f"about {quantity(tracker.peak_with_workspace - peak_bytes, 'B')} inside torch's fused kernels")
+    if tracker.has_trained_elsewhere:
         unseen.append("the temporaries of training in another thread (open the profile in that thread)")
-    if follower.failure:
-        unseen.append(f"some tensors, because following them failed ({follower.failure})")
+    if tracker.failure:
+        unseen.append(f"some tensors, because following them failed ({tracker.failure})")
     text = f"The peak of tensors is a lower bound. It leaves out {' and '.join(unseen)}."
     return [warning("memory_incomplete", text)] if unseen else []

@@ -1,5 +1,6 @@
 """The tracers and samplers that a profile's options call for."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,21 +9,25 @@ from greenprof._util.clocks import Clock
 from greenprof._util.files import PathLike, as_path
 from greenprof.errors import ArgumentError
 from greenprof.memory.locations import LineFinder
+from greenprof.memory.model_state import ModelState
 from greenprof.memory.tracker import MemoryTracker
-from greenprof.results.records.notes import Failures
+from greenprof.results.records.notes import Failures, Note
+from greenprof.tracing.flop_counter import FlopCounter
 from greenprof.tracing.gpu.timeline import GpuTimeline
+from greenprof.tracing.inputs import InputWatch
+from greenprof.tracing.layer_table import LayerTrace
 from greenprof.tracing.operators import OperatorTracer
 from greenprof.tracing.stacks.sampler import StackSampler
 from greenprof.tracing.stacks.source import Source
 from greenprof.tracing.steps.recorder import StepRecorder
-from greenprof.tracing.steps.tokens import GenerationTracer
+from greenprof.tracing.steps.tokens import TokenLog
 from greenprof.tracing.tracer import LayerTracer
-
-# The options of a profile.
 
 
 @dataclass(frozen=True)
 class ProfileOptions:
+    """The options of `profile()`, checked."""
+
     layers: bool | Literal["exact"] = True
     energy: bool = True
     estimate: bool = True
@@ -47,34 +52,54 @@ class ProfileOptions:
             as_path(self.autosave)
 
 
-# The tracers and samplers that a profile's options call for.
-
-
 class Instruments:
-    """Made in the thread that runs the block."""
+    """The tracers and samplers of one profile. Make it in the thread that runs the block."""
 
     def __init__(self, options: ProfileOptions, clock: Clock, source: Source | None, failures: Failures) -> None:
         self.options, self.clock, self.failures = options, clock, failures
         self.entered_at = clock.now()
         self.gpu = GpuTimeline(clock)
         self.steps = StepRecorder(clock, self.gpu)
-        self.generation = GenerationTracer(self.steps)
+        self.token_notes: list[Note] = []
+        self.generation = TokenLog(clock, self.token_notes, self.gpu, self.steps)
+        self.inputs = InputWatch(clock.now)
         self.line_finder = LineFinder(source)
         self.tracer: LayerTracer | None = None
+        self.state: ModelState | None = None
+        self.tensors: MemoryTracker | None = None
+        self.flops: FlopCounter | None = None
         if options.layers:
-            is_exact = options.layers == "exact" or options.ops or options.roofline or options.memory
-            self.tracer = LayerTracer(clock, self.gpu, self.steps, is_exact=is_exact, counts_flops=options.roofline)
+            self._trace_layers()
         tracer = self.tracer
-        self.operators = OperatorTracer(tracer.current_site if tracer else None) if options.ops else None
-        self.follower = MemoryTracker(tracer, self.line_finder) if tracer and options.memory else None
-        self.stacks = StackSampler(clock, tracer.is_home_in_a_phase if tracer else bool)
+        current_site = (lambda: tracer.local.thread.site) if tracer else None
+        self.operators = OperatorTracer(current_site) if options.ops else None
+        self.stacks = StackSampler(clock, (lambda: bool(tracer.home.phases)) if tracer else bool)
+
+    def _trace_layers(self) -> None:
+        options = self.options
+        is_exact = options.layers == "exact" or options.ops or options.roofline or options.memory
+        self.tracer = tracer = LayerTracer(self.clock, self.gpu, is_exact=is_exact, make_log=self.steps.finder)
+        if options.memory:
+            self.tensors = MemoryTracker(tracer, self.line_finder)
+            self.state = self.tensors.state
+        else:
+            self.state = ModelState(tracer.calls.modules)
+            tracer.listeners.append(self.state)
+        tracer.listeners += [self.steps, self.inputs]
+        # It comes last, so that the others' operators are not counted.
+        self.flops = FlopCounter(tracer, self.steps.add_flops) if options.roofline else None
 
     def attach(self) -> None:
-        """The layer tracer's wrapper goes round the others, so it knows the current layer when they ask."""
-        for part in filter(None, (self.tracer and self.generation, self.follower, self.operators, self.tracer)):
+        # The layer tracer's wrapper goes round the others, so it knows the current layer when they ask.
+        for part in filter(None, (self.tracer and self.generation, self.tensors, self.operators, self.tracer)):
             self.failures.attempt("Tracing", part.attach)
 
     def detach(self) -> None:
-        for part in (self.tracer, self.operators, self.follower, self.generation):
+        for part in (self.tracer, self.operators, self.tensors, self.generation):
             if part:
                 self.failures.attempt("Tracing", part.detach)
+
+    def trace(self, started_at: float, until: float) -> LayerTrace | None:
+        """Gives what the layer tracer has found, with the FLOPs if they were counted."""
+        trace = self.tracer.report(started_at, until) if self.tracer else None
+        return dataclasses.replace(trace, counted=self.flops.count()) if trace and self.flops else trace

@@ -30,7 +30,6 @@ from greenprof.totals import ledger
 from greenprof.totals.spending import spendings_of
 from greenprof.tracing.layer_table import name_without_table
 from greenprof.tracing.stacks.source import Source
-from greenprof.tracing.steps.finder import StepFinder
 
 _RESERVE_BYTES = 32 << 20
 _TOTAL = "Adding the run to the total"
@@ -77,7 +76,7 @@ class Recording:
                     gpu=parts.gpu,
                     stacks=parts.stacks,
                     other_jobs=[self._autosave.job(self._so_far)] if self._autosave else [],
-                    frames_lock=parts.follower.lock if parts.follower else None,
+                    frames_lock=parts.tensors.lock if parts.tensors else None,
                 )
                 parts.steps.begin(self._window.started_at)
                 failures.attempt(_TOTAL, ledger.opened, self, self._window.start_date)
@@ -94,14 +93,14 @@ class Recording:
     def end_step(self) -> None:
         if self._window and self._instruments and not self._is_stopped and os.getpid() == self._pid:
             try:
-                self._instruments.steps.at_this_point(StepFinder.mark)
+                self._instruments.steps.mark()
             except Exception as error:
                 self.failures.add("Marking a step", error)
 
     def current_place(self) -> Place:
         """Where the block is now. The sampling thread asks."""
         parts = self._instruments
-        phase, site = parts.tracer.home_at_work() if parts and parts.tracer else ("other", None)
+        phase, site = parts.tracer.home.at_work() if parts and parts.tracer else ("other", None)
         lines = parts.line_finder.lines_in_thread(self._home) if parts else []
         return Location(phase, site, lines).as_place(name_without_table)
 
@@ -169,8 +168,6 @@ def _finish_before_exit() -> None:
         recording.finish(KeyboardInterrupt("Python exited inside the block"))
 
 
-# Rewrites a run's file while its block runs, so that a process that is killed loses only its last seconds.
-
 FIRST_AFTER_S, EVERY_S = 0.5, 2.0
 _LONGEST_S = 10.0
 _SHARE_OF_TIME = 0.02  # that saving may take
@@ -179,6 +176,8 @@ _OF_OTHER_FORMATS = (".csv", ".html", ".md", ".ipynb", ".py")
 
 
 class Autosave:
+    """Rewrites a run's file while its block runs, so that a process that is killed loses only its last seconds."""
+
     def __init__(self, path: PathLike) -> None:
         self._path = as_path(path).absolute()  # the block may change the working folder
         if self._path.suffix.lower() in _OF_OTHER_FORMATS:

@@ -24,7 +24,7 @@ from greenprof.system.sampling_thread import SamplingJob, SamplingThread
 from greenprof.system.timeline import Timeline
 from greenprof.torch_utils import devices
 from greenprof.tracing.gpu.timeline import GpuTimeline
-from greenprof.tracing.stacks.lines import LineSampler
+from greenprof.tracing.stacks.lines import LineTimes
 from greenprof.tracing.stacks.sampler import StackSampler
 from greenprof.tracing.stacks.source import Source
 
@@ -73,7 +73,7 @@ class Window:
         self._timeline = Timeline()
         self._last_cpu_sample = (0.0, 0.0)
         self._meter: EnergyMeter | None = None
-        self.lines: LineSampler | None = None
+        self.lines: LineTimes | None = None
         self._stacks = stacks
         self._frames_lock = frames_lock or threading.RLock()
 
@@ -85,7 +85,7 @@ class Window:
         self.sampler = SamplingThread(clock, failures)
         self._memory = failures.attempt(_MEMORY, lambda: PeakMemory(resets_mark=resets_marks))
         if source and gpu:
-            self.lines = failures.attempt(_LINES, LineSampler, source, self._resident_bytes, clock, gpu)
+            self.lines = failures.attempt(_LINES, LineTimes, source, self._resident_bytes, clock, gpu)
         self._timeline.add(0.0, self._levels())
         if self._meter:
             failures.attempt(_ENERGY, self._meter.start)
@@ -98,12 +98,10 @@ class Window:
             jobs.append(
                 SamplingJob(_MEMORY, lambda _: self._resident_bytes(), self._memory.interval_s, is_punctual=True)
             )
-        if lines := self.lines:
-            lines.begin(self.started_at)
-            jobs.insert(
-                0, SamplingJob(_LINES, _holding(self._frames_lock, lines.sample), lines.interval_s, is_punctual=True)
-            )
+        if self.lines:
+            self.lines.begin(self.started_at)
         if stacks:
+            stacks.lines = self.lines
             failures.attempt(_FUNCTIONS, stacks.begin, self.started_at)
             jobs.insert(0, SamplingJob(_FUNCTIONS, _holding(self._frames_lock, stacks.sample), stacks.interval_s))
         self.sampler.begin(jobs, self.started_at)

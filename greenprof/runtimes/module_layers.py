@@ -20,7 +20,9 @@ from greenprof.results.records.steps import Symptoms
 from greenprof.runtimes.protocol import ModelFacts, Runtime, RuntimeLayers
 from greenprof.torch_utils.devices import synchronize
 from greenprof.torch_utils.example_inputs import as_arguments
+from greenprof.tracing.flop_counter import FlopCounter
 from greenprof.tracing.gpu.timeline import GpuTimeline
+from greenprof.tracing.inputs import InputWatch
 from greenprof.tracing.tracer import LayerTracer
 
 if TYPE_CHECKING:
@@ -32,7 +34,9 @@ _NEVER = 1 << 30
 def traced(call: Callable[[], object], calls: int, notes: list[Note], *, counts_flops: bool = False) -> RuntimeLayers:
     clock = clocks.current
     gpu = GpuTimeline(clock)
-    tracer = LayerTracer(clock, gpu, is_exact=True, counts_flops=counts_flops)
+    tracer = LayerTracer(clock, gpu, is_exact=True)
+    tracer.listeners.append(inputs := InputWatch(clock.now))
+    counter = FlopCounter(tracer) if counts_flops else None
     with without_full_collections():
         try:
             tracer.attach()
@@ -46,7 +50,7 @@ def traced(call: Callable[[], object], calls: int, notes: list[Note], *, counts_
             with HeldInterrupts():
                 tracer.detach()
     gpu.read(wait=True)
-    trace = tracer.report(began, ended)
+    trace = dataclasses.replace(tracer.report(began, ended), counted=counter.count() if counter else None)
     notes += trace.notes
     if not trace.rows:
         return RuntimeLayers()
@@ -57,9 +61,7 @@ def traced(call: Callable[[], object], calls: int, notes: list[Note], *, counts_
         outside_s=trace.outside_s and trace.outside_s / calls,
         backward_s=backward_s and backward_s / calls,
         trace=trace,
-        symptoms=Symptoms(
-            positions=tracer.inputs.positions // calls, padded_positions=tracer.inputs.padded_positions() // calls
-        ),
+        symptoms=Symptoms(positions=inputs.positions // calls, padded_positions=inputs.padded_positions() // calls),
     )
 
 

@@ -22,18 +22,18 @@ class OwnedNode(NamedTuple):
 
 
 class BackwardPass:
-    """With a timesheet, the GPU's clock times the pass. Otherwise the host's does."""
+    """Charges a backward pass's time to layers: on the GPU's clock if it has `events`, and otherwise on the host's."""
 
     def __init__(
         self,
         now: Callable[[], float],
-        sheet: CallEvents | None,
+        events: CallEvents | None,
         runs_in_this_thread: Callable[[BackwardPass], None],
         failed: Callable[[Exception], None],
         note_maker: Callable[[CallSite | None], None] | None,
     ) -> None:
         """`note_maker` is told whose turn it is, in a pass that makes a graph for a second derivative."""
-        self.sheet = sheet
+        self.events = events
         self.is_open = True
         self._now, self._runs_in_this_thread, self._failed = now, runs_in_this_thread, failed
         self._note_maker = note_maker
@@ -45,7 +45,7 @@ class BackwardPass:
 
     def hook(self, nodes: Sequence[OwnedNode], *, runs_in_order: bool) -> None:
         """Where autograd runs all the nodes in the order given, one hook at each change of owner is enough."""
-        by_model = self.sheet is not None and not self.sheet.weight
+        by_model = self.events is not None and not self.events.weight
         previous: object = self
         for _, node, site in nodes:
             owner = site.outermost if site and by_model else site
@@ -74,14 +74,14 @@ class BackwardPass:
 
     def end(self) -> None:
         self.is_open = False
-        if self.sheet is None:
+        if self.events is None:
             self._switch(None)
         while self._handles:
             self._handles.pop().remove()
 
     def _reached(self, owner: CallSite | None, gradients: object) -> None:
         try:  # an error here would surface in the user's `backward()`
-            if self.sheet is not None:  # autograd runs a GPU's nodes in a thread of its own
+            if self.events is not None:  # autograd runs a GPU's nodes in a thread of its own
                 self._runs_in_this_thread(self)
             if not self._has_begun:
                 self._has_begun = True
@@ -97,8 +97,8 @@ class BackwardPass:
 
     def _switch(self, owner: CallSite | None) -> None:
         previous, self.owner = self.owner, owner
-        if self.sheet is not None:
-            self.sheet.switch(owner)
+        if self.events is not None:
+            self.events.switch(owner)
             return
         now = self._now()
         if previous is not None:

@@ -14,18 +14,23 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from greenprof._util.origins import is_users, operators_caller
 from greenprof.errors import describe_failure
 from greenprof.flops.torch_operators import cost_of
 from greenprof.results.records.layers import Exactness
-from greenprof.results.records.notes import Note, warning
+from greenprof.results.records.notes import warning
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.nested import is_array, is_leaf, is_tensor, leaves, tensors_in
 from greenprof.torch_utils.operator_watch import OperatorWatch
 from greenprof.tracing.backward import OwnedNode
-from greenprof.tracing.modules.call_tree import CallSite, CallTree
+from greenprof.tracing.events import BackwardStart, ModelCall, ThreadState, TracerListener
+from greenprof.tracing.layer_table import FlopCount, LayerFlops
+from greenprof.tracing.modules.call_tree import CallSite
+from greenprof.tracing.modules.phase_hooks import Ending, Phase
+from greenprof.tracing.phases import DATA
+from greenprof.tracing.tracer import LayerTracer
 
 if TYPE_CHECKING:
     import torch
@@ -33,13 +38,6 @@ if TYPE_CHECKING:
 
 
 _MOST_SHAPES = 2048
-
-
-@dataclass
-class LayerFlops:
-    flops: int = 0
-    moved_bytes: int = 0
-    has_uncounted: bool = False  # an operator with products, but without a formula
 
 
 @dataclass
@@ -52,17 +50,6 @@ class _Tally:
     passes: int = 1
     depends_on_values: bool = False
     formula_macs: int = 0  # by the layers' formulas, which are applied in every call
-
-
-class FlopCount(NamedTuple):
-    flops: int
-    exactness: Exactness
-    by_site: dict[CallSite, LayerFlops]
-    device: str | None  # where most of them were computed
-    dtype: torch.dtype | None
-    has_several_gpus: bool
-    depends_on_values: bool
-    notes: list[Note]
 
 
 class _CountingState(threading.local):
@@ -88,27 +75,26 @@ class _Watcher:
         return cost_of(operator).has_formula
 
 
-class FlopCounter:
-    """`current_site` gives the layer that is at work, and `credit` is told each pass's FLOPs as it ends."""
+class FlopCounter(TracerListener):
+    """Counts the FLOPs of the passes that a tracer reports. `credit` is told each pass's FLOPs as it ends."""
 
-    def __init__(
-        self, calls: CallTree, current_site: Callable[[], CallSite | None], credit: Callable[[int, bool], None]
-    ) -> None:
+    def __init__(self, tracer: LayerTracer, credit: Callable[[int, bool], None] = lambda *_: None) -> None:
         self.is_counting = False
-        self._calls, self._current_site, self._credit = calls, current_site, credit
+        self._tracer, self._credit = tracer, credit
         self._thread = _CountingState()
         self._known: dict[Hashable, _Tally] = {}
         self._rest = _Tally()  # of code outside any pass, and of passes whose shapes are not kept
         self._uncounted: set[str] = set()
         self._has_varied = self._depends_on_values = False
-        self._failure: str | None = None
         self._watch: OperatorWatch | None = None
+        self._failure: str | None = None
+        tracer.listeners.append(self)
 
-    def start(self) -> None:
+    def tracing_begins(self) -> None:
         self._watch, self.is_counting = OperatorWatch(_Watcher(self, None)), True
         self._watch.switch(True)
 
-    def stop(self) -> None:
+    def tracing_ends(self) -> None:
         self.is_counting = False
         for watch in filter(None, (self._watch, self._thread.pass_watch)):  # an interrupt may have left a pass open
             watch.switch(False)
@@ -118,34 +104,37 @@ class FlopCounter:
         cause = describe_failure(error)
         self._failure = self._failure or cause
 
-    def watch_outside(self, is_on: bool) -> Callable[[], object]:
-        """Loading data and an optimizer's step are not the model's work. Gives the function that undoes this."""
+    def phase_begins(self, thread: ThreadState, phase: Phase, subject: object) -> Ending:
+        """Loading data and an optimizer's step are not the model's work, but a closure is."""
+        return self._watch_outside(phase == "closure")
+
+    def _watch_outside(self, is_on: bool) -> Callable[[], object]:
+        """Switches the counting of code outside any pass, and gives the function that undoes this."""
         watch = self._watch
         if watch is None or self._thread.pass_watch:
             return bool
         was_on = watch.switch(is_on)
         return lambda: watch.switch(was_on and self.is_counting)
 
-    def call_begins(
-        self, site: CallSite, module: Module, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> Callable[[], object]:
-        if self._thread.pass_watch:
-            return bool
-        shape, thread = shape_of_call(site, module, args, kwargs), self._thread
-        recorded = thread.calls.add(shape)
-        thread.outside_flops = 0 if thread.calls.is_first_since_backward else thread.outside_flops
-        end_pass = self._pass_begins(shape, site)
+    def call_begins(self, thread: ThreadState, call: ModelCall) -> Ending | None:
+        own = self._thread
+        if own.pass_watch or thread.is_in_backward or thread.phases & DATA:
+            return None
+        shape = shape_of_call(call.site, call.module, call.args, call.kwargs)
+        recorded = own.calls.add(shape)
+        own.outside_flops = 0 if own.calls.is_first_since_backward else own.outside_flops
+        end_pass = self._pass_begins(shape, call.site)
         return lambda: recorded.end(has_fixed_work=end_pass())
 
-    def backward_begins(self, nodes: Sequence[OwnedNode], wanted_gradients: int) -> Callable[[], object]:
-        thread = self._thread
-        if thread.pass_watch:
-            return bool
-        reached = thread.calls.shape_of_backward(nodes)
-        return self._pass_begins(reached and (reached, thread.outside_flops, wanted_gradients), None)
+    def backward_begins(self, thread: ThreadState, start: BackwardStart) -> Ending | None:
+        own = self._thread
+        if own.pass_watch or start.is_in_backward:
+            return None
+        reached = own.calls.shape_of_backward(start.nodes)
+        return self._pass_begins(reached and (reached, own.outside_flops, len(start.wanted)), None)
 
-    def leave_out(self, work: str) -> None:
-        self._uncounted.add(work)
+    def foreign_call_begins(self, thread: ThreadState, model: Hashable) -> None:
+        self._uncounted.add("ONNX Runtime's sessions")
 
     def _pass_begins(self, shape: Hashable, model: CallSite | None) -> Callable[[], bool]:
         """Its ending gives whether passes of this shape all do the same work."""
@@ -153,7 +142,7 @@ class FlopCounter:
             return bool
         thread, known, tally = self._thread, self._known.get(shape), _Tally()
         macs_before, handled = self._formula_macs(model), sys.exception()
-        resume = self.watch_outside(False)
+        resume = self._watch_outside(False)
         watch = thread.pass_watch = OperatorWatch(_Watcher(self, tally))
         watch.switch(known is None)
 
@@ -179,7 +168,7 @@ class FlopCounter:
 
     def _formula_macs(self, model: CallSite | None) -> int:
         """Of the layers inside it. Its own are added only after its call has ended."""
-        sites = self._calls.sites if model else ()
+        sites = self._tracer.calls.sites if model else ()
         return sum(site.macs() or 0 for site in sites if site.outermost is model and site is not model)
 
     def add_operator(
@@ -210,7 +199,7 @@ class FlopCounter:
             if not in_pass:
                 self._thread.outside_flops += 2 * macs
                 self._credit(2 * macs, False)
-        if in_pass and (site := self._current_site()):
+        if in_pass and (site := self._tracer.at_work()[1]):
             tally.by_site[site].flops += 2 * (macs or 0)
             tally.by_site[site].has_uncounted |= macs is None
             tally.by_site[site].moved_bytes += cost.moved_bytes(args, kwargs, result)
@@ -251,7 +240,7 @@ def _add(whole: _Tally, tally: _Tally) -> None:
     whole.by_type.update({kind: tally.passes * flops for kind, flops in tally.by_type.items()})
 
 
-# The shape of a model's call or of a backward pass: a key that is equal for those that do the same work.
+# A pass's shape is a key that is equal for calls, or backward passes, that do the same work.
 
 _MOST_CALLS = 4096
 

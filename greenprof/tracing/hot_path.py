@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from greenprof._util.patching import hide_this_frame
 from greenprof.torch_utils import compat
+from greenprof.tracing.events import ThreadState, ThreadStates
 from greenprof.tracing.modules.call_tree import CallSite
 from greenprof.tracing.modules.interception import ModuleCall
 from greenprof.tracing.node_owners import NodeOwners
-from greenprof.tracing.thread_state import ThreadState, ThreadStates
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -22,7 +22,7 @@ Kwargs = dict[str, object]
 MOST_SPANS = 4000  # after these, only as many outermost calls again are kept
 
 
-class Tracer(Protocol):
+class HotPathTracer(Protocol):
     """What the hot path needs of the layer tracer."""
 
     is_listening: bool
@@ -43,8 +43,8 @@ class Tracer(Protocol):
     def failed(self, error: Exception) -> None: ...
 
 
-def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
-    """A `Module.__call__` that counts and times the call. Whatever it needs is looked up here, once."""
+def counting_call(tracer: HotPathTracer, inner: ModuleCall) -> ModuleCall:
+    """Makes a `Module.__call__` that counts and times the call. Whatever it needs is looked up here, once."""
     torch = sys.modules["torch"]
     is_grad_enabled = torch.is_grad_enabled
     is_dynamo_tracing = torch.compiler.is_dynamo_compiling
@@ -66,7 +66,7 @@ def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
             site = caller.callees.get(id(self))
             if compiler_callback() is not None:
                 site = None
-            elif site is None or site.needs_care or site.module() is not self:
+            elif site is None or site.is_special or site.module() is not self:
                 if not tracer.is_listening or compiler.get(compiling_flag) or jit_state() is not None:
                     site = None
                 elif site is None or site.module() is not self:
@@ -84,7 +84,7 @@ def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
 
         own = self.__dict__
         output: Any = None
-        if site.needs_care or thread.sheet is not None:
+        if site.is_special or thread.events is not None:
             site, began = tracer.begin(thread, site, self, args, kwargs, records_graph)
         else:
             began = now()
@@ -124,7 +124,7 @@ def counting_call(tracer: Tracer, inner: ModuleCall) -> ModuleCall:
                 site.gross_s += elapsed_s
                 caller.children_s += elapsed_s
                 try:
-                    if site.needs_care or thread.sheet is not None:
+                    if site.is_special or thread.events is not None:
                         tracer.end(thread, site, caller, began, ended)
                     if tracer.span_room > 0:
                         tracer.span_room -= 1

@@ -1,31 +1,36 @@
-"""What the inputs of outermost calls show: how much of them is padding, and whether they carry a KV cache."""
+"""Watches what models are given: padding, KV caches, and the wait for a DataLoader's workers to start."""
 
 from __future__ import annotations
 
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 from greenprof.torch_utils import compat, devices
+from greenprof.tracing.events import ModelCall, ThreadState, TracerListener
 from greenprof.tracing.modules.call_tree import CallSite
-
-if TYPE_CHECKING:
-    from torch.nn import Module
-
+from greenprof.tracing.modules.phase_hooks import Ending, HookedCall, Phase
 
 _MASK = "attention_mask"
 _CACHES = ("past_key_values", "cache")
 _PADDING_MASK = "src_key_padding_mask"  # torch's own, which is true for padding
 
 
-class InputWatch:
-    def __init__(self) -> None:
+class InputWatch(TracerListener):
+    """Gathers the `Symptoms` that advice on inputs rests on."""
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.worker_starts, self.worker_start_s = 0, 0.0
+        self._now, self._awaits_first_batch = now, False
         self.positions = self.cached_calls = 0
         self._padded: dict[object, Any] = {}  # on each device, since reading a count would wait for a GPU
         self._argument_names: dict[CallSite, tuple[str, ...]] = {}
 
-    def look(self, site: CallSite, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    def call_begins(self, thread: ThreadState, call: ModelCall) -> None:
+        site, module, args, kwargs, _ = call
+        if not site.has_telling_inputs:
+            return
         if site not in self._argument_names:
             forward = inspect.getattr_static(type(compat.uncompiled(module)), "forward", None)
             code = getattr(inspect.unwrap(forward), "__code__", None) if inspect.isfunction(forward) else None
@@ -42,6 +47,19 @@ class InputWatch:
             self._add(mask, mask.numel() - mask.count_nonzero())
         elif _is_readable(mask := named.get(_PADDING_MASK)):
             self._add(mask, mask.count_nonzero())
+
+    def phase_begins(self, thread: ThreadState, phase: Phase, subject: object) -> Ending | None:
+        """Times the start of a DataLoader's worker processes, up to their first batch."""
+        is_start = phase == "data" and bool(getattr(cast(HookedCall, subject).args[0], "num_workers", 0))
+        if phase != "data" or not (is_start or self._awaits_first_batch):
+            return None
+        self.worker_starts += is_start
+        self._awaits_first_batch, began_at = is_start, self._now()
+
+        def end() -> None:
+            self.worker_start_s += self._now() - began_at
+
+        return end
 
     def padded_positions(self) -> int:
         padded, self._padded = self._padded, {}
@@ -60,27 +78,3 @@ def _is_readable(mask: Any) -> bool:
     if compat.IS_PROFILER_ON.get(bool)() or compat.IS_WRAPPED_BY_FUNC.get(bool)(mask):
         return False
     return bool(mask.is_cpu or (mask.is_cuda and devices.can_record_events()))
-
-
-# How long a DataLoader's worker processes take to start, up to their first batch.
-
-
-class WorkerStarts:
-    def __init__(self, now: Callable[[], float]) -> None:
-        self.count, self.seconds = 0, 0.0
-        self._now = now
-        self._awaits_first_batch = False
-
-    def wait_begins(self, subject: object) -> Callable[[], object]:
-        """`subject` is a DataLoader that is making its iterator, or the iterator. Gives what to call at the end."""
-        is_start = bool(getattr(subject, "num_workers", 0))
-        if not is_start and not self._awaits_first_batch:
-            return bool
-        self.count += is_start
-        self._awaits_first_batch = is_start
-        began_at = self._now()
-
-        def end() -> None:
-            self.seconds += self._now() - began_at
-
-        return end

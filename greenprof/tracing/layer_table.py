@@ -6,16 +6,38 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from greenprof.results.records.layers import LayerRow, Span
+from greenprof.results.records.layers import Exactness, LayerRow, Span
 from greenprof.results.records.notes import Note
-from greenprof.tracing.flop_counter import FlopCount, LayerFlops
 from greenprof.tracing.modules.call_tree import CallSite, CallTree
 from greenprof.tracing.modules.module_tree import ModuleInfo
 
 if TYPE_CHECKING:
+    import torch
     from torch.nn import Module
+
+
+@dataclass
+class LayerFlops:
+    """What the operators of one layer did."""
+
+    flops: int = 0
+    moved_bytes: int = 0
+    has_uncounted: bool = False  # an operator with products, but without a formula
+
+
+class FlopCount(NamedTuple):
+    """What the FLOP counter found."""
+
+    flops: int
+    exactness: Exactness
+    by_site: dict[CallSite, LayerFlops]
+    device: str | None  # where most of them were computed
+    dtype: torch.dtype | None
+    has_several_gpus: bool
+    depends_on_values: bool
+    notes: list[Note]
 
 
 @dataclass(frozen=True)
@@ -27,12 +49,19 @@ class LayerTrace:
     traced_share: float
     overhead_s: float
     notes: list[Note]
-    formula_macs: int | None  # forward only, and only of the layers that have a formula
-    counted: FlopCount | None
     calls: CallTree
-    make_table: Callable[[], LayerTable]
+    sites: Sequence[CallSite]
+    gpu_timed: Mapping[CallSite, CallSite]  # copies of the sites with a GPU's times, if one was used
+    has_backward: bool
     make_other_rows: Callable[[set[str]], list[LayerRow]]  # given the names that torch's models have taken
     make_spans: Callable[[dict[CallSite, int]], list[Span]]
+
+    counted: FlopCount | None = None
+
+    @property
+    def formula_macs(self) -> int | None:
+        """The MACs of the forward passes, in the layers that have a formula."""
+        return sum(site.macs() or 0 for site in self.sites if site.output_bytes >= 0) or None
 
     @functools.cached_property
     def rows(self) -> list[LayerRow]:
@@ -63,7 +92,8 @@ class LayerTrace:
 
     @functools.cached_property
     def _table(self) -> LayerTable:
-        return self.make_table()
+        by_site = self.counted.by_site if self.counted else None
+        return LayerTable(self.sites, self.gpu_timed, by_site, has_backward=self.has_backward)
 
     @functools.cached_property
     def _rows_by_member(self) -> dict[object, set[int]]:

@@ -14,10 +14,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from greenprof.torch_utils import compat
+from greenprof.torch_utils.autograd import nodes_behind
 from greenprof.torch_utils.nested import is_tensor
 from greenprof.tracing.backward import OwnedNode
+from greenprof.tracing.events import ThreadState
 from greenprof.tracing.modules.call_tree import CallSite
-from greenprof.tracing.thread_state import ThreadState
 
 if TYPE_CHECKING:
     from torch.autograd.graph import Node
@@ -56,24 +57,19 @@ class NodeOwners:
     ) -> list[OwnedNode]:
         """The nodes that `roots` were computed from, latest first, which is the order that autograd runs them in."""
         numbers, owners, label = thread.numbers, thread.owners, self._label if self.has_labels else None
-        seen = set(_nodes_of(stop_at))
-        queue = [node for node in dict.fromkeys(_nodes_of(roots)) if node not in seen]
-        seen.update(queue)
-        found = []
-        for node in queue:
+        stops, found = set(_nodes_of(stop_at)), []
+
+        def is_wanted(node: Node) -> bool:
+            return since <= compat.number_of(node) < _ACCUMULATOR and node not in stops
+
+        for node in nodes_behind(_nodes_of(roots), is_wanted):
             number = compat.number_of(node)
-            if not since <= number < _ACCUMULATOR:
-                continue
             place = bisect.bisect_right(numbers, number)
             self.has_forgotten_owners |= not place
             owner = owners[place - 1] if place else None
             if label:
                 owner = node.metadata.get(label, owner)  # type: ignore[attr-defined]
             found.append(OwnedNode(number, node, owner))
-            for earlier, _ in node.next_functions:
-                if earlier is not None and earlier not in seen:
-                    seen.add(earlier)
-                    queue.append(earlier)
         found.sort(key=lambda entry: -entry.number)
         return found
 
@@ -84,11 +80,11 @@ def _nodes_of(values: Iterable[object]) -> list[Node]:
     return [node for node in nodes if node is not None]
 
 
-# How many bytes each layer keeps for its backward pass.
-
-
 def count_saved_bytes(nodes: Sequence[OwnedNode]) -> None:
-    """Given one call's nodes, latest first. Each storage counts once, for the first layer that keeps it."""
+    """Sets the bytes that each layer keeps for backward, from one call's nodes, latest first.
+
+    Each storage counts once, for the first layer that keeps it.
+    """
     sizes: dict[CallSite, int] = defaultdict(int)
     seen: set[int] = set()
     for _, node, owner in reversed(nodes):

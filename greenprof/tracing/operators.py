@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from greenprof.errors import describe_failure, warnings_ignored
+from greenprof.errors import warnings_ignored
 from greenprof.results.records.layers import LayerRow, OperatorRow
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.torch_utils import compat
@@ -46,7 +46,7 @@ class OperatorTracer(Listener):
     """Listens from `attach` until `detach`. `current_site` gives the layer that the calling thread is in."""
 
     def __init__(self, current_site: Callable[[], CallSite] | None) -> None:
-        self.notes: list[Note] = []
+        self._notes: list[Note] = []
         self._current_site, self._marks = current_site, _Marks()
         self._sites: dict[str, CallSite | None] = {}
         self._profiler: Any = None  # torch's events are untyped
@@ -67,9 +67,9 @@ class OperatorTracer(Listener):
             profiler.start()
         self._profiler, self._is_running = profiler, True
 
-    def failed(self, error: Exception) -> None:
-        cause = describe_failure(error)
-        self.notes = self.notes or [warning("operators_missing", f"Operators are missing ({cause}).")]
+    def notes(self) -> list[Note]:
+        missing = [warning("operators_missing", f"Operators are missing ({self.failure}).")] if self.failure else []
+        return missing + self._notes
 
     def before(self, module: Module) -> None:
         if not self._is_running:
@@ -88,7 +88,7 @@ class OperatorTracer(Listener):
                 f"The operators are those of only the first {MOST_CALLS:,} module calls, since recording takes memory. "
                 "For all of a block's operators, profile fewer steps."
             )
-            self.notes.append(warning("operators_partial", text))
+            self._notes.append(warning("operators_partial", text))
 
     def phase_begins(self, phase: Phase, subject: object) -> Ending | None:
         if phase == "backward" or not self._is_running:  # torch marks a backward pass itself, in whichever thread
@@ -111,7 +111,7 @@ class OperatorTracer(Listener):
         except Exception as error:
             self._profiler = None
             self.failed(error)
-        self.notes += self._notes_on_cuda()
+        self._notes += self._notes_on_cuda()
 
     def _notes_on_cuda(self) -> list[Note]:
         if self._has_kernels:

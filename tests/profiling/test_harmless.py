@@ -316,7 +316,7 @@ def test_data_loading_counts_once_after_somebody_wrapped_over_ours(monkeypatch):
         ours = iterator.__next__
         iterator.__next__ = lambda self: ours(self)
     waits = []
-    monkeypatch.setattr("greenprof.tracing.inputs.WorkerStarts.wait_begins", lambda *_: waits.append(1) or bool)
+    monkeypatch.setattr("greenprof.tracing.inputs.InputWatch.phase_begins", lambda *_: waits.append(1))
     batches = iter(torch.utils.data.DataLoader([1]))
     with gp.profile():
         next(batches)

@@ -10,7 +10,7 @@ import greenprof as gp
 from greenprof._util import clocks
 from greenprof.system.cpu_time import CpuTime
 from greenprof.tracing.gpu.timeline import GpuTimeline
-from greenprof.tracing.stacks.lines import LineMemory, LineSampler
+from greenprof.tracing.stacks.lines import LineMemory, LineTimes
 from greenprof.tracing.stacks.source import Source
 from tests.support.basics import MIB, fresh_pages, linux_only
 
@@ -77,15 +77,15 @@ def test_a_sample_taken_while_the_block_is_left_does_not_charge_an_earlier_line(
     class Block:
         def __enter__(self):
             source = Source.of_block(sys._getframe(1))
-            self.lines = LineSampler(source, lambda: rss_bytes[0], clocks.current, GpuTimeline(clocks.current))
+            self.lines = LineTimes(source, lambda: rss_bytes[0], clocks.current, GpuTimeline(clocks.current))
             return self.lines
 
         def __exit__(self, *_):
-            self.lines.sample()
+            self.lines.add_sample([], clocks.current.now())
             self.lines.end(clocks.current.now())
 
     with Block() as lines:
-        lines.sample()
+        lines.add_sample([], clocks.current.now())
         rss_bytes[0] = 80 * MIB
     assert [row.rss_growth_bytes for row in lines.rows()] == [None, None]
 

@@ -58,13 +58,13 @@ class GpuLayers:
         return self.backward.open(frozenset([*kinds, *models]))
 
     def enter(
-        self, sheet: CallEvents, site: CallSite, module: Module, inputs: Sequence[object], mark: Mark | None
+        self, events: CallEvents, site: CallSite, module: Module, inputs: Sequence[object], mark: Mark | None
     ) -> None:
         """A container without weights of its own runs where its inputs are."""
         site.gpu = _first_gpu([*compat.own_parameters(module), *inputs])
-        if sheet.kind.calls <= _CALLS_WITH_MEMORY:
+        if events.kind.calls <= _CALLS_WITH_MEMORY:
             self._allocated_before[site] = cuda_peaks.read_allocator()
-        sheet.switch(site, mark)
+        events.switch(site, mark)
 
     def note_memory(self, site: CallSite) -> None:
         if (before := self._allocated_before.pop(site, None)) is not None:

@@ -101,9 +101,9 @@ class SampledTimes:
         chance = 1.0 if self._is_exact or is_free or kind.calls <= _ALWAYS_SAMPLED else kind.rate
         return CallEvents(self._timeline, kind, 1 / chance if self._random.random() < chance else 0.0)
 
-    def close(self, sheet: CallEvents, mark: Mark) -> None:
-        sheet.switch(None, mark)
-        self._timeline.then(functools.partial(self._add, sheet))
+    def close(self, events: CallEvents, mark: Mark) -> None:
+        events.switch(None, mark)
+        self._timeline.then(functools.partial(self._add, events))
 
     def share_sampled(self) -> float:
         groups = [group for kind in self._kinds.values() for group in kind.groups.values()]
@@ -145,18 +145,18 @@ class SampledTimes:
         ]
         return min(candidates, key=lambda candidate: candidate[:2])[2] if candidates else wanted
 
-    def _add(self, sheet: CallEvents) -> None:
-        seconds = sheet.seconds()
+    def _add(self, events: CallEvents) -> None:
+        seconds = events.seconds()
         total_s = sum(seconds.values())
-        group = sheet.kind.groups[math.frexp(total_s)[1]]
+        group = events.kind.groups[math.frexp(total_s)[1]]
         group.calls += 1
-        group.samples += bool(sheet.weight)
+        group.samples += bool(events.weight)
         group.total_s += total_s
         group.models |= {site.outermost for site in seconds}
         for site, time_s in seconds.items():
             self._model_s[site.outermost] += time_s
-            if sheet.weight:
-                group.sampled_s[site] += sheet.weight * time_s
+            if events.weight:
+                group.sampled_s[site] += events.weight * time_s
             else:
                 self.sampled_models.add(site.outermost)
-        sheet.kind.choose_rate()
+        events.kind.choose_rate()

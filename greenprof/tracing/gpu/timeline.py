@@ -91,6 +91,12 @@ class GpuTimeline:
         else:
             action()
 
+    def at_this_point(self, action: Callable[[float], None]) -> None:
+        """Calls `action` with the time at which both the host and the GPUs have come this far."""
+        mark = self.mark_all()
+        self.then(lambda: action(mark.at))
+        self.read()
+
     def read(self, *, wait: bool = False) -> None:
         """Read the marks that the GPUs have reached, or with `wait` all of them."""
         if not self._queue or not devices.can_record_events() or not self._reading.acquire(blocking=wait):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
 from greenprof._util.patching import Function, LibraryHooks, Wrappers, hide_this_frame
 from greenprof.results.records.layers import SESSION, LayerRow
@@ -15,11 +15,6 @@ from greenprof.torch_utils.devices import loaded_torch
 from greenprof.tracing.modules import scope
 
 _METHODS = ("run", "run_with_iobinding", "run_with_ort_values", "run_with_ortvaluevector")
-
-
-class Tracer(Protocol):
-    def other_model_begins(self, model: object) -> Callable[[], float]: ...
-    def failed(self, error: Exception) -> None: ...
 
 
 @dataclass(eq=False)
@@ -40,8 +35,9 @@ class _SessionTotals:
 class SessionTracer:
     """Listens from `attach` until `detach`. It holds no session alive."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer: Tracer | None = tracer
+    def __init__(self, begin: Callable[[object], Callable[[], float]], failed: Callable[[Exception], None]) -> None:
+        """`begin` is told of each call, and gives what to call at its end, which gives its time."""
+        self._begin, self.failed, self._is_attached = begin, failed, False
         self._by_session: weakref.WeakKeyDictionary[object, _SessionTotals] = weakref.WeakKeyDictionary()
         self._latest: dict[
             tuple[str, object], tuple[weakref.ref[object], _SessionTotals]
@@ -50,36 +46,31 @@ class SessionTracer:
         self._lock = threading.Lock()
 
     def attach(self) -> None:
+        self._is_attached = True
         _SESSIONS.subscribe(self)
 
     def detach(self) -> None:
         _SESSIONS.unsubscribe(self)
-        self._tracer = None
+        self._is_attached = False
 
-    def failed(self, error: Exception) -> None:
-        if self._tracer:
-            self._tracer.failed(error)
-
-    def call_begins(self, session: Any) -> Callable[[object], None]:
+    def call_begins(self, session: Any) -> Callable[[object], object]:
         """Gives what to call with the outputs."""
-        if (tracer := self._tracer) is None:
-            return _ignore
         try:
             sums = self._by_session.get(session) or self._add(session)
-            end = tracer.other_model_begins(sums)
+            end = self._begin(sums)
         except Exception as error:
-            tracer.failed(error)
-            return _ignore
+            self.failed(error)
+            return bool
 
         def ended(outputs: object) -> None:
             try:
-                if self._tracer is not None:  # a call that outlasts the block must not change its result
+                if self._is_attached:  # a call that outlasts the block must not change its result
                     elapsed_s = end()
                     with self._lock:
                         sums.calls, sums.total_s = sums.calls + 1, sums.total_s + elapsed_s
                     sums.add_output(outputs)
             except Exception as error:
-                tracer.failed(error)
+                self.failed(error)
 
         return ended
 
@@ -116,10 +107,6 @@ class SessionTracer:
         self._latest[name, path] = weakref.ref(session), sums
         self._by_session[session] = sums
         return sums
-
-
-def _ignore(outputs: object) -> None:
-    pass
 
 
 def _timed(original: Function, is_active: Callable[[], bool]) -> Function:

@@ -22,7 +22,7 @@ class CallSite:
     """The calls of one module from one calling site. A module that several parents call has a site under each."""
 
     # With this many attributes, Python reads them more slowly from a dict.
-    __slots__ = """member module key caller outermost steps callees sites is_direct is_recursive needs_care
+    __slots__ = """member module key caller outermost steps callees sites is_direct is_recursive is_special
     calls gross_s children_s reentered_s backward_s is_sampled formula_macs macs_per_output output_elements plain_type
     is_vmapped output_bytes recorded_bytes output_shape device gpu training requires_grad saved_bytes
     allocated_growth_bytes original has_telling_inputs""".split()  # noqa: SIM905
@@ -42,7 +42,7 @@ class CallSite:
         self.is_direct = False  # whether its `forward` may be called in place of torch's own call
         self.is_recursive = False
         self.has_telling_inputs = True  # until its first call shows that it takes no mask and no cache
-        self.needs_care = self.outermost is self  # the hot path leaves outermost and recursive calls to other code
+        self.is_special = self.outermost is self  # the hot path leaves outermost and recursive calls to other code
 
         self.calls = 0
         self.gross_s = self.children_s = self.reentered_s = 0.0
@@ -189,7 +189,7 @@ def _reentered(member: ModuleInfo, caller: CallSite, depths: dict[CallSite, int]
         if site.member is member:
             for link in chain:
                 if not link.is_recursive:
-                    link.is_recursive = link.needs_care = True
+                    link.is_recursive = link.is_special = True
                     depths[link] = 1
             return site
     return None

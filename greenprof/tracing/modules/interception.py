@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from greenprof._util.patching import ImportWatcher, Patch, hide_this_frame, is_wrapper
+from greenprof.errors import describe_failure
 from greenprof.torch_utils import compat
 from greenprof.tracing.modules.phase_hooks import Ending, Phase, PhaseHooks
 
@@ -31,9 +32,10 @@ class EndedCall(NamedTuple):
 
 
 class Listener:
-    """Override `before` and `after`, or `wrap` where every microsecond counts."""
+    """Is told of every module call. Override `before` and `after`, or `wrap` where every microsecond counts."""
 
     is_listening = False
+    failure: str | None = None  # the first exception that one of its methods raised
 
     def prepare(self, torch: ModuleType) -> None:
         """Called once, as soon as torch is there."""
@@ -49,7 +51,9 @@ class Listener:
         return None
 
     def failed(self, error: Exception) -> None:
-        """One of the above raised. The user's work goes on."""
+        """Notes that one of the above raised. The user's work goes on."""
+        cause = describe_failure(error)
+        self.failure = self.failure or cause
 
     def wrap(self, inner: ModuleCall) -> ModuleCall:
         """The function that takes the place of `Module.__call__`, which is now `inner`."""

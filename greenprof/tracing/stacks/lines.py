@@ -1,17 +1,16 @@
-"""Time and memory growth by line of a cell or block. It samples, so it sets no trace function and slows no loop."""
+"""Time and memory growth by line of a cell or block, from the stack sampler's samples."""
 
 import ast
 import bisect
 import functools
 import sys
 import threading
-import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 
 from greenprof._util.clocks import Clock
-from greenprof._util.stacks import locals_of
+from greenprof._util.stacks import locals_of, stack_of
 from greenprof.results.records.layers import LineRow
 from greenprof.results.records.notes import Note, warning
 from greenprof.torch_utils import devices
@@ -19,16 +18,11 @@ from greenprof.tracing.gpu.timeline import GpuTimeline, Mark
 from greenprof.tracing.stacks.source import Source
 
 _MOST_LINES = 1000
-# The shortest and longest intervals. A sample takes about 0.15 ms from a busy process, and nothing from one that waits.
-_WAITING_S, _BUSY_S = (0.001, 0.02), (0.007, 0.1)
-_BUSY_AT_ONE_SECOND_S = 0.07
-_LOAD_S, _LONGEST_LOAD_S = 0.05, 0.5  # how often the process is judged busy or not, early and late
-_GROWING_S = 0.003  # while a statement fills memory, so that little of it falls after its last sample
 _GROWING_BYTES_PER_S = 300e6
 
 
-class LineSampler:
-    """Each sample gives a line the time up to it. With a GPU, time that a line's queued work took is that line's."""
+class LineTimes:
+    """Charges time and memory growth to the lines of a block. With a GPU, a line gets the time of its queued work."""
 
     def __init__(self, source: Source, read_rss: Callable[[], int | None], clock: Clock, gpu: GpuTimeline) -> None:
         self._now, self._rss_reader, self._gpu = clock.now, read_rss, gpu
@@ -40,45 +34,31 @@ class LineSampler:
         self._line = next((number for number, text in self._text.items() if text.strip()), source.first)
         self._line_before_gpu_work = self._line
         self._lock = threading.RLock()
-        self._phase = self._planned_s = 0.0
-        self._load = (0.0, time.process_time(), False)  # when it was last judged, the CPU time then, and the verdict
-        self._is_growing = self._has_gpu = False
+        self.is_growing = self._has_gpu = False  # the first is true while a statement fills memory
         self._memory = LineMemory(source.statements(), self._read_rss())
-        self._sampled_at = self._credited_to = self._now()
+        self._read_at = self._credited_to = self._now()
 
     def begin(self, now: float) -> None:
-        self._sampled_at = self._credited_to = now
+        self._read_at = self._credited_to = now
 
-    def interval_s(self, elapsed_s: float) -> float:
-        """It varies, or it could fall into step with a loop."""
-        since_s, cpu_s, is_busy = self._load
-        if elapsed_s - since_s > min(since_s, max(_LOAD_S, since_s / 5), _LONGEST_LOAD_S):
-            now_cpu_s = time.process_time()
-            self._load = (elapsed_s, now_cpu_s, is_busy := now_cpu_s - cpu_s >= (elapsed_s - since_s) / 2)
-        self._phase = (self._phase + 0.618) % 1
-        shortest_s, longest_s = _BUSY_S if is_busy else _WAITING_S
-        # A root spreads the samples more evenly than a fixed share of the time would, so fewer tell as much.
-        wanted_s = _BUSY_AT_ONE_SECOND_S * elapsed_s**0.5 if is_busy else elapsed_s / 100
-        usual_s = _GROWING_S if self._is_growing else min(max(wanted_s, shortest_s), longest_s)
-        self._planned_s = usual_s * (0.75 + self._phase / 2)
-        return self._planned_s
-
-    def sample(self) -> None:
+    def add_sample(self, stack: Sequence[FrameType], changed_at: float) -> None:
+        """Takes a sample of the stack. If the line has changed, that is taken to have happened at `changed_at`."""
         with self._lock:
             if self._source is None:
                 return
-            # Reading memory lets the work go on, so the reading lies somewhere between these two lines.
-            line_before, rss_bytes, line = self._running_line(), self._read_rss(), self._latest_line()
+            # The work may go on while memory is read, so the reading lies somewhere between these two lines.
+            frame = self._source.frame_in(stack)
+            line_before, rss_bytes = self._line_of(frame) or self._line, self._read_rss()
+            # A block that is being left, or is suspended, may have run any of its lines since the last sample.
+            line = self._line_of(frame) or max(self._text, default=self._line)
             now, growth = self._now(), self._memory.growth_since_last(rss_bytes)
-            frame = self._source.running_frame(self._owner) if growth > LARGE_BYTES else None
-            repeating = frame and self._memory.explain_by_repetition(frame, line, rss_bytes)
-            if (repeating or line_before) != self._line:  # on average it changed halfway; any delay was the new line's
-                self._credit(self._line, self._sampled_at + min(now - self._sampled_at, self._planned_s) / 2)
+            repeating = frame and growth > LARGE_BYTES and self._memory.explain_by_repetition(frame, line, rss_bytes)
+            self._credit(self._line, changed_at)
             self._credit(repeating or line_before, now)
             self._memory.read_between(line_before, line, rss_bytes)
-            is_fast = growth > max(1 << 19, _GROWING_BYTES_PER_S * (now - self._sampled_at))
-            self._is_growing = is_fast and not self._memory.is_in_loop()
-            self._line, self._sampled_at = line_before, now
+            is_fast = growth > max(1 << 19, _GROWING_BYTES_PER_S * (now - self._read_at))
+            self.is_growing = is_fast and not self._memory.is_in_loop()
+            self._line, self._read_at = line_before, now
 
     def statement_begins(self, line: int) -> None:
         """A cell says so between its statements, which makes their totals exact."""
@@ -86,7 +66,7 @@ class LineSampler:
             if self._source is not None:
                 self._credit_with_gpu(self._line, self._gpu.mark_all())
                 self._memory.read_before(line, self._read_rss())
-                self._line, self._sampled_at = line, self._now()
+                self._line, self._read_at = line, self._now()
 
     def gpu_work(self, mark: Mark, begins: bool) -> None:
         """A forward pass or another phase begins or ends. The GPU's time for it goes to the line that made the call."""
@@ -96,7 +76,7 @@ class LineSampler:
             if begins:
                 self._line_before_gpu_work = self._line
                 self._credit_with_gpu(self._line, mark)
-                self._line = self._running_line()
+                self._line = self._line_of(self._source.frame_in(stack_of(self._owner))) or self._line
             else:
                 self._credit_with_gpu(self._line, mark)
                 self._line = self._line_before_gpu_work
@@ -116,15 +96,7 @@ class LineSampler:
         self._has_memory &= rss_bytes is not None
         return rss_bytes or 0
 
-    def _running_line(self) -> int:
-        return self._line_in_source() or self._line
-
-    def _latest_line(self) -> int:
-        """A block that is being left, or is suspended, may have run any of its lines since the last sample."""
-        return self._line_in_source() or max(self._text, default=self._line)
-
-    def _line_in_source(self) -> int | None:
-        frame = self._source.running_frame(self._owner) if self._source else None
+    def _line_of(self, frame: FrameType | None) -> int | None:
         line = frame.f_lineno if frame else None
         return line if line in self._text or not self._text else None
 
@@ -168,17 +140,18 @@ class LineSampler:
         return [warning("lines_on_gpu", text)]
 
 
-# Memory growth by statement, where readings of resident memory can show whose it is.
-#
-# Between two readings, any line of a loop may have run, so a loop is one statement, on its first line. Growth between
-# readings in two different statements may belong to either, and makes both unknown unless it is small.
-
 _NOISE_BYTES = 1 << 20  # the allocator moves this much on its own
 _TOLERANCE = 0.1  # of a statement's own growth
 LARGE_BYTES = 4 << 20
 
 
 class LineMemory:
+    """Charges memory growth to statements, where readings of resident memory can show whose it is.
+
+    Between two readings, any line of a loop may have run, so a loop is one statement, on its first line. Growth between
+    readings in two different statements may belong to either, and makes both unknown unless it is small.
+    """
+
     def __init__(self, statements: list[ast.stmt], rss_bytes: int) -> None:
         self._statements = statements
         self._starts = [statement.lineno for statement in statements]

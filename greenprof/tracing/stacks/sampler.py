@@ -4,16 +4,20 @@ import operator
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from greenprof._util import stacks
 from greenprof._util.clocks import Clock
+from greenprof.tracing.stacks.lines import LineTimes
 
 _SHORTEST_S, _LONGEST_S = 0.003, 0.1
 _SHORTEST_IN_MODELS_S = 0.012  # their stacks are deep, so a sample costs more, and their layers are timed anyway
 _CALM_S = 0.03  # the interval while the stack stays the same
+_WAITING_S = (0.001, 0.02)  # the shortest and the longest interval while the process waits
+_LOAD_S, _LONGEST_LOAD_S = 0.05, 0.5  # how often the process is judged busy or not, early and late
 _WANTED_SAMPLES = 400  # the interval grows with the run, since a longer one needs no more of them
 _RECENT_SAMPLES = 16
 _LATE_S = 5e-4
@@ -41,10 +45,14 @@ class StackNode:
 
 
 class StackSampler:
-    """Made in the thread that it samples. Each sample stands for the time around it, so the rate may vary freely."""
+    """Samples the stack of the thread that makes it, for the times of functions and of `lines`.
+
+    Each sample stands for the time around it, so the rate may vary freely.
+    """
 
     def __init__(self, clock: Clock, is_in_a_phase: Callable[[], bool]) -> None:
         self.root = StackNode(Function("", "", 0))
+        self.lines: LineTimes | None = None
         self.count = 0
         self.squares = self.squares_at_changes = 0.0  # of the intervals, which the sampling error follows from
         self.late_s = 0.0  # the time of the samples that came so late that they may have met other code
@@ -57,9 +65,10 @@ class StackSampler:
         self._in_models = 0  # likewise, set if it was in a model or another phase
         self._contention = self._phase = self._planned_s = 0.0
         self._other_threads: dict[int, tuple[int, int]] = {}
+        self._load = (0.0, time.process_time(), False)  # when it was last judged, the CPU time then, and the verdict
         self._lock = threading.Lock()
         self._sampled_at = self._now()
-        self.entry = self._path(sys._getframe())
+        self.entry = self._path(stacks.outward_from(sys._getframe()))
 
     def begin(self, now: float) -> None:
         self._sampled_at = now
@@ -73,8 +82,19 @@ class StackSampler:
         busy_s = min(max(elapsed_s / _WANTED_SAMPLES, shortest_s), _LONGEST_S)
         is_calm = self._changes.bit_count() < 2  # one change is a new stretch of work, and no reason to hurry
         usual_s = max(busy_s, min(_CALM_S, _SHORTEST_S + elapsed_s / 5)) if is_calm else busy_s
+        if self.lines and self.lines.is_growing:  # so that little of a statement's memory falls after its last sample
+            usual_s = _SHORTEST_S
+        elif self.lines and not self._is_process_busy(elapsed_s):  # a sample then costs the work nothing
+            usual_s = min(max(elapsed_s / 100, _WAITING_S[0]), _WAITING_S[1])
         self._planned_s = usual_s * (0.5 + self._phase)
         return self._planned_s
+
+    def _is_process_busy(self, elapsed_s: float) -> bool:
+        since_s, cpu_s, is_busy = self._load
+        if elapsed_s - since_s > min(since_s, max(_LOAD_S, since_s / 5), _LONGEST_LOAD_S):
+            now_cpu_s = time.process_time()
+            self._load = (elapsed_s, now_cpu_s, is_busy := now_cpu_s - cpu_s >= (elapsed_s - since_s) / 2)
+        return is_busy
 
     def sample(self) -> None:
         with self._lock:
@@ -83,7 +103,10 @@ class StackSampler:
             frames, is_other, now = stacks.other_threads(), not self._is_in_a_phase(), self._now()
             if (frame := frames.pop(self._owner, None)) is None:
                 return
-            self._credit((self._node_of(frame), is_other), now)
+            stack = stacks.outward_from(frame)
+            if self.lines:  # on average its line changed halfway; any delay was the new line's
+                self.lines.add_sample(stack, self._sampled_at + min(now - self._sampled_at, self._planned_s) / 2)
+            self._credit((self._node_of(stack), is_other), now)
             if self.count % 4 == 0:
                 self._yield_to_busy_threads(frames)
 
@@ -92,7 +115,7 @@ class StackSampler:
             release(self)
             if self._is_in_a_phase is not None and self._latest is not None:
                 self._add(self._latest, now - self._sampled_at)
-            self._is_in_a_phase, self._functions = None, {}
+            self._is_in_a_phase, self._functions, self.lines = None, {}, None
 
     def _credit(self, latest: tuple[StackNode, bool], now: float) -> None:
         elapsed_s = now - self._sampled_at
@@ -115,9 +138,9 @@ class StackSampler:
         node.self_s += time_s
         node.other_s += time_s if is_other else 0.0
 
-    def _node_of(self, frame: FrameType) -> StackNode:
+    def _node_of(self, stack: list[FrameType]) -> StackNode:
         node = self.root
-        for function in self._path(frame)[:_DEEPEST]:
+        for function in self._path(stack)[:_DEEPEST]:
             child = node.children.get(function)
             if child is None:
                 if self._nodes >= _MOST_NODES:  # the time stays with the nearest caller that is known
@@ -127,10 +150,10 @@ class StackSampler:
             node = child
         return node
 
-    def _path(self, frame: FrameType) -> list[Function]:
+    def _path(self, stack: list[FrameType]) -> list[Function]:
         """From the outermost call. A function that calls itself appears once."""
         path, functions, inner = [], self._functions, None
-        for code in map(_CODE, stacks.outward_from(frame)):
+        for code in map(_CODE, stack):
             if code is not inner:
                 known = functions.get(id(code)) or self._describe(code)
                 path.append(known[0])

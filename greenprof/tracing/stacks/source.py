@@ -4,12 +4,11 @@ import ast
 import functools
 import inspect
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
-from greenprof._util import stacks
 from greenprof.errors import warnings_ignored
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
@@ -18,6 +17,8 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 @dataclass
 class Source:
+    """The text of the profiled lines, and the frame or the code that runs them, if that is known."""
+
     filename: str
     first: int
     lines: list[str]
@@ -47,12 +48,12 @@ class Source:
             return None
         return cls(code.co_filename, first, lines, code=code)
 
-    def running_frame(self, thread: int) -> FrameType | None:
-        """The outermost one, so that a line's time includes what it calls."""
+    def frame_in(self, stack: Sequence[FrameType]) -> FrameType | None:
+        """Finds the outermost frame that runs these lines, so that a line's time includes what it calls."""
         if self.frame is not None:
             return self.frame
         found = None
-        for frame in stacks.stack_of(thread):
+        for frame in stack:
             if frame.f_code is self.code or (self.code is None and frame.f_code.co_filename == self.filename):
                 found = frame
         return found

@@ -11,11 +11,11 @@ from collections.abc import Callable, Hashable, Set
 from typing import Generic, NamedTuple, TypeVar
 
 from greenprof.results.records.steps import StepKind
+from greenprof.tracing.events import PhaseLog
 from greenprof.tracing.phases import BACKWARD, DATA, FORWARD, OPTIMIZER
 from greenprof.tracing.steps.table import Amounts, StepTable
 
 Moment = Amounts  # the running totals
-MOST_REPEATS = 4096  # the length of `repeats` at which they are taken in
 _LONG_EVALUATION = 8  # rounds of calls in a row are evaluation, whichever model they are of
 _MOST_SKIPPED = 2  # batches in a row whose backward pass was left out, as after a loss of NaN
 _MOST_WAITING = 64
@@ -23,7 +23,7 @@ _MOST_WAITING_WITH_GRAPH = 8192  # an unrolled recurrent cell is called many tim
 _COLUMNS = ((BACKWARD, 2), (DATA, 4), (FORWARD, 1), (OPTIMIZER, 3))  # in `Amounts`, in the phases' order of priority
 
 
-class ModelCall(NamedTuple):
+class EndedModelCall(NamedTuple):
     """An outermost call."""
 
     model: Hashable
@@ -32,7 +32,7 @@ class ModelCall(NamedTuple):
 
 
 class _Waiting(NamedTuple):
-    call: ModelCall
+    call: EndedModelCall
     opened: Moment  # when the work for it began, which may be a wait for its data
     ended: Moment
 
@@ -45,15 +45,13 @@ class _Piece(NamedTuple):
     optimizer: Callable[[], object]  # a weak reference
 
 
-class StepFinder:
-    """Its methods must be called in the order of their times."""
+class StepFinder(PhaseLog):
+    """Splits one thread's work into training, evaluation and generation steps, from events in time order."""
 
     def __init__(self, table: StepTable, started_at: float) -> None:
+        super().__init__()
         self.phases = 0
         self.evaluations_with_graph, self.evaluation_with_graph_s = 0, 0.0
-        # While a loop only calls this model, the tracer adds each call's start and end to `repeats`, and no more.
-        self.repeating: Hashable = None
-        self.repeats: list[float] = []
         self._table = table
         self._totals = list(Amounts(started_at))
         self._last_mark = self._now()
@@ -95,7 +93,7 @@ class StepFinder:
         self._totals[-2] += flops
         self._totals[-1] += was_counted
 
-    def call_ended(self, call: ModelCall) -> None:
+    def call_ended(self, call: EndedModelCall) -> None:
         if self._call_has_generated:  # its tokens were the steps
             self._call_has_generated, self._opened = False, None
             return
@@ -220,7 +218,7 @@ class StepFinder:
     def _count_evaluations(self, rounds: list[list[_Waiting]], training_now: Set[Hashable]) -> int:
         """Of the rounds of calls just before a piece of training. The rest belong to it, as a teacher's call does."""
 
-        def evaluates(call: ModelCall) -> bool:
+        def evaluates(call: EndedModelCall) -> bool:
             is_between_steps = self._training is None and call.model in training_now
             return is_between_steps or (call.is_in_eval_mode and call.model in self._trained)
 

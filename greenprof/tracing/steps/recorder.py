@@ -2,19 +2,27 @@
 
 import functools
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 
 from greenprof._util.clocks import Clock
 from greenprof.results.records.steps import StepRow
+from greenprof.torch_utils import compat
+from greenprof.tracing.events import BackwardStart, ModelCall, ThreadState, TracerListener
 from greenprof.tracing.gpu.timeline import GpuTimeline
-from greenprof.tracing.steps.finder import StepFinder
+from greenprof.tracing.modules.phase_hooks import Ending, Phase
+from greenprof.tracing.phases import OPTIMIZER
+from greenprof.tracing.steps.finder import EndedModelCall, StepFinder
 from greenprof.tracing.steps.table import StepTable
 
 _MANY_THREADS = 64
 
 
-class StepRecorder:
-    """With a GPU, a step ends when the GPU has done its work, so what happens waits in the GPU timeline's queue."""
+class StepRecorder(TracerListener):
+    """Passes the tracer's events on to each thread's step finder.
+
+    With a GPU, a step ends when the GPU has done its work, so the events wait in the GPU timeline's queue.
+    """
 
     def __init__(self, clock: Clock, timeline: GpuTimeline) -> None:
         self.evaluations_with_graph, self.evaluation_with_graph_s = 0, 0.0
@@ -41,11 +49,48 @@ class StepRecorder:
             self._finders[thread] = StepFinder(self._table, since)
         return self._finders[thread]
 
-    def at_this_point(self, action: Callable[[StepFinder, float], None]) -> None:
-        """Calls `action` with the time at which both the host and the GPUs have come this far."""
-        finder, mark = self.finder(), self._timeline.mark_all()
-        self._timeline.then(lambda: action(finder, mark.at))
-        self._timeline.read()
+    def mark(self) -> None:
+        """Ends a step at this point, as `gp.step()` asks."""
+        self._timeline.at_this_point(self.finder().mark)
+
+    def tracing_begins(self) -> None:
+        self._next_node: Callable[[], int] = compat.NEXT_NODE_NUMBER.get(int)
+
+    def call_begins(self, thread: ThreadState, call: ModelCall) -> Ending | None:
+        """A call while data is loaded or a checkpoint is repeated is no step, and nor is a transform in a thread."""
+        is_helper = not thread.is_home and next(call.module.parameters(), None) is None
+        if thread.phases or thread.is_in_backward or is_helper:
+            return None
+        model, is_in_eval_mode = call.site.member, not getattr(call.module, "training", False)
+        first_node = self._next_node() if call.records_graph else None
+
+        def end() -> None:
+            last_node = None if first_node is None or (node := self._next_node()) == first_node else node
+            self._tell(thread, StepFinder.call_ended, EndedModelCall(model, is_in_eval_mode, last_node))
+
+        return end
+
+    def foreign_call_begins(self, thread: ThreadState, model: Hashable) -> Ending | None:
+        call = EndedModelCall(model, True, None)
+        return None if thread.phases else functools.partial(self._tell, thread, StepFinder.call_ended, call)
+
+    def backward_begins(self, thread: ThreadState, start: BackwardStart) -> Ending | None:
+        if start.is_in_backward or start.is_in_forward:
+            return None
+        first_node = next((node.number for node in reversed(start.nodes) if node.owner), None)
+        self._tell(thread, StepFinder.backward_begins, {site.member for site in start.models}, first_node)
+        return functools.partial(self._tell, thread, StepFinder.backward_ended)
+
+    def phase_begins(self, thread: ThreadState, phase: Phase, subject: object) -> Ending | None:
+        if phase != "optimizer" or thread.phases & OPTIMIZER:  # one that wraps another makes one step
+            return None
+        return functools.partial(self._tell, thread, StepFinder.optimizer_ended, weakref.ref(subject), id(subject))
+
+    def add_flops(self, flops: int, was_counted: bool) -> None:
+        self._timeline.then(functools.partial(self.finder().add_flops, flops, was_counted=was_counted))
+
+    def _tell(self, thread: ThreadState, event: Callable[..., None], *details: object) -> None:
+        self._timeline.then(functools.partial(event, thread.log, *details))
 
     def close(self) -> None:
         """Call it after the GPU timeline has been read. Until then, the latest steps have no rows."""

@@ -1,39 +1,37 @@
-"""The generation figures of one profile."""
+"""Times the tokens of transformers' `generate`, and of Python generators, for profiles and benchmarks."""
 
+import contextlib
 import statistics
 import threading
-from collections import deque
+from array import array
+from collections.abc import Iterator, MutableSequence, Sequence
 
+from greenprof._util.clocks import Clock
 from greenprof.errors import describe_failure
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.records.steps import Generation
+from greenprof.torch_utils import devices
+from greenprof.tracing.gpu.timeline import GpuTimeline
 from greenprof.tracing.libraries.transformers import GENERATION, Token, TokenCount
-from greenprof.tracing.steps.finder import StepFinder
 from greenprof.tracing.steps.recorder import StepRecorder
 
-_MOST_FIRST_TOKENS = 4096
 
+class TokenLog:
+    """Keeps the time of each round of tokens, from `attach` until `detach`. It tells `steps` of them too."""
 
-class _GenerationProgress:
-    """Of one thread's generation."""
-
-    def __init__(self) -> None:
-        self.tokens = TokenCount()
-        self.since: float | None = None
-        self.has_token = False
-
-
-class GenerationTracer:
-    """Listens from `attach` until `detach`, and gives the steps their prefill and their decoding."""
-
-    def __init__(self, steps: StepRecorder) -> None:
-        self.notes: list[Note] = []
+    def __init__(
+        self, clock: Clock, notes: list[Note], timeline: GpuTimeline | None = None, steps: StepRecorder | None = None
+    ) -> None:
         self.cache_bytes: int | None = None
-        self._steps = steps
-        self._threads: dict[int, _GenerationProgress] = {}
-        self._first_tokens_s: deque[float] = deque(maxlen=_MOST_FIRST_TOKENS)
-        self._calls = self._decode_steps = 0
-        self._prefill_s = self._decode_s = self._busy_s = self._busy_until = 0.0
+        self.is_first_call = True  # a benchmark measures the KV cache only then, since that call is not timed
+        self._notes, self._timeline, self._steps = notes, timeline or GpuTimeline(clock), steps
+        self._uses_generate = False
+        self.clear()
+
+    def clear(self) -> None:
+        self._generations: list[Sequence[float]] = []
+        self._threads: dict[int, tuple[MutableSequence[float], TokenCount]] = {}  # each one's latest generation
+        self._yielded = 0
 
     def attach(self) -> None:
         GENERATION.subscribe(self)
@@ -41,54 +39,82 @@ class GenerationTracer:
     def detach(self) -> None:
         GENERATION.unsubscribe(self)
 
-    def failed(self, error: Exception) -> None:
-        text = f"The generation figures may be wrong ({describe_failure(error)})."
-        self.notes = [warning("token_times_missing", text)]
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Attaches it for a benchmark's calls. Work whose first call did not reach `generate` is left alone."""
+        try:
+            if self.is_first_call or self._uses_generate:
+                self.attach()
+            yield
+        finally:
+            self.detach()
+
+    def add_yielded(self, times: list[float]) -> None:
+        """Adds what a generator yielded, unless it streams from `generate`, whose own tokens are known better."""
+        if not self._uses_generate:
+            self._generations.append(times)
+            self._yielded += len(times) - 1
 
     def generation_begins(self) -> None:
-        progress = self._threads.setdefault(threading.get_ident(), _GenerationProgress())
-        progress.tokens.total()
-
-        def begin(finder: StepFinder, at: float) -> None:
-            progress.since, progress.has_token = at, False
-            finder.generation_begins(at)
-
-        self._steps.at_this_point(begin)
+        self._uses_generate = True
+        _, count = self._threads.get(threading.get_ident(), (None, TokenCount()))
+        count.total()
+        self._generations.append(times := array("d"))
+        self._threads[threading.get_ident()] = times, count
+        self._add_time(times)
 
     def token_came(self, token: Token) -> None:
-        if (progress := self._threads.get(threading.get_ident())) is None:  # it began before the profile
+        if (latest := self._threads.get(threading.get_ident())) is None:  # it began before the log
             return
-        self._steps.at_this_point(lambda finder, at: self._add_token(progress, finder, at))
-        progress.tokens.add(token)
-        if (size := token.cache_bytes()) is not None:
+        times, count = latest
+        if not devices.cuda_devices_in_use():  # other devices have no events, and `generate` is about to wait anyway
+            devices.synchronize()
+        self._add_time(times)
+        count.add(token)
+        if self.is_first_call and (size := token.cache_bytes()) is not None:
             self.cache_bytes = max(size, self.cache_bytes or 0)
 
-    def _add_token(self, progress: _GenerationProgress, finder: StepFinder, at: float) -> None:
-        assert progress.since is not None
-        if progress.has_token:
-            self._decode_steps += 1
-            self._decode_s += at - progress.since
-        else:
-            self._calls += 1
-            self._prefill_s += at - progress.since
-            self._first_tokens_s.append(at - progress.since)
-        self._busy_s += max(0.0, at - max(progress.since, self._busy_until))  # threads that overlap count once
-        self._busy_until = max(at, self._busy_until)
-        finder.token_came("decode" if progress.has_token else "prefill", at)
-        progress.since, progress.has_token = at, True
+    def failed(self, error: Exception) -> None:
+        note = warning("token_times_missing", f"The figures for tokens may be wrong ({describe_failure(error)}).")
+        if all(other.code != note.code for other in self._notes):
+            self._notes.append(note)
 
-    def first_token_s(self) -> float | None:
-        return statistics.median(self._first_tokens_s) if self._first_tokens_s else None
+    @property
+    def generations(self) -> list[Sequence[float]]:
+        """For each generation that gave a token, when it began, and then when each round of tokens came."""
+        self._timeline.read(wait=True)
+        return [times for times in self._generations if len(times) > 1]
+
+    def tokens(self) -> int:
+        return self._yielded + sum(count.total() for _, count in self._threads.values())
+
+    def first_token_s(self) -> float:
+        return statistics.median(times[1] - times[0] for times in self.generations)
 
     def totals(self) -> Generation | None:
-        """Call it after the GPU timeline has been read."""
-        if not self._calls:
+        if not (generations := self.generations):
             return None
+        busy_s = busy_until = 0.0
+        for times in sorted(generations, key=lambda times: times[0]):  # threads that overlap count once
+            busy_s += max(0.0, times[-1] - max(times[0], busy_until))
+            busy_until = max(busy_until, times[-1])
         return Generation(
-            calls=self._calls,
-            tokens=sum(progress.tokens.total() for progress in self._threads.values()),
-            wall_s=self._busy_s,
-            prefill_s=self._prefill_s,
-            decode_s=self._decode_s,
-            decode_steps=self._decode_steps,
+            calls=len(generations),
+            tokens=self.tokens(),
+            wall_s=busy_s,
+            prefill_s=sum(times[1] - times[0] for times in generations),
+            decode_s=sum(times[-1] - times[1] for times in generations),
+            decode_steps=sum(len(times) - 2 for times in generations),
         )
+
+    def _add_time(self, times: MutableSequence[float]) -> None:
+        finder = self._steps.finder() if self._steps else None
+
+        def add(at: float) -> None:
+            times.append(at)
+            if finder and len(times) == 1:
+                finder.generation_begins(at)
+            elif finder:
+                finder.token_came("prefill" if len(times) == 2 else "decode", at)
+
+        self._timeline.at_this_point(add)
