@@ -5,25 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from greenprof.results.records import record
-from greenprof.results.records.layers import LayerRow
-
-
-@record
-class BlockRow:
-    model: str
-    block: str
-    type: str
-    copies: int
-    calls: int
-    total_s: float
-    backward_s: float | None = None
-    params: int | None = None
-    time_source: str | None = None
-
-    @property
-    def time_s(self) -> float:
-        return self.total_s + (self.backward_s or 0.0)
+from greenprof.results.records.layers import BlockRow, LayerRow
 
 
 def pattern_of(layer: str) -> str:
@@ -96,7 +78,7 @@ def composite_blocks(layers: Sequence[LayerRow]) -> list[BlockRow]:
     return [block for block in blocks_of(layers) if (block.model, block.block) in parents]
 
 
-def parts_of(layers: Sequence[LayerRow]) -> BlockParts | None:
+def block_parts(layers: Sequence[LayerRow]) -> BlockParts | None:
     types = {(row.model, row.layer): row.type for row in layers}
     blocks = blocks_of(layers)
     repeated = {(block.model, block.block, block.type) for block in blocks}

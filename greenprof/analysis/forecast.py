@@ -7,12 +7,10 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from greenprof.analysis import steps as step_summary
-from greenprof.analysis.steps import count_of, mean_during
+from greenprof.analysis.steps import count_of, drift, in_parts, main_steps, mean_during, mean_s
 from greenprof.results.metered import estimate_of
-from greenprof.results.records.advice import Forecast, ForecastRow
 from greenprof.results.records.energy import energy_caveat
-from greenprof.results.records.steps import StepRow
+from greenprof.results.records.steps import Forecast, ForecastRow, StepRow
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 
@@ -30,12 +28,12 @@ class _Estimate(NamedTuple):
 
 def forecast_of(run: Run, steps: int) -> Forecast:
     """The run as it was, plus the steps that it lacks. So whatever happened once is counted once."""
-    main = step_summary.main_steps(run.records.steps)
+    main = main_steps(run.records.steps)
     usual = [row for row in main if row.steady] or main[-1:]
     added_s, doubts = _added_time(run, main, usual, steps - count_of(main)), _doubts(main, usual)
     method = (
         f"The run's own {count_of(main):,} {main[0].kind} steps and one-off costs, and each further step at the "
-        f"{quantity(step_summary.mean_s(usual), 's')} of a steady one."
+        f"{quantity(mean_s(usual), 's')} of a steady one."
     )
     method += f" {LATER_TOKENS}" if main[0].kind == "decode" else ""
     wall = _row("wall_s", _scaled(run.wall_s, 1.0, added_s), " ".join([*doubts, method]))
@@ -43,11 +41,11 @@ def forecast_of(run: Run, steps: int) -> Forecast:
 
 
 def _added_time(run: Run, main: list[StepRow], usual: list[StepRow], further: int) -> _Estimate:
-    step_s = step_summary.mean_s(usual) or 0.0
+    step_s = mean_s(usual) or 0.0
     recurring_s, doubtful_s = _interruptions_s(run, main, step_s)
     overlap = _overlap(main, usual)
     each_s = (step_s + recurring_s / count_of(main)) / overlap
-    means_s = [step_summary.mean_s(group) or 0.0 for group in step_summary.in_parts(usual, max(_T_95))]
+    means_s = [mean_s(group) or 0.0 for group in in_parts(usual, max(_T_95))]
     if len(means_s) < 2:
         return _Estimate(further * each_s, None, None)
     # Neighbouring steps are alike, so the error comes from the means of groups. The further steps scatter too.
@@ -113,8 +111,8 @@ def _doubts(main: list[StepRow], usual: list[StepRow]) -> list[str]:
         return [
             f"There are too few steps for a sound forecast: {steady} of {count_of(main)} were steady. Profile about 20."
         ]
-    if drift := step_summary.drift(usual):
-        early, late = (quantity(time_s, "s") for time_s in drift)
+    if times_s := drift(usual):
+        early, late = (quantity(time_s, "s") for time_s in times_s)
         return [f"The steps have not settled: they went from {early} to {late}. Profile more of them."]
     return []
 

@@ -2,8 +2,7 @@
 
 import math
 
-from greenprof.results.benchmark import Benchmark
-from greenprof.results.records.advice import ScorePart
+from greenprof.results.benchmark import Benchmark, ScorePart
 
 
 def parts(benchmark: Benchmark) -> list[ScorePart]:

@@ -27,7 +27,7 @@ from greenprof.views import widgets as controls
 from greenprof.views import widgets as panel
 from greenprof.views.page import Page
 from greenprof.views.pages.comparison import comparison_page, default_axes, metrics_of
-from greenprof.views.renderers import document
+from greenprof.views.renderers import viewer
 
 
 class Picker(controls.TitledForm):
@@ -163,7 +163,7 @@ class Picker(controls.TitledForm):
                 raise GreenprofError("There is nothing to export yet.")
             paths = (Path(f"comparison{f'-{n}' if n > 1 else ''}.html") for n in itertools.count(1))
             path = next(path for path in paths if not path.exists())
-            write_atomically(path, document.render(self._page))
+            write_atomically(path, viewer.as_document(self._page))
             self._message.say(f"Saved as {path.resolve()}")
 
     @contextlib.contextmanager

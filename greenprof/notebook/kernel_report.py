@@ -1,12 +1,20 @@
 """`%greenreport`: the report of the notebook that this kernel runs."""
 
 import contextlib
+import http.client
+import json
 import math
+import os
 import re
+import sys
+import urllib.request
 from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 from nbformat import v4
 
 from greenprof._util.files import Destination
@@ -14,17 +22,17 @@ from greenprof._util.privacy import masked
 from greenprof.errors import FileError, GreenprofError
 from greenprof.formats import notebooks
 from greenprof.formats.notebooks import code_cells
-from greenprof.notebook import own_notebook
 from greenprof.notebook.journal import Execution, Journal
-from greenprof.reports import layout, notebook_cells, widgets
-from greenprof.reports.images import as_output
+from greenprof.reports import layout, notebook_cells
+from greenprof.reports.cleaning import placeholder_output
 from greenprof.reports.notebook_cells import identities_in
+from greenprof.reports.outputs import add_widget_state
 from greenprof.reports.report import destination_of
-from greenprof.results import embedding as packing
+from greenprof.results import embedding
 from greenprof.results.result import Result
-from greenprof.results.total import Total, total_of
+from greenprof.results.total import Total
 from greenprof.totals import receipts
-from greenprof.totals.total import of_results
+from greenprof.totals.total import of_results, total_of
 
 _NO_FILE = "The notebook's file was not found, so this holds only the kernel's results. Name it with --notebook."
 
@@ -43,7 +51,7 @@ def _write(shell: Any, journal: Journal, source: Path | None, named: Path | None
         target = destination_of(named, None)
         _write_notebook(notebook, math.inf, journal, Path(name), target)
         return f"Wrote {target.path} from the notebook that is open in Colab."
-    source = source or own_notebook.find(shell, journal)
+    source = source or find_notebook(shell, journal)
     if source is None:
         target = destination_of(named, None)
         target.write(layout.of_results("greenprof report", journal.results(), _total(journal), [_NO_FILE]))
@@ -63,14 +71,14 @@ def _total(journal: Journal) -> Total:
 
 def _from_colab() -> Any:
     with contextlib.suppress(FileError):
-        if text := own_notebook.open_in_colab():
+        if text := open_in_colab():
             return notebooks.parse(text, "The notebook")
     return None
 
 
 def _write_notebook(notebook: Any, saved_at: float, journal: Journal, source: Path, target: Destination) -> int:
     behind = catch_up(notebook, saved_at, journal)
-    widgets.add_live_state(notebook)
+    add_widget_state(notebook)
     target.write(notebook_cells.render(notebook, source.stem, source.parent, [_lack(behind)] * bool(behind)))
     return behind
 
@@ -89,7 +97,7 @@ def catch_up(notebook: Any, saved_at: float, journal: Journal) -> int:
     """Gives the number of cells whose latest run the saved notebook lacks."""
     executions = journal.executions()
     cells = _cells_by_execution(code_cells(notebook), executions)
-    from_this_kernel = set(map(packing.fingerprint, journal.results()))
+    from_this_kernel = set(map(embedding.fingerprint, journal.results()))
     is_own_notebook, behind = bool(cells), 0
     for execution in _latest(executions, cells):
         cell, made = cells.get(execution), journal.results_of(execution)
@@ -161,7 +169,7 @@ def _is_saved(cell: Any, execution: Execution, saved_at: float, made: list[Resul
     if execution.ended_at is None or cell.execution_count != execution.number:
         return False
     held = identities_in(cell)
-    if made and held & set(map(packing.fingerprint, made)):
+    if made and held & set(map(embedding.fingerprint, made)):
         return True
     is_from_before_a_restart = bool(made) and bool(held - from_this_kernel)
     return saved_at >= execution.ended_at and not is_from_before_a_restart
@@ -174,9 +182,147 @@ def _reset(cell: Any, execution: Execution, saved_at: float) -> None:
         cell.source = execution.source
     cell.execution_count = execution.number
     only_reports = re.fullmatch(r"\s*(%(load_ext|greenreport)\b.*\s*)+", execution.source)
-    cell.outputs = [] if was_silent or only_reports else [as_output(_UNSAVED)]
+    cell.outputs = [] if was_silent or only_reports else [placeholder_output(_UNSAVED)]
 
 
 def _outputs(results: list[Result], held: set[str]) -> list[Any]:
-    missing = (result for result in results if packing.fingerprint(result) not in held)
-    return [v4.new_output("display_data", {packing.MIME: packing.pack(result)}) for result in missing]
+    missing = (result for result in results if embedding.fingerprint(result) not in held)
+    return [v4.new_output("display_data", {embedding.MIME: embedding.pack(result)}) for result in missing]
+
+
+# Lines that any two notebooks may have in common.
+_COMMONPLACE = re.compile(
+    r"\s*($|#|import\s|from\s+\S+\s+import\s|[%!](\w*load_ext|autoreload|matplotlib|pip|cd|greenprof|greenreport)\b)"
+)
+_SHORTEST_RANDOM_ID = 8  # a script may number its cells, and then their ids identify nothing
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    """What a file has in common with this kernel."""
+
+    path: Path
+    results: int
+    cells_run: int
+    cells_saved: int
+    cells_shared: int
+
+    @property
+    def strength(self) -> tuple[int, int]:
+        return self.results, self.cells_shared
+
+
+def find_notebook(shell: Any, journal: Journal) -> Path | None:
+    """None if there is no file to be had. Raises if a file might be the notebook, and that is not sure."""
+    served = open_in_jupyter()
+    if len(served) == 1:
+        return served[0]
+    names = served or named_at_start(shell)
+    named = [path for path in names if path.is_file()]
+    folders = [] if served else [*(path.parent for path in names), Path(shell.starting_dir), Path.cwd()]
+    files = dict.fromkeys([*named, *(path.resolve() for folder in set(folders) for path in folder.glob("*.ipynb"))])
+    fitting = [one for one in _evidence(files, journal) if _fits(one, named)]
+    best = sorted(one.path for one in fitting if one.strength == max(other.strength for other in fitting))
+    if len(best) == 1:
+        return best[0]
+    if best and names:
+        raise _unsure(f"{' and '.join(path.name for path in best)} hold the same cells")
+    if named:
+        raise _unsure(f"This kernel was started for {named[0].name}, but that file does not hold the cells that it ran")
+    return None
+
+
+def _fits(evidence: _Evidence, named: list[Path]) -> bool:
+    if evidence.results:
+        return True
+    if evidence.path in named:
+        return 2 * evidence.cells_shared > min(evidence.cells_run, evidence.cells_saved)
+    # While the named file exists, it may be the notebook, not yet saved, with cells that were copied from this one.
+    return not named and 0 < evidence.cells_shared == evidence.cells_run
+
+
+def _evidence(files: Iterable[Path], journal: Journal) -> Iterable[_Evidence]:
+    made = set(map(embedding.fingerprint, journal.results()))
+    executions = journal.executions()
+    for path in files:
+        try:
+            cells = notebooks.code_cells(notebooks.read(path))
+        except FileError:
+            continue
+        ids = {cell.id for cell in cells if len(cell.get("id", "")) >= _SHORTEST_RANDOM_ID}
+        saved = {cell.source.strip() for cell in cells if _is_telling(cell.source)}
+        by_id = {one.source.strip() for one in executions if one.cell_id in ids}
+        run = by_id | {one.source.strip() for one in executions if _is_telling(one.source)}
+        shared = by_id | (run & saved)
+        held = {identity for cell in cells for identity in identities_in(cell)} if shared and made else set()
+        yield _Evidence(path, len(held & made), len(run), len(saved), len(shared))
+
+
+def _is_telling(source: str) -> bool:
+    return not all(map(_COMMONPLACE.match, source.splitlines()))
+
+
+def _unsure(reason: str) -> GreenprofError:
+    return GreenprofError(
+        f"It is not sure which file is this notebook, so no report was written. {reason}. "
+        "Save the notebook and try again, or name its file: %greenreport --notebook PATH"
+    )
+
+
+# What the program that started this kernel can tell about its notebook.
+
+_PATIENCE_S = 5
+_COLAB_PATIENCE_S = 30  # the browser sends the whole notebook
+
+
+def named_at_start(shell: Any) -> list[Path]:
+    """The notebook's name when the kernel started. After a rename, another notebook may have it."""
+    variables = [shell.user_ns.get(name) for name in ("__vsc_ipynb_file__", "__session__")]
+    names = [Path(name) for name in (*variables, os.environ.get("JPY_SESSION_NAME")) if isinstance(name, str)]
+    # Some servers give a path from their own root, while the kernel starts in the notebook's folder.
+    places = (place for name in names for place in (name, Path(shell.starting_dir, name.name)))
+    return list(dict.fromkeys(place.resolve() for place in places if place.suffix == ".ipynb"))
+
+
+def open_in_jupyter() -> list[Path]:
+    """The notebooks that use this kernel now, as its Jupyter server knows them. Empty if it cannot be asked."""
+    try:
+        from ipykernel.connect import get_connection_file
+
+        connection = Path(get_connection_file())
+        server = _own_server(connection.parent)
+        sessions = _sessions(server) if server else []
+        paths = [
+            Path(server["root_dir"], session["path"]).resolve()
+            for session in sessions
+            if session["type"] == "notebook" and connection.stem == f"kernel-{(session['kernel'] or {}).get('id')}"
+        ]
+    except (OSError, RuntimeError, ValueError, LookupError, TypeError, http.client.HTTPException, psutil.Error):
+        return []
+    return [path for path in dict.fromkeys(paths) if path.is_file()]
+
+
+def _own_server(runtime_folder: Path) -> dict[str, Any]:
+    """Each server describes itself in a file. Only the one that this kernel descends from is asked."""
+    files = (runtime_folder / f"jpserver-{parent.pid}.json" for parent in psutil.Process().parents())
+    return next((json.loads(file.read_bytes()) for file in files if file.is_file()), {})
+
+
+def _sessions(server: dict[str, Any]) -> list[dict[str, Any]]:
+    request = urllib.request.Request(f"{server['url'].rstrip('/')}/api/sessions")
+    if server.get("token"):
+        request.add_unredirected_header("Authorization", f"token {server['token']}")
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # the token is not for a proxy
+    with direct.open(request, timeout=_PATIENCE_S) as response:
+        return list(json.load(response))
+
+
+def open_in_colab() -> str | None:
+    """The notebook's JSON. Colab keeps no file where the kernel could read it, but its page answers requests."""
+    messages = sys.modules.get("google.colab._message")
+    if messages is None:
+        return None
+    try:
+        return json.dumps(messages.blocking_request("get_ipynb", timeout_sec=_COLAB_PATIENCE_S)["ipynb"])
+    except Exception:  # the interface is Colab's own, and may change
+        return None

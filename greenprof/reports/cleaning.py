@@ -1,16 +1,23 @@
 """Foreign HTML with its looks kept, and with a placeholder for each part that would run or load something."""
 
-import contextlib
+import base64
+import mimetypes
 import re
-from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from html import escape
+from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import nh3
 from bs4 import BeautifulSoup, Tag
+from nbformat import v4
 from pygments.token import STANDARD_TYPES
 
-from greenprof.reports import images
-from greenprof.reports.images import Pictures
+from greenprof.reports.css import ID_PREFIX, inline_sheets, safe_declarations, safe_value
+
+_PLACEHOLDER_CLASS = "nb-missing"
 
 
 def _words(text: str) -> set[str]:
@@ -53,7 +60,7 @@ _ATTRIBUTES = (
     }
 )
 _TAGS = nh3.ALLOWED_TAGS | (set(_ATTRIBUTES) - {"*"}) | {"tfoot", "section", "label", "big"}
-_CLASSES = {*STANDARD_TYPES.values(), "highlight", "task-list-item", "dataframe", images.CLASS}
+_CLASSES = {*STANDARD_TYPES.values(), "highlight", "task-list-item", "dataframe", _PLACEHOLDER_CLASS}
 _CLASSES |= {"alert", "alert-info", "alert-success", "alert-warning", "alert-danger"}
 _NEEDS_A_PAGE = {
     "iframe": "An embedded page",
@@ -63,6 +70,39 @@ _NEEDS_A_PAGE = {
     "select": "A form's field",
     "textarea": "A form's field",
 }
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """Those that a cell can name: its attachments, and the files in and under the notebook's folder."""
+
+    folder: Path
+    attachments: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+
+    def embedded(self, source: str) -> str | None:
+        if source.startswith("data:image/"):
+            return source
+        if source.startswith("attachment:"):
+            return self._attachment(source.removeprefix("attachment:"))
+        return self._file(unquote(source.partition("?")[0]))
+
+    def _attachment(self, name: str) -> str | None:
+        bundle = self.attachments.get(name) or self.attachments.get(unquote(name), {})
+        return next((data_url(kind, bundle[kind]) for kind in IMAGE_TYPES if isinstance(bundle.get(kind), str)), None)
+
+    def _file(self, name: str) -> str | None:
+        kind = mimetypes.guess_type(name)[0]
+        if kind not in IMAGE_TYPES or name.startswith(
+            ("//", "\\\\")
+        ):  # on Windows, even resolving a share asks its server
+            return None
+        try:
+            path = (self.folder / name).resolve()
+            is_allowed = path.is_relative_to(self.folder.resolve()) and path.is_file()
+            is_allowed = is_allowed and path.stat().st_size <= _MOST_BYTES
+            return f"data:{kind};base64,{_base64(path.read_bytes())}" if is_allowed else None
+        except (OSError, ValueError):
+            return None
 
 
 def clean(markup: str, pictures: Pictures) -> str:
@@ -118,7 +158,7 @@ def _replace(tag: Tag, what: str, source: str) -> None:
 
 
 def _placeholder(text: str) -> BeautifulSoup:
-    return BeautifulSoup(images.placeholder(text), "html.parser")
+    return BeautifulSoup(placeholder(text), "html.parser")
 
 
 def _kept(tag: str, attribute: str, value: str) -> str | None:
@@ -137,64 +177,28 @@ def _kept(tag: str, attribute: str, value: str) -> str | None:
     return safe_value(value) if tag in _SVG_TAGS and attribute != "title" else value
 
 
-# An output's CSS, cut down to what colours and spaces its own elements, and can load nothing.
-
-_PROPERTY = re.compile(
-    r"(background|border|font|margin|padding|text|fill|stroke|stop|flex|marker)(-[a-z-]+)?|(min-|max-)?(width|height)"
-    r"|color|opacity|white-space|vertical-align|line-height|letter-spacing|list-style-type|caption-side|float|gap"
-    r"|align-items|justify-content|display|visibility|overflow(-[xy])?|clip-path"
-)
-_FUNCTIONS = {"rgb", "rgba", "hsl", "hsla", "calc", "linear-gradient", "radial-gradient", "rotate", "translate"}
-_FUNCTIONS |= {"scale", "matrix", "skewx", "skewy"}
-_REFERENCE = re.compile(r"""url\(\s*["']?#([\w.:-]+)["']?\s*\)""")
-# Libraries fold their parts with these, and unfold them with rules for clicks, which are not kept.
-_LAYOUT = re.compile(r"\s*(overflow|(min-|max-)?height)")
-_SKIPPED = re.compile(r"/\*.*?\*/|@[^{};]*;|@[^{};]*\{(?:[^{}]|\{[^{}]*\})*+\}", re.DOTALL)
-
-ID_PREFIX = "nb-"  # keeps a notebook's ids apart from the report's, and from its scripts' global names
+IMAGE_TYPES = ("image/svg+xml", "image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp")
+_MOST_BYTES = 50_000_000
 
 
-def safe_value(value: str) -> str | None:
-    """A value of CSS or of an SVG attribute, unless it may refer to anything outside the page."""
-    rest = _REFERENCE.sub("", value).lower()
-    if "\\" in rest or not _FUNCTIONS.issuperset(re.findall(r"([\w-]*)\s*\(", rest)):
-        return None
-    return _REFERENCE.sub(rf"url(#{ID_PREFIX}\1)", value)
+def data_url(kind: str, content: str) -> str:
+    """A notebook holds an SVG as text, and other pictures as base64."""
+    encoded = _base64(content.encode("utf-8", "replace")) if "<" in content else "".join(content.split())
+    return f"data:{kind};base64,{encoded}"
 
 
-def safe_declarations(style: str) -> str:
-    kept = []
-    for declaration in style.split(";"):
-        name, _, value = (part.strip() for part in declaration.partition(":"))
-        if _PROPERTY.fullmatch(name.lower()) and (safe := safe_value(value)):
-            kept.append(f"{name}:{safe}")
-    return ";".join(kept)
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
 
 
-def inline_sheets(soup: BeautifulSoup) -> None:
-    """Move the rules of each <style> onto the elements that they match, where they cannot reach the report."""
-    sheets = "".join(sheet.extract().string or "" for sheet in soup.find_all("style"))
-    if not sheets:
-        return
-    rules = [
-        (selector.strip(), ";".join(one for one in declarations.split(";") if not _LAYOUT.match(one)))
-        for selectors, _, declarations in (rule.partition("{") for rule in _SKIPPED.sub("", sheets).split("}"))
-        for selector in selectors.split(",")
-    ]
-    # A styled table has a rule for each cell, so a search for each would take the square of its size.
-    by_id = {f"#{tag['id']}": [tag] for tag in soup.find_all(id=True)}
-    tags: dict[int, Tag] = {}
-    styles: defaultdict[int, list[str]] = defaultdict(list)
-    for selector, declarations in sorted(rules, key=lambda rule: (rule[0].count("#"), rule[0].count("."))):
-        for tag in by_id.get(selector) or _matching(soup, selector):
-            tags[id(tag)] = tag
-            styles[id(tag)].append(declarations)
-    for key, tag in tags.items():
-        tag["style"] = ";".join([*styles[key], str(tag.get("style", ""))])
+# What stands where a report leaves something out.
+
+PLACEHOLDER_MIME = "application/vnd.greenprof.placeholder"
 
 
-def _matching(soup: BeautifulSoup, selector: str) -> list[Tag]:
-    if selector and not re.fullmatch(r"#[\w-]+", selector):
-        with contextlib.suppress(Exception):  # a pseudo-element, or a selector that soupsieve does not know
-            return list(soup.select(selector))
-    return []
+def placeholder(text: str) -> str:
+    return f'<span class="{_PLACEHOLDER_CLASS}">{escape(text)}</span>'
+
+
+def placeholder_output(text: str) -> Any:
+    return v4.new_output("display_data", {PLACEHOLDER_MIME: text})

@@ -8,18 +8,16 @@ from html import escape
 from typing import Any
 
 from greenprof._util.privacy import masked
-from greenprof.analysis.advice import findings
-from greenprof.results import embedding as packing
+from greenprof.analysis.advice import findings_of, largest_saving_first
+from greenprof.results import embedding
 from greenprof.results.publishing import published
 from greenprof.results.result import notes_of, now
 from greenprof.results.total import Total
-from greenprof.views.page import Figure, Page, Paragraph, Table, known_columns
+from greenprof.views.page import Figure, Page, Paragraph, Table, known_columns, place_notes
 from greenprof.views.pages import total as total_page
 from greenprof.views.pages.registry import one_line, page_of
-from greenprof.views.renderers import document, html, viewer
-from greenprof.views.sections import advice
-from greenprof.views.sections import machine as machine_blocks
-from greenprof.views.sections import notes as cautions
+from greenprof.views.renderers import html, viewer
+from greenprof.views.sections import headline, machine
 
 _METHOD = (
     "Each figure is marked as measured, counted from a graph, attributed or estimated, and kinds are never added up. "
@@ -45,7 +43,7 @@ class Item:
 def result_html(item: Item, *, is_folded: bool = False) -> str:
     page = item.page
     file = re.sub(r"[^\w.-]+", "-", item.result.name).strip("-.")[:60] or "result"
-    link = f'href="data:," download="{escape(file)}.json" data-packed="{packing.pack(item.result)}"'
+    link = f'href="data:," download="{escape(file)}.json" data-packed="{embedding.pack(item.result)}"'
     download = f'<a class="gp-data" {link}>Download data</a>'
     tabs = viewer.holder(viewer.pack(page.tabs, viewer.as_specification)) if page.tabs else ""
     body = html.summary(page) + tabs + download
@@ -59,7 +57,7 @@ def render(
 ) -> str:
     title, total, notes = masked(title), published(total), list(map(masked, notes))
     head = f"<h1>{html.text(title)}</h1>{_summary(items, total, notes)}"
-    return document.whole(title, head + body, html.asset("report.css") + style, with_chart_library=True)
+    return viewer.document(title, head + body, html.asset("report.css") + style, with_chart_library=True)
 
 
 def of_results(title: str, results: Sequence[Any], total: Total, notes: Sequence[str] = ()) -> str:
@@ -69,7 +67,7 @@ def of_results(title: str, results: Sequence[Any], total: Total, notes: Sequence
 
 def _summary(items: Sequence[Item], total: Total, notes: Sequence[str]) -> str:
     systems = [one.system for item in items for one in _measured(item.result)]
-    figures, on_total = cautions.placed(_figures(items, total), notes_of(total) if total.records.table else [])
+    figures, on_total = place_notes(_figures(items, total), notes_of(total) if total.records.table else [])
     page = Page("Summary", now()[:10], figures, [*(Paragraph(text, True) for text in notes), *on_total], [], [])
     blocks: list[Paragraph | Table] = [*total_page.costliest(total), *_findings(items)]
     if not items and not total.records.table:
@@ -81,11 +79,11 @@ def _summary(items: Sequence[Item], total: Total, notes: Sequence[str]) -> str:
     )
     count = "1 result" if len(items) == 1 else f"All {len(items)} results"
     index = f"<details {'open' * (len(items) <= 8)}><summary>{count}</summary><ol>{entries}</ol></details>"
-    machines = dict.fromkeys(machine_blocks.in_brief(system) for system in systems if system)
-    method = [Paragraph(f"Measured on {machine}.") for machine in machines] + [Paragraph(_METHOD)]
+    machines = dict.fromkeys(machine.in_brief(system) for system in systems if system)
+    method = [Paragraph(f"Measured on {one}.") for one in machines] + [Paragraph(_METHOD)]
     method += [Paragraph(total.statement())] if total.records.table else []
-    ending = html.heading("Machine and method") + document.blocks(method)
-    return html.summary(page) + html.wrap(document.blocks(blocks) + index * bool(items) + ending)
+    ending = html.heading("Machine and method") + viewer.plain_blocks(method)
+    return html.summary(page) + html.wrap(viewer.plain_blocks(blocks) + index * bool(items) + ending)
 
 
 def _measured(result: Any) -> list[Any]:
@@ -101,15 +99,15 @@ def _figures(items: Sequence[Item], total: Total) -> list[Figure]:
     figures = total_page.figures(total)
     if runs := [item.result for item in items if item.result.kind == "run" and item.result.peak_rss_bytes]:
         fullest = max(runs, key=lambda run: run.peak_rss_bytes)
-        figures.insert(2, replace(machine_blocks.memory_figure(fullest), detail=""))  # its growth is one run's only
+        figures.insert(2, replace(machine.memory_figure(fullest), detail=""))  # its growth is one run's only
     return figures
 
 
 def _findings(items: Sequence[Item]) -> list[Table]:
-    found = [(item, row) for item in items for row in findings.of(item.result)]
-    found.sort(key=lambda pair: findings.largest_saving_first(pair[1]))
+    found = [(item, row) for item in items for row in findings_of(item.result)]
+    found.sort(key=lambda pair: largest_saving_first(pair[1]))
     rows = [
-        {"name": row.finding, "where": _label(item), "saving": advice.saving(row), "action": row.action}
+        {"name": row.finding, "where": _label(item), "saving": headline.saving(row), "action": row.action}
         for item, row in found[:5]
     ]
     rows = [row | {"action": row["action"].replace("`", "")} for row in rows]

@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element
 from latex2mathml.converter import convert_to_element
 from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
-from greenprof.reports.images import placeholder
+from greenprof.reports.cleaning import placeholder
 
 # TeX as MathML, which browsers typeset by themselves.
 

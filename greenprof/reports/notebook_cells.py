@@ -13,19 +13,17 @@ from pygments.formatters import HtmlFormatter
 from greenprof._util.privacy import masked
 from greenprof.errors import FileError, describe, warnings_ignored
 from greenprof.reports import layout
-from greenprof.reports import outputs as outputs_streams
-from greenprof.reports.images import placeholder
-from greenprof.reports.outputs import OutputRenderer
-from greenprof.results import embedding as packing
-from greenprof.results.total import total_of
+from greenprof.reports.cleaning import placeholder
+from greenprof.reports.outputs import OutputRenderer, joined
+from greenprof.results import embedding
 from greenprof.totals import receipts
-from greenprof.totals.total import of_notebook
+from greenprof.totals.total import of_notebook, total_of
 from greenprof.views.page import Paragraph
 from greenprof.views.renderers import html
 
 
 def results_in(cell: Any) -> list[Any]:
-    return [packing.unpack(packed) for packed in _packed_in(cell)]
+    return [embedding.unpack(packed) for packed in _packed_in(cell)]
 
 
 def identities_in(cell: Any) -> set[str]:
@@ -33,12 +31,12 @@ def identities_in(cell: Any) -> set[str]:
     identities = set()
     for packed in _packed_in(cell):
         with contextlib.suppress(FileError):
-            identities.add(packing.fingerprint(packing.unpack(packed)))
+            identities.add(embedding.fingerprint(embedding.unpack(packed)))
     return identities
 
 
 def _packed_in(cell: Any) -> list[str]:
-    return [o.data[packing.MIME] for o in cell.get("outputs", []) if packing.MIME in o.get("data", {})]
+    return [o.data[embedding.MIME] for o in cell.get("outputs", []) if embedding.MIME in o.get("data", {})]
 
 
 def render(notebook: Any, title: str, folder: Path, notes: Sequence[str] = ()) -> str:
@@ -74,7 +72,7 @@ class _Body:
     def _code_cell(self, cell: Any) -> str:
         self._code_cells += 1
         place = f"Cell {self._code_cells}"
-        outputs = "".join(self._output(output, place) for output in outputs_streams.joined(cell.outputs))
+        outputs = "".join(self._output(output, place) for output in joined(cell.outputs))
         if not cell.source.strip():
             return f'<div class="nb-cell">{outputs}</div>' if outputs else ""
         state = "" if cell.metadata.get("jupyter", {}).get("source_hidden") else " open"
@@ -87,18 +85,18 @@ class _Body:
         return str(self._highlight(source, self._magics.which_magic_language(source)))
 
     def _output(self, output: Any, place: str) -> str:
-        marks = packing.marks_of(output)
+        marks = embedding.marks_of(output)
         if marks.get("viewer"):  # the report draws its own, from the data in the result's first output
             return ""
         if receipts.MIME in output.get("data", {}):
             return ""
-        if packing.MIME not in output.get("data", {}):
+        if embedding.MIME not in output.get("data", {}):
             return self._foreign(output)
         try:
-            result = packing.unpack(output.data[packing.MIME])
+            result = embedding.unpack(output.data[embedding.MIME])
         except FileError as error:
             return html.wrap(html.note(Paragraph(masked(str(error)), is_warning=True))) + self._foreign(output)
-        key = packing.fingerprint(result)
+        key = embedding.fingerprint(result)
         if key in self._items:  # shown twice, it still counts once
             return layout.result_html(layout.Item(result), is_folded=True)
         self._items[key] = layout.Item(result, place, f"result-{len(self._items)}")

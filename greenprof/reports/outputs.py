@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ from typing import Any
 from nbconvert.filters import Highlight2HTML, ansi2html, strip_ansi
 from nbformat import NotebookNode, from_dict
 
-from greenprof.reports import cleaning, images, markdown, widgets
-from greenprof.reports.images import placeholder
+from greenprof.reports import cleaning, markdown
+from greenprof.reports.cleaning import IMAGE_TYPES, PLACEHOLDER_MIME, Pictures, data_url, placeholder
 from greenprof.reports.markdown import Typesetter
-from greenprof.views.renderers import document
+from greenprof.views.renderers import viewer
 
 _SAYS_NOTHING = re.compile(r"(<[\w.]+( object)?( at 0x[0-9a-fA-F]+)?>)?")
 _SETS_COLOURS = re.compile(r'style="[^"]*(color|background)|<svg|<font')
@@ -27,11 +28,11 @@ class OutputRenderer:
 
     def __init__(self, notebook: Any, folder: Path) -> None:
         self._folder, self._typesetter = folder, Typesetter()
-        self._widgets = widgets.Widgets(notebook, self._clean, self._outputs)
+        self._widgets = _WidgetRenderer(notebook, self._clean, self._outputs)
 
     def markdown_cell(self, cell: Any) -> str:
         markup = markdown.as_html(cell.source, self._typesetter)
-        cleaned = cleaning.clean(markup, images.Pictures(self._folder, cell.get("attachments", {})))
+        cleaned = cleaning.clean(markup, Pictures(self._folder, cell.get("attachments", {})))
         return cleaned + (placeholder("A script is left out.") if cleaning.has_script(markup) else "")
 
     def output(self, output: Any) -> str:
@@ -41,10 +42,10 @@ class OutputRenderer:
             text = "\n".join(output.traceback) or f"{output.ename}: {output.evalue}"
             return _boxed(as_html(text), "nb-error")
         data = output.get("data", {})
-        if images.MIME in data:
-            return _boxed(placeholder(data[images.MIME]))
-        if widgets.VIEW in data:
-            view = self._widgets.view(data[widgets.VIEW].get("model_id"), data.get("text/plain", ""))
+        if PLACEHOLDER_MIME in data:
+            return _boxed(placeholder(data[PLACEHOLDER_MIME]))
+        if _WIDGET_VIEW in data:
+            view = self._widgets.view(data[_WIDGET_VIEW].get("model_id"), data.get("text/plain", ""))
             if view is not None:
                 return _boxed(view)
         return altair(data) or self._rich(data, output.get("metadata", {}))
@@ -82,7 +83,7 @@ class OutputRenderer:
         return self._clean(markup)
 
     def _clean(self, markup: str) -> str:
-        return cleaning.clean(markup, images.Pictures(self._folder))
+        return cleaning.clean(markup, Pictures(self._folder))
 
     def _outputs(self, outputs: list[Any]) -> str:
         return "".join(map(self.output, joined([from_dict(output) for output in outputs])))
@@ -93,19 +94,19 @@ def _boxed(content: str, kind: str = "") -> str:
 
 
 def _picture(data: dict[str, Any], metadata: dict[str, Any]) -> str:
-    kind = next((kind for kind in images.KINDS if kind in data), None)
+    kind = next((kind for kind in IMAGE_TYPES if kind in data), None)
     if kind is None:
         return ""
     given = metadata | metadata.get(kind, {})
     size = "".join(f' {side}="{escape(str(given[side]))}"' for side in ("width", "height") if side in given)
     description = escape(given.get("alt") or data.get("text/plain", ""))
-    return f'<img alt="{description}"{size} src="{escape(images.address(kind, data[kind]))}">'
+    return f'<img alt="{description}"{size} src="{escape(data_url(kind, data[kind]))}">'
 
 
 def _plain(data: dict[str, Any], *, has_script: bool) -> str:
     """The output's text, and a word on the richer form that Jupyter would have shown."""
     text, richer = data.get("text/plain", ""), [kind for kind in data if kind not in ("text/plain", "text/html")]
-    if widgets.VIEW in data:
+    if _WIDGET_VIEW in data:
         name = re.match(r"\w+(?=\()", text)
         return placeholder(f"A widget{f' ({name[0]})' if name else ''} works only in a running notebook.")
     is_stand_in = len(data) > 1 and _SAYS_NOTHING.fullmatch(text)
@@ -132,7 +133,7 @@ def altair(data: dict[str, Any]) -> str | None:
     if not isinstance(spec, dict) or _names_an_address(spec) or "url(" in json.dumps(spec).lower():
         return None
     own = {key: value for key, value in spec.items() if key not in ("$schema", "usermeta")}
-    return document.chart_holder({"background": "white"} | own)
+    return viewer.chart_holder({"background": "white"} | own)
 
 
 def _names_an_address(part: object) -> bool:
@@ -200,3 +201,98 @@ def _backspaced(text: str) -> str:
         if backspaces:
             kept = kept[: -len(backspaces)]
     return kept
+
+
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
+_REFERENCE = "IPY_MODEL_"
+
+_PROGRESS_TEXT = re.compile(r"\d+%\|.*\||\[00:00[,<]")
+_SETTING = re.compile(r"(Bounded)?(Int|Float)\w*|Checkbox|ToggleButton|Text|Textarea|Combobox")  # never a Password
+# Version 0.1 left its tabs, and its own progress bar, in saved notebooks.
+_RELEASED = re.compile(r"\(Tabs in a running notebook.*|[^|]* {2,}00:00", re.DOTALL)
+_PICKER = (
+    "The widget for comparing results works only in a running notebook. "
+    "To put a comparison in a report, show it in a cell: gp.compare([first, second])."
+)
+_FORM = (
+    "The form for running suites works only in a running notebook. "
+    'To put a suite in a report, run it in a cell: gp.suite("suite.yaml").'
+)
+
+
+def add_widget_state(notebook: Any) -> None:
+    """JupyterLab saves no widget state unless it is told to, but the kernel still has it."""
+    if "ipywidgets" not in sys.modules:
+        return
+    from ipywidgets import Widget, widget_serialization
+    from ipywidgets.embed import dependency_state
+
+    outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
+    names = [
+        f"{_REFERENCE}{o.data[_WIDGET_VIEW].get('model_id')}" for o in outputs if _WIDGET_VIEW in o.get("data", {})
+    ]
+    live = [widget for widget in widget_serialization["from_json"](names, None) if isinstance(widget, Widget)]
+    state = _models(notebook)
+    for widget in live:
+        with contextlib.suppress(Exception):  # another library's widget may fail to say, and then has a placeholder
+            state |= dependency_state(widget, drop_defaults=False)
+    notebook.metadata["widgets"] = {_WIDGET_STATE: {"state": state}}
+
+
+def _models(notebook: Any) -> dict[str, Any]:
+    """The notebook's format does not say what this part of its metadata holds, so it may be anything."""
+    with contextlib.suppress(LookupError, AttributeError, TypeError, ValueError):
+        saved = notebook.metadata["widgets"][_WIDGET_STATE]
+        return dict(saved.get("state", saved))  # Colab leaves out a level
+    return {}
+
+
+class _WidgetRenderer:
+    def __init__(self, notebook: Any, clean: Callable[[str], str], outputs: Callable[[list[Any]], str]) -> None:
+        self._models, self._clean, self._outputs = _models(notebook), clean, outputs
+
+    def view(self, model_id: str, text: str) -> str | None:
+        """`text` is the output's plain form. None if nothing is known of the widget."""
+        if _RELEASED.fullmatch(text):
+            return ""
+        if text.startswith("(A widget for"):
+            return placeholder(_PICKER if "compar" in text else _FORM)
+        if model_id in self._models:
+            return self._widget(model_id)
+        if _PROGRESS_TEXT.search(text):
+            return placeholder("A progress bar is left out, since the notebook does not hold its last state.")
+        return None
+
+    def _widget(self, reference: str) -> str:
+        model = self._model(reference)
+        kind, state = model.get("model_name", "").removesuffix("Model"), model.get("state", {})
+        layout = self._model(state.get("layout") or "").get("state", {})
+        if not model or layout.get("visibility") == "hidden" or layout.get("display") == "none":
+            return ""
+        if "children" in state:
+            children = "".join(f"<div>{part}</div>" for part in map(self._widget, state["children"]) if part)
+            return f'<div class="{"nb-row" if kind == "HBox" else "nb-column"}">{children}</div>' if children else ""
+        if kind == "Output":
+            return self._outputs(state.get("outputs", []))
+        content = self._content(kind, state)
+        if content is None:
+            return placeholder(f"A widget ({state.get('description') or kind}) works only in a running notebook.")
+        return f"{escape(state.get('description') or '')} {content}".strip()
+
+    def _content(self, kind: str, state: dict[str, Any]) -> str | None:
+        value = state.get("value")
+        if kind in ("HTML", "HTMLMath"):
+            return self._clean(value or "")
+        if kind == "Label":
+            return escape(value or "")
+        if kind.endswith("Progress"):
+            low, mood = state.get("min", 0), " nb-failed" * (state.get("bar_style") == "danger")
+            done, total = float((value or 0) - low), float(state.get("max", 100) - low)
+            return f'<progress class="nb-progress{mood}" value="{done}" max="{total}"></progress>'
+        if isinstance(index := state.get("index"), int) and "_options_labels" in state:
+            return f"<code>{escape(state['_options_labels'][index])}</code>"
+        return f"<code>{escape(str(value))}</code>" if _SETTING.fullmatch(kind) and value is not None else None
+
+    def _model(self, reference: str) -> dict[str, Any]:
+        return self._models.get(reference.removeprefix(_REFERENCE), {})

@@ -8,7 +8,7 @@ from typing import Any
 from greenprof._util.files import Destination, PathLike, as_path, free_destination
 from greenprof.errors import ArgumentError, GreenprofError
 from greenprof.formats.load import load
-from greenprof.reports import layout as report_view
+from greenprof.reports import layout
 from greenprof.results.result import Result
 from greenprof.totals.total import total
 
@@ -43,7 +43,7 @@ def report(
         _of_notebook(files[0], target, title, execute or profile_all, profile_all)
     else:
         results = [one if isinstance(one, Result) else load(one) for one in sources]
-        target.write(report_view.of_results(title or "greenprof report", results, total(results)))
+        target.write(layout.of_results(title or "greenprof report", results, total(results)))
     return target.path
 
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from greenprof.results import upward
 from greenprof.results.metered import Metered, MeteredRecords
 from greenprof.results.records import record
-from greenprof.results.records.advice import ScorePart
 from greenprof.results.records.energy import EnergyRow, energy_caveat
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.usage import GpuRow, TimelinePoint
@@ -23,6 +22,17 @@ class Sample:
     time_s: float
     latency_s: float
     calls: int
+
+
+@record
+class ScorePart:
+    part: str
+    value: float | None
+    unit: str
+    best: float
+    worst: float
+    points: float
+    most: float
 
 
 @record

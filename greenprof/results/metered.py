@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from greenprof.analysis.blocks import BlockRow, blocks_of
 from greenprof.results import upward
 from greenprof.results.records import Facts, plain, record
 from greenprof.results.records.energy import (
@@ -19,7 +18,7 @@ from greenprof.results.records.energy import (
     Range,
     sensors_in,
 )
-from greenprof.results.records.layers import LayerRow
+from greenprof.results.records.layers import BlockRow, LayerRow
 from greenprof.results.records.steps import Symptoms
 from greenprof.results.records.usage import GpuRow, TimelinePoint, Usage
 from greenprof.results.result import Advised, Frame, Records, Result, SummaryRow, result_class, with_sources
@@ -85,7 +84,7 @@ class Metered(Advised):
     @property
     def blocks(self) -> pd.DataFrame:
         """A row per repeated module, such as `model.layers.*.mlp`, summed over its copies and with its children."""
-        return Frame(BlockRow).of(blocks_of(self.records.layers))
+        return Frame(BlockRow).of(upward.blocks(self))
 
     def footprint(
         self,

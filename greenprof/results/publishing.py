@@ -1,16 +1,13 @@
 """A result as it goes into a notebook or a page: without the names of hosts or of the user, or absolute paths."""
 
 import copy
-import dataclasses
 import functools
-import itertools
 import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from greenprof._util import privacy
-from greenprof.results.records.spending import Spending
 from greenprof.results.result import Result
 
 Value = TypeVar("Value")
@@ -43,28 +40,6 @@ def published(value: Value) -> Value:
     if isinstance(copied, Result):
         _published.add(copied)
     return copied
-
-
-def with_hosts_named(spendings: Sequence[Spending]) -> list[Spending]:
-    """One machine is an id in a notebook and a name in a saved file. Where both are here, the name stands for both."""
-    if not any(one.host and privacy.is_machine_id(one.host) for one in spendings):
-        return list(spendings)
-    named = {(one.host, one.host_key) for one in spendings if one.host and not privacy.is_machine_id(one.host)}
-    keys = {None, *(key for _, key in named)}
-    # A host whose own key was not saved got its id from the machine that published it.
-    pairs = itertools.chain.from_iterable(
-        [(host, key)] if key else itertools.product([host], keys) for host, key in named
-    )
-    known = {privacy.machine_id(host, key): (host, key) for host, key in pairs}
-
-    def renamed(one: Spending) -> Spending:
-        if one.host is None or one.host not in known:
-            return one
-        host, key = known[one.host]
-        devices_j = {device.replace(one.host, host): joules for device, joules in one.devices_j.items()}
-        return dataclasses.replace(one, host=host, host_key=key, devices_j=devices_j)
-
-    return list(map(renamed, spendings))
 
 
 def on_named_hosts(results: Sequence[Value]) -> list[Value]:

@@ -18,8 +18,7 @@ from greenprof.errors import ArgumentError, GreenprofError, suggestion
 from greenprof.results import upward
 from greenprof.results.metrics import METRICS, known_numbers
 from greenprof.results.records import loadable, plain, record
-from greenprof.results.records.advice import Finding
-from greenprof.results.records.notes import UNCODED, Note, warning
+from greenprof.results.records.notes import UNCODED, Finding, Note, warning
 from greenprof.results.records.spending import Spending
 
 if TYPE_CHECKING:

@@ -10,11 +10,10 @@ from greenprof.errors import NotApplicableError
 from greenprof.results import upward
 from greenprof.results.metered import Metered, MeteredRecords
 from greenprof.results.records import plain, record
-from greenprof.results.records.advice import ForecastRow
 from greenprof.results.records.energy import EnergyRow, energy_caveat, is_shared_by_time
 from greenprof.results.records.layers import CallPath, Exactness, FunctionRow, LayerRow, LineRow, OperatorRow, Span
 from greenprof.results.records.memory import MemoryRow, OutOfMemory, Peak
-from greenprof.results.records.steps import Generation, StepRow
+from greenprof.results.records.steps import ForecastRow, Generation, StepRow
 from greenprof.results.records.usage import GpuRow, TimelinePoint
 from greenprof.results.result import Frame, SummaryRow, result_class, with_sources
 

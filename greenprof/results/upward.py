@@ -11,11 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from greenprof._util.files import PathLike
-    from greenprof.results.benchmark import Benchmark
-    from greenprof.results.records.advice import Finding, Forecast, ScorePart
+    from greenprof.results.benchmark import Benchmark, ScorePart
+    from greenprof.results.metered import Metered
     from greenprof.results.records.energy import PowerGrid
+    from greenprof.results.records.layers import BlockRow
+    from greenprof.results.records.notes import Finding
+    from greenprof.results.records.steps import Forecast
     from greenprof.results.result import Result
     from greenprof.results.run import Run
+    from greenprof.results.total import Total
 
 
 def export(result: Result, file_format: str, path: PathLike | None, table: str = "summary") -> str:
@@ -55,9 +59,9 @@ def history_as_html(results: Sequence[Result]) -> str:
 
 
 def findings(result: Result) -> list[Finding]:
-    from greenprof.analysis.advice import findings
+    from greenprof.analysis.advice import findings_of
 
-    return findings.of(result)
+    return findings_of(result)
 
 
 def forecast(run: Run, steps: int) -> Forecast:
@@ -72,15 +76,27 @@ def score_parts(benchmark: Benchmark) -> list[ScorePart]:
     return green_score.parts(benchmark)
 
 
-def current_grid() -> PowerGrid:
-    from greenprof.energy import carbon
-
-    return carbon.current()
-
-
 def grid_with(
     grid: PowerGrid | None, country: str | None, intensity: float | None, pue: float | None, price: float | None
 ) -> PowerGrid:
     from greenprof.energy import carbon
 
     return carbon.changed(grid or carbon.current(), carbon.Settings(country, intensity, pue, price))
+
+
+def blocks(result: Metered) -> list[BlockRow]:
+    from greenprof.analysis.blocks import blocks_of
+
+    return blocks_of(result.records.layers)
+
+
+def statement(total: Total) -> str:
+    from greenprof.totals import statement
+
+    return statement.statement(total)
+
+
+def model_card(total: Total) -> dict[str, float | str]:
+    from greenprof.totals import statement
+
+    return statement.model_card(total)

@@ -3,13 +3,15 @@
 import dataclasses
 import itertools
 import os
+import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from greenprof._util.shells import running_cell
+from greenprof._util.patching import Function, Patch
+from greenprof._util.shells import running_cell, running_shell
 from greenprof.results.records.spending import Spending
 from greenprof.totals import receipts
-from greenprof.totals.receipts import CellEnding, is_output_captured
 from greenprof.totals.summing import folded, parts_of
 
 _FOLD_EVERY, _MOST_IN_A_CELL, _MOST_IN_A_RECEIPT = 250, 100, 20
@@ -94,9 +96,6 @@ def _save_in_notebook() -> None:
         receipts.publish(needed)
 
 
-cell_ending = CellEnding(_save_in_notebook)
-
-
 def _with_runs_folded(spendings: Sequence[Spending], most: int) -> list[Spending]:
     """Only neighbours are folded, and never across the start of work that is still open."""
     starts = list(_open_since.copy().values())
@@ -117,3 +116,72 @@ def _forget() -> None:
 
 if hasattr(os, "register_at_fork"):  # a child's total is its own
     os.register_at_fork(after_in_child=_forget)
+
+
+_OUTPUTS = ("stream", "display_data", "execute_result", "error")
+
+
+class CellEnding:
+    """After `clear_output(wait=True)`, the next output erases the cell's. Then `action` waits for a later cell."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+        self._shell: Any = None
+        self._is_clear_pending = False
+        self._patch: Patch | None = None
+
+    def expect(self) -> bool:
+        """Has `action` run once when this cell ends. False outside a notebook's kernel."""
+        shell = running_shell()
+        if getattr(shell, "kernel", None) is None:
+            return False
+        if self._shell is None:
+            self._shell = shell
+            shell.events.register("post_run_cell", self._cell_ended)
+            self._watch_messages(getattr(shell.display_pub, "session", None))
+        return True
+
+    def reach(self) -> None:
+        """The cell has ended."""
+        if self._shell is None or is_output_captured():  # %%capture runs a cell within the cell
+            return
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        is_clear_pending, self._is_clear_pending = self._is_clear_pending, False
+        if not is_clear_pending:
+            shell, self._shell = self._shell, None
+            shell.events.unregister("post_run_cell", self._cell_ended)
+            if self._patch:
+                self._patch.undo()
+            self._action()
+
+    def _cell_ended(self, _: object) -> None:
+        # The extension calls `reach` itself, after its own profiles have ended.
+        if self._shell and "greenprof" not in self._shell.extension_manager.loaded:
+            self.reach()
+
+    def _watch_messages(self, session: Any) -> None:
+        """ipykernel has no hook that sees both printed text and displays, so its one way out is wrapped."""
+        if session is not None:
+            self._patch = Patch(session, "send", self._watching)
+            self._patch.apply()
+
+    def _watching(self, original: Function, is_active: Callable[[], bool]) -> Function:
+        def send(stream: object, message: Any, *args: Any, **kwargs: Any) -> Any:
+            is_whole = isinstance(message, dict)
+            kind = message.get("header", {}).get("msg_type") if is_whole else message
+            if kind == "clear_output" and is_active():
+                content = message["content"] if is_whole else args[0] if args else kwargs.get("content")
+                self._is_clear_pending = bool(content and content.get("wait"))
+            elif kind in _OUTPUTS:
+                self._is_clear_pending = False
+            return original(stream, message, *args, **kwargs)
+
+        return send
+
+
+def is_output_captured() -> bool:
+    return type(getattr(running_shell(), "display_pub", None)).__name__ == "CapturingDisplayPublisher"
+
+
+cell_ending = CellEnding(_save_in_notebook)

@@ -7,16 +7,13 @@ from typing import NamedTuple, TypeVar
 from greenprof._version import __version__
 from greenprof.errors import NotApplicableError
 from greenprof.results.records.energy import JOULES_PER_KWH, EnergyStatus, PowerGrid, Range
-from greenprof.results.records.notes import Note
 from greenprof.results.records.spending import Spending
+from greenprof.results.total import NOT_PROFILED, PARTLY_KNOWN, SPLIT, UNCOVERED, UNMEASURED, Total
 from greenprof.results.units import quantity, rough, with_digits
 from greenprof.totals.summing import known_sum, parts_of, status_of, sum_of_ranges
 
 Item = TypeVar("Item")
 
-# The codes of the notes that the paragraph speaks of.
-UNMEASURED, PARTLY_KNOWN, SPLIT, NOT_PROFILED = "total_unmeasured", "total_partly_known", "total_split", "not_profiled"
-UNCOVERED = "total_uncovered"
 
 _SENSORS = {
     "rapl": "RAPL",
@@ -56,11 +53,11 @@ def sums_of(added: Sequence[Spending]) -> TotalFigures:
     )
 
 
-def statement(spent: Sequence[Spending], notes: Iterable[Note]) -> str:
-    added = [part.added for part in parts_of(spent)]
+def statement(total: Total) -> str:
+    added = [part.added for part in parts_of(total.records.spent)]
     if not added:
         raise NotApplicableError("No profiled work was found, so there is nothing to state. Profile some work first.")
-    sums, codes = sums_of(added), {note.code for note in notes}
+    sums, codes = sums_of(added), {note.code for note in total.records.note_details}
     hardware = _hardware(added)
     sentences = [f"The profiled work ran for {quantity(sums.wall_s, 's')}{f' on {hardware}' if hardware else ''}."]
     sentences += filter(None, [_measured(sums, added), _estimated(sums)])
@@ -81,8 +78,8 @@ def statement(spent: Sequence[Spending], notes: Iterable[Note]) -> str:
     return " ".join(sentences)
 
 
-def model_card(spent: Sequence[Spending], notes: Iterable[Note]) -> dict[str, float | str]:
-    added = [part.added for part in parts_of(spent)]
+def model_card(total: Total) -> dict[str, float | str]:
+    added = [part.added for part in parts_of(total.records.spent)]
     sums = sums_of(added)
     measured_g, estimated_g = sums.carbon_g, sums.carbon_estimate_g
     if measured_g is None and estimated_g is None:
@@ -99,7 +96,7 @@ def model_card(spent: Sequence[Spending], notes: Iterable[Note]) -> dict[str, fl
         origins.append(f"{value} g (range {low} to {high}) from CPU energy estimated without a sensor")
     grids = _distinct(one.grid for one in added)
     intensities = " and ".join(_distinct(f"{grid.intensity:g}" for grid in grids))
-    is_short = any(note.code in (UNCOVERED, PARTLY_KNOWN) for note in notes)
+    is_short = any(note.code in (UNCOVERED, PARTLY_KNOWN) for note in total.records.note_details)
     limit = "; some of the work's energy is unknown and left out" if is_short else ""
     card: dict[str, float | str | None] = {
         "emissions": (measured_g or 0.0) + (estimated_g.value if estimated_g else 0.0),

@@ -1,13 +1,14 @@
 """`total()`."""
 
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from greenprof._util import clocks
+from greenprof._util import clocks, privacy
 from greenprof._util.files import as_path
 from greenprof._util.shells import cell_sources
 from greenprof.energy import carbon
@@ -19,12 +20,22 @@ from greenprof.results.records.energy import WORLD
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.records.spending import Spending
 from greenprof.results.result import Result, notes_of
-from greenprof.results.total import Total, total_of
+from greenprof.results.total import (
+    NO_SENSOR,
+    NOT_PROFILED,
+    PARTLY_KNOWN,
+    SPLIT,
+    UNCOVERED,
+    UNMEASURED,
+    Total,
+    TotalRecords,
+    TotalRow,
+)
 from greenprof.results.units import quantity
 from greenprof.totals import ledger, receipts
 from greenprof.totals.spending import spendings_of
-from greenprof.totals.statement import NOT_PROFILED
-from greenprof.totals.summing import parts_of
+from greenprof.totals.statement import sums_of
+from greenprof.totals.summing import Contribution, known_sum, parts_of
 
 # Finds the profiled work in a kernel, a notebook or some results, and names the work that is missing.
 
@@ -192,3 +203,109 @@ def _work_in(source: object) -> FoundWork:
         return of_notebook(notebooks.read(path), path.name)
     suite_file = Path(path, "suite.json")
     return of_results([load(suite_file if suite_file.is_file() else path)])
+
+
+def total_of(spendings: Iterable[Spending], name: str, notes: Iterable[Note] = ()) -> Total:
+    spendings, on_grid = _with_grids(with_hosts_named(list(spendings)))
+    parts = parts_of(spendings)
+    sums = sums_of([part.added for part in parts])
+    estimate = sums.estimate_j
+    return Total(
+        name=name,
+        wall_s=sums.wall_s,
+        cpu_s=known_sum(part.added.cpu_s for part in parts),
+        energy_j=sums.energy_j,
+        energy_status=sums.status,
+        energy_estimate_j=estimate.value if estimate else None,
+        energy_estimate_low_j=estimate.low if estimate else None,
+        energy_estimate_high_j=estimate.high if estimate else None,
+        carbon_g=sums.carbon_g,
+        carbon_estimate_g=sums.carbon_estimate_g.value if sums.carbon_estimate_g else None,
+        records=TotalRecords(
+            table=[_row(part.added) for part in parts],
+            spent=[part.whole for part in parts],
+            note_details=[*_notes_on(parts), *on_grid, *notes],
+        ),
+    )
+
+
+def _with_grids(spendings: list[Spending]) -> tuple[list[Spending], list[Note]]:
+    """Work that was saved without a grid is taken to have run on the one that is configured now."""
+    if all(one.grid for one in spendings):
+        return spendings, []
+    try:
+        grid, notes = carbon.current(), []
+    except ArgumentError as error:
+        grid, notes = WORLD, [warning("carbon_settings_invalid", f"The world's average grid is used. {error}")]
+    return [one if one.grid else dataclasses.replace(one, grid=grid) for one in spendings], notes
+
+
+def _row(added: Spending) -> TotalRow:
+    sums = sums_of([added])
+    return TotalRow(
+        name=added.name,
+        kind=added.kind,
+        cell=added.cell,
+        count=added.count,
+        wall_s=added.wall_s,
+        cpu_s=added.cpu_s,
+        energy_j=added.energy_j,
+        energy_estimate_j=sums.estimate_j.value if sums.estimate_j else None,
+        carbon_g=sums.carbon_g,
+        carbon_estimate_g=sums.carbon_estimate_g.value if sums.carbon_estimate_g else None,
+        energy_status=added.energy_status,
+    )
+
+
+def _notes_on(parts: Sequence[Contribution]) -> list[Note]:
+    if not parts:
+        return [warning("nothing_profiled", "No profiled work was found, so there is nothing to add up.")]
+    notes, added = [], [part.added for part in parts]
+    if not any(one.devices_j for one in added):
+        text = "No energy was measured. Each result's `summary` says why, and how to mend that."
+        notes.append(info(NO_SENSOR, text))
+    elif unmeasured := [one for one in added if one.energy_status != "measured"]:
+        text = (
+            f"The measured energy is a lower bound: for {quantity(sum(one.wall_s for one in unmeasured), 's')} of the "
+            "work, a sensor was missing, switched off or too slow for so short a block."
+        )
+        if all(one.devices_j and one.estimate_j for one in unmeasured):
+            text = "The measured energy is a lower bound, because the CPU had no sensor. Its energy is estimated apart."
+        notes.append(warning(UNMEASURED, text))
+    uncovered = [one for one in added if not one.devices_j and not one.estimate_j and one.energy_status != "measured"]
+    if uncovered and any(one.estimate_j for one in added):
+        seconds = quantity(sum(one.wall_s for one in uncovered), "s")
+        text = (
+            f"For up to {seconds} of the work, energy was neither measured nor estimated, so the true figure is higher."
+        )
+        notes.append(warning(UNCOVERED, text))
+    if names := list(dict.fromkeys(one.name for one in added if one.is_lower_bound)):
+        listed = ", ".join(names[:5]) + (" and others" if names[5:] else "")
+        text = f"Of {listed}, only a part is known: the timed calls without warm-up, or the run until it was saved."
+        notes.append(warning(PARTLY_KNOWN, text))
+    if any(part.is_split for part in parts):
+        text = "Some profiles overlap in part. What the shorter one adds was attributed by its share of the time."
+        notes.append(info(SPLIT, text))
+    return notes
+
+
+def with_hosts_named(spendings: Sequence[Spending]) -> list[Spending]:
+    """One machine is an id in a notebook and a name in a saved file. Where both are here, the name stands for both."""
+    if not any(one.host and privacy.is_machine_id(one.host) for one in spendings):
+        return list(spendings)
+    named = {(one.host, one.host_key) for one in spendings if one.host and not privacy.is_machine_id(one.host)}
+    keys = {None, *(key for _, key in named)}
+    # A host whose own key was not saved got its id from the machine that published it.
+    pairs = itertools.chain.from_iterable(
+        [(host, key)] if key else itertools.product([host], keys) for host, key in named
+    )
+    known = {privacy.machine_id(host, key): (host, key) for host, key in pairs}
+
+    def renamed(one: Spending) -> Spending:
+        if one.host is None or one.host not in known:
+            return one
+        host, key = known[one.host]
+        devices_j = {device.replace(one.host, host): joules for device, joules in one.devices_j.items()}
+        return dataclasses.replace(one, host=host, host_key=key, devices_j=devices_j)
+
+    return list(map(renamed, spendings))

@@ -8,8 +8,8 @@ from greenprof._util.files import Destination, PathLike, as_path
 from greenprof.results.metrics import METRICS
 from greenprof.results.result import Result, as_json, plain_rows
 from greenprof.views.pages.registry import page_of
-from greenprof.views.renderers import document
-from greenprof.views.renderers import text as text_markdown
+from greenprof.views.renderers import viewer
+from greenprof.views.renderers.text import as_markdown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,12 +48,12 @@ def to_csv(result: Result, table: str) -> str:
 
 @exporter("md")
 def to_markdown(result: Result, table: str) -> str:
-    return text_markdown.as_markdown(page_of(result))
+    return as_markdown(page_of(result))
 
 
 @exporter("html")
 def to_html(result: Result, table: str) -> str:
-    return document.render(page_of(result))
+    return viewer.as_document(page_of(result))
 
 
 @exporter("trace")

@@ -15,8 +15,8 @@ from greenprof._util import privacy
 from greenprof.results import embedding
 from greenprof.results.publishing import published
 from greenprof.results.records.notes import warning
-from greenprof.results.total import total_of
-from greenprof.totals.statement import NOT_PROFILED
+from greenprof.results.total import NOT_PROFILED
+from greenprof.totals.total import total_of
 from tests.support.basics import sleep_profiled, unpacked
 from tests.support.kernels import notebook_of
 from tests.support.onnx_models import onnx_model, saved, weight

@@ -11,9 +11,9 @@ import greenprof as gp
 from greenprof.energy import carbon
 from greenprof.results.records.energy import WORLD
 from greenprof.results.records.spending import Spending
-from greenprof.results.total import total_of
 from greenprof.totals import ledger
 from greenprof.totals.summing import folded
+from greenprof.totals.total import total_of
 from tests.support.basics import HOSTILE, RELEASED, sleep_profiled
 
 WATTS = 50

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import greenprof as gp
+from greenprof.analysis.breakdown import spots_outside_models
 from greenprof.views.pages.registry import page_of
-from greenprof.views.sections.code import spots_outside_models
 from tests.fakes.layers import Sleep
 from tests.support.basics import spin
 

@@ -2,7 +2,7 @@
 
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, rule
 from greenprof.results.benchmark import Benchmark
-from greenprof.results.records.advice import Finding
+from greenprof.results.records.notes import Finding
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 

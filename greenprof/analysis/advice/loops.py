@@ -3,7 +3,7 @@
 from greenprof.analysis import steps
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, rule
 from greenprof.analysis.steps import count_of
-from greenprof.results.records.advice import Finding
+from greenprof.results.records.notes import Finding
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from greenprof.analysis.advice.registry import WORTH_BYTES, ProfiledWork, graph_rule, rule
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.graph_analysis import Analysis
-from greenprof.results.records.advice import Finding
 from greenprof.results.records.memory import INPUTS, TEMPORARIES, OutOfMemory, bytes_by_kind
+from greenprof.results.records.notes import Finding
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 

@@ -3,8 +3,8 @@
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, graph_rule, rule
 from greenprof.analysis.steps import count_of
 from greenprof.results.graph_analysis import Analysis
-from greenprof.results.records.advice import Finding
 from greenprof.results.records.layers import SESSION, LayerRow
+from greenprof.results.records.notes import Finding
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 

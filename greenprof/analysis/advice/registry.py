@@ -5,7 +5,7 @@ from collections.abc import Callable
 from greenprof.analysis import steps
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.graph_analysis import Analysis
-from greenprof.results.records.advice import Finding
+from greenprof.results.records.notes import Finding
 from greenprof.results.records.steps import Symptoms
 from greenprof.results.run import Run
 from greenprof.results.units import quantity

@@ -50,6 +50,23 @@ class LayerRow:
 
 
 @record
+class BlockRow:
+    model: str
+    block: str
+    type: str
+    copies: int
+    calls: int
+    total_s: float
+    backward_s: float | None = None
+    params: int | None = None
+    time_source: str | None = None
+
+    @property
+    def time_s(self) -> float:
+        return self.total_s + (self.backward_s or 0.0)
+
+
+@record
 class OperatorRow:
     model: str | None = None
     layer: str | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from greenprof.errors import describe_failure
-from greenprof.results.records import loadable
+from greenprof.results.records import loadable, record
 
 Severity = Literal["info", "warning"]
 Answer = TypeVar("Answer")
@@ -66,3 +66,12 @@ class Failures:
         with self.contained(action):
             return function(*args)
         return None
+
+
+@record
+class Finding:
+    finding: str
+    evidence: str
+    saving_s: float | None = None
+    saving_bytes: int | None = None
+    action: str

@@ -1,6 +1,6 @@
 """The steps of a run, and what the advice needs to know about them."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from greenprof.results.records import record
 
@@ -51,3 +51,18 @@ class Symptoms:
     evaluation_with_graph_s: float = 0.0
     worker_starts: int = 0  # how often a DataLoader started its worker processes
     worker_start_s: float = 0.0
+
+
+@record
+class ForecastRow:
+    metric: str
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    source: str
+    note: str
+
+
+class Forecast(NamedTuple):
+    rows: list[ForecastRow]
+    doubts: list[str]  # why it should not be trusted yet

@@ -1,10 +1,14 @@
 """Bars on an axis. Each one's name stands above it, so that a long name costs no width."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from greenprof.analysis.steps import count_of, main_kind, mean_s
+from greenprof.results.records.steps import StepRow
+from greenprof.results.units import quantity
 from greenprof.views.charts.base import WIDTH, altair, axis_unit, colours, data, shortened, tips
-from greenprof.views.page import BLUE, GREY, INK
+from greenprof.views.page import AMBER, BLUE, GREEN, GREY, INK, PINK, RED, TEAL, VIOLET
 
 _ROW_PX = 34
 _LINE_LENGTH = 60
@@ -50,3 +54,93 @@ def bars(items: Sequence[Bar], metric: str, *, reference: float | None = None, t
         rule = alt.Chart(data([{"value": reference / divisor}])).mark_rule(color=GREY, strokeDash=[3, 3], aria=False)
         layers.insert(0, rule.encode(x=x))
     return alt.layer(*layers).properties(width=WIDTH + 30, height=_ROW_PX * len(rows))
+
+
+_MOST_BARS = 40  # each part of each adds some 200 bytes to a saved notebook
+_MOST_SET_APART = 8
+_TALLEST = 4  # times the slowest steady bar; a taller one is cut, or it would flatten the rest
+_PHASES = {
+    "data_s": ("data", VIOLET),
+    "forward_s": ("forward", GREEN),
+    "backward_s": ("backward", BLUE),
+    "optimizer_s": ("optimizer", AMBER),
+    "other_s": ("other", GREY),
+}
+_OTHER_KINDS = {"eval": ("evaluation", TEAL), "prefill": ("prefill", PINK), "decode": ("decode", RED)}
+_MARKS = {"warm-up": "triangle-up", "outlier": "diamond", "counted": "square"}
+
+
+def by_phase(steps: Sequence[StepRow]) -> Any:
+    """Steps of the main kind are split by phase. Others have a colour of their own, and unsteady ones a mark."""
+    alt, main, groups = altair(), main_kind(steps), _groups(steps)
+    heights_s = [mean_s(group) or 0.0 for group in groups]
+    usual_s = max((height for height, group in zip(heights_s, groups, strict=True) if group[0].steady), default=0.0)
+    top_s = min(max(heights_s), _TALLEST * usual_s or max(heights_s)) or 1e-9
+    divisor, title = axis_unit("time_s", top_s)
+    parts, marks, strips, palette = [], [], [], {}
+    for place, (group, height_s) in enumerate(zip(groups, heights_s, strict=True)):
+        scale, bottom = min(1.0, top_s / (height_s or top_s)) / divisor, 0.0
+        for (name, colour), time_s in _parts(group, is_main=group[0].kind == main):
+            if time_s * scale * divisor > top_s / 300:
+                palette[name] = colour
+                sides = {"from": place + 0.08, "to": place + 0.92}
+                parts.append(sides | {"bottom": bottom, "top": bottom + time_s * scale, "part": name})
+            bottom += time_s * scale
+        if group[0].reason:
+            marks.append({"from": place + 0.5, "top": bottom, "reason": group[0].reason})
+        strips.append({"from": place, "to": place + 1, "tip": _tip(group, is_cut=height_s > top_s)})
+
+    order = [name for name, _ in [*_PHASES.values(), *_OTHER_KINDS.values(), ("step", "")] if name in palette]
+    legend = alt.Legend(title=None, orient="top", columns=6)
+    x = alt.X(
+        "from:Q",
+        axis=alt.Axis(labels=False, ticks=False, grid=False),
+        scale=alt.Scale(domain=[0, max(6, len(groups))], nice=False),
+        title=f"{count_of(steps):,} steps, in order",
+    )
+    y = alt.Y("top:Q", title=title, scale=alt.Scale(domain=[0, 1.1 * top_s / divisor], nice=False))
+    layers = []
+    if parts:
+        colour = alt.Color(
+            "part:N", scale=alt.Scale(domain=order, range=[palette[name] for name in order]), legend=legend
+        )
+        bars = alt.Chart(data(parts)).mark_rect(aria=False)
+        layers.append(bars.encode(x=x, x2=alt.X2("to:Q"), y=y, y2=alt.Y2("bottom:Q"), color=colour))
+    if marks:
+        reasons = [reason for reason in _MARKS if any(mark["reason"] == reason for mark in marks)]
+        shapes = alt.Scale(domain=reasons, range=[_MARKS[reason] for reason in reasons])
+        shape = alt.Shape("reason:N", scale=shapes, legend=alt.Legend(title=None, orient="bottom"))
+        points = alt.Chart(data(marks)).mark_point(filled=True, color=INK, opacity=1, size=45, yOffset=-7, aria=False)
+        layers.append(points.encode(x=x, y=y, shape=shape))
+    hover = alt.Chart(data(strips)).mark_rect(fill=INK, fillOpacity=0).encode(x=x, x2=alt.X2("to:Q"), **tips())
+    return alt.layer(*layers, hover).properties(width=WIDTH + 30, height=170)
+
+
+def _groups(steps: Sequence[StepRow]) -> list[list[StepRow]]:
+    """A bar's rows. Where there are too many, the slowest unsteady rows stay alone, and the rest join their like."""
+    if len(steps) <= _MOST_BARS:
+        return [[row] for row in steps]
+    unsteady = sorted((row for row in steps if row.reason), key=lambda row: -row.wall_s / row.count)
+    alone = set(map(id, unsteady[:_MOST_SET_APART]))
+    groups = [[row] for row in steps if id(row) in alone]
+    width = count_of(steps) / (_MOST_BARS - _MOST_SET_APART)
+    bins: dict[tuple[object, ...], list[StepRow]] = {}
+    for row, before in zip(steps, itertools.accumulate((row.count for row in steps), initial=0), strict=False):
+        if id(row) not in alone:
+            bins.setdefault((int(before / width), row.kind) if row.steady else (row.kind, row.reason), []).append(row)
+    return sorted([*groups, *bins.values()], key=lambda group: group[0].start_s)
+
+
+def _parts(group: list[StepRow], *, is_main: bool) -> list[tuple[tuple[str, str], float]]:
+    if not is_main or group[0].forward_s is None:
+        return [(_OTHER_KINDS.get(group[0].kind, ("step", GREY)), mean_s(group) or 0.0)]
+    count = count_of(group)
+    return [(look, sum(getattr(row, tag) or 0.0 for row in group) / count) for tag, look in _PHASES.items()]
+
+
+def _tip(group: list[StepRow], *, is_cut: bool) -> str:
+    first, count = group[0], count_of(group)
+    subject = f"A {first.kind} step at" if count == 1 else f"{count:,} {first.kind} steps from"
+    text = f"{subject} {quantity(first.start_s, 's')}: {quantity(mean_s(group), 's')}"
+    text += f" each, at most {quantity(max(row.max_s for row in group), 's')}" if count > 1 else ""
+    return text + (f" ({first.reason})" if first.reason else "") + ". The bar is cut short." * is_cut

@@ -8,8 +8,7 @@ from typing import Any
 from greenprof.errors import require
 from greenprof.results.metrics import METRICS
 from greenprof.results.units import scale_for
-from greenprof.views.page import GREY, PALETTE
-from greenprof.views.renderers.text import printable
+from greenprof.views.page import GREY, PALETTE, printable
 
 # The plot inside its axes. It is narrow enough to be read on a phone, and a wider page shows two side by side.
 WIDTH = 350

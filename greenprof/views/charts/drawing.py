@@ -80,7 +80,7 @@ class Worker:
 
     def _start(self) -> None:
         launcher = subprocess.Popen(
-            [sys.executable, "-I", "-c", _LAUNCHER, sys.executable, "-P", "-m", "greenprof.views.charts.worker"],
+            [sys.executable, "-I", "-c", _LAUNCHER, sys.executable, "-P", "-m", "greenprof.views.charts.drawing"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -106,3 +106,27 @@ def worker() -> Worker:
 
 
 atexit.register(lambda: worker().stop())
+
+
+def serve() -> None:
+    requests = sys.stdin.buffer
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints must not get into a reply
+    # jsonschema, which Altair imports, would spend seconds on this grammar for addresses that no chart holds.
+    sys.modules["rfc3987_syntax"] = None  # type: ignore[assignment]
+    while True:
+        try:
+            function, arguments = pickle.load(requests)
+        except EOFError:
+            return
+        reply: tuple[object, str | None]
+        try:
+            reply = (function(*arguments), None)
+        except Exception as error:
+            reply = (None, str(error) if isinstance(error, GreenprofError) else f"{describe(error)}.")
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    serve()

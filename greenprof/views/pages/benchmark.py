@@ -1,18 +1,18 @@
 """The page of a `Benchmark`."""
 
 from functools import partial
+from typing import Any
 
-from greenprof.analysis import blocks as blocks_block_split
+from greenprof.analysis import green_score
+from greenprof.analysis.blocks import block_parts
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.units import quantity, rough, shown
 from greenprof.views.charts import series
-from greenprof.views.page import Block, Chart, Figure, Page, Paragraph, Tab, Table, known_columns
-from greenprof.views.sections import advice as advice_blocks
-from greenprof.views.sections import energy, machine, steps, time_split
+from greenprof.views.page import Block, Chart, Figure, Page, Paragraph, Tab, Table, known_columns, place_notes
+from greenprof.views.sections import energy, headline, machine, steps
 from greenprof.views.sections import layers as layer_blocks
 from greenprof.views.sections import layers as layers_roofline_blocks
-from greenprof.views.sections import notes as cautions
 
 _TIMES = ["min_s", "median_s", "mean_s", "p90_s", "p95_s", "p99_s", "max_s", "std_s", "first_call_s"]
 
@@ -22,13 +22,13 @@ def benchmark_page(result: Benchmark) -> Page:
     call_s = result.traced_call_s or sum(row["self_s"] for row in rows)
     layers = layer_blocks.labelled(rows, call_s)
     setting = [result.device, result.inputs and f"inputs {result.inputs}"]
-    figures, notes = cautions.placed(_figures(result), [*notes_of(result), *energy.warnings(result)])
+    figures, notes = place_notes(_figures(result), [*notes_of(result), *energy.warnings(result)])
     records = result.records.layers
-    blocks = blocks_block_split.parts_of(records)
-    split, dominant = time_split.of_model(layers, blocks, call_s)
+    blocks = block_parts(records)
+    split, dominant = headline.of_model(layers, blocks, call_s)
     top = layer_blocks.top_blocks(records, layers, call_s) if blocks else layer_blocks.top_layers(layers)
     usual = "To learn which speed-ups pay on this machine, try `gp.optimize(model, inputs)`." if layers else ""
-    next_step, advice = advice_blocks.next_step_and_notes(result, split, usual)
+    next_step, advice = headline.next_step_and_notes(result, split, usual)
     sentences = [
         dominant or f"A call takes {quantity(result.median_s, 's')}.",
         _generation_sentence(result),
@@ -40,7 +40,7 @@ def benchmark_page(result: Benchmark) -> Page:
     if (flops_per_s := result.peak_flops_per_s) and (bytes_per_s := result.peak_bytes_per_s):
         tabs.append(Tab("Roofline", partial(layers_roofline_blocks.roofline_blocks, layers, flops_per_s, bytes_per_s)))
     tabs.append(Tab("Energy", lambda: energy.blocks(result, layers)))
-    tabs.append(Tab("Score", lambda: advice_blocks.score_blocks(result)))
+    tabs.append(Tab("Score", lambda: score_blocks(result)))
     tabs.append(Tab("System", lambda: machine.system_blocks(result)))
     return Page(
         title=result.name,
@@ -102,3 +102,21 @@ def _sample_blocks(result: Benchmark) -> list[Block]:
         Chart("Distribution", partial(series.distributions, {"": times}), series.outliers_caption([times])),
         Chart("In the order taken", partial(series.in_order, times)),
     ]
+
+
+def score_blocks(benchmark: Any) -> list[Block]:
+    rows = [
+        {
+            "part": row["part"],
+            "value": "not measured" if row["value"] is None else quantity(row["value"], row["unit"]),
+            "scale": f"{quantity(row['best'], row['unit'])} to {quantity(row['worst'], row['unit'])}",
+            "points": f"{row['points']:.1f} of {row['most']}",
+        }
+        for row in map(vars, green_score.parts(benchmark))
+    ]
+    footer = (
+        "A heuristic, for comparing models that do the same job on one machine. What is not measured earns nothing."
+    )
+    title = f"Green Score: {benchmark.green_score:.0f} of 100"
+    labels = {"scale": "From all points to none, on a log scale"}
+    return [Table(title, list(rows[0]), rows, labels, footer, formats={"value": str, "points": str})]

@@ -26,9 +26,9 @@ from greenprof.views.page import (
     Tab,
     Table,
     known_columns,
+    place_notes,
 )
-from greenprof.views.sections import machine as machine_blocks
-from greenprof.views.sections import notes as cautions
+from greenprof.views.sections import machine
 
 _COLOURS = {"faster": GREEN, "less": GREEN, "slower": RED, "more": RED, "baseline": BLUE}
 _CHOICES = """speedup median_s p95_s items_per_s energy_per_call_j flops macs peak_rss_delta_bytes peak_allocated_bytes
@@ -50,10 +50,10 @@ def comparison_page(comparison: Comparison, metric: str | None = None, axes: tup
     measured = [row for row in rows if row["status"] == "ok"]
     measured.sort(key=lambda row: (-(row["speedup"] or 0), row["flops"] or 0))
     first = next(iter(comparison.results.values()), None)
-    machine = machine_blocks.subtitle(getattr(first, "system", {}), comparison.created)
+    hardware = machine.subtitle(getattr(first, "system", {}), comparison.created)
     rounds = f"{comparison.rounds:,} interleaved rounds" if comparison.rounds else ""
     x, y = axes or default_axes(metrics)
-    figures, notes = cautions.placed(headline_figures(comparison, measured), notes_of(comparison))
+    figures, notes = place_notes(headline_figures(comparison, measured), notes_of(comparison))
     notes += [
         Paragraph(f"{r['name']} ({_state(r)}): {r['reason']}", r["status"] == "failed") for r in rows if r["reason"]
     ]
@@ -65,7 +65,7 @@ def comparison_page(comparison: Comparison, metric: str | None = None, axes: tup
     ]
     return Page(
         title=comparison.name,
-        subtitle=" · ".join(filter(None, [rounds, machine])),
+        subtitle=" · ".join(filter(None, [rounds, hardware])),
         answer=answer(comparison, measured),
         figures=figures,
         notes=notes,

@@ -4,14 +4,26 @@ from collections import Counter
 from functools import partial
 
 from greenprof.results.graph_analysis import Analysis
-from greenprof.results.records import notes as coded
+from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.units import quantity, shown
 from greenprof.views.charts import series
-from greenprof.views.page import PALETTE, SAND, Block, Chart, Explorer, Figure, Page, Slice, Split, Tab, Table
-from greenprof.views.sections import advice as advice_blocks
-from greenprof.views.sections import notes as cautions
+from greenprof.views.page import (
+    PALETTE,
+    SAND,
+    Block,
+    Chart,
+    Explorer,
+    Figure,
+    Page,
+    Slice,
+    Split,
+    Tab,
+    Table,
+    place_notes,
+)
+from greenprof.views.sections import headline
 from greenprof.views.sections.layers import grouped
 from greenprof.views.sections.machine import all_figures
 
@@ -39,9 +51,9 @@ def analysis_page(analysis: Analysis) -> Page:
         tabs.append(
             Tab("Unknown", lambda: [Explorer(Table("Not counted", ["layer", "op", "reason"], unknown, _LABELS))])
         )
-    figures, notes = cautions.placed(_figures(analysis), _notes(analysis, unknown))
+    figures, notes = place_notes(_figures(analysis), _notes(analysis, unknown))
     usual = "To see what that costs in time on this machine, use `gp.benchmark`."
-    next_step, advice = advice_blocks.next_step_and_notes(analysis, None, usual)
+    next_step, advice = headline.next_step_and_notes(analysis, None, usual)
     split = _split(by_op)
     return Page(
         title=analysis.name,
@@ -99,7 +111,7 @@ def _dominant(analysis: Analysis, split: Split | None, layers: list[Row]) -> str
     return ", and ".join(clauses) + "." * bool(clauses)
 
 
-def _notes(analysis: Analysis, unknown: list[Row]) -> list[coded.Note]:
+def _notes(analysis: Analysis, unknown: list[Row]) -> list[Note]:
     notes = notes_of(analysis)
     if unknown:
         first, counts = unknown[0], Counter(row["op"] for row in unknown)
@@ -107,7 +119,7 @@ def _notes(analysis: Analysis, unknown: list[Row]) -> list[coded.Note]:
         text = f"Incomplete. Not counted: {listed}. The first is {first['layer']}: {first['reason']}"
         if analysis.model_format == "ONNX" and any("depends on data" in row["reason"] for row in unknown):
             text += " To take such shapes from a real run, give real inputs and `run=True`."
-        notes.insert(0, coded.warning("flops_incomplete" if analysis.has_exact_macs else "analysis_incomplete", text))
+        notes.insert(0, warning("flops_incomplete" if analysis.has_exact_macs else "analysis_incomplete", text))
     return notes
 
 

@@ -5,9 +5,8 @@ from greenprof.results.records.memory import quoted
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.units import UNKNOWN, shown
-from greenprof.views.page import Block, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns
+from greenprof.views.page import Block, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns, place_notes
 from greenprof.views.sections import memory
-from greenprof.views.sections import notes as cautions
 from greenprof.views.sections.memory import size
 
 _LIMITS = (
@@ -19,7 +18,7 @@ _LIMITS = (
 def memory_plan_page(plan: MemoryPlan) -> Page:
     rows, device = plan.records.memory, plan.device
     inputs = [f"{name} {shown('', shape)}" for name, shape in plan.input_shapes.items()]
-    figures, notes = cautions.placed(_figures(plan), notes_of(plan))
+    figures, notes = place_notes(_figures(plan), notes_of(plan))
     return Page(
         title=plan.name,
         subtitle=" · ".join(filter(None, [device, plan.optimizer, *inputs[:3]])),
@@ -94,7 +93,7 @@ def memory_in_use_page(in_use: MemoryInUse) -> Page:
     has_gpu = any(row["device"] != "cpu" for row in rows)
     columns = ["holder", "type", *["device"] * has_gpu, "bytes", "own_bytes", "to_free"]
     top = sorted(rows, key=lambda row: -row["bytes"])[:_TOP]
-    figures, notes = cautions.placed([_figure(row, in_use) for row in in_use.records.devices], notes_of(in_use))
+    figures, notes = place_notes([_figure(row, in_use) for row in in_use.records.devices], notes_of(in_use))
     everything = Explorer(Table("All holders", columns, rows, _LABELS, code="to_free"), order="bytes")
     return Page(
         title=in_use.name,

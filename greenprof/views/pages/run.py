@@ -3,34 +3,32 @@
 import dataclasses
 from functools import partial
 
-from greenprof.analysis import blocks as blocks_block_split
+from greenprof.analysis.blocks import block_parts
+from greenprof.analysis.breakdown import Hotspot, spots_outside_models
 from greenprof.analysis.forecast import energy_per_token_j
 from greenprof.results.metrics import label_of
-from greenprof.results.records import notes as coded
 from greenprof.results.records.layers import LayerRow
+from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.run import Run
 from greenprof.results.units import quantity, rough, shown
-from greenprof.views.page import Figure, Page, Tab
-from greenprof.views.sections import advice as advice_blocks
-from greenprof.views.sections import code, energy, machine, steps, time_split
+from greenprof.views.page import Figure, Page, Tab, place_notes
+from greenprof.views.sections import code, energy, headline, machine, steps
 from greenprof.views.sections import layers as layer_blocks
 from greenprof.views.sections import layers as layers_roofline_blocks
 from greenprof.views.sections import memory as memory_run_memory
-from greenprof.views.sections import notes as cautions
-from greenprof.views.sections.code import Hotspot
 
 
 def run_page(run: Run) -> Page:
     layers = layer_blocks.labelled(plain_rows(run, "layers"), run.wall_s)
     lines, ops = plain_rows(run, "lines"), plain_rows(run, "ops")
-    figures, notes = cautions.placed(_figures(run), _notes(run, layers))
+    figures, notes = place_notes(_figures(run), _notes(run, layers))
     records = _of_slowest_rank(run)
     own_layers = [row for row in layers if not records or row["rank"] == records[0].rank]
-    blocks, spots = blocks_block_split.parts_of(records), code.spots_outside_models(run)
-    split, dominant = time_split.of_run(run, own_layers, blocks, lines)
-    next_step, advice = advice_blocks.next_step_and_notes(run, split, _usual_next_step(run, layers, lines, spots))
+    blocks, spots = block_parts(records), spots_outside_models(run)
+    split, dominant = headline.of_run(run, own_layers, blocks, lines)
+    next_step, advice = headline.next_step_and_notes(run, split, _usual_next_step(run, layers, lines, spots))
     sentences = [
         dominant,
         _generation_sentence(run),
@@ -104,17 +102,17 @@ def _usual_next_step(run: Run, layers: list[Row], lines: list[Row], spots: list[
     return "The time of each line is in the Lines tab and in `.lines`." if len(lines) > 1 else ""
 
 
-def _notes(run: Run, layers: list[Row]) -> list[coded.Note]:
+def _notes(run: Run, layers: list[Row]) -> list[Note]:
     notes = [*notes_of(run), *energy.warnings(run)]
     if run.status != "ok":
         endings = {"interrupted": "Interrupted", "running": "Saved before the block ended"}
         ending = "Out of memory" if run.records.out_of_memory else endings.get(run.status, f"Stopped by {run.error}")
-        notes.insert(0, coded.warning("unfinished", f"{ending}. These figures cover the run up to that point."))
+        notes.insert(0, warning("unfinished", f"{ending}. These figures cover the run up to that point."))
     is_from_0_1 = all(row["time_source"] is None for row in layers)  # that version scaled a few calls up
     if is_from_0_1 and run.traced_share is not None and run.traced_share < 1:
         share = quantity(run.traced_share, "share")
         text = f"Layers' times and calls were scaled up from {share} of the calls. Profile again to count them all."
-        notes.append(coded.info("layer_times_sampled", text))
+        notes.append(info("layer_times_sampled", text))
     return notes
 
 

@@ -12,9 +12,8 @@ from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.sweep import Sweep, label_at
 from greenprof.results.units import UNKNOWN, shown
 from greenprof.views.charts import scatter
-from greenprof.views.page import Block, Chart, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns
-from greenprof.views.sections import machine as machine_blocks
-from greenprof.views.sections import notes as cautions
+from greenprof.views.page import Block, Chart, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns, place_notes
+from greenprof.views.sections import machine
 
 _USUAL = ("items_per_s", "median_s", "p95_s", "energy_per_item_j", "accuracy", "relative_error", "peak_rss_delta_bytes")
 _LABELS = {"name": "Configuration", "peak_rss_delta_bytes": "Memory", "relative_error": "Error", "state": "Outcome"}
@@ -36,13 +35,13 @@ def sweep_page(sweep: Sweep) -> Page:
     if rows and not (sweep.complete and ranked):
         lead.append(Table("Latest trials" if rows[_LATEST:] else "Trials", columns, rows[-_LATEST:], _LABELS))
     failed = [row for row in rows if row["status"] != "ok"]
-    figures, notes = cautions.placed(_figures(sweep, rows, ranked), notes_of(sweep))
+    figures, notes = place_notes(_figures(sweep, rows, ranked), notes_of(sweep))
     notes += [Paragraph(f"{row['name']} ({row['status']}): {row['reason']}") for row in failed[:3]]
     aim = " and ".join(label_of(tag).lower() for tag in sweep.objective)
     terms = "; ".join([f"best {aim}", *sweep.constraints])
     return Page(
         title=sweep.name,
-        subtitle=f"{terms} · {sweep.strategy} · {machine_blocks.subtitle({}, sweep.created)}",
+        subtitle=f"{terms} · {sweep.strategy} · {machine.subtitle({}, sweep.created)}",
         answer=_answer(sweep, ranked, aim),
         figures=figures,
         notes=notes,
@@ -132,4 +131,4 @@ def _limits(sweep: Sweep) -> list[scatter.LimitLine]:
 def _all_trials(columns: list[str], rows: list[Row]) -> list[Block]:
     grid = Table("All trials", known_columns([*columns, "reason"], rows), rows, _LABELS)
     machines = dict.fromkeys(f"{row['machine']}: {row['hardware']}" for row in rows if row["hardware"])
-    return [*([Explorer(grid)] if rows else []), *(Paragraph(f"Measured on {machine}.") for machine in machines)]
+    return [*([Explorer(grid)] if rows else []), *(Paragraph(f"Measured on {one}.") for one in machines)]

@@ -9,9 +9,8 @@ from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.total import Total
 from greenprof.results.units import UNKNOWN, quantity, rough, with_digits
 from greenprof.totals.summing import known_sum
-from greenprof.views.page import Block, Code, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns
+from greenprof.views.page import Block, Code, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns, place_notes
 from greenprof.views.sections import energy
-from greenprof.views.sections import notes as cautions
 
 _MOST_ROWS = 12
 _AMOUNTS = ["wall_s", "cpu_s", "energy_j", "energy_estimate_j", "carbon_g", "carbon_estimate_g"]
@@ -19,7 +18,7 @@ _LABELS = {"energy_estimate_j": "CPU energy (estimated)", "carbon_estimate_g": "
 
 
 def total_page(total: Total) -> Page:
-    shown, notes = cautions.placed(figures(total), notes_of(total))
+    shown, notes = place_notes(figures(total), notes_of(total))
     tabs = [Tab("For a paper", lambda: _for_a_paper(total)), Tab("All work", lambda: [_all_work(total)])]
     return Page(total.name, "", shown, notes, costliest(total), tabs if total.records.table else [])
 

@@ -6,10 +6,9 @@ import textwrap
 
 from tabulate import tabulate
 
-from greenprof.views.page import Block, Code, Explorer, Page, Paragraph, Table
+from greenprof.views.page import Block, Code, Explorer, Page, Paragraph, Table, printable
 
 _WIDTH = 100
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _PLAINER = dict(zip("≈µ×–−·“”⚠", '~ux---""!', strict=True)) | {"…": "...", "±": "+/-", "→": "->", "≤": "<=", "≥": ">="}
 
 
@@ -18,11 +17,6 @@ def for_stream(words: str, stream: object) -> str:
     encoding = getattr(stream, "encoding", None) or "utf-8"
     missing = (character for character in set(words) if not character.encode(encoding, "ignore"))
     return words.translate({ord(character): _PLAINER.get(character, ascii(character)[1:-1]) for character in missing})
-
-
-def printable(value: str) -> str:
-    """With control characters spelt out, so that a name cannot break a line or drive the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], value)
 
 
 def render(page: Page) -> str:

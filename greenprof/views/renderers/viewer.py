@@ -1,11 +1,13 @@
 """A page's tabs as data for the viewer, the script that shows them in a widget, a saved notebook and a report."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from html import escape
 from typing import Any
 
 from greenprof._util.privacy import masked
@@ -14,7 +16,7 @@ from greenprof.results.embedding import squeezed
 from greenprof.results.metrics import METRICS
 from greenprof.results.units import SCALES, is_rough
 from greenprof.views.charts import drawing, rendering
-from greenprof.views.page import Block, Chart, Code, Explorer, Paragraph, Tab, Table, Tree
+from greenprof.views.page import Block, Chart, Code, Explorer, Page, Paragraph, Tab, Table, Tree
 from greenprof.views.renderers import html
 
 Model = dict[str, Any]
@@ -126,3 +128,35 @@ def _brief(value: Any) -> Any:
     if isinstance(value, float):
         return float(f"{value:.6g}") if math.isfinite(value) else None
     return value
+
+
+def as_document(page: Page) -> str:
+    return document(page.title, html.summary(page) + (holder(pack(page.tabs)) if page.tabs else ""))
+
+
+def document(title: str, body: str, extra_css: str = "", *, with_chart_library: bool = False) -> str:
+    library = ""
+    if with_chart_library and ('class="gp-chart"' in body or 'class="gp-viewer"' in body):
+        with contextlib.suppress(drawing.DrawingError):  # then the viewer says that a chart cannot be drawn
+            library = f"<script>{_chart_library()}</script>"
+    return (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width,initial-scale=1"><link rel="icon" href="data:,">'
+        f"<title>{escape(html.encodable(title))} · greenprof</title>"
+        f"<style>{style()}{html.css('document.css')}{extra_css}</style>"
+        f"</head><body>{body}{library}{starter()}</body></html>\n"
+    )
+
+
+@functools.cache
+def _chart_library() -> str:
+    return drawing.worker().call(rendering.library).replace("</script", "<\\/script")
+
+
+def plain_blocks(items: Iterable[Paragraph | Code | Table]) -> str:
+    return "".join(map(html.plain_block, items))
+
+
+def chart_holder(spec: dict[str, Any]) -> str:
+    """A place for a chart from the user's notebook."""
+    return f'<div class="gp-chart" data-spec="{escape(json.dumps(spec))}"></div>'

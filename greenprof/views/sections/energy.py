@@ -3,8 +3,8 @@
 from typing import Any
 
 from greenprof.results.metered import footprint_of, measured_energy_j
-from greenprof.results.records import notes as coded
 from greenprof.results.records.energy import energy_caveat, is_shared_by_time
+from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import plain_rows
 from greenprof.results.units import UNKNOWN, quantity, rough
@@ -43,12 +43,12 @@ def figures(result: Any, detail: str, estimate_detail: str = "") -> list[Figure]
     return found or [Figure("Energy", UNKNOWN, "unknown", "The Energy tab says why.")]
 
 
-def warnings(result: Any) -> list[coded.Note]:
+def warnings(result: Any) -> list[Note]:
     """How to mend a sensor is left to the Energy tab."""
     if result.energy_status != "partial":
         return []
     caveat = energy_caveat("partial", result.records.energy, with_fix=False)
-    return [coded.warning("energy_partial", f"Energy is incomplete. {caveat}")]
+    return [warning("energy_partial", f"Energy is incomplete. {caveat}")]
 
 
 def why_unmeasured(result: Any) -> str:

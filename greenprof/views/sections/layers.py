@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from greenprof.analysis.blocks import BlockRow, blocks_of, composite_blocks, paths_down_to, pattern_of
-from greenprof.results.records.layers import SESSION, LayerRow
+from greenprof.analysis.blocks import blocks_of, composite_blocks, paths_down_to, pattern_of
+from greenprof.results.records.layers import SESSION, BlockRow, LayerRow
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 from greenprof.views.charts import scatter
 from greenprof.views.page import Block, Chart, Explorer, Figure, Paragraph, Table, Tree, known_columns
-from greenprof.views.sections.time_split import sampling_mark, type_colours
+from greenprof.views.sections.headline import sampling_mark, type_colours
 
 _TOP = 5
 _MOST_BLOCKS = 12

@@ -11,8 +11,8 @@ from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import summary_of
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
-from greenprof.views.charts import stacked as charts
-from greenprof.views.charts.stacked import LOOKS
+from greenprof.views.charts import series
+from greenprof.views.charts.series import LOOKS
 from greenprof.views.page import SAND, Block, Chart, Explorer, Figure, Paragraph, Slice, Split, Table
 
 _TOP_LAYERS, _MOST_LAYERS = 5, 60
@@ -73,7 +73,7 @@ def by_kind(
 
 def timeline(peak: Peak, title: str) -> list[Block]:
     caption = "This step holds the peak, which the triangle marks."
-    return [Chart(title, partial(charts.by_kind, list(peak.step)), caption)] if len(peak.step) > 1 else []
+    return [Chart(title, partial(series.by_kind, list(peak.step)), caption)] if len(peak.step) > 1 else []
 
 
 def top_layers(rows: Sequence[MemoryRow], device: str) -> list[Table]:

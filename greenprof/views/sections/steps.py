@@ -5,12 +5,11 @@ from functools import partial
 from greenprof.analysis.forecast import FEWEST_STEPS, LATER_TOKENS, forecast_of
 from greenprof.analysis.steps import count_of, main_steps, mean_s, steady_steps
 from greenprof.results.metrics import label_of
-from greenprof.results.records.advice import ForecastRow
-from greenprof.results.records.steps import StepRow
+from greenprof.results.records.steps import ForecastRow, StepRow
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.run import Run
 from greenprof.results.units import UNKNOWN, quantity, shown
-from greenprof.views.charts import stacked as charts
+from greenprof.views.charts import bars
 from greenprof.views.page import Block, Chart, Figure, Paragraph, Table
 
 _PER = 1000
@@ -70,7 +69,7 @@ def prefill_against_decode(prefill_s: float | None, decode_s: float | None) -> s
 def blocks(run: Run) -> list[Block]:
     steps = run.records.steps
     caption = "Each bar is a step, or the mean of its neighbours in a long run."
-    chart = Chart("Time per step", partial(charts.by_phase, list(steps)), caption)
+    chart = Chart("Time per step", partial(bars.by_phase, list(steps)), caption)
     return [chart, _by_kind(run), *_forecast(run)]
 
 

@@ -1,14 +1,18 @@
 """Where the time of a run or a call went: as one picture, and as a sentence."""
 
+import math
 from collections import defaultdict
+from typing import Any
 
+from greenprof.analysis.advice import findings_of
 from greenprof.analysis.blocks import ATTENTION, MLP, BlockParts
 from greenprof.results.metrics import label_of
 from greenprof.results.records.memory import as_code
+from greenprof.results.records.notes import Finding
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
-from greenprof.views.page import AMBER, BLUE, GREEN, GREY, PALETTE, SAND, VIOLET, Slice, Split
+from greenprof.views.page import AMBER, BLUE, GREEN, GREY, PALETTE, SAND, VIOLET, Paragraph, Slice, Split
 
 _TITLE = "Where the time went"
 _OUTSIDE = "Outside any model"
@@ -159,3 +163,33 @@ def _layers_take(kind: str, layers: list[Row]) -> str:
 
 def _share(part: float, whole: float) -> str:
     return quantity(part / whole, "share")
+
+
+def saving(finding: Finding) -> str:
+    parts = [quantity(value, unit) for value, unit in [(finding.saving_s, "s"), (finding.saving_bytes, "B")] if value]
+    return f"Could save at most {' and '.join(parts)}." if parts else ""
+
+
+def next_step_and_notes(result: Any, split: Split | None, otherwise: str) -> tuple[str, list[Paragraph]]:
+    """The next step is the action that could save most time. Its note then does not repeat it."""
+    found = findings_of(result)
+    if getattr(result.records, "out_of_memory", None) and found:
+        return found[0].action, [Paragraph(_as_remedy(row), lead=row.finding) for row in found]
+    top = found[0] if found and found[0].saving_s else None
+    notes = [
+        Paragraph(
+            " ".join(filter(None, [row.evidence, saving(row), "" if row is top else row.action])), lead=row.finding
+        )
+        for row in found
+    ]
+    if top is None:
+        return otherwise, notes
+    # A finding about the largest part needs no introduction, since the answer has just named that part.
+    largest_s = max(part.value for part in split.parts) if split else 0.0
+    is_named = math.isclose(top.saving_s or 0.0, largest_s, rel_tol=0.01)
+    return top.action if is_named else f"{top.finding}. {top.action}", notes
+
+
+def _as_remedy(row: Finding) -> str:
+    saved = f" This would save about {quantity(row.saving_bytes, 'B')}." if row.saving_bytes else ""
+    return f"{row.evidence}{saved} {row.action}"
