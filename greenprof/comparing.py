@@ -1,11 +1,11 @@
 """`compare()`: hands models, results or suite folders to the code that compares their kind."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from greenprof._util.arguments import check_name
-from greenprof._util.files import as_path
+from greenprof._util.files import PathLike, as_path
 from greenprof._util.names import default_name, distinct
 from greenprof.analysis import verdicts
 from greenprof.benchmarking import acceptance
@@ -17,7 +17,36 @@ from greenprof.results.comparison import Comparison
 from greenprof.results.history import remember
 from greenprof.results.result import Result
 
+if TYPE_CHECKING:
+    from greenprof.notebook.comparison_picker import Picker
+    from greenprof.results.suite import Suite
 
+
+class _Options(TypedDict, total=False):
+    """Lists the keywords of `compare`, for its overloads."""
+
+    name: str | None
+    accuracy: Accuracy | None
+    items: float
+    warmup: int | None
+    iterations: int | None
+    seconds: float | None
+    device: str | None
+    layers: bool
+    energy: bool
+    estimate: bool
+
+
+@overload
+def compare(candidates: None = None) -> "Picker": ...
+@overload
+def compare(  # type: ignore[overload-overlap]  # only paths can be the folders of suites
+    candidates: Sequence[PathLike], inputs: object = None, **options: Unpack[_Options]
+) -> "Comparison | Suite": ...
+@overload
+def compare(
+    candidates: Mapping[Any, object] | Sequence[object], inputs: object = None, **options: Unpack[_Options]
+) -> Comparison: ...
 def compare(
     candidates: object = None,
     inputs: object = None,
@@ -32,7 +61,7 @@ def compare(
     layers: bool = True,
     energy: bool = True,
     estimate: bool = True,
-) -> Any:
+) -> "Comparison | Suite | Picker":
     """Set candidates beside the first of them, as a `Comparison`. With no argument, a widget for picking results.
 
     candidates: a mapping by name, or a list, of what `benchmark` takes; or of results, or paths of saved ones.

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 
-from greenprof.results.benchmark import Benchmark
+from greenprof.results.benchmark import Benchmark, InputSizes
 from greenprof.results.comparison import Comparable, LayerChange
 from greenprof.results.graph_analysis import Analysis
 from greenprof.results.metered import sensors_of
@@ -16,6 +16,8 @@ from greenprof.results.units import shown
 SENSORS_DIFFER = "sensors_differ"
 
 _MACHINE = ("cpu", "gpus", "usable_cores", "architecture", "host")
+# One function timed twice, one after the other, differs from itself by up to about this on a shared machine.
+UNPAIRED_ALLOWANCE = 1.2
 
 
 def warnings(results: Mapping[str, Comparable]) -> list[Note]:
@@ -102,22 +104,30 @@ def _without_adapter(rows: Sequence[LayerRow]) -> list[LayerRow]:
     return _without_adapter(inner)
 
 
-# Whether two results measured like work, and how far apart two measurements of one thing may be.
-
-# One function timed twice, one after the other, differs from itself by up to about this on a shared machine.
-UNPAIRED_ALLOWANCE = 1.2
-
-
 def unlike_inputs(baseline: Comparable, result: Comparable) -> str | None:
-    """What shows that their inputs differed, if anything does."""
-    before, after = _inputs_of(baseline), _inputs_of(result)
+    """Gives the evidence that two results had different inputs, or None if there is none."""
     tokens = [getattr(one, "tokens", None) for one in (baseline, result)]
     if all(tokens) and tokens[0] != tokens[1]:
         return f"they generated {tokens[0]:g} tokens against {tokens[1]:g}"
-    if before and after:
-        return f"{before} against {after}" if _differ(before, after, isinstance(baseline, Analysis)) else None
-    # A run does not record its inputs, but the output of its first layer follows them.
-    old, new = _first_layer_of(baseline), _first_layer_of(result)
+    if isinstance(baseline, Analysis) and isinstance(result, Analysis):
+        before, after = list(baseline.input_shapes.values()), list(result.input_shapes.values())
+        return f"{before} against {after}" if before != after else None
+    if isinstance(baseline, Benchmark) and isinstance(result, Benchmark):
+        first, second = baseline.records.input_sizes, result.records.input_sizes
+        if first and second:
+            return f"{baseline.inputs} against {result.inputs}" if _sizes_differ(first, second) else None
+    return _unlike_first_layers(_first_layer_of(baseline), _first_layer_of(result))
+
+
+def _sizes_differ(first: InputSizes, second: InputSizes) -> bool:
+    """Compares the kinds of input that both record. Their order does not count, since keywords may come in any."""
+    pairs = zip(vars(first).values(), vars(second).values(), strict=True)
+    shared = [(before, after) for before, after in pairs if before and after]
+    return not shared or any(sorted(before) != sorted(after) for before, after in shared)
+
+
+def _unlike_first_layers(old: LayerRow | None, new: LayerRow | None) -> str | None:
+    """Compares the outputs of two first layers. A run does not record its inputs, but those outputs follow them."""
     if not (old and new and old.output_shape and new.output_shape):
         return None
     is_same_layer = (old.layer, old.type, old.params) == (new.layer, new.type, new.params)
@@ -126,29 +136,6 @@ def unlike_inputs(baseline: Comparable, result: Comparable) -> str | None:
         return None
     shapes = (shown("output_shape", row.output_shape) for row in (old, new))
     return f"their first layers gave {' against '.join(shapes)}"
-
-
-def _differ(before: str, after: str, is_ordered: bool) -> bool:
-    """Keywords may come in any order, and older files record fewer kinds of input, so only shared kinds count."""
-    if is_ordered:
-        return before != after
-    old, new = _by_kind(before), _by_kind(after)
-    shared = old.keys() & new.keys()
-    return not shared or any(old[kind] != new[kind] for kind in shared)
-
-
-def _by_kind(inputs: str) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
-    for part in sorted(inputs.split(", ")):
-        kind = "length" if part.endswith("items") else "number" if part.startswith("the number") else "shape"
-        found.setdefault(kind, []).append(part)
-    return found
-
-
-def _inputs_of(result: Comparable) -> str | None:
-    if isinstance(result, Analysis):
-        return str(list(result.input_shapes.values()))
-    return result.inputs if isinstance(result, Benchmark) else None
 
 
 def _first_layer_of(result: Comparable) -> LayerRow | None:

@@ -3,10 +3,10 @@
 import bisect
 import itertools
 import math
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from greenprof.analysis.statistics import mean_margin
 from greenprof.analysis.steps import count_of, drift, in_parts, main_steps, mean_during, mean_s
 from greenprof.results.metered import estimate_of
 from greenprof.results.records.energy import energy_caveat
@@ -16,7 +16,7 @@ from greenprof.results.units import quantity
 
 FEWEST_STEPS = 5
 LATER_TOKENS = "It holds for sequences as long as these. In longer ones, each token takes more time."
-_T_95 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}  # Student's t, by the number of groups
+_GROUPS = 5  # of neighbouring steps, whose means give the error
 _WANDER = 0.05  # a machine's speed wanders by about this much over minutes, which a short run cannot show
 
 
@@ -45,11 +45,11 @@ def _added_time(run: Run, main: list[StepRow], usual: list[StepRow], further: in
     recurring_s, doubtful_s = _interruptions_s(run, main, step_s)
     overlap = _overlap(main, usual)
     each_s = (step_s + recurring_s / count_of(main)) / overlap
-    means_s = [mean_s(group) or 0.0 for group in in_parts(usual, max(_T_95))]
+    means_s = [mean_s(group) or 0.0 for group in in_parts(usual, _GROUPS)]
     if len(means_s) < 2:
         return _Estimate(further * each_s, None, None)
     # Neighbouring steps are alike, so the error comes from the means of groups. The further steps scatter too.
-    error_s = _T_95[len(means_s)] * statistics.stdev(means_s) / math.sqrt(len(means_s))
+    error_s = mean_margin(means_s)
     unsure = further if further >= 0 else min(-further, count_of(main) + further)  # a shorter job has only its own
     error_s *= math.sqrt(1 + count_of(usual) / max(1, unsure)) / overlap
     margin_s = math.hypot(error_s, _WANDER * each_s, recurring_s / count_of(main) / 2)

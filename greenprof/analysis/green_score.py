@@ -5,7 +5,7 @@ import math
 from greenprof.results.benchmark import Benchmark, ScorePart
 
 
-def parts(benchmark: Benchmark) -> list[ScorePart]:
+def score_parts(benchmark: Benchmark) -> list[ScorePart]:
     """What is unknown, or known only in part, earns nothing, so that not measuring never raises the score."""
     energy_j = benchmark.energy_per_item_j if benchmark.energy_status == "measured" else None
     memory = benchmark.peak_rss_delta_bytes

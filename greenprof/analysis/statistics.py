@@ -9,8 +9,8 @@ from typing import Literal
 Interval = tuple[float, float]
 Judgement = Literal["above", "below", "same", "unclear"]  # how a ratio stands to 1
 
-# Student's t at 97.5%, for 1 to 9 degrees of freedom.
-_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
+# Student's t at 97.5%, for 1 to 9 degrees of freedom. With more, the last errs on the wide side.
+_STUDENTS_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
 
 
 def quantile(values: Sequence[float], share: float) -> float:
@@ -45,11 +45,17 @@ def paired_ratio(first: Sequence[float], second: Sequence[float]) -> tuple[float
 
 
 def mean_interval(values: Sequence[float]) -> Interval | None:
-    """95%, by Student's t, for the few long windows in which energy is measured."""
+    """Gives the 95% interval of a mean, such as that of a few energy readings. One value has none."""
     if len(values) < 2:
         return None
-    margin = _T[min(len(values) - 2, len(_T) - 1)] * statistics.stdev(values) / math.sqrt(len(values))
-    return statistics.fmean(values) - margin, statistics.fmean(values) + margin
+    mean, margin = statistics.fmean(values), mean_margin(values)
+    return mean - margin, mean + margin
+
+
+def mean_margin(values: Sequence[float]) -> float:
+    """Gives half the width of the 95% interval of the mean of two or more values, by Student's t."""
+    degrees_of_freedom = min(len(values) - 1, len(_STUDENTS_T))
+    return _STUDENTS_T[degrees_of_freedom - 1] * statistics.stdev(values) / math.sqrt(len(values))
 
 
 def judge(ratio: float, interval: Interval | None) -> Judgement:

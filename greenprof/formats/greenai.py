@@ -6,9 +6,9 @@ from typing import Any
 from greenprof.analysis.latency import one_after_another, summarised
 from greenprof.errors import FileError, describe
 from greenprof.results.benchmark import Benchmark
-from greenprof.results.loading import checked
+from greenprof.results.loading import AnyResult, validated
 from greenprof.results.records.notes import warning
-from greenprof.results.result import Result, now
+from greenprof.results.result import now
 
 Json = dict[str, Any]  # not checked until it has been converted to the form of a saved benchmark
 
@@ -25,11 +25,11 @@ _FACTS = {
 }
 
 
-def read(data: Json, source: str) -> Result:
+def read(data: Json, source: str) -> AnyResult:
     if not str(data["schema_version"]).startswith("1"):
         raise FileError(f"{source} has greenai-profiler's schema {data['schema_version']!r:.20}; only 1 is known.")
     try:
-        return checked(Benchmark, _converted(data, source), source)
+        return validated(Benchmark, _converted(data, source), source)
     except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
         raise FileError(f"{source} is a greenai-profiler result without usable timings ({describe(error)}).") from error
 

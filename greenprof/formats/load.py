@@ -2,16 +2,15 @@
 
 import json
 import re
-from typing import Any
 
 from greenprof._util.files import FileKind, PathLike, as_path, decoded, read_text, within_memory
 from greenprof.results import loading
-from greenprof.results.result import Result
+from greenprof.results.loading import AnyResult
 
 _GREENAI = FileKind("a greenai-profiler result", 100_000_000, re.compile(r'"schema_version"\s*:').search)
 
 
-def load(path: PathLike) -> Any:
+def load(path: PathLike) -> AnyResult:
     """Open a result that `save` wrote, with this or any earlier version; or import measurements from elsewhere."""
     from greenprof.formats import device_csv
 
@@ -20,11 +19,11 @@ def load(path: PathLike) -> Any:
         return _parsed(read_text(path, loading.SAVED_RESULT, _GREENAI, device_csv.MEASUREMENTS), str(path))
 
 
-def parse(content: bytes, source: str) -> Result:
+def parse(content: bytes, source: str) -> AnyResult:
     return _parsed(decoded(content), source)
 
 
-def _parsed(text: str, source: str) -> Result:
+def _parsed(text: str, source: str) -> AnyResult:
     from greenprof.formats import device_csv, greenai, sweep_checkpoint
 
     if running := sweep_checkpoint.read(text, source):

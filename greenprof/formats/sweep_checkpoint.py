@@ -16,8 +16,7 @@ from greenprof.analysis.ranking import Goal
 from greenprof.errors import FileError, GreenprofError
 from greenprof.results import loading
 from greenprof.results.result import FORMAT_VERSION, contents_of, notes_of
-from greenprof.results.sweep import Sweep, Trial
-from greenprof.totals.spending import of_trials
+from greenprof.results.sweep import UNCOUNTED, Sweep, Trial
 
 _VERSION = 2
 
@@ -64,9 +63,9 @@ def read(text: str, source: str) -> Sweep | None:
         whole = head | {"format_version": FORMAT_VERSION, "progress": progress}
         sweep = loading.from_dict(whole | {"trials": [trials[position] for position in sorted(trials)]}, source)
         assert isinstance(sweep, Sweep)
-        counted = [trial["position"] for trial in head["trials"] if sweep.records.spent]
-        newer = of_trials(sweep.name, [trial for trial in sweep.records.trials if trial.position not in counted])
-        sweep.records = dataclasses.replace(sweep.records, spent=[*sweep.records.spent, *newer])
+        if sweep.records.spent:
+            counted = {tuple(trial["position"]) for trial in head["trials"]}
+            sweep.progress[UNCOUNTED] = [list(position) for position in sorted(trials.keys() - counted)]
         return _judged(sweep)
     except FileError:
         raise

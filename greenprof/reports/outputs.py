@@ -16,6 +16,7 @@ from nbformat import NotebookNode, from_dict
 from greenprof.reports import cleaning, markdown
 from greenprof.reports.cleaning import IMAGE_TYPES, PLACEHOLDER_MIME, Pictures, data_url, placeholder
 from greenprof.reports.markdown import Typesetter
+from greenprof.results.migrations import own_widget
 from greenprof.views.renderers import viewer
 
 _SAYS_NOTHING = re.compile(r"(<[\w.]+( object)?( at 0x[0-9a-fA-F]+)?>)?")
@@ -209,16 +210,12 @@ _REFERENCE = "IPY_MODEL_"
 
 _PROGRESS_TEXT = re.compile(r"\d+%\|.*\||\[00:00[,<]")
 _SETTING = re.compile(r"(Bounded)?(Int|Float)\w*|Checkbox|ToggleButton|Text|Textarea|Combobox")  # never a Password
-# Version 0.1 left its tabs, and its own progress bar, in saved notebooks.
-_RELEASED = re.compile(r"\(Tabs in a running notebook.*|[^|]* {2,}00:00", re.DOTALL)
-_PICKER = (
-    "The widget for comparing results works only in a running notebook. "
-    "To put a comparison in a report, show it in a cell: gp.compare([first, second])."
-)
-_FORM = (
-    "The form for running suites works only in a running notebook. "
-    'To put a suite in a report, run it in a cell: gp.suite("suite.yaml").'
-)
+_OWN_WIDGETS = {
+    "picker": "The widget for comparing results works only in a running notebook. "
+    "To put a comparison in a report, show it in a cell: gp.compare([first, second]).",
+    "suite form": "The form for running suites works only in a running notebook. "
+    'To put a suite in a report, run it in a cell: gp.suite("suite.yaml").',
+}
 
 
 def add_widget_state(notebook: Any) -> None:
@@ -254,10 +251,8 @@ class _WidgetRenderer:
 
     def view(self, model_id: str, text: str) -> str | None:
         """`text` is the output's plain form. None if nothing is known of the widget."""
-        if _RELEASED.fullmatch(text):
-            return ""
-        if text.startswith("(A widget for"):
-            return placeholder(_PICKER if "compar" in text else _FORM)
+        if own := own_widget(text):
+            return placeholder(_OWN_WIDGETS[own]) if own in _OWN_WIDGETS else ""
         if model_id in self._models:
             return self._widget(model_id)
         if _PROGRESS_TEXT.search(text):

@@ -1,10 +1,12 @@
 """The result of timing one piece of work many times."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from greenprof.results import upward
 from greenprof.results.metered import Metered, MeteredRecords
+from greenprof.results.migrations import input_sizes_in
 from greenprof.results.records import record
 from greenprof.results.records.energy import EnergyRow, energy_caveat
 from greenprof.results.records.layers import LayerRow
@@ -36,8 +38,18 @@ class ScorePart:
 
 
 @record
+class InputSizes:
+    """Describes a benchmark's arguments, so that a comparison can tell whether two results had like inputs."""
+
+    shapes: Sequence[str] = ()  # of the arrays, such as "2×8"
+    lengths: Sequence[int] = ()  # of the lists, sets and texts
+    integers: Sequence[str] = ()  # as digits, since one may be of any size
+
+
+@record
 class BenchmarkRecords(MeteredRecords):
     samples: Sequence[Sample] = ()
+    input_sizes: InputSizes | None = None
 
 
 @result_class
@@ -96,6 +108,11 @@ class Benchmark(Metered):
     layers = Frame(LayerRow, without=["rank"])
     gpus = Frame(GpuRow)
     timeline = Frame(TimelinePoint)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.inputs and self.records.input_sizes is None:
+            self.records = dataclasses.replace(self.records, input_sizes=InputSizes(**input_sizes_in(self.inputs)))
 
     @property
     def green_score(self) -> float:

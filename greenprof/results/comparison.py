@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from greenprof._util.files import PathLike
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.graph_analysis import Analysis
 from greenprof.results.metrics import known_numbers, under_names
 from greenprof.results.records import record
-from greenprof.results.result import Frame, Records, Result, SummaryRow, contents_of, result_class
+from greenprof.results.result import Frame, Records, SummaryRow, Tabular, contents_of, result_class
 from greenprof.results.run import Run
 
 Comparable = Run | Benchmark | Analysis
@@ -75,7 +74,7 @@ class ComparisonRecords(Records):
 
 
 @result_class
-class Comparison(Result):
+class Comparison(Tabular):
     """Candidates beside a baseline. Made by `compare()` and `optimize()`."""
 
     kind = "comparison"
@@ -110,9 +109,6 @@ class Comparison(Result):
             own_figures = result.metrics() if result else {}
             candidates.append(([row.name], own_figures | known_numbers(vars(row))))
         return super().metrics() | under_names(candidates)
-
-    def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
-        return super().to_csv(path, table=table)
 
     def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
         members = {name: contents_of(result, leave_out=leave_out) for name, result in self.records.results.items()}

@@ -7,6 +7,8 @@ from greenprof.results.result import Advised, Frame, Records, SummaryRow, result
 
 # These totals leave out the operators that could not be counted.
 _LOWER_BOUNDS = ("macs", "flops", "peak_activation_bytes", "moved_bytes")
+# A value of the `reason` column. Saved files hold it and code compares it, so it is never reworded.
+DEPENDS_ON_DATA = "Its output's shape depends on data."
 
 
 @record

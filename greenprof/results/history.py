@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import weakref
 from collections import deque
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from typing import TYPE_CHECKING, NamedTuple, overload
 
 from greenprof._util.shells import running_cell
 from greenprof.errors import ArgumentError, suggestion
@@ -15,6 +15,8 @@ from greenprof.results.result import Result
 if TYPE_CHECKING:
     from IPython.lib.pretty import RepresentationPrinter
 
+    from greenprof.results.loading import AnyResult
+
 HISTORY_LENGTH = 100
 
 
@@ -23,24 +25,24 @@ class Origin(NamedTuple):
     cell_number: int | None  # in IPython's history
 
 
-_history: deque[Result] = deque(maxlen=HISTORY_LENGTH)
+_history: deque[AnyResult] = deque(maxlen=HISTORY_LENGTH)
 _origins: weakref.WeakKeyDictionary[Result, Origin] = weakref.WeakKeyDictionary()
 
 
-class RunList(list[Any]):
+class RunList(list["AnyResult"]):
     """A list of results that shows itself as a table. Only the user knows which kind each one is."""
 
     def __repr__(self) -> str:
-        return upward.history_as_text(self) if self else "No runs yet."
+        return upward.history(self, as_html=False) if self else "No runs yet."
 
     def _repr_pretty_(self, printer: RepresentationPrinter, cycle: bool) -> None:
         printer.text(repr(self))
 
     def _repr_html_(self) -> str | None:
-        return upward.history_as_html(self) if self else None
+        return upward.history(self, as_html=True) if self else None
 
 
-def remember(result: Result) -> None:
+def remember(result: AnyResult) -> None:
     _origins[result] = Origin(time.time(), running_cell())
     _history.append(result)
 
@@ -53,8 +55,8 @@ def origin_of(result: Result) -> Origin:
 @overload
 def runs() -> RunList: ...
 @overload
-def runs(name: str) -> Any: ...
-def runs(name: str | None = None) -> Any:
+def runs(name: str) -> AnyResult: ...
+def runs(name: str | None = None) -> RunList | AnyResult:
     """This process's last 100 results, oldest first; or the latest one called `name`."""
     kept = RunList(_history)
     if name is None:

@@ -6,7 +6,7 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from greenprof._util.files import FileKind, read_text, within_memory
 from greenprof._version import __version__
@@ -15,8 +15,8 @@ from greenprof.results.benchmark import Benchmark
 from greenprof.results.comparison import Comparable, Comparison
 from greenprof.results.graph_analysis import Analysis
 from greenprof.results.memory import MemoryInUse, MemoryPlan
-from greenprof.results.metered import PEAK_MEMORY
-from greenprof.results.result import FORMAT_VERSION, Frame, Result, frames_of
+from greenprof.results.migrations import migrated
+from greenprof.results.result import FORMAT_VERSION, Frame, frames_of
 from greenprof.results.run import Run
 from greenprof.results.suite import Suite
 from greenprof.results.sweep import Sweep
@@ -25,28 +25,21 @@ from greenprof.results.total import Total
 if TYPE_CHECKING:
     import pydantic
 
-KINDS: dict[str, type[Result]] = {
-    kind.kind: kind for kind in (Run, Benchmark, Comparison, Analysis, Sweep, Suite, MemoryPlan, MemoryInUse, Total)
-}
+AnyResult = Run | Benchmark | Comparison | Analysis | Sweep | Suite | MemoryPlan | MemoryInUse | Total
+KINDS: dict[str, type[AnyResult]] = {kind.kind: kind for kind in get_args(AnyResult)}
 
 # The analysis of a graph with the most nodes that greenprof counts takes about 400 MB.
 SAVED_RESULT = FileKind("a greenprof result", 500_000_000, re.compile(r'"format"\s*:\s*"greenprof"').search)
 _DEEPEST = 50
 _MOST_COLUMNS, _MOST_GAPS = 10_000, 1_000_000
 
-# A file may lack these. A table that is added to a result goes here, since earlier files do not have it.
-_OPTIONAL_TABLES = {"lines", "ops", "spans", "ranks", "steps", "functions", "memory"}
 
-# Files from version 0.1 have no `sampled_metrics`, and mark a sampled peak with exactly this text.
-_SAMPLED_PEAK_IN_0_1 = "Sampled, so a short spike may be missed: only Linux can reset the high-water mark."
-
-
-def load_saved(path: Path) -> Result:
+def load_saved(path: Path) -> AnyResult:
     with within_memory(path):
         return from_json(read_text(path, SAVED_RESULT), str(path))
 
 
-def from_json(text: str, source: str) -> Result:
+def from_json(text: str, source: str) -> AnyResult:
     try:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -54,23 +47,21 @@ def from_json(text: str, source: str) -> Result:
     return from_dict(data, source)
 
 
-def from_dict(data: object, source: str) -> Result:
+def from_dict(data: object, source: str) -> AnyResult:
     if not isinstance(data, dict) or data.get("format") != "greenprof":
         raise FileError(f'{source} is not a greenprof result: it lacks "format": "greenprof".')
     kind = _kind_of(data, source)
-    if data.get("peak_rss_method") == _SAMPLED_PEAK_IN_0_1:
-        data = {"sampled_metrics": PEAK_MEMORY} | data
-    data = {name: value for name, value in data.items() if value is not None or name not in _OPTIONAL_TABLES}
+    data = migrated(data)
     for name in ("notes", "created", *frames_of(kind)):
-        if name not in data and name not in _OPTIONAL_TABLES:
+        if name not in data:
             raise FileError(f"{source} is damaged: {name} is missing.")
-    result = checked(kind, data, source)
+    result = validated(kind, data, source)
     if isinstance(result, Comparison):
         result.records = dataclasses.replace(result.records, results=_members(data.get("results"), source))
     return result
 
 
-def checked(kind: type[Result], data: dict[str, Any], source: str) -> Result:
+def validated(kind: type[AnyResult], data: dict[str, Any], source: str) -> AnyResult:
     """A result from the flat form that files hold, in which its tables stand beside its figures."""
     import pydantic
 
@@ -84,7 +75,7 @@ def checked(kind: type[Result], data: dict[str, Any], source: str) -> Result:
         if not is_plain(value):
             raise FileError(f"{source} is damaged: {name} holds NaN or infinity, or is nested over {_DEEPEST} deep.")
     try:
-        return _checker(kind.kind).validate_python(figures | {"records": records})
+        return _validator(kind.kind).validate_python(figures | {"records": records})
     except pydantic.ValidationError as error:
         raise FileError(f"{source} is damaged: {_first_problem(error)}.") from error
 
@@ -97,7 +88,7 @@ def is_plain(value: object, depth: int = 0) -> bool:
     return not isinstance(value, float) or math.isfinite(value)
 
 
-def _kind_of(data: dict[str, object], source: str) -> type[Result]:
+def _kind_of(data: dict[str, object], source: str) -> type[AnyResult]:
     version, kind = data.get("format_version"), data.get("kind")
     if type(version) is not int or version < 1:
         raise FileError(f"{source} is damaged: its format version is {version!r:.40}.")
@@ -112,7 +103,7 @@ def _kind_of(data: dict[str, object], source: str) -> type[Result]:
 
 
 @functools.cache
-def _checker(kind: str) -> "pydantic.TypeAdapter[Result]":
+def _validator(kind: str) -> "pydantic.TypeAdapter[AnyResult]":
     import pydantic
 
     return pydantic.TypeAdapter(KINDS[kind])

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
-from greenprof.results.records import Shape, plain, record
+from greenprof.results.records import Shape, record
 from greenprof.results.records.memory import MemoryRow, Peak
 from greenprof.results.result import Frame, Records, Result, SummaryRow, result_class, with_sources
+
+# A value of the `option` column. Saved files hold it and code compares it, so it is never reworded.
+ALL_TOGETHER = "all together"
 
 
 @record
@@ -43,14 +46,11 @@ class MemoryPlan(Result):
     options = Frame(OptionRow)
 
     def _caveat(self, tag: str) -> str | None:
-        code = {"max_batch_size": "largest_batch_unknown", "limit_bytes": "limit_unknown"}.get(tag)
-        return next((note.text for note in self.records.note_details if note.code == code), None)
+        codes = {"max_batch_size": "largest_batch_unknown", "limit_bytes": "limit_unknown"}
+        return self._note_text(codes[tag]) if tag in codes else None
 
     def _summary_rows(self) -> list[SummaryRow]:
         return with_sources(super()._summary_rows(), {"peak_tensor_bytes": "estimated", "limit_bytes": "counted"})
-
-    def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
-        return {"peak": plain(self.records.peak)}
 
 
 # What keeps tensors, arrays and DataFrames alive.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from greenprof.results import upward
-from greenprof.results.records import Facts, plain, record
+from greenprof.results.records import Facts, record
 from greenprof.results.records.energy import (
     NOTHING,
     CpuEstimate,
@@ -122,14 +122,6 @@ class Metered(Advised):
                 prefix = "This comes from partial energy, so it is a lower bound. " if is_partial else ""
                 rows.append(dataclasses.replace(row, note=prefix + grid.describe()))
         return rows
-
-    def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
-        return {
-            "grid": self.grid,
-            "sampled_metrics": list(self.records.sampled_metrics),
-            "symptoms": plain(self.records.symptoms),
-            "estimate_idle_w": plain(self.records.estimate_idle_w),
-        }
 
 
 def measured_energy_j(result: Metered) -> float | None:

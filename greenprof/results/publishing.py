@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -20,7 +19,6 @@ _LEFT_OUT = ("host_key", "values")  # the second holds the user's own objects, o
 _UNSEARCHED = {*_WITHOUT_TEXT, *_LEFT_OUT}
 _NUMBERS = {int, float, bool, type(None)}
 _FLAT = {*_NUMBERS, str}
-_QUOTED_CELL = re.compile(r"(cell \d+) `[^`]*`")
 
 _published: weakref.WeakSet[Result] = weakref.WeakSet()
 
@@ -36,7 +34,7 @@ def published(value: Value) -> Value:
             if isinstance(host, str):
                 hosts[host] = hosts.get(host) or _text_or_none(fields.get("host_key"))
         layers.add(_text_or_none(fields.get("layer")) or "")
-    copied: Value = _Masking(privacy.Mask(hosts, layers)).of(value)
+    copied: Value = _Masking(privacy.Mask(hosts, layers)).masked(value)
     if isinstance(copied, Result):
         _published.add(copied)
     return copied
@@ -53,11 +51,6 @@ def on_named_hosts(results: Sequence[Value]) -> list[Value]:
         if system.get("host") in facts:
             vars(result)["system"] = system | facts[system["host"]]
     return copies
-
-
-def without_quoted_cells(note: str) -> str:
-    """A total from release 0.2 quotes the first line of each cell that was not profiled."""
-    return _QUOTED_CELL.sub(r"\1", note)
 
 
 def _text_or_none(value: object) -> str | None:
@@ -83,9 +76,9 @@ def _is_record(value: object) -> bool:
 class _Masking:
     def __init__(self, mask: privacy.Mask) -> None:
         self._mask = mask
-        self._text = functools.cache(lambda text: mask.text(without_quoted_cells(text)))  # a table repeats itself
+        self._text = functools.cache(mask.text)  # a table repeats itself
 
-    def of(self, value: Any, name: object = None) -> Any:
+    def masked(self, value: Any, name: object = None) -> Any:
         if isinstance(value, str):
             if name in _HOSTS:
                 return self._mask.host(value)
@@ -93,9 +86,9 @@ class _Masking:
         if _is_record(value):
             return self._record(value)
         if isinstance(value, Mapping):
-            return {self.of(key): self.of(item, key) for key, item in value.items() if key != "host_key"}
+            return {self.masked(key): self.masked(item, key) for key, item in value.items() if key != "host_key"}
         if isinstance(value, Sequence):
-            items = [item if type(item) in _NUMBERS else self.of(item) for item in value]
+            items = [item if type(item) in _NUMBERS else self.masked(item) for item in value]
             return tuple(items) if isinstance(value, tuple) else items
         return value
 
@@ -104,5 +97,5 @@ class _Masking:
         vars(copied).update(vars(record))
         for name, item in vars(record).items():
             if type(item) not in _NUMBERS and name not in _WITHOUT_TEXT:
-                vars(copied)[name] = None if name in _LEFT_OUT else self.of(item, name)
+                vars(copied)[name] = None if name in _LEFT_OUT else self.masked(item, name)
         return copied

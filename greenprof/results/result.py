@@ -10,7 +10,7 @@ import json
 import math
 import typing
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform, overload
 
 from greenprof._util.files import PathLike, write_atomically
 from greenprof._version import __version__
@@ -26,10 +26,14 @@ if TYPE_CHECKING:
     from IPython.lib.pretty import RepresentationPrinter
 
 
-# A new optional field or column needs no new version. A changed meaning does, with a migration in `loading`.
+# A new optional field or column needs no new version. A changed meaning does, with a step in `migrations`.
 FORMAT_VERSION = 1
 
+# Records that are saved in a way of their own, or in the case of a sweep's `values` not at all.
+_SAVED_APART = ("note_details", "spent", "results", "values")
+
 ResultClass = TypeVar("ResultClass", bound=type)
+PlainRow = dict[str, Any]  # as JSON and pandas hold a row
 
 
 def now() -> str:
@@ -140,18 +144,16 @@ class Result:
         else:
             print(self)
 
-    @classmethod
-    def _unfinished(cls, name: str) -> Self:
-        result = cls.__new__(cls)
-        result.name, result.created = name, now()
-        return result
-
     def _frame_names(self) -> list[str]:
         return ["summary", *frames_of(type(self))]
 
     def _caveat(self, tag: str) -> str | None:
         """What a reader of this metric must know: why it is unknown, or what it leaves out."""
         return None
+
+    def _note_text(self, *codes: str) -> str | None:
+        """Gives the text of the first note that has one of these codes."""
+        return next((note.text for note in self.records.note_details if note.code in codes), None)
 
     def _summary_rows(self) -> list[SummaryRow]:
         return self._metric_rows({tag: getattr(self, tag) for tag in METRICS if tag in self.__dataclass_fields__})
@@ -180,6 +182,14 @@ class Advised(Result):
     def advice(self) -> pd.DataFrame:
         """A row per finding: its evidence, the most that it could save, and what to do."""
         return Frame(Finding).of(upward.findings(self))
+
+
+class Tabular(Result):
+    """Is the base of the results whose main content is their `table`, which `to_csv` then gives by default."""
+
+    def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
+        """Gives the frame that `table` names as CSV, and also writes it to `path` if given."""
+        return super().to_csv(path, table=table)
 
 
 def frames_of(kind: type[Result]) -> dict[str, Frame]:
@@ -232,22 +242,14 @@ def contents_of(result: Result, *, leave_out: str | None = None) -> dict[str, An
     values = {name: getattr(result, name) for name in names}
     notes = {"note_details": [vars(note) for note in notes_of(result)]}
     tables = {name: plain_rows(result, name) for name in frames_of(type(result)) if name != leave_out}
-    spent = {"spent": plain(list(result.records.spent))} if result.records.spent else {}
-    return header | values | notes | tables | spent | result._extra_contents(leave_out)
+    skipped = {*frames_of(type(result)), *_SAVED_APART}
+    others = {name: plain(value) for name, value in vars(result.records).items() if name not in skipped}
+    spent = {"spent": plain(result.records.spent)} if result.records.spent else {}
+    return header | values | notes | tables | spent | others | result._extra_contents(leave_out)
 
 
 def as_json(result: Result) -> str:
     return json.dumps(contents_of(result), allow_nan=False, indent=1) + "\n"
-
-
-# Records as plain rows and as DataFrames.
-
-PlainRow = dict[str, Any]  # as JSON and pandas hold a row
-
-
-class _HasRecords(Protocol):
-    @property
-    def records(self) -> object: ...
 
 
 class Frame:
@@ -269,8 +271,8 @@ class Frame:
     @overload
     def __get__(self, result: None, owner: type) -> Self: ...
     @overload
-    def __get__(self, result: _HasRecords, owner: type) -> pd.DataFrame: ...
-    def __get__(self, result: _HasRecords | None, owner: type) -> Self | pd.DataFrame:
+    def __get__(self, result: Result, owner: type) -> pd.DataFrame: ...
+    def __get__(self, result: Result | None, owner: type) -> Self | pd.DataFrame:
         return self if result is None else self.of(getattr(result.records, self.name))
 
     @functools.cached_property

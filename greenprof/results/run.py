@@ -9,13 +9,13 @@ from greenprof._util.files import PathLike
 from greenprof.errors import NotApplicableError
 from greenprof.results import upward
 from greenprof.results.metered import Metered, MeteredRecords
-from greenprof.results.records import plain, record
+from greenprof.results.records import record
 from greenprof.results.records.energy import EnergyRow, energy_caveat, is_shared_by_time
 from greenprof.results.records.layers import CallPath, Exactness, FunctionRow, LayerRow, LineRow, OperatorRow, Span
 from greenprof.results.records.memory import MemoryRow, OutOfMemory, Peak
 from greenprof.results.records.steps import ForecastRow, Generation, StepRow
 from greenprof.results.records.usage import GpuRow, TimelinePoint
-from greenprof.results.result import Frame, SummaryRow, result_class, with_sources
+from greenprof.results.result import Frame, SummaryRow, now, result_class, with_sources
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -162,7 +162,7 @@ class Run(Metered):
         if tag == "peak_tensor_bytes" and self.peak_tensor_bytes is None and self.records.memory:
             return _PEAK_NOT_FOLLOWED
         if tag == "mfu":
-            return next((note.text for note in self.records.note_details if note.code == "mfu_unknown"), None)
+            return self._note_text("mfu_unknown")
         return super()._caveat(tag)
 
     def _summary_rows(self) -> list[SummaryRow]:
@@ -171,27 +171,16 @@ class Run(Metered):
             sources |= dict.fromkeys(("energy_j", "energy_per_item_j", "above_idle_j"), "attributed")
         if (exactness := self.records.flops_exactness) in ("lower bound", "estimated"):
             sources |= {"flops": exactness, "mfu": exactness}
-        if any(note.code == "memory_incomplete" for note in self.records.note_details):
+        if self._note_text("memory_incomplete"):
             sources["peak_tensor_bytes"] = "lower bound"
         return with_sources(super()._summary_rows(), sources)
-
-    def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
-        records = self.records
-        return super()._extra_contents(leave_out) | {
-            "peak": plain(records.peak),
-            "out_of_memory": plain(records.out_of_memory),
-            "call_paths": [vars(path) for path in records.call_paths],
-            "stack_samples": records.stack_samples,
-            "generation": records.generation and vars(records.generation),
-            "flops_exactness": records.flops_exactness,
-            "process_energy_note": records.process_energy_note,
-            "parent_ids": list(records.parent_ids),
-        }
 
 
 def unfinished_run(name: str) -> Run:
     """What `with profile() as run` gives while its block is still running."""
-    return Run._unfinished(name)
+    run = Run.__new__(Run)
+    run.name, run.created = name, now()
+    return run
 
 
 def finish_run(unfinished: Run, measured: Run) -> None:

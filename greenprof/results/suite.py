@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from greenprof._util.files import PathLike
 from greenprof.results.comparison import Status
 from greenprof.results.metrics import under_names
 from greenprof.results.records import Facts, record
-from greenprof.results.result import Frame, Records, Result, SummaryRow, result_class
+from greenprof.results.result import Frame, Records, SummaryRow, Tabular, result_class
 
 
 @record
@@ -43,7 +42,7 @@ class SuiteRecords(Records):
 
 
 @result_class
-class Suite(Result):
+class Suite(Tabular):
     """A row per case, precision and backend. Made by `suite()`, and by `compare()` of two output folders."""
 
     kind = "suite"
@@ -60,9 +59,6 @@ class Suite(Result):
         """The totals, and every row's figures as `case/precision/backend/metric`, for any tracker."""
         rows = [([row.name, row.precision, row.backend], vars(row)) for row in self.records.table]
         return super().metrics() | under_names(rows)
-
-    def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
-        return super().to_csv(path, table=table)
 
     def _summary_rows(self) -> list[SummaryRow]:
         """Totals over the rows that ran."""

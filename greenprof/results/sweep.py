@@ -4,16 +4,17 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from greenprof._util.files import PathLike
 from greenprof.results.comparison import Status
 from greenprof.results.metrics import METRICS
 from greenprof.results.records import Facts, record
-from greenprof.results.result import Frame, Records, Result, SummaryRow, result_class
+from greenprof.results.result import Frame, Records, SummaryRow, Tabular, result_class
 
 if TYPE_CHECKING:
     import pandas as pd
 
 GPU_METRICS = ("peak_allocated_bytes", "peak_reserved_bytes", "used_bytes", "free_bytes", "gpu_percent")
+# A key of `progress`, for the positions of trials whose work `spent` lacks because the sweep was killed.
+UNCOUNTED = "uncounted"
 # In the order of the columns: the most asked for first.
 TRIAL_METRICS = """
     median_s p95_s items_per_s energy_per_item_j peak_rss_bytes
@@ -53,7 +54,7 @@ class SweepRecords(Records):
 
 
 @result_class
-class Sweep(Result):
+class Sweep(Tabular):
     """A row per configuration, and the best of them. Made by `sweep()`; a checkpoint is one too."""
 
     kind = "sweep"
@@ -97,9 +98,6 @@ class Sweep(Result):
         parameters = [parameters_at(self.space, trial.position) for trial in self.records.trials]
         outcomes = self.trials.drop(columns=["position", *self.space], errors="ignore")
         return pd.concat([pd.DataFrame(parameters, columns=list(self.space)), outcomes], axis=1)
-
-    def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
-        return super().to_csv(path, table=table)
 
     def _parameters_with(self, verdict: str) -> list[dict[str, Any]]:
         values = self.records.values or self.space

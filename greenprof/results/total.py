@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 
-from greenprof._util.files import PathLike
 from greenprof.results import upward
 from greenprof.results.records import record
 from greenprof.results.records.energy import EnergyStatus
-from greenprof.results.result import Frame, Records, Result, SummaryRow, result_class, with_sources
+from greenprof.results.result import Frame, Records, SummaryRow, Tabular, result_class, with_sources
 
-NO_SENSOR = "total_no_sensor"
-# The codes of the notes that the paragraph speaks of.
+# The codes of the notes that a total's summary and its statement speak of.
 UNMEASURED, PARTLY_KNOWN, SPLIT, NOT_PROFILED = "total_unmeasured", "total_partly_known", "total_split", "not_profiled"
-UNCOVERED = "total_uncovered"
+UNCOVERED, NO_SENSOR = "total_uncovered", "total_no_sensor"
 
 
 @record
@@ -37,7 +35,7 @@ class TotalRecords(Records):
 
 
 @result_class
-class Total(Result):
+class Total(Tabular):
     """What a kernel, a notebook or some results used in all. Made by `total()`."""
 
     kind = "total"
@@ -63,16 +61,10 @@ class Total(Result):
         """The fields that go under `co2_eq_emissions` in a Hugging Face model card. `emissions` is in grams."""
         return upward.model_card(self)
 
-    def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
-        return super().to_csv(path, table=table)
-
     def _caveat(self, tag: str) -> str | None:
-        if tag not in ("energy_j", "carbon_g"):
-            return None
-        codes = (NO_SENSOR, UNMEASURED)
-        return next((note.text for note in self.records.note_details if note.code in codes), None)
+        return self._note_text(NO_SENSOR, UNMEASURED) if tag in ("energy_j", "carbon_g") else None
 
     def _summary_rows(self) -> list[SummaryRow]:
         partial = dict.fromkeys(("energy_j", "carbon_g"), "partial") if self.energy_status == "partial" else {}
-        is_split = any(note.code == SPLIT for note in self.records.note_details)
-        return with_sources(super()._summary_rows(), partial or ({"energy_j": "attributed"} if is_split else {}))
+        attributed = {"energy_j": "attributed"} if self._note_text(SPLIT) else {}
+        return with_sources(super()._summary_rows(), partial or attributed)

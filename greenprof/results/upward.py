@@ -23,9 +23,15 @@ if TYPE_CHECKING:
 
 
 def export(result: Result, file_format: str, path: PathLike | None, table: str = "summary") -> str:
-    from greenprof.views import export as registry
+    from greenprof.views.export import export
 
-    return registry.export(result, file_format, path, table)
+    return export(result, file_format, path, table)
+
+
+def history(results: Sequence[Result], *, as_html: bool) -> str:
+    from greenprof.views import display
+
+    return display.history(results, as_html=as_html)
 
 
 def as_text(result: Result) -> str:
@@ -46,18 +52,6 @@ def charts(result: Result) -> dict[str, Any]:
     return display.charts_of(result)
 
 
-def history_as_text(results: Sequence[Result]) -> str:
-    from greenprof.views import display
-
-    return display.history_as_text(results)
-
-
-def history_as_html(results: Sequence[Result]) -> str:
-    from greenprof.views import display
-
-    return display.history_as_html(results)
-
-
 def findings(result: Result) -> list[Finding]:
     from greenprof.analysis.advice import findings_of
 
@@ -73,7 +67,7 @@ def forecast(run: Run, steps: int) -> Forecast:
 def score_parts(benchmark: Benchmark) -> list[ScorePart]:
     from greenprof.analysis import green_score
 
-    return green_score.parts(benchmark)
+    return green_score.score_parts(benchmark)
 
 
 def grid_with(

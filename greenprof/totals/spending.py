@@ -15,19 +15,19 @@ from greenprof.results.records.spending import Spending
 from greenprof.results.result import Result
 from greenprof.results.run import Run
 from greenprof.results.suite import Suite
-from greenprof.results.sweep import Sweep, Trial
+from greenprof.results.sweep import UNCOUNTED, Sweep, Trial
 from greenprof.totals.summing import folded
 
 
 def spendings_of(result: Result) -> list[Spending]:
     """Empty for a result that ran nothing, such as an analysis, or that was imported without its number of calls."""
     if result.records.spent:
-        return list(result.records.spent)
+        return [*result.records.spent, *_of_uncounted_trials(result)]
     if isinstance(result, Run):
         return [_of_run(result)]
     if isinstance(result, Comparison):
         return [one for member in result.records.results.values() for one in spendings_of(member)]
-    # These were saved by version 0.1, or are a part of something larger. Only their timed calls are known.
+    # These hold no record of their whole job, so only their timed calls are known.
     if isinstance(result, Benchmark):
         return of_benchmarks_calls(result, _middle_of_second(result.created))
     if isinstance(result, Sweep):
@@ -93,6 +93,13 @@ def of_trials(name: str, trials: Sequence[Trial]) -> list[Spending]:
         rows = [_timed_calls(name, "sweep", trial.metrics, trial.energy_status) for trial in own]
         spendings += _as_one(rows, host=machine, hardware=hardware)
     return spendings
+
+
+def _of_uncounted_trials(result: Result) -> list[Spending]:
+    """Gives the work of the trials that a killed sweep finished after it last recorded what it had used."""
+    if not isinstance(result, Sweep) or not isinstance(positions := result.progress.get(UNCOUNTED), list):
+        return []
+    return of_trials(result.name, [trial for trial in result.records.trials if trial.position in positions])
 
 
 def _machine(system: Facts, uuids: Mapping[str, str | None]) -> dict[str, Any]:

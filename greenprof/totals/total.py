@@ -15,7 +15,6 @@ from greenprof.energy import carbon
 from greenprof.errors import ArgumentError, FileError
 from greenprof.formats.load import load
 from greenprof.results import embedding
-from greenprof.results.publishing import without_quoted_cells
 from greenprof.results.records.energy import WORLD
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.records.spending import Spending
@@ -105,8 +104,7 @@ def of_results(results: Sequence[Result]) -> FoundWork:
         found = spendings_of(result)
         spendings += found
         if result.kind == "total":
-            texts = [note.text for note in notes_of(result) if note.code == NOT_PROFILED]
-            notes += [warning(NOT_PROFILED, without_quoted_cells(text)) for text in texts]
+            notes += [note for note in notes_of(result) if note.code == NOT_PROFILED]
         elif not found and result.kind not in _RAN_NOTHING:
             text = f"{result.name} is left out, because it does not say how much work was done to make it."
             notes.append(warning(NOT_PROFILED, text))

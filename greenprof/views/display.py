@@ -11,15 +11,17 @@ from typing import Any, Self
 from greenprof._util.shells import running_shell
 from greenprof.results.embedding import MIME, pack
 from greenprof.results.publishing import published
+from greenprof.results.result import Result
 from greenprof.totals.spending import spendings_of
 from greenprof.views.charts.base import safe
 from greenprof.views.charts.drawing import DrawingError
-from greenprof.views.page import Chart, Page
-from greenprof.views.pages.registry import history_table, one_line, page_of, private_page_of
+from greenprof.views.page import Chart, Page, Table, known_columns
+from greenprof.views.pages.registry import one_line, page_of, private_page_of
 from greenprof.views.renderers import html, text, viewer
 
 _VIEWER_METADATA = {MIME: {"viewer": True}}  # a report makes its own tabs, from the headline's data
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
+_HISTORY_COLUMNS = "name status wall_s median_s cpu_s peak_rss_bytes energy_j energy_status macs created"
 
 
 def in_notebook() -> bool:
@@ -110,12 +112,11 @@ def charts_of(result: Any) -> dict[str, Any]:
     return {chart.title: chart.build().properties(title=safe(chart.title)) for chart in page_of(result).charts()}
 
 
-def history_as_text(results: Sequence[Any]) -> str:
-    return text.table(history_table(list(results)))
-
-
-def history_as_html(results: Sequence[Any]) -> str:
-    return html.standalone_table(history_table(list(results)))
+def history(results: Sequence[Result], *, as_html: bool) -> str:
+    """Gives the table that `runs()` shows, as HTML or as text."""
+    rows = [{column: getattr(result, column, None) for column in _HISTORY_COLUMNS.split()} for result in results]
+    table = Table("", known_columns(_HISTORY_COLUMNS.split(), rows), published(rows))
+    return html.style() + html.wrap(html.table(table)) if as_html else text.table(table)
 
 
 # A result that fills in while it is being made. Outside a notebook this does nothing.

@@ -169,9 +169,10 @@ def test_publishing_leaves_the_result_as_it_was(run):
     assert run.to_dict() == before
 
 
-def test_code_that_an_old_total_quotes_goes_no_further():
+def test_code_that_an_old_total_quotes_goes_no_further(tmp_path):
     old = total_of([], "old", [warning(NOT_PROFILED, "Their work is missing: cell 1 `KEY = 'k-123'`, cell 2 `a`.")])
-    for result in (gp.total(old), through_a_notebook(old)):
+    old.save(path := tmp_path / "old.json")
+    for result in (gp.load(path), gp.total(path), through_a_notebook(old)):
         assert "Their work is missing: cell 1, cell 2." in result.notes
 
 

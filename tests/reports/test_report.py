@@ -135,8 +135,8 @@ def test_every_cell(kernel):
 @pytest.mark.slow
 def test_many_profiled_cells_leak_nothing(kernel):
     kernel.run("""import json, threading, ipywidgets, psutil, torch
-from greenprof.views import panel
-panel.MOST_OPEN = 3
+import greenprof.views.widgets
+greenprof.views.widgets.MOST_OPEN = 3
 def held():
     widgets = sys.modules["ipywidgets.widgets.widget"]._instances
     hooks = torch.nn.modules.module._global_forward_hooks

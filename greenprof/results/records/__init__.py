@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar, dataclass_transform
 
 if TYPE_CHECKING:
@@ -53,4 +54,4 @@ def plain(value: Any) -> Any:
         return {name: plain(item) for name, item in vars(value).items()}
     if isinstance(value, dict):
         return dict(value)
-    return list(map(plain, value)) if isinstance(value, list | tuple) else value
+    return list(map(plain, value)) if isinstance(value, Sequence) and not isinstance(value, str) else value

@@ -34,7 +34,7 @@ class LayerRow:
     device: str
     training: bool | None = None
     requires_grad: bool | None = None
-    time_source: Literal["measured", "sampled"] | None = None  # None in a file from before this column
+    time_source: Literal["measured", "sampled"] | None = None  # None where it is not known
     # Only in a merged run
     rank: int | None = None
     # Only in a benchmark

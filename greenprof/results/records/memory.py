@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
 
+from greenprof._util.names import shortened
 from greenprof._util.privacy import masked
 from greenprof.results.records import record
 
@@ -96,7 +97,6 @@ _PHASES = {
     "data": "loading data",
     "other": "",
 }
-_LONGEST_CODE = 60
 
 
 def in_words(place: Place) -> str:
@@ -107,11 +107,13 @@ def in_words(place: Place) -> str:
     return ", ".join(filter(None, [phase, lines and f"at {lines}"]))
 
 
-def quoted(code: str) -> str:
-    return as_code(code if len(code) <= _LONGEST_CODE else code[: _LONGEST_CODE - 1] + "…")
+def quoted(code: str, widest: int = 60) -> str:
+    """Puts code between backticks, shortened to this many characters."""
+    return as_code(shortened(code, widest))
 
 
 def as_code(code: str) -> str:
+    """Puts code between backticks."""
     return "`" + code.replace("`", "'") + "`"
 
 

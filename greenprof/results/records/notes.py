@@ -11,7 +11,7 @@ from greenprof.results.records import loadable, record
 Severity = Literal["info", "warning"]
 Answer = TypeVar("Answer")
 
-# The code of a note that a user added, or that comes from a file written before notes had codes.
+# The code of a note that a user added, or that a file holds only as text.
 UNCODED = "uncoded"
 
 

@@ -37,7 +37,7 @@ class Spending:
     cores: str | None = None  # which of the machine's it could use, if not all
     hardware: str | None = None  # apart from `gpus`
     gpus: dict[str, str] = dataclasses.field(default_factory=dict)  # their names, by UUID
-    ranks_cpu_s: Sequence[float] = ()  # the ranks of a run that version 0.1 merged are known by these
+    ranks_cpu_s: Sequence[float] = ()  # of a merged run that does not list its ranks' work
     is_lower_bound: bool = False  # it leaves out some of its work, such as a benchmark's warm-up
 
     @property

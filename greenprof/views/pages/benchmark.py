@@ -112,7 +112,7 @@ def score_blocks(benchmark: Any) -> list[Block]:
             "scale": f"{quantity(row['best'], row['unit'])} to {quantity(row['worst'], row['unit'])}",
             "points": f"{row['points']:.1f} of {row['most']}",
         }
-        for row in map(vars, green_score.parts(benchmark))
+        for row in map(vars, green_score.score_parts(benchmark))
     ]
     footer = (
         "A heuristic, for comparing models that do the same job on one machine. What is not measured earns nothing."

@@ -281,7 +281,7 @@ def headline_figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
     elif fastest and not fastest["acceptable"]:
         label, detail = "Best", comparison.goal or "of those that are acceptable"
     elif not comparison.goal and best["output_check"] == "different" and best["accuracy"] is None:
-        label, detail = "Fastest", "its output is different"  # as an earlier release chose it
+        label, detail = "Fastest", "its output is different"
     found = [Figure(label, comparison.best, "measured" if is_timed else "counted", detail)]
     if fastest:
         doubt = "but within the noise" if fastest["verdict"] in ("same", "unclear") else ""

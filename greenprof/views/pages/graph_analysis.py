@@ -3,7 +3,7 @@
 from collections import Counter
 from functools import partial
 
-from greenprof.results.graph_analysis import Analysis
+from greenprof.results.graph_analysis import DEPENDS_ON_DATA, Analysis
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
@@ -117,7 +117,7 @@ def _notes(analysis: Analysis, unknown: list[Row]) -> list[Note]:
         first, counts = unknown[0], Counter(row["op"] for row in unknown)
         listed = ", ".join(f"{op} ({count:,})" for op, count in counts.most_common(5)) + (", …" * (len(counts) > 5))
         text = f"Incomplete. Not counted: {listed}. The first is {first['layer']}: {first['reason']}"
-        if analysis.model_format == "ONNX" and any("depends on data" in row["reason"] for row in unknown):
+        if analysis.model_format == "ONNX" and any(row["reason"] == DEPENDS_ON_DATA for row in unknown):
             text += " To take such shapes from a real run, give real inputs and `run=True`."
         notes.insert(0, warning("flops_incomplete" if analysis.has_exact_macs else "analysis_incomplete", text))
     return notes

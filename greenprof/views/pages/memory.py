@@ -1,6 +1,6 @@
 """The page of a `MemoryPlan`."""
 
-from greenprof.results.memory import DeviceRow, MemoryInUse, MemoryPlan
+from greenprof.results.memory import ALL_TOGETHER, DeviceRow, MemoryInUse, MemoryPlan
 from greenprof.results.records.memory import quoted
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
@@ -43,7 +43,7 @@ def _next_step(plan: MemoryPlan) -> str:
     enough = [row.option for row in plan.records.options if row.fits]
     if not enough:
         return "None of the options is enough." + " Train fewer weights, as LoRA does." * bool(plan.optimizer)
-    if enough == ["all together"]:
+    if enough == [ALL_TOGETHER]:
         return "It would fit with all of the options together."
     return f"It would fit with {', or with '.join(enough)}."
 

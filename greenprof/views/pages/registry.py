@@ -5,7 +5,7 @@ from typing import Any
 
 from greenprof.results.publishing import published
 from greenprof.results.units import UNKNOWN
-from greenprof.views.page import Page, Table, known_columns
+from greenprof.views.page import Page
 from greenprof.views.pages.benchmark import benchmark_page
 from greenprof.views.pages.comparison import comparison_page
 from greenprof.views.pages.graph_analysis import analysis_page
@@ -43,20 +43,3 @@ def one_line(page: Page) -> str:
     figures = (figure for figure in page.figures if figure.value != UNKNOWN and not figure.is_detail)
     marks = {"estimated": " (estimated)", "partial": " (partial)"}
     return " · ".join(f"{figure.label} {figure.value}{marks.get(figure.badge, '')}" for figure in list(figures)[:5])
-
-
-def history_table(results: list[Any]) -> Table:
-    columns = [
-        "name",
-        "status",
-        "wall_s",
-        "median_s",
-        "cpu_s",
-        "peak_rss_bytes",
-        "energy_j",
-        "energy_status",
-        "macs",
-        "created",
-    ]
-    rows = [{column: getattr(result, column, None) for column in columns} for result in results]
-    return Table("", known_columns(columns, rows), published(rows))

@@ -8,7 +8,7 @@ from greenprof.analysis.breakdown import Hotspot, spots_outside_models
 from greenprof.analysis.forecast import energy_per_token_j
 from greenprof.results.metrics import label_of
 from greenprof.results.records.layers import LayerRow
-from greenprof.results.records.notes import Note, info, warning
+from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.run import Run
@@ -108,11 +108,6 @@ def _notes(run: Run, layers: list[Row]) -> list[Note]:
         endings = {"interrupted": "Interrupted", "running": "Saved before the block ended"}
         ending = "Out of memory" if run.records.out_of_memory else endings.get(run.status, f"Stopped by {run.error}")
         notes.insert(0, warning("unfinished", f"{ending}. These figures cover the run up to that point."))
-    is_from_0_1 = all(row["time_source"] is None for row in layers)  # that version scaled a few calls up
-    if is_from_0_1 and run.traced_share is not None and run.traced_share < 1:
-        share = quantity(run.traced_share, "share")
-        text = f"Layers' times and calls were scaled up from {share} of the calls. Profile again to count them all."
-        notes.append(info("layer_times_sampled", text))
     return notes
 
 

@@ -147,7 +147,3 @@ def _cell(grid: Table, row: Row, column: str) -> str:
     if column in METRICS and METRICS[column].unit == "share" and isinstance(value, int | float):
         return f'{content}<span class="gp-bar"><i style="width:{100 * min(value, 1):.1f}%"></i></span>'
     return content
-
-
-def standalone_table(grid: Table) -> str:
-    return style() + wrap(table(grid))
