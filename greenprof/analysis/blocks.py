@@ -7,6 +7,14 @@ from typing import NamedTuple
 
 from greenprof.results.records.layers import BlockRow, LayerRow
 
+ATTENTION, MLP = "Attention", "MLP"
+_NORM = re.compile(r"norm|^ln(_|\d|$)", re.IGNORECASE)
+_ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
+_MLP = re.compile(r"mlp|ffn|feed_?forward|moe|LayerFF|^ff$", re.IGNORECASE)
+# Some transformers have no module round their MLP, and hold its pieces in the block itself.
+_MLP_PIECE = re.compile(r"fc\d|linear\d|intermediate|output|activation(_fn)?")
+_LEAST_SHARE = 0.2  # of the model's time, for its blocks to be the headline
+
 
 def pattern_of(layer: str) -> str:
     return ".".join("*" if step.isdecimal() else step for step in layer.split("."))
@@ -51,17 +59,6 @@ def blocks_of(layers: Sequence[LayerRow]) -> list[BlockRow]:
     return blocks
 
 
-# A model's time by the parts of its repeated blocks, in the words that its users have for them.
-
-ATTENTION, MLP = "Attention", "MLP"
-_NORM = re.compile(r"norm|^ln(_|\d|$)", re.IGNORECASE)
-_ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
-_MLP = re.compile(r"mlp|ffn|feed_?forward|moe|LayerFF|^ff$", re.IGNORECASE)
-# Some transformers have no module round their MLP, and hold its pieces in the block itself.
-_MLP_PIECE = re.compile(r"fc\d|linear\d|intermediate|output|activation(_fn)?")
-_LEAST_SHARE = 0.2  # of the model's time, for its blocks to be the headline
-
-
 class BlockParts(NamedTuple):
     """`times_s` has the costliest part first. With no parts, the blocks are the only whole that they make."""
 
@@ -100,9 +97,9 @@ def block_parts(layers: Sequence[LayerRow]) -> BlockParts | None:
             times_s[name] += row.time_s
         else:
             rest.append(row)
-    holders = {(row.model, path) for row in layers for path in ["", *paths_down_to(row.layer)][:-1] if row.layer}
-    leaves = [row for row in layers if (row.model, row.layer) not in holders]
-    rest = [row for row in rest if (row.model, row.layer) not in holders]
+    parents = {(row.model, path) for row in layers for path in ["", *paths_down_to(row.layer)][:-1] if row.layer}
+    leaves = [row for row in layers if (row.model, row.layer) not in parents]
+    rest = [row for row in rest if (row.model, row.layer) not in parents]
     ranked = dict(sorted(times_s.items(), key=lambda pair: -pair[1]))
     # A ResNet's block is nearly all one part, and then the types of its layers say more.
     is_split = len(ranked) > 1 and list(ranked.values())[1] >= _LEAST_SHARE * max(ranked.values())

@@ -46,12 +46,6 @@ def check_metric(tag: object) -> None:
         )
 
 
-def tag_of(text: str) -> str | None:
-    """The metric that a limit is on. Unlike `parse` it never raises, since a saved result may hold any text."""
-    match = _FORM.fullmatch(text)
-    return match[1] if match and match[1] in METRICS else None
-
-
 def parse(text: str, *, may_be_relative: bool) -> Limit:
     match = _FORM.fullmatch(text) if isinstance(text, str) else None
     if match is None:

@@ -3,9 +3,10 @@
 import dataclasses
 import math
 import numbers
-from collections import Counter
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from greenprof.analysis import limits
 from greenprof.errors import ArgumentError
@@ -38,17 +39,17 @@ class Goal:
         """The log of a weighted geometric mean, so that units do not matter and the order is consistent."""
         total = 0.0
         for tag, weight in self.weights.items():
-            if (value := figure(trial, tag)) is None:
+            if (value := _figure(trial, tag)) is None:
                 return None
             size = math.copysign(math.log1p(abs(value) / _NEGLIGIBLE.get(METRICS[tag].unit, 1e-15)), value)
             total += weight * (-size if METRICS[tag].better == "higher" else size)
         return total
 
     def overshoots(self, trial: Trial) -> list[float]:
-        return [limit.overshoot(figure(trial, limit.tag)) for limit in self.limits]
+        return [limit.overshoot(_figure(trial, limit.tag)) for limit in self.limits]
 
     def broken(self, trial: Trial) -> list[str]:
-        values = ((limit, figure(trial, limit.tag)) for limit in self.limits)
+        values = ((limit, _figure(trial, limit.tag)) for limit in self.limits)
         return [
             f"{limit.text} ({'not measured' if value is None else shown(limit.tag, value)})"
             for limit, value in values
@@ -75,7 +76,7 @@ class Goal:
         return difference <= sum(weight * doubt(tag) for tag, weight in self.weights.items())
 
 
-def figure(trial: Trial, tag: str) -> float | None:
+def _figure(trial: Trial, tag: str) -> float | None:
     """Energy with a gap is a lower bound. With a whole device missing, it is still what the sensors can say."""
     return None if is_energy(tag) and trial.energy_status == HAS_GAPS else trial.metrics.get(tag)
 
@@ -93,9 +94,6 @@ def _weights_of(objective: object) -> dict[str, float]:
             "An objective's weights must be above zero. greenprof knows which way each metric is better."
         )
     return {tag: float(weight / sum(weights.values())) for tag, weight in weights.items()}
-
-
-# Gives a sweep's trials their ranks and verdicts, and says what a reader must know about those.
 
 
 def judged(trials: Sequence[Trial], goal: Goal, tied: Sequence[list[int]]) -> list[Trial]:
@@ -136,7 +134,7 @@ def caveats(trials: Sequence[Trial], goal: Goal) -> list[Note]:
         notes.append(warning("machines_differ", text))
     measured = [trial for trial in trials if trial.status == "ok"]
     for tag in goal.tags:
-        if measured and all(figure(trial, tag) is None for trial in measured):
+        if measured and all(_figure(trial, tag) is None for trial in measured):
             notes.append(warning("metric_missing", f"No trial has {tag}. {_how_to_get(tag)}"))
     left_out = max((trial.left_out_bytes or 0 for trial in measured), default=0)
     if left_out and any(tag in ("peak_rss_bytes", *GPU_METRICS) for tag in goal.tags):
@@ -171,19 +169,40 @@ def _how_to_get(tag: str) -> str:
     return "Choose one of the columns of the sweep's table."
 
 
-# Which rows are better, by metrics' declared directions.
-
-
-def cost(row: Row, tag: str) -> float:
+def _cost(row: Row, tag: str) -> float:
     """A metric's value, turned so that lower is better."""
     return -row[tag] if METRICS[tag].better == "higher" else row[tag]
 
 
 def pareto_front(rows: Sequence[Row], tags: Sequence[str]) -> list[Row]:
     """The rows that no other beats on one metric without losing on another."""
-    costs = [[cost(row, tag) for tag in tags] for row in rows]
+    costs = [[_cost(row, tag) for tag in tags] for row in rows]
 
     def is_beaten(own: list[float]) -> bool:
         return any(other != own and all(a <= b for a, b in zip(other, own, strict=True)) for other in costs)
 
     return [row for row, own in zip(rows, costs, strict=True) if not is_beaten(own)]
+
+
+class BackendRank(NamedTuple):
+    """Sums up one backend over the cases of a suite."""
+
+    backend: str
+    time_s: float  # the geometric mean of its medians
+    wins: int  # the cases in which it was the fastest
+    cases: int
+
+
+def rank_backends(rows: Sequence[Row]) -> list[BackendRank]:
+    """Ranks a suite's backends over the cases that all of them ran, so that skipping a slow case cannot help one."""
+    cases: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for row in rows:
+        if not row["simulated"] and row["median_s"] > 0:
+            cases[row["name"], row["precision"]][row["backend"]] = row["median_s"]
+    backends = list(dict.fromkeys(backend for case in cases.values() for backend in case))
+    shared = [case for case in cases.values() if len(case) == len(backends)]
+    wins = Counter(min(case, key=case.__getitem__) for case in shared)
+    means_s = {name: statistics.geometric_mean(case[name] for case in shared) for name in backends if shared}
+    return [
+        BackendRank(name, means_s[name], wins[name], len(shared)) for name in sorted(means_s, key=means_s.__getitem__)
+    ]

@@ -24,7 +24,6 @@ from greenprof.results.publishing import published
 from greenprof.results.result import Result
 from greenprof.results.units import shown
 from greenprof.views import widgets as controls
-from greenprof.views import widgets as panel
 from greenprof.views.page import Page
 from greenprof.views.pages.comparison import comparison_page, default_axes, metrics_of
 from greenprof.views.renderers import viewer
@@ -40,7 +39,7 @@ class Picker(controls.TitledForm):
         self._picked: dict[widgets.Widget, Any] = {}  # what the user last chose in each control
         self._is_updating = False
 
-        self._message, self._view = controls.Message(), panel.ResultView()
+        self._message, self._view = controls.Message(), controls.ResultView()
         self._choice = controls.Checklist(label="Results, newest first")
         self._path = widgets.Text(placeholder="Path of a saved result", continuous_update=False)
         # Enter sends the text, but only after its own message, so that message would load the text before it.

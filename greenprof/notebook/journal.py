@@ -20,7 +20,7 @@ from greenprof.results.units import quantity
 from greenprof.totals import ledger
 from greenprof.totals.summing import known_sum, parts_of
 from greenprof.views.page import Page, Table, known_columns, place_notes
-from greenprof.views.pages import total as total_page
+from greenprof.views.pages.total import total_figures
 
 # What `%greenprof` shows: the kernel's total, and what each profiled cell cost.
 
@@ -78,7 +78,7 @@ def cost_of(
 
 def page(costs: Sequence[CellCost], total: Total) -> Page:
     total = published(total)
-    figures, notes = place_notes(total_page.figures(total), notes_of(total))
+    figures, notes = place_notes(total_figures(total), notes_of(total))
     return Page(total.name, "", figures, notes, [_table(costs, total.wall_s)] if costs else [], [])
 
 

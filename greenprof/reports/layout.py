@@ -14,8 +14,8 @@ from greenprof.results.publishing import published
 from greenprof.results.result import notes_of, now
 from greenprof.results.total import Total
 from greenprof.views.page import Figure, Page, Paragraph, Table, known_columns, place_notes
-from greenprof.views.pages import total as total_page
 from greenprof.views.pages.registry import one_line, page_of
+from greenprof.views.pages.total import costliest, total_figures
 from greenprof.views.renderers import html, viewer
 from greenprof.views.sections import headline, machine
 
@@ -45,7 +45,7 @@ def result_html(item: Item, *, is_folded: bool = False) -> str:
     file = re.sub(r"[^\w.-]+", "-", item.result.name).strip("-.")[:60] or "result"
     link = f'href="data:," download="{escape(file)}.json" data-packed="{embedding.pack(item.result)}"'
     download = f'<a class="gp-data" {link}>Download data</a>'
-    tabs = viewer.holder(viewer.pack(page.tabs, viewer.as_specification)) if page.tabs else ""
+    tabs = viewer.mount_point(viewer.pack(page.tabs, viewer.as_specification)) if page.tabs else ""
     body = html.summary(page) + tabs + download
     if is_folded:
         body = f"<details><summary>{html.text(one_line(item.page))}</summary>{body}</details>"
@@ -69,7 +69,7 @@ def _summary(items: Sequence[Item], total: Total, notes: Sequence[str]) -> str:
     systems = [one.system for item in items for one in _measured(item.result)]
     figures, on_total = place_notes(_figures(items, total), notes_of(total) if total.records.table else [])
     page = Page("Summary", now()[:10], figures, [*(Paragraph(text, True) for text in notes), *on_total], [], [])
-    blocks: list[Paragraph | Table] = [*total_page.costliest(total), *_findings(items)]
+    blocks: list[Paragraph | Table] = [*costliest(total), *_findings(items)]
     if not items and not total.records.table:
         blocks.append(Paragraph("No greenprof result was found. `greenprof report NOTEBOOK --profile-all` makes some."))
     entries = "".join(
@@ -82,8 +82,8 @@ def _summary(items: Sequence[Item], total: Total, notes: Sequence[str]) -> str:
     machines = dict.fromkeys(machine.in_brief(system) for system in systems if system)
     method = [Paragraph(f"Measured on {one}.") for one in machines] + [Paragraph(_METHOD)]
     method += [Paragraph(total.statement())] if total.records.table else []
-    ending = html.heading("Machine and method") + viewer.plain_blocks(method)
-    return html.summary(page) + html.wrap(viewer.plain_blocks(blocks) + index * bool(items) + ending)
+    ending = html.heading("Machine and method") + "".join(map(html.plain_block, method))
+    return html.summary(page) + html.wrap("".join(map(html.plain_block, blocks)) + index * bool(items) + ending)
 
 
 def _measured(result: Any) -> list[Any]:
@@ -96,7 +96,7 @@ def _label(item: Item) -> str:
 
 
 def _figures(items: Sequence[Item], total: Total) -> list[Figure]:
-    figures = total_page.figures(total)
+    figures = total_figures(total)
     if runs := [item.result for item in items if item.result.kind == "run" and item.result.peak_rss_bytes]:
         fullest = max(runs, key=lambda run: run.peak_rss_bytes)
         figures.insert(2, replace(machine.memory_figure(fullest), detail=""))  # its growth is one run's only

@@ -134,7 +134,7 @@ def altair(data: dict[str, Any]) -> str | None:
     if not isinstance(spec, dict) or _names_an_address(spec) or "url(" in json.dumps(spec).lower():
         return None
     own = {key: value for key, value in spec.items() if key not in ("$schema", "usermeta")}
-    return viewer.chart_holder({"background": "white"} | own)
+    return viewer.chart_mount_point({"background": "white"} | own)
 
 
 def _names_an_address(part: object) -> bool:

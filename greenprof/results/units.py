@@ -15,6 +15,7 @@ SCALES: dict[str, list[tuple[float, str]]] = {
     "g": [(1e-9, "ng"), (1e-6, "µg"), (1e-3, "mg"), (1, "g"), (1e3, "kg"), (1e6, "t")],
     "count": _DECIMAL,
     "FLOP/s": [(divisor, f"{prefix}FLOP/s") for divisor, prefix in _DECIMAL],
+    "FLOPs": [(divisor, f"{prefix}FLOPs") for divisor, prefix in _DECIMAL],
     "B/s": [(divisor, f"{prefix}B/s") for divisor, prefix in _DECIMAL],
     "share": [(0.01, "%")],
 }
@@ -91,10 +92,14 @@ def shown(tag: str, value: object, source: object = None) -> str:
 
 
 def speed_in_words(speedup: float) -> str:
-    """A slowdown reads better as "11.4× slower" than as "0.0877×"."""
+    """Words a speed-up. A slowdown reads better as "11.4× slower" than as "0.0877×"."""
+    return f"{speed_factor(speedup)} {'faster' if speedup >= 1 else 'slower'}"
+
+
+def speed_factor(speedup: float) -> str:
+    """Words the size of a speed-up or a slowdown, such as "11.4×"."""
     factor = max(speedup, 1 / speedup)
-    digits = f"{factor:.2f}" if factor < 10 else quantity(factor, "")
-    return f"{digits}× {'faster' if speedup >= 1 else 'slower'}"
+    return f"{factor:.2f}×" if factor < 10 else f"{quantity(factor, '')}×"
 
 
 def factor_of(written: str, unit: str) -> float | None:

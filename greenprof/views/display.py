@@ -22,13 +22,14 @@ from greenprof.views.renderers import html, text, viewer
 _VIEWER_METADATA = {MIME: {"viewer": True}}  # a report makes its own tabs, from the headline's data
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 _HISTORY_COLUMNS = "name status wall_s median_s cpu_s peak_rss_bytes energy_j energy_status macs created"
+_EVERY_S = 2.0
 
 
 def in_notebook() -> bool:
     return getattr(running_shell(), "kernel", None) is not None
 
 
-def show(result: Any) -> None:
+def show(result: Result) -> None:
     from IPython.display import display
 
     marks, result = _marks(result), published(result)
@@ -59,7 +60,7 @@ def _show_viewer(packed: str) -> None:
 
     twin = _twin(packed)
     rules = viewer.style() + (html.css("twins.css") if twin else "")
-    content = f"<style>{rules}</style>{viewer.holder(packed)}{viewer.starter()}"
+    content = f"<style>{rules}</style>{viewer.mount_point(packed)}{viewer.starter()}"
     markup = f'<div class="{"gp-twinned" if twin else "gp-single"}">{content}</div>'
     display({"text/html": markup, "text/plain": ""}, metadata=_VIEWER_METADATA, raw=True)
     if twin:
@@ -77,7 +78,7 @@ def _twin(packed: str) -> dict[str, Any] | None:
     return {"version_major": 2, "version_minor": 0, "model_id": widgets.of_tabs(packed).model_id}
 
 
-def show_briefly(result: Any) -> None:
+def show_briefly(result: Result) -> None:
     from IPython.display import display
 
     result = published(result)
@@ -92,23 +93,23 @@ def show_summary(page: Page) -> None:
     display({"text/html": html.style() + html.summary(page), "text/plain": text.render(page)}, raw=True)
 
 
-def _data(result: Any) -> dict[str, str]:
+def _data(result: Result) -> dict[str, str]:
     """With this in the output, a report can be made from the saved notebook."""
     return {MIME: pack(result)} if in_notebook() else {}
 
 
-def _marks(result: Any) -> dict[str, bool]:
+def _marks(result: Result) -> dict[str, bool]:
     """A result that was only loaded to be looked at is no part of this notebook's total."""
     here = (platform.node(), os.getpid())
     makers = {(one.host, *one.process_ids[:1]) for one in spendings_of(result)}
     return {"made_elsewhere": True} if makers and here not in makers else {}
 
 
-def as_text(result: Any) -> str:
+def as_text(result: Result) -> str:
     return text.render(page_of(result) if in_notebook() else private_page_of(result))
 
 
-def charts_of(result: Any) -> dict[str, Any]:
+def charts_of(result: Result) -> dict[str, Any]:
     return {chart.title: chart.build().properties(title=safe(chart.title)) for chart in page_of(result).charts()}
 
 
@@ -116,12 +117,7 @@ def history(results: Sequence[Result], *, as_html: bool) -> str:
     """Gives the table that `runs()` shows, as HTML or as text."""
     rows = [{column: getattr(result, column, None) for column in _HISTORY_COLUMNS.split()} for result in results]
     table = Table("", known_columns(_HISTORY_COLUMNS.split(), rows), published(rows))
-    return html.style() + html.wrap(html.table(table)) if as_html else text.table(table)
-
-
-# A result that fills in while it is being made. Outside a notebook this does nothing.
-
-_EVERY_S = 2.0
+    return html.style() + html.wrap(html.table_html(table)) if as_html else text.table(table)
 
 
 def _pictures(page: Page) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from greenprof._util.files import Destination, PathLike, as_path
 from greenprof.results.metrics import METRICS
 from greenprof.results.result import Result, as_json, plain_rows
+from greenprof.results.run import Run
 from greenprof.views.pages.registry import page_of
 from greenprof.views.renderers import viewer
 from greenprof.views.renderers.text import as_markdown
@@ -15,10 +16,15 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-Exporter = Callable[[Result, str], str]  # from a result, and the name of the frame that was asked for
-
-# By the ending of their files, which is how the command line's --output finds them.
-EXPORTERS: dict[str, Exporter] = {}
+# By the ending of its files, which is how the command line's --output finds it. Each takes a result and the name of
+# the frame that was asked for.
+EXPORTERS: dict[str, Callable[[Any, str], str]] = {
+    "json": lambda result, _: as_json(result),
+    "csv": lambda result, table: _table_as_csv(result, table),
+    "md": lambda result, _: as_markdown(page_of(result)),
+    "html": lambda result, _: viewer.as_document(page_of(result)),
+    "trace": lambda run, _: _as_trace(run),
+}
 
 
 def export(result: Result, file_format: str, path: PathLike | None, table: str) -> str:
@@ -28,40 +34,12 @@ def export(result: Result, file_format: str, path: PathLike | None, table: str) 
     return text
 
 
-def exporter(file_format: str) -> Callable[[Exporter], Exporter]:
-    return lambda function: EXPORTERS.setdefault(file_format, function)
-
-
-@exporter("json")
-def to_json(result: Result, table: str) -> str:
-    return as_json(result)
-
-
-@exporter("csv")
-def to_csv(result: Result, table: str) -> str:
+def _table_as_csv(result: Result, table: str) -> str:
     frame = getattr(result, table)
     frame = frame.reset_index(drop=frame.index.name is None)
     if table == "summary":
         frame.insert(0, "name", result.name)
     return as_csv(frame)
-
-
-@exporter("md")
-def to_markdown(result: Result, table: str) -> str:
-    return as_markdown(page_of(result))
-
-
-@exporter("html")
-def to_html(result: Result, table: str) -> str:
-    return viewer.as_document(page_of(result))
-
-
-@exporter("trace")
-def to_trace(result: Result, table: str) -> str:
-    return as_trace(result)
-
-
-# A frame as CSV that a spreadsheet opens without running any of it.
 
 
 def as_csv(frame: "pd.DataFrame") -> str:
@@ -73,10 +51,7 @@ def _as_text(value: Any) -> Any:
     return f"'{value}" if is_formula else value
 
 
-# A run in the Trace Event format, which Perfetto and chrome://tracing open.
-
-
-def as_trace(run: Any) -> str:
+def _as_trace(run: Run) -> str:
     layers, spans = plain_rows(run, "layers"), plain_rows(run, "spans")
     is_whole = len(spans) >= sum(row["calls"] for row in layers)
     title = run.name if is_whole else f"{run.name} ({len(spans):,} of its module calls)"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,7 +11,37 @@ from typing import Any
 from greenprof.results.metrics import METRICS, label_of
 from greenprof.results.records.notes import Note
 from greenprof.results.result import PlainRow as Row
-from greenprof.results.units import shown
+from greenprof.results.units import UNKNOWN, shown
+from greenprof.totals.summing import known_sum
+
+# Colours that suit both light and dark pages.
+PALETTE = ["#2e9e6b", "#4a8fdb", "#e39a2d", "#a577d6", "#e0685c", "#35b0bd", "#c77aa3"]
+GREEN, BLUE, AMBER, VIOLET, RED, TEAL, PINK = PALETTE
+GREY, SAND, INK = "#a9b1ba", "#c4b8a0", "#7f8791"
+PHASE_COLOURS = {"data_s": VIOLET, "forward_s": GREEN, "backward_s": BLUE, "optimizer_s": AMBER, "other_s": GREY}
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+_ON_TIME = """unfinished cpu_shared cpu_starved gpu_shared gpu_throttled few_samples queue_times mps xla xpu
+cupti_loaded ranks_missing inputs_changed provider_fell_back single_runs not_interleaved mixed_kinds inputs_differ
+items_differ machines_differ one_forward_pass"""
+_ON_ENERGY = "energy_partial energy_includes_warm_up idle_unknown cpu_watts_invalid total_unmeasured"
+
+# By a note's code, the keys of the figures that it can stand beside. The first that the page has is taken.
+_FIGURES_OF_NOTE: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_ON_TIME.split(), ("speedup", "wall_s", "median_s")),
+    **dict.fromkeys(_ON_ENERGY.split(), ("energy_j", "energy_per_call_j", "energy_estimate_j")),
+    **dict.fromkeys(["analysis_incomplete", "open_dims"], ("macs",)),
+    **dict.fromkeys(["flops_incomplete", "flops_estimated", "mfu_unknown"], ("mfu", "flops")),
+    **dict.fromkeys(["memory_incomplete", "plan_depends_on_values"], ("peak_tensor_bytes",)),
+    "total_uncovered": ("energy_estimate_j",),
+    "carbon_settings_invalid": ("carbon_g", "energy_j", "energy_per_call_j", "energy_estimate_j"),
+    "training_in_no_step": ("eval_step", "tokens_per_s"),
+    "tokens_slowed": ("tokens_per_s",),
+    "largest_batch_unknown": ("max_batch_size",),
+    "limit_unknown": ("limit_bytes",),
+    "nothing_feasible": ("best",),
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +52,7 @@ class Figure:
     detail: str = ""
     warnings: tuple[str, ...] = ()
     is_detail: bool = False  # left out where there is room for only one line
+    key: str = ""  # by which notes find it. It is its metric's tag where it has one.
 
 
 @dataclass(frozen=True)
@@ -72,7 +104,7 @@ class Table:
 class Tree:
     """Rows that also have a `parent` (the number of an earlier row, or None), a short `step` and a `colour`."""
 
-    grid: Table
+    table: Table
     caption: str
     colours_parents: bool = False  # otherwise only rows without children show their colour
 
@@ -81,7 +113,7 @@ class Tree:
 class Explorer:
     """A long table that the reader can filter. They can also group it, by the first column of `grouped`."""
 
-    grid: Table
+    table: Table
     grouped: Table | None = None
     tree: Tree | None = None
     order: str = ""  # a column to sort by at first, largest on top
@@ -118,7 +150,7 @@ class Split:
     metric: str
     parts: list[Slice]
 
-    def as_grid(self) -> Table:
+    def as_table(self) -> Table:
         whole = sum(part.value for part in self.parts)
         rows = [{"part": part.name, self.metric: part.value, "share": part.value / whole} for part in self.parts]
         return Table(self.title, ["part", self.metric, "share"], rows)
@@ -139,7 +171,7 @@ class Page:
 
     def tables(self) -> list[Table]:
         """For a view that has no pictures."""
-        return [self.split.as_grid(), *self.lead] if self.split else self.lead
+        return [self.split.as_table(), *self.lead] if self.split else self.lead
 
     def figure_warnings(self) -> list[Paragraph]:
         """For a view that cannot put them beside their figures."""
@@ -154,23 +186,15 @@ def known_columns(columns: list[str], rows: list[Row]) -> list[str]:
     return [column for column in columns if any(row.get(column) is not None for row in rows)]
 
 
-# Colours that suit both light and dark pages.
-
-GREEN, BLUE, AMBER, VIOLET, RED, TEAL, PINK = PALETTE = [
-    "#2e9e6b",
-    "#4a8fdb",
-    "#e39a2d",
-    "#a577d6",
-    "#e0685c",
-    "#35b0bd",
-    "#c77aa3",
-]
-GREY = "#a9b1ba"
-SAND = "#c4b8a0"
-INK = "#7f8791"
-
-
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+def grouped(rows: list[Row], key: str, metrics: list[str]) -> list[Row]:
+    """Gives a row for each value of the column `key`, with the sums of these metrics and the number of its rows."""
+    groups: dict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        groups[row[key]].append(row)
+    return [
+        {key: name, "layer_count": len(members)} | {tag: known_sum(row.get(tag) for row in members) for tag in metrics}
+        for name, members in groups.items()
+    ]
 
 
 def printable(value: str) -> str:
@@ -178,40 +202,28 @@ def printable(value: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], value)
 
 
-_TIME = ("Speed", "Wall time", "Median")
-_ENERGY = ("Energy", "CPU energy")
-_ON_TIME = """unfinished cpu_shared cpu_starved gpu_shared gpu_throttled few_samples queue_times mps xla xpu
-cupti_loaded ranks_missing inputs_changed provider_fell_back single_runs not_interleaved mixed_kinds inputs_differ
-items_differ machines_differ one_forward_pass"""
-
-# By a note's code, the labels of the figures that it can stand beside. The first that the page has is taken.
-_LABELS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(_ON_TIME.split(), _TIME),
-    **dict.fromkeys(
-        ["energy_partial", "energy_includes_warm_up", "idle_unknown", "cpu_watts_invalid", "total_unmeasured"], _ENERGY
-    ),
-    **dict.fromkeys(["analysis_incomplete", "open_dims"], ("MACs",)),
-    "total_uncovered": ("CPU energy",),
-    "carbon_settings_invalid": ("CO2e", *_ENERGY),
-    **dict.fromkeys(["flops_incomplete", "flops_estimated", "mfu_unknown"], ("MFU", "FLOPs")),
-    "training_in_no_step": ("Model call", "Tokens"),
-    "tokens_slowed": ("Tokens",),
-    **dict.fromkeys(["memory_incomplete", "plan_depends_on_values"], ("Peak of tensors",)),
-    "largest_batch_unknown": ("Largest batch",),
-    "limit_unknown": ("Limit",),
-    "nothing_feasible": ("Best",),
-}
-
-
 def place_notes(figures: Sequence[Figure], notes: Iterable[Note]) -> tuple[list[Figure], list[Paragraph]]:
     """The figures with their warnings, and the notes that belong to no one figure."""
-    labels = [figure.label for figure in figures]
+    keys = [figure.key for figure in figures]
     warned, rest = list(figures), []
     for note in notes:
-        label = next((label for label in _LABELS.get(note.code, ()) if label in labels), None)
-        if label is None:
+        key = next((key for key in _FIGURES_OF_NOTE.get(note.code, ()) if key in keys), None)
+        if key is None:
             rest.append(Paragraph(note.text, is_warning=note.severity == "warning"))
             continue
-        place = labels.index(label)
+        place = keys.index(key)
         warned[place] = dataclasses.replace(warned[place], warnings=(*warned[place].warnings, note.text))
     return warned, rest
+
+
+def metric_figure(tag: str, value: float | None, detail: str = "", badge: str = "measured", label: str = "") -> Figure:
+    """Gives the figure of a metric, worded by its unit and marked as an estimate if its badge says so."""
+    if value is None:
+        return Figure(label or label_of(tag), UNKNOWN, "unknown", detail, key=tag)
+    text = shown(tag, value, badge)
+    return Figure(label or label_of(tag), f"≈ {text}" if badge == "estimated" else text, badge, detail, key=tag)
+
+
+def capitalised(clause: str) -> str:
+    """Starts a clause with a capital letter. Unlike `str.capitalize`, it leaves the other letters alone."""
+    return clause[:1].upper() + clause[1:]

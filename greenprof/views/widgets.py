@@ -17,6 +17,7 @@ from greenprof.views.renderers import html, viewer
 # ipywidgets keeps a widget alive until it is closed. A closed panel gives way to the plain output beside it.
 MOST_OPEN = 20
 _open_panels: deque["ResultView"] = deque()
+Control = TypeVar("Control", bound=widgets.DOMWidget)
 
 
 class ResultView(anywidget.AnyWidget):
@@ -42,11 +43,6 @@ def of_tabs(packed: str) -> ResultView:
         oldest.layout.close()
         oldest.close()
     return _open_panels[-1]
-
-
-# The controls that the comparison picker and the suite form share. They work with ipywidgets 7 and 8.
-
-Control = TypeVar("Control", bound=widgets.DOMWidget)
 
 
 class Message(widgets.HTML):

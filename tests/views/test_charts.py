@@ -67,7 +67,7 @@ def test_axes_show_plain_numbers_and_never_negative_costs():
 
 def test_labels_cover_no_point_and_no_other_label():
     points = [(100 + 9 * (n % 4), 100 + 9 * (n // 4)) for n in range(12)]
-    found = scatter.placed(points, [f"width={n}" for n in range(12)])
+    found = scatter.placed_labels(points, [f"width={n}" for n in range(12)])
     assert len(found) >= 6
     for label, (x, y) in itertools.product(found, points):
         assert not (label.box.left <= x <= label.box.right and label.box.top <= y <= label.box.bottom)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from greenprof.analysis import steps
+from greenprof.analysis.breakdown import slowest_rank_layers
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.graph_analysis import Analysis
 from greenprof.results.records.notes import Finding
@@ -24,10 +25,7 @@ class ProfiledWork:
         if isinstance(result, Benchmark):
             self.time_s = result.traced_call_s or result.median_s
         else:
-            self.time_s = result.wall_s
-            if result.records.ranks:  # a merged run's times are its slowest rank's
-                slowest = max(result.records.ranks, key=lambda rank: rank.wall_s)
-                self.layers = [row for row in self.layers if row.rank == slowest.rank]
+            self.time_s, self.layers = result.wall_s, slowest_rank_layers(result)
         self.steps = result.records.steps if isinstance(result, Run) else ()
         self.steady_steps = steps.steady_steps(self.steps)
         self.symptoms = result.records.symptoms or Symptoms()

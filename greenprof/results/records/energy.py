@@ -147,6 +147,12 @@ def is_shared_by_time(rows: Iterable[EnergyRow]) -> bool:
     return any(row.counted and row.method == SHARED_BY_TIME for row in rows)
 
 
+def relative_uncertainty(rows: Iterable[EnergyRow]) -> float:
+    """Gives the uncertainty of a total as a share of it."""
+    counted = [row for row in rows if row.counted and row.energy_j]
+    return sum(row.uncertainty_j or 0 for row in counted) / (sum(row.energy_j or 0 for row in counted) or 1)
+
+
 def energy_caveat(status: EnergyStatus, rows: Iterable[EnergyRow], *, with_fix: bool = True) -> str | None:
     """Says why an energy total is missing, incomplete or not purely measured."""
     if status == "off":

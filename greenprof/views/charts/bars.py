@@ -8,10 +8,16 @@ from greenprof.analysis.steps import count_of, main_kind, mean_s
 from greenprof.results.records.steps import StepRow
 from greenprof.results.units import quantity
 from greenprof.views.charts.base import WIDTH, altair, axis_unit, colours, data, shortened, tips
-from greenprof.views.page import AMBER, BLUE, GREEN, GREY, INK, PINK, RED, TEAL, VIOLET
+from greenprof.views.page import BLUE, GREY, INK, PHASE_COLOURS, PINK, RED, TEAL
 
 _ROW_PX = 34
 _LINE_LENGTH = 60
+_MOST_BARS = 40  # each part of each adds some 200 bytes to a saved notebook
+_MOST_SET_APART = 8
+_TALLEST = 4  # times the slowest steady bar; a taller one is cut, or it would flatten the rest
+_PHASE_STYLES = {tag: (tag.removesuffix("_s"), colour) for tag, colour in PHASE_COLOURS.items()}
+_OTHER_KINDS = {"eval": ("evaluation", TEAL), "prefill": ("prefill", PINK), "decode": ("decode", RED)}
+_MARKS = {"warm-up": "triangle-up", "outlier": "diamond", "counted": "square"}
 
 
 class Bar(NamedTuple):
@@ -56,20 +62,6 @@ def bars(items: Sequence[Bar], metric: str, *, reference: float | None = None, t
     return alt.layer(*layers).properties(width=WIDTH + 30, height=_ROW_PX * len(rows))
 
 
-_MOST_BARS = 40  # each part of each adds some 200 bytes to a saved notebook
-_MOST_SET_APART = 8
-_TALLEST = 4  # times the slowest steady bar; a taller one is cut, or it would flatten the rest
-_PHASES = {
-    "data_s": ("data", VIOLET),
-    "forward_s": ("forward", GREEN),
-    "backward_s": ("backward", BLUE),
-    "optimizer_s": ("optimizer", AMBER),
-    "other_s": ("other", GREY),
-}
-_OTHER_KINDS = {"eval": ("evaluation", TEAL), "prefill": ("prefill", PINK), "decode": ("decode", RED)}
-_MARKS = {"warm-up": "triangle-up", "outlier": "diamond", "counted": "square"}
-
-
 def by_phase(steps: Sequence[StepRow]) -> Any:
     """Steps of the main kind are split by phase. Others have a colour of their own, and unsteady ones a mark."""
     alt, main, groups = altair(), main_kind(steps), _groups(steps)
@@ -90,7 +82,7 @@ def by_phase(steps: Sequence[StepRow]) -> Any:
             marks.append({"from": place + 0.5, "top": bottom, "reason": group[0].reason})
         strips.append({"from": place, "to": place + 1, "tip": _tip(group, is_cut=height_s > top_s)})
 
-    order = [name for name, _ in [*_PHASES.values(), *_OTHER_KINDS.values(), ("step", "")] if name in palette]
+    order = [name for name, _ in [*_PHASE_STYLES.values(), *_OTHER_KINDS.values(), ("step", "")] if name in palette]
     legend = alt.Legend(title=None, orient="top", columns=6)
     x = alt.X(
         "from:Q",
@@ -135,7 +127,7 @@ def _parts(group: list[StepRow], *, is_main: bool) -> list[tuple[tuple[str, str]
     if not is_main or group[0].forward_s is None:
         return [(_OTHER_KINDS.get(group[0].kind, ("step", GREY)), mean_s(group) or 0.0)]
     count = count_of(group)
-    return [(look, sum(getattr(row, tag) or 0.0 for row in group) / count) for tag, look in _PHASES.items()]
+    return [(style, sum(getattr(row, tag) or 0.0 for row in group) / count) for tag, style in _PHASE_STYLES.items()]
 
 
 def _tip(group: list[StepRow], *, is_cut: bool) -> str:

@@ -4,13 +4,19 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from greenprof.analysis.ranking import pareto_front
 from greenprof.results.metrics import METRICS
+from greenprof.results.result import PlainRow as Row
 from greenprof.results.units import quantity
 from greenprof.views.charts.base import WIDTH, altair, axis_unit, colours, data, shortened, text_px, tips
 from greenprof.views.page import AMBER, GREEN, INK, RED
 
 _MOST_LABELS = 6
 _FRONT, _REST = "best trade-offs", "the rest"
+_HEIGHT = 230
+_LINE_PX = 12
+_RADIUS_PX = 6
+_DISTANCES_PX = (9, 26, 48, 76)  # a label that is not at the first has a line to its point
 
 
 class Point(NamedTuple):
@@ -38,6 +44,13 @@ class RooflineLayer(NamedTuple):
     flops_per_byte: float
     flops_per_s: float
     time_s: float
+
+
+def points_of(rows: Sequence[Row], x: str, y: str, most: int | None = None) -> list[Point]:
+    """Gives a point for each row that has both metrics. A row also has its `name`, its `flaw`, and `wins`."""
+    known = [row for row in rows if row.get(x) is not None and row.get(y) is not None][:most]
+    front = pareto_front([row for row in known if not row["flaw"]], [x, y])
+    return [Point(row["name"], row[x], row[y], row in front, row["flaw"], row["wins"]) for row in known]
 
 
 def trade_offs(points: Sequence[Point], x: str, y: str, limits: Sequence[LimitLine] = ()) -> Any:
@@ -71,8 +84,8 @@ def trade_offs(points: Sequence[Point], x: str, y: str, limits: Sequence[LimitLi
         layers.append(chart_of(points[:1]).mark_point(size=230, color=AMBER, strokeWidth=2, opacity=1, aria=False))
     colour = colours((point.kind for point in points), [_FRONT, _REST])
     layers.append(chart_of(points).mark_circle(size=70, opacity=1).encode(color=colour, **tips()))
-    pixels = [(WIDTH * (p.x - left) / (right - left), HEIGHT * (top - p.y) / (top - bottom)) for p in points]
-    return over(alt.layer(*layers), pixels, [point.name for point in points[:_MOST_LABELS]])
+    pixels = [(WIDTH * (p.x - left) / (right - left), _HEIGHT * (top - p.y) / (top - bottom)) for p in points]
+    return _with_labels(alt.layer(*layers), pixels, [point.name for point in points[:_MOST_LABELS]])
 
 
 def _padded(values: Sequence[float], limits: Sequence[float]) -> tuple[float, float]:
@@ -119,26 +132,18 @@ def roofline(layers: Sequence[RooflineLayer], peak_flops_per_s: float, peak_byte
     colour = colours((layer.bound for layer in layers), ["compute", "memory", "python"])
     size = alt.Size("seconds:Q", legend=None, scale=alt.Scale(range=[15, 130]))
     pixels = [
-        (WIDTH * math.log(row["x"] / left, right / left), HEIGHT * math.log(top / row["y"], top / bottom))
+        (WIDTH * math.log(row["x"] / left, right / left), _HEIGHT * math.log(top / row["y"], top / bottom))
         for row in rows
     ]
     chart = alt.layer(
         alt.Chart(data(roof)).mark_line(color=INK, aria=False).encode(x=x, y=y),
         alt.Chart(data(rows)).mark_circle(opacity=0.65).encode(x=x, y=y, color=colour, size=size, **tips()),
     )
-    return over(chart, pixels, [layer.name for layer in layers[:_MOST_LABELS]])
+    return _with_labels(chart, pixels, [layer.name for layer in layers[:_MOST_LABELS]])
 
 
 def _decades(values: Sequence[float]) -> tuple[float, float]:
     return 10.0 ** math.floor(math.log10(min(values) / 1.1)), 10.0 ** math.ceil(math.log10(max(values) * 1.2))
-
-
-# Finds room for the labels of a scatter plot's points.
-
-HEIGHT = 230
-_LINE_PX = 12
-_RADIUS_PX = 6
-_DISTANCES_PX = (9, 26, 48, 76)  # a label that is not at the first has a line to its point
 
 
 class Box(NamedTuple):
@@ -158,14 +163,14 @@ class Label(NamedTuple):
     point: tuple[float, float]
 
 
-def placed(points: Sequence[tuple[float, float]], texts: Sequence[str]) -> list[Label]:
+def placed_labels(points: Sequence[tuple[float, float]], texts: Sequence[str]) -> list[Label]:
     """Points are pixels from the top left. Earlier labels choose first, and one that finds no room is left out."""
     taken = [Box(x - _RADIUS_PX, y - _RADIUS_PX, x + _RADIUS_PX, y + _RADIUS_PX) for x, y in points]
     found = []
     for point, whole_text in zip(points, texts, strict=False):
         text = shortened(whole_text, 32)
         for box in _places_round(*point, text_px(text)):
-            is_inside = box.left >= 0 and box.right <= WIDTH and box.top >= 0 and box.bottom <= HEIGHT
+            is_inside = box.left >= 0 and box.right <= WIDTH and box.top >= 0 and box.bottom <= _HEIGHT
             if text and is_inside and not any(map(box.meets, taken)):
                 taken.append(box)
                 found.append(Label(text, box, point))
@@ -173,18 +178,18 @@ def placed(points: Sequence[tuple[float, float]], texts: Sequence[str]) -> list[
     return found
 
 
-def over(chart: Any, points: Sequence[tuple[float, float]], texts: Sequence[str]) -> Any:
+def _with_labels(chart: Any, points: Sequence[tuple[float, float]], texts: Sequence[str]) -> Any:
     """The chart with its labels. They have scales of their own, so they follow their points when it is resized."""
     alt = altair()
     words, lines = [], []
-    for text, box, (x, y) in placed(points, texts):
+    for text, box, (x, y) in placed_labels(points, texts):
         words.append({"across": (box.left + box.right) / 2, "down": (box.top + box.bottom) / 2, "text": text})
         end = min(max(x, box.left), box.right), min(max(y, box.top), box.bottom)
         if math.dist((x, y), end) > 1.5 * _DISTANCES_PX[0]:
             lines.append({"across": x, "down": y, "end_across": end[0], "end_down": end[1]})
     pixels = {
         "x": alt.X("across:Q", scale=alt.Scale(domain=[0, WIDTH], nice=False), axis=None),
-        "y": alt.Y("down:Q", scale=alt.Scale(domain=[HEIGHT, 0], nice=False), axis=None),
+        "y": alt.Y("down:Q", scale=alt.Scale(domain=[_HEIGHT, 0], nice=False), axis=None),
     }
     found = []
     if lines:
@@ -195,7 +200,7 @@ def over(chart: Any, points: Sequence[tuple[float, float]], texts: Sequence[str]
         found.append(names.encode(text=alt.Text("text:N"), **pixels))
     if found:
         chart = alt.layer(chart, alt.layer(*found)).resolve_scale(x="independent", y="independent")
-    return chart.properties(width=WIDTH, height=HEIGHT)
+    return chart.properties(width=WIDTH, height=_HEIGHT)
 
 
 def _places_round(x: float, y: float, width: float) -> Iterator[Box]:

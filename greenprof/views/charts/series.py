@@ -17,6 +17,17 @@ _HEIGHT = 130
 _BINS = 50
 _MOST_POINTS = 300
 _MOST_TIPS = 50  # each adds some 200 bytes to a saved notebook
+MEMORY_STYLES = {
+    "weights": ("Weights", VIOLET),
+    "gradients": ("Gradients", BLUE),
+    "optimizer": ("Optimizer state", AMBER),
+    "activations": ("Activations", GREEN),
+    "cache": ("KV cache", PINK),
+    "other": ("Other", GREY),
+}
+# The steadiest are at the bottom.
+_STACKED: tuple[MemoryKind, ...] = ("weights", "optimizer", "gradients", "cache", "activations", "other")
+_STRIPS = 20
 
 
 class Reading(NamedTuple):
@@ -183,25 +194,17 @@ def _hover_strips(strips: list[dict[str, Any]]) -> list[Any]:
     return [chart.encode(x=alt.X("from:Q"), x2=alt.X2("to:Q"), **tips())]
 
 
-LOOKS = {
-    "weights": ("Weights", VIOLET),
-    "gradients": ("Gradients", BLUE),
-    "optimizer": ("Optimizer state", AMBER),
-    "activations": ("Activations", GREEN),
-    "cache": ("KV cache", PINK),
-    "other": ("Other", GREY),
-}
-# The steadiest are at the bottom.
-_STACKED: tuple[MemoryKind, ...] = ("weights", "optimizer", "gradients", "cache", "activations", "other")
-_STRIPS = 20
-
-
 def by_kind(points: Sequence[MemoryPoint]) -> Any:
     alt, top = altair(), max(points, key=lambda point: sum(point.bytes))
     divisor, title = axis_unit("bytes", sum(top.bytes))
     kinds = [kind for kind in _STACKED if any(point.bytes[KINDS.index(kind)] for point in points)]
     levels = [
-        {"x": point.position, "kind": LOOKS[kind][0], "order": order, "size": point.bytes[KINDS.index(kind)] / divisor}
+        {
+            "x": point.position,
+            "kind": MEMORY_STYLES[kind][0],
+            "order": order,
+            "size": point.bytes[KINDS.index(kind)] / divisor,
+        }
         for order, kind in enumerate(kinds)
         for point in points
     ]
@@ -213,7 +216,9 @@ def by_kind(points: Sequence[MemoryPoint]) -> Any:
     )
     scale = alt.Scale(domain=[0, 1.22 * sum(top.bytes) / divisor], nice=False)
     y = alt.Y("size:Q", title=title.replace("Size", "Tensors"), scale=scale)
-    colours = alt.Scale(domain=[LOOKS[kind][0] for kind in kinds], range=[LOOKS[kind][1] for kind in kinds])
+    colours = alt.Scale(
+        domain=[MEMORY_STYLES[kind][0] for kind in kinds], range=[MEMORY_STYLES[kind][1] for kind in kinds]
+    )
     colour = alt.Color("kind:N", scale=colours, legend=alt.Legend(title=None, orient="top", columns=3))
     areas = alt.Chart(data(levels)).mark_area(aria=False).encode(x=x, y=y, color=colour, order=alt.Order("order:Q"))
     peak = alt.Chart(data([{"x": top.position, "size": sum(top.bytes) / divisor}])).encode(x=x, y=y)

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from functools import partial
 
-from greenprof.analysis.ranking import pareto_front
 from greenprof.results.comparison import Comparison
 from greenprof.results.metrics import METRICS, label_of
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
-from greenprof.results.units import quantity, shown, speed_in_words
+from greenprof.results.units import quantity, shown, speed_factor, speed_in_words
 from greenprof.views.charts import scatter, series
 from greenprof.views.charts.bars import Bar, bars
 from greenprof.views.page import (
@@ -26,6 +25,7 @@ from greenprof.views.page import (
     Tab,
     Table,
     known_columns,
+    metric_figure,
     place_notes,
 )
 from greenprof.views.sections import machine
@@ -33,27 +33,29 @@ from greenprof.views.sections import machine
 _COLOURS = {"faster": GREEN, "less": GREEN, "slower": RED, "more": RED, "baseline": BLUE}
 _CHOICES = """speedup median_s p95_s items_per_s energy_per_call_j flops macs peak_rss_delta_bytes peak_allocated_bytes
 peak_activation_bytes model_bytes params accuracy relative_error"""
-
-
-def metrics_of(comparison: Comparison) -> list[str]:
-    return known_columns(_CHOICES.split(), plain_rows(comparison, "table"))
-
-
-def default_axes(metrics: list[str]) -> tuple[str, str]:
-    x = next(tag for tag in ("median_s", "flops", *metrics) if tag in metrics)
-    wanted = ("accuracy", "energy_per_call_j", "model_bytes", "peak_rss_delta_bytes", *metrics)
-    return x, next(tag for tag in wanted if tag in metrics)
+_LABELS = {
+    "name": "Candidate",
+    "interval": "95% interval",
+    "words": "Verdict",
+    "peak_rss_delta_bytes": "Memory",
+    "peak_allocated_bytes": "GPU memory",
+    "model_bytes": "Size",
+    "relative_error": "Output error",
+    "energy_per_call_j": "Energy",
+    "energy_words": "Energy verdict",
+}
+_CODE = " The Result tab has its code."
 
 
 def comparison_page(comparison: Comparison, metric: str | None = None, axes: tuple[str, str] | None = None) -> Page:
     rows, metrics = plain_rows(comparison, "table"), metrics_of(comparison)
     measured = [row for row in rows if row["status"] == "ok"]
-    measured.sort(key=lambda row: (-(row["speedup"] or 0), row["flops"] or 0))
+    measured.sort(key=lambda row: (-(row["speedup"] or 0), row["flops"] or 0))  # every part expects this order
     first = next(iter(comparison.results.values()), None)
     hardware = machine.subtitle(getattr(first, "system", {}), comparison.created)
     rounds = f"{comparison.rounds:,} interleaved rounds" if comparison.rounds else ""
     x, y = axes or default_axes(metrics)
-    figures, notes = place_notes(headline_figures(comparison, measured), notes_of(comparison))
+    figures, notes = place_notes(_figures(comparison, measured), notes_of(comparison))
     notes += [
         Paragraph(f"{r['name']} ({_state(r)}): {r['reason']}", r["status"] == "failed") for r in rows if r["reason"]
     ]
@@ -66,12 +68,22 @@ def comparison_page(comparison: Comparison, metric: str | None = None, axes: tup
     return Page(
         title=comparison.name,
         subtitle=" · ".join(filter(None, [rounds, hardware])),
-        answer=answer(comparison, measured),
+        answer=_answer(comparison, measured),
         figures=figures,
         notes=notes,
-        lead=[table(comparison, measured)],
+        lead=[_candidate_table(comparison, measured)],
         tabs=tabs[:1] + tabs[2:] if "median_s" not in metrics else tabs,
     )
+
+
+def metrics_of(comparison: Comparison) -> list[str]:
+    return known_columns(_CHOICES.split(), plain_rows(comparison, "table"))
+
+
+def default_axes(metrics: list[str]) -> tuple[str, str]:
+    x = next(tag for tag in ("median_s", "flops", *metrics) if tag in metrics)
+    wanted = ("accuracy", "energy_per_call_j", "model_bytes", "peak_rss_delta_bytes", *metrics)
+    return x, next(tag for tag in wanted if tag in metrics)
 
 
 def _state(row: Row) -> str:
@@ -153,42 +165,14 @@ def _layer_changes(comparison: Comparison) -> list[Block]:
 
 
 def _trade_offs(rows: list[Row], x: str, y: str, best: str) -> list[Block]:
-    rows = [row for row in rows if row.get(x) is not None and row.get(y) is not None]
-    if not rows:
+    rows = [row | {"flaw": "" if row["acceptable"] else "not acceptable", "wins": row["name"] == best} for row in rows]
+    if not (points := scatter.points_of(rows, x, y)):
         return [Paragraph(f"No candidate has both {label_of(x)} and {label_of(y)}.")]
-    front = pareto_front([row for row in rows if row["acceptable"]], [x, y])
-    points = [
-        scatter.Point(
-            row["name"],
-            row[x],
-            row[y],
-            row in front,
-            "" if row["acceptable"] else "not acceptable",
-            row["name"] == best,
-        )
-        for row in rows
-    ]
     title = f"{label_of(y)} against {label_of(x).lower()}"
     return [Chart(title, partial(scatter.trade_offs, points, x, y), "The best is ringed.")]
 
 
-# A comparison's answer, figures and table of candidates. Each takes the rows that were measured, fastest first.
-
-_LABELS = {
-    "name": "Candidate",
-    "interval": "95% interval",
-    "words": "Verdict",
-    "peak_rss_delta_bytes": "Memory",
-    "peak_allocated_bytes": "GPU memory",
-    "model_bytes": "Size",
-    "relative_error": "Output error",
-    "energy_per_call_j": "Energy",
-    "energy_words": "Energy verdict",
-}
-_CODE = " The Result tab has its code."
-
-
-def answer(comparison: Comparison, rows: list[Row]) -> str:
+def _answer(comparison: Comparison, rows: list[Row]) -> str:
     best, baseline = _best_and_baseline(comparison, rows)
     fastest = _fastest_if_not_best(comparison, rows)
     if not best["acceptable"]:
@@ -269,7 +253,7 @@ def _on_speed(best: Row, baseline: Row, rows: list[Row]) -> str:
     return f"Nothing was shown to beat {baseline['name']}. {rival['name']} {outcome}."
 
 
-def headline_figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
+def _figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
     """They are the best candidate's own, but for the speed, which names whom it compares."""
     best, baseline = _best_and_baseline(comparison, rows)
     is_timed, is_proven = bool(best["median_s"]), any(row["speedup_low"] for row in rows)
@@ -294,16 +278,16 @@ def headline_figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
         power, other = (-1, rival) if best is baseline else (1, baseline)
         interval = _speed_interval(rival, power) or "no interval"
         detail = f"than {other['name']} · {interval}"
-        found.append(Figure("Speed", speed_in_words(rival["speedup"] ** power), "measured", detail))
+        found.append(Figure("Speed", speed_in_words(rival["speedup"] ** power), "measured", detail, key="speedup"))
     for tag in ("median_s" if is_timed else "flops", "energy_per_call_j", "model_bytes", "peak_activation_bytes"):
         if best[tag]:
             other = rival if rival and best is baseline else baseline
             detail = f"{other['name']}: {shown(tag, other[tag])}" if other is not best and other[tag] else ""
-            found.append(Figure(_LABELS.get(tag) or label_of(tag), shown(tag, best[tag]), METRICS[tag].source, detail))
+            found.append(metric_figure(tag, best[tag], detail, METRICS[tag].source, _LABELS.get(tag, "")))
     return found
 
 
-def table(comparison: Comparison, rows: list[Row]) -> Table:
+def _candidate_table(comparison: Comparison, rows: list[Row]) -> Table:
     rows = [
         row | {"interval": _speed_interval(row, 1), "energy_words": _energy_words(row), "words": _verdict(row)}
         for row in rows
@@ -341,7 +325,7 @@ def _speed_interval(row: Row, power: int) -> str | None:
     if low < 1 <= high:
         return f"{speed_in_words(low)} to {speed_in_words(high)}"
     near, far = (low, high) if low >= 1 else (high, low)
-    return f"{speed_in_words(near).split()[0]} to {speed_in_words(far)}"
+    return f"{speed_factor(near)} to {speed_in_words(far)}"
 
 
 def _verdict(row: Row) -> str | None:

@@ -21,10 +21,11 @@ from greenprof.views.page import (
     Split,
     Tab,
     Table,
+    grouped,
+    metric_figure,
     place_notes,
 )
 from greenprof.views.sections import headline
-from greenprof.views.sections.layers import grouped
 from greenprof.views.sections.machine import all_figures
 
 _TOP, _MOST_POINTS = 5, 400
@@ -71,10 +72,10 @@ def analysis_page(analysis: Analysis) -> Page:
 def _figures(analysis: Analysis) -> list[Figure]:
     def figure(label: str, tag: str, detail: str) -> Figure:
         if getattr(analysis, tag) is None:
-            return Figure(label, shown(tag, None), "unknown")
+            return metric_figure(tag, None, label=label)
         is_whole = not analysis.is_lower_bound(tag)
         value = ("" if is_whole else "≥ ") + shown(tag, getattr(analysis, tag))
-        return Figure(label, value, "counted" if is_whole else "partial", detail)
+        return Figure(label, value, "counted" if is_whole else "partial", detail, key=tag)
 
     bits = f"{8 * analysis.param_bytes / analysis.params:.3g} bits each" if analysis.params else ""
     intensity = (
@@ -138,8 +139,8 @@ def _operator_blocks(by_op: list[Row]) -> list[Block]:
 
 
 def _weights(analysis: Analysis, layers: list[Row]) -> list[Block]:
-    holders = sorted((row for row in layers if row["params"]), key=lambda row: -row["params"])
-    rows = [row | {"share": row["params"] / analysis.params} for row in holders[:10]]
+    weighted = sorted((row for row in layers if row["params"]), key=lambda row: -row["params"])
+    rows = [row | {"share": row["params"] / analysis.params} for row in weighted[:10]]
     labels = _LABELS | {"share": "Share of parameters"}
     return [Table("Layers that hold the weights", ["name", "op", "params", "share"], rows, labels)] if rows else []
 

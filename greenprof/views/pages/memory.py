@@ -5,7 +5,18 @@ from greenprof.results.records.memory import quoted
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.units import UNKNOWN, shown
-from greenprof.views.page import Block, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns, place_notes
+from greenprof.views.page import (
+    Block,
+    Explorer,
+    Figure,
+    Page,
+    Paragraph,
+    Tab,
+    Table,
+    known_columns,
+    metric_figure,
+    place_notes,
+)
 from greenprof.views.sections import memory
 from greenprof.views.sections.memory import size
 
@@ -13,12 +24,16 @@ _LIMITS = (
     "This is predicted from shapes, for a loop that drops the model's output before the backward pass. "
     "A process also needs memory for its libraries and its data."
 )
+_TOP = 8
+_LABELS = {"bytes": "Reaches", "to_free": "To free it"}
+_FOOTER = "What several holders reach is freed with the last of them. An object in a cycle also needs `gc.collect()`."
+_GPU_CACHE = "torch keeps freed GPU memory for reuse. To give it to other processes, call `torch.cuda.empty_cache()`."
 
 
 def memory_plan_page(plan: MemoryPlan) -> Page:
     rows, device = plan.records.memory, plan.device
     inputs = [f"{name} {shown('', shape)}" for name, shape in plan.input_shapes.items()]
-    figures, notes = place_notes(_figures(plan), notes_of(plan))
+    figures, notes = place_notes(_plan_figures(plan), notes_of(plan))
     return Page(
         title=plan.name,
         subtitle=" · ".join(filter(None, [device, plan.optimizer, *inputs[:3]])),
@@ -28,7 +43,7 @@ def memory_plan_page(plan: MemoryPlan) -> Page:
         split=memory.split_by_kind("What is alive at the peak (estimated)", rows, device),
         lead=_options(plan),
         notes=notes,
-        tabs=[Tab("Memory", lambda: _blocks(plan))],
+        tabs=[Tab("Memory", lambda: _plan_tab(plan))],
     )
 
 
@@ -48,18 +63,19 @@ def _next_step(plan: MemoryPlan) -> str:
     return f"It would fit with {', or with '.join(enough)}."
 
 
-def _figures(plan: MemoryPlan) -> list[Figure]:
+def _plan_figures(plan: MemoryPlan) -> list[Figure]:
     batch = f"for a batch of {plan.batch_size:,}" if plan.batch_size else ""
     share = f"the peak is {plan.peak_tensor_bytes / plan.limit_bytes:,.0%} of it" if plan.limit_bytes else ""
     largest = plan.max_batch_size
     return [
-        Figure("Peak of tensors", f"≈ {size(plan.peak_tensor_bytes)}", "estimated", batch),
-        Figure("Limit", size(plan.limit_bytes), "counted" if plan.limit_bytes else "unknown", share),
+        metric_figure("peak_tensor_bytes", plan.peak_tensor_bytes, batch, "estimated"),
+        metric_figure("limit_bytes", plan.limit_bytes, share, "counted"),
         Figure(
             "Largest batch",
             UNKNOWN if largest is None else f"{largest:,}",
             "unknown" if largest is None else "estimated",
             "not even one row fits" if largest == 0 else "",
+            key="max_batch_size",
         ),
     ]
 
@@ -70,7 +86,7 @@ def _options(plan: MemoryPlan) -> list[Table]:
     return [Table("Options (estimated)", columns, rows, {"peak_tensor_bytes": "Peak"})] if rows else []
 
 
-def _blocks(plan: MemoryPlan) -> list[Block]:
+def _plan_tab(plan: MemoryPlan) -> list[Block]:
     rows, device = plan.records.memory, plan.device
     return [
         *memory.timeline(plan.records.peak, "Tensors over a step (estimated)"),
@@ -80,25 +96,17 @@ def _blocks(plan: MemoryPlan) -> list[Block]:
     ]
 
 
-# The page of a `MemoryInUse`.
-
-_TOP = 8
-_LABELS = {"bytes": "Reaches", "to_free": "To free it"}
-_FOOTER = "What several holders reach is freed with the last of them. An object in a cycle also needs `gc.collect()`."
-_GPU_CACHE = "torch keeps freed GPU memory for reuse. To give it to other processes, call `torch.cuda.empty_cache()`."
-
-
 def memory_in_use_page(in_use: MemoryInUse) -> Page:
     rows = plain_rows(in_use, "table")
     has_gpu = any(row["device"] != "cpu" for row in rows)
     columns = ["holder", "type", *["device"] * has_gpu, "bytes", "own_bytes", "to_free"]
     top = sorted(rows, key=lambda row: -row["bytes"])[:_TOP]
-    figures, notes = place_notes([_figure(row, in_use) for row in in_use.records.devices], notes_of(in_use))
+    figures, notes = place_notes([_held_figure(row, in_use) for row in in_use.records.devices], notes_of(in_use))
     everything = Explorer(Table("All holders", columns, rows, _LABELS, code="to_free"), order="bytes")
     return Page(
         title=in_use.name,
         subtitle="",
-        answer=_answer(rows),
+        answer=_largest_holder(rows),
         answer_quotes_code=True,
         figures=figures,
         lead=[Table("Who holds it", columns, top, _LABELS, _FOOTER, code="to_free")] if rows else [],
@@ -107,7 +115,7 @@ def memory_in_use_page(in_use: MemoryInUse) -> Page:
     )
 
 
-def _answer(rows: list[Row]) -> str:
+def _largest_holder(rows: list[Row]) -> str:
     """The rows come in the order of what each alone would free."""
     if not rows:
         return "No variable, output or traceback holds a tensor, an array or a DataFrame."
@@ -122,7 +130,7 @@ def _answer(rows: list[Row]) -> str:
     return f"{name} holds {amount}{sharing}. To free it, run `{row['to_free']}`."
 
 
-def _figure(row: DeviceRow, in_use: MemoryInUse) -> Figure:
+def _held_figure(row: DeviceRow, in_use: MemoryInUse) -> Figure:
     used = "the process's RSS is" if row.device == "cpu" else "torch has allocated"
     detail = f"{used} {size(row.used_bytes)}" if row.used_bytes else ""
     value = ("" if in_use.complete else "≥ ") + size(row.held_bytes)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from greenprof.results.publishing import published
+from greenprof.results.result import Result
 from greenprof.results.units import UNKNOWN
 from greenprof.views.page import Page
 from greenprof.views.pages.benchmark import benchmark_page
@@ -28,12 +29,12 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
 }
 
 
-def page_of(result: Any) -> Page:
+def page_of(result: Result) -> Page:
     """What may be shown in a notebook, or written to a page that others will see."""
     return private_page_of(published(result))
 
 
-def private_page_of(result: Any) -> Page:
+def private_page_of(result: Result) -> Page:
     """For the user's own terminal, with the real names of hosts and whole paths."""
     return _PAGES[type(result).kind](result)
 

@@ -4,19 +4,28 @@ import statistics
 from collections import Counter, defaultdict
 from functools import partial
 
+from greenprof.analysis.ranking import rank_backends
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import plain_rows
 from greenprof.results.suite import Suite
 from greenprof.results.units import UNKNOWN, shown, speed_in_words
 from greenprof.views.charts import bars
-from greenprof.views.page import Block, Chart, Code, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns
+from greenprof.views.page import (
+    Block,
+    Chart,
+    Code,
+    Explorer,
+    Figure,
+    Page,
+    Paragraph,
+    Tab,
+    Table,
+    known_columns,
+    metric_figure,
+)
 from greenprof.views.sections import machine
 
 _LABELS = {"name": "Case", "mode": "Precision", "energy_per_call_j": "Energy", "flops_per_s": "Arithmetic"}
-
-
-def _labelled(suite: Suite) -> list[Row]:
-    return [row | {"mode": row["precision"] + " (simulated)" * row["simulated"]} for row in plain_rows(suite, "table")]
 
 
 def suite_page(suite: Suite) -> Page:
@@ -37,17 +46,11 @@ def suite_page(suite: Suite) -> Page:
     if suite.baseline is not None:
         changed = [row for row in ran if row["speedup"] and not row["simulated"]]
         mean = statistics.geometric_mean(row["speedup"] for row in changed) if changed else None
-        figures.append(Figure("Speed-up", shown("speedup", mean), "measured" if mean else "unknown", "geometric mean"))
+        figures.append(metric_figure("speedup", mean, "geometric mean"))
         answer = f"On average, this run is {speed_in_words(mean)} than the baseline." if mean else ""
         changed.sort(key=lambda row: -max(row["speedup"], 1 / row["speedup"]))
-        lead = [
-            Table(
-                "Largest changes",
-                ["name", "mode", "backend", "baseline_median_s", "median_s", "speedup"],
-                changed[:8],
-                _LABELS,
-            )
-        ]
+        changes = ["name", "mode", "backend", "baseline_median_s", "median_s", "speedup"]
+        lead = [Table("Largest changes", changes, changed[:8], _LABELS)]
     else:
         fastest = ranking.rows[0]["backend"] if ranking.rows else UNKNOWN
         figures.append(Figure("Fastest backend", fastest, "measured" if ranking.rows else "unknown"))
@@ -62,13 +65,17 @@ def suite_page(suite: Suite) -> Page:
         answer=answer,
         figures=figures,
         notes=notes,
-        lead=[grid for grid in lead if grid.rows],
+        lead=[one for one in lead if one.rows],
         tabs=[
             Tab("Charts", lambda: _charts(suite, ran)),
             Tab("Rows", lambda: [Explorer(table)]),
             Tab("System", lambda: _setting(suite)),
         ],
     )
+
+
+def _labelled(suite: Suite) -> list[Row]:
+    return [row | {"mode": row["precision"] + " (simulated)" * row["simulated"]} for row in plain_rows(suite, "table")]
 
 
 def _answer(ranking: Table, ran: list[Row]) -> str:
@@ -85,32 +92,19 @@ def _answer(ranking: Table, ran: list[Row]) -> str:
 
 
 def _ranking(rows: list[Row]) -> Table:
-    """Over the rows that every backend ran, so that skipping a slow case cannot help one."""
-    times: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
-    for row in rows:
-        if not row["simulated"] and row["median_s"] > 0:
-            times[row["name"], row["precision"]][row["backend"]] = row["median_s"]
-    backends = list(dict.fromkeys(backend for case in times.values() for backend in case))
-    shared = [case for case in times.values() if len(case) == len(backends)]
-    means = {b: statistics.geometric_mean(case[b] for case in shared) for b in backends if shared}
-    wins = Counter(min(case, key=case.__getitem__) for case in shared)
+    backends = rank_backends(rows)
     ranked = [
         {
-            "backend": b,
-            "median_s": means[b],
-            "against_the_fastest": f"{means[b] / min(means.values()):.2f}×",
-            "fastest_in": f"{wins[b]} of {len(shared)}",
+            "backend": one.backend,
+            "median_s": one.time_s,
+            "against_the_fastest": f"{one.time_s / backends[0].time_s:.2f}×",
+            "fastest_in": f"{one.wins} of {one.cases}",
         }
-        for b in sorted(means, key=means.__getitem__)
+        for one in backends
     ]
+    columns = ["backend", "median_s", "against_the_fastest", "fastest_in"]
     footer = "The geometric mean of the medians, over the cases that all of them ran."
-    return Table(
-        "Backend ranking",
-        ["backend", "median_s", "against_the_fastest", "fastest_in"],
-        ranked,
-        {"median_s": "Time"},
-        footer,
-    )
+    return Table("Backend ranking", columns, ranked, {"median_s": "Time"}, footer)
 
 
 def _bottlenecks(rows: list[Row]) -> Table:

@@ -4,7 +4,6 @@ import contextlib
 from functools import partial
 
 from greenprof.analysis import limits
-from greenprof.analysis.ranking import pareto_front
 from greenprof.errors import ArgumentError
 from greenprof.results.metrics import METRICS, is_energy, label_of
 from greenprof.results.result import PlainRow as Row
@@ -12,7 +11,19 @@ from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.sweep import Sweep, label_at
 from greenprof.results.units import UNKNOWN, shown
 from greenprof.views.charts import scatter
-from greenprof.views.page import Block, Chart, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns, place_notes
+from greenprof.views.page import (
+    Block,
+    Chart,
+    Explorer,
+    Figure,
+    Page,
+    Paragraph,
+    Tab,
+    Table,
+    known_columns,
+    metric_figure,
+    place_notes,
+)
 from greenprof.views.sections import machine
 
 _USUAL = ("items_per_s", "median_s", "p95_s", "energy_per_item_j", "accuracy", "relative_error", "peak_rss_delta_bytes")
@@ -27,7 +38,7 @@ def sweep_page(sweep: Sweep) -> Page:
         row | {"name": label_at(sweep.space, row["position"]), "state": _state(row), "reason": row["reason"] or ""}
         for row in trials
     ]
-    constrained = filter(None, map(limits.tag_of, sweep.constraints))
+    constrained = [line.metric for line in _limits(sweep)]
     metrics = known_columns(list(dict.fromkeys([*sweep.objective, *constrained, *_USUAL])), rows)
     columns = ["name", "state", *metrics[:6], *["machine"] * has_machines]
     ranked = sorted((row for row in rows if row["rank"]), key=lambda row: (row["verdict"] != "best", row["rank"]))
@@ -77,11 +88,11 @@ def _figures(sweep: Sweep, rows: list[Row], ranked: list[Row]) -> list[Figure]:
     counts = f"{sum(row['feasible'] for row in rows)} feasible" + f", {lost} failed or skipped" * bool(lost)
     count = Figure("Trials", f"{len(rows):,}", "counted" if sweep.complete else "unfinished", counts)
     if not ranked:
-        return [Figure("Best", UNKNOWN, "unknown"), count]
+        return [Figure("Best", UNKNOWN, "unknown", key="best"), count]
     best, ties = ranked[0], len(sweep.ties)
     detail = f"tied with {ties} more" if ties else ""
-    aims = [Figure(label_of(tag), shown(tag, best.get(tag)), _badge(best, tag)) for tag in list(sweep.objective)[:3]]
-    return [Figure("Best", best["name"], "measured", detail), *aims, count]
+    aims = [metric_figure(tag, best.get(tag), "", _badge(best, tag)) for tag in list(sweep.objective)[:3]]
+    return [Figure("Best", best["name"], "measured", detail, key="best"), *aims, count]
 
 
 def _badge(row: Row, tag: str) -> str:
@@ -97,22 +108,13 @@ def _charts(sweep: Sweep, rows: list[Row], metrics: list[str]) -> list[Block]:
     pairs = [(latency, "items_per_s"), *((tag, first) for tag in rivals[:1])]
     drawn = {tag for pair in pairs for tag in pair}
     pairs += [(line.metric, first) for line in lines if line.metric not in drawn | {first}]
+    ranked = [
+        row | {"flaw": "" if row["feasible"] else "infeasible", "wins": row["verdict"] == "best"}
+        for row in sorted(rows, key=lambda row: row["rank"] or len(rows))
+    ]
     blocks: list[Block] = []
     for x, y in dict.fromkeys(pairs):
-        known = [row for row in rows if row.get(x) is not None and row.get(y) is not None]
-        known = sorted(known, key=lambda row: row["rank"] or len(rows))[:_MOST_POINTS]
-        front = pareto_front([row for row in known if row["feasible"]], [x, y])
-        points = [
-            scatter.Point(
-                row["name"],
-                row[x],
-                row[y],
-                row in front,
-                "" if row["feasible"] else "infeasible",
-                row["verdict"] == "best",
-            )
-            for row in known
-        ]
+        points = scatter.points_of(ranked, x, y, _MOST_POINTS)
         title = f"{label_of(y)} against {label_of(x).lower()}"
         caption = "The winner is ringed." * any(point.is_winner for point in points)
         blocks += [Chart(title, partial(scatter.trade_offs, points, x, y, lines), caption)] if points else []
@@ -129,6 +131,6 @@ def _limits(sweep: Sweep) -> list[scatter.LimitLine]:
 
 
 def _all_trials(columns: list[str], rows: list[Row]) -> list[Block]:
-    grid = Table("All trials", known_columns([*columns, "reason"], rows), rows, _LABELS)
+    table = Table("All trials", known_columns([*columns, "reason"], rows), rows, _LABELS)
     machines = dict.fromkeys(f"{row['machine']}: {row['hardware']}" for row in rows if row["hardware"])
-    return [*([Explorer(grid)] if rows else []), *(Paragraph(f"Measured on {one}.") for one in machines)]
+    return [*([Explorer(table)] if rows else []), *(Paragraph(f"Measured on {one}.") for one in machines)]

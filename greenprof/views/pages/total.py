@@ -7,9 +7,21 @@ from greenprof._util.names import is_automatic
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.total import Total
-from greenprof.results.units import UNKNOWN, quantity, rough, with_digits
+from greenprof.results.units import with_digits
 from greenprof.totals.summing import known_sum
-from greenprof.views.page import Block, Code, Explorer, Figure, Page, Paragraph, Tab, Table, known_columns, place_notes
+from greenprof.views.page import (
+    Block,
+    Code,
+    Explorer,
+    Figure,
+    Page,
+    Paragraph,
+    Tab,
+    Table,
+    known_columns,
+    metric_figure,
+    place_notes,
+)
 from greenprof.views.sections import energy
 
 _MOST_ROWS = 12
@@ -18,28 +30,29 @@ _LABELS = {"energy_estimate_j": "CPU energy (estimated)", "carbon_estimate_g": "
 
 
 def total_page(total: Total) -> Page:
-    shown, notes = place_notes(figures(total), notes_of(total))
+    figures, notes = place_notes(total_figures(total), notes_of(total))
     tabs = [Tab("For a paper", lambda: _for_a_paper(total)), Tab("All work", lambda: [_all_work(total)])]
-    return Page(total.name, "", shown, notes, costliest(total), tabs if total.records.table else [])
+    return Page(total.name, "", figures, notes, costliest(total), tabs if total.records.table else [])
 
 
-def figures(total: Total) -> list[Figure]:
+def total_figures(total: Total) -> list[Figure]:
+    """Gives a total's time, energy and carbon. A total of no work has none."""
     if not total.records.table:
         return []
     count = sum(row.count for row in total.records.table)
-    found = [Figure("Wall time", quantity(total.wall_s, "s"), "measured", f"in {count:,} profile{'s' * (count > 1)}")]
-    found.append(Figure("CPU time", quantity(total.cpu_s, "s"), "unknown" if total.cpu_s is None else "measured"))
-    place = _place(total)
+    place = ", ".join(sorted({one.grid.place for one in total.records.spent if one.grid}))
+    found = [metric_figure("wall_s", total.wall_s, f"in {count:,} profile{'s' * (count > 1)}")]
+    found.append(metric_figure("cpu_s", total.cpu_s))
     if total.energy_j is not None:
-        badge = "partial" if total.energy_status == "partial" else "attributed"
-        found.append(Figure("Energy", quantity(total.energy_j, "J"), total.energy_status))
-        found.append(Figure("CO2e", quantity(total.carbon_g, "g"), badge, place))
+        found += [
+            metric_figure("energy_j", total.energy_j, "", total.energy_status),
+            energy.carbon_figure(total, place),
+        ]
     if total.energy_estimate_j is not None:
-        span = energy.estimate_range(total)
-        found.append(Figure("CPU energy", f"≈ {rough(total.energy_estimate_j, 'J')}", "estimated", span))
         label = "CO2e" if total.energy_j is None else "CO2e of the CPU"
-        found.append(Figure(label, f"≈ {rough(total.carbon_estimate_g, 'g')}", "estimated", place))
-    return found if found[2:] else [*found, Figure("Energy", UNKNOWN, "unknown")]
+        carbon = metric_figure("carbon_g", total.carbon_estimate_g, place, "estimated", label)
+        found += [energy.estimate_figure(total), carbon]
+    return found if found[2:] else [*found, metric_figure("energy_j", None)]
 
 
 def costliest(total: Total) -> list[Table]:
@@ -66,10 +79,6 @@ def _summed(rows: list[Row], wall_s: float) -> Row:
     return amounts | {"name": ": ".join(filter(None, [cell and f"Cell {cell}", name])), "share": share}
 
 
-def _place(total: Total) -> str:
-    return ", ".join(sorted({one.grid.place for one in total.records.spent if one.grid}))
-
-
 def _for_a_paper(total: Total) -> list[Block]:
     blocks: list[Block] = [Paragraph(total.statement())]
     if total.carbon_g is not None or total.carbon_estimate_g is not None:
@@ -79,7 +88,7 @@ def _for_a_paper(total: Total) -> list[Block]:
         card["emissions"] = float(with_digits(float(card["emissions"]), 2 if total.energy_j is None else 3))
         text = yaml.safe_dump({"co2_eq_emissions": card}, sort_keys=False, allow_unicode=True, width=math.inf)
         blocks.append(Code("For a model card", text))
-    if "world average" in _place(total):
+    if any(one.grid and one.grid.is_world_average for one in total.records.spent):
         blocks.append(Paragraph('To use your own grid, give your country, as in `gp.total(country="DE")`.'))
     return blocks
 

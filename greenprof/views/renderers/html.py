@@ -63,7 +63,7 @@ def summary(page: Page) -> str:
     parts.append(f'<div class="gp-figures" style="display:flex;flex-wrap:wrap;gap:8px">{figures}</div>')
     if page.split:
         parts.append(_split(page.split))
-    return wrap("".join([*parts, *map(table, page.lead), *map(note, page.notes)]))
+    return wrap("".join([*parts, *map(table_html, page.lead), *map(note, page.notes)]))
 
 
 def _figure(figure: Figure) -> str:
@@ -110,7 +110,7 @@ def note(item: Paragraph) -> str:
 def plain_block(block: Paragraph | Code | Table) -> str:
     if isinstance(block, Code):
         return f"{heading(block.title)}<pre>{escape(encodable(block.source))}</pre>"
-    return note(block) if isinstance(block, Paragraph) else table(block)
+    return note(block) if isinstance(block, Paragraph) else table_html(block)
 
 
 def heading(title: str, caption: str = "") -> str:
@@ -119,28 +119,28 @@ def heading(title: str, caption: str = "") -> str:
     return f'<div class="gp-heading"><b>{text(title)}</b> <span class="gp-dim">{text(caption)}</span></div>'
 
 
-def table(grid: Table) -> str:
+def table_html(table: Table) -> str:
     """A short table in a headline. The viewer draws those in tabs."""
-    kinds = [' class="gp-n"' if is_numeric else "" for is_numeric in grid.is_numeric()]
-    head = "".join(f"<th{kind}>{text(title)}</th>" for kind, title in zip(kinds, grid.headings(), strict=True))
+    kinds = [' class="gp-n"' if is_numeric else "" for is_numeric in table.is_numeric()]
+    head = "".join(f"<th{kind}>{text(title)}</th>" for kind, title in zip(kinds, table.headings(), strict=True))
 
     def line(row: Row) -> str:
         cells = []
-        for kind, column in zip(kinds, grid.columns, strict=True):
-            is_short = column != "name" and len(grid.cell(row, column)) <= _UNBROKEN_LENGTH
-            cells.append(f"<td{kind or _SHORT * is_short}>{_cell(grid, row, column)}</td>")
+        for kind, column in zip(kinds, table.columns, strict=True):
+            is_short = column != "name" and len(table.cell(row, column)) <= _UNBROKEN_LENGTH
+            cells.append(f"<td{kind or _SHORT * is_short}>{_cell(table, row, column)}</td>")
         return f"<tr>{''.join(cells)}</tr>"
 
-    footer = f'<div class="gp-dim gp-foot">{prose(grid.footer)}</div>' if grid.footer else ""
+    footer = f'<div class="gp-dim gp-foot">{prose(table.footer)}</div>' if table.footer else ""
     return (
-        f'{heading(grid.title)}<div class="gp-scroll"><table><thead><tr>{head}</tr></thead>'
-        f"<tbody>{''.join(map(line, grid.rows))}</tbody></table></div>{footer}"
+        f'{heading(table.title)}<div class="gp-scroll"><table><thead><tr>{head}</tr></thead>'
+        f"<tbody>{''.join(map(line, table.rows))}</tbody></table></div>{footer}"
     )
 
 
-def _cell(grid: Table, row: Row, column: str) -> str:
-    content, value = text(grid.cell(row, column)), row.get(column)
-    if column == grid.code:
+def _cell(table: Table, row: Row, column: str) -> str:
+    content, value = text(table.cell(row, column)), row.get(column)
+    if column == table.code:
         return f"<code>{content}</code>"
     if column == "name":
         return content.replace(".", ".<wbr>")

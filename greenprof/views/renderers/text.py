@@ -34,9 +34,9 @@ def _paragraph(words: str) -> str:
     return textwrap.fill(printable(words), _WIDTH, break_on_hyphens=False)
 
 
-def table(grid: Table) -> str:
-    body = _aligned([grid.headings(), *map(grid.cells, grid.rows)], grid.is_numeric())
-    parts = [printable(grid.title), body, printable(grid.footer and f"  {grid.footer}")]
+def table(table: Table) -> str:
+    body = _aligned([table.headings(), *map(table.cells, table.rows)], table.is_numeric())
+    parts = [printable(table.title), body, printable(table.footer and f"  {table.footer}")]
     return for_stream("\n".join(filter(None, parts)), sys.stdout)
 
 
@@ -45,9 +45,6 @@ def _aligned(rows: list[list[str]], to_the_right: list[bool]) -> str:
     sides = ["right" if is_right else "left" for is_right in to_the_right]
     text = tabulate(cells, tablefmt="plain", colalign=sides if cells else None, disable_numparse=True)
     return textwrap.indent(text, "  ")
-
-
-# A page as Markdown: its summary, then the tables of its tabs.
 
 
 def as_markdown(page: Page) -> str:
@@ -85,7 +82,7 @@ def _block(block: Block) -> str:
             f"    {printable(line)}" for line in block.source.splitlines()
         )
     if isinstance(block, Explorer):
-        return _block(block.grouped or block.grid)
+        return _block(block.grouped or block.table)
     if not isinstance(block, Table):
         return ""
     sides = ["right" if is_numeric else "left" for is_numeric in block.is_numeric()]

@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
@@ -41,7 +41,7 @@ def pack(tabs: Sequence[Tab], draw: Draw = as_image) -> str:
     return squeezed(html.encodable(json.dumps(content, separators=(",", ":"), ensure_ascii=False)))
 
 
-def holder(packed: str) -> str:
+def mount_point(packed: str) -> str:
     """Where `starter` will mount the viewer."""
     hint = f'<span class="gp-dim">{_WITHOUT_SCRIPT}</span>'
     return html.wrap(f'<div class="gp-viewer" data-script="{_version()}" data-packed="{packed}">{hint}</div>')
@@ -93,7 +93,7 @@ def _explorer(explorer: Explorer) -> Model:
     grouped = explorer.grouped
     return {
         "kind": "explorer",
-        "list": _table(explorer.grid),
+        "list": _table(explorer.table),
         "order": explorer.order,
         # The viewer sums the rows that pass its filter, so it needs only the columns.
         "groups": grouped and [_column(grouped, tag) | {"values": None} for tag in grouped.columns],
@@ -102,25 +102,25 @@ def _explorer(explorer: Explorer) -> Model:
 
 
 def _tree(tree: Tree) -> Model:
-    shape = {f"{key}s": [row[key] for row in tree.grid.rows] for key in ("parent", "step", "colour")}
-    return _table(tree.grid) | shape | {"caption": tree.caption, "coloursParents": tree.colours_parents}
+    shape = {f"{key}s": [row[key] for row in tree.table.rows] for key in ("parent", "step", "colour")}
+    return _table(tree.table) | shape | {"caption": tree.caption, "coloursParents": tree.colours_parents}
 
 
-def _table(grid: Table) -> Model:
-    return {"title": grid.title, "footer": grid.footer, "columns": [_column(grid, tag) for tag in grid.columns]}
+def _table(table: Table) -> Model:
+    return {"title": table.title, "footer": table.footer, "columns": [_column(table, tag) for tag in table.columns]}
 
 
-def _column(grid: Table, tag: str) -> Model:
+def _column(table: Table, tag: str) -> Model:
     """The viewer words a metric's values by their unit. Other amounts come with their `texts`, and sort by value."""
-    place = grid.columns.index(tag)
-    column: Model = {"tag": tag, "label": grid.headings()[place], "isNumeric": grid.is_numeric()[place]}
-    values = [row.get(tag) for row in grid.rows]
-    if tag in METRICS and tag not in grid.formats and not any(is_rough(tag, row.get("source")) for row in grid.rows):
+    place = table.columns.index(tag)
+    column: Model = {"tag": tag, "label": table.headings()[place], "isNumeric": table.is_numeric()[place]}
+    values = [row.get(tag) for row in table.rows]
+    if tag in METRICS and tag not in table.formats and not any(is_rough(tag, row.get("source")) for row in table.rows):
         return column | {"unit": METRICS[tag].unit, "values": list(map(_brief, values))}
-    texts = [grid.cell(row, tag) for row in grid.rows]
+    texts = [table.cell(row, tag) for row in table.rows]
     if all(isinstance(value, int | float | None) and not isinstance(value, bool) for value in values):
         return column | {"isNumeric": True, "values": list(map(_brief, values)), "texts": texts}
-    return column | {"values": texts, "isCode": tag == grid.code}
+    return column | {"values": texts, "isCode": tag == table.code}
 
 
 def _brief(value: Any) -> Any:
@@ -131,7 +131,7 @@ def _brief(value: Any) -> Any:
 
 
 def as_document(page: Page) -> str:
-    return document(page.title, html.summary(page) + (holder(pack(page.tabs)) if page.tabs else ""))
+    return document(page.title, html.summary(page) + (mount_point(pack(page.tabs)) if page.tabs else ""))
 
 
 def document(title: str, body: str, extra_css: str = "", *, with_chart_library: bool = False) -> str:
@@ -153,10 +153,6 @@ def _chart_library() -> str:
     return drawing.worker().call(rendering.library).replace("</script", "<\\/script")
 
 
-def plain_blocks(items: Iterable[Paragraph | Code | Table]) -> str:
-    return "".join(map(html.plain_block, items))
-
-
-def chart_holder(spec: dict[str, Any]) -> str:
+def chart_mount_point(spec: dict[str, Any]) -> str:
     """A place for a chart from the user's notebook."""
     return f'<div class="gp-chart" data-spec="{escape(json.dumps(spec))}"></div>'

@@ -2,7 +2,6 @@
 
 import re
 from pathlib import PureWindowsPath
-from typing import Any
 
 from greenprof.analysis.breakdown import Hotspot
 from greenprof.results.records.layers import CallPath, FunctionRow
@@ -11,18 +10,19 @@ from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import plain_rows
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
-from greenprof.views.page import GREEN, Block, Explorer, Paragraph, Table, Tree, known_columns
-from greenprof.views.sections.layers import grouped, name_of
+from greenprof.views.page import GREEN, Block, Explorer, Paragraph, Table, Tree, grouped, known_columns
+from greenprof.views.sections.layers import name_of
 
 _OWN = "your code"
 _MOST_LISTED = 150
-_MOST_SPOTS = 5
+_MOST_HOTSPOTS = 5
 _NOTABLE_SHARE = 0.05
 _CELL_FILE = re.compile(r"[/\\]ipykernel_\d+[/\\]|^<ipython-input")
 _LABELS = {"name": "Function", "type": "Package", "place": "Defined in", "time_s": "Time", "error_s": "±"}
+_MOST_LINES = 60
 
 
-def blocks(run: Run) -> list[Block]:
+def functions_tab(run: Run) -> list[Block]:
     functions, paths = run.records.functions, run.records.call_paths
     if not paths:
         return [Paragraph("The block was too short to be sampled.")]
@@ -48,7 +48,7 @@ def blocks(run: Run) -> list[Block]:
 
 def _row(function: FunctionRow, time_s: float, run: Run) -> Row:
     return {
-        "name": function_name(function),
+        "name": _function_name(function),
         "type": function.package or _OWN,
         "place": _place_of(function),
         "time_s": time_s,
@@ -57,15 +57,11 @@ def _row(function: FunctionRow, time_s: float, run: Run) -> Row:
 
 
 def _node(path: CallPath, function: FunctionRow, run: Run) -> Row:
-    colour = None if function.package else GREEN
-    return _row(function, path.total_s, run) | {
-        "parent": path.parent,
-        "step": function_name(function),
-        "colour": colour,
-    }
+    row = _row(function, path.total_s, run)
+    return row | {"parent": path.parent, "step": row["name"], "colour": None if function.package else GREEN}
 
 
-def function_name(function: FunctionRow) -> str:
+def _function_name(function: FunctionRow) -> str:
     if function.function != "<module>":
         return function.function.rpartition(".<locals>.")[2] if function.package is None else function.function
     return "(the cell)" if _CELL_FILE.search(function.file) else f"({PureWindowsPath(function.file).name})"
@@ -77,29 +73,27 @@ def _place_of(function: FunctionRow) -> str:
     return f"{file}, line {function.line}"
 
 
-def outside_models(run: Run, spots: list[Hotspot], title: str) -> list[Table]:
-    if sum(spot.time_s for spot in spots) < _NOTABLE_SHARE * run.wall_s:
+def hotspot_table(run: Run, hotspots: list[Hotspot]) -> list[Table]:
+    if sum(hotspot.time_s for hotspot in hotspots) < _NOTABLE_SHARE * run.wall_s:
         return []
     rows = [
-        _row(spot.function, spot.time_s, run) for spot in spots[:_MOST_SPOTS] if spot.time_s >= spots[0].time_s / 20
+        _row(hotspot.function, hotspot.time_s, run)
+        for hotspot in hotspots[:_MOST_HOTSPOTS]
+        if hotspot.time_s >= hotspots[0].time_s / 20
     ]
+    title = "Outside the model, by function" if run.records.layers else "Top functions"
     return [Table(f"{title} (sampled)", ["name", "time_s", "share", "type"], rows, _LABELS)]
 
 
-def sentence(run: Run, spots: list[Hotspot]) -> str:
+def hotspot_sentence(run: Run, hotspots: list[Hotspot]) -> str:
     """For the headline, if one function stands out."""
-    if not spots or spots[0].time_s < 0.15 * run.wall_s:
+    if not hotspots or hotspots[0].time_s < 0.15 * run.wall_s:
         return ""
-    name = as_code(function_name(spots[0].function))
-    return f"About {min(1.0, spots[0].time_s / run.wall_s):.0%} of the time is in {name}."
+    name = as_code(_function_name(hotspots[0].function))
+    return f"About {min(1.0, hotspots[0].time_s / run.wall_s):.0%} of the time is in {name}."
 
 
-# The parts of a page that go deeper than layers: lines, operators and ranks.
-
-_MOST_LINES = 60
-
-
-def ranks(run: Any) -> list[Table]:
+def rank_table(run: Run) -> list[Table]:
     rows = plain_rows(run, "ranks")
     columns = [column for column in known_columns(list(Run.ranks.fields), rows) if any(row[column] for row in rows)]
     footer = "Above, times are the slowest rank's and memory the largest; CPU time is summed; a sensor counts once."
@@ -107,7 +101,8 @@ def ranks(run: Any) -> list[Table]:
     return [Table("Ranks", list(dict.fromkeys(["rank", *columns])), rows, labels, footer)] if rows else []
 
 
-def line_blocks(lines: list[Row]) -> list[Block]:
+def lines_tab(run: Run) -> list[Block]:
+    lines = plain_rows(run, "lines")
     kept = sorted(sorted(lines, key=lambda row: -(row["wall_s"] or 0))[:_MOST_LINES], key=lambda row: row["line"])
     rows = [
         row
@@ -124,7 +119,8 @@ def line_blocks(lines: list[Row]) -> list[Block]:
     return [Table("", columns, rows, {"rss_growth_bytes": "Memory growth"}, footer, code="source")]
 
 
-def operator_blocks(ops: list[Row], has_several_models: bool) -> list[Block]:
+def operators_tab(run: Run) -> list[Block]:
+    ops, has_several_models = plain_rows(run, "ops"), len({row.model for row in run.records.layers}) > 1
     wholes_s = {row["kind"]: row["self_s"] for row in grouped(ops, "kind", ["self_s"])}
     rows = [
         row

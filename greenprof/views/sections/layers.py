@@ -1,25 +1,31 @@
 """The parts of a page about layers."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from greenprof.analysis.blocks import blocks_of, composite_blocks, paths_down_to, pattern_of
+from greenprof.analysis.blocks import block_parts, blocks_of, composite_blocks, paths_down_to, pattern_of
+from greenprof.analysis.breakdown import MOST_PARTS, time_by_bound, time_by_type
+from greenprof.results.benchmark import Benchmark
 from greenprof.results.records.layers import SESSION, BlockRow, LayerRow
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 from greenprof.views.charts import scatter
-from greenprof.views.page import Block, Chart, Explorer, Figure, Paragraph, Table, Tree, known_columns
-from greenprof.views.sections.headline import sampling_mark, type_colours
+from greenprof.views.page import PALETTE, Block, Chart, Explorer, Figure, Paragraph, Table, Tree, grouped, known_columns
 
 _TOP = 5
 _MOST_BLOCKS = 12
 _LABELS = {"name": "Layer", "output_shape": "Output", "params": "Params", "allocated_growth_bytes": "GPU growth"}
+_TREE_COLUMNS = """name time_s share forward_s backward_s self_s type calls total_params macs output_shape saved_bytes
+allocated_growth_bytes"""
+_TREE_LABELS = {"total_params": "Params", "macs": "Own MACs"}
+_OWN = ("type", "calls", "total_params", "macs", "output_shape", "saved_bytes", "allocated_growth_bytes")
+_MOST_POINTS = 200
+_BOUND_WORDS = {"compute": "compute-bound", "memory": "memory-bound", "python": "bound by Python's overhead"}
 
 
 def labelled(layers: list[Row], wall_s: float) -> list[Row]:
-    """The rows with a name to show, their own time forward and backward, and its share of the wall time."""
+    """Adds to each layer's row a name to show, its own time forward and backward, and that time's share."""
     has_several_models = len({row["model"] for row in layers}) > 1
     times_s = [row["self_s"] + (row["backward_s"] or 0.0) for row in layers]
     return [
@@ -28,53 +34,62 @@ def labelled(layers: list[Row], wall_s: float) -> list[Row]:
     ]
 
 
+def layer_rows(layers: Sequence[LayerRow], wall_s: float = 0.0) -> list[Row]:
+    """Gives layers as the labelled rows of a table."""
+    return labelled([vars(row) for row in layers], wall_s)
+
+
+def sampling_mark(layers: Sequence[LayerRow]) -> str:
+    """Gives the words that follow a title or a claim which rests on sampled layer times."""
+    return " (sampled)" if any(row.time_source == "sampled" for row in layers) else ""
+
+
 def name_of(row: Row, has_several_models: bool) -> str:
     if not row["layer"]:
         return str(row["model"])
     return f"{row['model']}.{row['layer']}" if has_several_models else str(row["layer"])
 
 
-def _time_columns(layers: list[Row]) -> tuple[list[str], dict[str, str]]:
-    """The columns of a layer's own time, and the labels that say which passes they cover."""
-    if any(row["backward_s"] for row in layers):
+def _time_columns(layers: Sequence[LayerRow]) -> tuple[list[str], dict[str, str]]:
+    """Gives the columns of a layer's own time, and the labels that say which passes they cover."""
+    if any(row.backward_s for row in layers):
         return ["time_s", "share", "self_s", "backward_s"], _LABELS | {"time_s": "Self time", "self_s": "Forward"}
     return ["time_s", "share"], _LABELS | {"time_s": "Forward time"}
 
 
-def top_layers(layers: list[Row]) -> Table:
-    ranked = sorted(layers, key=lambda row: -row["time_s"])
+def top_layers(layers: Sequence[LayerRow], wall_s: float) -> Table:
+    """Gives the headline's table of the costliest layers."""
+    ranked = sorted(layer_rows(layers, wall_s), key=lambda row: -row["time_s"])
     times, labels = _time_columns(layers)
     footer = ""
     if rest := ranked[_TOP:]:
         time_s, share = (sum(row[tag] or 0.0 for row in rest) for tag in ("time_s", "share"))
         footer = f"{len(rest):,} more: {quantity(time_s, 's')} ({quantity(share, 'share')})"
-    columns = known_columns(["name", "type", "calls", *times], layers)
+    columns = known_columns(["name", "type", "calls", *times], ranked)
     return Table("Top layers" + sampling_mark(layers), columns, ranked[:_TOP], labels, footer)
 
 
-def top_blocks(records: Sequence[LayerRow], layers: list[Row], wall_s: float) -> Table:
-    """In place of hundreds of small layers: the outermost blocks, their parts, and large layers outside them."""
-    repeated = blocks_of(records)
+def top_blocks(layers: Sequence[LayerRow], wall_s: float) -> Table | None:
+    """Gives the headline's table for a model of repeated blocks: those, their parts, and large layers outside them."""
+    if block_parts(layers) is None:
+        return None
+    repeated = blocks_of(layers)
     patterns = {(block.model, block.block) for block in repeated}
 
     def depth(model: str, pattern: str) -> int:
         return sum((model, path) in patterns for path in paths_down_to(pattern))
 
     rows = _block_rows([block for block in repeated if depth(block.model, block.block) <= 2], layers, wall_s)
-    rows += [
-        row | {"copies": 1, "total_s": row["self_s"]}
-        for row in layers
-        if not depth(row["model"], pattern_of(row["layer"]))
-    ]
+    lone = (row for row in layer_rows(layers, wall_s) if not depth(row["model"], pattern_of(row["layer"])))
+    rows += [row | {"copies": 1, "total_s": row["self_s"]} for row in lone]
     rows = sorted(rows, key=lambda row: -row["time_s"])[:_TOP]
     rows = [row for row in rows if row["time_s"] >= 0.02 * rows[0]["time_s"]]
-    return _block_table(
-        "Top blocks", rows, layers, "A block's time includes its children's. A * stands for every copy."
-    )
+    footer = "A block's time includes its children's. A * stands for every copy."
+    return _block_table("Top blocks", rows, layers, footer)
 
 
-def _block_rows(repeated: Sequence[BlockRow], layers: list[Row], wall_s: float) -> list[Row]:
-    has_several_models = len({row["model"] for row in layers}) > 1
+def _block_rows(repeated: Sequence[BlockRow], layers: Sequence[LayerRow], wall_s: float) -> list[Row]:
+    has_several_models = len({row.model for row in layers}) > 1
     return [
         vars(block)
         | {"name": name_of({"model": block.model, "layer": block.block}, has_several_models)}
@@ -83,87 +98,53 @@ def _block_rows(repeated: Sequence[BlockRow], layers: list[Row], wall_s: float) 
     ]
 
 
-def _block_table(title: str, rows: list[Row], layers: list[Row], footer: str, *more: str) -> Table:
-    passes = ["total_s", "backward_s"] if any(row["backward_s"] for row in layers) else []
+def _block_table(title: str, rows: list[Row], layers: Sequence[LayerRow], footer: str, *more: str) -> Table:
+    passes = ["total_s", "backward_s"] if any(row.backward_s for row in layers) else []
     labels = {"name": "Block", "total_s": "Forward", "time_s": "Time" if passes else "Forward time", "params": "Params"}
     columns = ["name", "time_s", "share", *passes, "type", "copies", *more]
     return Table(title + sampling_mark(layers), columns, rows, labels, footer)
 
 
-def blocks(records: Sequence[LayerRow], layers: list[Row], wall_s: float, outside_s: float | None) -> list[Block]:
-    if not layers:
-        reason = "Layers were not traced." if outside_s is None else "No torch.nn.Module was called."
-        return [Paragraph(reason)]
-    times, labels = _time_columns(layers)
-    summed = known_columns(["calls", *times, "params", "macs", "saved_bytes"], layers)
-    others = known_columns(["flops_per_s", "output_shape", "output_bytes", "allocated_growth_bytes"], layers)
-    types = sorted(grouped(layers, "type", summed), key=lambda row: -row["time_s"])
-    mark = sampling_mark(layers)
+def layers_tab(result: Run | Benchmark, wall_s: float) -> list[Block]:
+    """Lays out every layer as a list, by type and as a tree, and then the repeated blocks."""
+    if not (layers := result.records.layers):
+        return [Paragraph("Layers were not traced." if result.outside_s is None else "No torch.nn.Module was called.")]
+    rows, (times, labels), mark = layer_rows(layers, wall_s), _time_columns(layers), sampling_mark(layers)
+    summed = known_columns(["calls", *times, "params", "macs", "saved_bytes"], rows)
+    others = known_columns(["flops_per_s", "output_shape", "output_bytes", "allocated_growth_bytes"], rows)
+    types = sorted(grouped(rows, "type", summed), key=lambda row: -row["time_s"])
     footer = "Each figure is the layer's own, without its children's."
-    explorer = Explorer(
-        Table("All layers" + mark, ["name", "type", *summed, *others], layers, labels, footer),
-        Table("By type" + mark, list(types[0]), types, labels),
-        tree_of(layers),
-        order="time_s",
-    )
-    found: list[Block] = [explorer]
-    if composite_blocks(records):
-        rows = sorted(_block_rows(blocks_of(records), layers, wall_s), key=lambda row: -row["time_s"])[:_MOST_BLOCKS]
+    table = Table("All layers" + mark, ["name", "type", *summed, *others], rows, labels, footer)
+    by_type = Table("By type" + mark, list(types[0]), types, labels)
+    found: list[Block] = [Explorer(table, by_type, _tree(layers, rows), order="time_s")]
+    if composite_blocks(layers):
+        blocks = sorted(_block_rows(blocks_of(layers), layers, wall_s), key=lambda row: -row["time_s"])
         footer = "Each repeated module, summed over its copies and with its children."
-        found.append(_block_table("Blocks", rows, layers, footer, "params"))
-    if any(row["macs"] is None and row["training"] is not None for row in layers):
+        found.append(_block_table("Blocks", blocks[:_MOST_BLOCKS], layers, footer, "params"))
+    if any(row.macs is None and row.training is not None for row in layers):
         text = "A module without MACs here does its own arithmetic. `gp.analyze(model, inputs)` counts all of it."
         found.append(Paragraph(text))
     return found
 
 
-def sessions(layers: list[Row]) -> list[Paragraph]:
-    names = [row["model"] for row in layers if row["type"] == SESSION]
-    if not names:
+def session_hint(layers: Sequence[LayerRow]) -> list[Paragraph]:
+    """Says how to look inside an ONNX Runtime session, if one is among the layers."""
+    name = next((row.model for row in layers if row.type == SESSION), None)
+    if name is None:
         return []
-    name = names[0] if names[0].isidentifier() else "session"
-    return [
-        Paragraph(f"An ONNX Runtime session is one row. For the time of its nodes, use `gp.benchmark({name}, feeds)`.")
-    ]
+    call = f"gp.benchmark({name if name.isidentifier() else 'session'}, feeds)"
+    return [Paragraph(f"An ONNX Runtime session is one row. For the time of its nodes, use `{call}`.")]
 
 
-def grouped(rows: list[Row], key: str, metrics: list[str]) -> list[Row]:
-    groups: dict[str, list[Row]] = defaultdict(list)
-    for row in rows:
-        groups[row[key]].append(row)
-
-    def total(members: list[Row], tag: str) -> float | None:
-        values = [row[tag] for row in members if row.get(tag) is not None]
-        return sum(values) if values else None
-
-    return [
-        {key: name, "layer_count": len(members)} | {tag: total(members, tag) for tag in metrics}
-        for name, members in groups.items()
-    ]
-
-
-# Layers as a tree. A module's time sums its own and its descendants', so that children always fit under it.
-
-_COLUMNS = """name time_s share forward_s backward_s self_s type calls total_params macs output_shape saved_bytes
-allocated_growth_bytes"""
-_TREE_LABELS = {
-    "name": "Layer",
-    "total_params": "Params",
-    "macs": "Own MACs",
-    "output_shape": "Output",
-    "allocated_growth_bytes": "GPU growth",
-}
-_OWN = ("type", "calls", "total_params", "macs", "output_shape", "saved_bytes", "allocated_growth_bytes")
-
-
-def tree_of(layers: list[Row]) -> Tree:
-    colours = type_colours(layers)
-    has_backward = any(row["backward_s"] for row in layers)
+def _tree(layers: Sequence[LayerRow], rows: list[Row]) -> Tree:
+    """Arranges the layers as a tree. A module's time includes its descendants', so that they fit under it."""
+    colours = dict(zip(time_by_type(layers), PALETTE[:MOST_PARTS], strict=False))
+    has_backward = any(row.backward_s for row in layers)
     summed = {"time_s": "time_s", "share": "share"}
     summed |= {"forward_s": "self_s", "backward_s": "backward_s"} if has_backward else {}
     nodes: list[Row] = []
     places: dict[tuple[int | None, str], int] = {}
-    for row in layers:
+    for row in rows:
         parent = None
         for step in [row["model"], *filter(None, row["layer"].split("."))]:
             if (parent, step) not in places:
@@ -179,10 +160,8 @@ def tree_of(layers: list[Row]) -> Tree:
     caption += " Green is forward and blue is backward." if has_backward else " These are forward times."
     inclusive = "Time, share, forward and backward" if has_backward else "Time and share"
     footer = f"{inclusive} include a module's children. Self time leaves them out."
-    grid = Table(
-        "Module tree" + sampling_mark(layers), known_columns(_COLUMNS.split(), nodes), nodes, _TREE_LABELS, footer
-    )
-    return Tree(grid, caption)
+    columns, labels = known_columns(_TREE_COLUMNS.split(), nodes), _LABELS | _TREE_LABELS
+    return Tree(Table("Module tree" + sampling_mark(layers), columns, nodes, labels, footer), caption)
 
 
 def _container(nodes: list[Row], parent: int | None, step: str) -> Row:
@@ -191,42 +170,33 @@ def _container(nodes: list[Row], parent: int | None, step: str) -> Row:
     return {"parent": parent, "step": step, "name": name, "type": "(container)", "colour": None}
 
 
-# The parts of a page about what bounds each layer.
-
-_MOST_POINTS = 200
-_IN_WORDS = {"compute": "compute-bound", "memory": "memory-bound", "python": "bound by Python's overhead"}
-
-
-def bound(layers: list[Row]) -> str:
-    """A sentence for the headline, if the bounds were measured."""
-    top = next((row for row in _by_bound(layers) if row["bound"] in _IN_WORDS), None)
-    if top is None:
-        return ""
-    return f"The model is {_IN_WORDS[top['bound']]} for {quantity(top['share'], 'share')} of its time."
+def bound_sentence(layers: Sequence[LayerRow]) -> str:
+    """Says what bounds the model for the most time, if the bounds were measured."""
+    top = next((row for row in _bound_rows(layers) if row["bound"] in _BOUND_WORDS), None)
+    return (
+        f"The model is {_BOUND_WORDS[top['bound']]} for {quantity(top['share'], 'share')} of its time." if top else ""
+    )
 
 
-def figures(run: Run) -> list[Figure]:
-    """Only with `roofline=True`. The lower bound that a plain profile has is left to the System tab."""
+def flops_figures(run: Run) -> list[Figure]:
+    """Gives the MFU, or else the FLOPs, of a run with `roofline=True`. A plain run's bound is in the System tab."""
     exactness = run.records.flops_exactness
     if run.flops is None or run.peak_flops_per_s is None or exactness is None:
         return []
-    flops, mark = (
-        quantity(run.flops, "FLOP/s").replace("FLOP/s", "FLOPs"),
-        {"lower bound": "≥ ", "estimated": "≈ "}.get(exactness, ""),
-    )
+    mark = {"lower bound": "≥ ", "estimated": "≈ "}.get(exactness, "")
     if run.mfu is None:
-        return [Figure("FLOPs", mark + quantity(run.flops, "count"), exactness)]
+        return [Figure("FLOPs", mark + quantity(run.flops, "count"), exactness, key="flops")]
     badge = "measured" if exactness == "counted" else exactness
-    detail = f"of {quantity(run.peak_flops_per_s, 'FLOP/s')} · {flops} in all"
-    return [Figure("MFU", mark + quantity(run.mfu, "share"), badge, detail)]
+    detail = f"of {quantity(run.peak_flops_per_s, 'FLOP/s')} · {quantity(run.flops, 'FLOPs')} in all"
+    return [Figure("MFU", mark + quantity(run.mfu, "share"), badge, detail, key="mfu")]
 
 
-def roofline_blocks(layers: list[Row], peak_flops_per_s: float, peak_bytes_per_s: float) -> list[Block]:
+def roofline_tab(layers: Sequence[LayerRow], peak_flops_per_s: float, peak_bytes_per_s: float) -> list[Block]:
+    """Lays out the layers under the machine's ceilings, and their time by what bounds it."""
     ceilings = f"{quantity(peak_flops_per_s, 'FLOP/s')} and {quantity(peak_bytes_per_s, 'B/s')}"
     caption = f"The ceilings are {ceilings}. A layer whose data stays in cache can lie above the slope."
-    caption += " Each layer's forward and backward passes are taken together." * any(
-        row["backward_s"] for row in layers
-    )
+    if any(row.backward_s for row in layers):
+        caption += " Each layer's forward and backward passes are taken together."
     points = [
         scatter.RooflineLayer(
             name=f"{row['name']} {row['type']}" if row["name"].isdecimal() else row["name"],
@@ -235,18 +205,18 @@ def roofline_blocks(layers: list[Row], peak_flops_per_s: float, peak_bytes_per_s
             flops_per_s=row["flops"] / row["time_s"],
             time_s=row["time_s"],
         )
-        for row in sorted(layers, key=lambda row: -row["time_s"])
+        for row in sorted(layer_rows(layers), key=lambda row: -row["time_s"])
         if row["bound"] and row["flops"] and row["time_s"]
     ]
     build = partial(scatter.roofline, points[:_MOST_POINTS], peak_flops_per_s, peak_bytes_per_s)
-    table = Table("Time by what bounds it", ["bound", "self_s", "share"], _by_bound(layers), {"bound": "Bound by"})
+    table = Table("Time by what bounds it", ["bound", "self_s", "share"], _bound_rows(layers), {"bound": "Bound by"})
     return [Chart("Roofline", build, caption), table] if points else [table]
 
 
-def _by_bound(layers: list[Row]) -> list[Row]:
-    times_s: dict[str, float] = defaultdict(float)
-    for row in layers:
-        times_s[row["bound"] or "no work of its own that was counted"] += row["time_s"]
+def _bound_rows(layers: Sequence[LayerRow]) -> list[Row]:
+    times_s = time_by_bound(layers)
     whole_s = sum(times_s.values()) or 1
-    rows: list[Row] = [{"bound": name, "self_s": time_s, "share": time_s / whole_s} for name, time_s in times_s.items()]
-    return sorted(rows, key=lambda row: -row["self_s"])
+    return [
+        {"bound": bound or "no work of its own that was counted", "self_s": time_s, "share": time_s / whole_s}
+        for bound, time_s in times_s.items()
+    ]

@@ -3,13 +3,15 @@
 from functools import partial
 from typing import Any
 
+from greenprof.results.metered import Metered
 from greenprof.results.metrics import label_of
 from greenprof.results.records.usage import peak_column
 from greenprof.results.result import PlainRow as Row
-from greenprof.results.result import plain_rows, summary_of
+from greenprof.results.result import Result, plain_rows, summary_of
+from greenprof.results.run import Run
 from greenprof.results.units import quantity, shown
 from greenprof.views.charts.series import Reading, timeline
-from greenprof.views.page import PALETTE, Block, Chart, Figure, Paragraph, Table, known_columns
+from greenprof.views.page import PALETTE, Block, Chart, Figure, Paragraph, Table, known_columns, metric_figure
 
 _FACT_LABELS = {
     "os": "Operating system",
@@ -18,6 +20,14 @@ _FACT_LABELS = {
     "gpus": "GPUs",
     "memory_bytes": "Memory",
 }
+# Each chart's title and caption, its metric, and the other metrics that share its axis.
+_TIMELINE_CHARTS = [
+    ("Memory", "The process's resident memory (RSS).", "rss_bytes", ["children_rss_bytes"]),
+    ("CPU use", "100% is one core.", "cpu_percent", []),
+    ("Power", "", "power_w", []),
+    ("GPU use", "", "gpu_percent", []),
+    ("GPU memory", "", "gpu_memory_bytes", []),
+]
 
 
 def subtitle(system: dict[str, Any], created: str) -> str:
@@ -32,34 +42,29 @@ def in_brief(system: dict[str, Any]) -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
-def gpu_figures(gpus: list[Row]) -> list[Figure]:
+def gpu_figures(result: Metered) -> list[Figure]:
+    """Gives the peak of each GPU on which torch allocated anything."""
     return [
         Figure(
-            f"Peak on {gpu['gpu']}",
-            quantity(gpu["peak_allocated_bytes"], "B"),
-            "sampled" if gpu["is_peak_sampled"] else "measured",
-            f"{quantity(gpu['peak_reserved_bytes'], 'B')} reserved",
+            f"Peak on {gpu.gpu}",
+            quantity(gpu.peak_allocated_bytes, "B"),
+            "sampled" if gpu.is_peak_sampled else "measured",
+            f"{quantity(gpu.peak_reserved_bytes, 'B')} reserved",
         )
-        for gpu in gpus
-        if gpu["peak_allocated_bytes"]
+        for gpu in result.records.gpus
+        if gpu.peak_allocated_bytes
     ]
 
 
-def memory_figure(result: Any) -> Figure:
-    growth = (
-        f"+{quantity(result.peak_rss_delta_bytes, 'B')} above start" if result.peak_rss_delta_bytes is not None else ""
-    )
-    badge = (
-        "unknown"
-        if not result.peak_rss_bytes
-        else "sampled"
-        if "peak_rss_bytes" in result.records.sampled_metrics
-        else "measured"
-    )
-    return Figure("Peak memory", quantity(result.peak_rss_bytes, "B"), badge, growth)
+def memory_figure(result: Metered) -> Figure:
+    """Gives the peak of the process's resident memory."""
+    growth = result.peak_rss_delta_bytes
+    detail = "" if growth is None else f"+{quantity(growth, 'B')} above start"
+    badge = "sampled" if "peak_rss_bytes" in result.records.sampled_metrics else "measured"
+    return metric_figure("peak_rss_bytes", result.peak_rss_bytes or None, detail, badge)
 
 
-def system_blocks(result: Any) -> list[Block]:
+def system_tab(result: Metered) -> list[Block]:
     blocks: list[Block] = []
     if gpus := plain_rows(result, "gpus"):
         columns = known_columns([column for column in gpus[0] if column not in ("uuid", "is_peak_sampled")], gpus)
@@ -78,7 +83,7 @@ def facts(system: dict[str, Any]) -> Table:
     return Table("Machine and software", ["fact", "value"], rows)
 
 
-def all_figures(result: Any) -> Table:
+def all_figures(result: Result) -> Table:
     rows = [
         row | {"value": shown(row["metric"], row["value"]), "note": row["note"] or ""}
         for row in map(vars, summary_of(result))
@@ -92,23 +97,12 @@ def _fact_label(key: str) -> str:
     return _FACT_LABELS.get(key) or (label_of(key) if is_phrase else key)
 
 
-# The timeline of a run, as one chart per quantity.
-
-# Each chart's title and caption, its metric, and the other metrics that share its axis.
-_CHARTS = [
-    ("Memory", "The process's resident memory (RSS).", "rss_bytes", ["children_rss_bytes"]),
-    ("CPU use", "100% is one core.", "cpu_percent", []),
-    ("Power", "", "power_w", []),
-    ("GPU use", "", "gpu_percent", []),
-    ("GPU memory", "", "gpu_memory_bytes", []),
-]
-
-
-def blocks(rows: list[Row]) -> list[Block]:
+def timeline_tab(run: Run) -> list[Block]:
+    rows = plain_rows(run, "timeline")
     columns = list(dict.fromkeys(column for row in rows for column in row))
     found: list[Block] = []
     has_peaks = False
-    for (title, caption, metric, others), colour in zip(_CHARTS, PALETTE, strict=False):
+    for (title, caption, metric, others), colour in zip(_TIMELINE_CHARTS, PALETTE, strict=False):
         series = {}
         for column in columns:
             device, _, tag = column.rpartition(":")

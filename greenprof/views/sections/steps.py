@@ -2,31 +2,35 @@
 
 from functools import partial
 
+from greenprof.analysis.breakdown import PHASES
 from greenprof.analysis.forecast import FEWEST_STEPS, LATER_TOKENS, forecast_of
 from greenprof.analysis.steps import count_of, main_steps, mean_s, steady_steps
+from greenprof.results.benchmark import Benchmark
 from greenprof.results.metrics import label_of
 from greenprof.results.records.steps import ForecastRow, StepRow
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.run import Run
 from greenprof.results.units import UNKNOWN, quantity, shown
 from greenprof.views.charts import bars
-from greenprof.views.page import Block, Chart, Figure, Paragraph, Table
+from greenprof.views.page import Block, Chart, Figure, Paragraph, Table, metric_figure
 
 _PER = 1000
-_PHASES = ["forward_s", "backward_s", "optimizer_s", "data_s", "other_s"]
 _KINDS = {"train": "Training", "eval": "Evaluation", "prefill": "Prefill", "decode": "Decode", "marked": "Marked"}
 _REASONS = {None: "steady", "warm-up": "warm-up", "outlier": "outliers", "counted": "slowed by counting"}
 _LABELS = {"wall_s": "Total", "step_s": "Each", "optimizer_s": "Optimizer", "data_s": "Data", "other_s": "Other"}
 
 
-def figures(run: Run) -> list[Figure]:
+def step_figures(run: Run) -> list[Figure]:
     main, steady = main_steps(run.records.steps), steady_steps(run.records.steps)
     if run.tokens and (not main or main[0].kind in ("prefill", "decode")):
-        return _token_figures(run)
+        calls = run.records.generation.calls if run.records.generation else 1
+        apart = f" · {quantity(run.inter_token_s, 's')} apart" if run.inter_token_s else ""
+        return token_figures(run, f"median of {calls:,} calls" if calls > 1 else "", f"{run.tokens:,} in all{apart}")
     if count_of(main) < 2 or not steady:
         return []
     label = {"train": "Training step", "eval": "Model call"}.get(main[0].kind, "Step")
-    found = [Figure(label, quantity(run.step_s, "s"), "measured", f"{count_of(steady):,} steady of {count_of(main):,}")]
+    detail = f"{count_of(steady):,} steady of {count_of(main):,}"
+    found = [Figure(label, quantity(run.step_s, "s"), "measured", detail, key=f"{main[0].kind}_step")]
     if count_of(steady) >= FEWEST_STEPS:
         (wall, *others), doubts = forecast_of(run, _PER)
         energy = next((row for row in others if row.value is not None), None)
@@ -38,25 +42,15 @@ def figures(run: Run) -> list[Figure]:
     return found
 
 
-def _token_figures(run: Run) -> list[Figure]:
-    calls = run.records.generation.calls if run.records.generation else 1
-    apart = f"{quantity(run.inter_token_s, 's')} apart" if run.inter_token_s else ""
-    return [
-        Figure("First token", quantity(run.first_token_s, "s"), "measured", f"median of {calls:,} calls" * (calls > 1)),
-        Figure(
-            "Tokens",
-            f"{quantity(run.tokens_per_s, 'count')}/s",
-            "measured",
-            " · ".join(filter(None, [f"{run.tokens:,} in all", apart])),
-        ),
-        *cache_figure(run.kv_cache_bytes),
-    ]
-
-
-def cache_figure(size: int | None) -> list[Figure]:
-    if size is None:
-        return []
-    return [Figure("KV cache", quantity(size, "B"), "counted", "at its largest" if size else "no cache was used")]
+def token_figures(result: Run | Benchmark, on_first_token: str, on_rate: str) -> list[Figure]:
+    """Gives the time to the first token and the rate of tokens, each with its detail, and the KV cache's size."""
+    rate = Figure("Tokens", f"{quantity(result.tokens_per_s, 'count')}/s", "measured", on_rate, key="tokens_per_s")
+    found = [metric_figure("first_token_s", result.first_token_s, on_first_token), rate]
+    if (size := result.kv_cache_bytes) is not None:
+        found.append(
+            metric_figure("kv_cache_bytes", size, "at its largest" if size else "no cache was used", "counted")
+        )
+    return found
 
 
 def prefill_against_decode(prefill_s: float | None, decode_s: float | None) -> str:
@@ -66,7 +60,7 @@ def prefill_against_decode(prefill_s: float | None, decode_s: float | None) -> s
     return f"Generation is {prefill_s / whole_s:.0%} prefill and {decode_s / whole_s:.0%} decoding."
 
 
-def blocks(run: Run) -> list[Block]:
+def steps_tab(run: Run) -> list[Block]:
     steps = run.records.steps
     caption = "Each bar is a step, or the mean of its neighbours in a long run."
     chart = Chart("Time per step", partial(bars.by_phase, list(steps)), caption)
@@ -84,8 +78,8 @@ def _by_kind(run: Run) -> Table:
         count = count_of(members)
         row: Row = {"name": f"{_KINDS[kind]}, {_REASONS[reason]}", "count": count, "step_s": mean_s(members)}
         row |= {"max_s": max(one.max_s for one in members), "wall_s": sum(one.wall_s for one in members)}
-        rows.append(row | {tag: sum(getattr(one, tag) or 0.0 for one in members) / count for tag in _PHASES})
-    phases = [tag for tag in _PHASES if any(row[tag] for row in rows)]
+        rows.append(row | {tag: sum(getattr(one, tag) or 0.0 for one in members) / count for tag in PHASES})
+    phases = [tag for tag in PHASES if any(row[tag] for row in rows)]
     rest_s = run.wall_s - sum(row["wall_s"] for row in rows)
     footer = "The phases are those of one step."
     footer += f" Set-up and other work in no step took {quantity(rest_s, 's')}." if rest_s > 0.01 * run.wall_s else ""
