@@ -85,7 +85,7 @@ def compare(
     if not results:
         comparison = compare_models(named, inputs, name, options, accuracy)
     elif len(results) == len(named):
-        comparison = verdicts.of_results(results, name)
+        comparison = verdicts.compare_results(results, name)
     else:
         raise ArgumentError("Give either results or things to run, not both. Benchmark the others first.")
     remember(comparison)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from greenprof.analysis.differences import UNPAIRED_ALLOWANCE, unlike_inputs
 from greenprof.analysis.limits import Limit
+from greenprof.analysis.statistics import Interval
 from greenprof.results.comparison import CandidateRow, Comparable, Comparison
 from greenprof.results.graph_analysis import Analysis
 from greenprof.results.metered import Metered, sensors_of
@@ -15,8 +16,6 @@ from greenprof.results.units import shown
 
 _WITHIN_THE_NOISE = "; that is within the noise, so it is unclear"
 _RSS_NOISE_BYTES = 8 << 20  # the allocator and the libraries' own caches differ by this much between processes
-
-Range = tuple[float, float]
 
 
 class BudgetOutcome(NamedTuple):
@@ -101,7 +100,7 @@ def _unlike_items(reference: Comparable, result: Comparable) -> str | None:
     return f"{before:g} items against {after:g}" if before and after and before != after else None
 
 
-def _noise(row: CandidateRow, tag: str, value: float, before: float) -> Range:
+def _noise(row: CandidateRow, tag: str, value: float, before: float) -> Interval:
     """The ratios to the baseline that the measurements cannot tell from the one that was found."""
     ratio, unit = value / before, METRICS[tag].unit
     if "rss" in tag:

@@ -28,6 +28,19 @@ _MOST_ERROR_OF_A_CLOSE_OUTPUT = 0.25  # a cosine is blind to scale, and a mean t
 _LARGEST = 1e299  # an overflow to infinity could not be saved as JSON
 _NOT_FINITE = "Its output holds NaN or infinity where the baseline's does not."
 _VARIES = "Its output was not checked, because the baseline's own answers vary between calls."
+_EMBEDDING_WORDS = ("hidden_state", "embed", "pooler")
+_NARROWEST_EMBEDDING, _WIDEST_EMBEDDING = 32, 8192
+
+
+class Output(NamedTuple):
+    path: nested.Path
+    values: Numbers
+    role: str  # "logits", "embeddings", "tokens", "labels" or "values"
+    real: Numbers | None = None  # along its first two axes, the positions that are not padding
+
+    @property
+    def is_named(self) -> bool:
+        return any(isinstance(step, str) for step in self.path)
 
 
 @dataclass(frozen=True)
@@ -206,23 +219,6 @@ def _cosine(expected: Numbers, actual: Numbers) -> float:
     are_equal = (expected == actual).all(-1)
     cosines = np.where(lengths > 0, (expected * actual).sum(-1) / np.where(lengths > 0, lengths, 1), are_equal)
     return float(np.clip(cosines.mean(), -1, 1))
-
-
-# A call's output as NumPy arrays under their names or positions, with the padding left out.
-
-_EMBEDDING_WORDS = ("hidden_state", "embed", "pooler")
-_NARROWEST_EMBEDDING, _WIDEST_EMBEDDING = 32, 8192
-
-
-class Output(NamedTuple):
-    path: nested.Path
-    values: Numbers
-    role: str  # "logits", "embeddings", "tokens", "labels" or "values"
-    real: Numbers | None = None  # along its first two axes, the positions that are not padding
-
-    @property
-    def is_named(self) -> bool:
-        return any(isinstance(step, str) for step in self.path)
 
 
 def outputs_of(value: object, inputs: Arguments | None = None, function: object = None) -> list[Output]:

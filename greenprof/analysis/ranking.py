@@ -64,7 +64,7 @@ class Goal:
     def are_tied(self, first: Trial, second: Trial, time_doubt: float, energy_doubt: float) -> bool:
         """The doubts are half the widths of 95% intervals, on a log scale."""
 
-        def doubt(tag: str) -> float:
+        def margin(tag: str) -> float:
             metric = METRICS[tag]
             if is_energy(tag):
                 return max(0.01, energy_doubt)
@@ -73,7 +73,7 @@ class Goal:
             return 0.02 if metric.source == "measured" and metric.unit in ("B", "%") else 1e-12
 
         difference = abs((self.cost(first) or 0) - (self.cost(second) or 0))
-        return difference <= sum(weight * doubt(tag) for tag, weight in self.weights.items())
+        return difference <= sum(weight * margin(tag) for tag, weight in self.weights.items())
 
 
 def _figure(trial: Trial, tag: str) -> float | None:

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from greenprof.analysis import differences
 from greenprof.analysis.differences import UNPAIRED_ALLOWANCE
@@ -24,7 +24,7 @@ from greenprof.results.comparison import (
     Verdict,
 )
 from greenprof.results.graph_analysis import Analysis
-from greenprof.results.metered import Metered, measured_energy_j, sensors_of
+from greenprof.results.metered import measured_energy_j, sensors_of
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import Result, notes_of
 from greenprof.results.run import Run
@@ -54,7 +54,7 @@ class Candidate:
     energy_doubt: float = 0.0  # a share by which all the rounds may be wrong alike
 
 
-def of_results(results: Mapping[str, Result], name: str | None = None) -> Comparison:
+def compare_results(results: Mapping[str, Result], name: str | None = None) -> Comparison:
     members = {label: result for label, result in results.items() if isinstance(result, Comparable)}
     kinds = {result.kind for result in results.values()}
     if len(members) < len(results) or ("analysis" in kinds and len(kinds) > 1):
@@ -114,13 +114,13 @@ def build(
 
 
 def _row(candidate: Candidate, baseline: Candidate) -> CandidateRow:
-    row = _own_figures(candidate)
+    """Gives a candidate's own figures, and how its time and its energy stand to the baseline's."""
+    row, reference = _own_figures(candidate), _own_figures(baseline)
     if candidate.result is None or baseline.result is None:
         return row
     if candidate is baseline:
         row = dataclasses.replace(row, verdict="baseline", speedup=1.0 if row.median_s else None)
         return dataclasses.replace(row, energy_verdict="baseline", energy_ratio=1.0) if row.energy_per_call_j else row
-    reference = _own_figures(baseline)
     if row.median_s and reference.median_s:
         ratio, interval = reference.median_s / row.median_s, _unpaired_interval(baseline.result, candidate.result)
         if candidate.times_s:
@@ -133,9 +133,9 @@ def _row(candidate: Candidate, baseline: Candidate) -> CandidateRow:
         ratio, interval = row.energy_per_call_j / reference.energy_per_call_j, None
         logs = [math.log(a / b) for a, b in zip(candidate.energies_j, baseline.energies_j, strict=False)]
         if bounds := mean_interval(logs):
-            doubt = math.hypot(candidate.energy_doubt, baseline.energy_doubt)
+            bias = math.hypot(candidate.energy_doubt, baseline.energy_doubt)
             ratio = math.exp(statistics.fmean(logs))
-            interval = (math.exp(bounds[0] - doubt), math.exp(bounds[1] + doubt))
+            interval = (math.exp(bounds[0] - bias), math.exp(bounds[1] + bias))
         low, high = interval or (None, None)
         row = dataclasses.replace(row, energy_ratio=ratio, energy_ratio_low=low, energy_ratio_high=high)
         row = dataclasses.replace(row, energy_verdict=_ENERGY[judge(ratio, interval)])
@@ -143,36 +143,34 @@ def _row(candidate: Candidate, baseline: Candidate) -> CandidateRow:
 
 
 def _own_figures(candidate: Candidate) -> CandidateRow:
-    result = candidate.result
-    row = CandidateRow(
+    """Gives a candidate's row without its ratios to the baseline."""
+    return CandidateRow(
         name=candidate.name,
         status=candidate.status,
         reason=candidate.reason,
-        acceptable=candidate.is_acceptable and result is not None,
+        acceptable=candidate.is_acceptable and candidate.result is not None,
         max_abs_error=candidate.error.max_abs,
         relative_error=candidate.error.relative,
         cosine=candidate.error.cosine,
         top1_agreement=candidate.error.agreement,
         output_check=_output_check(candidate),
         code=candidate.code,
+        **(_figures_of(candidate.result) if candidate.result else {}),
     )
+
+
+def _figures_of(result: Comparable) -> dict[str, Any]:
+    """Gives the columns of a candidate's row that come from its result."""
     if isinstance(result, Analysis):
-        row = dataclasses.replace(row, params=result.params, model_bytes=result.param_bytes, macs=result.macs)
-        return dataclasses.replace(row, flops=result.flops, peak_activation_bytes=result.peak_activation_bytes)
-    if isinstance(result, Metered):
-        row = dataclasses.replace(
-            row,
-            items_per_s=result.items_per_s,
-            peak_rss_bytes=result.peak_rss_bytes,
-            peak_rss_delta_bytes=result.peak_rss_delta_bytes,
-            peak_allocated_bytes=sum(gpu.peak_allocated_bytes or 0 for gpu in result.records.gpus) or None,
-            energy_per_call_j=measured_energy_j(result),
-        )
-    if isinstance(result, Benchmark):
-        row = dataclasses.replace(row, median_s=result.median_s, mean_s=result.mean_s, p95_s=result.p95_s)
-        row = dataclasses.replace(row, p99_s=result.p99_s, accuracy=result.accuracy)
-        return dataclasses.replace(row, params=result.params, model_bytes=result.model_bytes, macs=result.macs)
-    return dataclasses.replace(row, median_s=result.wall_s) if isinstance(result, Run) else row
+        counts = {tag: getattr(result, tag) for tag in ("params", "macs", "flops", "peak_activation_bytes")}
+        return counts | {"model_bytes": result.param_bytes}
+    figures = {tag: getattr(result, tag) for tag in ("items_per_s", "peak_rss_bytes", "peak_rss_delta_bytes")}
+    figures["peak_allocated_bytes"] = sum(gpu.peak_allocated_bytes or 0 for gpu in result.records.gpus) or None
+    figures["energy_per_call_j"] = measured_energy_j(result)
+    if isinstance(result, Run):
+        return figures | {"median_s": result.wall_s}
+    copied = ("median_s", "mean_s", "p95_s", "p99_s", "accuracy", "params", "model_bytes", "macs")
+    return figures | {tag: getattr(result, tag) for tag in copied}
 
 
 def _output_check(candidate: Candidate) -> OutputCheck | None:

@@ -70,7 +70,7 @@ def read(text: str, source: str) -> Benchmark | Comparison:
     results = [_benchmark(f"{n} on {d}" if has_devices else n, d, rows, notes) for (n, d), rows in groups.items()]
     if len(results) == 1:
         return results[0]
-    comparison = verdicts.of_results({one.name: one for one in results})
+    comparison = verdicts.compare_results({one.name: one for one in results})
     add_notes(comparison, notes)
     return comparison
 

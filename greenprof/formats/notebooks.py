@@ -8,7 +8,7 @@ from typing import Any
 import nbformat
 
 from greenprof._util.files import FileKind, read_text, within_memory
-from greenprof.errors import FileError, describe, require, warnings_ignored
+from greenprof.errors import FileError, describe, warnings_ignored
 
 _FILE = FileKind("a notebook", 500_000_000, re.compile(r'"(cells|worksheets|nbformat)"\s*:').search)
 _VERSION_KEYS = ("nbformat", "nbformat_minor")
@@ -52,8 +52,9 @@ def code_cells(notebook: Any) -> list[Any]:
 
 def execute(notebook: Any, folder: Path, *, profile_all: bool) -> str | None:
     """Run the notebook in memory. Gives why it stopped, if it did."""
-    nbclient = require("nbclient", "nbclient")
+    import nbclient
     from jupyter_client.kernelspec import find_kernel_specs
+    from nbclient.exceptions import CellExecutionError, DeadKernelError
 
     for cell in code_cells(notebook):
         cell.outputs, cell.execution_count = [], None
@@ -68,8 +69,8 @@ def execute(notebook: Any, folder: Path, *, profile_all: bool) -> str | None:
     )
     try:
         client.execute(cwd=str(folder))
-    except (nbclient.exceptions.CellExecutionError, nbclient.exceptions.DeadKernelError) as error:
+    except (CellExecutionError, DeadKernelError) as error:
         number = max((cell.get("execution_count") or 0 for cell in notebook.cells), default=0)
-        cause = f"{error.ename}: {error.evalue}" if hasattr(error, "ename") else "the kernel died"
+        cause = f"{error.ename}: {error.evalue}" if isinstance(error, CellExecutionError) else "the kernel died"
         return f"The notebook stopped at cell {number} ({cause.splitlines()[0][:200]})."
     return None

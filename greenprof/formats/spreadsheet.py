@@ -19,7 +19,7 @@ _END = "\uffff"  # no text has this character
 _MISSING = ("", "-", "–", "na", "n/a", "#n/a", "nan", "null", "none")
 
 
-class Sheet(NamedTuple):
+class CsvTable(NamedTuple):
     delimiter: str
     header: list[str]
     lines: list[Line]  # the rows under the header, with their line numbers
@@ -33,7 +33,7 @@ def kind(name: str, known_headings: Callable[[list[str]], int]) -> FileKind:
     return FileKind(name, _MOST_BYTES, begins_well)
 
 
-def table(text: str, source: str, known_headings: Callable[[list[str]], int]) -> Sheet | None:
+def table(text: str, source: str, known_headings: Callable[[list[str]], int]) -> CsvTable | None:
     """None if no line near the top has known headings."""
     if max(map(text.count, "\r\n")) > _MOST_LINES or max(map(text.count, _DELIMITERS)) > _MOST_CELLS:
         raise FileError(f"{source} has over {_MOST_LINES:,} lines or {_MOST_CELLS:,} cells, the limits for a CSV.")
@@ -43,7 +43,7 @@ def table(text: str, source: str, known_headings: Callable[[list[str]], int]) ->
             return None
         number, mark, header = found
         above = sum(bool(title.strip(f"{mark} \t\n")) for title in lines[:number])
-        return Sheet(mark, header, _rows(lines[number + 1 :], number + 1, mark, len(header)), above)
+        return CsvTable(mark, header, _rows(lines[number + 1 :], number + 1, mark, len(header)), above)
     except csv.Error as error:
         raise FileError(f"{source} is not a greenprof result, nor a readable CSV ({error}).") from error
 

@@ -143,7 +143,9 @@ class Picker(controls.TitledForm):
     def _compare(self, chosen: list[str]) -> tuple[Comparison, Page]:
         with self._updating():
             self._offer(self._baseline, {name: name for name in chosen}, chosen[0])
-            comparison = verdicts.of_results({name: self._results[name] for name in (self._baseline.value, *chosen)})
+            comparison = verdicts.compare_results(
+                {name: self._results[name] for name in (self._baseline.value, *chosen)}
+            )
             metrics = metrics_of(comparison)
             defaults = (metrics[0], *default_axes(metrics))
             for control, default in zip((self._metric, self._x, self._y), defaults, strict=True):

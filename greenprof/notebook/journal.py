@@ -18,14 +18,13 @@ from greenprof.results.run import Run
 from greenprof.results.total import Total
 from greenprof.results.units import quantity
 from greenprof.totals import ledger
-from greenprof.totals.summing import known_sum, parts_of
+from greenprof.totals.summing import contributions_of, known_sum
 from greenprof.views.page import Page, Table, known_columns, place_notes
 from greenprof.views.pages.total import total_figures
 
-# What `%greenprof` shows: the kernel's total, and what each profiled cell cost.
-
 _COLUMNS = "cell name code status wall_s share cpu_s peak_rss_delta_bytes energy_j energy_estimate_j"
 _WIDEST = 48
+_MOST_CELLS, _MOST_EDITS = 5000, 20
 
 
 @dataclass(frozen=True)
@@ -40,65 +39,6 @@ class CellCost:
     energy_j: float | None
     energy_estimate_j: float | None
     is_profiled_whole: bool
-
-
-def cost_of(
-    number: int | None,
-    source: str,
-    spent: Sequence[Spending],
-    made: Sequence[Result],
-    error: BaseException | None,
-    *,
-    is_profiled_whole: bool,
-) -> CellCost | None:
-    """The sum of a cell's work. What ran inside other work is not added again."""
-    if not (added := [part.added for part in parts_of(spent)]):
-        return None
-    names = dict.fromkeys(one.name for one in spent if not is_automatic(one.name))
-    runs = sorted((run for run in made if isinstance(run, Run)), key=lambda run: run.started_at or 0.0)
-    # What was not profiled is not ours to quote. A magic that is called as a function may have code around it.
-    is_quotable = is_profiled_whole and "run_cell_magic" not in source
-    profiled = source.splitlines() if is_quotable else [line.source for run in runs for line in run.records.lines]
-    lines = (line.strip() for line in profiled if line.strip() and not line.startswith("%%"))
-    peaks = [run.peak_rss_delta_bytes for run in runs if run.peak_rss_delta_bytes is not None]
-    ending = None if error is None else "failed" if isinstance(error, Exception) else "interrupted"
-    return CellCost(
-        cell=f"[{number or ' '}]",
-        name=shortened(masked(", ".join(names)), _WIDEST) or None,
-        code=shortened(masked(next(lines, "")), _WIDEST),
-        status=", ".join(filter(None, [ending, None if is_profiled_whole else "part"])) or None,
-        wall_s=sum(one.wall_s for one in added),
-        cpu_s=known_sum(one.cpu_s for one in added),
-        peak_rss_delta_bytes=max(peaks, default=None),
-        energy_j=known_sum(one.energy_j for one in added),
-        energy_estimate_j=known_sum(one.estimate_j.value for one in added if one.estimate_j),
-        is_profiled_whole=is_profiled_whole,
-    )
-
-
-def page(costs: Sequence[CellCost], total: Total) -> Page:
-    total = published(total)
-    figures, notes = place_notes(total_figures(total), notes_of(total))
-    return Page(total.name, "", figures, notes, [_table(costs, total.wall_s)] if costs else [], [])
-
-
-def _table(costs: Sequence[CellCost], total_s: float) -> Table:
-    rows = [vars(cost) | {"share": cost.wall_s / total_s if total_s else None} for cost in costs]
-    columns = known_columns(_COLUMNS.split(), rows)
-    rows = [row | {"name": row["name"] or "", "status": row["status"] or "ok"} for row in rows]
-    footer = []
-    if not all(cost.is_profiled_whole for cost in costs):
-        footer.append('In a cell marked "part", only the profiled statements count.')
-    if (earlier_s := total_s - sum(cost.wall_s for cost in costs)) > 0.001 * total_s:
-        footer.append(
-            f"The total also has {quantity(earlier_s, 's')} from earlier work, such as earlier runs of cells."
-        )
-    return Table("Cost by cell", columns, rows, {"energy_estimate_j": "CPU energy (estimated)"}, " ".join(footer))
-
-
-# The cells that this kernel has run, and the results that each made, for `%greenprof` and `%greenreport`.
-
-_MOST_CELLS, _MOST_EDITS = 5000, 20
 
 
 @dataclass(eq=False)
@@ -149,7 +89,7 @@ class Journal:
         made = self.results_of(execution)
         self._running = None
         execution.spent = ledger.take_recent()
-        if cost := cost_of(number, execution.source, execution.spent, made, error, is_profiled_whole=is_profiled):
+        if cost := _cost_of(number, execution.source, execution.spent, made, error, is_profiled_whole=is_profiled):
             _keep(self._costs, execution.cell_id or execution, cost)
 
     def executions(self) -> list[Execution]:
@@ -196,3 +136,57 @@ def _keep(entries: dict[object, Any], key: object, entry: object) -> None:
     entries[key] = entry
     if len(entries) > _MOST_CELLS:
         del entries[next(iter(entries))]
+
+
+def _cost_of(
+    number: int | None,
+    source: str,
+    spent: Sequence[Spending],
+    made: Sequence[Result],
+    error: BaseException | None,
+    *,
+    is_profiled_whole: bool,
+) -> CellCost | None:
+    """The sum of a cell's work. What ran inside other work is not added again."""
+    if not (added := [part.added for part in contributions_of(spent)]):
+        return None
+    names = dict.fromkeys(one.name for one in spent if not is_automatic(one.name))
+    profiles = sorted((run for run in made if isinstance(run, Run)), key=lambda run: run.started_at or 0.0)
+    # What was not profiled is not ours to quote. A magic that is called as a function may have code around it.
+    is_quotable = is_profiled_whole and "run_cell_magic" not in source
+    profiled = source.splitlines() if is_quotable else [line.source for run in profiles for line in run.records.lines]
+    lines = (line.strip() for line in profiled if line.strip() and not line.startswith("%%"))
+    peaks = [run.peak_rss_delta_bytes for run in profiles if run.peak_rss_delta_bytes is not None]
+    ending = None if error is None else "failed" if isinstance(error, Exception) else "interrupted"
+    return CellCost(
+        cell=f"[{number or ' '}]",
+        name=shortened(masked(", ".join(names)), _WIDEST) or None,
+        code=shortened(masked(next(lines, "")), _WIDEST),
+        status=", ".join(filter(None, [ending, None if is_profiled_whole else "part"])) or None,
+        wall_s=sum(one.wall_s for one in added),
+        cpu_s=known_sum(one.cpu_s for one in added),
+        peak_rss_delta_bytes=max(peaks, default=None),
+        energy_j=known_sum(one.energy_j for one in added),
+        energy_estimate_j=known_sum(one.estimate_j.value for one in added if one.estimate_j),
+        is_profiled_whole=is_profiled_whole,
+    )
+
+
+def cost_page(costs: Sequence[CellCost], total: Total) -> Page:
+    total = published(total)
+    figures, notes = place_notes(total_figures(total), notes_of(total))
+    return Page(total.name, "", figures, notes, [_table(costs, total.wall_s)] if costs else [], [])
+
+
+def _table(costs: Sequence[CellCost], total_s: float) -> Table:
+    rows = [vars(cost) | {"share": cost.wall_s / total_s if total_s else None} for cost in costs]
+    columns = known_columns(_COLUMNS.split(), rows)
+    rows = [row | {"name": row["name"] or "", "status": row["status"] or "ok"} for row in rows]
+    footer = []
+    if not all(cost.is_profiled_whole for cost in costs):
+        footer.append('In a cell marked "part", only the profiled statements count.')
+    if (earlier_s := total_s - sum(cost.wall_s for cost in costs)) > 0.001 * total_s:
+        footer.append(
+            f"The total also has {quantity(earlier_s, 's')} from earlier work, such as earlier runs of cells."
+        )
+    return Table("Cost by cell", columns, rows, {"energy_estimate_j": "CPU energy (estimated)"}, " ".join(footer))

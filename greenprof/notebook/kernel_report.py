@@ -25,19 +25,27 @@ from greenprof.formats.notebooks import code_cells
 from greenprof.notebook.journal import Execution, Journal
 from greenprof.reports import layout, notebook_cells
 from greenprof.reports.cleaning import placeholder_output
-from greenprof.reports.notebook_cells import identities_in
+from greenprof.reports.notebook_cells import fingerprints_in
 from greenprof.reports.outputs import add_widget_state
 from greenprof.reports.report import destination_of
 from greenprof.results import embedding
 from greenprof.results.result import Result
 from greenprof.results.total import Total
 from greenprof.totals import receipts
-from greenprof.totals.total import of_results, total_of
+from greenprof.totals.total import total_of, work_in_results
 
 _NO_FILE = "The notebook's file was not found, so this holds only the kernel's results. Name it with --notebook."
+_UNSAVED = "This cell ran after the notebook was saved, so any output other than greenprof's results is left out."
+# Lines that any two notebooks may have in common.
+_COMMONPLACE = re.compile(
+    r"\s*($|#|import\s|from\s+\S+\s+import\s|[%!](\w*load_ext|autoreload|matplotlib|pip|cd|greenprof|greenreport)\b)"
+)
+_SHORTEST_RANDOM_ID = 8  # a script may number its cells, and then their ids identify nothing
+_TIMEOUT_S = 5
+_COLAB_TIMEOUT_S = 30  # the browser sends the whole notebook
 
 
-def write(shell: Any, journal: Journal, source: Path | None, named: Path | None) -> str:
+def write_report(shell: Any, journal: Journal, source: Path | None, named: Path | None) -> str:
     """Gives what the user should be told. Like an error's message, that stays in the notebook."""
     try:
         return masked(_write(shell, journal, source, named))
@@ -51,10 +59,10 @@ def _write(shell: Any, journal: Journal, source: Path | None, named: Path | None
         target = destination_of(named, None)
         _write_notebook(notebook, math.inf, journal, Path(name), target)
         return f"Wrote {target.path} from the notebook that is open in Colab."
-    source = source or find_notebook(shell, journal)
+    source = source or _find_notebook(shell, journal)
     if source is None:
         target = destination_of(named, None)
-        target.write(layout.of_results("greenprof report", journal.results(), _total(journal), [_NO_FILE]))
+        target.write(layout.results_report("greenprof report", journal.results(), _total(journal), [_NO_FILE]))
         return f"Wrote {target.path}. {_NO_FILE}"
     notebook = notebooks.read(source)
     target = destination_of(named, source, [source])
@@ -66,20 +74,22 @@ def _write(shell: Any, journal: Journal, source: Path | None, named: Path | None
 def _total(journal: Journal) -> Total:
     """Of the latest run of each cell, as a saved notebook would have it."""
     in_cells = [spending for execution in journal.executions() for spending in execution.spent]
-    return total_of([*in_cells, *of_results(journal.results()).spendings], "Total")
+    return total_of([*in_cells, *work_in_results(journal.results()).spendings], "Total")
 
 
 def _from_colab() -> Any:
-    with contextlib.suppress(FileError):
-        if text := open_in_colab():
-            return notebooks.parse(text, "The notebook")
+    """Gives the notebook that is open in Colab, if any. Colab keeps no file of it, but its page answers requests."""
+    if messages := sys.modules.get("google.colab._message"):
+        with contextlib.suppress(Exception):  # the interface is Colab's own, and may change
+            content = messages.blocking_request("get_ipynb", timeout_sec=_COLAB_TIMEOUT_S)["ipynb"]
+            return notebooks.parse(json.dumps(content), "The notebook")
     return None
 
 
 def _write_notebook(notebook: Any, saved_at: float, journal: Journal, source: Path, target: Destination) -> int:
-    behind = catch_up(notebook, saved_at, journal)
+    behind = _catch_up(notebook, saved_at, journal)
     add_widget_state(notebook)
-    target.write(notebook_cells.render(notebook, source.stem, source.parent, [_lack(behind)] * bool(behind)))
+    target.write(notebook_cells.notebook_report(notebook, source.stem, source.parent, [_lack(behind)] * bool(behind)))
     return behind
 
 
@@ -88,12 +98,7 @@ def _lack(cells: int) -> str:
     return f"The notebook was not saved after {which} ran, so outputs other than greenprof's results are missing."
 
 
-# Brings a saved notebook up to date, in memory, with what the kernel has run since. Each result is in it once.
-
-_UNSAVED = "This cell ran after the notebook was saved, so any output other than greenprof's results is left out."
-
-
-def catch_up(notebook: Any, saved_at: float, journal: Journal) -> int:
+def _catch_up(notebook: Any, saved_at: float, journal: Journal) -> int:
     """Gives the number of cells whose latest run the saved notebook lacks."""
     executions = journal.executions()
     cells = _cells_by_execution(code_cells(notebook), executions)
@@ -117,7 +122,7 @@ def catch_up(notebook: Any, saved_at: float, journal: Journal) -> int:
         if execution in cells:
             _reset(cells[execution], execution, saved_at)
 
-    held = {identity for cell in notebook.cells for identity in identities_in(cell)}
+    held = {identity for cell in notebook.cells for identity in fingerprints_in(cell)}
     for execution, cell in cells.items():
         cell.outputs += _outputs(journal.results_of(execution), held)
         if execution.spent:
@@ -168,7 +173,7 @@ def _is_saved(cell: Any, execution: Execution, saved_at: float, made: list[Resul
     """The number alone cannot tell: after a restart, Run All gives each cell its old number."""
     if execution.ended_at is None or cell.execution_count != execution.number:
         return False
-    held = identities_in(cell)
+    held = fingerprints_in(cell)
     if made and held & set(map(embedding.fingerprint, made)):
         return True
     is_from_before_a_restart = bool(made) and bool(held - from_this_kernel)
@@ -190,13 +195,6 @@ def _outputs(results: list[Result], held: set[str]) -> list[Any]:
     return [v4.new_output("display_data", {embedding.MIME: embedding.pack(result)}) for result in missing]
 
 
-# Lines that any two notebooks may have in common.
-_COMMONPLACE = re.compile(
-    r"\s*($|#|import\s|from\s+\S+\s+import\s|[%!](\w*load_ext|autoreload|matplotlib|pip|cd|greenprof|greenreport)\b)"
-)
-_SHORTEST_RANDOM_ID = 8  # a script may number its cells, and then their ids identify nothing
-
-
 @dataclass(frozen=True)
 class _Evidence:
     """What a file has in common with this kernel."""
@@ -212,12 +210,12 @@ class _Evidence:
         return self.results, self.cells_shared
 
 
-def find_notebook(shell: Any, journal: Journal) -> Path | None:
+def _find_notebook(shell: Any, journal: Journal) -> Path | None:
     """None if there is no file to be had. Raises if a file might be the notebook, and that is not sure."""
-    served = open_in_jupyter()
+    served = _open_in_jupyter()
     if len(served) == 1:
         return served[0]
-    names = served or named_at_start(shell)
+    names = served or _named_at_start(shell)
     named = [path for path in names if path.is_file()]
     folders = [] if served else [*(path.parent for path in names), Path(shell.starting_dir), Path.cwd()]
     files = dict.fromkeys([*named, *(path.resolve() for folder in set(folders) for path in folder.glob("*.ipynb"))])
@@ -246,7 +244,7 @@ def _evidence(files: Iterable[Path], journal: Journal) -> Iterable[_Evidence]:
     executions = journal.executions()
     for path in files:
         try:
-            cells = notebooks.code_cells(notebooks.read(path))
+            cells = code_cells(notebooks.read(path))
         except FileError:
             continue
         ids = {cell.id for cell in cells if len(cell.get("id", "")) >= _SHORTEST_RANDOM_ID}
@@ -254,7 +252,7 @@ def _evidence(files: Iterable[Path], journal: Journal) -> Iterable[_Evidence]:
         by_id = {one.source.strip() for one in executions if one.cell_id in ids}
         run = by_id | {one.source.strip() for one in executions if _is_telling(one.source)}
         shared = by_id | (run & saved)
-        held = {identity for cell in cells for identity in identities_in(cell)} if shared and made else set()
+        held = {identity for cell in cells for identity in fingerprints_in(cell)} if shared and made else set()
         yield _Evidence(path, len(held & made), len(run), len(saved), len(shared))
 
 
@@ -269,13 +267,7 @@ def _unsure(reason: str) -> GreenprofError:
     )
 
 
-# What the program that started this kernel can tell about its notebook.
-
-_PATIENCE_S = 5
-_COLAB_PATIENCE_S = 30  # the browser sends the whole notebook
-
-
-def named_at_start(shell: Any) -> list[Path]:
+def _named_at_start(shell: Any) -> list[Path]:
     """The notebook's name when the kernel started. After a rename, another notebook may have it."""
     variables = [shell.user_ns.get(name) for name in ("__vsc_ipynb_file__", "__session__")]
     names = [Path(name) for name in (*variables, os.environ.get("JPY_SESSION_NAME")) if isinstance(name, str)]
@@ -284,7 +276,7 @@ def named_at_start(shell: Any) -> list[Path]:
     return list(dict.fromkeys(place.resolve() for place in places if place.suffix == ".ipynb"))
 
 
-def open_in_jupyter() -> list[Path]:
+def _open_in_jupyter() -> list[Path]:
     """The notebooks that use this kernel now, as its Jupyter server knows them. Empty if it cannot be asked."""
     try:
         from ipykernel.connect import get_connection_file
@@ -313,16 +305,5 @@ def _sessions(server: dict[str, Any]) -> list[dict[str, Any]]:
     if server.get("token"):
         request.add_unredirected_header("Authorization", f"token {server['token']}")
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # the token is not for a proxy
-    with direct.open(request, timeout=_PATIENCE_S) as response:
+    with direct.open(request, timeout=_TIMEOUT_S) as response:
         return list(json.load(response))
-
-
-def open_in_colab() -> str | None:
-    """The notebook's JSON. Colab keeps no file where the kernel could read it, but its page answers requests."""
-    messages = sys.modules.get("google.colab._message")
-    if messages is None:
-        return None
-    try:
-        return json.dumps(messages.blocking_request("get_ipynb", timeout_sec=_COLAB_PATIENCE_S)["ipynb"])
-    except Exception:  # the interface is Colab's own, and may change
-        return None

@@ -30,6 +30,8 @@ from greenprof.views import display
 
 # A cell that has its own header, or that steers or reports the profiling. `%greenprofile` on a line is neither.
 _NOT_PROFILED_UNASKED = re.compile(r"^\s*(%%greenprofile|%greenprof|%greenreport)\b", re.MULTILINE)
+_PROFILER = "get_ipython()._greenprof"
+_HEADER = re.compile(r"%%greenprofile(?:[ \t]+(?P<flags>.*?))?\s*")
 
 
 @dataclass(eq=False)
@@ -167,7 +169,7 @@ class CellProfiler:
         elif word:
             self._profiles_every_cell = word == "on"
         elif (so_far := total()).records.table:
-            display.show_summary(journal.page(self._journal.costs(), so_far))
+            display.show_summary(journal.cost_page(self._journal.costs(), so_far))
         else:
             print("No cell has been profiled yet. Use %greenprof on, or %%greenprofile.")
 
@@ -180,7 +182,7 @@ class CellProfiler:
 
         target, notebook = flags.parse_report(line)
         try:
-            print(kernel_report.write(self._shell, self._journal, notebook, target))
+            print(kernel_report.write_report(self._shell, self._journal, notebook, target))
         except GreenprofError as error:
             raise UsageError(str(error)) from None
 
@@ -302,10 +304,6 @@ def uninstall(shell: Any) -> None:
         profiler.detach()
 
 
-PROFILER = "get_ipython()._greenprof"
-_HEADER = re.compile(r"%%greenprofile(?:[ \t]+(?P<flags>.*?))?\s*")
-
-
 def rewrite_header(lines: list[str]) -> list[str]:
     """Swap the header for a call, on the same line. IPython calls this several times for one cell."""
     header = _HEADER.fullmatch(lines[0]) if lines else None
@@ -313,7 +311,7 @@ def rewrite_header(lines: list[str]) -> list[str]:
         return lines
     blank = next((count for count, line in enumerate(lines[1:]) if line.strip()), len(lines) - 1)
     body = cell_magic(leading_indent(lines[1 + blank :]))  # a stacked %%magic
-    return [f"{PROFILER}.start({header['flags'] or ''!r})\n", *["\n"] * blank, *body]
+    return [f"{_PROFILER}.start({header['flags'] or ''!r})\n", *["\n"] * blank, *body]
 
 
 # Keeps it out of the terminal's check for a complete cell, which would run the header alone on Enter.
@@ -323,7 +321,7 @@ rewrite_header.has_side_effects = True  # type: ignore[attr-defined]
 def restore_header(filename: str, flags: str) -> None:
     """Have tracebacks quote the user's header. As a comment, since they parse what they quote."""
     lines = linecache.getlines(filename)
-    if lines and lines[0].startswith(f"{PROFILER}.start("):
+    if lines and lines[0].startswith(f"{_PROFILER}.start("):
         lines[0] = f"# %%greenprofile {flags}\n"
 
 
@@ -358,7 +356,7 @@ class StopAfterBody:
 
 
 def _call(method: str, place: ast.stmt) -> ast.stmt:
-    statement = ast.parse(f"{PROFILER}.{method}").body[0]
+    statement = ast.parse(f"{_PROFILER}.{method}").body[0]
     for node in ast.walk(statement):
         ast.copy_location(node, place)
     return statement
@@ -367,4 +365,4 @@ def _call(method: str, place: ast.stmt) -> ast.stmt:
 def _is_start(node: ast.stmt) -> bool:
     if not isinstance(node, ast.Expr) or not isinstance(node.value, ast.Call):
         return False
-    return isinstance(node.value.func, ast.Attribute) and ast.unparse(node.value.func) == f"{PROFILER}.start"
+    return isinstance(node.value.func, ast.Attribute) and ast.unparse(node.value.func) == f"{_PROFILER}.start"

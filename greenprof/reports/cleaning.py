@@ -15,8 +15,11 @@ from bs4 import BeautifulSoup, Tag
 from nbformat import v4
 from pygments.token import STANDARD_TYPES
 
-from greenprof.reports.css import ID_PREFIX, inline_sheets, safe_declarations, safe_value
+from greenprof.reports.css import ID_PREFIX, inline_stylesheets, safe_style, safe_value
 
+IMAGE_TYPES = ("image/svg+xml", "image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp")
+_MOST_BYTES = 50_000_000
+PLACEHOLDER_MIME = "application/vnd.greenprof.placeholder"
 _PLACEHOLDER_CLASS = "nb-missing"
 
 
@@ -108,11 +111,11 @@ class Pictures:
 def clean(markup: str, pictures: Pictures) -> str:
     # The first pass only keeps the looks. Safety rests on the second, whose parser is a browser's.
     soup = BeautifulSoup(markup, "html.parser")
-    inline_sheets(soup)
+    inline_stylesheets(soup)
     for tag in soup.find_all(["img", "audio", "video", "input", "button", "head", *_NEEDS_A_PAGE]):
         _embed_or_replace(tag, pictures)
     for image in soup.select("svg:has(foreignobject)"):
-        image.insert_after(_placeholder("The HTML inside this picture is left out."))
+        image.insert_after(_placeholder_tag("The HTML inside this picture is left out."))
     return nh3.clean(
         str(soup),
         tags=_TAGS,
@@ -131,6 +134,20 @@ def is_blank(cleaned: str) -> bool:
     if re.search(r'style="[^"]*background', cleaned):  # a swatch or a heat map needs no text
         return False
     return not nh3.clean(cleaned, tags={"img", "svg", "progress", "audio", "video", "input", "hr"}).strip()
+
+
+def placeholder(text: str) -> str:
+    return f'<span class="{_PLACEHOLDER_CLASS}">{escape(text)}</span>'
+
+
+def placeholder_output(text: str) -> Any:
+    return v4.new_output("display_data", {PLACEHOLDER_MIME: text})
+
+
+def data_url(kind: str, content: str) -> str:
+    """A notebook holds an SVG as text, and other pictures as base64."""
+    encoded = _base64(content.encode("utf-8", "replace")) if "<" in content else "".join(content.split())
+    return f"data:{kind};base64,{encoded}"
 
 
 def _embed_or_replace(tag: Tag, pictures: Pictures) -> None:
@@ -154,16 +171,16 @@ def _embed_or_replace(tag: Tag, pictures: Pictures) -> None:
 
 def _replace(tag: Tag, what: str, source: str) -> None:
     where = f": {unquote(source)[:120]}" if source and not source.startswith("data:") else "."
-    tag.replace_with(_placeholder(f"{what} is left out{where}"))
+    tag.replace_with(_placeholder_tag(f"{what} is left out{where}"))
 
 
-def _placeholder(text: str) -> BeautifulSoup:
+def _placeholder_tag(text: str) -> BeautifulSoup:
     return BeautifulSoup(placeholder(text), "html.parser")
 
 
 def _kept(tag: str, attribute: str, value: str) -> str | None:
     if attribute == "style":
-        return safe_declarations(value) or None
+        return safe_style(value) or None
     if attribute == "class":
         return " ".join(name for name in value.split() if name in _CLASSES) or None
     if attribute == "id":
@@ -177,28 +194,5 @@ def _kept(tag: str, attribute: str, value: str) -> str | None:
     return safe_value(value) if tag in _SVG_TAGS and attribute != "title" else value
 
 
-IMAGE_TYPES = ("image/svg+xml", "image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp")
-_MOST_BYTES = 50_000_000
-
-
-def data_url(kind: str, content: str) -> str:
-    """A notebook holds an SVG as text, and other pictures as base64."""
-    encoded = _base64(content.encode("utf-8", "replace")) if "<" in content else "".join(content.split())
-    return f"data:{kind};base64,{encoded}"
-
-
 def _base64(content: bytes) -> str:
     return base64.b64encode(content).decode()
-
-
-# What stands where a report leaves something out.
-
-PLACEHOLDER_MIME = "application/vnd.greenprof.placeholder"
-
-
-def placeholder(text: str) -> str:
-    return f'<span class="{_PLACEHOLDER_CLASS}">{escape(text)}</span>'
-
-
-def placeholder_output(text: str) -> Any:
-    return v4.new_output("display_data", {PLACEHOLDER_MIME: text})

@@ -27,7 +27,7 @@ _METHOD = (
 
 
 @dataclass
-class Item:
+class ReportItem:
     result: Any
     place: str = ""  # its cell
     anchor: str = ""
@@ -40,7 +40,7 @@ class Item:
         return page_of(self.result)
 
 
-def result_html(item: Item, *, is_folded: bool = False) -> str:
+def result_html(item: ReportItem, *, is_folded: bool = False) -> str:
     page = item.page
     file = re.sub(r"[^\w.-]+", "-", item.result.name).strip("-.")[:60] or "result"
     link = f'href="data:," download="{escape(file)}.json" data-packed="{embedding.pack(item.result)}"'
@@ -52,20 +52,20 @@ def result_html(item: Item, *, is_folded: bool = False) -> str:
     return f'<section class="gp-result" id="{item.anchor}">{body}</section>'
 
 
-def render(
-    title: str, items: Sequence[Item], total: Total, body: str, notes: Sequence[str] = (), style: str = ""
+def report_html(
+    title: str, items: Sequence[ReportItem], total: Total, body: str, notes: Sequence[str] = (), style: str = ""
 ) -> str:
     title, total, notes = masked(title), published(total), list(map(masked, notes))
     head = f"<h1>{html.text(title)}</h1>{_summary(items, total, notes)}"
     return viewer.document(title, head + body, html.asset("report.css") + style, with_chart_library=True)
 
 
-def of_results(title: str, results: Sequence[Any], total: Total, notes: Sequence[str] = ()) -> str:
-    items = [Item(result, anchor=f"result-{number}") for number, result in enumerate(results)]
-    return render(title, items, total, "<h2>Results</h2>" + "".join(map(result_html, items)), notes)
+def results_report(title: str, results: Sequence[Any], total: Total, notes: Sequence[str] = ()) -> str:
+    items = [ReportItem(result, anchor=f"result-{number}") for number, result in enumerate(results)]
+    return report_html(title, items, total, "<h2>Results</h2>" + "".join(map(result_html, items)), notes)
 
 
-def _summary(items: Sequence[Item], total: Total, notes: Sequence[str]) -> str:
+def _summary(items: Sequence[ReportItem], total: Total, notes: Sequence[str]) -> str:
     systems = [one.system for item in items for one in _measured(item.result)]
     figures, on_total = place_notes(_figures(items, total), notes_of(total) if total.records.table else [])
     page = Page("Summary", now()[:10], figures, [*(Paragraph(text, True) for text in notes), *on_total], [], [])
@@ -90,12 +90,12 @@ def _measured(result: Any) -> list[Any]:
     return [one for one in getattr(result, "results", {"": result}).values() if hasattr(one, "system")]
 
 
-def _label(item: Item) -> str:
+def _label(item: ReportItem) -> str:
     is_telling = item.place and not re.fullmatch(r"cell \d+", item.result.name)
     return f"{item.place}: {item.result.name}" if is_telling else item.place or str(item.result.name)
 
 
-def _figures(items: Sequence[Item], total: Total) -> list[Figure]:
+def _figures(items: Sequence[ReportItem], total: Total) -> list[Figure]:
     figures = total_figures(total)
     if runs := [item.result for item in items if item.result.kind == "run" and item.result.peak_rss_bytes]:
         fullest = max(runs, key=lambda run: run.peak_rss_bytes)
@@ -103,7 +103,7 @@ def _figures(items: Sequence[Item], total: Total) -> list[Figure]:
     return figures
 
 
-def _findings(items: Sequence[Item]) -> list[Table]:
+def _findings(items: Sequence[ReportItem]) -> list[Table]:
     found = [(item, row) for item in items for row in findings_of(item.result)]
     found.sort(key=lambda pair: largest_saving_first(pair[1]))
     rows = [

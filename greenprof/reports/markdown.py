@@ -14,8 +14,6 @@ from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
 from greenprof.reports.cleaning import placeholder
 
-# TeX as MathML, which browsers typeset by themselves.
-
 _DELIMITED = re.compile(
     r"(?<!\\)\$\$(?P<block>.+?)(?<!\\)\$\$"
     r"|\\\[(?P<bracketed>.+?)\\\]"
@@ -39,6 +37,8 @@ _NOT_PROSE = re.compile(
     r"""|</?[a-zA-Z!](?:=\s*"[^"]*"|=\s*'[^']*'|[^<>])*+>)""",
     re.DOTALL,
 )
+_STRUCK_THROUGH = "background:linear-gradient(to top left,transparent 46%,currentColor 50%,transparent 54%)"
+_BOXED = "border:1px solid;padding:.2em"
 
 
 class Typesetter:
@@ -78,7 +78,7 @@ class Typesetter:
         parts, position = [], 0
         for match in _DELIMITED.finditer(text):
             inline = match["inline"] or match["parenthesised"]
-            if inline and is_prices(inline):
+            if inline and _is_prices(inline):
                 continue
             tex = inline or match["block"] or match["bracketed"] or match["environment"]
             parts += [escape(text[position : match.start()]), self.formula(tex, is_block=not inline)]
@@ -92,36 +92,6 @@ class Typesetter:
         return "".join(parts)
 
 
-def _mathml(tex: str, *, is_block: bool) -> str | None:
-    braces = re.findall(r"\\.|[{}]", tex)
-    if braces.count("{") != braces.count("}"):  # latex2mathml would typeset something else
-        return None
-    try:
-        tree = convert_to_element(tex, display="block" if is_block else "inline")
-    except Exception:  # its errors have no common base
-        return None
-    for element in tree.iter():
-        if element.tag == "mi" and re.fullmatch(r"\\.+|&", element.text or ""):  # it passes on what it does not know
-            return None
-        element.text = element.text and unescape(element.text)
-        apply(element)
-        for name, argument in itertools.pairwise(element):
-            if name.tag == argument.tag == "mi" and re.fullmatch("[a-z]{2,}", name.text or ""):
-                name.set("style", "margin-right:.17em")  # as in "log p"
-    # latex2mathml's own serialiser would let a < in the formula open a tag.
-    return ElementTree.tostring(tree, encoding="unicode", short_empty_elements=False)
-
-
-def is_prices(between_dollars: str) -> bool:
-    """As in "from $5 to $10"."""
-    return (
-        between_dollars[:1].isdigit() and between_dollars[-1] in " (-–" and not re.search(r"[\\^_=]", between_dollars)
-    )
-
-
-# Markdown as nbconvert reads it, with its formulas typeset. What this gives still has to be cleaned.
-
-
 def as_html(source: str, typesetter: Typesetter) -> str:
     return MarkdownWithMath(renderer=_MarkdownRenderer(typesetter)).render(source)
 
@@ -132,7 +102,7 @@ class _MarkdownRenderer(IPythonRenderer):
         self._typesetter = typesetter
 
     def inline_math(self, body: str) -> str:
-        return f"${escape(body)}$" if is_prices(body) else self._typesetter.formula(body, is_block=False)
+        return f"${escape(body)}$" if _is_prices(body) else self._typesetter.formula(body, is_block=False)
 
     def block_math(self, body: str) -> str:
         return self._typesetter.formula(body, is_block=True)
@@ -157,13 +127,34 @@ class _MarkdownRenderer(IPythonRenderer):
         return src
 
 
-# Chromium ignores MathML's `mathvariant` and `menclose`, so those looks are given as Unicode letters and as CSS.
+def _mathml(tex: str, *, is_block: bool) -> str | None:
+    braces = re.findall(r"\\.|[{}]", tex)
+    if braces.count("{") != braces.count("}"):  # latex2mathml would typeset something else
+        return None
+    try:
+        tree = convert_to_element(tex, display="block" if is_block else "inline")
+    except Exception:  # its errors have no common base
+        return None
+    for element in tree.iter():
+        if element.tag == "mi" and re.fullmatch(r"\\.+|&", element.text or ""):  # it passes on what it does not know
+            return None
+        element.text = element.text and unescape(element.text)
+        _style_for_chromium(element)
+        for name, argument in itertools.pairwise(element):
+            if name.tag == argument.tag == "mi" and re.fullmatch("[a-z]{2,}", name.text or ""):
+                name.set("style", "margin-right:.17em")  # as in "log p"
+    # latex2mathml's own serialiser would let a < in the formula open a tag.
+    return ElementTree.tostring(tree, encoding="unicode", short_empty_elements=False)
 
-_STRUCK_THROUGH = "background:linear-gradient(to top left,transparent 46%,currentColor 50%,transparent 54%)"
-_BOXED = "border:1px solid;padding:.2em"
+
+def _is_prices(between_dollars: str) -> bool:
+    """As in "from $5 to $10"."""
+    return (
+        between_dollars[:1].isdigit() and between_dollars[-1] in " (-–" and not re.search(r"[\\^_=]", between_dollars)
+    )
 
 
-def apply(element: Element) -> None:
+def _style_for_chromium(element: Element) -> None:
     if element.tag == "menclose":
         element.set("style", _STRUCK_THROUGH if "strike" in element.get("notation", "") else _BOXED)
     variant = element.get("mathvariant", "normal")

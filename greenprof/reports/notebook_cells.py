@@ -14,38 +14,38 @@ from greenprof._util.privacy import masked
 from greenprof.errors import FileError, describe, warnings_ignored
 from greenprof.reports import layout
 from greenprof.reports.cleaning import placeholder
-from greenprof.reports.outputs import OutputRenderer, joined
+from greenprof.reports.outputs import OutputRenderer, joined_streams
 from greenprof.results import embedding
 from greenprof.totals import receipts
-from greenprof.totals.total import of_notebook, total_of
+from greenprof.totals.total import total_of, work_in_notebook
 from greenprof.views.page import Paragraph
 from greenprof.views.renderers import html
+
+
+def notebook_report(notebook: Any, title: str, folder: Path, notes: Sequence[str] = ()) -> str:
+    body = _Body(notebook, folder)
+    with warnings_ignored():
+        cells = "".join(map(body.cell, notebook.cells))
+    work = work_in_notebook(notebook, title)
+    total = total_of(work.spendings, title, work.notes)
+    return layout.report_html(title, body.items(), total, f"<h2>Notebook</h2>{cells}", notes, _code_colours())
 
 
 def results_in(cell: Any) -> list[Any]:
     return [embedding.unpack(packed) for packed in _packed_in(cell)]
 
 
-def identities_in(cell: Any) -> set[str]:
+def fingerprints_in(cell: Any) -> set[str]:
     """The fingerprints of the results that can be read."""
-    identities = set()
+    fingerprints = set()
     for packed in _packed_in(cell):
         with contextlib.suppress(FileError):
-            identities.add(embedding.fingerprint(embedding.unpack(packed)))
-    return identities
+            fingerprints.add(embedding.fingerprint(embedding.unpack(packed)))
+    return fingerprints
 
 
 def _packed_in(cell: Any) -> list[str]:
     return [o.data[embedding.MIME] for o in cell.get("outputs", []) if embedding.MIME in o.get("data", {})]
-
-
-def render(notebook: Any, title: str, folder: Path, notes: Sequence[str] = ()) -> str:
-    body = _Body(notebook, folder)
-    with warnings_ignored():
-        cells = "".join(map(body.cell, notebook.cells))
-    work = of_notebook(notebook, title)
-    total = total_of(work.spendings, title, work.notes)
-    return layout.render(title, body.items(), total, f"<h2>Notebook</h2>{cells}", notes, _code_colours())
 
 
 class _Body:
@@ -56,10 +56,10 @@ class _Body:
         self._highlight = Highlight2HTML(language.get("pygments_lexer", language.get("name")))
         self._magics = HighlightMagicsPreprocessor()
         self._renderer = OutputRenderer(notebook, folder)
-        self._items: dict[str, layout.Item] = {}
+        self._items: dict[str, layout.ReportItem] = {}
         self._code_cells = 0
 
-    def items(self) -> list[layout.Item]:
+    def items(self) -> list[layout.ReportItem]:
         return list(self._items.values())
 
     def cell(self, cell: Any) -> str:
@@ -72,7 +72,7 @@ class _Body:
     def _code_cell(self, cell: Any) -> str:
         self._code_cells += 1
         place = f"Cell {self._code_cells}"
-        outputs = "".join(self._output(output, place) for output in joined(cell.outputs))
+        outputs = "".join(self._output(output, place) for output in joined_streams(cell.outputs))
         if not cell.source.strip():
             return f'<div class="nb-cell">{outputs}</div>' if outputs else ""
         state = "" if cell.metadata.get("jupyter", {}).get("source_hidden") else " open"
@@ -86,9 +86,8 @@ class _Body:
 
     def _output(self, output: Any, place: str) -> str:
         marks = embedding.marks_of(output)
-        if marks.get("viewer"):  # the report draws its own, from the data in the result's first output
-            return ""
-        if receipts.MIME in output.get("data", {}):
+        # The report draws its own viewer, from the data in the result's first output.
+        if marks.get("viewer") or receipts.MIME in output.get("data", {}):
             return ""
         if embedding.MIME not in output.get("data", {}):
             return self._foreign(output)
@@ -98,8 +97,8 @@ class _Body:
             return html.wrap(html.note(Paragraph(masked(str(error)), is_warning=True))) + self._foreign(output)
         key = embedding.fingerprint(result)
         if key in self._items:  # shown twice, it still counts once
-            return layout.result_html(layout.Item(result), is_folded=True)
-        self._items[key] = layout.Item(result, place, f"result-{len(self._items)}")
+            return layout.result_html(layout.ReportItem(result), is_folded=True)
+        self._items[key] = layout.ReportItem(result, place, f"result-{len(self._items)}")
         return layout.result_html(self._items[key], is_folded=marks.get("brief", False))
 
     def _foreign(self, output: Any) -> str:

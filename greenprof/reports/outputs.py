@@ -22,6 +22,19 @@ from greenprof.views.renderers import viewer
 _SAYS_NOTHING = re.compile(r"(<[\w.]+( object)?( at 0x[0-9a-fA-F]+)?>)?")
 _SETS_COLOURS = re.compile(r'style="[^"]*(color|background)|<svg|<font')
 _SCRIPT = "This output's script is left out, since a report runs none."
+_PLOTLY = "application/vnd.plotly.v1+json"
+_ERASE_LINE = re.compile(r"\x1b\[[02]?K")
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
+_REFERENCE = "IPY_MODEL_"
+_PROGRESS_TEXT = re.compile(r"\d+%\|.*\||\[00:00[,<]")
+_SETTING = re.compile(r"(Bounded)?(Int|Float)\w*|Checkbox|ToggleButton|Text|Textarea|Combobox")  # never a Password
+_OWN_WIDGETS = {
+    "picker": "The widget for comparing results works only in a running notebook. "
+    "To put a comparison in a report, show it in a cell: gp.compare([first, second]).",
+    "suite form": "The form for running suites works only in a running notebook. "
+    'To put a suite in a report, run it in a cell: gp.suite("suite.yaml").',
+}
 
 
 class OutputRenderer:
@@ -38,10 +51,10 @@ class OutputRenderer:
 
     def output(self, output: Any) -> str:
         if output.output_type == "stream":
-            return _boxed(as_html(output.text), "nb-stderr" if output.name == "stderr" else "")
+            return _boxed(_printed(output.text), "nb-stderr" if output.name == "stderr" else "")
         if output.output_type == "error":
             text = "\n".join(output.traceback) or f"{output.ename}: {output.evalue}"
-            return _boxed(as_html(text), "nb-error")
+            return _boxed(_printed(text), "nb-error")
         data = output.get("data", {})
         if PLACEHOLDER_MIME in data:
             return _boxed(placeholder(data[PLACEHOLDER_MIME]))
@@ -49,15 +62,15 @@ class OutputRenderer:
             view = self._widgets.view(data[_WIDGET_VIEW].get("model_id"), data.get("text/plain", ""))
             if view is not None:
                 return _boxed(view)
-        return altair(data) or self._rich(data, output.get("metadata", {}))
+        return _altair_chart(data) or self._rich(data, output.get("metadata", {}))
 
     def _rich(self, data: dict[str, Any], metadata: dict[str, Any]) -> str:
         markup, picture = data.get("text/html", ""), _picture(data, metadata)
         has_script = cleaning.has_script(markup)
-        if not picture and (stand_in := plot_as_html(data)):
-            return _boxed(stand_in)
+        if not picture and (missing := _plot_placeholder(data)):
+            return _boxed(missing)
         if "-repr-fallback" in markup and "text/plain" in data:  # scikit-learn and xarray mark their plain form so
-            return _boxed(as_html(data["text/plain"]) + placeholder("This output's diagram is left out."))
+            return _boxed(_printed(data["text/plain"]) + placeholder("This output's diagram is left out."))
         if markup and not (has_script and picture) and not cleaning.is_blank(cleaned := self._html(markup)):
             # Colours that an output sets for itself were chosen for a light page.
             shown = _boxed(cleaned, "nb-paper" if _SETS_COLOURS.search(cleaned) else "")
@@ -87,7 +100,7 @@ class OutputRenderer:
         return cleaning.clean(markup, Pictures(self._folder))
 
     def _outputs(self, outputs: list[Any]) -> str:
-        return "".join(map(self.output, joined([from_dict(output) for output in outputs])))
+        return "".join(map(self.output, joined_streams([from_dict(output) for output in outputs])))
 
 
 def _boxed(content: str, kind: str = "") -> str:
@@ -110,8 +123,8 @@ def _plain(data: dict[str, Any], *, has_script: bool) -> str:
     if _WIDGET_VIEW in data:
         name = re.match(r"\w+(?=\()", text)
         return placeholder(f"A widget{f' ({name[0]})' if name else ''} works only in a running notebook.")
-    is_stand_in = len(data) > 1 and _SAYS_NOTHING.fullmatch(text)
-    shown = "" if is_stand_in else as_html(text)
+    is_bare_repr = len(data) > 1 and _SAYS_NOTHING.fullmatch(text)
+    shown = "" if is_bare_repr else _printed(text)
     if has_script or "application/javascript" in data:
         return shown + placeholder(_SCRIPT)
     if richer and (not shown or text.startswith("<")):  # such as "<Figure size 640x480>" for a PDF
@@ -119,12 +132,7 @@ def _plain(data: dict[str, Any], *, has_script: bool) -> str:
     return shown
 
 
-# Interactive plots. The report has Vega-Lite for its own charts, so it can draw Altair's, and no others.
-
-_PLOTLY = "application/vnd.plotly.v1+json"
-
-
-def altair(data: dict[str, Any]) -> str | None:
+def _altair_chart(data: dict[str, Any]) -> str | None:
     """None if the output is no such chart."""
     spec = next((value for kind, value in data.items() if kind.startswith("application/vnd.vegalite.")), None)
     markup = str(data.get("text/html", ""))
@@ -144,7 +152,7 @@ def _names_an_address(part: object) -> bool:
     return isinstance(part, list) and any(map(_names_an_address, part))
 
 
-def plot_as_html(data: dict[str, Any]) -> str | None:
+def _plot_placeholder(data: dict[str, Any]) -> str | None:
     """For a plot that cannot be drawn: what it was, and how to have it in a report."""
     markup = str(data.get("text/html", ""))
     if _PLOTLY in data or "plotly-graph-div" in markup:
@@ -162,12 +170,7 @@ def _plotly_name(figure: dict[str, Any]) -> str:
     return (f'The Plotly figure "{title}"' if title else "A Plotly figure") + (f" ({kinds})" if kinds else "")
 
 
-# Printed text, as it stands once every line has been redrawn for the last time.
-
-_ERASE_LINE = re.compile(r"\x1b\[[02]?K")
-
-
-def joined(outputs: list[Any]) -> Iterator[Any]:
+def joined_streams(outputs: list[Any]) -> Iterator[Any]:
     """Each flush may be an output of its own, and a line may be redrawn across many."""
     visible = (output for output in outputs if output.get("data") != {})  # a display that was cleared
     for name, group in itertools.groupby(visible, lambda output: output.get("name")):
@@ -177,7 +180,7 @@ def joined(outputs: list[Any]) -> Iterator[Any]:
             yield NotebookNode(output_type="stream", name=name, text="".join(output.text for output in group))
 
 
-def as_html(text: str) -> str:
+def _printed(text: str) -> str:
     # nbconvert's own preprocessor erases a line at a carriage return, where Jupyter writes over it.
     lines = (_redrawn(line) if "\r" in line or "\b" in line else line for line in text.split("\n"))
     shown = "\n".join(lines)
@@ -202,20 +205,6 @@ def _backspaced(text: str) -> str:
         if backspaces:
             kept = kept[: -len(backspaces)]
     return kept
-
-
-_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
-_WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
-_REFERENCE = "IPY_MODEL_"
-
-_PROGRESS_TEXT = re.compile(r"\d+%\|.*\||\[00:00[,<]")
-_SETTING = re.compile(r"(Bounded)?(Int|Float)\w*|Checkbox|ToggleButton|Text|Textarea|Combobox")  # never a Password
-_OWN_WIDGETS = {
-    "picker": "The widget for comparing results works only in a running notebook. "
-    "To put a comparison in a report, show it in a cell: gp.compare([first, second]).",
-    "suite form": "The form for running suites works only in a running notebook. "
-    'To put a suite in a report, run it in a cell: gp.suite("suite.yaml").',
-}
 
 
 def add_widget_state(notebook: Any) -> None:

@@ -43,7 +43,7 @@ def report(
         _of_notebook(files[0], target, title, execute or profile_all, profile_all)
     else:
         results = [one if isinstance(one, Result) else load(one) for one in sources]
-        target.write(layout.of_results(title or "greenprof report", results, total(results)))
+        target.write(layout.results_report(title or "greenprof report", results, total(results)))
     return target.path
 
 
@@ -63,6 +63,8 @@ def _of_notebook(source: Path, target: Destination, title: str | None, execute: 
 
     notebook = notebooks.read(source)
     failure = notebooks.execute(notebook, source.parent, profile_all=profile_all) if execute else None
-    target.write(notebook_cells.render(notebook, title or source.stem, source.parent, [failure] if failure else []))
+    target.write(
+        notebook_cells.notebook_report(notebook, title or source.stem, source.parent, [failure] if failure else [])
+    )
     if failure:
         raise GreenprofError(f"{failure} The report up to there is in {target.path}.")

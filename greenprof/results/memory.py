@@ -53,9 +53,6 @@ class MemoryPlan(Result):
         return with_sources(super()._summary_rows(), {"peak_tensor_bytes": "estimated", "limit_bytes": "counted"})
 
 
-# What keeps tensors, arrays and DataFrames alive.
-
-
 @record
 class HolderRow:
     holder: str

@@ -7,6 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+Numbers = dict[str, int | float]
+_LONGEST_PART = 64  # MLflow takes keys of up to 250 characters
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -165,13 +168,6 @@ def is_energy(tag: str) -> bool:
 def label_of(tag: str) -> str:
     """The heading for a metric, or for a column that is not one."""
     return METRICS[tag].label if tag in METRICS else tag.replace("_", " ").capitalize()
-
-
-# Figures as the flat dict that an experiment tracker takes.
-
-Numbers = dict[str, int | float]
-
-_LONGEST_PART = 64  # MLflow takes keys of up to 250 characters
 
 
 def known_numbers(values: Mapping[str, object]) -> Numbers:

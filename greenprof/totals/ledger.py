@@ -12,14 +12,15 @@ from greenprof._util.patching import Function, Patch
 from greenprof._util.shells import running_cell, running_shell
 from greenprof.results.records.spending import Spending
 from greenprof.totals import receipts
-from greenprof.totals.summing import folded, parts_of
+from greenprof.totals.summing import contributions_of, folded
 
 _FOLD_EVERY, _MOST_IN_A_CELL, _MOST_IN_A_RECEIPT = 250, 100, 20
+_OUTPUTS = ("stream", "display_data", "execute_result", "error")
 
 _open_since: dict[object, float] = {}
 
 
-class _Book:
+class _EntryList:
     def __init__(self) -> None:
         self.entries: list[Spending] = []
         self._fold_at = _FOLD_EVERY
@@ -29,96 +30,6 @@ class _Book:
         if len(self.entries) >= self._fold_at:
             self.entries = _with_runs_folded(self.entries, _MOST_IN_A_CELL)
             self._fold_at = len(self.entries) + _FOLD_EVERY
-
-
-_lock = threading.RLock()
-_all, _recent, _unsaved = _Book(), _Book(), _Book()
-_saved_with_a_result: set[float | None] = set()
-
-
-def opened(key: object, started_at: float) -> None:
-    """Work has begun that will hold whatever is entered until it is `closed`."""
-    _open_since[key] = started_at
-    cell_ending.expect()
-
-
-def closed(key: object) -> None:
-    _open_since.pop(key, None)
-
-
-def earliest_open() -> float | None:
-    return min(_open_since.copy().values(), default=None)
-
-
-def enter(spendings: Iterable[Spending]) -> None:
-    is_in_notebook = cell_ending.expect()
-    with _lock:
-        for spending in spendings:
-            entry = dataclasses.replace(spending, cell=running_cell())
-            _all.add(entry)
-            if entry.cell is not None:
-                _recent.add(entry)
-            if is_in_notebook:
-                _unsaved.add(entry)
-
-
-def entries() -> list[Spending]:
-    with _lock:
-        return list(_all.entries)
-
-
-def take_recent() -> list[Spending]:
-    """What has been entered since the last call."""
-    global _recent
-    with _lock:
-        taken, _recent = _recent.entries, _Book()
-    return taken
-
-
-def note_as_saved(spendings: Iterable[Spending]) -> None:
-    """The cell has ended with a result that holds these, so nothing can clear it any more."""
-    if _unsaved.entries and not is_output_captured():
-        _saved_with_a_result.update(one.started_at for one in spendings if one.span_s)
-
-
-def _save_in_notebook() -> None:
-    """Adds an invisible output for the work that the cell's results do not hold, so that it outlives the kernel."""
-    global _unsaved
-    with _lock:
-        needed = [part.whole for part in parts_of(_unsaved.entries)]
-        if len(needed) > _MOST_IN_A_RECEIPT:
-            needed = _with_runs_folded(needed, 1)
-        else:
-            needed = [entry for entry in needed if entry.started_at not in _saved_with_a_result]
-        _unsaved = _Book()
-        _saved_with_a_result.clear()
-    if needed:
-        receipts.publish(needed)
-
-
-def _with_runs_folded(spendings: Sequence[Spending], most: int) -> list[Spending]:
-    """Only neighbours are folded, and never across the start of work that is still open."""
-    starts = list(_open_since.copy().values())
-
-    def likeness(entry: Spending) -> object:
-        inside = sum(start <= (entry.started_at or 0) for start in starts)
-        return entry.cell, entry.host, entry.grid, bool(entry.span_s), inside
-
-    groups = [list(group) for _, group in itertools.groupby(spendings, likeness)]
-    return [entry for group in groups for entry in ([folded(group)] if len(group) > most else group)]
-
-
-def _forget() -> None:
-    global _all, _recent, _unsaved, _lock
-    _all, _recent, _unsaved, _lock = _Book(), _Book(), _Book(), threading.RLock()
-    _open_since.clear()
-
-
-if hasattr(os, "register_at_fork"):  # a child's total is its own
-    os.register_at_fork(after_in_child=_forget)
-
-
-_OUTPUTS = ("stream", "display_data", "execute_result", "error")
 
 
 class CellEnding:
@@ -184,4 +95,91 @@ def is_output_captured() -> bool:
     return type(getattr(running_shell(), "display_pub", None)).__name__ == "CapturingDisplayPublisher"
 
 
+_lock = threading.RLock()
+_all, _recent, _unsaved = _EntryList(), _EntryList(), _EntryList()
+_saved_with_a_result: set[float | None] = set()
+
+
+def opened(key: object, started_at: float) -> None:
+    """Work has begun that will hold whatever is entered until it is `closed`."""
+    _open_since[key] = started_at
+    cell_ending.expect()
+
+
+def closed(key: object) -> None:
+    _open_since.pop(key, None)
+
+
+def earliest_open() -> float | None:
+    return min(_open_since.copy().values(), default=None)
+
+
+def enter(spendings: Iterable[Spending]) -> None:
+    is_in_notebook = cell_ending.expect()
+    with _lock:
+        for spending in spendings:
+            entry = dataclasses.replace(spending, cell=running_cell())
+            _all.add(entry)
+            if entry.cell is not None:
+                _recent.add(entry)
+            if is_in_notebook:
+                _unsaved.add(entry)
+
+
+def entries() -> list[Spending]:
+    with _lock:
+        return list(_all.entries)
+
+
+def take_recent() -> list[Spending]:
+    """What has been entered since the last call."""
+    global _recent
+    with _lock:
+        taken, _recent = _recent.entries, _EntryList()
+    return taken
+
+
+def note_as_saved(spendings: Iterable[Spending]) -> None:
+    """The cell has ended with a result that holds these, so nothing can clear it any more."""
+    if _unsaved.entries and not is_output_captured():
+        _saved_with_a_result.update(one.started_at for one in spendings if one.span_s)
+
+
+def _save_in_notebook() -> None:
+    """Adds an invisible output for the work that the cell's results do not hold, so that it outlives the kernel."""
+    global _unsaved
+    with _lock:
+        needed = [part.whole for part in contributions_of(_unsaved.entries)]
+        if len(needed) > _MOST_IN_A_RECEIPT:
+            needed = _with_runs_folded(needed, 1)
+        else:
+            needed = [entry for entry in needed if entry.started_at not in _saved_with_a_result]
+        _unsaved = _EntryList()
+        _saved_with_a_result.clear()
+    if needed:
+        receipts.publish(needed)
+
+
 cell_ending = CellEnding(_save_in_notebook)
+
+
+def _with_runs_folded(spendings: Sequence[Spending], most: int) -> list[Spending]:
+    """Only neighbours are folded, and never across the start of work that is still open."""
+    starts = list(_open_since.copy().values())
+
+    def fold_key(entry: Spending) -> object:
+        inside = sum(start <= (entry.started_at or 0) for start in starts)
+        return entry.cell, entry.host, entry.grid, bool(entry.span_s), inside
+
+    groups = [list(group) for _, group in itertools.groupby(spendings, fold_key)]
+    return [entry for group in groups for entry in ([folded(group)] if len(group) > most else group)]
+
+
+def _forget() -> None:
+    global _all, _recent, _unsaved, _lock
+    _all, _recent, _unsaved, _lock = _EntryList(), _EntryList(), _EntryList(), threading.RLock()
+    _open_since.clear()
+
+
+if hasattr(os, "register_at_fork"):  # a child's total is its own
+    os.register_at_fork(after_in_child=_forget)

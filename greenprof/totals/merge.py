@@ -11,6 +11,7 @@ from greenprof._util.files import PathLike, as_path
 from greenprof.errors import ArgumentError
 from greenprof.results.history import remember
 from greenprof.results.loading import load_saved
+from greenprof.results.metrics import METRICS
 from greenprof.results.publishing import on_named_hosts
 from greenprof.results.records.energy import (
     OVERLAP_CAVEAT,
@@ -27,7 +28,9 @@ from greenprof.results.records.usage import GpuRow
 from greenprof.results.result import notes_of
 from greenprof.results.run import RankRow, Run
 from greenprof.totals.spending import spendings_of
-from greenprof.totals.summing import is_split, known_sum, parts_of, status_of, sum_of_ranges
+from greenprof.totals.summing import contributions_of, is_split, known_sum, status_of, sum_of_ranges
+
+Device = tuple[str | None, str]  # its machine, and its UUID or else its label
 
 
 def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
@@ -38,7 +41,7 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
     slowest = max(given, key=lambda run: run.wall_s)
     fullest = max(given, key=lambda run: run.peak_tensor_bytes or 0)
     failed = next((run for run in given if run.status != "ok"), None)
-    energy = energy_of(given)
+    energy = _merged_energy(given)
     estimate, attributed_j = energy.estimate, [run.process_energy_j for run in given]
     items = known_sum(run.items for run in given)
     handled = None if failed else items
@@ -57,7 +60,7 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         spent=[spending for run in given for spending in spendings_of(run)],
         estimate_idle_w=estimate.idle_w if estimate else None,
         process_energy_note=min(given, key=lambda run: run.process_energy_j is not None).records.process_energy_note,
-        gpus=gpus_of(given),
+        gpus=_merged_gpus(given),
         flops_exactness=_weakest(run.records.flops_exactness for run in given),
         note_details=_notes(ranks, slowest.system.get("world_size"), energy),
     )
@@ -147,18 +150,8 @@ def _operators(ranks: Mapping[int, Run]) -> list[OperatorRow]:
 
 def _rank_row(rank: int, run: Run) -> RankRow:
     host = run.system.get("host")
-    return RankRow(
-        rank=rank,
-        host=None if host is None else str(host),
-        wall_s=run.wall_s,
-        cpu_s=run.cpu_s,
-        forward_s=run.forward_s,
-        backward_s=run.backward_s,
-        optimizer_s=run.optimizer_s,
-        data_s=run.data_s,
-        other_s=run.other_s,
-        peak_rss_bytes=run.peak_rss_bytes,
-    )
+    figures = {tag: getattr(run, tag) for tag in Run.ranks.fields if tag in METRICS}
+    return RankRow(rank=rank, host=None if host is None else str(host), **figures)
 
 
 def _notes(ranks: Mapping[int, Run], world_size: object, energy: EnergyUse) -> list[Note]:
@@ -170,12 +163,7 @@ def _notes(ranks: Mapping[int, Run], world_size: object, energy: EnergyUse) -> l
     return notes
 
 
-# Adds up the sensors and GPUs of several runs, so that a device that they share counts once.
-
-Device = tuple[str | None, str]  # its machine, and its UUID or else its label
-
-
-class _RunsShare(NamedTuple):
+class _DeviceReading(NamedTuple):
     """One run's reading of a device."""
 
     row: EnergyRow
@@ -183,10 +171,10 @@ class _RunsShare(NamedTuple):
     wall_s: float
 
 
-def energy_of(runs: Sequence[Run]) -> EnergyUse:
+def _merged_energy(runs: Sequence[Run]) -> EnergyUse:
     """Adds up the runs' energy with the sum that `total` uses, and does the same for each row of their sensors."""
     spendings = [_spending(run) for run in runs]
-    added = [part.added for part in parts_of(spendings)]
+    added = [part.added for part in contributions_of(spendings)]
     domains = _domains(runs, spendings)
     counted = [row for row in domains if row.counted]
     has_idle = all(row.above_idle_j is not None for row in counted)
@@ -200,7 +188,7 @@ def energy_of(runs: Sequence[Run]) -> EnergyUse:
     )
 
 
-def gpus_of(runs: Sequence[Run]) -> list[GpuRow]:
+def _merged_gpus(runs: Sequence[Run]) -> list[GpuRow]:
     rows: dict[Device, GpuRow] = {}
     labels = _labels(runs)
     for run in runs:
@@ -242,17 +230,17 @@ def _domains(runs: Sequence[Run], spendings: Sequence[Spending]) -> list[EnergyR
     for run, spending in zip(runs, spendings, strict=True):
         read = [key(run, row) for row in run.records.energy if row.energy_j is not None]
         units.append(dataclasses.replace(spending, devices_j=dict.fromkeys(read, 1.0)))
-    shares = {id(part.whole): part.added.devices_j for part in parts_of(units)}
-    readings: dict[Device, list[_RunsShare]] = defaultdict(list)
+    shares = {id(part.whole): part.added.devices_j for part in contributions_of(units)}
+    readings: dict[Device, list[_DeviceReading]] = defaultdict(list)
     for run, unit in zip(runs, units, strict=True):
         for row in run.records.energy:
             share = shares.get(id(unit), {}).get(key(run, row), 0.0)
-            readings[_device(run, row.domain)].append(_RunsShare(row, share, run.wall_s))
+            readings[_device(run, row.domain)].append(_DeviceReading(row, share, run.wall_s))
     labels = _labels(runs)
     return [dataclasses.replace(_summed(own), domain=labels[device]) for device, own in readings.items()]
 
 
-def _summed(readings: Sequence[_RunsShare]) -> EnergyRow:
+def _summed(readings: Sequence[_DeviceReading]) -> EnergyRow:
     adding = [one for one in readings if one.share]
     adding = [one for one in adding if one.row.counted] or adding
     if not adding:

@@ -10,7 +10,7 @@ from greenprof.results.records.energy import JOULES_PER_KWH, EnergyStatus, Power
 from greenprof.results.records.spending import Spending
 from greenprof.results.total import NOT_PROFILED, PARTLY_KNOWN, SPLIT, UNCOVERED, UNMEASURED, Total
 from greenprof.results.units import quantity, rough, with_digits
-from greenprof.totals.summing import known_sum, parts_of, status_of, sum_of_ranges
+from greenprof.totals.summing import contributions_of, known_sum, status_of, sum_of_ranges
 
 Item = TypeVar("Item")
 
@@ -54,7 +54,7 @@ def sums_of(added: Sequence[Spending]) -> TotalFigures:
 
 
 def statement(total: Total) -> str:
-    added = [part.added for part in parts_of(total.records.spent)]
+    added = [part.added for part in contributions_of(total.records.spent)]
     if not added:
         raise NotApplicableError("No profiled work was found, so there is nothing to state. Profile some work first.")
     sums, codes = sums_of(added), {note.code for note in total.records.note_details}
@@ -79,7 +79,7 @@ def statement(total: Total) -> str:
 
 
 def model_card(total: Total) -> dict[str, float | str]:
-    added = [part.added for part in parts_of(total.records.spent)]
+    added = [part.added for part in contributions_of(total.records.spent)]
     sums = sums_of(added)
     measured_g, estimated_g = sums.carbon_g, sums.carbon_estimate_g
     if measured_g is None and estimated_g is None:

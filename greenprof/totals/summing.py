@@ -11,9 +11,93 @@ from typing import NamedTuple, TypeVar
 from greenprof.results.records.energy import EnergyStatus, Range
 from greenprof.results.records.spending import Spending, Stretch
 
-# Which stretches of time have been counted already.
-
 _PRECISION_S = 2e-6  # of two dates as floats
+Number = TypeVar("Number", int, float)
+_MOST_STRETCHES = 8  # of folded work. Another process may have worked in the gaps between them.
+_SLIGHT = 0.01  # of a piece of work's time. Ranks never start at quite the same moment.
+
+
+class Contribution(NamedTuple):
+    whole: Spending
+    added: Spending  # without what a longer piece of work already holds
+    is_split: bool  # it overlaps other work in part, so some of its figures were shared out by time
+
+
+def contributions_of(spendings: Iterable[Spending]) -> list[Contribution]:
+    """In the order given, without those that add nothing. The longest counts whole, and the others fill the gaps."""
+    distinct = _distinct(list(spendings))
+    coverage = Coverage()
+    for one in distinct:
+        if one.energy_status == "measured":
+            for gpu in (None, *one.gpus):
+                coverage.claim(("measured", one.host, gpu), one.times)
+    lengths = [(min(one.span_s, one.wall_s), one.energy_status == "measured") for one in distinct]
+    longest_first = sorted(range(len(distinct)), key=lengths.__getitem__, reverse=True)
+    parts = {number: _contribution(distinct[number], coverage) for number in longest_first}
+    return [part for number in range(len(distinct)) if (part := parts[number])]
+
+
+def known_sum(values: Iterable[Number | None]) -> Number | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def sum_of_ranges(ranges: Iterable[Range | None]) -> Range | None:
+    """The errors of one machine's estimates all lean one way, so the ends add up too."""
+    known = list(filter(None, ranges))
+    return functools.reduce(Range.plus, known) if known else None
+
+
+def is_split(share: float) -> bool:
+    """Says whether taking this share of a figure, by time, assumes enough about its rate to be marked."""
+    return _SLIGHT < share < 1 - _SLIGHT
+
+
+def status_of(spendings: Sequence[Spending]) -> EnergyStatus:
+    statuses = {one.energy_status for one in spendings}
+    if not any(one.devices_j for one in spendings):
+        return "off" if statuses == {"off"} else "unavailable"
+    return "measured" if statuses == {"measured"} else "partial"
+
+
+def folded(spendings: Sequence[Spending]) -> Spending:
+    """Several of one process and grid as one, for when there are too many to keep."""
+    parts = contributions_of(spendings)
+    added, names = [part.added for part in parts], {part.whole.name for part in parts}
+    count, devices_j = sum(one.count for one in added), Counter[str]()
+    for one in added:
+        devices_j.update(one.devices_j)
+    coverage = Coverage()
+    for one in added:
+        coverage.claim(None, one.times)
+    outline = coverage.outline(None, _MOST_STRETCHES)
+    return dataclasses.replace(
+        added[-1],
+        name=names.pop() if len(names) == 1 else "several profiles",
+        count=count,
+        started_at=outline[0].start if outline else None,
+        span_s=outline[-1].start + outline[-1].seconds - outline[0].start if outline else 0.0,
+        stretches=outline,
+        wall_s=sum(one.wall_s for one in added),
+        cpu_s=known_sum(one.cpu_s for one in added),
+        energy_status=status_of(added),
+        devices_j=dict(devices_j),
+        sensors=sorted({sensor for one in added for sensor in one.sensors}),
+        estimate_idle_j=sum_of_ranges(one.estimate_idle_j for one in added),
+        estimate_busy_j=sum_of_ranges(one.estimate_busy_j for one in added),
+        estimate_method=next(filter(None, (one.estimate_method for one in added)), None),
+        is_lower_bound=any(one.is_lower_bound for one in added),
+    )
+
+
+def _distinct(spendings: list[Spending]) -> list[Spending]:
+    """Without copies, and without the ranks of a merged run."""
+    merged = {cpu_s for one in spendings for cpu_s in one.ranks_cpu_s if cpu_s}
+    kept: dict[object, Spending] = {}
+    for one in spendings:
+        if one.ranks_cpu_s or one.cpu_s not in merged:
+            kept.setdefault((one.host, tuple(one.process_ids), one.started_at, one.wall_s, one.cpu_s), one)
+    return list(kept.values())
 
 
 class Coverage:
@@ -63,98 +147,7 @@ def _touching(stretches: list[tuple[float, float]], start: float, end: float) ->
     return slice(first, bisect.bisect_right(stretches, end, key=lambda stretch: stretch[0]))
 
 
-# Adds up work, so that what is nested or overlaps counts once.
-
-Number = TypeVar("Number", int, float)
-
-_MOST_STRETCHES = 8  # of folded work. Another process may have worked in the gaps between them.
-_SLIGHT = 0.01  # of a piece of work's time. Ranks never start at quite the same moment.
-
-
-class Contribution(NamedTuple):
-    whole: Spending
-    added: Spending  # without what a longer piece of work already holds
-    is_split: bool  # it overlaps other work in part, so some of its figures were shared out by time
-
-
-def known_sum(values: Iterable[Number | None]) -> Number | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
-
-
-def sum_of_ranges(ranges: Iterable[Range | None]) -> Range | None:
-    """The errors of one machine's estimates all lean one way, so the ends add up too."""
-    known = list(filter(None, ranges))
-    return functools.reduce(Range.plus, known) if known else None
-
-
-def is_split(share: float) -> bool:
-    """Says whether taking this share of a figure, by time, assumes enough about its rate to be marked."""
-    return _SLIGHT < share < 1 - _SLIGHT
-
-
-def status_of(spendings: Sequence[Spending]) -> EnergyStatus:
-    statuses = {one.energy_status for one in spendings}
-    if not any(one.devices_j for one in spendings):
-        return "off" if statuses == {"off"} else "unavailable"
-    return "measured" if statuses == {"measured"} else "partial"
-
-
-def parts_of(spendings: Iterable[Spending]) -> list[Contribution]:
-    """In the order given, without those that add nothing. The longest counts whole, and the others fill the gaps."""
-    distinct = _distinct(list(spendings))
-    coverage = Coverage()
-    for one in distinct:
-        if one.energy_status == "measured":
-            for gpu in (None, *one.gpus):
-                coverage.claim(("measured", one.host, gpu), one.times)
-    lengths = [(min(one.span_s, one.wall_s), one.energy_status == "measured") for one in distinct]
-    longest_first = sorted(range(len(distinct)), key=lengths.__getitem__, reverse=True)
-    parts = {number: _part(distinct[number], coverage) for number in longest_first}
-    return [part for number in range(len(distinct)) if (part := parts[number])]
-
-
-def folded(spendings: Sequence[Spending]) -> Spending:
-    """Several of one process and grid as one, for when there are too many to keep."""
-    parts = parts_of(spendings)
-    added, names = [part.added for part in parts], {part.whole.name for part in parts}
-    count, devices_j = sum(one.count for one in added), Counter[str]()
-    for one in added:
-        devices_j.update(one.devices_j)
-    coverage = Coverage()
-    for one in added:
-        coverage.claim(None, one.times)
-    outline = coverage.outline(None, _MOST_STRETCHES)
-    return dataclasses.replace(
-        added[-1],
-        name=names.pop() if len(names) == 1 else "several profiles",
-        count=count,
-        started_at=outline[0].start if outline else None,
-        span_s=outline[-1].start + outline[-1].seconds - outline[0].start if outline else 0.0,
-        stretches=outline,
-        wall_s=sum(one.wall_s for one in added),
-        cpu_s=known_sum(one.cpu_s for one in added),
-        energy_status=status_of(added),
-        devices_j=dict(devices_j),
-        sensors=sorted({sensor for one in added for sensor in one.sensors}),
-        estimate_idle_j=sum_of_ranges(one.estimate_idle_j for one in added),
-        estimate_busy_j=sum_of_ranges(one.estimate_busy_j for one in added),
-        estimate_method=next(filter(None, (one.estimate_method for one in added)), None),
-        is_lower_bound=any(one.is_lower_bound for one in added),
-    )
-
-
-def _distinct(spendings: list[Spending]) -> list[Spending]:
-    """Without copies, and without the ranks of a merged run."""
-    merged = {cpu_s for one in spendings for cpu_s in one.ranks_cpu_s if cpu_s}
-    kept: dict[object, Spending] = {}
-    for one in spendings:
-        if one.ranks_cpu_s or one.cpu_s not in merged:
-            kept.setdefault((one.host, tuple(one.process_ids), one.started_at, one.wall_s, one.cpu_s), one)
-    return list(kept.values())
-
-
-def _part(one: Spending, coverage: Coverage) -> Contribution | None:
+def _contribution(one: Spending, coverage: Coverage) -> Contribution | None:
     """A sensor belongs to a machine, idle power to its cores, and CPU time to a process and those above it."""
     shares, times = [], one.times
     own, *parents = one.process_ids or [0]

@@ -34,9 +34,7 @@ from greenprof.results.units import quantity
 from greenprof.totals import ledger, receipts
 from greenprof.totals.spending import spendings_of
 from greenprof.totals.statement import sums_of
-from greenprof.totals.summing import Contribution, known_sum, parts_of
-
-# Finds the profiled work in a kernel, a notebook or some results, and names the work that is missing.
+from greenprof.totals.summing import Contribution, contributions_of, known_sum
 
 # Lines that are no work worth naming.
 _IDLE_LINE = re.compile(
@@ -53,18 +51,86 @@ class FoundWork(NamedTuple):
     notes: list[Note]
 
 
-def of_kernel() -> FoundWork:
+def total(
+    source: Any = None, *, country: str | None = None, intensity: float | None = None, pue: float | None = None
+) -> Total:
+    """Add up time, energy and carbon, for a paper or a model card. Nested and overlapping work counts once.
+
+    source: by default, all that this kernel or process has profiled. Or the path of a saved notebook, a result, the
+        path of a saved one, or a list of any of those.
+    country, intensity, pue: override what `configure` had set when the work ran.
+    """
+    settings = carbon.Settings(country, intensity, pue)
+    carbon.changed(WORLD, settings)  # checks them, even if there is no work
+    works = [_work_in_kernel()] if source is None else [_work_in(one) for one in _listed(source)]
+    spendings = [one for work in works for one in work.spendings]
+    if any(setting is not None for setting in settings):
+        grids = {grid: carbon.changed(grid or carbon.current(), settings) for grid in {one.grid for one in spendings}}
+        spendings = [dataclasses.replace(one, grid=grids[one.grid]) for one in spendings]
+    name = f"Total of {works[0].subject}" if len(works) == 1 else "Total"
+    return total_of(spendings, name, [note for work in works for note in work.notes])
+
+
+def total_of(spendings: Iterable[Spending], name: str, notes: Iterable[Note] = ()) -> Total:
+    spendings, on_grid = _with_grids(_with_hosts_named(list(spendings)))
+    parts = contributions_of(spendings)
+    sums = sums_of([part.added for part in parts])
+    estimate = sums.estimate_j
+    return Total(
+        name=name,
+        wall_s=sums.wall_s,
+        cpu_s=known_sum(part.added.cpu_s for part in parts),
+        energy_j=sums.energy_j,
+        energy_status=sums.status,
+        energy_estimate_j=estimate.value if estimate else None,
+        energy_estimate_low_j=estimate.low if estimate else None,
+        energy_estimate_high_j=estimate.high if estimate else None,
+        carbon_g=sums.carbon_g,
+        carbon_estimate_g=sums.carbon_estimate_g.value if sums.carbon_estimate_g else None,
+        records=TotalRecords(
+            table=[_row(part.added) for part in parts],
+            spent=[part.whole for part in parts],
+            note_details=[*_caveats(parts), *on_grid, *notes],
+        ),
+    )
+
+
+def _listed(source: object) -> list[object]:
+    if isinstance(source, Mapping):
+        return list(source.values())
+    return list(source) if isinstance(source, Iterable) and not isinstance(source, str | bytes) else [source]
+
+
+def _work_in(source: object) -> FoundWork:
+    if isinstance(source, Result):
+        return work_in_results([source])
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(f"total takes a notebook's path, results, or their paths, and not {source!r:.60}.")
+    path = as_path(source)
+    if path.suffix.lower() == ".ipynb":
+        from greenprof.formats import notebooks  # it imports nbformat, which is slow
+
+        return work_in_notebook(notebooks.read(path), path.name)
+    suite_file = Path(path, "suite.json")
+    return work_in_results([load(suite_file if suite_file.is_file() else path)])
+
+
+def _work_in_kernel() -> FoundWork:
     """With every run of every cell, since each one used energy."""
     spendings = ledger.entries()
     sources = cell_sources()[:-1]  # the last is running now
     profiled = {one.cell for one in spendings}
-    notes = _on_cells({f"cell {number}": source for number, source in enumerate(sources) if number not in profiled})
+    notes = _note_unprofiled_cells(
+        {f"cell {number}": source for number, source in enumerate(sources) if number not in profiled}
+    )
     return FoundWork(
-        "this kernel" if sources else "this process", spendings, notes + _on_open_work() + _on_cpu_time(spendings)
+        "this kernel" if sources else "this process",
+        spendings,
+        notes + _note_open_profiles() + _note_unprofiled_cpu_time(spendings),
     )
 
 
-def of_notebook(notebook: Any, name: str) -> FoundWork:
+def work_in_notebook(notebook: Any, name: str) -> FoundWork:
     """Cells are numbered by their place among the code cells, as in a report."""
     spendings, notes, not_counted = list[Spending](), [], set[int]()
     cells = dict(enumerate((cell for cell in notebook.cells if cell.cell_type == "code"), 1))
@@ -88,7 +154,9 @@ def of_notebook(notebook: Any, name: str) -> FoundWork:
     known = not_counted | {one.cell for one in spendings}
     ran = {place: cell for place, cell in cells.items() if cell.get("execution_count")}
     unprofiled = {f"cell {place}": cell.source for place, cell in ran.items() if place not in known}
-    return FoundWork(name, spendings, [*_on_cells(unprofiled), *_on_lost_outputs(list(ran.values())), *notes])
+    return FoundWork(
+        name, spendings, [*_note_unprofiled_cells(unprofiled), *_note_lost_outputs(list(ran.values())), *notes]
+    )
 
 
 def _place_of(spending: Spending, found_in: int, cells: Mapping[int, Any]) -> int:
@@ -98,7 +166,7 @@ def _place_of(spending: Spending, found_in: int, cells: Mapping[int, Any]) -> in
     return next((place for place, cell in cells.items() if cell.get("execution_count") == spending.cell), found_in)
 
 
-def of_results(results: Sequence[Result]) -> FoundWork:
+def work_in_results(results: Sequence[Result]) -> FoundWork:
     spendings, notes = [], []
     for result in results:
         found = spendings_of(result)
@@ -120,7 +188,7 @@ def _in_output(data: Mapping[str, Any]) -> list[Spending]:
     return spendings_of(result)
 
 
-def _on_cells(sources: Mapping[str, str]) -> list[Note]:
+def _note_unprofiled_cells(sources: Mapping[str, str]) -> list[Note]:
     """It gives only their numbers. Their code may hold a key, and the user did not ask for it to be recorded."""
     named = [label for label, source in sources.items() if not all(map(_IDLE_LINE.match, source.splitlines()))]
     if not named:
@@ -131,7 +199,7 @@ def _on_cells(sources: Mapping[str, str]) -> list[Note]:
     return [warning(NOT_PROFILED, text)]
 
 
-def _on_lost_outputs(cells: Sequence[Any]) -> list[Note]:
+def _note_lost_outputs(cells: Sequence[Any]) -> list[Note]:
     """A cell's number says how many ran before it."""
     numbers = {cell.execution_count for cell in cells}
     if (lost := max(numbers, default=0) - len(numbers)) <= 0:
@@ -143,7 +211,7 @@ def _on_lost_outputs(cells: Sequence[Any]) -> list[Note]:
     return [warning(NOT_PROFILED, text)]
 
 
-def _on_open_work() -> list[Note]:
+def _note_open_profiles() -> list[Note]:
     clock, since = clocks.current, ledger.earliest_open()
     if since is None or (open_s := clock.date_of(clock.now()) - since) < 1:
         return []
@@ -151,80 +219,13 @@ def _on_open_work() -> list[Note]:
     return [warning(NOT_PROFILED, text)]
 
 
-def _on_cpu_time(spendings: Sequence[Spending]) -> list[Note]:
+def _note_unprofiled_cpu_time(spendings: Sequence[Spending]) -> list[Note]:
     """This also shows unprofiled work in a script, and beside a `with` block."""
-    profiled_s = sum(part.added.cpu_s or 0.0 for part in parts_of(spendings))
+    profiled_s = sum(part.added.cpu_s or 0.0 for part in contributions_of(spendings))
     if (outside_s := sum(os.times()[:4]) - profiled_s) < 0.05 * profiled_s:
         return []
     text = f"Work that was not profiled, imports included, took {quantity(outside_s, 's')} of CPU time, and is missing."
     return [warning(NOT_PROFILED, text)]
-
-
-# `total()`.
-
-
-def total(
-    source: Any = None, *, country: str | None = None, intensity: float | None = None, pue: float | None = None
-) -> Total:
-    """Add up time, energy and carbon, for a paper or a model card. Nested and overlapping work counts once.
-
-    source: by default, all that this kernel or process has profiled. Or the path of a saved notebook, a result, the
-        path of a saved one, or a list of any of those.
-    country, intensity, pue: override what `configure` had set when the work ran.
-    """
-    settings = carbon.Settings(country, intensity, pue)
-    carbon.changed(WORLD, settings)  # checks them, even if there is no work
-    works = [of_kernel()] if source is None else [_work_in(one) for one in _listed(source)]
-    spendings = [one for work in works for one in work.spendings]
-    if any(setting is not None for setting in settings):
-        grids = {grid: carbon.changed(grid or carbon.current(), settings) for grid in {one.grid for one in spendings}}
-        spendings = [dataclasses.replace(one, grid=grids[one.grid]) for one in spendings]
-    name = f"Total of {works[0].subject}" if len(works) == 1 else "Total"
-    return total_of(spendings, name, [note for work in works for note in work.notes])
-
-
-def _listed(source: object) -> list[object]:
-    if isinstance(source, Mapping):
-        return list(source.values())
-    return list(source) if isinstance(source, Iterable) and not isinstance(source, str | bytes) else [source]
-
-
-def _work_in(source: object) -> FoundWork:
-    if isinstance(source, Result):
-        return of_results([source])
-    if not isinstance(source, str | os.PathLike):
-        raise ArgumentError(f"total takes a notebook's path, results, or their paths, and not {source!r:.60}.")
-    path = as_path(source)
-    if path.suffix.lower() == ".ipynb":
-        from greenprof.formats import notebooks  # it imports nbformat, which is slow
-
-        return of_notebook(notebooks.read(path), path.name)
-    suite_file = Path(path, "suite.json")
-    return of_results([load(suite_file if suite_file.is_file() else path)])
-
-
-def total_of(spendings: Iterable[Spending], name: str, notes: Iterable[Note] = ()) -> Total:
-    spendings, on_grid = _with_grids(with_hosts_named(list(spendings)))
-    parts = parts_of(spendings)
-    sums = sums_of([part.added for part in parts])
-    estimate = sums.estimate_j
-    return Total(
-        name=name,
-        wall_s=sums.wall_s,
-        cpu_s=known_sum(part.added.cpu_s for part in parts),
-        energy_j=sums.energy_j,
-        energy_status=sums.status,
-        energy_estimate_j=estimate.value if estimate else None,
-        energy_estimate_low_j=estimate.low if estimate else None,
-        energy_estimate_high_j=estimate.high if estimate else None,
-        carbon_g=sums.carbon_g,
-        carbon_estimate_g=sums.carbon_estimate_g.value if sums.carbon_estimate_g else None,
-        records=TotalRecords(
-            table=[_row(part.added) for part in parts],
-            spent=[part.whole for part in parts],
-            note_details=[*_notes_on(parts), *on_grid, *notes],
-        ),
-    )
 
 
 def _with_grids(spendings: list[Spending]) -> tuple[list[Spending], list[Note]]:
@@ -255,7 +256,7 @@ def _row(added: Spending) -> TotalRow:
     )
 
 
-def _notes_on(parts: Sequence[Contribution]) -> list[Note]:
+def _caveats(parts: Sequence[Contribution]) -> list[Note]:
     if not parts:
         return [warning("nothing_profiled", "No profiled work was found, so there is nothing to add up.")]
     notes, added = [], [part.added for part in parts]
@@ -287,7 +288,7 @@ def _notes_on(parts: Sequence[Contribution]) -> list[Note]:
     return notes
 
 
-def with_hosts_named(spendings: Sequence[Spending]) -> list[Spending]:
+def _with_hosts_named(spendings: Sequence[Spending]) -> list[Spending]:
     """One machine is an id in a notebook and a name in a saved file. Where both are here, the name stands for both."""
     if not any(one.host and privacy.is_machine_id(one.host) for one in spendings):
         return list(spendings)

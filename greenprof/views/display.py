@@ -35,7 +35,7 @@ def show(result: Result) -> None:
     marks, result = _marks(result), published(result)
     page = page_of(result)
     # The headline is an output of its own, so that it shows at once, and wherever scripts cannot run.
-    headline = {"text/html": html.style() + html.summary(page), "text/plain": text.render(page), **_data(result)}
+    headline = {"text/html": html.style() + html.summary(page), "text/plain": text.as_text(page), **_data(result)}
     display(headline, metadata={MIME: marks} if marks else None, raw=True)
     if in_notebook() and page.tabs:
         _show_tabs(page)
@@ -90,7 +90,7 @@ def show_briefly(result: Result) -> None:
 def show_summary(page: Page) -> None:
     from IPython.display import display
 
-    display({"text/html": html.style() + html.summary(page), "text/plain": text.render(page)}, raw=True)
+    display({"text/html": html.style() + html.summary(page), "text/plain": text.as_text(page)}, raw=True)
 
 
 def _data(result: Result) -> dict[str, str]:
@@ -106,7 +106,7 @@ def _marks(result: Result) -> dict[str, bool]:
 
 
 def as_text(result: Result) -> str:
-    return text.render(page_of(result) if in_notebook() else private_page_of(result))
+    return text.as_text(page_of(result) if in_notebook() else private_page_of(result))
 
 
 def charts_of(result: Result) -> dict[str, Any]:

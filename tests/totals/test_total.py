@@ -21,7 +21,7 @@ WATTS = 50
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
-    monkeypatch.setattr(ledger, "_all", ledger._Book())
+    monkeypatch.setattr(ledger, "_all", ledger._EntryList())
     monkeypatch.setattr(carbon, "_configured", carbon.Settings())
 
 
@@ -147,7 +147,7 @@ def test_a_resumed_sweep_holds_both_sittings(sensor, clock, tmp_path):
 def test_very_many_profiles_are_all_counted_in_little_room(work, monkeypatch):
     monkeypatch.setattr(ledger, "_FOLD_EVERY", 20)
     monkeypatch.setattr(ledger, "_MOST_IN_A_CELL", 2)
-    monkeypatch.setattr(ledger, "_all", ledger._Book())
+    monkeypatch.setattr(ledger, "_all", ledger._EntryList())
     for _ in range(30):
         sleep_profiled(1)
         work.sleep(5)

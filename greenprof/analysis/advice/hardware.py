@@ -36,9 +36,6 @@ def too_many_threads(work: ProfiledWork) -> Finding | None:
     )
 
 
-# Which GPUs stood idle during a run or a benchmark.
-
-
 def unused_gpus(result: Run | Benchmark) -> list[str]:
     """Those on which neither torch, ONNX Runtime nor anything else was seen at work."""
     gpus, layers = result.records.gpus, result.records.layers

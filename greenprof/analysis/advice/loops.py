@@ -102,9 +102,6 @@ def gpu_waits_for_host(work: ProfiledWork) -> Finding | None:
     )
 
 
-# Rules about time that goes somewhere other than the model.
-
-
 @rule
 def waiting_for_data(work: ProfiledWork) -> Finding | None:
     data_s = work.result.data_s if isinstance(work.result, Run) else None

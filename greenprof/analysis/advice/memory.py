@@ -12,6 +12,11 @@ from greenprof.results.records.notes import Finding
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 
+_LEAST_SHARE = 0.01  # of the tensors that were alive
+_KEPT_WITH_CHECKPOINTS = 0.2  # of the activations: each block's input, and all of one block
+_IN_CHUNKS = "Work in chunks, or use a narrower dtype."
+_SEE_HOLDERS = "`%greenprof memory` or `gp.memory_in_use()` lists who holds them, with the line that frees each."
+
 
 @rule
 def growing_memory(work: ProfiledWork) -> Finding | None:
@@ -54,14 +59,6 @@ def _if_fp32(params: int | None, size: int | None) -> Finding | None:
         saving_bytes=size - params,
         action="16-bit weights take half of that, and INT8 a quarter. gp.optimize measures their speed and error.",
     )
-
-
-# What to do about running out of memory, from what was alive then.
-
-_LEAST_SHARE = 0.01  # of the tensors that were alive
-_KEPT_WITH_CHECKPOINTS = 0.2  # of the activations: each block's input, and all of one block
-_IN_CHUNKS = "Work in chunks, or use a narrower dtype."
-_SEE_HOLDERS = "`%greenprof memory` or `gp.memory_in_use()` lists who holds them, with the line that frees each."
 
 
 def remedies(failure: OutOfMemory) -> list[Finding]:

@@ -9,6 +9,8 @@ from greenprof.results.run import Run
 from greenprof.results.units import quantity
 
 _MODE_DEPENDENT = ("Dropout", "BatchNorm")
+_MANY_CALLS = 16
+_BOTTLENECK = "One layer is a bottleneck"
 
 
 def _is_inference(work: ProfiledWork) -> bool:
@@ -74,11 +76,6 @@ def generation_without_cache(work: ProfiledWork) -> Finding | None:
     )
 
 
-# Rules about what a model is given.
-
-_MANY_CALLS = 16
-
-
 @rule
 def single_rows(work: ProfiledWork) -> Finding | None:
     calls = [row for row in work.steps if row.kind == "eval" and not work.symptoms.cached_calls]
@@ -124,11 +121,6 @@ def mostly_padding(work: ProfiledWork) -> Finding | None:
             "and put sequences of like length in one batch."
         ),
     )
-
-
-# Rules about one layer that costs far more than the rest.
-
-_BOTTLENECK = "One layer is a bottleneck"
 
 
 @rule

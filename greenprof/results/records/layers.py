@@ -109,9 +109,6 @@ def with_attributed_energy(layers: Sequence[LayerRow], energy_j: float | None, w
     ]
 
 
-# Time by Python function, from samples of the stack.
-
-
 @record
 class FunctionRow:
     function: str

@@ -14,6 +14,13 @@ PhaseName = Literal["forward", "backward", "optimizer", "data", "other"]
 
 # What is known about some of the tensors of the kind "other".
 INPUTS, WEIGHT_COPIES, TEMPORARIES = "inputs", "copies of weights", "optimizer's temporaries"
+_PHASES = {
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "optimizer": "in the optimizer's step",
+    "data": "loading data",
+    "other": "",
+}
 
 
 @record
@@ -86,17 +93,6 @@ def bytes_by_kind(rows: Iterable[MemoryRow], device: str) -> Counter[str]:
 def main_device(sizes: dict[str, int]) -> str | None:
     """The fullest GPU, or else the CPU."""
     return max(sizes, key=lambda device: (device != "cpu", sizes[device]), default=None)
-
-
-# A point in the user's program, in words.
-
-_PHASES = {
-    "forward": "in the forward pass",
-    "backward": "in the backward pass",
-    "optimizer": "in the optimizer's step",
-    "data": "loading data",
-    "other": "",
-}
 
 
 def in_words(place: Place) -> str:

@@ -19,7 +19,7 @@ def for_stream(words: str, stream: object) -> str:
     return words.translate({ord(character): _PLAINER.get(character, ascii(character)[1:-1]) for character in missing})
 
 
-def render(page: Page) -> str:
+def as_text(page: Page) -> str:
     figures = [[figure.label, figure.value, figure.badge, figure.detail] for figure in page.figures]
     parts = [printable(page.title + (f"  ({page.subtitle})" if page.subtitle else "")), _paragraph(page.answer)]
     parts.append(_aligned(figures, [False, True, False, False]))
@@ -54,11 +54,11 @@ def as_markdown(page: Page) -> str:
     ]
     answer = _with_code(page.answer) if page.answer_quotes_code else _escaped(page.answer)
     parts = [f"# {_escaped(page.title)}", _escaped(page.subtitle), answer]
-    parts.append(_block(Table("", ["figure", "value", "source", "detail"], figures)))
+    parts.append(_markdown_block(Table("", ["figure", "value", "source", "detail"], figures)))
     headline: list[Block] = [*page.figure_warnings(), *page.tables(), *page.notes]
-    parts += map(_block, headline)
+    parts += map(_markdown_block, headline)
     for tab in page.tabs:
-        if blocks := [text for text in map(_block, tab.build()) if text]:
+        if blocks := [text for text in map(_markdown_block, tab.build()) if text]:
             parts += [f"## {tab.title}", *blocks]
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -74,7 +74,7 @@ def _with_code(value: str) -> str:
     return "".join(parts)
 
 
-def _block(block: Block) -> str:
+def _markdown_block(block: Block) -> str:
     if isinstance(block, Paragraph):
         return f"> {_escaped(block.whole)}"
     if isinstance(block, Code):
@@ -82,7 +82,7 @@ def _block(block: Block) -> str:
             f"    {printable(line)}" for line in block.source.splitlines()
         )
     if isinstance(block, Explorer):
-        return _block(block.grouped or block.table)
+        return _markdown_block(block.grouped or block.table)
     if not isinstance(block, Table):
         return ""
     sides = ["right" if is_numeric else "left" for is_numeric in block.is_numeric()]
