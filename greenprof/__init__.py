@@ -1,4 +1,4 @@
-"""Time, memory and energy of ML code, down to the PyTorch layer.
+"""Measures the time, memory and energy of ML code, down to the PyTorch layer.
 
 Only the names in `__all__` are public.
 """
@@ -92,14 +92,14 @@ else:
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:
-    """Called by `%load_ext greenprof`."""
+    """Adds the magics. `%load_ext greenprof` calls it."""
     from greenprof.notebook import magics
 
     magics.install(shell)
 
 
 def unload_ipython_extension(shell: "InteractiveShell") -> None:
-    """Called by `%unload_ext` and `%reload_ext`."""
+    """Removes the magics. `%unload_ext` and `%reload_ext` call it."""
     from greenprof.notebook import magics
 
     magics.uninstall(shell)

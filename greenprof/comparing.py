@@ -1,4 +1,4 @@
-"""`compare()`: hands models, results or suite folders to the code that compares their kind."""
+"""Defines `compare()`, which hands models, results or suite folders to the code that compares their kind."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -62,7 +62,7 @@ def compare(
     energy: bool = True,
     estimate: bool = True,
 ) -> "Comparison | Suite | Picker":
-    """Set candidates beside the first of them, as a `Comparison`. With no argument, a widget for picking results.
+    """Sets candidates beside the first of them, as a `Comparison`. With no argument, it gives a widget to pick them.
 
     candidates: a mapping by name, or a list, of what `benchmark` takes; or of results, or paths of saved ones.
         Two output folders of suites give a `Suite`.
@@ -109,7 +109,7 @@ def _named(candidates: object) -> dict[str, object]:
 
 
 def _loaded(candidate: object) -> object:
-    """Any path but that of an ONNX model is taken as a saved result."""
+    """Loads a candidate that is the path of a saved result, which any path but that of an ONNX model is taken for."""
     if isinstance(candidate, str | os.PathLike) and not str(candidate).lower().endswith(".onnx"):
         return load(candidate)
     return candidate

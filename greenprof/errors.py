@@ -1,4 +1,4 @@
-"""The errors that a user can cause."""
+"""Defines the errors that a user can cause, and words other errors for messages and notes."""
 
 import contextlib
 import difflib
@@ -13,7 +13,7 @@ _SIGNALS = signal.valid_signals()
 
 
 class GreenprofError(Exception):
-    """Base of every error that greenprof raises on purpose."""
+    """Every error that greenprof raises on purpose derives from this one."""
 
 
 class ArgumentError(GreenprofError, ValueError):
@@ -33,7 +33,7 @@ class MissingDependencyError(GreenprofError, ImportError):
 
 
 def suggestion(wrong: object, known: Iterable[str]) -> str:
-    """The nearest right spelling as a sentence, or else the choices."""
+    """Gives the nearest right spelling as a sentence, or else the choices."""
     known = list(known)
     if close := difflib.get_close_matches(str(wrong), known, n=1):
         return f"Did you mean {close[0]!r}?"
@@ -42,7 +42,7 @@ def suggestion(wrong: object, known: Iterable[str]) -> str:
 
 
 def require(module: str, package: str) -> ModuleType:
-    """Import an optional module, or say how to install the `package` that holds it."""
+    """Imports an optional module, or says how to install the `package` that holds it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -52,7 +52,7 @@ def require(module: str, package: str) -> ModuleType:
 
 
 def describe(error: BaseException) -> str:
-    """An exception as one short line."""
+    """Words an exception as one short line."""
     try:
         lines = str(error).strip().splitlines()
     except Exception as failure:  # the user's exception has a broken __str__, which must not hide it
@@ -75,7 +75,7 @@ def describe_failure(error: Exception) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch and ONNX Runtime say so only in words."""
+    """Says whether an error means that memory ran out. torch and ONNX Runtime say so only in words."""
     words = ("out of memory", "outofmemory", "can't allocate", "cannot allocate", "failed to allocate", "bad_alloc")
     return isinstance(error, MemoryError) or any(map(describe(error).lower().__contains__, words))
 

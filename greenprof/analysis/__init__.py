@@ -1,1 +1,1 @@
-"""Pure functions of results: steps, forecasts, differences, rankings, budgets and advice."""
+"""Computes what follows from results: the breakdown, forecasts, differences, rankings, budgets and advice."""

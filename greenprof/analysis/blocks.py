@@ -1,4 +1,4 @@
-"""A model's repeated modules, each summed over its copies and with its children."""
+"""Finds a model's repeated modules, and splits their time into parts such as attention and the MLP."""
 
 import re
 from collections import defaultdict
@@ -17,17 +17,18 @@ _LEAST_SHARE = 0.2  # of the model's time, for its blocks to be the headline
 
 
 def pattern_of(layer: str) -> str:
+    """Gives the path that a layer shares with its copies, such as `layers.*.mlp` for `layers.3.mlp`."""
     return ".".join("*" if step.isdecimal() else step for step in layer.split("."))
 
 
 def paths_down_to(layer: str) -> Iterator[str]:
-    """From the model's child to the layer itself."""
+    """Gives the paths of a layer's ancestors and then its own, starting below the model."""
     steps = layer.split(".")
     return (".".join(steps[:depth]) for depth in range(1, len(steps) + 1))
 
 
 def blocks_of(layers: Sequence[LayerRow]) -> list[BlockRow]:
-    """In the order of the model's tree."""
+    """Sums each repeated module over its copies and with its children, in the order of the model's tree."""
     copies: dict[tuple[str, str, str], list[LayerRow]] = defaultdict(list)
     inside: dict[tuple[str, str], list[LayerRow]] = defaultdict(list)
     for row in layers:
@@ -60,7 +61,7 @@ def blocks_of(layers: Sequence[LayerRow]) -> list[BlockRow]:
 
 
 class BlockParts(NamedTuple):
-    """`times_s` has the costliest part first. With no parts, the blocks are the only whole that they make."""
+    """Describes the block that a model is made of. `times_s` has its parts, costliest first, and may be empty."""
 
     type: str
     copies: int
@@ -70,12 +71,13 @@ class BlockParts(NamedTuple):
 
 
 def composite_blocks(layers: Sequence[LayerRow]) -> list[BlockRow]:
-    """Those that have children, since a repeated lone layer says no more than its type does."""
+    """Gives the repeated modules that have children. A repeated lone layer says no more than its type does."""
     parents = {(row.model, pattern_of(path)) for row in layers for path in list(paths_down_to(row.layer))[:-1]}
     return [block for block in blocks_of(layers) if (block.model, block.block) in parents]
 
 
 def block_parts(layers: Sequence[LayerRow]) -> BlockParts | None:
+    """Splits a model's time by the parts of its blocks, or gives None if it is not made of repeated blocks."""
     types = {(row.model, row.layer): row.type for row in layers}
     blocks = blocks_of(layers)
     repeated = {(block.model, block.block, block.type) for block in blocks}
@@ -107,7 +109,7 @@ def block_parts(layers: Sequence[LayerRow]) -> BlockParts | None:
 
 
 def _unit(composite: list[BlockRow], model_s: float) -> tuple[str, int, float] | None:
-    """The type that the model is made of: of those that hold nearly all of the repeated time, the most numerous."""
+    """Gives the type, copies and time of the main block: of the costliest types, the most numerous."""
     numbered = [block for block in composite if block.block.endswith("*")]
     copies: dict[str, int] = defaultdict(int)
     times_s: dict[str, float] = defaultdict(float)
@@ -126,6 +128,7 @@ def _unit(composite: list[BlockRow], model_s: float) -> tuple[str, int, float] |
 
 
 def _role(path: str, kind: str) -> str | None:
+    """Says whether a module is attention or an MLP, by its name and its type."""
     name = path.rpartition(".")[2]
     if _NORM.search(name) or kind.endswith("Norm"):
         return None
@@ -138,7 +141,7 @@ def _role(path: str, kind: str) -> str | None:
 
 
 def _child_of_unit(chain: list[tuple[str, str]], unit_type: str, composite: set[str]) -> str | None:
-    """The name of the block's own part that holds a layer, if that part is more than a lone layer."""
+    """Names the block's own part that holds a layer, if that part is more than a lone layer."""
     kinds = [kind for _, kind in chain]
     if unit_type not in kinds[:-1]:
         return None

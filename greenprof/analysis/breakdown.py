@@ -101,12 +101,14 @@ def slowest_rank_layers(run: Run) -> Sequence[LayerRow]:
 
 
 class Hotspot(NamedTuple):
+    """Holds the time outside any model that is put down to one function."""
+
     function: FunctionRow
     time_s: float
 
 
 def hotspots_outside_models(run: Run) -> list[Hotspot]:
-    """The time that is in no phase, with each part under the function that says most about it. The largest is first."""
+    """Puts the time that is in no phase down to the functions that say most about it. The largest is first."""
     functions, paths = run.records.functions, run.records.call_paths
     if (run.records.stack_samples or 0) < _FEWEST_SAMPLES:
         return []
@@ -134,7 +136,7 @@ def hotspots_outside_models(run: Run) -> list[Hotspot]:
 def _past_thin_callers(
     number: int, paths: Sequence[CallPath], functions: Sequence[FunctionRow], children: dict[int | None, list[int]]
 ) -> int:
-    """Inside a library's own loop, `_save_checkpoint` says more than the `_maybe_log_save_evaluate` that calls it."""
+    """Skips a library function that only passes its time on: `_save_checkpoint` says more than its caller."""
     parent = paths[number].parent
     package = functions[paths[number].function].package
     if parent is None or functions[paths[parent].function].package != package:

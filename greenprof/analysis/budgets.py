@@ -1,4 +1,4 @@
-"""Whether a comparison's candidates keep their budgets."""
+"""Judges whether a comparison's candidates keep their budgets."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,6 +19,8 @@ _RSS_NOISE_BYTES = 8 << 20  # the allocator and the libraries' own caches differ
 
 
 class BudgetOutcome(NamedTuple):
+    """Says whether one budget was kept, with the line to print."""
+
     holds: bool
     text: str
     is_unclear: bool = False  # measuring again could well give the other outcome
@@ -27,6 +29,7 @@ class BudgetOutcome(NamedTuple):
 def judge(
     comparison: Comparison | Suite, budgets: Sequence[Limit], *, allow_unclear: bool = False
 ) -> list[BudgetOutcome]:
+    """Judges each budget for each candidate, or for a suite as a whole."""
     if isinstance(comparison, Suite):
         outcomes = [_of_suite(comparison, budget) for budget in budgets]
     else:
@@ -101,7 +104,7 @@ def _unlike_items(reference: Comparable, result: Comparable) -> str | None:
 
 
 def _noise(row: CandidateRow, tag: str, value: float, before: float) -> Interval:
-    """The ratios to the baseline that the measurements cannot tell from the one that was found."""
+    """Gives the ratios to the baseline that the measurements cannot tell from the one that was found."""
     ratio, unit = value / before, METRICS[tag].unit
     if "rss" in tag:
         return max(0.0, ratio - _RSS_NOISE_BYTES / abs(before)), ratio + _RSS_NOISE_BYTES / abs(before)
@@ -119,7 +122,7 @@ def _noise(row: CandidateRow, tag: str, value: float, before: float) -> Interval
 
 
 def _of_suite(suite: Suite, budget: Limit) -> BudgetOutcome:
-    """A row that ran in neither folder is not judged."""
+    """Judges one budget over a suite's rows. A row that ran in neither folder is left out."""
 
     def holds(row: CaseRow, scale: float = 1.0) -> bool:
         value, before = getattr(row, budget.tag, None), getattr(row, f"baseline_{budget.tag}", None)

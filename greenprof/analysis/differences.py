@@ -1,4 +1,4 @@
-"""What differs between results: their layers, and the conditions that they were measured in."""
+"""Finds what differs between results: their layers, and the conditions that they were measured in."""
 
 import dataclasses
 import itertools
@@ -21,6 +21,7 @@ UNPAIRED_ALLOWANCE = 1.2
 
 
 def warnings(results: Mapping[str, Comparable]) -> list[Note]:
+    """Gives a note for each difference in machine, inputs or sensors that makes comparing these results unfair."""
     (first, baseline), *others = zip(results, on_named_hosts(list(results.values())), strict=True)
     notes = []
     for name, result in others:
@@ -50,7 +51,7 @@ def warnings(results: Mapping[str, Comparable]) -> list[Note]:
 
 
 def layer_changes(name: str, baseline: Comparable, result: Comparable) -> list[LayerChange]:
-    """Layers are matched by path. The largest change comes first."""
+    """Gives each layer's change from the baseline's layer of the same path. The largest comes first."""
     rows = [row for one in (baseline, result) if not isinstance(one, Analysis) for row in one.records.layers]
     has_backward = any(row.backward_s for row in rows)
     metric = "flops" if isinstance(result, Analysis) else "time_s" if has_backward else "self_s"
@@ -80,7 +81,7 @@ def layer_changes(name: str, baseline: Comparable, result: Comparable) -> list[L
 
 
 def _by_path(result: Comparable) -> dict[str, tuple[str, float]]:
-    """Each path's type, and its FLOPs in an analysis or else its own time, forward and backward."""
+    """Gives each path's type, and its FLOPs in an analysis or else its own time, forward and backward."""
     if isinstance(result, Analysis):
         entries = [(node.layer, node.op, float(node.flops or 0)) for node in result.records.layers]
     else:
@@ -97,7 +98,7 @@ def _by_path(result: Comparable) -> dict[str, tuple[str, float]]:
 
 
 def _without_adapter(rows: Sequence[LayerRow]) -> list[LayerRow]:
-    """A recipe such as bf16 wraps its copy of the model, which would change every path."""
+    """Removes the wrapper that a recipe such as bf16 puts round its model, which would change every path."""
     if not rows or rows[0].type != "Adapted":
         return list(rows)
     inner = [dataclasses.replace(row, layer=row.layer.removeprefix("model").lstrip(".")) for row in rows[1:]]
@@ -139,7 +140,7 @@ def _unlike_first_layers(old: LayerRow | None, new: LayerRow | None) -> str | No
 
 
 def _first_layer_of(result: Comparable) -> LayerRow | None:
-    """The first module that has no children. The rows of an ONNX model are kernels, which have no parameter totals."""
+    """Gives the first module without children. An ONNX model has none, since its rows have no parameter totals."""
     rows = [] if isinstance(result, Analysis) else list(result.records.layers)
     leaves = (row for row, after in itertools.zip_longest(rows, rows[1:]) if not after or after.depth <= row.depth)
     return next((row for row in leaves if row.output_shape and row.total_params is not None), None)

@@ -1,4 +1,4 @@
-"""What a job of more steps would cost, from the steps that were seen."""
+"""Predicts what a job of more steps would cost, from the steps that were seen."""
 
 import bisect
 import itertools
@@ -21,13 +21,15 @@ _WANDER = 0.05  # a machine's speed wanders by about this much over minutes, whi
 
 
 class _Estimate(NamedTuple):
+    """Holds a predicted value, and its interval if that is known."""
+
     value: float
     low: float | None
     high: float | None
 
 
 def forecast_of(run: Run, steps: int) -> Forecast:
-    """The run as it was, plus the steps that it lacks. So whatever happened once is counted once."""
+    """Adds the steps that a run lacks to the run as it was, so that whatever happened once is counted once."""
     main = main_steps(run.records.steps)
     usual = [row for row in main if row.steady] or main[-1:]
     added_s, doubts = _added_time(run, main, usual, steps - count_of(main)), _doubts(main, usual)
@@ -58,7 +60,7 @@ def _added_time(run: Run, main: list[StepRow], usual: list[StepRow], further: in
 
 
 def _overlap(main: list[StepRow], usual: list[StepRow]) -> float:
-    """How many steps ran at once, in threads."""
+    """Gives how many steps ran at once, in threads."""
     if len(main) == count_of(main):
         rows, span_s = main, max(row.start_s + row.wall_s for row in main) - main[0].start_s
     else:  # a row of many steps does not tell when the last of them ended
@@ -67,7 +69,7 @@ def _overlap(main: list[StepRow], usual: list[StepRow]) -> float:
 
 
 def _outlier_after_the_last_step_s(run: Run, main: list[StepRow], step_s: float) -> float:
-    """A checkpoint counts in the step that follows it, so one that was due after the last step is in none."""
+    """Gives the time of a checkpoint that was due after the last step. Others count in the step that follows."""
     numbers = itertools.accumulate((row.count for row in main), initial=0)
     excesses_s = {n: row.max_s - step_s for n, row in zip(numbers, main, strict=False) if row.reason == "outlier"}
     worst_s = max(excesses_s.values(), default=0.0)
@@ -80,7 +82,7 @@ def _outlier_after_the_last_step_s(run: Run, main: list[StepRow], step_s: float)
 
 
 def _interruptions_s(run: Run, main: list[StepRow], step_s: float) -> tuple[float, float]:
-    """The time of outliers and of other work between the steps: what came again and again, and what came once."""
+    """Gives the time of outliers and of other work between the steps: what came again and again, and what came once."""
     outliers = [row for row in main if row.reason == "outlier"]
     unseen_s = _outlier_after_the_last_step_s(run, main, step_s)
     excesses_s = sorted([row.wall_s - row.count * step_s for row in outliers] + [unseen_s] * bool(unseen_s))
@@ -118,7 +120,7 @@ def _doubts(main: list[StepRow], usual: list[StepRow]) -> list[str]:
 
 
 def _power_during(run: Run, steps: Sequence[StepRow]) -> tuple[float | None, float | None]:
-    """The measured power and the estimated power in these steps. Where the timeline cannot tell, the run's mean."""
+    """Gives the measured and the estimated power in these steps, or the run's mean if the timeline cannot tell."""
     timeline, measured_w, estimated_w = run.records.timeline, None, None
     if run.energy_j is not None and run.wall_s:
         powers_w = [mean_during(timeline, f"{row.domain}:power_w", steps) for row in run.records.energy if row.counted]
@@ -133,7 +135,7 @@ def _power_during(run: Run, steps: Sequence[StepRow]) -> tuple[float | None, flo
 
 
 def energy_per_token_j(run: Run) -> tuple[float | None, float | None]:
-    """From the measured power while generating, and from the estimated power."""
+    """Gives the energy of a token from the measured power while generating, and from the estimated power."""
     generation = run.records.generation
     if generation is None or not generation.tokens or not run.records.steps:
         return None, None

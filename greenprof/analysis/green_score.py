@@ -1,4 +1,4 @@
-"""The Green Score: a heuristic that places a benchmark on log scales of time, energy, memory and size."""
+"""Computes the Green Score, a heuristic that places a benchmark on log scales of time, energy, memory and size."""
 
 import math
 
@@ -6,7 +6,7 @@ from greenprof.results.benchmark import Benchmark, ScorePart
 
 
 def score_parts(benchmark: Benchmark) -> list[ScorePart]:
-    """What is unknown, or known only in part, earns nothing, so that not measuring never raises the score."""
+    """Gives the points of each part. What is not fully known earns none, so not measuring never raises the score."""
     energy_j = benchmark.energy_per_item_j if benchmark.energy_status == "measured" else None
     memory = benchmark.peak_rss_delta_bytes
     if memory is not None:

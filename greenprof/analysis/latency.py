@@ -1,4 +1,4 @@
-"""Raw timings as a benchmark's latency figures, token figures and warnings."""
+"""Turns raw timings into a benchmark's latency figures, token figures and warnings."""
 
 import itertools
 import statistics
@@ -16,12 +16,16 @@ NOISY, DRIFTING = "noisy_times", "drifting_times"
 
 
 class Timing(NamedTuple):
+    """Holds one timed sample of a benchmark."""
+
     began_at: float
     latency_s: float  # the mean over `calls` calls in a row
     calls: int
 
 
 class Distribution(TypedDict):
+    """Lists the fields of a `Benchmark` that describe the spread of its times."""
+
     median_s: float
     median_low_s: float | None
     median_high_s: float | None
@@ -36,6 +40,8 @@ class Distribution(TypedDict):
 
 @record
 class Latencies:
+    """Holds all that follows from a benchmark's timings."""
+
     distribution: Distribution
     calls: int
     items_per_s: float
@@ -44,6 +50,8 @@ class Latencies:
 
 @record
 class TokenRates:
+    """Holds the times and rates of a benchmark that generates tokens."""
+
     first_token_s: float
     inter_token_s: float | None
     inter_token_p99_s: float | None
@@ -54,6 +62,7 @@ class TokenRates:
 
 
 def summarised(timings: Sequence[Timing], items: float) -> Latencies:
+    """Gives the distribution and the throughput of timed calls, each of which handles this many `items`."""
     times = [timing.latency_s for timing in timings]
     low, high = median_interval(times) or (None, None)
     distribution = Distribution(
@@ -81,12 +90,12 @@ def summarised(timings: Sequence[Timing], items: float) -> Latencies:
 
 
 def one_after_another(times_s: Sequence[float]) -> list[Timing]:
-    """For calls that were timed elsewhere, whose starting times are not known."""
+    """Gives timings for calls that were timed elsewhere, as if each began when the one before ended."""
     return [Timing(at, time_s, 1) for at, time_s in zip(itertools.accumulate([0.0, *times_s]), times_s, strict=False)]
 
 
 def token_rates(generations: Sequence[Sequence[float]], tokens: int, calls: int) -> TokenRates | None:
-    """Each generation is the time at which it began, and then those at which its tokens came."""
+    """Sums up generations. Each is the time at which it began, and then those at which its tokens came."""
     generations = [times for times in generations if len(times) > 1]
     if not generations or not tokens or not calls:
         return None
@@ -103,6 +112,7 @@ def token_rates(generations: Sequence[Sequence[float]], tokens: int, calls: int)
 
 
 def warnings(times: Sequence[float]) -> list[Note]:
+    """Gives notes on times that are too few, noisy or drifting."""
     if len(times) < 6:
         text = f"Only {len(times)} samples were taken, which is too few for a confidence interval."
         return [warning("few_samples", text)]

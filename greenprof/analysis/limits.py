@@ -1,4 +1,4 @@
-"""Budgets and constraints, written as people would: `p95_s < 20 ms`, `median_s < +5%`."""
+"""Reads budgets and constraints, written as people would: `p95_s < 20 ms`, `median_s < +5%`."""
 
 import operator
 import re
@@ -14,6 +14,8 @@ _HOLDS = {"<": operator.lt, "<=": operator.le, "≤": operator.le, ">": operator
 
 @dataclass(frozen=True)
 class Limit:
+    """Holds one bound on a metric, in the metric's own unit."""
+
     text: str
     tag: str
     relation: str
@@ -25,19 +27,20 @@ class Limit:
         return self.relation in ("<", "<=", "≤")
 
     def holds(self, figure: float | None, baseline: float | None = None) -> bool:
-        """What was not measured never passes."""
+        """Says whether a figure keeps the limit. What was not measured never does."""
         if figure is None or (self.is_relative and baseline is None):
             return False
         return bool(_HOLDS[self.relation](figure, self.value * (baseline or 0) if self.is_relative else self.value))
 
     def overshoot(self, figure: float | None) -> float:
-        """How far a figure is from passing, as a share of the limit."""
+        """Says how far a figure is from passing, as a share of the limit."""
         if figure is None:
             return float("inf")
         return 0.0 if self.holds(figure) else abs(figure - self.value) / (abs(self.value) or 1) + 1e-12
 
 
 def check_metric(tag: object) -> None:
+    """Raises unless `tag` names a metric that can pass or fail something."""
     if not isinstance(tag, str) or tag not in METRICS:
         raise ArgumentError(f"There is no metric {tag!r}. {suggestion(tag, METRICS)}")
     if METRICS[tag].source == "estimated":
@@ -47,6 +50,7 @@ def check_metric(tag: object) -> None:
 
 
 def parse(text: str, *, may_be_relative: bool) -> Limit:
+    """Reads a limit such as "p95_s < 20 ms". One such as "median_s < +5%" needs `may_be_relative`."""
     match = _FORM.fullmatch(text) if isinstance(text, str) else None
     if match is None:
         raise ArgumentError(f'Cannot read the limit {text!r:.80}. Write it like "p95_s < 20 ms".')

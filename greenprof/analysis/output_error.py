@@ -1,4 +1,4 @@
-"""How far a candidate's output is from the baseline's, by measures that suit each output."""
+"""Measures how far a candidate's output is from the baseline's, by measures that suit each output."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ _NARROWEST_EMBEDDING, _WIDEST_EMBEDDING = 32, 8192
 
 
 class Output(NamedTuple):
+    """Holds one array that a call returned, with its path of names or positions in the returned value."""
+
     path: nested.Path
     values: Numbers
     role: str  # "logits", "embeddings", "tokens", "labels" or "values"
@@ -45,7 +47,10 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class OutputError:
-    """Each figure is that of the output where it is worst. `relative` is the largest error over the largest value."""
+    """Holds how far outputs are from the baseline's, each figure from the output where it is worst.
+
+    `relative` is the largest error over the largest value.
+    """
 
     max_abs: float | None = None
     mean_abs: float | None = None
@@ -68,7 +73,7 @@ class OutputError:
 
 
 def between(reference: Sequence[Output], outputs: Sequence[Output], varying: Collection[Path] = ()) -> OutputError:
-    """`varying` names the outputs of the reference that are to be left out, as `varying_between` finds them."""
+    """Measures the error of a call's outputs. `varying` names those to leave out, as `varying_between` finds them."""
     if not reference:
         return OutputError(has_no_reference=True)
     pairs = [pair for pair in _matched(reference, outputs) if _group_of(pair[0]) not in varying]
@@ -94,19 +99,19 @@ def between(reference: Sequence[Output], outputs: Sequence[Output], varying: Col
 
 
 def varying_between(first: Sequence[Output], again: Sequence[Output]) -> set[Path]:
-    """The outputs for which two calls of the same work gave different answers."""
+    """Finds the outputs for which two calls of the same work gave different answers."""
     by_path = {output.path: [output] for output in again}
     return {_group_of(one) for one in first if not between([one], by_path.get(one.path, [])).is_close}
 
 
 def _group_of(output: Output) -> Path:
-    """The numbers of a list vary together, although some of them may repeat by chance."""
+    """Gives the path by which an output varies. A list's numbers vary together, though some repeat by chance."""
     is_item = not output.values.ndim and output.path and isinstance(output.path[-1], int)
     return output.path[:-1] if is_item else output.path
 
 
 def _lists_differ(reference: Sequence[Output], outputs: Sequence[Output]) -> bool:
-    """Whether a list of like items, such as token ids or images, has another length."""
+    """Says whether a list of like items, such as token ids or images, has another length."""
 
     def lengths(side: Sequence[Output]) -> Counter[tuple[Path, tuple[int, ...]]]:
         items = (one for one in side if one.path and isinstance(one.path[-1], int))
@@ -118,7 +123,7 @@ def _lists_differ(reference: Sequence[Output], outputs: Sequence[Output]) -> boo
 
 
 def worst(errors: Sequence[OutputError]) -> OutputError:
-    """Of several outputs, or of several inputs."""
+    """Combines the errors of several outputs, or of several inputs, into the worst of each figure."""
     if failed := [error for error in errors if error.is_broken or error.relative is None]:
         return failed[0]
 
@@ -137,7 +142,7 @@ def worst(errors: Sequence[OutputError]) -> OutputError:
 
 
 def _matched(reference: Sequence[Output], outputs: Sequence[Output]) -> list[tuple[Output, Output]]:
-    """By name where they have names in common, and otherwise by position."""
+    """Pairs outputs by name where they have names in common, and otherwise by position."""
     by_path = {output.path: output for output in outputs}
     if any(one.is_named and one.path in by_path for one in reference):
         named = [(one, by_path[one.path]) for one in reference if one.path in by_path]
@@ -166,6 +171,7 @@ def _are_alike(expected: Output, actual: Output) -> bool:
 
 
 def _of_pair(reference: Output, output: Output) -> OutputError:
+    """Measures the error of one output, by the measures that suit its role."""
     import numpy as np
 
     expected, actual = reference.values, output.values
@@ -205,13 +211,13 @@ def _of_pair(reference: Output, output: Output) -> OutputError:
 
 
 def _of_answers(equal: int, count: int) -> OutputError:
-    """Tokens and text have no distance, so their error is the share of them that differ."""
+    """Gives the error of tokens or text. Those have no distance, so it is the share of them that differ."""
     agreement = equal / count if count else 1.0
     return OutputError(relative=1 - agreement, agreement=agreement, unexcused=1 - agreement)
 
 
 def _cosine(expected: Numbers, actual: Numbers) -> float:
-    """The mean over rows. A row of zeros is like another, and unlike everything else."""
+    """Gives the mean cosine similarity of the rows. A row of zeros is like another, and unlike everything else."""
     import numpy as np
 
     expected, actual = (array / (np.abs(array).max() or 1) for array in (expected, actual))  # so as not to overflow
@@ -222,7 +228,7 @@ def _cosine(expected: Numbers, actual: Numbers) -> float:
 
 
 def outputs_of(value: object, inputs: Arguments | None = None, function: object = None) -> list[Output]:
-    """`inputs` and the `function` that took them show where the padding is."""
+    """Gives a call's outputs as NumPy arrays. `inputs` and the `function` that took them show the padding."""
     given = _by_name(inputs, function) if inputs else {}
     is_generated = getattr(getattr(function, "func", function), "__name__", None) == "generate"
     found = []
@@ -239,7 +245,7 @@ def outputs_of(value: object, inputs: Arguments | None = None, function: object 
 
 
 def as_array(leaf: object) -> Numbers | None:
-    """A copy, since a later call may write to the same memory."""
+    """Copies a value into a NumPy array, since a later call may write to its memory. It gives None if it cannot."""
     import numpy as np
 
     try:
@@ -258,7 +264,7 @@ def as_array(leaf: object) -> Numbers | None:
 
 
 def _in_numpys_types(leaf: object) -> object:
-    """NumPy would keep these as objects, which cannot be compared."""
+    """Converts the values that NumPy would keep as objects, which cannot be compared."""
     if isinstance(leaf, set | frozenset):
         return sorted(leaf)
     if isinstance(leaf, int):
@@ -267,7 +273,7 @@ def _in_numpys_types(leaf: object) -> object:
 
 
 def _is_comparable(value: object) -> TypeGuard[object]:
-    """A long list of numbers, or a list of labels, is taken as one array."""
+    """Says whether a value is one output. A long list of numbers, or a list of labels, is taken as one array."""
     if isinstance(value, list) and value and all(isinstance(one, str) for one in value):
         return True
     is_long_list = isinstance(value, list | tuple) and len(value) > 64 and isinstance(value[0], numbers.Number)
@@ -286,6 +292,7 @@ def _by_name(inputs: Arguments, function: object) -> dict[str, object]:
 
 
 def _role_of(name: str, array: Numbers, has_mask: bool) -> str:
+    """Guesses from its name and its shape whether an output holds labels, logits, embeddings or other values."""
     if array.dtype.kind not in "fc":
         return "labels"
     if "logits" in name and array.ndim and array.shape[-1] > 1:

@@ -1,4 +1,4 @@
-"""What a sweep aims at, and how a trial stands against that."""
+"""Ranks a sweep's trials against its goal and a suite's backends by their times, and finds Pareto fronts."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ _NEGLIGIBLE = {"B": 2**20, "": 1e-6}  # differences among values below these cou
 
 
 class Goal:
-    """An objective and its constraints."""
+    """Holds a sweep's objective and its constraints, and judges trials by them."""
 
     def __init__(self, objective: object, constraints: object) -> None:
         self.weights = _weights_of([objective] if isinstance(objective, str) else objective)
@@ -33,10 +33,11 @@ class Goal:
 
     @property
     def tags(self) -> list[str]:
+        """Gives the metrics that the objective and the constraints need."""
         return list(dict.fromkeys([*self.weights, *(limit.tag for limit in self.limits)]))
 
     def cost(self, trial: Trial) -> float | None:
-        """The log of a weighted geometric mean, so that units do not matter and the order is consistent."""
+        """Scores a trial, lower being better. It is the log of a weighted geometric mean, so units do not matter."""
         total = 0.0
         for tag, weight in self.weights.items():
             if (value := _figure(trial, tag)) is None:
@@ -46,9 +47,11 @@ class Goal:
         return total
 
     def overshoots(self, trial: Trial) -> list[float]:
+        """Says how far a trial is from keeping each constraint."""
         return [limit.overshoot(_figure(trial, limit.tag)) for limit in self.limits]
 
     def broken(self, trial: Trial) -> list[str]:
+        """Words the constraints that a trial breaks, each with the trial's figure."""
         values = ((limit, _figure(trial, limit.tag)) for limit in self.limits)
         return [
             f"{limit.text} ({'not measured' if value is None else shown(limit.tag, value)})"
@@ -57,12 +60,12 @@ class Goal:
         ]
 
     def ranked(self, trials: Iterable[Trial]) -> list[Trial]:
-        """The feasible ones, best first. A first measurement that was lucky cannot pass a second one."""
+        """Gives the feasible trials, best first. A first measurement that was lucky cannot pass a second one."""
         usable = [one for one in trials if one.status == "ok" and not self.broken(one) and self.cost(one) is not None]
         return sorted(usable, key=lambda trial: (not trial.remeasured, self.cost(trial)))
 
     def are_tied(self, first: Trial, second: Trial, time_doubt: float, energy_doubt: float) -> bool:
-        """The doubts are half the widths of 95% intervals, on a log scale."""
+        """Says whether two trials are within the noise. The doubts are half of 95% intervals, on a log scale."""
 
         def margin(tag: str) -> float:
             metric = METRICS[tag]
@@ -77,7 +80,7 @@ class Goal:
 
 
 def _figure(trial: Trial, tag: str) -> float | None:
-    """Energy with a gap is a lower bound. With a whole device missing, it is still what the sensors can say."""
+    """Gives a trial's metric. Energy with a gap is unknown, but energy that lacks a whole device still counts."""
     return None if is_energy(tag) and trial.energy_status == HAS_GAPS else trial.metrics.get(tag)
 
 
@@ -97,7 +100,7 @@ def _weights_of(objective: object) -> dict[str, float]:
 
 
 def judged(trials: Sequence[Trial], goal: Goal, tied: Sequence[list[int]]) -> list[Trial]:
-    """Trials on different hardware are ranked apart. Of those that are `tied`, the earliest is the best."""
+    """Gives the trials with ranks and verdicts. Each kind of hardware ranks apart, and the earliest `tied` is best."""
     trials = [_with_feasibility(trial, goal) for trial in trials]
     equals = [trial for trial in trials if trial.position in tied and trial.feasible]
     order = equals + [trial for trial in goal.ranked(trials) if trial.position not in tied]
@@ -111,6 +114,8 @@ def judged(trials: Sequence[Trial], goal: Goal, tied: Sequence[list[int]]) -> li
 
 
 def nothing_feasible(trials: Sequence[Trial], goal: Goal, space: Mapping[str, Sequence[object]]) -> list[Note]:
+    """Gives a note that names the closest trial, if none keeps the constraints."""
+
     def distance(trial: Trial) -> tuple[int, float, float]:
         misses = goal.overshoots(trial)
         return misses.count(math.inf), sum(filter(math.isfinite, misses)), goal.cost(trial) or 0
@@ -126,6 +131,7 @@ def nothing_feasible(trials: Sequence[Trial], goal: Goal, space: Mapping[str, Se
 
 
 def caveats(trials: Sequence[Trial], goal: Goal) -> list[Note]:
+    """Gives the notes that a reader of a sweep's ranking must know."""
     notes = []
     if len(kinds := {trial.hardware for trial in trials if trial.hardware}) > 1:
         text = f"Trials ran on {len(kinds)} different kinds of machine, and each kind is ranked separately."
@@ -170,12 +176,12 @@ def _how_to_get(tag: str) -> str:
 
 
 def _cost(row: Row, tag: str) -> float:
-    """A metric's value, turned so that lower is better."""
+    """Gives a metric's value, turned so that lower is better."""
     return -row[tag] if METRICS[tag].better == "higher" else row[tag]
 
 
 def pareto_front(rows: Sequence[Row], tags: Sequence[str]) -> list[Row]:
-    """The rows that no other beats on one metric without losing on another."""
+    """Gives the rows that no other beats on one metric without losing on another."""
     costs = [[_cost(row, tag) for tag in tags] for row in rows]
 
     def is_beaten(own: list[float]) -> bool:

@@ -1,4 +1,4 @@
-"""Intervals that assume nothing about how times are distributed."""
+"""Computes 95% intervals for medians, means and paired ratios, and judges ratios by them."""
 
 import functools
 import math
@@ -20,14 +20,14 @@ def quantile(values: Sequence[float], share: float) -> float:
 
 
 def median_interval(values: Sequence[float]) -> Interval | None:
-    """95%, from order statistics. Under six values there is none."""
+    """Gives the 95% interval of a median, which assumes no distribution. Under six values there is none."""
     skipped, ordered = _values_outside(len(values)), sorted(values)
     return None if skipped < 0 else (ordered[skipped], ordered[-1 - skipped])
 
 
 @functools.lru_cache(maxsize=512)
 def _values_outside(count: int) -> int:
-    """The largest k for which k or fewer heads in `count` tosses has a chance of at most 2.5%."""
+    """Gives the largest k for which k or fewer heads in `count` tosses has a chance of at most 2.5%."""
     if count > 200:
         return math.floor((count - 1 - 1.96 * math.sqrt(count)) / 2)
     ways = 0
@@ -39,7 +39,7 @@ def _values_outside(count: int) -> int:
 
 
 def paired_ratio(first: Sequence[float], second: Sequence[float]) -> tuple[float, Interval | None]:
-    """The median of the rounds' ratios. With a random order in each round, its interval is exact."""
+    """Gives the median of the rounds' ratios, and its interval, which is exact if each round has a random order."""
     ratios = [a / b for a, b in zip(first, second, strict=False)]
     return statistics.median(ratios), median_interval(ratios)
 
@@ -59,7 +59,7 @@ def mean_margin(values: Sequence[float]) -> float:
 
 
 def judge(ratio: float, interval: Interval | None) -> Judgement:
-    """A difference needs an interval that excludes 1, and a size that matters."""
+    """Says how a ratio stands to 1. A difference needs an interval that excludes 1, and a size that matters."""
     if interval is None:
         return "unclear"
     low, high = interval

@@ -1,4 +1,4 @@
-"""What a run's steps add up to: their main kind, their steady time, and whether that has settled."""
+"""Works out what a run's steps add up to: their main kind, their steady time, and whether that has settled."""
 
 import itertools
 from collections import defaultdict
@@ -12,7 +12,7 @@ _FEWEST_FOR_DRIFT = 9
 
 
 def main_kind(steps: Sequence[StepRow]) -> StepKind | None:
-    """The user's own steps, or else training, or else whichever of generation and evaluation took longer."""
+    """Picks the user's own steps, or else training, or else whichever of generation and evaluation took longer."""
     walls_s: dict[StepKind, float] = defaultdict(float)
     for row in steps:
         walls_s[row.kind] += row.wall_s
@@ -29,20 +29,22 @@ def main_steps(steps: Sequence[StepRow]) -> list[StepRow]:
 
 
 def steady_steps(steps: Sequence[StepRow]) -> list[StepRow]:
-    """Of the main kind."""
+    """Gives the steady steps of the main kind."""
     return [row for row in main_steps(steps) if row.steady]
 
 
 def count_of(steps: Sequence[StepRow]) -> int:
+    """Counts the steps in these rows, each of which may hold several."""
     return sum(row.count for row in steps)
 
 
 def mean_s(steps: Sequence[StepRow]) -> float | None:
+    """Gives the mean time of a step."""
     return sum(row.wall_s for row in steps) / count_of(steps) if steps else None
 
 
 def in_parts(steps: Sequence[StepRow], parts: int) -> list[list[StepRow]]:
-    """In order, with about as many steps in each."""
+    """Splits steps, in order, into groups of about equal size."""
     whole, groups = count_of(steps), defaultdict(list)
     for row, before in zip(steps, itertools.accumulate((row.count for row in steps), initial=0), strict=False):
         groups[before * parts // whole].append(row)
@@ -50,7 +52,7 @@ def in_parts(steps: Sequence[StepRow], parts: int) -> list[list[StepRow]]:
 
 
 def drift(steady: Sequence[StepRow]) -> tuple[float, float] | None:
-    """The step time in the first third and in the last, if it differs between them by more than their scatter."""
+    """Gives the step time in the first third and in the last, if it differs between them by more than their scatter."""
     if len(steady) < _FEWEST_FOR_DRIFT or len(thirds := in_parts(steady, 3)) < 3:
         return None
     early, late = (sorted(row.wall_s / row.count for row in third) for third in (thirds[0], thirds[-1]))
@@ -61,7 +63,7 @@ def drift(steady: Sequence[StepRow]) -> tuple[float, float] | None:
 
 
 def mean_during(timeline: Sequence[TimelinePoint], column: str, steps: Sequence[StepRow]) -> float | None:
-    """Of a rate, over the intervals that lie between the first of these steps and the last."""
+    """Gives the mean of a timeline's column from the first of these steps to the last, if enough is covered."""
     start_s, end_s = steps[0].start_s, max(row.start_s + row.wall_s for row in steps)
     inside = [
         (point.time_s - before.time_s, value)

@@ -39,7 +39,7 @@ _ENERGY: dict[Judgement, EnergyVerdict] = {"above": "more", "below": "less", "sa
 
 @dataclass
 class Candidate:
-    """Filled in as it is measured. Without a result it failed or was skipped, and `reason` says why."""
+    """Gathers one candidate's measurements. Without a result it failed or was skipped, and `reason` says why."""
 
     name: str
     result: Comparable | None = None
@@ -55,6 +55,7 @@ class Candidate:
 
 
 def compare_results(results: Mapping[str, Result], name: str | None = None) -> Comparison:
+    """Compares results that were measured apart, with the first as the baseline."""
     members = {label: result for label, result in results.items() if isinstance(result, Comparable)}
     kinds = {result.kind for result in results.values()}
     if len(members) < len(results) or ("analysis" in kinds and len(kinds) > 1):
@@ -94,6 +95,7 @@ def build(
     goal: str | None = None,
     aim: Aim = "time",
 ) -> Comparison:
+    """Builds a comparison, whose baseline is the first candidate that has a result."""
     results = {one.name: one.result for one in candidates if one.result is not None}
     baseline = next(one for one in candidates if one.result is not None)
     rows = [_row(one, baseline) for one in candidates]
@@ -174,7 +176,7 @@ def _figures_of(result: Comparable) -> dict[str, Any]:
 
 
 def _output_check(candidate: Candidate) -> OutputCheck | None:
-    """Saved results do not keep their outputs."""
+    """Says how a candidate's output stands to the baseline's. Saved results keep no outputs, and get None."""
     error = candidate.error
     if not candidate.times_s:
         return None
@@ -199,7 +201,7 @@ def _is_lower_bound(result: Comparable | None) -> bool:
 
 
 def _best(rows: Sequence[CandidateRow], baseline: str, aim: Aim) -> str:
-    """The baseline stays best until another is shown to beat it, wherever intervals can show that."""
+    """Names the best candidate. Where there are intervals, the baseline stays best until one is shown to beat it."""
     usable = [row for row in rows if row.acceptable]
     is_baseline_usable = any(row.name == baseline for row in usable)
     if aim == "energy":

@@ -1,4 +1,4 @@
-"""A CSV of measurements from another device: a row per call."""
+"""Reads a CSV of measurements from another device, which has a row per call."""
 
 import re
 import statistics
@@ -34,7 +34,7 @@ _SUMMARY_ROW = re.compile(r"(grand )?(total|sum|mean|average|median)\b", re.IGNO
 
 
 class _CsvCall(NamedTuple):
-    """One row of the file."""
+    """Holds one row of the file."""
 
     name: str
     device: str
@@ -42,7 +42,7 @@ class _CsvCall(NamedTuple):
 
 
 def read(text: str, source: str) -> Benchmark | Comparison:
-    """A benchmark; or a comparison, where the rows name several models or devices."""
+    """Gives a benchmark; or a comparison, where the rows name several models or devices."""
     found = spreadsheet.table(text, source, _known_headings)
     if found is None:
         raise FileError(f"{source} is not a greenprof result: it is neither JSON, nor a CSV with a latency_ms column.")
@@ -76,7 +76,7 @@ def read(text: str, source: str) -> Benchmark | Comparison:
 
 
 def _why_skipped(row: list[str], header: list[str], columns: dict[str, tuple[int, float]]) -> str | None:
-    """None for a measurement. A name may begin with #, so such a row is a comment only if it has no latency."""
+    """Says why a row is no measurement. A name may begin with #, so a comment must also lack a latency."""
     if row == [heading.strip() for heading in header]:
         return "the header again"
     numeric = {place for kind, (place, _) in columns.items() if kind in _UNITS}
@@ -108,7 +108,7 @@ def _notes_on_what_was_skipped(
 
 
 def _known_headings(header: list[str]) -> int:
-    """How many headings are understood, with their units. Without a latency, the line is not the header."""
+    """Scores a line by the headings and units that are understood. Without a latency, it is not the header."""
     columns = [_column(heading) for heading in header]
     if not any(kind == "latency" for kind, _ in columns):
         return 0
@@ -119,7 +119,7 @@ MEASUREMENTS = spreadsheet.kind("a CSV with a latency_ms column", _known_heading
 
 
 def _column(heading: str) -> tuple[str | None, str]:
-    """`latency_ms`, `Latency (ms)` and `latency [ms]` are one heading."""
+    """Gives a heading's kind and unit. `latency_ms`, `Latency (ms)` and `latency [ms]` are one heading."""
     words = " ".join(re.findall(r"[^\W_]+|%", _PER_CALL.sub(" ", heading)))
     for kind, pattern in _NAMES.items():
         if match := re.fullmatch(rf"(?:{pattern})(?: (?:in )?(?P<unit>\S+))?", words, re.IGNORECASE):
@@ -130,11 +130,12 @@ def _column(heading: str) -> tuple[str | None, str]:
 
 
 def _factor(unit: str, base: str) -> float | None:
-    """Headings are often typed in one case. Nobody measures a call in megajoules or memory in millibytes."""
+    """Gives a unit's size whatever its case, since nobody measures a call in megajoules or memory in millibytes."""
     return factor_of(unit.lower() if base == "B" else unit.lower().replace("j", "J").replace("w", "W"), base)
 
 
 def _columns(header: list[str], source: str) -> dict[str, tuple[int, float]]:
+    """Gives the place of each kind of column, and the factor that turns its values into base units."""
     columns: dict[str, tuple[int, float]] = {}
     # A plain "time" may be a clock, so it yields to a "latency".
     for place, heading in sorted(enumerate(header), key=lambda pair: "latency" not in pair[1].lower()):

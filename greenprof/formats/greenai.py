@@ -1,4 +1,4 @@
-"""greenai-profiler's JSON results, schema 1."""
+"""Reads greenai-profiler's JSON results, schema 1."""
 
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ _FACTS = {
 
 
 def read(data: Json, source: str) -> AnyResult:
+    """Gives a greenai-profiler result as a benchmark."""
     if not str(data["schema_version"]).startswith("1"):
         raise FileError(f"{source} has greenai-profiler's schema {data['schema_version']!r:.20}; only 1 is known.")
     try:
@@ -35,6 +36,7 @@ def read(data: Json, source: str) -> AnyResult:
 
 
 def _converted(data: Json, source: str) -> Json:
+    """Gives the result in the form of a saved benchmark."""
     model, hardware, run = data.get("model") or {}, data.get("hardware") or {}, data["benchmark"]
     latency, memory, energy, config = run["latency"], *(run.get(key) or {} for key in ("memory", "energy", "config"))
     items, raw = latency.get("batch_size") or 1, latency.get("raw_seconds")

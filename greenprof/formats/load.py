@@ -1,4 +1,4 @@
-"""`load()`: tells a saved result from measurements that something else wrote, and reads either."""
+"""Tells a saved result from measurements that something else wrote, and reads either."""
 
 import json
 import re
@@ -11,7 +11,7 @@ _GREENAI = FileKind("a greenai-profiler result", 100_000_000, re.compile(r'"sche
 
 
 def load(path: PathLike) -> AnyResult:
-    """Open a result that `save` wrote, with this or any earlier version; or import measurements from elsewhere."""
+    """Opens a result that `save` wrote, with this or any earlier version; or imports measurements from elsewhere."""
     from greenprof.formats import device_csv
 
     path = as_path(path)
@@ -20,6 +20,7 @@ def load(path: PathLike) -> AnyResult:
 
 
 def parse(content: bytes, source: str) -> AnyResult:
+    """Reads what `load` reads, from the bytes of an upload. `source` names them in errors."""
     return _parsed(decoded(content), source)
 
 

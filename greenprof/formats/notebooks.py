@@ -15,11 +15,13 @@ _VERSION_KEYS = ("nbformat", "nbformat_minor")
 
 
 def read(path: Path) -> Any:
+    """Reads a notebook's file."""
     with within_memory(path):
         return parse(read_text(path, _FILE), str(path))
 
 
 def parse(text: str, name: str) -> Any:
+    """Checks a notebook's JSON, and gives the notebook in format 4. `name` names it in errors."""
     try:
         content = json.loads(text, object_hook=_with_whole_counts)
     except (ValueError, RecursionError) as error:
@@ -39,7 +41,7 @@ def parse(text: str, name: str) -> Any:
 
 
 def _with_whole_counts(fields: dict[str, Any]) -> dict[str, Any]:
-    """JSON has one kind of number, so a program that rewrites a notebook may give 4.0 for 4."""
+    """Turns counts back into integers. A program that rewrites a notebook's JSON may give 4.0 for 4."""
     for key in (*_VERSION_KEYS, "execution_count"):
         if isinstance(value := fields.get(key), float) and value.is_integer():
             fields[key] = int(value)
@@ -51,7 +53,7 @@ def code_cells(notebook: Any) -> list[Any]:
 
 
 def execute(notebook: Any, folder: Path, *, profile_all: bool) -> str | None:
-    """Run the notebook in memory. Gives why it stopped, if it did."""
+    """Runs the notebook in memory, and gives why it stopped, if it did."""
     import nbclient
     from jupyter_client.kernelspec import find_kernel_specs
     from nbclient.exceptions import CellExecutionError, DeadKernelError

@@ -1,4 +1,4 @@
-"""Cells and numbers from a CSV file, however a spreadsheet or a person saved it."""
+"""Reads cells and numbers from a CSV file, however a spreadsheet or a person saved it."""
 
 import csv
 import io
@@ -20,6 +20,8 @@ _MISSING = ("", "-", "–", "na", "n/a", "#n/a", "nan", "null", "none")
 
 
 class CsvTable(NamedTuple):
+    """Holds a CSV file's header and rows, as text."""
+
     delimiter: str
     header: list[str]
     lines: list[Line]  # the rows under the header, with their line numbers
@@ -27,6 +29,8 @@ class CsvTable(NamedTuple):
 
 
 def kind(name: str, known_headings: Callable[[list[str]], int]) -> FileKind:
+    """Describes a kind of CSV file, which is known by its headings. `known_headings` scores a line as the header."""
+
     def begins_well(start: str) -> bool:
         return _header(io.StringIO(start, newline=None).readlines(), known_headings) is not None
 
@@ -34,7 +38,7 @@ def kind(name: str, known_headings: Callable[[list[str]], int]) -> FileKind:
 
 
 def table(text: str, source: str, known_headings: Callable[[list[str]], int]) -> CsvTable | None:
-    """None if no line near the top has known headings."""
+    """Splits a CSV into its header and rows, or gives None if no line near the top has known headings."""
     if max(map(text.count, "\r\n")) > _MOST_LINES or max(map(text.count, _DELIMITERS)) > _MOST_CELLS:
         raise FileError(f"{source} has over {_MOST_LINES:,} lines or {_MOST_CELLS:,} cells, the limits for a CSV.")
     lines = io.StringIO(text, newline=None).readlines()
@@ -49,7 +53,7 @@ def table(text: str, source: str, known_headings: Callable[[list[str]], int]) ->
 
 
 def _header(lines: list[str], known_headings: Callable[[list[str]], int]) -> tuple[int, str, list[str]] | None:
-    """The header is the first line that has known headings, and the delimiter is the one that reveals most of them.
+    """Finds the first line that has known headings, and the delimiter that reveals most of them.
 
     A sniffer knows no headings, and takes the commas in `Latency, ms;Energy, mJ` for delimiters.
     """
@@ -64,7 +68,7 @@ def _header(lines: list[str], known_headings: Callable[[list[str]], int]) -> tup
 
 
 def _rows(lines: list[str], offset: int, mark: str, width: int) -> list[Line]:
-    """A quote that is not closed would swallow the rows after it."""
+    """Splits lines into cells. It refuses a quote that is not closed, which would swallow the rows after it."""
     reader = csv.reader(
         [*lines[:-1], *(line.rstrip("\n") + "\n" for line in lines[-1:]), _END], delimiter=mark, skipinitialspace=True
     )
@@ -84,7 +88,7 @@ def _has_a_number(line: str, mark: str) -> bool:
 
 
 def decimal_mark(cells: Iterable[str], delimiter: str, source: str) -> str:
-    """One number that can only be read one way settles it for the file."""
+    """Finds whether a file's decimal mark is a point or a comma. One number that reads only one way settles it."""
     doubtful: dict[str, str] = {}
     for cell in cells:
         marks = re.findall(r"[.,]", cell)
@@ -99,7 +103,7 @@ def decimal_mark(cells: Iterable[str], delimiter: str, source: str) -> str:
 
 
 def number(cell: str, mark: str) -> float | None:
-    """None for an empty cell, and a ValueError for one that is no number."""
+    """Reads a cell as a number. It gives None for an empty cell, and raises ValueError for one that is no number."""
     if cell.lower() in _MISSING:
         return None
     text, other = _GROUPING.sub("", cell.removesuffix("%").strip()), "." if mark == "," else ","

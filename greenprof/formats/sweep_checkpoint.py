@@ -1,4 +1,4 @@
-"""The checkpoint of a sweep that is still running: a saved sweep on the first line, and then a line for each event.
+"""Writes and reads a running sweep's checkpoint: a saved sweep on the first line, and then a line for each event.
 
 {"format": "greenprof", "format_version": 2, "kind": "sweep", ...}
 {"begun": [0, 2]}
@@ -38,7 +38,7 @@ def _line(content: dict[str, Any]) -> str:
 
 
 def read(text: str, source: str) -> Sweep | None:
-    """None if the text is in another format. A last line that was cut short is left out."""
+    """Gives the sweep so far, or None if the text is in another format. A last line that was cut short is left out."""
     if not re.search(rf'"format_version"\s*:\s*{_VERSION}\b', text[:1000]):  # or any result would be parsed twice
         return None
     first, *lines = text.strip().split("\n")
@@ -82,7 +82,7 @@ def _parsed(line: str) -> dict[str, Any] | None:
 
 
 def _judged(sweep: Sweep) -> Sweep:
-    """The lines hold each trial's figures, but not how it ranks."""
+    """Ranks the trials anew, since the lines hold only their figures."""
     goal = Goal(sweep.objective, sweep.constraints)
     trials = ranking.judged(sweep.records.trials, goal, sweep.progress["tied"])
     own = [note for note in notes_of(sweep) if note.text in sweep.progress["notes"]]

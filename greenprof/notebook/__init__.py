@@ -1,1 +1,1 @@
-"""The IPython magics."""
+"""Holds the IPython magics, and the widget that compares results."""

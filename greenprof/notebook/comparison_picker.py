@@ -1,4 +1,4 @@
-"""The widget that `compare()` shows when given nothing: pick results, and see them side by side."""
+"""Defines the widget that `compare()` shows when given nothing, in which the user picks results to compare."""
 
 import contextlib
 import itertools
@@ -30,7 +30,7 @@ from greenprof.views.renderers import viewer
 
 
 class Picker(controls.TitledForm):
-    """`comparison` is the `Comparison` that it shows now, or None."""
+    """Lets the user tick results and see them side by side. `comparison` is what it shows now, or None."""
 
     def __init__(self) -> None:
         self.comparison: Comparison | None = None
@@ -113,7 +113,7 @@ class Picker(controls.TitledForm):
         return names
 
     def _alike(self, names: list[str]) -> list[str]:
-        """Those that can be compared with the last."""
+        """Gives the names of the results that can be compared with the last."""
         is_analysis = {name: isinstance(self._results[name], Analysis) for name in names}
         return [name for name in is_analysis if is_analysis[name] == is_analysis[names[-1]]]
 
@@ -153,7 +153,7 @@ class Picker(controls.TitledForm):
         return comparison, comparison_page(published(comparison), self._metric.value, (self._x.value, self._y.value))
 
     def _offer(self, control: widgets.Dropdown, options: dict[str, str], default: str) -> None:
-        """The user's choice stays while it is among them."""
+        """Sets a dropdown's options. The user's choice stays while it is among them."""
         if list(options.items()) != list(control.options):
             control.options = list(options.items())
         control.value = picked if (picked := self._picked.get(control)) in options.values() else default
@@ -169,7 +169,7 @@ class Picker(controls.TitledForm):
 
     @contextlib.contextmanager
     def _updating(self) -> Iterator[None]:
-        """Our own changes to the controls must not redraw as the user's do."""
+        """Marks our own changes to the controls, which must not redraw as the user's do."""
         self._is_updating = True
         try:
             yield
@@ -193,7 +193,7 @@ def _members_of_file(result: Result, source: str) -> list[Comparable]:
 
 
 def _are_same(first: Comparable, second: Comparable) -> bool:
-    """A result and its saved copy are the same."""
+    """Says whether two results are one, as a result and its saved copy are."""
     if (first.name, first.created) != (second.name, second.created):
         return False
     return first is second or first.to_dict() == second.to_dict()

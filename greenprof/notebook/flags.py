@@ -1,4 +1,4 @@
-"""The arguments of `%%greenprofile` and `%greenprofile`."""
+"""Parses the arguments of `%%greenprofile`, `%greenprofile` and `%greenreport`."""
 
 import argparse
 import keyword
@@ -25,6 +25,8 @@ _LEADING_FLAGS = re.compile(
 
 @dataclass(frozen=True)
 class Flags:
+    """Holds the parsed arguments of one `greenprofile` magic."""
+
     name: str | None
     variable: str | None
     is_quiet: bool
@@ -32,6 +34,8 @@ class Flags:
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises IPython's usage error where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. Nothing was run.\nusage: {str(self.usage).replace('%%', '%')}")
 
@@ -46,6 +50,7 @@ for _switch in ("--memory", "--exact", "--no-layers", "--no-energy", "--ops", "-
 
 
 def parse(line: str) -> Flags:
+    """Parses the arguments of a `greenprofile` magic, and refuses those that contradict each other."""
     given = _parser.parse_intermixed_args(_words(line))
     if given.variable is not None and (not given.variable.isidentifier() or keyword.iskeyword(given.variable)):
         _parser.error(f"-o needs a variable's name, not {given.variable!r}")
@@ -74,7 +79,7 @@ def parse(line: str) -> Flags:
 
 
 def split_statement(line: str) -> tuple[str, str]:
-    """The flags of a line magic, and the statement that follows them."""
+    """Gives the flags of a line magic, and the statement that follows them."""
     match = _LEADING_FLAGS.match(line)
     end = match.end() if match else 0
     parse(line[:end])
@@ -84,7 +89,7 @@ def split_statement(line: str) -> tuple[str, str]:
 
 
 def parse_report(line: str) -> tuple[Path | None, Path | None]:
-    """The report's path and the notebook's, where they are given."""
+    """Gives the report's path and the notebook's, where they are given."""
     parser = _Parser(usage="%%greenreport [FILE.html] [--notebook PATH]", add_help=False)
     parser.add_argument("file", nargs="?")
     parser.add_argument("--html", "-o")

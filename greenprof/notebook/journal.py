@@ -1,4 +1,4 @@
-"""The cells that this kernel has run, and the results that each made, for `%greenprof` and `%greenreport`."""
+"""Records the cells that this kernel has run, and the results that each made, for `%greenprof` and `%greenreport`."""
 
 import time
 import weakref
@@ -29,6 +29,8 @@ _MOST_CELLS, _MOST_EDITS = 5000, 20
 
 @dataclass(frozen=True)
 class CellCost:
+    """Holds one row of the table that `%greenprof` shows."""
+
     cell: str
     name: str | None
     code: str
@@ -43,7 +45,7 @@ class CellCost:
 
 @dataclass(eq=False)
 class Execution:
-    """One run of one cell. Its times are by the calendar, so that they compare with a file's."""
+    """Records one run of one cell. Its times are by the calendar, so that they compare with a file's."""
 
     cell_id: str | None  # not every front end sends one
     source: str
@@ -55,8 +57,10 @@ class Execution:
 
 
 class Journal:
+    """Records each run of a cell, with the results that it made and what it cost."""
+
     def __init__(self, history: list[str]) -> None:
-        """IPython's `history` has the cells from before greenprof was loaded."""
+        """Starts from IPython's `history`, which has the cells from before greenprof was loaded."""
         self._executions: dict[object, Execution] = {}
         self._running: Execution | None = None
         self._makers: weakref.WeakKeyDictionary[Result, Execution | None] = weakref.WeakKeyDictionary()
@@ -65,7 +69,7 @@ class Journal:
         ledger.take_recent()
 
     def _recall(self, history: list[str]) -> None:
-        """IPython keeps no times, so such a cell is dated by the last result that was made up to its end."""
+        """Records earlier cells. IPython keeps no times, so each is dated by the last result made up to its end."""
         made_at = {origin_of(result).cell_number: origin_of(result).made_at for result in runs()}
         known_at = psutil.Process().create_time()
         for number, source in enumerate(history):
@@ -81,7 +85,7 @@ class Journal:
         self._open(info, time.time())
 
     def cell_ended(self, info: Any, number: int | None, error: BaseException | None, *, is_profiled: bool) -> None:
-        """`is_profiled` says that one run covers the whole cell."""
+        """Records the end of a cell. `is_profiled` says that one run covers all of it."""
         if self._running is None and info is None:
             return
         execution = self._running or self._adopt(info)
@@ -93,16 +97,16 @@ class Journal:
             _keep(self._costs, execution.cell_id or execution, cost)
 
     def executions(self) -> list[Execution]:
-        """Oldest first. A cell with an id is here once, with its latest run."""
+        """Gives the runs of cells, oldest first. A cell with an id is here once, with its latest run."""
         return sorted(self._executions.values(), key=lambda execution: execution.started_at)
 
     def results_of(self, execution: Execution | None) -> list[Result]:
-        """Those that `runs()` still has. `None` gives the results that no cell is known to have made."""
+        """Gives the results of one run of a cell that `runs()` still has. None gives those of no known cell."""
         self._claim_new_results()
         return [result for result in runs() if self._makers.get(result) is execution]
 
     def results(self) -> list[Result]:
-        """Without those of a cell that has been run again since."""
+        """Gives all results but those of a cell that has been run again since."""
         self._claim_new_results()
         latest = {None, *self._executions.values()}
         return [result for result in runs() if self._makers.get(result) in latest]
@@ -118,7 +122,7 @@ class Journal:
         return execution
 
     def _adopt(self, info: Any) -> Execution:
-        """The cell that loaded greenprof began unseen, so it is known only from IPython's history, without its id."""
+        """Opens the cell that loaded greenprof. It began unseen, so only IPython's history has it, without its id."""
         key, last = next(reversed(self._executions.items()), (None, None))
         if last is None or last.source.strip() != info.raw_cell.strip():
             return self._open(info, time.time())
@@ -147,7 +151,7 @@ def _cost_of(
     *,
     is_profiled_whole: bool,
 ) -> CellCost | None:
-    """The sum of a cell's work. What ran inside other work is not added again."""
+    """Adds up a cell's work. What ran inside other work is not added again."""
     if not (added := [part.added for part in contributions_of(spent)]):
         return None
     names = dict.fromkeys(one.name for one in spent if not is_automatic(one.name))
@@ -173,6 +177,7 @@ def _cost_of(
 
 
 def cost_page(costs: Sequence[CellCost], total: Total) -> Page:
+    """Lays out what `%greenprof` shows: the kernel's total, and what each profiled cell cost."""
     total = published(total)
     figures, notes = place_notes(total_figures(total), notes_of(total))
     return Page(total.name, "", figures, notes, [_table(costs, total.wall_s)] if costs else [], [])

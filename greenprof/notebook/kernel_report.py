@@ -1,4 +1,4 @@
-"""`%greenreport`: the report of the notebook that this kernel runs."""
+"""Implements `%greenreport`: it finds this kernel's notebook, adds the results that are not saved, and reports it."""
 
 import contextlib
 import http.client
@@ -46,7 +46,7 @@ _COLAB_TIMEOUT_S = 30  # the browser sends the whole notebook
 
 
 def write_report(shell: Any, journal: Journal, source: Path | None, named: Path | None) -> str:
-    """Gives what the user should be told. Like an error's message, that stays in the notebook."""
+    """Writes the report, and gives the message for the user. That stays in the notebook, so it is masked."""
     try:
         return masked(_write(shell, journal, source, named))
     except GreenprofError as error:
@@ -72,7 +72,7 @@ def _write(shell: Any, journal: Journal, source: Path | None, named: Path | None
 
 
 def _total(journal: Journal) -> Total:
-    """Of the latest run of each cell, as a saved notebook would have it."""
+    """Adds up the latest run of each cell, as a saved notebook would have it."""
     in_cells = [spending for execution in journal.executions() for spending in execution.spent]
     return total_of([*in_cells, *work_in_results(journal.results()).spendings], "Total")
 
@@ -99,7 +99,7 @@ def _lack(cells: int) -> str:
 
 
 def _catch_up(notebook: Any, saved_at: float, journal: Journal) -> int:
-    """Gives the number of cells whose latest run the saved notebook lacks."""
+    """Adds to a notebook, in memory, what has run since it was saved. Gives the number of cells that it lacked."""
     executions = journal.executions()
     cells = _cells_by_execution(code_cells(notebook), executions)
     from_this_kernel = set(map(embedding.fingerprint, journal.results()))
@@ -158,19 +158,19 @@ def _cells_by_execution(cells: list[Any], executions: list[Execution]) -> dict[E
 
 
 def _latest(executions: list[Execution], cells: dict[Execution, Any]) -> list[Execution]:
-    """Where cells have no ids, a source that ran twice is taken for one cell that was run again."""
+    """Leaves out the earlier runs of cells. Without ids, a source that ran twice is taken for one cell."""
     last_of_source = {one.source.strip(): one for one in executions}
     return [one for one in executions if one in cells or one.cell_id or last_of_source[one.source.strip()] is one]
 
 
 def _was_cleared(cell: Any, execution: Execution, saved_at: float) -> bool:
-    """Clearing a cell's output also takes its number away."""
+    """Says whether the user cleared a cell's output, which also takes its number away."""
     is_blank = cell.execution_count is None and not cell.outputs
     return is_blank and execution.ended_at is not None and saved_at >= execution.ended_at
 
 
 def _is_saved(cell: Any, execution: Execution, saved_at: float, made: list[Result], from_this_kernel: set[str]) -> bool:
-    """The number alone cannot tell: after a restart, Run All gives each cell its old number."""
+    """Says whether the file has this run of a cell. After a restart, Run All gives each cell its old number."""
     if execution.ended_at is None or cell.execution_count != execution.number:
         return False
     held = fingerprints_in(cell)
@@ -197,7 +197,7 @@ def _outputs(results: list[Result], held: set[str]) -> list[Any]:
 
 @dataclass(frozen=True)
 class _Evidence:
-    """What a file has in common with this kernel."""
+    """Counts what a file has in common with this kernel."""
 
     path: Path
     results: int
@@ -211,7 +211,7 @@ class _Evidence:
 
 
 def _find_notebook(shell: Any, journal: Journal) -> Path | None:
-    """None if there is no file to be had. Raises if a file might be the notebook, and that is not sure."""
+    """Finds this kernel's notebook, or gives None. It raises if unsure: a wrong one could give away private work."""
     served = _open_in_jupyter()
     if len(served) == 1:
         return served[0]
@@ -268,7 +268,7 @@ def _unsure(reason: str) -> GreenprofError:
 
 
 def _named_at_start(shell: Any) -> list[Path]:
-    """The notebook's name when the kernel started. After a rename, another notebook may have it."""
+    """Gives the notebook's path when the kernel started. After a rename, another notebook may have it."""
     variables = [shell.user_ns.get(name) for name in ("__vsc_ipynb_file__", "__session__")]
     names = [Path(name) for name in (*variables, os.environ.get("JPY_SESSION_NAME")) if isinstance(name, str)]
     # Some servers give a path from their own root, while the kernel starts in the notebook's folder.
@@ -277,7 +277,7 @@ def _named_at_start(shell: Any) -> list[Path]:
 
 
 def _open_in_jupyter() -> list[Path]:
-    """The notebooks that use this kernel now, as its Jupyter server knows them. Empty if it cannot be asked."""
+    """Asks this kernel's Jupyter server which notebooks use it now. It gives none if the server cannot be asked."""
     try:
         from ipykernel.connect import get_connection_file
 
@@ -295,7 +295,7 @@ def _open_in_jupyter() -> list[Path]:
 
 
 def _own_server(runtime_folder: Path) -> dict[str, Any]:
-    """Each server describes itself in a file. Only the one that this kernel descends from is asked."""
+    """Reads the file in which the server that started this kernel describes itself. No other server is asked."""
     files = (runtime_folder / f"jpserver-{parent.pid}.json" for parent in psutil.Process().parents())
     return next((json.loads(file.read_bytes()) for file in files if file.is_file()), {})
 

@@ -1,4 +1,4 @@
-"""The lines that show a cell's progress while it runs. If the kernel is killed, they stay on screen and say why."""
+"""Shows a cell's progress while it runs. If the kernel is killed, the lines stay on screen and say why."""
 
 import uuid
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _NOTABLE_BYTES = 32 << 20  # a smaller change in memory waits for the next updat
 
 
 class LiveLine:
-    """`update` is called by the sampling thread. It draws plain text, and imports nothing."""
+    """Keeps one output up to date with a running profile's time, memory and power."""
 
     def __init__(self, shell: Any, current_place: Callable[[], Place], *, only_warns: bool = False) -> None:
         self._publisher = shell.display_pub  # taken now: a stacked %%capture is about to replace it
@@ -29,6 +29,7 @@ class LiveLine:
             self._publish({})
 
     def update(self, progress: Progress) -> None:
+        """Redraws the output if that is due. The sampling thread calls it, so it imports nothing."""
         looked_at_s, rss_before = self._last_look
         rss_bytes = progress.rss_bytes or rss_before
         is_due = progress.elapsed_s >= self._next_update_s
@@ -67,7 +68,7 @@ def _figures(progress: Progress, room: memory_limit.Room) -> str:
 
 
 def _warnings(room: memory_limit.Room, growth_per_s: float) -> list[str]:
-    """Loading a model fills memory quickly too, so fast growth alone is no reason to warn."""
+    """Warns that memory is near its limit. Fast growth alone is no reason, since loading a model grows fast too."""
     share = room.used_bytes / room.limit_bytes
     is_racing = share > 0.5 and growth_per_s * _SOON_S > room.free_bytes
     if share < _NEAR_SHARE and not is_racing:

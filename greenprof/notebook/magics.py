@@ -1,4 +1,8 @@
-"""The magics, and the state that they share."""
+"""Implements the magics.
+
+A `%%greenprofile` cell is rewritten so that IPython itself runs its body, exactly as it would a plain cell. The header
+becomes a call of `CellProfiler.start`, and `StopAfterBody` adds the calls of `at` and `stop`.
+"""
 
 import ast
 import contextlib
@@ -36,6 +40,8 @@ _HEADER = re.compile(r"%%greenprofile(?:[ \t]+(?P<flags>.*?))?\s*")
 
 @dataclass(eq=False)
 class _OpenProfile:
+    """Holds a profile that a magic has started and not yet finished."""
+
     depth: int
     flags: flags.Flags
     live: LiveLine | None
@@ -44,7 +50,7 @@ class _OpenProfile:
 
 
 class CellProfiler:
-    """Lives on the shell as `_greenprof`, where rewritten cells find it."""
+    """Holds the magics and their state. It lives on the shell as `_greenprof`, where rewritten cells find it."""
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
@@ -58,6 +64,7 @@ class CellProfiler:
         self._tracebacks = Patch(shell, "showtraceback", self._stopping_first)
 
     def attach(self) -> None:
+        """Registers the magics, the rewriting of cells, and the callbacks round each cell."""
         shell, undo = self._shell, self._undo
         self._detached_in = None
         for registry, item in [
@@ -78,6 +85,7 @@ class CellProfiler:
         undo.callback(self._finish_down_to, 0, None)
 
     def detach(self) -> None:
+        """Undoes `attach`, and finishes any open profile."""
         if self._detached_in is None:
             self._detached_in = self._shell.execution_count
         self._undo.close()
@@ -87,7 +95,7 @@ class CellProfiler:
         return bool(self._detached_in == self._shell.execution_count)
 
     def start(self, line: str | None = None) -> None:
-        """Without a header's `line`, this is `%greenprof on` at work."""
+        """Starts profiling a rewritten cell. Without a header's `line`, this is `%greenprof on` at work."""
         filename = sys._getframe(1).f_code.co_filename
         given = flags.parse(line or "")
         restore_header(filename, line or "")
@@ -109,10 +117,12 @@ class CellProfiler:
         recording.start(live.update if live else None, source)
 
     def at(self, line: int) -> None:
+        """Notes that the cell's statement on this line begins."""
         if self._open:
             self._open[-1].recording.statement_begins(line)
 
     def stop(self, value: Any = None) -> Any:
+        """Stops the clock, and passes on the value of the cell's last expression."""
         if self._open:
             self._open[-1].recording.stop()
         return value
@@ -191,7 +201,7 @@ class CellProfiler:
         return is_due
 
     def _compile(self, source: str) -> list[Any]:
-        """The statements, then the last expression if there is one."""
+        """Compiles the statements, then the last expression if there is one."""
         shell = self._shell
         source = shell.transform_cell(source)
         filename = shell.compile.cache(source, shell.execution_count)
@@ -261,6 +271,7 @@ class CellProfiler:
                 self._finish_down_to(depth, error, ends_the_cell=ends_the_cell)
 
     def _finish(self, error: BaseException | None, *, ends_the_cell: bool = False) -> None:
+        """Finishes the innermost open profile, and shows its run."""
         profile = self._open[-1]
         try:
             run = profile.recording.finish(error)
@@ -292,6 +303,7 @@ def _remove_if_there(registry: list[Any], item: Any) -> None:
 
 
 def install(shell: Any) -> None:
+    """Gives a shell the magics."""
     uninstall(shell)
     # After %reload_ext, `%greenprof on` still holds, and so do the costs so far.
     if not (hasattr(shell, "_greenprof") and shell._greenprof.is_being_reloaded):
@@ -305,7 +317,7 @@ def uninstall(shell: Any) -> None:
 
 
 def rewrite_header(lines: list[str]) -> list[str]:
-    """Swap the header for a call, on the same line. IPython calls this several times for one cell."""
+    """Swaps a cell's header for a call, on the same line. IPython calls this several times for one cell."""
     header = _HEADER.fullmatch(lines[0]) if lines else None
     if header is None:
         return lines
@@ -319,7 +331,7 @@ rewrite_header.has_side_effects = True  # type: ignore[attr-defined]
 
 
 def restore_header(filename: str, flags: str) -> None:
-    """Have tracebacks quote the user's header. As a comment, since they parse what they quote."""
+    """Makes tracebacks quote the user's header. It becomes a comment, since they parse what they quote."""
     lines = linecache.getlines(filename)
     if lines and lines[0].startswith(f"{_PROFILER}.start("):
         lines[0] = f"# %%greenprofile {flags}\n"

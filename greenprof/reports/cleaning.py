@@ -1,4 +1,4 @@
-"""Foreign HTML with its looks kept, and with a placeholder for each part that would run or load something."""
+"""Cleans foreign HTML: its looks stay, its pictures are embedded, and what would run or load gets a placeholder."""
 
 import base64
 import mimetypes
@@ -77,12 +77,13 @@ _NEEDS_A_PAGE = {
 
 @dataclass(frozen=True)
 class Pictures:
-    """Those that a cell can name: its attachments, and the files in and under the notebook's folder."""
+    """Finds the pictures that a cell can name: its attachments, and the files in and under the notebook's folder."""
 
     folder: Path
     attachments: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     def embedded(self, source: str) -> str | None:
+        """Gives the picture that an <img> names as a `data:` address, or None if the report cannot hold it."""
         if source.startswith("data:image/"):
             return source
         if source.startswith("attachment:"):
@@ -109,6 +110,7 @@ class Pictures:
 
 
 def clean(markup: str, pictures: Pictures) -> str:
+    """Gives markup that looks the same, and can neither run nor load anything."""
     # The first pass only keeps the looks. Safety rests on the second, whose parser is a browser's.
     soup = BeautifulSoup(markup, "html.parser")
     inline_stylesheets(soup)
@@ -131,21 +133,24 @@ def has_script(markup: str) -> bool:
 
 
 def is_blank(cleaned: str) -> bool:
+    """Says whether cleaned markup would show nothing."""
     if re.search(r'style="[^"]*background', cleaned):  # a swatch or a heat map needs no text
         return False
     return not nh3.clean(cleaned, tags={"img", "svg", "progress", "audio", "video", "input", "hr"}).strip()
 
 
 def placeholder(text: str) -> str:
+    """Gives the markup that says what a report leaves out at this place."""
     return f'<span class="{_PLACEHOLDER_CLASS}">{escape(text)}</span>'
 
 
 def placeholder_output(text: str) -> Any:
+    """Gives a notebook's output that a report shows as a placeholder."""
     return v4.new_output("display_data", {PLACEHOLDER_MIME: text})
 
 
 def data_url(kind: str, content: str) -> str:
-    """A notebook holds an SVG as text, and other pictures as base64."""
+    """Gives a picture from a notebook, which holds an SVG as text and others as base64, as a `data:` address."""
     encoded = _base64(content.encode("utf-8", "replace")) if "<" in content else "".join(content.split())
     return f"data:{kind};base64,{encoded}"
 
@@ -179,6 +184,7 @@ def _placeholder_tag(text: str) -> BeautifulSoup:
 
 
 def _kept(tag: str, attribute: str, value: str) -> str | None:
+    """Gives the safe form of an attribute's value, or None to drop the attribute."""
     if attribute == "style":
         return safe_style(value) or None
     if attribute == "class":

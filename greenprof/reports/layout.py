@@ -1,4 +1,4 @@
-"""Many results as one HTML file: a summary, then each result with its tabs and its data."""
+"""Lays out many results as one HTML file: a summary, then each result with its tabs and its data."""
 
 import functools
 import re
@@ -28,6 +28,8 @@ _METHOD = (
 
 @dataclass
 class ReportItem:
+    """Holds one result of a report, without private names, and where it stands."""
+
     result: Any
     place: str = ""  # its cell
     anchor: str = ""
@@ -41,6 +43,7 @@ class ReportItem:
 
 
 def result_html(item: ReportItem, *, is_folded: bool = False) -> str:
+    """Renders one result with its tabs, and a link that downloads its data."""
     page = item.page
     file = re.sub(r"[^\w.-]+", "-", item.result.name).strip("-.")[:60] or "result"
     link = f'href="data:," download="{escape(file)}.json" data-packed="{embedding.pack(item.result)}"'
@@ -55,12 +58,14 @@ def result_html(item: ReportItem, *, is_folded: bool = False) -> str:
 def report_html(
     title: str, items: Sequence[ReportItem], total: Total, body: str, notes: Sequence[str] = (), style: str = ""
 ) -> str:
+    """Gives a whole report: its title, the summary of its results and their total, and then `body`."""
     title, total, notes = masked(title), published(total), list(map(masked, notes))
     head = f"<h1>{html.text(title)}</h1>{_summary(items, total, notes)}"
     return viewer.document(title, head + body, html.asset("report.css") + style, with_chart_library=True)
 
 
 def results_report(title: str, results: Sequence[Any], total: Total, notes: Sequence[str] = ()) -> str:
+    """Gives the report of results that are in no notebook."""
     items = [ReportItem(result, anchor=f"result-{number}") for number, result in enumerate(results)]
     return report_html(title, items, total, "<h2>Results</h2>" + "".join(map(result_html, items)), notes)
 
@@ -104,6 +109,7 @@ def _figures(items: Sequence[ReportItem], total: Total) -> list[Figure]:
 
 
 def _findings(items: Sequence[ReportItem]) -> list[Table]:
+    """Lists the five findings, of all the results, that could save most."""
     found = [(item, row) for item in items for row in findings_of(item.result)]
     found.sort(key=lambda pair: largest_saving_first(pair[1]))
     rows = [

@@ -1,4 +1,4 @@
-"""Markdown as nbconvert reads it, with its formulas typeset. What this gives still has to be cleaned."""
+"""Renders Markdown as nbconvert reads it, with its TeX as MathML. What this gives still has to be cleaned."""
 
 import contextlib
 import itertools
@@ -42,12 +42,13 @@ _BOXED = "border:1px solid;padding:.2em"
 
 
 class Typesetter:
-    """Serves one notebook, since a macro that one formula defines holds for the later ones."""
+    """Turns TeX into MathML for one notebook, since a macro that one formula defines holds for the later ones."""
 
     def __init__(self) -> None:
         self._macros: dict[str, str] = {}
 
     def formula(self, tex: str, *, is_block: bool) -> str:
+        """Gives a formula as MathML, or else its source with a placeholder."""
         body = _UNSEEN.sub("", _DEFINITION.sub(self._define, tex))
         body = _CENTRED.sub(r"\\\1{matrix}", _ALIGNED.sub(r"\\\1{align*}", body))
         if not body.strip():
@@ -64,7 +65,7 @@ class Typesetter:
         return ""
 
     def _definitions_for(self, tex: str) -> str:
-        """Only those that it uses, so that a faulty one spoils no other formula."""
+        """Gives only the macros that a formula uses, so that a faulty one spoils no other formula."""
         needed: dict[str, str] = {}
         pending = [tex]
         while pending:
@@ -74,7 +75,7 @@ class Typesetter:
         return "".join(needed.values())
 
     def in_text(self, text: str) -> str:
-        """Plain text as HTML, with the formulas between its delimiters typeset."""
+        """Gives plain text as HTML, with the formulas between its delimiters typeset."""
         parts, position = [], 0
         for match in _DELIMITED.finditer(text):
             inline = match["inline"] or match["parenthesised"]
@@ -86,17 +87,20 @@ class Typesetter:
         return "".join(parts) + escape(text[position:])
 
     def in_html(self, markup: str) -> str:
-        """The markup may leave tags open, as a block in Markdown does, so it cannot be parsed as a tree."""
+        """Typesets the formulas in markup. That may leave tags open, as in Markdown, so it is not parsed as a tree."""
         parts = _NOT_PROSE.split(markup)
         parts[::2] = (self.in_text(unescape(text)) if _DELIMITED.search(text) else text for text in parts[::2])
         return "".join(parts)
 
 
 def as_html(source: str, typesetter: Typesetter) -> str:
+    """Renders Markdown as HTML."""
     return MarkdownWithMath(renderer=_MarkdownRenderer(typesetter)).render(source)
 
 
 class _MarkdownRenderer(IPythonRenderer):
+    """Changes nbconvert's renderer so that its HTML needs neither MathJax nor Mermaid."""
+
     def __init__(self, typesetter: Typesetter) -> None:
         super().__init__(escape=False)
         self._typesetter = typesetter
@@ -111,23 +115,24 @@ class _MarkdownRenderer(IPythonRenderer):
         return self.block_math(f"\\begin{{{name}}}{body}\\end{{{name}}}")
 
     def block_html(self, html: str) -> str:
-        """Jupyter typesets formulas inside HTML too."""
+        """Typesets the formulas inside HTML, as Jupyter does."""
         return self._typesetter.in_html(html) + "\n"
 
     def block_mermaidjs(self, code: str) -> str:
         return f"<pre>{escape(code)}</pre>{placeholder('This Mermaid diagram is shown as its source.')}"
 
     def heading(self, text: str, level: int, **attrs: Any) -> str:
-        """With the id that Jupyter gives it, so that a table of contents works."""
+        """Gives a heading the id that Jupyter gives it, so that a table of contents works."""
         name = unescape(re.sub(r"<[^>]*>", "", text)).replace(" ", "-")
         return f'<h{level} id="{escape(name)}">{text}</h{level}>\n'
 
     def _embed_image_or_attachment(self, src: str) -> str:
-        """Cleaning does that, for <img> tags too. nbconvert would raise on a name that is not ASCII."""
+        """Leaves pictures for cleaning to embed. nbconvert would raise on a name that is not ASCII."""
         return src
 
 
 def _mathml(tex: str, *, is_block: bool) -> str | None:
+    """Converts TeX to MathML, or gives None if some of it is not understood."""
     braces = re.findall(r"\\.|[{}]", tex)
     if braces.count("{") != braces.count("}"):  # latex2mathml would typeset something else
         return None
@@ -148,13 +153,14 @@ def _mathml(tex: str, *, is_block: bool) -> str | None:
 
 
 def _is_prices(between_dollars: str) -> bool:
-    """As in "from $5 to $10"."""
+    """Says whether what stands between two dollar signs is prose, as in "from $5 to $10"."""
     return (
         between_dollars[:1].isdigit() and between_dollars[-1] in " (-–" and not re.search(r"[\\^_=]", between_dollars)
     )
 
 
 def _style_for_chromium(element: Element) -> None:
+    """Gives `mathvariant` and `menclose`, which Chromium ignores, as Unicode letters and as CSS."""
     if element.tag == "menclose":
         element.set("style", _STRUCK_THROUGH if "strike" in element.get("notation", "") else _BOXED)
     variant = element.get("mathvariant", "normal")
@@ -168,7 +174,7 @@ def _style_for_chromium(element: Element) -> None:
 
 
 def _letter(character: str, variant: str) -> str:
-    """As from LATIN SMALL LETTER X to MATHEMATICAL BOLD SMALL X. The names of a few, such as ℝ, lack the first word."""
+    """Gives a letter in a mathematical font, by its Unicode name. A few names, as of ℝ, lack "MATHEMATICAL"."""
     letter = re.sub(r"^(LATIN|GREEK) | LETTER", "", unicodedata.name(character, ""))
     style = re.sub(r"BOLD-|-(?=BOLD|ITALIC)", lambda match: match[0].replace("-", " "), variant.upper())
     upright = style.removesuffix(" ITALIC")  # digits have no italics

@@ -1,4 +1,4 @@
-"""A notebook as a report: its cells in order, under a summary of the results that they hold."""
+"""Renders a notebook as a report: its cells in order, under a summary of the results that they hold."""
 
 import contextlib
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ from greenprof.views.renderers import html
 
 
 def notebook_report(notebook: Any, title: str, folder: Path, notes: Sequence[str] = ()) -> str:
+    """Gives a notebook's report. `folder` is where its pictures are, and `notes` are warnings for the summary."""
     body = _Body(notebook, folder)
     with warnings_ignored():
         cells = "".join(map(body.cell, notebook.cells))
@@ -32,11 +33,12 @@ def notebook_report(notebook: Any, title: str, folder: Path, notes: Sequence[str
 
 
 def results_in(cell: Any) -> list[Any]:
+    """Gives the results that a cell's outputs hold."""
     return [embedding.unpack(packed) for packed in _packed_in(cell)]
 
 
 def fingerprints_in(cell: Any) -> set[str]:
-    """The fingerprints of the results that can be read."""
+    """Gives the fingerprints of those of a cell's results that can be read."""
     fingerprints = set()
     for packed in _packed_in(cell):
         with contextlib.suppress(FileError):

@@ -1,4 +1,4 @@
-"""Chooses the richest form of each output that a report can show, in Jupyter's order."""
+"""Renders a notebook's outputs for a report: printed text, rich data, plots and widgets."""
 
 import contextlib
 import itertools
@@ -38,7 +38,7 @@ _OWN_WIDGETS = {
 
 
 class OutputRenderer:
-    """Serves one notebook."""
+    """Renders one notebook's Markdown cells and outputs as HTML that runs and loads nothing."""
 
     def __init__(self, notebook: Any, folder: Path) -> None:
         self._folder, self._typesetter = folder, Typesetter()
@@ -65,6 +65,7 @@ class OutputRenderer:
         return _altair_chart(data) or self._rich(data, output.get("metadata", {}))
 
     def _rich(self, data: dict[str, Any], metadata: dict[str, Any]) -> str:
+        """Renders the richest form of an output that a report can show, in Jupyter's order."""
         markup, picture = data.get("text/html", ""), _picture(data, metadata)
         has_script = cleaning.has_script(markup)
         if not picture and (missing := _plot_placeholder(data)):
@@ -118,7 +119,7 @@ def _picture(data: dict[str, Any], metadata: dict[str, Any]) -> str:
 
 
 def _plain(data: dict[str, Any], *, has_script: bool) -> str:
-    """The output's text, and a word on the richer form that Jupyter would have shown."""
+    """Gives the output's text, and a word on the richer form that Jupyter would have shown."""
     text, richer = data.get("text/plain", ""), [kind for kind in data if kind not in ("text/plain", "text/html")]
     if _WIDGET_VIEW in data:
         name = re.match(r"\w+(?=\()", text)
@@ -133,7 +134,7 @@ def _plain(data: dict[str, Any], *, has_script: bool) -> str:
 
 
 def _altair_chart(data: dict[str, Any]) -> str | None:
-    """None if the output is no such chart."""
+    """Renders an Altair chart with the report's own Vega-Lite. It gives None for one that loads data, or no chart."""
     spec = next((value for kind, value in data.items() if kind.startswith("application/vnd.vegalite.")), None)
     markup = str(data.get("text/html", ""))
     if spec is None and "altair-viz" in markup and (start := markup.rfind("})({")) >= 0:
@@ -153,7 +154,7 @@ def _names_an_address(part: object) -> bool:
 
 
 def _plot_placeholder(data: dict[str, Any]) -> str | None:
-    """For a plot that cannot be drawn: what it was, and how to have it in a report."""
+    """Says what a plot that cannot be drawn was, and how to have it in a report."""
     markup = str(data.get("text/html", ""))
     if _PLOTLY in data or "plotly-graph-div" in markup:
         advice = 'To have it in a report, show it as a picture: fig.show("png").'
@@ -171,7 +172,7 @@ def _plotly_name(figure: dict[str, Any]) -> str:
 
 
 def joined_streams(outputs: list[Any]) -> Iterator[Any]:
-    """Each flush may be an output of its own, and a line may be redrawn across many."""
+    """Joins neighbouring outputs of one stream. Each flush may be an output, and a line be redrawn across many."""
     visible = (output for output in outputs if output.get("data") != {})  # a display that was cleared
     for name, group in itertools.groupby(visible, lambda output: output.get("name")):
         if name is None:
@@ -181,6 +182,7 @@ def joined_streams(outputs: list[Any]) -> Iterator[Any]:
 
 
 def _printed(text: str) -> str:
+    """Renders printed text as it stands once every line has been redrawn for the last time."""
     # nbconvert's own preprocessor erases a line at a carriage return, where Jupyter writes over it.
     lines = (_redrawn(line) if "\r" in line or "\b" in line else line for line in text.split("\n"))
     shown = "\n".join(lines)
@@ -208,7 +210,7 @@ def _backspaced(text: str) -> str:
 
 
 def add_widget_state(notebook: Any) -> None:
-    """JupyterLab saves no widget state unless it is told to, but the kernel still has it."""
+    """Adds the kernel's widgets to a notebook's metadata. JupyterLab saves none unless it is told to."""
     if "ipywidgets" not in sys.modules:
         return
     from ipywidgets import Widget, widget_serialization
@@ -227,7 +229,7 @@ def add_widget_state(notebook: Any) -> None:
 
 
 def _models(notebook: Any) -> dict[str, Any]:
-    """The notebook's format does not say what this part of its metadata holds, so it may be anything."""
+    """Gives the saved widgets by id. The notebook format does not define that metadata, so it may be anything."""
     with contextlib.suppress(LookupError, AttributeError, TypeError, ValueError):
         saved = notebook.metadata["widgets"][_WIDGET_STATE]
         return dict(saved.get("state", saved))  # Colab leaves out a level
@@ -235,11 +237,13 @@ def _models(notebook: Any) -> dict[str, Any]:
 
 
 class _WidgetRenderer:
+    """Renders ipywidgets as they last stood. An output holds only their first text, which for a progress bar is 0%."""
+
     def __init__(self, notebook: Any, clean: Callable[[str], str], outputs: Callable[[list[Any]], str]) -> None:
         self._models, self._clean, self._outputs = _models(notebook), clean, outputs
 
     def view(self, model_id: str, text: str) -> str | None:
-        """`text` is the output's plain form. None if nothing is known of the widget."""
+        """Renders a widget whose output has this plain `text`, or gives None if nothing is known of it."""
         if own := own_widget(text):
             return placeholder(_OWN_WIDGETS[own]) if own in _OWN_WIDGETS else ""
         if model_id in self._models:

@@ -1,4 +1,4 @@
-"""`report()`."""
+"""Writes the report of a notebook or of some results."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ def report(
     execute: bool = False,
     profile_all: bool = False,
 ) -> Path:
-    """Write one HTML file that opens with no Python and no network, and give its path.
+    """Writes one HTML file that opens with no Python and no network, and gives its path.
 
     source: the path of a notebook; or a result, the path of a saved one, or a list of those.
     path: by default the notebook's with .html, or report.html. If another program's file has that name, a number
@@ -48,7 +48,7 @@ def report(
 
 
 def destination_of(named: Path | None, notebook: Path | None, inputs: Sequence[Path] = ()) -> Destination:
-    """Where a report goes. It raises if the report cannot be written there."""
+    """Decides where a report goes. It raises if the report cannot be written there."""
     if named and named.suffix.lower() == ".ipynb":
         raise ArgumentError("The report would overwrite a notebook. Give it a name that ends in .html.")
     usual = notebook.with_suffix(".html") if notebook else Path("report.html")

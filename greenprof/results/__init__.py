@@ -1,1 +1,1 @@
-"""Results as plain data: the metric registry, the result classes, saving and loading."""
+"""Defines results as plain data: their classes, records, metrics and units, and how they are saved and loaded."""

@@ -1,4 +1,4 @@
-"""The result of timing one piece of work many times."""
+"""Defines `Benchmark`, the result of timing one piece of work many times."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @record
 class Sample:
-    """The mean time of `calls` calls in a row, which began `time_s` after the first sample."""
+    """Holds the mean time of `calls` calls in a row, which began `time_s` after the first sample."""
 
     time_s: float
     latency_s: float
@@ -28,6 +28,8 @@ class Sample:
 
 @record
 class ScorePart:
+    """Holds the points, out of `most`, that one figure earns for the Green Score on its scale from best to worst."""
+
     part: str
     value: float | None
     unit: str
@@ -48,13 +50,15 @@ class InputSizes:
 
 @record
 class BenchmarkRecords(MeteredRecords):
+    """Holds a benchmark's tables."""
+
     samples: Sequence[Sample] = ()
     input_sizes: InputSizes | None = None
 
 
 @result_class
 class Benchmark(Metered):
-    """What one call costs. Made by `benchmark()`."""
+    """Holds what one call costs in time, memory and energy. `benchmark()` makes it."""
 
     kind = "benchmark"
 
@@ -116,11 +120,12 @@ class Benchmark(Metered):
 
     @property
     def green_score(self) -> float:
-        """A heuristic from 0 to 100. `score_parts` shows how it comes about."""
+        """Gives a heuristic score from 0 to 100. `score_parts` shows how it comes about."""
         return round(sum(part.points for part in upward.score_parts(self)), 1)
 
     @property
     def score_parts(self) -> "pd.DataFrame":
+        """Gives a row for each part of the Green Score, with its value and its points."""
         return Frame(ScorePart).of(upward.score_parts(self))
 
     def _measured_j(self) -> float | None:

@@ -1,4 +1,4 @@
-"""The result of setting candidates side by side."""
+"""Defines `Comparison`, the result of setting candidates side by side."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -19,6 +19,8 @@ EnergyVerdict = Literal["baseline", "less", "more", "same", "unclear"]
 
 @record
 class CandidateRow:
+    """Holds one candidate's figures, and how they stand to the baseline's."""
+
     name: str
     median_s: float | None = None
     speedup: float | None = None
@@ -56,6 +58,8 @@ class CandidateRow:
 
 @record
 class LayerChange:
+    """Holds how one layer of the candidate `name` differs from the baseline's layer of the same path."""
+
     name: str
     layer: str
     type: str
@@ -68,6 +72,8 @@ class LayerChange:
 
 @record
 class ComparisonRecords(Records):
+    """Holds a comparison's tables, and each candidate's own result."""
+
     table: Sequence[CandidateRow]
     layers: Sequence[LayerChange] = ()
     results: dict[str, Comparable]
@@ -75,7 +81,7 @@ class ComparisonRecords(Records):
 
 @result_class
 class Comparison(Tabular):
-    """Candidates beside a baseline. Made by `compare()` and `optimize()`."""
+    """Sets candidates beside a baseline, and names the best. `compare()` and `optimize()` make it."""
 
     kind = "comparison"
 
@@ -90,7 +96,7 @@ class Comparison(Tabular):
 
     @property
     def fastest(self) -> str | None:
-        """The name of the fastest candidate, whatever it returns. It is None where nothing was timed to its end."""
+        """Names the fastest candidate, whatever it returns. It is None where nothing was timed to its end."""
         results = self.records.results
         unfinished = {name for name, result in results.items() if isinstance(result, Run) and result.status != "ok"}
         speedups = {row.name: row.speedup for row in self.records.table if row.speedup and row.name not in unfinished}
@@ -98,11 +104,11 @@ class Comparison(Tabular):
 
     @property
     def results(self) -> dict[str, Any]:
-        """Each candidate's own result, by name."""
+        """Gives each candidate's own result, by name."""
         return dict(self.records.results)
 
     def metrics(self) -> dict[str, int | float]:
-        """The best candidate's row, and every candidate's figures as `candidate/metric`, for any tracker."""
+        """Gives the best candidate's row, and every candidate's figures as `candidate/metric`, for any tracker."""
         candidates = []
         for row in self.records.table:
             result = self.records.results.get(row.name)
@@ -115,5 +121,5 @@ class Comparison(Tabular):
         return {"fastest": self.fastest, "results": members}
 
     def _summary_rows(self) -> list[SummaryRow]:
-        """The best candidate's figures."""
+        """Gives the best candidate's figures."""
         return self._metric_rows(next((vars(row) for row in self.records.table if row.name == self.best), {}))

@@ -1,4 +1,4 @@
-"""A result as short text, so that a notebook's output or a report carries its own data."""
+"""Packs a result into short text, so that a notebook's output or a report carries its own data."""
 
 import base64
 import binascii
@@ -23,26 +23,28 @@ _MOST_BYTES, _MOST_VALUES, _MOST_ROWS = 100_000_000, 5_000_000, 300_000
 
 
 def marks_of(output: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What greenprof noted in the metadata of a notebook's output."""
+    """Gives what greenprof noted in the metadata of a notebook's output."""
     marks = output.get("metadata", {}).get(MIME)
     return marks if isinstance(marks, Mapping) else {}
 
 
 def squeezed(text: str) -> str:
+    """Compresses text, and gives it as base64."""
     return base64.b64encode(gzip.compress(text.encode("utf-8", "replace"), 6, mtime=0)).decode()
 
 
 def _text(result: Result) -> str:
-    """Without a run's single calls, which only `to_trace` reads and which would double the size."""
+    """Gives the published result as JSON, without a run's `spans`, which would double the size."""
     return json.dumps(contents_of(published(result), leave_out="spans"), separators=(",", ":"))
 
 
 def pack(result: Result) -> str:
+    """Gives a result, without private names, as compressed text."""
     return squeezed(_text(result))
 
 
 def unsqueezed(text: str | list[str]) -> str:
-    """A notebook file may hold the text as a list of lines."""
+    """Reverses `squeezed`, within limits on the size. A notebook file may hold the text as a list of lines."""
     try:
         content = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(base64.b64decode("".join(text)), _MOST_BYTES + 1)
     except (binascii.Error, zlib.error, TypeError, ValueError) as error:
@@ -57,12 +59,13 @@ def unsqueezed(text: str | list[str]) -> str:
 
 
 def unpack(text: str | list[str]) -> Result:
+    """Reads a result that `pack` wrote."""
     with within_memory("a result in the notebook"):
         return from_json(unsqueezed(text), "A result in the notebook")
 
 
 def fingerprint(result: Result) -> str:
-    """The same for a result and its saved or published copy, even if the user has renamed one, or added a note."""
+    """Gives an id that a result shares with its saved or published copy, even after a new name or note."""
     return hashlib.sha256(json.dumps(_identity(result)).encode()).hexdigest()[:16]
 
 
@@ -75,7 +78,7 @@ def _identity(result: Result) -> object:
 
 
 def _numbers_in(value: object) -> Iterator[float]:
-    """Publishing changes none of them. A whole number may be a float once it has been loaded."""
+    """Gives all the numbers in a saved result, which publishing leaves alone. Loading may make 1 into 1.0."""
     if isinstance(value, dict):
         value = [item for key, item in value.items() if key != "grid"]  # the user may set that later
     if isinstance(value, list | tuple):

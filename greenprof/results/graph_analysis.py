@@ -1,4 +1,4 @@
-"""The result of counting a model's costs from its graph."""
+"""Defines `Analysis`, the result of counting a model's costs from its graph."""
 
 from collections.abc import Sequence
 
@@ -13,6 +13,8 @@ DEPENDS_ON_DATA = "Its output's shape depends on data."
 
 @record
 class NodeRow:
+    """Holds the counted costs of one node of the graph."""
+
     layer: str
     op: str
     calls: int
@@ -30,6 +32,8 @@ class NodeRow:
 
 @record
 class OperatorTotal:
+    """Sums the costs of all the nodes that have one operator."""
+
     op: str
     layer_count: int
     macs: int | None = None
@@ -42,6 +46,8 @@ class OperatorTotal:
 
 @record
 class UnknownNode:
+    """Names a node whose costs could not be counted, and says why."""
+
     layer: str
     op: str
     reason: str
@@ -50,6 +56,8 @@ class UnknownNode:
 
 @record
 class AnalysisRecords(Records):
+    """Holds an analysis's tables."""
+
     layers: Sequence[NodeRow] = ()
     by_op: Sequence[OperatorTotal] = ()
     unknown: Sequence[UnknownNode] = ()
@@ -57,7 +65,7 @@ class AnalysisRecords(Records):
 
 @result_class
 class Analysis(Advised):
-    """What a model costs, counted without running it. Made by `analyze()`."""
+    """Holds what a model costs, counted without running it. `analyze()` makes it."""
 
     kind = "analysis"
 
@@ -80,10 +88,12 @@ class Analysis(Advised):
 
     @property
     def has_exact_macs(self) -> bool:
+        """Says whether `macs` is exact, which it is if no operator that was left out has products."""
         unknown = self.records.unknown
         return self.complete or (bool(unknown) and not any(one.has_products for one in unknown))
 
     def is_lower_bound(self, tag: str) -> bool:
+        """Says whether this metric leaves out operators that could not be counted."""
         return not self.has_exact_macs if tag == "macs" else not self.complete and tag in _LOWER_BOUNDS
 
     def __dir__(self) -> list[str]:

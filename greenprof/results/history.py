@@ -1,4 +1,4 @@
-"""The most recent results of this process."""
+"""Keeps the most recent results of this process."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ HISTORY_LENGTH = 100
 
 
 class Origin(NamedTuple):
+    """Says when a result was made, and in which cell."""
+
     made_at: float
     cell_number: int | None  # in IPython's history
 
@@ -30,7 +32,7 @@ _origins: weakref.WeakKeyDictionary[Result, Origin] = weakref.WeakKeyDictionary(
 
 
 class RunList(list["AnyResult"]):
-    """A list of results that shows itself as a table. Only the user knows which kind each one is."""
+    """Lists results, and shows itself as a table."""
 
     def __repr__(self) -> str:
         return upward.history(self, as_html=False) if self else "No runs yet."
@@ -43,12 +45,13 @@ class RunList(list["AnyResult"]):
 
 
 def remember(result: AnyResult) -> None:
+    """Adds a result to those that `runs()` gives."""
     _origins[result] = Origin(time.time(), running_cell())
     _history.append(result)
 
 
 def origin_of(result: Result) -> Origin:
-    """For a result in the history. With this, the extension can place results from before it was loaded."""
+    """Says where a result in the history came from, so that the extension can place those from before it."""
     return _origins[result]
 
 
@@ -57,7 +60,7 @@ def runs() -> RunList: ...
 @overload
 def runs(name: str) -> AnyResult: ...
 def runs(name: str | None = None) -> RunList | AnyResult:
-    """This process's last 100 results, oldest first; or the latest one called `name`."""
+    """Gives this process's last 100 results, oldest first; or the latest one called `name`."""
     kept = RunList(_history)
     if name is None:
         return kept

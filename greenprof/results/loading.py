@@ -35,11 +35,13 @@ _MOST_COLUMNS, _MOST_GAPS = 10_000, 1_000_000
 
 
 def load_saved(path: Path) -> AnyResult:
+    """Reads a file that `save` wrote."""
     with within_memory(path):
         return from_json(read_text(path, SAVED_RESULT), str(path))
 
 
 def from_json(text: str, source: str) -> AnyResult:
+    """Builds a result from saved JSON. `source` names it in errors."""
     try:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -48,6 +50,7 @@ def from_json(text: str, source: str) -> AnyResult:
 
 
 def from_dict(data: object, source: str) -> AnyResult:
+    """Builds a result from parsed JSON of this or any earlier release. `source` names it in errors."""
     if not isinstance(data, dict) or data.get("format") != "greenprof":
         raise FileError(f'{source} is not a greenprof result: it lacks "format": "greenprof".')
     kind = _kind_of(data, source)
@@ -62,7 +65,7 @@ def from_dict(data: object, source: str) -> AnyResult:
 
 
 def validated(kind: type[AnyResult], data: dict[str, Any], source: str) -> AnyResult:
-    """A result from the flat form that files hold, in which its tables stand beside its figures."""
+    """Builds a result from the flat form that files hold, in which its tables stand beside its figures."""
     import pydantic
 
     records: dict[str, object] = data | {"results": {}, "values": None}
@@ -81,7 +84,7 @@ def validated(kind: type[AnyResult], data: dict[str, Any], source: str) -> AnyRe
 
 
 def is_plain(value: object, depth: int = 0) -> bool:
-    """Whether it can be saved again. Parts such as `system` and `progress` have no type that would say so."""
+    """Says whether a value can be saved again. Parts such as `system` have no type that would say so."""
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
         return depth < _DEEPEST and all(is_plain(item, depth + 1) for item in items)
@@ -110,7 +113,7 @@ def _validator(kind: str) -> "pydantic.TypeAdapter[AnyResult]":
 
 
 def _check_shape(table: list[object], subject: str) -> None:
-    """Each key becomes a column of every row, so a small file whose rows have unlike keys would fill the memory."""
+    """Refuses rows with too many unlike keys. Each key becomes a column, so a small file could fill the memory."""
     rows = [row for row in table if isinstance(row, dict)]
     columns = len(set().union(*rows))
     if columns > _MOST_COLUMNS or columns * len(rows) - sum(map(len, rows)) > _MOST_GAPS:
@@ -135,6 +138,7 @@ def _first_problem(error: "pydantic.ValidationError") -> str:
 
 
 def _members(data: object, source: str) -> dict[str, Comparable]:
+    """Builds the results that a saved comparison holds."""
     if not isinstance(data, dict):
         raise FileError(f"{source} is damaged: results is missing.")
     members = {}

@@ -1,4 +1,4 @@
-"""The predicted memory of a step."""
+"""Defines `MemoryPlan`, the predicted memory of a step, and `MemoryInUse`, the memory that variables hold now."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,8 @@ ALL_TOGETHER = "all together"
 
 @record
 class OptionRow:
+    """Holds the predicted peak with one way to need less memory."""
+
     option: str
     peak_tensor_bytes: int | None = None
     saving_bytes: int | None = None
@@ -21,6 +23,8 @@ class OptionRow:
 
 @record
 class PlanRecords(Records):
+    """Holds a memory plan's tables, and where its peak is."""
+
     memory: Sequence[MemoryRow] = ()
     options: Sequence[OptionRow] = ()
     peak: Peak
@@ -28,7 +32,7 @@ class PlanRecords(Records):
 
 @result_class
 class MemoryPlan(Result):
-    """What a step would take, without running it. Made by `plan_memory()`."""
+    """Holds what memory a step would take, predicted without running it. `plan_memory()` makes it."""
 
     kind = "memory_plan"
 
@@ -55,6 +59,8 @@ class MemoryPlan(Result):
 
 @record
 class HolderRow:
+    """Holds how much memory one variable, output or traceback keeps alive on one device."""
+
     holder: str
     type: str
     device: str
@@ -65,6 +71,8 @@ class HolderRow:
 
 @record
 class DeviceRow:
+    """Holds how much memory is kept alive on one device."""
+
     device: str
     held_bytes: int
     used_bytes: int | None = None  # on the CPU the process's resident memory, and on CUDA what torch has allocated
@@ -72,13 +80,15 @@ class DeviceRow:
 
 @record
 class InUseRecords(Records):
+    """Holds the tables of a `MemoryInUse`."""
+
     table: Sequence[HolderRow] = ()
     devices: Sequence[DeviceRow] = ()
 
 
 @result_class
 class MemoryInUse(Result):
-    """Made by `memory_in_use()` and `%greenprof memory`."""
+    """Lists what keeps tensors, arrays and DataFrames alive. `memory_in_use()` and `%greenprof memory` make it."""
 
     kind = "memory_in_use"
 

@@ -1,4 +1,4 @@
-"""What runs and benchmarks share: memory, energy, and the carbon and cost that follow from energy."""
+"""Defines what runs and benchmarks share: memory, energy, and the carbon and cost that follow from energy."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 @record
 class MeteredRecords(Records):
+    """Holds the tables that runs and benchmarks share."""
+
     energy: Sequence[EnergyRow] = ()
     layers: Sequence[LayerRow] = ()
     gpus: Sequence[GpuRow] = ()
@@ -41,7 +43,7 @@ class MeteredRecords(Records):
 
 @result_class
 class Metered(Advised):
-    """In a benchmark, the energy figures are per call."""
+    """Holds the memory and energy figures of a run or a benchmark. In a benchmark, the energy is per call."""
 
     peak_rss_bytes: int | None = None
     peak_rss_delta_bytes: int | None = None
@@ -64,26 +66,30 @@ class Metered(Advised):
 
     @grid.setter
     def grid(self, settings: dict[str, Any] | None) -> None:
+        """Gives the settings of the power grid from which carbon and cost follow."""
         self.records = dataclasses.replace(self.records, grid=PowerGrid(**settings) if settings else None)
 
     @property
     def carbon_g(self) -> float | None:
+        """Gives the grams of CO2e that follow from the measured energy."""
         grid, energy_j = self.records.grid, self._measured_j()
         return grid.carbon_g(energy_j) if grid and energy_j else None
 
     @property
     def carbon_estimate_g(self) -> float | None:
+        """Gives the grams of CO2e that follow from the CPU energy estimate."""
         grid = self.records.grid
         return grid.carbon_g(self.energy_estimate_j) if grid and self.energy_estimate_j else None
 
     @property
     def cost(self) -> float | None:
+        """Gives the price of the measured energy, if `configure` has set one."""
         grid, energy_j = self.records.grid, self._measured_j()
         return grid.cost(energy_j) if grid and energy_j else None
 
     @property
     def blocks(self) -> pd.DataFrame:
-        """A row per repeated module, such as `model.layers.*.mlp`, summed over its copies and with its children."""
+        """Gives a row per repeated module, such as `model.layers.*.mlp`, summed over its copies and children."""
         return Frame(BlockRow).of(upward.blocks(self))
 
     def footprint(
@@ -94,7 +100,7 @@ class Metered(Advised):
         pue: float | None = None,
         price: float | None = None,
     ) -> pd.DataFrame:
-        """Energy, carbon and cost per run, call, item and million. Arguments override what `configure` had set."""
+        """Gives energy, carbon and cost per run, call, item and million. Arguments override `configure`'s."""
         grid = upward.grid_with(self.records.grid, country, intensity, pue, price)
         frame = Frame(FootprintRow, index="per").of(footprint_of(self, grid))
         frame.attrs["method"] = grid.describe()
@@ -107,7 +113,7 @@ class Metered(Advised):
         raise NotImplementedError
 
     def _footprint_scales(self) -> dict[str, float]:
-        """What the result's energy is multiplied by, for each row of its footprint."""
+        """Gives what the result's energy is multiplied by, for each row of its footprint."""
         raise NotImplementedError
 
     def _caveat(self, tag: str) -> str | None:
@@ -125,12 +131,12 @@ class Metered(Advised):
 
 
 def measured_energy_j(result: Metered) -> float | None:
-    """The energy of a whole run, or of one call of a benchmark."""
+    """Gives the energy of a whole run, or of one call of a benchmark."""
     return result._measured_j()
 
 
 def estimate_of(result: Metered) -> CpuEstimate | None:
-    """An estimate from version 0.1 has no idle part."""
+    """Gives a result's CPU energy estimate as one record. An idle part that is not known counts as none."""
     if (energy_j := result.energy_estimate_j) is None:
         return None
     low_j, high_j = result.energy_estimate_low_j or energy_j, result.energy_estimate_high_j or energy_j
@@ -142,7 +148,7 @@ def estimate_of(result: Metered) -> CpuEstimate | None:
 
 
 def footprint_of(result: Metered, grid: PowerGrid) -> list[FootprintRow]:
-    """Measured and estimated energy get rows of their own, and are never added together."""
+    """Gives the rows of `footprint`. Measured and estimated energy have their own, and are never added."""
     rows = []
     for source, whole_j in [(result.energy_status, result._measured_j()), ("estimated", result.energy_estimate_j)]:
         if whole_j is None:
@@ -155,6 +161,8 @@ def footprint_of(result: Metered, grid: PowerGrid) -> list[FootprintRow]:
 
 
 class MeteredFields(TypedDict):
+    """Lists the keywords that `Run` and `Benchmark` both take."""
+
     peak_rss_bytes: int | None
     peak_rss_delta_bytes: int | None
     rss_growth_bytes: int | None
@@ -171,7 +179,7 @@ class MeteredFields(TypedDict):
 
 
 def metered_fields(usage: Usage, calls: int = 1, work_share: float = 1.0) -> MeteredFields:
-    """A window's usage as the fields of a result. `calls` took `work_share` of its time, and divide that energy."""
+    """Gives a window's usage as a result's fields. `calls` took `work_share` of its time, and share that energy."""
     memory, energy, estimate = usage.memory, usage.energy, usage.energy.estimate
     return {
         "peak_rss_bytes": memory.peak_bytes if memory else None,
@@ -194,8 +202,10 @@ PEAK_MEMORY = ("peak_rss_bytes", "peak_rss_delta_bytes")
 
 
 def sampled_metrics(usage: Usage) -> tuple[str, ...]:
+    """Names the metrics that had to be sampled in this window, although they are usually exact."""
     return PEAK_MEMORY if usage.memory and usage.memory.is_sampled else ()
 
 
 def sensors_of(result: Result) -> set[tuple[str, str, str | None, str]]:
+    """Gives the sensors and methods that a result's energy was read with."""
     return sensors_in(result.records.energy) if isinstance(result, Metered) else set()

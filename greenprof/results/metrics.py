@@ -1,4 +1,4 @@
-"""Every metric, declared once. Tables, axes and summaries all read this registry."""
+"""Declares every metric once. Tables, axes and summaries all read this registry."""
 
 import math
 import numbers
@@ -13,6 +13,8 @@ _LONGEST_PART = 64  # MLflow takes keys of up to 250 characters
 
 @dataclass(frozen=True)
 class Metric:
+    """Describes one kind of figure. Its `tag` is the name of the attribute or column that holds it."""
+
     tag: str
     label: str
     unit: str
@@ -156,22 +158,22 @@ METRICS = {
 
 
 def is_time(tag: str) -> bool:
-    """Whether a metric follows from the timed calls."""
+    """Says whether a metric follows from the timed calls."""
     return METRICS[tag].unit in ("s", "items/s", "tokens/s") and tag != "first_call_s"
 
 
 def is_energy(tag: str) -> bool:
-    """Whether a metric follows from an energy reading."""
+    """Says whether a metric follows from an energy reading."""
     return METRICS[tag].unit in ("J", "J·s", "W", "g") or tag == "cost"
 
 
 def label_of(tag: str) -> str:
-    """The heading for a metric, or for a column that is not one."""
+    """Gives the heading for a metric, or for a column that is not one."""
     return METRICS[tag].label if tag in METRICS else tag.replace("_", " ").capitalize()
 
 
 def known_numbers(values: Mapping[str, object]) -> Numbers:
-    """The metrics among `values` that are known and finite, as Python's own ints and floats."""
+    """Gives the metrics among `values` that are known and finite, as Python's own ints and floats."""
     known: Numbers = {}
     for tag, value in values.items():
         if tag not in METRICS or isinstance(value, bool):
@@ -184,7 +186,7 @@ def known_numbers(values: Mapping[str, object]) -> Numbers:
 
 
 def under_names(members: Iterable[tuple[Sequence[str], Mapping[str, object]]]) -> Numbers:
-    """Each member's figures as `its/names/metric`. Members whose names come out alike are numbered."""
+    """Gives each member's figures as `its/names/metric`. Members whose names come out alike are numbered."""
     flat: Numbers = {}
     taken: set[str] = set()
     for names, values in members:
@@ -199,5 +201,5 @@ def under_names(members: Iterable[tuple[Sequence[str], Mapping[str, object]]]) -
 
 
 def _as_part_of_key(name: str) -> str:
-    """MLflow is the strictest tracker: it takes few signs, and reads a key as a path, in which dots may climb."""
+    """Makes a name safe for MLflow, the strictest tracker. It takes few signs, and reads a key as a path."""
     return re.sub(r"[^\w.-]+", "_", name)[:_LONGEST_PART].strip("._") or "unnamed"

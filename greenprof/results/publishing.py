@@ -1,4 +1,4 @@
-"""A result as it goes into a notebook or a page: without the names of hosts or of the user, or absolute paths."""
+"""Prepares a result for a notebook or a page, by taking out absolute paths and the names of hosts and the user."""
 
 import copy
 import functools
@@ -24,7 +24,7 @@ _published: weakref.WeakSet[Result] = weakref.WeakSet()
 
 
 def published(value: Value) -> Value:
-    """A masked copy of a result, or of a list of results or records. Everything that is shown is made from one."""
+    """Gives a masked copy of a result, or of a list of results or records. All that is shown is made from one."""
     if isinstance(value, Result) and value in _published:
         return value
     hosts: dict[str, str | None] = {}
@@ -41,7 +41,7 @@ def published(value: Value) -> Value:
 
 
 def on_named_hosts(results: Sequence[Value]) -> list[Value]:
-    """The same results. One from a notebook gets its host's name back, if another from that machine has it."""
+    """Copies results, and gives one from a notebook its host's name back if another from that machine has it."""
     systems = [getattr(result, "system", {}) for result in results]
     keys = {str(one["host"]): one.get("host_key") for one in systems if one.get("host")}
     named = {host: key for host, key in keys.items() if not privacy.is_machine_id(host)}
@@ -58,7 +58,7 @@ def _text_or_none(value: object) -> str | None:
 
 
 def _fields_in(value: object) -> Iterator[Mapping[Any, object]]:
-    """Those of each record and mapping in it."""
+    """Gives the fields of each record and mapping inside a value."""
     pending = [value]
     while pending:
         fields = vars(one) if _is_record(one := pending.pop()) else one
@@ -74,11 +74,14 @@ def _is_record(value: object) -> bool:
 
 
 class _Masking:
+    """Copies nested records, with the private names in their texts masked."""
+
     def __init__(self, mask: privacy.Mask) -> None:
         self._mask = mask
         self._text = functools.cache(mask.text)  # a table repeats itself
 
     def masked(self, value: Any, name: object = None) -> Any:
+        """Gives a masked copy of a value. `name` is the field or key that holds it."""
         if isinstance(value, str):
             if name in _HOSTS:
                 return self._mask.host(value)

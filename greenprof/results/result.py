@@ -1,4 +1,4 @@
-"""What every result shares: its records, and the frames, files and displays that are made from them."""
+"""Defines what every result shares: its records, and the frames, files and displays that are made from them."""
 
 from __future__ import annotations
 
@@ -37,12 +37,13 @@ PlainRow = dict[str, Any]  # as JSON and pandas hold a row
 
 
 def now() -> str:
+    """Gives the time in UTC, as ISO text."""
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
 def result_class(cls: ResultClass) -> ResultClass:
-    """A dataclass whose defaults stay off the class, so that an unfinished run cannot show them as its figures."""
+    """Makes a dataclass whose defaults stay off the class, so that an unfinished run cannot show them as figures."""
     dataclasses.dataclass(kw_only=True, eq=False, repr=False)(loadable(cls))
     for field in dataclasses.fields(cls):
         if field.name in vars(cls):
@@ -52,7 +53,7 @@ def result_class(cls: ResultClass) -> ResultClass:
 
 @record
 class Records:
-    """The tables and the coded notes of a result. Each kind of result adds its own tables."""
+    """Holds the tables and the coded notes of a result. Each kind of result adds its own tables."""
 
     note_details: Sequence[Note] = ()
     spent: Sequence[Spending] = ()  # all the work that it took, where its own figures are of only a part
@@ -60,6 +61,8 @@ class Records:
 
 @record
 class SummaryRow:
+    """Holds one figure of a result, with where it came from and what a reader must know about it."""
+
     metric: str
     label: str
     value: float | None
@@ -70,7 +73,10 @@ class SummaryRow:
 
 @result_class
 class Result:
-    """Its single figures are fields. Its tables are in `records`, which greenprof reads, and users get as frames."""
+    """A result holds what greenprof measured or computed, and can be shown, saved and exported.
+
+    Its single figures are fields. Its tables are in `records`, which greenprof reads, and users get as frames.
+    """
 
     kind: ClassVar[str]
 
@@ -94,7 +100,7 @@ class Result:
 
     @property
     def summary(self) -> pd.DataFrame:
-        """A row per metric: its value, unit, source and note."""
+        """Gives a row per metric: its value, unit, source and note."""
         import pandas as pd
 
         # Left to itself, pandas keeps a column of counts whole, and gives text its own string type.
@@ -103,33 +109,33 @@ class Result:
 
     @property
     def charts(self) -> dict[str, Any]:
-        """The panel's plots by title, as Altair charts to restyle or save."""
+        """Gives the panel's plots by title, as Altair charts to restyle or save."""
         return upward.charts(self)
 
     def metrics(self) -> dict[str, int | float]:
-        """The known figures as a flat dict of plain numbers, for any experiment tracker. The keys are `summary`'s."""
+        """Gives the known figures of `summary` as a flat dict of plain numbers, for any experiment tracker."""
         return known_numbers({row.metric: row.value for row in self._summary_rows()})
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything that the result holds, as plain values. `save` writes this."""
+        """Gives everything that the result holds, as plain values. `save` writes this."""
         return copy.deepcopy(contents_of(self))
 
     def save(self, path: PathLike) -> None:
-        """Write versioned JSON that `greenprof.load` reads back."""
+        """Writes versioned JSON that `greenprof.load` reads back."""
         write_atomically(path, as_json(self))
 
     def to_csv(self, path: PathLike | None = None, *, table: str = "summary") -> str:
-        """The summary, or the frame that `table` names, as CSV. Also written to `path` if given."""
+        """Gives the summary, or the frame that `table` names, as CSV, and also writes it to `path` if given."""
         if table not in (tables := self._frame_names()):
             raise ArgumentError(f"There is no table {table!r}. {suggestion(table, tables)}")
         return upward.export(self, "csv", path, table)
 
     def to_markdown(self, path: PathLike | None = None) -> str:
-        """The figures and main tables as Markdown. Also written to `path` if given."""
+        """Gives the figures and main tables as Markdown, and also writes them to `path` if given."""
         return upward.export(self, "md", path)
 
     def to_html(self, path: PathLike | None = None) -> str:
-        """One page that needs no network or Python. Also written to `path` if given."""
+        """Gives one page that needs no network or Python, and also writes it to `path` if given."""
         return upward.export(self, "html", path)
 
     def __repr__(self) -> str:
@@ -148,7 +154,7 @@ class Result:
         return ["summary", *frames_of(type(self))]
 
     def _caveat(self, tag: str) -> str | None:
-        """What a reader of this metric must know: why it is unknown, or what it leaves out."""
+        """Says what a reader of this metric must know: why it is unknown, or what it leaves out."""
         return None
 
     def _note_text(self, *codes: str) -> str | None:
@@ -170,22 +176,24 @@ class Result:
         return rows
 
     def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
-        """What is saved beside the fields and the frames."""
+        """Gives what is saved beside the fields and the records."""
         return {}
 
 
 class Advised(Result):
+    """Adds `advice` to the kinds of result that have rules."""
+
     def _frame_names(self) -> list[str]:
         return [*super()._frame_names(), "advice"]
 
     @property
     def advice(self) -> pd.DataFrame:
-        """A row per finding: its evidence, the most that it could save, and what to do."""
+        """Gives a row per finding: its evidence, the most that it could save, and what to do."""
         return Frame(Finding).of(upward.findings(self))
 
 
 class Tabular(Result):
-    """Is the base of the results whose main content is their `table`, which `to_csv` then gives by default."""
+    """Makes `to_csv` give the frame `table` by default, for the results that consist of one."""
 
     def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
         """Gives the frame that `table` names as CSV, and also writes it to `path` if given."""
@@ -193,19 +201,22 @@ class Tabular(Result):
 
 
 def frames_of(kind: type[Result]) -> dict[str, Frame]:
+    """Gives the frames that a kind of result has, by name."""
     return {name: value for name, value in vars(kind).items() if isinstance(value, Frame)}
 
 
 def is_finished(result: Result) -> bool:
+    """Says whether a result has its figures. A run has none until its block ends."""
     return "records" in vars(result)
 
 
 def summary_of(result: Result) -> list[SummaryRow]:
+    """Gives the rows of `summary` without importing pandas."""
     return result._summary_rows()
 
 
 def with_sources(rows: list[SummaryRow], sources: Mapping[str, str]) -> list[SummaryRow]:
-    """For known figures that did not come about in their metric's usual way."""
+    """Replaces the source of the known figures that did not come about in their metric's usual way."""
     return [
         row if row.value is None else dataclasses.replace(row, source=sources.get(row.metric, row.source))
         for row in rows
@@ -213,13 +224,13 @@ def with_sources(rows: list[SummaryRow], sources: Mapping[str, str]) -> list[Sum
 
 
 def plain_rows(result: Result, table: str) -> list[PlainRow]:
-    """The rows of a frame as dicts. A kind of result that lacks the frame has none."""
+    """Gives the rows of a frame as dicts. A kind of result that lacks the frame has none."""
     frame = frames_of(type(result)).get(table)
     return frame.plain_rows(getattr(result.records, table)) if frame else []
 
 
 def notes_of(result: Result) -> list[Note]:
-    """`notes` with their codes. That list is the user's to change, so it decides which notes there are."""
+    """Gives `notes` with their codes. That list is the user's to change, so it decides which notes there are."""
     coded = {note.text: note for note in result.records.note_details}
     return [coded.get(text) or warning(UNCODED, str(text)) for text in result.notes]
 
@@ -231,7 +242,7 @@ def add_notes(result: Result, notes: Iterable[Note]) -> None:
 
 
 def contents_of(result: Result, *, leave_out: str | None = None) -> dict[str, Any]:
-    """What is saved. Unlike `to_dict`, it shares lists and dicts with the result."""
+    """Gives what is saved. Unlike `to_dict`, it shares lists and dicts with the result."""
     header = {
         "format": "greenprof",
         "format_version": FORMAT_VERSION,
@@ -253,7 +264,7 @@ def as_json(result: Result) -> str:
 
 
 class Frame:
-    """A result's attribute that reads its records of the same name as a DataFrame.
+    """Gives a result's records of the same name as a DataFrame, when it is read as an attribute.
 
     Each read gives a new DataFrame, so changing one never changes the result.
     """
@@ -261,7 +272,7 @@ class Frame:
     def __init__(
         self, row_type: type, *, without: Sequence[str] = (), metrics: Sequence[str] = (), index: str | None = None
     ) -> None:
-        """`without` names fields that this frame leaves out, and `metrics` the metric columns that it always has."""
+        """Takes the rows' class, the fields to leave out, and the metric columns that the frame always has."""
         self.row_type = row_type
         self._without, self._metrics, self._index = without, metrics, index
 
@@ -280,7 +291,7 @@ class Frame:
         return {name: kind for name, kind in typing.get_type_hints(self.row_type).items() if name not in self._without}
 
     def columns(self, records: Iterable[object] = ()) -> dict[str, object]:
-        """The type of each column, in order."""
+        """Gives the type of each column, in order."""
         columns: dict[str, object] = {}
         for name, kind in self.fields.items():
             if name == "metrics":
@@ -291,11 +302,13 @@ class Frame:
         return columns
 
     def plain_rows(self, records: Sequence[object]) -> list[PlainRow]:
+        """Gives records as dicts that have every column."""
         columns = self.columns(records)
         flat = (vars(row) | vars(row).get("metrics", {}) for row in records)
         return [{name: row.get(name) for name in columns} for row in flat]
 
     def of(self, records: Sequence[object]) -> pd.DataFrame:
+        """Gives records as a DataFrame."""
         import pandas as pd
 
         rows = self.plain_rows(records)

@@ -1,4 +1,4 @@
-"""The result of profiling one block or cell."""
+"""Defines `Run`, the result of profiling one block or cell."""
 
 import warnings
 from collections.abc import Sequence
@@ -33,6 +33,8 @@ _PEAK_NOT_FOLLOWED = (
 
 @record
 class RankRow:
+    """Holds the times and the peak memory of one process in a merged run."""
+
     rank: int
     host: str | None = None
     wall_s: float
@@ -47,6 +49,8 @@ class RankRow:
 
 @record
 class RunRecords(MeteredRecords):
+    """Holds a run's tables, and the records that only its page and its advice read."""
+
     lines: Sequence[LineRow] = ()
     ops: Sequence[OperatorRow] = ()
     spans: Sequence[Span] = ()
@@ -67,7 +71,12 @@ class RunRecords(MeteredRecords):
 
 @result_class
 class Run(Metered):
-    """What one block cost. Made by `profile()` and `%%greenprofile`."""
+    """Holds what one block or cell cost. `profile()` and `%%greenprofile` make it.
+
+    Its figures, such as `wall_s`, `peak_rss_bytes` and `energy_j`, end in their unit, and are None where unknown.
+    `summary` lists them with their sources. Its frames say where the cost went: `layers`, `steps`, `functions`,
+    `lines`, `memory` and `energy`. `advice` says what to change, and `forecast` what a longer job would cost.
+    """
 
     kind = "run"
 
@@ -120,7 +129,7 @@ class Run(Metered):
     timeline = Frame(TimelinePoint)
 
     def forecast(self, *, steps: int) -> "pd.DataFrame":
-        """The time, energy, carbon and cost of the same job with this many steps in all, each with an interval.
+        """Gives the time, energy, carbon and cost of the same job with this many steps in all, with intervals.
 
         It warns if the run had too few steady steps, or if they had not settled.
         """
@@ -136,7 +145,7 @@ class Run(Metered):
         return Frame(ForecastRow, index="metric").of(forecast.rows)
 
     def to_trace(self, path: PathLike | None = None) -> str:
-        """Layer calls, memory and power as JSON that Perfetto opens. Also written to `path` if given."""
+        """Gives layer calls, memory and power as JSON that Perfetto opens, and also writes it to `path` if given."""
         return upward.export(self, "trace", path)
 
     def _measured_j(self) -> float | None:
@@ -177,11 +186,12 @@ class Run(Metered):
 
 
 def unfinished_run(name: str) -> Run:
-    """What `with profile() as run` gives while its block is still running."""
+    """Makes what `with profile() as run` gives while its block is still running."""
     run = Run.__new__(Run)
     run.name, run.created = name, now()
     return run
 
 
 def finish_run(unfinished: Run, measured: Run) -> None:
+    """Fills in the run that the user already holds, with the figures of the measured one."""
     vars(unfinished).update(vars(measured), name=unfinished.name, created=unfinished.created)

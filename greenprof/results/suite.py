@@ -1,4 +1,4 @@
-"""The result of running a suite file."""
+"""Defines `Suite`, the result of running a suite file."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,8 @@ from greenprof.results.result import Frame, Records, SummaryRow, Tabular, result
 
 @record
 class CaseRow:
+    """Holds the outcome of one case of a suite, in one precision on one backend."""
+
     name: str
     operator: str
     precision: str
@@ -38,12 +40,14 @@ class CaseRow:
 
 @record
 class SuiteRecords(Records):
+    """Holds a suite's table."""
+
     table: Sequence[CaseRow]
 
 
 @result_class
 class Suite(Tabular):
-    """A row per case, precision and backend. Made by `suite()`, and by `compare()` of two output folders."""
+    """Holds a row per case, precision and backend. `suite()` makes it, as does `compare()` of two output folders."""
 
     kind = "suite"
 
@@ -56,12 +60,12 @@ class Suite(Tabular):
     table = Frame(CaseRow)
 
     def metrics(self) -> dict[str, int | float]:
-        """The totals, and every row's figures as `case/precision/backend/metric`, for any tracker."""
+        """Gives the totals, and every row's figures as `case/precision/backend/metric`, for any tracker."""
         rows = [([row.name, row.precision, row.backend], vars(row)) for row in self.records.table]
         return super().metrics() | under_names(rows)
 
     def _summary_rows(self) -> list[SummaryRow]:
-        """Totals over the rows that ran."""
+        """Gives totals over the rows that ran."""
         ran = [row for row in self.records.table if row.median_s]
         errors = [row.max_abs_error for row in ran if row.max_abs_error is not None]
         calls = sum(row.calls or 0 for row in ran)

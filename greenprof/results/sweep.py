@@ -1,4 +1,4 @@
-"""The result of searching a space of configurations."""
+"""Defines `Sweep`, the result of searching a space of configurations."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -31,6 +31,8 @@ TRIAL_METRICS = """
 
 @record
 class Trial:
+    """Holds the outcome and the metrics of one configuration."""
+
     position: list[int] = dataclasses.field(default_factory=list)  # which value of each parameter
     status: Status
     feasible: bool = False
@@ -48,6 +50,8 @@ class Trial:
 
 @record
 class SweepRecords(Records):
+    """Holds a sweep's trials."""
+
     trials: Sequence[Trial]
     # The objects that the labels in `space` stand for. They are not saved.
     values: Mapping[str, Sequence[object]] | None = None
@@ -55,7 +59,7 @@ class SweepRecords(Records):
 
 @result_class
 class Sweep(Tabular):
-    """A row per configuration, and the best of them. Made by `sweep()`; a checkpoint is one too."""
+    """Holds a row per configuration, and the best of them. `sweep()` makes it, and a checkpoint is one too."""
 
     kind = "sweep"
 
@@ -82,17 +86,17 @@ class Sweep(Tabular):
 
     @property
     def best(self) -> dict[str, Any] | None:
-        """The best feasible configuration's parameters; None where none is feasible."""
+        """Gives the best feasible configuration's parameters, or None where none is feasible."""
         return next(iter(self._parameters_with("best")), None)
 
     @property
     def ties(self) -> list[dict[str, Any]]:
-        """The parameters of those that could not be told from the best."""
+        """Gives the parameters of those that could not be told from the best."""
         return self._parameters_with("tie")
 
     @property
     def table(self) -> "pd.DataFrame":
-        """A row per trial: its parameters, its outcome and its metrics."""
+        """Gives a row per trial: its parameters, its outcome and its metrics."""
         import pandas as pd
 
         parameters = [parameters_at(self.space, trial.position) for trial in self.records.trials]
@@ -107,14 +111,16 @@ class Sweep(Tabular):
         return [*super()._frame_names(), "table"]
 
     def _summary_rows(self) -> list[SummaryRow]:
-        """The best configuration's figures."""
+        """Gives the best configuration's figures."""
         best = next((trial.metrics for trial in self.records.trials if trial.verdict == "best"), {})
         return self._metric_rows({tag: best.get(tag) for tag in TRIAL_METRICS})
 
 
 def parameters_at(space: Mapping[str, Sequence[object]], position: Sequence[int]) -> dict[str, object]:
+    """Gives the configuration at a position, which holds the index of each parameter's value."""
     return {name: values[place] for (name, values), place in zip(space.items(), position, strict=True)}
 
 
 def label_at(space: Mapping[str, Sequence[object]], position: Sequence[int]) -> str:
+    """Words the configuration at a position, such as "batch_size=8, threads=2"."""
     return ", ".join(f"{name}={value}" for name, value in parameters_at(space, position).items())

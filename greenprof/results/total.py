@@ -1,4 +1,4 @@
-"""The result of adding up a project's work."""
+"""Defines `Total`, the result of adding up a project's work."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ UNCOVERED, NO_SENSOR = "total_uncovered", "total_no_sensor"
 
 @record
 class TotalRow:
-    """What one piece of work adds to the total."""
+    """Holds what one piece of work adds to the total."""
 
     name: str
     kind: str
@@ -31,12 +31,14 @@ class TotalRow:
 
 @record
 class TotalRecords(Records):
+    """Holds a total's table."""
+
     table: Sequence[TotalRow]
 
 
 @result_class
 class Total(Tabular):
-    """What a kernel, a notebook or some results used in all. Made by `total()`."""
+    """Holds what a kernel, a notebook or some results used in all. `total()` makes it."""
 
     kind = "total"
 
@@ -54,11 +56,11 @@ class Total(Tabular):
     table = Frame(TotalRow)
 
     def statement(self) -> str:
-        """A paragraph for a paper: the kWh and CO2e, the hardware, the grid, the method and its limits."""
+        """Gives a paragraph for a paper: the kWh and CO2e, the hardware, the grid, the method and its limits."""
         return upward.statement(self)
 
     def model_card(self) -> dict[str, float | str]:
-        """The fields that go under `co2_eq_emissions` in a Hugging Face model card. `emissions` is in grams."""
+        """Gives the fields that go under `co2_eq_emissions` in a Hugging Face model card. `emissions` is in grams."""
         return upward.model_card(self)
 
     def _caveat(self, tag: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Stored seconds, bytes and joules, scaled for reading."""
+"""Words stored seconds, bytes and joules in units that read well, and reads such units back."""
 
 import decimal
 import math
@@ -30,7 +30,7 @@ _ALSO_WRITTEN: dict[str, dict[str, float]] = {
 
 
 def scale_for(value: float, unit: str) -> tuple[float, str]:
-    """The divisor and unit in which `value` reads best."""
+    """Gives the divisor and unit in which `value` reads best."""
     scales = SCALES.get(unit, [(1, unit)])
     size = abs(value) or 1
     if unit == "s" and size < 100:
@@ -39,7 +39,7 @@ def scale_for(value: float, unit: str) -> tuple[float, str]:
 
 
 def quantity(value: float | None, unit: str) -> str:
-    """Three significant digits and a unit."""
+    """Words a value with three significant digits and a unit, such as "12.3 ms"."""
     if value is None or not math.isfinite(value):
         return UNKNOWN
     if unit == "count" and abs(value) < 1e5 and value == int(value):
@@ -58,7 +58,7 @@ def quantity(value: float | None, unit: str) -> str:
 
 
 def rough(value: float | None, unit: str) -> str:
-    """Two significant digits, which is all that the CPU energy estimate supports."""
+    """Words a value with two significant digits, which is all that the CPU energy estimate supports."""
     if value is None or not math.isfinite(value):
         return UNKNOWN
     divisor, name = scale_for(float(f"{value:.2g}"), unit)
@@ -67,17 +67,17 @@ def rough(value: float | None, unit: str) -> str:
 
 
 def with_digits(value: float, digits: int) -> str:
-    """Without an exponent, as in a paper's text."""
+    """Words a number with this many significant digits and no exponent, as in a paper's text."""
     return format(decimal.Decimal(f"{value:.{digits - 1}e}"), "f") if value else "0"
 
 
 def is_rough(tag: str, source: object = None) -> bool:
-    """Whether a figure follows from the CPU energy estimate. `source` is its row's, where the row has one."""
+    """Says whether a figure follows from the CPU energy estimate. `source` is its row's, where the row has one."""
     return tag in METRICS and is_energy(tag) and ("_estimate_" in tag or source == "estimated")
 
 
 def shown(tag: str, value: object, source: object = None) -> str:
-    """Any stored value, by its metric's unit if it has one."""
+    """Words any stored value, by its metric's unit if it has one."""
     if value is None:
         return UNKNOWN
     if isinstance(value, bool):
@@ -103,7 +103,7 @@ def speed_factor(speedup: float) -> str:
 
 
 def factor_of(written: str, unit: str) -> float | None:
-    """What one `written` is in a metric's own `unit`. A GB is 10⁹ bytes, and a GiB 2³⁰."""
+    """Gives what one `written` is in a metric's own `unit`. A GB is 10⁹ bytes, and a GiB 2³⁰."""
     if unit == "B":
         return _BYTES.get(written.lower())
     written = {"sec": "s", "seconds": "s", "msec": "ms"}.get(written, written).replace("μ", "µ")

@@ -1,4 +1,4 @@
-"""The only calls from a result up to the packages above it.
+"""Holds the only calls from a result up to the packages above it.
 
 Each import happens when a user asks for that view, so it is inside its function. The import-linter contract in
 pyproject.toml lists these imports as its only exceptions.

@@ -22,7 +22,7 @@ _ENERGY = "Reading the energy of the whole job"
 
 
 class JobMeter:
-    """Work that fails has been done all the same, so it goes into the ledger too."""
+    """Measures the time and energy of its `with` block, and enters them in the ledger even if the block fails."""
 
     def __init__(self, name: str, kind: str, *, energy: bool, estimate: bool = True) -> None:
         self._name, self._kind, self._estimate, self._clock = name, kind, estimate, clocks.current
@@ -52,7 +52,7 @@ class JobMeter:
         self.stop()
 
     def stop(self) -> list[Spending]:
-        """Later calls give the same."""
+        """Ends the measurement, and gives what was used. Later calls give the same."""
         with HeldInterrupts():
             if self._spending is None and self._began is not None:
                 self._spending = self._read(self._clock.now() - self._began)
@@ -61,7 +61,7 @@ class JobMeter:
         return [self._spending] if self._spending else []
 
     def stop_for(self, result: Result) -> None:
-        """The result keeps what it took to make it, so that its saved copy can be added up."""
+        """Ends the measurement, and keeps it in the result, so that the result's saved copy can be added up."""
         self._name = result.name
         result.records = dataclasses.replace(result.records, spent=self.stop())
         add_notes(result, [note for note in self._failures.notes if note.text not in result.notes])

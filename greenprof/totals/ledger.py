@@ -1,4 +1,7 @@
-"""All the work that this process has profiled. Unlike the history, it forgets none: it folds many entries into one."""
+"""Records all the work that this process has profiled, and saves it in the notebook.
+
+Unlike the history, it forgets none: it folds many entries into one.
+"""
 
 import dataclasses
 import itertools
@@ -21,6 +24,8 @@ _open_since: dict[object, float] = {}
 
 
 class _EntryList:
+    """Holds entries, and folds neighbours together when there are many."""
+
     def __init__(self) -> None:
         self.entries: list[Spending] = []
         self._fold_at = _FOLD_EVERY
@@ -33,7 +38,10 @@ class _EntryList:
 
 
 class CellEnding:
-    """After `clear_output(wait=True)`, the next output erases the cell's. Then `action` waits for a later cell."""
+    """Runs an action that adds an output when a cell ends, with or without the extension.
+
+    After `clear_output(wait=True)`, the next output would erase the user's. The action then waits for a later cell.
+    """
 
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
@@ -53,7 +61,7 @@ class CellEnding:
         return True
 
     def reach(self) -> None:
-        """The cell has ended."""
+        """Runs the action now that the cell has ended, unless a clearing is pending."""
         if self._shell is None or is_output_captured():  # %%capture runs a cell within the cell
             return
         for stream in (sys.stdout, sys.stderr):
@@ -72,7 +80,7 @@ class CellEnding:
             self.reach()
 
     def _watch_messages(self, session: Any) -> None:
-        """ipykernel has no hook that sees both printed text and displays, so its one way out is wrapped."""
+        """Wraps ipykernel's one way out, since it has no hook that sees both printed text and displays."""
         if session is not None:
             self._patch = Patch(session, "send", self._watching)
             self._patch.apply()
@@ -92,6 +100,7 @@ class CellEnding:
 
 
 def is_output_captured() -> bool:
+    """Says whether `%%capture` is taking the cell's outputs."""
     return type(getattr(running_shell(), "display_pub", None)).__name__ == "CapturingDisplayPublisher"
 
 
@@ -101,20 +110,23 @@ _saved_with_a_result: set[float | None] = set()
 
 
 def opened(key: object, started_at: float) -> None:
-    """Work has begun that will hold whatever is entered until it is `closed`."""
+    """Notes that work has begun, which will hold whatever is entered until it is `closed`."""
     _open_since[key] = started_at
     cell_ending.expect()
 
 
 def closed(key: object) -> None:
+    """Notes that the work which was `opened` under this key has ended."""
     _open_since.pop(key, None)
 
 
 def earliest_open() -> float | None:
+    """Gives the start of the oldest work that is still running."""
     return min(_open_since.copy().values(), default=None)
 
 
 def enter(spendings: Iterable[Spending]) -> None:
+    """Records finished work, under the cell that is running."""
     is_in_notebook = cell_ending.expect()
     with _lock:
         for spending in spendings:
@@ -127,12 +139,13 @@ def enter(spendings: Iterable[Spending]) -> None:
 
 
 def entries() -> list[Spending]:
+    """Gives all the work that has been recorded."""
     with _lock:
         return list(_all.entries)
 
 
 def take_recent() -> list[Spending]:
-    """What has been entered since the last call."""
+    """Gives what has been entered since the last call."""
     global _recent
     with _lock:
         taken, _recent = _recent.entries, _EntryList()
@@ -140,7 +153,7 @@ def take_recent() -> list[Spending]:
 
 
 def note_as_saved(spendings: Iterable[Spending]) -> None:
-    """The cell has ended with a result that holds these, so nothing can clear it any more."""
+    """Notes that a cell has ended with a result that holds this work, which then needs no receipt."""
     if _unsaved.entries and not is_output_captured():
         _saved_with_a_result.update(one.started_at for one in spendings if one.span_s)
 
@@ -164,7 +177,7 @@ cell_ending = CellEnding(_save_in_notebook)
 
 
 def _with_runs_folded(spendings: Sequence[Spending], most: int) -> list[Spending]:
-    """Only neighbours are folded, and never across the start of work that is still open."""
+    """Folds each series of over `most` like entries into one, but never across the start of work that is open."""
     starts = list(_open_since.copy().values())
 
     def fold_key(entry: Spending) -> object:

@@ -1,4 +1,4 @@
-"""`merge()`: the runs of several processes as one."""
+"""Merges the runs of several processes into one, in which a device that they share counts once."""
 
 import dataclasses
 import os
@@ -34,7 +34,7 @@ Device = tuple[str | None, str]  # its machine, and its UUID or else its label
 
 
 def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
-    """One run from those of several ranks, or their saved files. A sensor that they share counts once per host."""
+    """Makes one run from those of several ranks, or their saved files. A shared sensor counts once per host."""
     check_name(name)
     ranks = _by_rank(runs)
     given = list(ranks.values())
@@ -102,7 +102,7 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
 
 
 def _by_rank(runs: object) -> dict[int, Run]:
-    """Runs that do not each have a rank of their own are numbered in the order given."""
+    """Gives the runs by their ranks. If they do not each have their own, they are numbered in the order given."""
     given = list(runs) if isinstance(runs, Iterable) and not isinstance(runs, str) else []
     given = [load_saved(as_path(run)) if isinstance(run, str | os.PathLike) else run for run in given]
     if not given or not all(isinstance(run, Run) and not run.records.ranks for run in given):
@@ -118,7 +118,7 @@ def _largest(values: Iterable[int | None]) -> int | None:
 
 
 def _weakest(marks: Iterable[Exactness | None]) -> Exactness | None:
-    """A rank that counted no FLOPs makes the sum a lower bound."""
+    """Gives the exactness of a sum of FLOPs. A rank that counted none makes it a lower bound."""
     given = set(marks)
     if len(given) == 1:
         return given.pop()
@@ -126,6 +126,7 @@ def _weakest(marks: Iterable[Exactness | None]) -> Exactness | None:
 
 
 def _layers(ranks: Mapping[int, Run], energy_j: float | None) -> list[LayerRow]:
+    """Gives every rank's layers, with their attributed energy scaled to the merged total."""
     # Each rank shared out the whole of a sensor that they have in common.
     scale = (energy_j or 0.0) / (known_sum(run.energy_j for run in ranks.values()) or 1.0)
     return [
@@ -164,7 +165,7 @@ def _notes(ranks: Mapping[int, Run], world_size: object, energy: EnergyUse) -> l
 
 
 class _DeviceReading(NamedTuple):
-    """One run's reading of a device."""
+    """Holds one run's reading of a device."""
 
     row: EnergyRow
     share: float  # of it that no longer run already holds
@@ -189,6 +190,7 @@ def _merged_energy(runs: Sequence[Run]) -> EnergyUse:
 
 
 def _merged_gpus(runs: Sequence[Run]) -> list[GpuRow]:
+    """Gives a row for each GPU. torch's peaks add up over the ranks that share it."""
     rows: dict[Device, GpuRow] = {}
     labels = _labels(runs)
     for run in runs:
@@ -241,6 +243,7 @@ def _domains(runs: Sequence[Run], spendings: Sequence[Spending]) -> list[EnergyR
 
 
 def _summed(readings: Sequence[_DeviceReading]) -> EnergyRow:
+    """Adds up several runs' readings of one device, each by its share."""
     adding = [one for one in readings if one.share]
     adding = [one for one in adding if one.row.counted] or adding
     if not adding:

@@ -1,4 +1,4 @@
-"""A receipt is an invisible output in a notebook that says what its cell's work used."""
+"""Writes and reads receipts. A receipt is an invisible output in a notebook that says what its cell's work used."""
 
 import json
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _VERSION = 1
 
 
 def bundle(spendings: Sequence[Spending]) -> dict[str, str]:
-    """The empty text keeps a front end from saying that it cannot show the data."""
+    """Gives a receipt's data by MIME type. The empty text keeps a front end from saying that it cannot show it."""
     from greenprof.results.embedding import squeezed
 
     rows = plain(published(list(spendings)))
@@ -23,6 +23,7 @@ def bundle(spendings: Sequence[Spending]) -> dict[str, str]:
 
 
 def read(packed: str | list[str]) -> list[Spending]:
+    """Gives the work that a receipt holds."""
     import pydantic
 
     from greenprof.results.embedding import unsqueezed
@@ -39,6 +40,7 @@ def read(packed: str | list[str]) -> list[Spending]:
 
 
 def publish(spendings: Sequence[Spending]) -> None:
+    """Adds a receipt to the running cell's outputs."""
     from IPython.display import display
 
     display(bundle(spendings), raw=True)

@@ -1,4 +1,4 @@
-"""What each kind of result says of the work that was done to make it."""
+"""Finds out from each kind of result what work was done to make it."""
 
 import dataclasses
 import datetime
@@ -20,7 +20,7 @@ from greenprof.totals.summing import folded
 
 
 def spendings_of(result: Result) -> list[Spending]:
-    """Empty for a result that ran nothing, such as an analysis, or that was imported without its number of calls."""
+    """Gives the work that made a result. There is none for an analysis, or an import without a number of calls."""
     if result.records.spent:
         return [*result.records.spent, *_of_uncounted_trials(result)]
     if isinstance(result, Run):
@@ -41,7 +41,10 @@ def spendings_of(result: Result) -> list[Spending]:
 def of_window(
     name: str, kind: str, system: Facts, use: EnergyUse, uuids: Mapping[str, str | None], **figures: Any
 ) -> Spending:
-    """`figures` are further fields, `wall_s` among them. Each process may call its own card gpu0, so UUIDs are used."""
+    """Gives the work of a measured window. `figures` are further fields, `wall_s` among them.
+
+    A GPU is known by its UUID, since each process may call its own card gpu0.
+    """
     wall_s, estimate = figures["wall_s"], use.estimate
     counted = [row for row in use.domains if row.counted and row.energy_j is not None]
     devices_j = Counter[str]()
@@ -64,7 +67,7 @@ def of_window(
 
 
 def of_benchmarks_calls(result: Benchmark, moment: float | None) -> list[Spending]:
-    """`moment` is a time at which it was being made."""
+    """Gives the work of a benchmark's timed calls alone. `moment` is a time at which it was being made."""
     calls = _timed_calls(result.name, "benchmark", vars(result), result.energy_status)
     counted = [row for row in result.records.energy if row.counted]
     if calls is None:
@@ -87,6 +90,7 @@ def of_benchmarks_calls(result: Benchmark, moment: float | None) -> list[Spendin
 
 
 def of_trials(name: str, trials: Sequence[Trial]) -> list[Spending]:
+    """Gives the work of a sweep's timed calls, as one entry for each machine."""
     spendings = []
     for machine, hardware in dict.fromkeys((trial.machine, trial.hardware) for trial in trials):
         own = [trial for trial in trials if (trial.machine, trial.hardware) == (machine, hardware)]
@@ -136,6 +140,7 @@ def _of_run(run: Run) -> Spending:
 
 
 def _timed_calls(name: str, kind: str, figures: Mapping[str, Any], status: str | None) -> Spending | None:
+    """Multiplies the figures of one call by the number of calls. That leaves out warm-up, so it is a lower bound."""
     calls, call_s = figures.get("calls"), figures.get("mean_s") or figures.get("median_s")
     if not calls or not call_s:
         return None
@@ -164,7 +169,7 @@ def _as_one(rows: Iterable[Spending | None], **machine: Any) -> list[Spending]:
 
 
 def _process_ids(system: Facts, parent_ids: Sequence[int] = ()) -> list[int]:
-    """Version 0.1 did not save the process, but a rank is one too."""
+    """Gives the ids of a process and of those above it. Where its own is not known, its rank serves."""
     own = system.get("process_id", system.get("rank"))
     return [own, *parent_ids] if isinstance(own, int) else []
 

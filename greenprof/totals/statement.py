@@ -1,4 +1,4 @@
-"""A total in words: a paragraph for a paper, and the fields of a model card."""
+"""Words a total as a paragraph for a paper, and as the fields of a model card."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -32,6 +32,8 @@ _LIMITS = {
 
 
 class TotalFigures(NamedTuple):
+    """Holds the sums over some work, with the measured and the estimated parts apart."""
+
     wall_s: float
     status: EnergyStatus
     energy_j: float | None
@@ -41,7 +43,7 @@ class TotalFigures(NamedTuple):
 
 
 def sums_of(added: Sequence[Spending]) -> TotalFigures:
-    """Each piece of work has its own grid."""
+    """Adds up work that no longer overlaps. The carbon of each piece follows from its own grid."""
     on_grids = [(one, one.grid.carbon_g(1.0)) for one in added if one.grid]
     return TotalFigures(
         wall_s=sum((one.wall_s for one in added), 0.0),
@@ -54,6 +56,7 @@ def sums_of(added: Sequence[Spending]) -> TotalFigures:
 
 
 def statement(total: Total) -> str:
+    """Words a total's energy, carbon, hardware, method and limits as one paragraph."""
     added = [part.added for part in contributions_of(total.records.spent)]
     if not added:
         raise NotApplicableError("No profiled work was found, so there is nothing to state. Profile some work first.")
@@ -79,6 +82,7 @@ def statement(total: Total) -> str:
 
 
 def model_card(total: Total) -> dict[str, float | str]:
+    """Gives the fields of `co2_eq_emissions` in a Hugging Face model card."""
     added = [part.added for part in contributions_of(total.records.spent)]
     sums = sums_of(added)
     measured_g, estimated_g = sums.carbon_g, sums.carbon_estimate_g
@@ -144,7 +148,7 @@ def _sensors(added: Sequence[Spending]) -> str:
 
 
 def _hardware(added: Sequence[Spending]) -> str:
-    """Machines that are alike are counted. Ranks on one machine may each have seen only their own GPU."""
+    """Words the machines, and counts those that are alike. Ranks on one may each have seen only their own GPU."""
     machines = Counter[str]()
     for host in {one.host: None for one in added}:
         own = [one for one in added if one.host == host]

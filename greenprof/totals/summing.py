@@ -18,13 +18,15 @@ _SLIGHT = 0.01  # of a piece of work's time. Ranks never start at quite the same
 
 
 class Contribution(NamedTuple):
+    """Holds one piece of work, and what it adds to a total."""
+
     whole: Spending
     added: Spending  # without what a longer piece of work already holds
     is_split: bool  # it overlaps other work in part, so some of its figures were shared out by time
 
 
 def contributions_of(spendings: Iterable[Spending]) -> list[Contribution]:
-    """In the order given, without those that add nothing. The longest counts whole, and the others fill the gaps."""
+    """Gives what each piece of work adds, if anything. The longest counts whole, and the others fill the gaps."""
     distinct = _distinct(list(spendings))
     coverage = Coverage()
     for one in distinct:
@@ -38,12 +40,13 @@ def contributions_of(spendings: Iterable[Spending]) -> list[Contribution]:
 
 
 def known_sum(values: Iterable[Number | None]) -> Number | None:
+    """Adds up the values that are known, and gives None if none is."""
     known = [value for value in values if value is not None]
     return sum(known) if known else None
 
 
 def sum_of_ranges(ranges: Iterable[Range | None]) -> Range | None:
-    """The errors of one machine's estimates all lean one way, so the ends add up too."""
+    """Adds up estimates. The errors of one machine's all lean one way, so the ends add up too."""
     known = list(filter(None, ranges))
     return functools.reduce(Range.plus, known) if known else None
 
@@ -54,6 +57,7 @@ def is_split(share: float) -> bool:
 
 
 def status_of(spendings: Sequence[Spending]) -> EnergyStatus:
+    """Says how fully the energy of all this work was measured."""
     statuses = {one.energy_status for one in spendings}
     if not any(one.devices_j for one in spendings):
         return "off" if statuses == {"off"} else "unavailable"
@@ -61,7 +65,7 @@ def status_of(spendings: Sequence[Spending]) -> EnergyStatus:
 
 
 def folded(spendings: Sequence[Spending]) -> Spending:
-    """Several of one process and grid as one, for when there are too many to keep."""
+    """Joins several pieces of work of one process and grid into one, for when there are too many to keep."""
     parts = contributions_of(spendings)
     added, names = [part.added for part in parts], {part.whole.name for part in parts}
     count, devices_j = sum(one.count for one in added), Counter[str]()
@@ -91,7 +95,7 @@ def folded(spendings: Sequence[Spending]) -> Spending:
 
 
 def _distinct(spendings: list[Spending]) -> list[Spending]:
-    """Without copies, and without the ranks of a merged run."""
+    """Leaves out copies, and the ranks of a merged run."""
     merged = {cpu_s for one in spendings for cpu_s in one.ranks_cpu_s if cpu_s}
     kept: dict[object, Spending] = {}
     for one in spendings:
@@ -101,13 +105,13 @@ def _distinct(spendings: list[Spending]) -> list[Spending]:
 
 
 class Coverage:
-    """Kept apart for each subject, such as a process or a sensor."""
+    """Remembers which stretches of time have been counted for each subject, such as a process or a sensor."""
 
     def __init__(self) -> None:
         self._stretches: dict[Hashable, list[tuple[float, float]]] = defaultdict(list)  # in order, and apart
 
     def new_share(self, subject: Hashable, times: Sequence[Stretch]) -> float:
-        """The part of these times that has not been counted. A mere moment either has been or has not."""
+        """Gives the part of these times that has not been counted. A mere moment either has been or has not."""
         if not (known := self._stretches.get(subject)):
             return 1.0
         touching = [(one, known[_touching(known, one.start, one.start + one.seconds)]) for one in times]
@@ -132,7 +136,7 @@ class Coverage:
         return share
 
     def outline(self, subject: Hashable, most: int) -> list[Stretch]:
-        """What has been counted, in at most this many stretches. The shortest gaps are closed."""
+        """Gives what has been counted, in at most this many stretches. The shortest gaps are closed."""
         known = self._stretches[subject]
         after_gaps = sorted(range(1, len(known)), key=lambda number: known[number - 1][1] - known[number][0])
         cuts = [0, *sorted(after_gaps[: most - 1]), len(known)] if known else []
@@ -148,7 +152,10 @@ def _touching(stretches: list[tuple[float, float]], start: float, end: float) ->
 
 
 def _contribution(one: Spending, coverage: Coverage) -> Contribution | None:
-    """A sensor belongs to a machine, idle power to its cores, and CPU time to a process and those above it."""
+    """Gives the part of a piece of work that has not been counted yet, and counts it.
+
+    A sensor belongs to a machine, idle power to its cores, and CPU time to a process and those above it.
+    """
     shares, times = [], one.times
     own, *parents = one.process_ids or [0]
 

@@ -1,4 +1,4 @@
-"""`total()`."""
+"""Finds the profiled work in a kernel, a notebook or some results, adds it up, and names the work that is missing."""
 
 import dataclasses
 import itertools
@@ -46,6 +46,8 @@ _MOST_NAMED = 6
 
 
 class FoundWork(NamedTuple):
+    """Holds the work that was found in one source, and notes on what it lacks."""
+
     subject: str
     spendings: list[Spending]
     notes: list[Note]
@@ -54,7 +56,7 @@ class FoundWork(NamedTuple):
 def total(
     source: Any = None, *, country: str | None = None, intensity: float | None = None, pue: float | None = None
 ) -> Total:
-    """Add up time, energy and carbon, for a paper or a model card. Nested and overlapping work counts once.
+    """Adds up time, energy and carbon, for a paper or a model card. Nested and overlapping work counts once.
 
     source: by default, all that this kernel or process has profiled. Or the path of a saved notebook, a result, the
         path of a saved one, or a list of any of those.
@@ -72,6 +74,7 @@ def total(
 
 
 def total_of(spendings: Iterable[Spending], name: str, notes: Iterable[Note] = ()) -> Total:
+    """Builds a `Total` from pieces of work, with notes on what its figures leave out."""
     spendings, on_grid = _with_grids(_with_hosts_named(list(spendings)))
     parts = contributions_of(spendings)
     sums = sums_of([part.added for part in parts])
@@ -116,7 +119,7 @@ def _work_in(source: object) -> FoundWork:
 
 
 def _work_in_kernel() -> FoundWork:
-    """With every run of every cell, since each one used energy."""
+    """Finds this process's work. Every run of every cell counts, since each one used energy."""
     spendings = ledger.entries()
     sources = cell_sources()[:-1]  # the last is running now
     profiled = {one.cell for one in spendings}
@@ -131,7 +134,7 @@ def _work_in_kernel() -> FoundWork:
 
 
 def work_in_notebook(notebook: Any, name: str) -> FoundWork:
-    """Cells are numbered by their place among the code cells, as in a report."""
+    """Finds the work in a saved notebook. Cells are numbered by their place among the code cells, as in a report."""
     spendings, notes, not_counted = list[Spending](), [], set[int]()
     cells = dict(enumerate((cell for cell in notebook.cells if cell.cell_type == "code"), 1))
     for place, cell in cells.items():
@@ -160,13 +163,14 @@ def work_in_notebook(notebook: Any, name: str) -> FoundWork:
 
 
 def _place_of(spending: Spending, found_in: int, cells: Mapping[int, Any]) -> int:
-    """A receipt has the number of its own cell, and may have had to wait for the next one."""
+    """Gives the place of the cell that did some work. Its receipt may have had to wait for the next cell."""
     if spending.cell is None or spending.cell == cells[found_in].get("execution_count"):
         return found_in
     return next((place for place, cell in cells.items() if cell.get("execution_count") == spending.cell), found_in)
 
 
 def work_in_results(results: Sequence[Result]) -> FoundWork:
+    """Finds the work that made these results."""
     spendings, notes = [], []
     for result in results:
         found = spendings_of(result)
@@ -189,7 +193,7 @@ def _in_output(data: Mapping[str, Any]) -> list[Spending]:
 
 
 def _note_unprofiled_cells(sources: Mapping[str, str]) -> list[Note]:
-    """It gives only their numbers. Their code may hold a key, and the user did not ask for it to be recorded."""
+    """Names the cells that did work and were not profiled, only by number, since their code may hold a key."""
     named = [label for label, source in sources.items() if not all(map(_IDLE_LINE.match, source.splitlines()))]
     if not named:
         return []
@@ -200,7 +204,7 @@ def _note_unprofiled_cells(sources: Mapping[str, str]) -> list[Note]:
 
 
 def _note_lost_outputs(cells: Sequence[Any]) -> list[Note]:
-    """A cell's number says how many ran before it."""
+    """Warns of runs of cells that left no output. A cell's number says how many ran before it."""
     numbers = {cell.execution_count for cell in cells}
     if (lost := max(numbers, default=0) - len(numbers)) <= 0:
         return []
@@ -220,7 +224,7 @@ def _note_open_profiles() -> list[Note]:
 
 
 def _note_unprofiled_cpu_time(spendings: Sequence[Spending]) -> list[Note]:
-    """This also shows unprofiled work in a script, and beside a `with` block."""
+    """Warns of CPU time outside any profile, which also shows missing work in a script or beside a `with` block."""
     profiled_s = sum(part.added.cpu_s or 0.0 for part in contributions_of(spendings))
     if (outside_s := sum(os.times()[:4]) - profiled_s) < 0.05 * profiled_s:
         return []
@@ -229,7 +233,7 @@ def _note_unprofiled_cpu_time(spendings: Sequence[Spending]) -> list[Note]:
 
 
 def _with_grids(spendings: list[Spending]) -> tuple[list[Spending], list[Note]]:
-    """Work that was saved without a grid is taken to have run on the one that is configured now."""
+    """Gives work that was saved without a grid the one that is configured now."""
     if all(one.grid for one in spendings):
         return spendings, []
     try:
@@ -257,6 +261,7 @@ def _row(added: Spending) -> TotalRow:
 
 
 def _caveats(parts: Sequence[Contribution]) -> list[Note]:
+    """Gives the notes on what a total's energy leaves out or assumes."""
     if not parts:
         return [warning("nothing_profiled", "No profiled work was found, so there is nothing to add up.")]
     notes, added = [], [part.added for part in parts]
@@ -289,7 +294,7 @@ def _caveats(parts: Sequence[Contribution]) -> list[Note]:
 
 
 def _with_hosts_named(spendings: Sequence[Spending]) -> list[Spending]:
-    """One machine is an id in a notebook and a name in a saved file. Where both are here, the name stands for both."""
+    """Gives a machine its name where that is known. It is an id in a notebook, and a name in a saved file."""
     if not any(one.host and privacy.is_machine_id(one.host) for one in spendings):
         return list(spendings)
     named = {(one.host, one.host_key) for one in spendings if one.host and not privacy.is_machine_id(one.host)}

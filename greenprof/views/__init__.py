@@ -1,1 +1,1 @@
-"""Every way of showing a result. A result becomes a `Page`; each renderer draws any page."""
+"""Shows results. A result becomes a `Page`, and each renderer draws any page."""

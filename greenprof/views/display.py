@@ -30,6 +30,7 @@ def in_notebook() -> bool:
 
 
 def show(result: Result) -> None:
+    """Displays a result's headline, and in a notebook its tabs."""
     from IPython.display import display
 
     marks, result = _marks(result), published(result)
@@ -55,7 +56,7 @@ def _not_drawn(chart: Chart) -> viewer.Model:
 
 
 def _show_viewer(packed: str) -> None:
-    """A plain output and its twin, a widget. The widget shows while it is alive, and the plain output otherwise."""
+    """Displays the tabs twice. A widget shows while it is alive, and its twin, a plain output, otherwise."""
     from IPython.display import display
 
     twin = _twin(packed)
@@ -79,6 +80,7 @@ def _twin(packed: str) -> dict[str, Any] | None:
 
 
 def show_briefly(result: Result) -> None:
+    """Displays a result as one line."""
     from IPython.display import display
 
     result = published(result)
@@ -88,24 +90,26 @@ def show_briefly(result: Result) -> None:
 
 
 def show_summary(page: Page) -> None:
+    """Displays a page without its tabs."""
     from IPython.display import display
 
     display({"text/html": html.style() + html.summary(page), "text/plain": text.as_text(page)}, raw=True)
 
 
 def _data(result: Result) -> dict[str, str]:
-    """With this in the output, a report can be made from the saved notebook."""
+    """Gives the part of an output from which a report can be made, once the notebook has been saved."""
     return {MIME: pack(result)} if in_notebook() else {}
 
 
 def _marks(result: Result) -> dict[str, bool]:
-    """A result that was only loaded to be looked at is no part of this notebook's total."""
+    """Marks a result that was only loaded to be looked at, and so is no part of this notebook's total."""
     here = (platform.node(), os.getpid())
     makers = {(one.host, *one.process_ids[:1]) for one in spendings_of(result)}
     return {"made_elsewhere": True} if makers and here not in makers else {}
 
 
 def as_text(result: Result) -> str:
+    """Gives a result's headline as text. Only outside a notebook does it keep hosts' names and whole paths."""
     return text.as_text(page_of(result) if in_notebook() else private_page_of(result))
 
 
@@ -130,7 +134,10 @@ def _pictures(page: Page) -> str:
 
 
 class Live:
-    """Set `result` at the end. It is shown after the cell, unless it is the cell's value."""
+    """Shows a result in a notebook while it is being made.
+
+    Set `result` at the end. It is shown after the cell, unless it is the cell's value.
+    """
 
     def __init__(self) -> None:
         self.result: Any = None
@@ -142,6 +149,7 @@ class Live:
         return self
 
     def update(self, make: Callable[[], Any]) -> None:
+        """Shows what `make` gives, unless the last update was too recent."""
         if not self._is_on or time.perf_counter() < self._next_at:
             return
         from IPython.display import DisplayHandle

@@ -1,4 +1,4 @@
-"""Every file format that a result can be written in. An exporter is one function here, marked with `@exporter`."""
+"""Writes a result in each file format: JSON, CSV, Markdown, HTML and Perfetto's trace."""
 
 import json
 from collections.abc import Callable
@@ -28,6 +28,7 @@ EXPORTERS: dict[str, Callable[[Any, str], str]] = {
 
 
 def export(result: Result, file_format: str, path: PathLike | None, table: str) -> str:
+    """Gives a result in one of the formats, and also writes it to `path` if given."""
     text = EXPORTERS[file_format](result, table)
     if path is not None:
         Destination(as_path(path), file_format).write(text)
@@ -43,6 +44,7 @@ def _table_as_csv(result: Result, table: str) -> str:
 
 
 def as_csv(frame: "pd.DataFrame") -> str:
+    """Gives a frame as CSV that a spreadsheet opens without running any of it."""
     return frame.map(_as_text).rename(columns=_as_text).to_csv(index=False, lineterminator="\r\n")
 
 
@@ -52,6 +54,7 @@ def _as_text(value: Any) -> Any:
 
 
 def _as_trace(run: Run) -> str:
+    """Gives a run in the Trace Event format, which Perfetto and chrome://tracing open."""
     layers, spans = plain_rows(run, "layers"), plain_rows(run, "spans")
     is_whole = len(spans) >= sum(row["calls"] for row in layers)
     title = run.name if is_whole else f"{run.name} ({len(spans):,} of its module calls)"
@@ -76,5 +79,5 @@ def _as_trace(run: Run) -> str:
 
 
 def _microseconds(seconds: float) -> int:
-    """Whole ones, so that rounding cannot make a child outlast its parent."""
+    """Gives whole microseconds, so that rounding cannot make a child outlast its parent."""
     return round(seconds * 1e6)

@@ -1,4 +1,4 @@
-"""What a view shows, before it is HTML, Markdown or text. Every string here is plain text."""
+"""Describes what a view shows, before it is HTML, Markdown or text. Every string here is plain text."""
 
 import dataclasses
 import re
@@ -46,6 +46,8 @@ _FIGURES_OF_NOTE: dict[str, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class Figure:
+    """Holds one headline number, already worded, with a badge that says where it came from."""
+
     label: str
     value: str
     badge: str  # where the number came from
@@ -57,6 +59,8 @@ class Figure:
 
 @dataclass(frozen=True)
 class Paragraph:
+    """Holds a note, a warning or a piece of advice."""
+
     text: str
     is_warning: bool = False
     lead: str = ""  # set on advice: the finding
@@ -68,13 +72,15 @@ class Paragraph:
 
 @dataclass(frozen=True)
 class Code:
+    """Holds code for the reader to copy."""
+
     title: str
     source: str
 
 
 @dataclass(frozen=True)
 class Table:
-    """A table. Columns are keys of the rows; a share is drawn as a bar, which is full at 100%."""
+    """Holds a table whose columns are keys of its rows. A share is drawn as a bar, which is full at 100%."""
 
     title: str
     columns: list[str]
@@ -88,6 +94,7 @@ class Table:
         return [self.labels.get(column) or label_of(column) for column in self.columns]
 
     def cell(self, row: Row, column: str) -> str:
+        """Words one value, by its column's format or its metric's unit."""
         value = row.get(column)
         if column in self.formats and value is not None:
             return self.formats[column](value)
@@ -102,7 +109,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Tree:
-    """Rows that also have a `parent` (the number of an earlier row, or None), a short `step` and a `colour`."""
+    """Holds rows that also have a `parent` (the number of an earlier row, or None), a short `step` and a `colour`."""
 
     table: Table
     caption: str
@@ -111,7 +118,7 @@ class Tree:
 
 @dataclass(frozen=True)
 class Explorer:
-    """A long table that the reader can filter. They can also group it, by the first column of `grouped`."""
+    """Holds a long table that the reader can filter. They can also group it, by the first column of `grouped`."""
 
     table: Table
     grouped: Table | None = None
@@ -121,6 +128,8 @@ class Explorer:
 
 @dataclass(frozen=True)
 class Chart:
+    """Describes a plot that has not been drawn yet."""
+
     title: str
     build: partial[Any]  # gives an Altair chart, and can be pickled for the process that draws it
     caption: str = ""
@@ -131,12 +140,16 @@ Block = Paragraph | Code | Table | Explorer | Chart
 
 @dataclass(frozen=True)
 class Tab:
+    """Holds a tab, whose blocks are built only when it is shown."""
+
     title: str
     build: Callable[[], list[Block]]
 
 
 @dataclass(frozen=True)
 class Slice:
+    """Holds one part of a `Split`."""
+
     name: str
     value: float
     colour: str
@@ -144,7 +157,7 @@ class Slice:
 
 @dataclass(frozen=True)
 class Split:
-    """A whole and its parts, drawn as one bar."""
+    """Holds a whole and its parts, drawn as one bar."""
 
     title: str
     metric: str
@@ -158,6 +171,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Page:
+    """Holds all that is shown of one result: a headline with its answer, figures and notes, and then tabs."""
+
     title: str
     subtitle: str
     figures: list[Figure]
@@ -170,11 +185,11 @@ class Page:
     without_tabs: str = ""  # what a terminal must be told, since it has no tabs
 
     def tables(self) -> list[Table]:
-        """For a view that has no pictures."""
+        """Gives the headline's tables, with its bar as one more, for a view that has no pictures."""
         return [self.split.as_table(), *self.lead] if self.split else self.lead
 
     def figure_warnings(self) -> list[Paragraph]:
-        """For a view that cannot put them beside their figures."""
+        """Gives the figures' warnings as paragraphs, for a view that cannot put them beside their figures."""
         return [Paragraph(f"{figure.label}: {text}", True) for figure in self.figures for text in figure.warnings]
 
     def charts(self) -> list[Chart]:
@@ -182,7 +197,7 @@ class Page:
 
 
 def known_columns(columns: list[str], rows: list[Row]) -> list[str]:
-    """Those that have a value in some row."""
+    """Gives the columns that have a value in some row."""
     return [column for column in columns if any(row.get(column) is not None for row in rows)]
 
 
@@ -198,12 +213,12 @@ def grouped(rows: list[Row], key: str, metrics: list[str]) -> list[Row]:
 
 
 def printable(value: str) -> str:
-    """With control characters spelt out, so that a name cannot break a line or drive the terminal."""
+    """Spells out control characters, so that a name cannot break a line or drive the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], value)
 
 
 def place_notes(figures: Sequence[Figure], notes: Iterable[Note]) -> tuple[list[Figure], list[Paragraph]]:
-    """The figures with their warnings, and the notes that belong to no one figure."""
+    """Puts each note beside the figure that it qualifies. Gives those figures, and the notes that are left."""
     keys = [figure.key for figure in figures]
     warned, rest = list(figures), []
     for note in notes:

@@ -1,4 +1,4 @@
-"""The viewer as an ipywidgets widget. It holds all of its data, so it works while the kernel is busy or gone."""
+"""Defines the viewer as a widget, and the controls that forms share. They work with ipywidgets 7 and 8."""
 
 import contextlib
 from collections import deque
@@ -21,7 +21,7 @@ Control = TypeVar("Control", bound=widgets.DOMWidget)
 
 
 class ResultView(anywidget.AnyWidget):
-    """Shows one page at a time. The open tab stays open when the page changes."""
+    """Shows one page at a time. It holds all of its data, so it works while the kernel is busy or gone."""
 
     _esm = viewer.script() + "\nexport default { render: renderWidget };"
     _css = viewer.style()
@@ -36,7 +36,7 @@ class ResultView(anywidget.AnyWidget):
 
 
 def of_tabs(packed: str) -> ResultView:
-    """The panel under a headline that is already shown."""
+    """Makes the widget for the tabs under a headline that is already shown, and closes the oldest ones."""
     _open_panels.append(ResultView(content={"packed": packed}))
     while len(_open_panels) > MOST_OPEN:
         oldest = _open_panels.popleft()
@@ -46,7 +46,7 @@ def of_tabs(packed: str) -> ResultView:
 
 
 class Message(widgets.HTML):
-    """What the last action had to say. It takes no room while it is empty."""
+    """Shows what the last action had to say. It takes no room while it is empty."""
 
     def say(self, *texts: str, is_warning: bool = False) -> None:
         notes = "".join(html.note(Paragraph(masked(text), is_warning=is_warning)) for text in texts)
@@ -54,7 +54,7 @@ class Message(widgets.HTML):
 
     @contextlib.contextmanager
     def showing_errors(self) -> Iterator[None]:
-        """Jupyter would hide a callback's error in a log."""
+        """Shows whatever the block raises. Jupyter would hide a callback's error in a log."""
         self.say()
         try:
             yield
@@ -65,7 +65,7 @@ class Message(widgets.HTML):
 
 
 class Button(anywidget.AnyWidget):
-    """The kernel cannot disable an ipywidgets button in time: a second click is already waiting in its queue."""
+    """Runs an action, and disables itself meanwhile. The kernel could not disable an ipywidgets button in time."""
 
     _esm = html.asset("controls/button.js")
     label = traitlets.Unicode().tag(sync=True)
@@ -84,7 +84,7 @@ class Button(anywidget.AnyWidget):
 
 
 class Upload(anywidget.AnyWidget):
-    """The messages of `FileUpload` changed in ipywidgets 8, and Colab pairs 7's Python with 8's JavaScript."""
+    """Sends files to the kernel. It replaces `FileUpload`, whose Python and JavaScript do not match in Colab."""
 
     _esm = html.asset("controls/upload.js")
     label = traitlets.Unicode().tag(sync=True)
@@ -106,7 +106,7 @@ class Upload(anywidget.AnyWidget):
 
 
 class Checklist(anywidget.AnyWidget):
-    """`value` holds the names of the options that are ticked."""
+    """Lists options to tick. `value` holds the names of those that are ticked."""
 
     _esm = html.asset("controls/checklist.js")
     label = traitlets.Unicode().tag(sync=True)
@@ -116,7 +116,7 @@ class Checklist(anywidget.AnyWidget):
 
 
 def option(name: str, *details: str, created: str | None = None) -> dict[str, object]:
-    """A row of a `Checklist`. `created` is an ISO time, which is shown in the browser's time zone."""
+    """Makes a row of a `Checklist`. `created` is an ISO time, which is shown in the browser's time zone."""
     return {"name": name, "details": list(details), "created": created}
 
 
@@ -137,10 +137,12 @@ def row(*controls: widgets.Widget) -> widgets.Box:
 
 
 def section(*controls: widgets.Widget) -> widgets.Box:
+    """Stacks controls as one part of a form."""
     return widgets.VBox(controls).add_class("gp-form-section")
 
 
 def hint(text: str) -> str:
+    """Renders a line of help under a control."""
     return html.wrap(f'<span class="gp-form-hint">{html.text(masked(text))}</span>') if text else ""
 
 
@@ -149,6 +151,8 @@ def set_visible(control: widgets.DOMWidget, is_visible: bool) -> None:
 
 
 class TitledForm(widgets.VBox):
+    """Stacks controls under a title and a caption."""
+
     def __init__(self, title: str, caption: str, controls: Sequence[widgets.Widget]) -> None:
         style = f"{html.style()}<style>{html.asset('controls.css')}</style>"
         heading = f'<div class="gp-form-title" role="heading" aria-level="2">{html.text(title)}</div>'

@@ -1,4 +1,4 @@
-"""Rules about how the work uses the machine."""
+"""Holds the rules about how the work uses the machine."""
 
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, rule
 from greenprof.results.benchmark import Benchmark
@@ -37,7 +37,7 @@ def too_many_threads(work: ProfiledWork) -> Finding | None:
 
 
 def unused_gpus(result: Run | Benchmark) -> list[str]:
-    """Those on which neither torch, ONNX Runtime nor anything else was seen at work."""
+    """Names the GPUs on which neither torch, ONNX Runtime nor anything else was seen at work."""
     gpus, layers = result.records.gpus, result.records.layers
     ran_off_the_cpu = isinstance(result, Benchmark) and not (result.device or "cpu").startswith("cpu")
     if ran_off_the_cpu and not any(gpu.peak_allocated_bytes for gpu in gpus):

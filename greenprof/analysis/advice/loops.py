@@ -1,4 +1,4 @@
-"""Rules about how the steps of a run go."""
+"""Holds the rules about how the steps of a run go, and about time outside the model."""
 
 from greenprof.analysis import steps
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, rule
@@ -58,7 +58,7 @@ def worker_start_dominates(work: ProfiledWork) -> Finding | None:
 
 @rule
 def steps_slow_down(work: ProfiledWork) -> Finding | None:
-    """Decoding is left out: each token attends to all before it, so it slows down by its nature."""
+    """Finds steps that grow slower. Decoding is left out, since each token attends to all before it."""
     steady = work.steady_steps
     if not steady or steady[0].kind in ("prefill", "decode") or not (drift := steps.drift(steady)):
         return None

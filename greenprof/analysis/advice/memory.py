@@ -1,4 +1,4 @@
-"""Rules about memory."""
+"""Holds the rules about memory, and the remedies for running out of it."""
 
 import itertools
 from collections import Counter
@@ -20,7 +20,7 @@ _SEE_HOLDERS = "`%greenprof memory` or `gp.memory_in_use()` lists who holds them
 
 @rule
 def growing_memory(work: ProfiledWork) -> Finding | None:
-    """Loading a model grows memory too, so the work must have been repeated."""
+    """Finds memory that grows throughout repeated work. Work that runs once may only be loading a model."""
     if isinstance(work.result, Run) and work.result.records.ops:  # torch.profiler's own records grow
         return None
     levels = [(point.time_s, point.rss_bytes) for point in work.result.records.timeline if point.rss_bytes]
@@ -42,11 +42,13 @@ def growing_memory(work: ProfiledWork) -> Finding | None:
 
 @rule
 def wide_weights(work: ProfiledWork) -> Finding | None:
+    """Finds a benchmarked model whose weights are fp32."""
     return _if_fp32(work.result.params, work.result.model_bytes) if isinstance(work.result, Benchmark) else None
 
 
 @graph_rule
 def wide_weights_in_a_graph(analysis: Analysis) -> Finding | None:
+    """Finds an analysed model whose weights are fp32."""
     return _if_fp32(analysis.params, analysis.param_bytes)
 
 
@@ -62,7 +64,7 @@ def _if_fp32(params: int | None, size: int | None) -> Finding | None:
 
 
 def remedies(failure: OutOfMemory) -> list[Finding]:
-    """The largest saving comes first. Each saving is an estimate."""
+    """Suggests what to do about running out of memory. The largest estimated saving comes first."""
     least = _LEAST_SHARE * sum(row.bytes for row in failure.alive)
     found = [remedy for remedy in _remedies(failure) if (remedy.saving_bytes or 0) > least]
     found.sort(key=lambda remedy: -(remedy.saving_bytes or 0))

@@ -1,4 +1,4 @@
-"""Rules about settings that suit training, and were left on for inference."""
+"""Holds the rules about a model's settings, its inputs and its costliest layer."""
 
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, graph_rule, rule
 from greenprof.analysis.steps import count_of
@@ -46,7 +46,7 @@ def train_mode_left_on(work: ProfiledWork) -> Finding | None:
 
 @rule
 def evaluation_with_autograd(work: ProfiledWork) -> Finding | None:
-    """In a run that also trains. Without training, the rule above applies."""
+    """Finds evaluation that records gradients in a run that also trains. `autograd_left_on` covers other runs."""
     count, time_s = work.symptoms.evaluations_with_graph, work.symptoms.evaluation_with_graph_s
     if not work.has_model or not work.result.backward_s or not count or time_s < 0.02 * work.time_s:
         return None
@@ -78,6 +78,7 @@ def generation_without_cache(work: ProfiledWork) -> Finding | None:
 
 @rule
 def single_rows(work: ProfiledWork) -> Finding | None:
+    """Finds many calls of a model that each have a batch of one."""
     calls = [row for row in work.steps if row.kind == "eval" and not work.symptoms.cached_calls]
     prompts = [row for row in work.steps if row.kind == "prefill"]
     if count_of(prompts) > count_of(calls):
@@ -125,7 +126,7 @@ def mostly_padding(work: ProfiledWork) -> Finding | None:
 
 @rule
 def slow_layer(work: ProfiledWork) -> Finding | None:
-    """Some layer is always the slowest. A bottleneck is slow out of proportion to its work, or dwarfs many others."""
+    """Finds a layer that is slow out of proportion to its work, or that dwarfs many others."""
     ranked = sorted(work.layers, key=lambda row: -row.time_s)
     if not work.has_model or len(ranked) < 3:
         return None
@@ -154,6 +155,7 @@ def slow_layer(work: ProfiledWork) -> Finding | None:
 
 @graph_rule
 def dominant_layer(analysis: Analysis) -> Finding | None:
+    """Finds a layer that has far more MACs than any other."""
     ranked = sorted(((row.macs, row) for row in analysis.records.layers if row.macs), key=lambda pair: -pair[0])
     if not analysis.macs or len(ranked) <= 5 or ranked[0][0] < max(0.3 * analysis.macs, 10 * ranked[1][0]):
         return None

@@ -1,4 +1,4 @@
-"""What a rule is given, and how it is registered. A rule gives a `Finding`, or None if all is well."""
+"""Defines what a rule is given, and how it is registered. A rule gives a `Finding`, or None if all is well."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ WORTH_BYTES = 20 << 20
 
 
 class ProfiledWork:
-    """A run, or one call of a benchmark."""
+    """Gives the rules one view of a run, or of one call of a benchmark."""
 
     def __init__(self, result: Run | Benchmark) -> None:
         self.result = result
@@ -34,6 +34,7 @@ class ProfiledWork:
         self.has_model = bool(self.layers) and (self.is_repeated or self.time_s >= WORTH_TIME_S)
 
     def share(self, time_s: float) -> str:
+        """Words a time as a share of the whole."""
         return quantity(time_s / self.time_s, "share")
 
 
@@ -45,10 +46,12 @@ GRAPH_RULES: list[GraphRule] = []
 
 
 def rule(function: Rule) -> Rule:
+    """Registers a rule about runs and benchmarks."""
     RULES.append(function)
     return function
 
 
 def graph_rule(function: GraphRule) -> GraphRule:
+    """Registers a rule about analyses."""
     GRAPH_RULES.append(function)
     return function

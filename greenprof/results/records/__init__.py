@@ -1,4 +1,4 @@
-"""The typed, frozen records in which measurements travel between packages. Most are also the rows of a frame."""
+"""Defines the frozen records in which measurements travel between packages. Most are also the rows of a frame."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class _FromJsonValues:
 
 
 def _stop_at_first_error(schema: object) -> None:
-    """Or a damaged table would get an error for each of its cells, which takes far more memory than its file."""
+    """Makes pydantic stop at a table's first error. One for each cell would take far more memory than the file."""
     if isinstance(schema, dict) and schema.get("type") in ("list", "tuple", "dict"):
         schema["fail_fast"] = True
     for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
@@ -36,7 +36,7 @@ Facts = dict[str, object]  # plain values that describe a machine, keyed by name
 
 
 def loadable(cls: Class) -> Class:
-    """Say how pydantic checks this class in a loaded file, without importing pydantic before then."""
+    """Tells pydantic how to check this class in a loaded file, without importing pydantic before then."""
     cls.__pydantic_config__ = {"strict": True, "allow_inf_nan": False}  # type: ignore[attr-defined]
     cls.__get_pydantic_core_schema__ = _FromJsonValues.__get_pydantic_core_schema__  # type: ignore[attr-defined]
     return cls
@@ -44,12 +44,12 @@ def loadable(cls: Class) -> Class:
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def record(cls: Class) -> Class:
-    """A frozen dataclass. In a row, a field called `metrics` is a mapping whose keys become columns."""
+    """Makes a class a frozen dataclass. In a row, a field called `metrics` is a mapping whose keys become columns."""
     return dataclasses.dataclass(frozen=True, kw_only=True)(loadable(cls))  # type: ignore[return-value]
 
 
 def plain(value: Any) -> Any:
-    """A record that holds other records, as dicts and lists."""
+    """Gives a record that holds other records, as dicts and lists."""
     if dataclasses.is_dataclass(value):
         return {name: plain(item) for name, item in vars(value).items()}
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""A table whose rows are made when it is first read."""
+"""Defines a table whose rows are made when it is first read."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar, overload
@@ -7,7 +7,7 @@ Row = TypeVar("Row")
 
 
 class Deferred(Sequence[Row]):
-    """Making a row for each layer is a third of what a short profile costs, and many runs are never looked into."""
+    """Makes its rows when they are first read. Layer rows are a third of a short profile's cost, and often unread."""
 
     def __init__(self, make: Callable[[], Sequence[Row]]) -> None:
         self._content: Callable[[], Sequence[Row]] | list[Row] = make

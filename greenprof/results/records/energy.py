@@ -1,4 +1,4 @@
-"""Energy as the meter reports it, and the grid that turns it into carbon and cost."""
+"""Describes energy as the meter reports it, and the grid that turns it into carbon and cost."""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal
@@ -21,7 +21,7 @@ GRID_CREDIT = "Ember and the Energy Institute, via Our World in Data, CC BY 4.0"
 
 @record
 class EnergyRow:
-    """What one sensor domain, such as a CPU socket or a GPU, read over a window."""
+    """Holds what one sensor domain, such as a CPU socket or a GPU, read over a window."""
 
     sensor: str
     domain: str
@@ -41,7 +41,7 @@ class EnergyRow:
 
 @record
 class Range:
-    """An estimate, and the ends of its range."""
+    """Holds an estimate, and the ends of its range."""
 
     value: float
     low: float
@@ -59,19 +59,23 @@ NOTHING = Range(value=0.0, low=0.0, high=0.0)
 
 @record
 class CpuEstimate:
-    """Its idle part is the machine's, and counts once where runs overlap. The rest follows the process's CPU time."""
+    """Holds the estimated energy of a CPU that has no sensor.
+
+    Its idle part is the machine's, and counts once where runs overlap. The rest follows the process's CPU time.
+    """
 
     energy_j: Range
     idle_w: Range
     method: str
 
     def busy_j(self, wall_s: float) -> Range:
+        """Gives the part above idle, for a window of this length."""
         return self.energy_j.plus(self.idle_w.times(-wall_s))
 
 
 @record
 class PowerGrid:
-    """Where the electricity comes from, and what it costs."""
+    """Says where the electricity comes from, and what it costs."""
 
     country: str | None = None
     intensity: float
@@ -85,6 +89,7 @@ class PowerGrid:
 
     @property
     def place(self) -> str:
+        """Names the grid in a word or two."""
         return "world average" if self.is_world_average else self.country or "given intensity"
 
     def carbon_g(self, energy_j: float) -> float:
@@ -94,6 +99,7 @@ class PowerGrid:
         return None if self.price is None else self._kwh(energy_j) * self.price
 
     def describe(self) -> str:
+        """States the grid's intensity, source and price in full sentences."""
         pue = f", at a PUE of {self.pue:g}" if self.pue != 1 else ""
         sentences = [f"The grid is taken to emit {self.intensity:g} g of CO2e per kWh, {self.source}{pue}."]
         if self.price is not None:
@@ -111,7 +117,7 @@ WORLD = PowerGrid(intensity=481.0, source=f"the world average for 2023 ({GRID_CR
 
 @record
 class EnergyUse:
-    """Everything that the energy package says about one window."""
+    """Holds everything that the energy package says about one window."""
 
     status: EnergyStatus
     domains: Sequence[EnergyRow] = ()
@@ -126,6 +132,8 @@ class EnergyUse:
 
 @record
 class FootprintRow:
+    """Holds the energy, carbon and cost of one unit of work, such as a call or a million items."""
+
     per: str
     source: str
     energy_j: float
@@ -134,7 +142,7 @@ class FootprintRow:
 
 
 def sensors_in(rows: Iterable[EnergyRow]) -> set[tuple[str, str, str | None, str]]:
-    """What a total was read from. Two totals can be compared only when this is the same for both."""
+    """Gives the sensors and methods that a total was read with. Two totals compare only if these are the same."""
     return {
         (row.sensor, row.domain, COUNTER if row.method == TICK_TO_TICK else row.method, row.status)
         for row in rows

@@ -1,4 +1,4 @@
-"""Where the time went: by layer, by operator and by line."""
+"""Describes where the time went: by layer, by operator, by line and by Python function."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ Exactness = Literal["counted", "lower bound", "estimated"]  # of a count of FLOP
 
 @record
 class LayerRow:
+    """Holds the calls of one module under one parent. `total_s` includes its children, and `self_s` does not."""
+
     model: str
     layer: str
     type: str
@@ -45,12 +47,14 @@ class LayerRow:
 
     @property
     def time_s(self) -> float:
-        """Its own time, forward and backward. Layers are ranked by this."""
+        """Gives its own time, forward and backward. Layers are ranked by this."""
         return self.self_s + (self.backward_s or 0.0)
 
 
 @record
 class BlockRow:
+    """Sums a repeated module, such as `layers.*.mlp`, over its copies and with its children."""
+
     model: str
     block: str
     type: str
@@ -68,6 +72,8 @@ class BlockRow:
 
 @record
 class OperatorRow:
+    """Holds the calls of one torch operator or GPU kernel inside one layer."""
+
     model: str | None = None
     layer: str | None = None
     op: str
@@ -80,6 +86,8 @@ class OperatorRow:
 
 @record
 class LineRow:
+    """Holds the time and the memory growth of one line of the profiled block."""
+
     line: int
     source: str
     wall_s: float | None
@@ -89,7 +97,7 @@ class LineRow:
 
 @record
 class Span:
-    """One call of the layer in row `row` of the layer table."""
+    """Holds one call of the layer in row `row` of the layer table."""
 
     row: int
     thread: int
@@ -98,7 +106,7 @@ class Span:
 
 
 def with_attributed_energy(layers: Sequence[LayerRow], energy_j: float | None, wall_s: float | None) -> list[LayerRow]:
-    """Share a total out by time. Layers that ran in parallel threads never get more than the total."""
+    """Shares an energy total out among layers by time. Those in parallel threads never get more than the total."""
     if not energy_j:
         return list(layers)
     times_s = [row.time_s for row in layers]
@@ -111,6 +119,8 @@ def with_attributed_energy(layers: Sequence[LayerRow], energy_j: float | None, w
 
 @record
 class FunctionRow:
+    """Holds the sampled time of one Python function. `total_s` includes what it calls."""
+
     function: str
     file: str
     line: int
@@ -122,7 +132,7 @@ class FunctionRow:
 
 @record
 class CallPath:
-    """One box of the flame graph. Its times include its children's."""
+    """Describes one box of the flame graph. Its times include its children's."""
 
     parent: int | None  # the number of an earlier path
     function: int  # the number of its row in the table of functions

@@ -1,4 +1,4 @@
-"""What tensors take at the peak, where that was, and what was alive when memory ran out."""
+"""Describes what tensors take at the peak, where that was, and what was alive when memory ran out."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -25,6 +25,8 @@ _PHASES = {
 
 @record
 class MemoryRow:
+    """Holds the size of the tensors of one kind that one layer has on one device."""
+
     device: str
     kind: MemoryKind
     model: str | None = None
@@ -35,6 +37,8 @@ class MemoryRow:
 
 @record
 class SourceLine:
+    """Quotes one line of the user's code."""
+
     file: str | None  # None in the profiled block itself
     number: int
     text: str
@@ -42,7 +46,7 @@ class SourceLine:
 
 @record
 class Place:
-    """A point in the user's program."""
+    """Locates a point in the user's program, by its phase, its layer and its lines."""
 
     phase: PhaseName
     model: str | None = None
@@ -52,6 +56,8 @@ class Place:
 
 @record
 class MemoryPoint:
+    """Holds the size of each kind of tensor at one point of a step."""
+
     position: float  # from 0 to 1, in the order of the step's allocations
     phase: PhaseName
     bytes: list[int]  # in the order of `KINDS`
@@ -59,7 +65,7 @@ class MemoryPoint:
 
 @record
 class Peak:
-    """Of the device that matters most: the fullest GPU, or else the CPU."""
+    """Says where tensors peaked, and how they grew over that step, on the fullest GPU or else on the CPU."""
 
     device: str
     place: Place | None
@@ -68,6 +74,8 @@ class Peak:
 
 @record
 class OutOfMemory:
+    """Records the allocation that failed, what was alive then, and the settings that the advice needs."""
+
     device: str
     asked_bytes: int | None
     capacity_bytes: int | None
@@ -91,12 +99,12 @@ def bytes_by_kind(rows: Iterable[MemoryRow], device: str) -> Counter[str]:
 
 
 def main_device(sizes: dict[str, int]) -> str | None:
-    """The fullest GPU, or else the CPU."""
+    """Picks the fullest GPU, or else the CPU."""
     return max(sizes, key=lambda device: (device != "cpu", sizes[device]), default=None)
 
 
 def in_words(place: Place) -> str:
-    """Such as "in the forward pass of `blocks.3.mlp`, at line 4 (`out = model(x)`)". Empty if nothing is known."""
+    """Words a place, such as "in the forward pass of `mlp`, at line 4 (`out = model(x)`)". It may be empty."""
     layer = place.layer or place.model
     phase = _PHASES[place.phase] + (f" of {quoted(layer)}" if layer and place.phase in ("forward", "backward") else "")
     lines = ", called from ".join(map(_line, reversed(place.lines)))

@@ -1,4 +1,4 @@
-"""What a reader of a result must know. Code acts on a note's `code` and `severity`, and never on its wording."""
+"""Defines the notes and findings on a result. Code acts on a note's `code` and `severity`, never on its wording."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -18,27 +18,29 @@ UNCODED = "uncoded"
 @loadable
 @dataclass(frozen=True)
 class Note:
+    """Tells the reader of a result something that they must know."""
+
     code: str
     severity: Severity
     text: str
 
     def about(self, subject: str) -> "Note":
-        """The same note, for a result that holds several candidates or ranks."""
+        """Gives the same note, for a result that holds several candidates or ranks."""
         return Note(self.code, self.severity, f"{subject}: {self.text}")
 
 
 def info(code: str, text: str) -> Note:
-    """A note on how a figure was obtained."""
+    """Makes a note on how a figure was obtained."""
     return Note(code, "info", text)
 
 
 def warning(code: str, text: str) -> Note:
-    """A note that a figure is missing, or may mislead."""
+    """Makes a note that a figure is missing, or may mislead."""
     return Note(code, "warning", text)
 
 
 class Failures:
-    """The boundary round a measurement's optional parts.
+    """Forms the boundary round a measurement's optional parts.
 
     Whatever a part raises costs only that part's figures, and becomes a note. It never reaches the user's code.
     """
@@ -49,6 +51,7 @@ class Failures:
         self.notes: list[Note] = []
 
     def add(self, action: str, error: Exception) -> None:
+        """Notes that `action`, such as "Reading the GPUs", failed with this error."""
         cause = describe_failure(error)
         note = warning("measurement_failed", f"{action} failed, so its figures may be missing ({cause}).")
         if note not in self.notes and len(self.notes) < self._MOST:
@@ -56,13 +59,14 @@ class Failures:
 
     @contextlib.contextmanager
     def contained(self, action: str) -> Iterator[None]:
+        """Turns whatever the block raises into a note."""
         try:
             yield
         except Exception as error:
             self.add(action, error)
 
     def attempt(self, action: str, function: Callable[..., Answer], *args: object) -> Answer | None:
-        """The function's answer, or None if it failed."""
+        """Gives the function's answer, or None if it failed."""
         with self.contained(action):
             return function(*args)
         return None
@@ -70,6 +74,8 @@ class Failures:
 
 @record
 class Finding:
+    """Holds one piece of advice: what was found, the evidence, the most that it could save, and what to do."""
+
     finding: str
     evidence: str
     saving_s: float | None = None

@@ -1,4 +1,4 @@
-"""What one piece of work used, in just enough detail to add it to others."""
+"""Describes what one piece of work used, in just enough detail to add it to others."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,12 +9,16 @@ from greenprof.results.records.energy import EnergyStatus, PowerGrid, Range
 
 @record
 class Stretch:
+    """Holds an interval of time, whose `start` is as `time.time()` counts."""
+
     start: float
     seconds: float
 
 
 @record
 class Spending:
+    """Holds the time and energy that one piece of work used, and where and when it ran. Totals are sums of these."""
+
     name: str
     kind: str  # of its result
     cell: int | None = None
@@ -42,6 +46,7 @@ class Spending:
 
     @property
     def times(self) -> Sequence[Stretch]:
+        """Gives the intervals in which the work ran, or none if they are not known."""
         if self.stretches or self.started_at is None:
             return self.stretches
         return [Stretch(start=self.started_at, seconds=self.span_s)]

@@ -1,4 +1,4 @@
-"""The steps of a run, and what the advice needs to know about them."""
+"""Describes the steps of a run, what the advice needs to know about them, and forecasts from them."""
 
 from typing import Literal, NamedTuple
 
@@ -10,7 +10,7 @@ Reason = Literal["warm-up", "outlier", "counted"]  # the last is a step that cou
 
 @record
 class StepRow:
-    """One step, or in a thinned table several of one kind. The times and `flops` are sums over them."""
+    """Holds one step, or in a thinned table several of one kind. The times and `flops` are sums over them."""
 
     kind: StepKind
     count: int
@@ -30,7 +30,7 @@ class StepRow:
 
 @record
 class Generation:
-    """All of a run's calls of `generate`. The prefill ends with the first token, and the rest is decoding."""
+    """Sums all of a run's calls of `generate`. The prefill ends with the first token, and the rest is decoding."""
 
     calls: int
     tokens: int
@@ -42,7 +42,7 @@ class Generation:
 
 @record
 class Symptoms:
-    """Counts that only the advice reads."""
+    """Holds counts that only the advice reads."""
 
     positions: int = 0  # in the attention masks that models were given
     padded_positions: int = 0
@@ -55,6 +55,8 @@ class Symptoms:
 
 @record
 class ForecastRow:
+    """Holds one metric of a longer job, with its interval."""
+
     metric: str
     value: float | None = None
     low: float | None = None
@@ -64,5 +66,7 @@ class ForecastRow:
 
 
 class Forecast(NamedTuple):
+    """Holds what a longer job would cost."""
+
     rows: list[ForecastRow]
     doubts: list[str]  # why it should not be trusted yet

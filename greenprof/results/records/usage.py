@@ -1,4 +1,4 @@
-"""What the process and its devices used over one window of time."""
+"""Describes what the process and its devices used over one window of time."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from greenprof.results.records.notes import Note
 
 @record
 class MemoryUse:
-    """The resident memory of this process."""
+    """Describes the resident memory of this process."""
 
     peak_bytes: int
     peak_delta_bytes: int
@@ -20,6 +20,8 @@ class MemoryUse:
 
 @record
 class GpuRow:
+    """Describes one GPU over a window. The peaks are torch's, and the rest is for the whole GPU."""
+
     gpu: str
     name: str | None = None
     uuid: str | None = None
@@ -37,7 +39,7 @@ class GpuRow:
 
 @record
 class TimelinePoint:
-    """It covers the interval since the point before. Its metrics are named `metric` or `device:metric`."""
+    """Holds the readings for the interval since the point before, named `metric` or `device:metric`."""
 
     time_s: float
     rss_bytes: int | None = None
@@ -46,6 +48,8 @@ class TimelinePoint:
 
 @record
 class Usage:
+    """Holds all that was measured over one window of time, before it becomes a result."""
+
     wall_s: float
     cpu_s: float
     children_cpu_s: float | None
@@ -60,6 +64,6 @@ class Usage:
 
 
 def peak_column(column: str) -> str:
-    """The timeline column that holds the peak of a rate."""
+    """Names the timeline column that holds the peak of a rate."""
     device, colon, metric = column.rpartition(":")
     return f"{device}{colon}peak_{metric}"

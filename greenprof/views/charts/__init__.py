@@ -1,1 +1,1 @@
-"""Plots with axes. Each is a function from plain values to an Altair chart, and `drawing` runs it in a worker."""
+"""Draws plots with axes. Each is a function from plain values to an Altair chart, which `drawing` runs in a worker."""

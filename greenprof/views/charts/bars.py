@@ -1,4 +1,4 @@
-"""Bars on an axis. Each one's name stands above it, so that a long name costs no width."""
+"""Draws bar charts: named values with their intervals, and the time of each step by phase."""
 
 import itertools
 from collections.abc import Sequence
@@ -21,6 +21,8 @@ _MARKS = {"warm-up": "triangle-up", "outlier": "diamond", "counted": "square"}
 
 
 class Bar(NamedTuple):
+    """Describes one bar, whose interval is from `low` to `high`."""
+
     name: str
     value: float
     label: str  # the value in words
@@ -31,7 +33,7 @@ class Bar(NamedTuple):
 
 
 def bars(items: Sequence[Bar], metric: str, *, reference: float | None = None, title: str | None = None) -> Any:
-    """Bars from zero, each with its interval as a line. Bars that have a `kind` are coloured by it."""
+    """Draws bars from zero, each under its name and with its interval. Bars that have a `kind` are coloured by it."""
     alt = altair()
     divisor, axis_title = axis_unit(metric, max(abs(bar.value) for bar in items))
     rows = [
@@ -63,7 +65,7 @@ def bars(items: Sequence[Bar], metric: str, *, reference: float | None = None, t
 
 
 def by_phase(steps: Sequence[StepRow]) -> Any:
-    """Steps of the main kind are split by phase. Others have a colour of their own, and unsteady ones a mark."""
+    """Draws a bar per step. The main kind is split by phase, others have a colour, and unsteady ones a mark."""
     alt, main, groups = altair(), main_kind(steps), _groups(steps)
     heights_s = [mean_s(group) or 0.0 for group in groups]
     usual_s = max((height for height, group in zip(heights_s, groups, strict=True) if group[0].steady), default=0.0)
@@ -109,7 +111,7 @@ def by_phase(steps: Sequence[StepRow]) -> Any:
 
 
 def _groups(steps: Sequence[StepRow]) -> list[list[StepRow]]:
-    """A bar's rows. Where there are too many, the slowest unsteady rows stay alone, and the rest join their like."""
+    """Groups steps into bars. Where there are too many, the slowest unsteady ones stay alone, and the rest join up."""
     if len(steps) <= _MOST_BARS:
         return [[row] for row in steps]
     unsteady = sorted((row for row in steps if row.reason), key=lambda row: -row.wall_s / row.count)

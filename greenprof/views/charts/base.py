@@ -1,4 +1,4 @@
-"""What the charts share: their size, their colours, and the way that they hold data."""
+"""Holds what the charts share: their size, their colours, and the way that they hold data."""
 
 import csv
 import io
@@ -23,16 +23,17 @@ _ZERO_WIDTH_SPACE = "\u200b"
 
 
 def altair() -> Any:
+    """Imports Altair, or says how to install it."""
     return require("altair", "altair")
 
 
 def safe(text: str) -> str:
-    """A user's name in a form that Vega can draw."""
+    """Gives a user's name in a form that Vega can draw."""
     return printable(text) + _ZERO_WIDTH_SPACE * (text in _RESERVED_BY_JAVASCRIPT)
 
 
 def data(rows: Sequence[dict[str, Any]]) -> Any:
-    """Inline CSV, which is a third of the size of JSON records."""
+    """Gives rows as a chart's inline CSV, which is a third of the size of JSON records."""
 
     def written(value: Any) -> Any:
         if isinstance(value, str):
@@ -48,28 +49,30 @@ def data(rows: Sequence[dict[str, Any]]) -> Any:
 
 
 def tips() -> dict[str, Any]:
-    """The encodings that show a row's `tip`. In a static image, the description becomes the tooltip."""
+    """Gives the encodings that show a row's `tip`. In a static image, the description becomes the tooltip."""
     alt = altair()  # it takes 10 ms to turn a bare "tip:N" into a channel, so every chart names its channels
     return {"tooltip": alt.Tooltip("tip:N"), "description": alt.Description("tip:N")}
 
 
 def axis_unit(metric: str, largest: float) -> tuple[float, str]:
-    """The divisor for a metric's values, and the axis title that goes with it."""
+    """Gives the divisor for a metric's values, and the axis title that goes with it."""
     divisor, unit = scale_for(largest, METRICS[metric].unit)
     return divisor, f"{METRICS[metric].label} ({unit})" if unit else METRICS[metric].label
 
 
 def shortened(text: str, length: int) -> str:
+    """Shortens a name by its start, since the end of a layer's path says most."""
     text = printable(text)
     return text if len(text) <= length else "…" + text[-(length - 1) :].lstrip(".")
 
 
 def text_px(text: str) -> float:
+    """Estimates the width of a label in pixels."""
     return len(text) * _CHARACTER_PX
 
 
 def colours(shown: Iterable[str], ranked: Sequence[str]) -> Any:
-    """Colours by a row's `kind`. The first of the `ranked` kinds get one each, and the rest are grey."""
+    """Encodes a row's `kind` as a colour. The first of the `ranked` kinds get one each, and the rest are grey."""
     alt = altair()
     kinds = list(dict.fromkeys(shown))
     palette = {kind: colour for kind, colour in zip(ranked, PALETTE, strict=False) if kind in kinds}

@@ -26,16 +26,19 @@ Answer = TypeVar("Answer")
 
 
 class DrawingError(GreenprofError):
-    pass
+    """Says that a chart could not be drawn. The page then shows the reason in its place."""
 
 
 class Worker:
+    """Runs functions in a process of its own, which it starts when one is first needed."""
+
     def __init__(self) -> None:
         self.process: psutil.Process | None = None
         self._pipes: tuple[IO[bytes], ...] = ()
         self._lock = threading.Lock()
 
     def call(self, function: Callable[..., Answer], *arguments: Any) -> Answer:
+        """Gives what a picklable function returns in the worker, or raises `DrawingError`."""
         request = pickle.dumps((function, arguments))
         with self._lock:
             try:
@@ -59,6 +62,7 @@ class Worker:
                 pipe.close()
 
     def _exchange(self, request: bytes) -> tuple[Any, str | None]:
+        """Sends one request, and waits for its answer or its failure. A worker that takes too long is killed."""
         if not self._is_alive():
             self.stop()
             self._start()
@@ -101,7 +105,7 @@ _workers: dict[int, Worker] = {}
 
 
 def worker() -> Worker:
-    """A forked process gets its own, since it cannot share its parent's pipes."""
+    """Gives this process's worker. A forked process gets its own, since it cannot share its parent's pipes."""
     return _workers.setdefault(os.getpid(), Worker())
 
 
@@ -109,6 +113,7 @@ atexit.register(lambda: worker().stop())
 
 
 def serve() -> None:
+    """Runs in the worker, and answers each pickled call on its standard input until that is closed."""
     requests = sys.stdin.buffer
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints must not get into a reply

@@ -1,4 +1,4 @@
-"""A chart as a Vega-Lite specification, an SVG or a PNG. These run in the worker, since vl-convert can abort."""
+"""Renders a chart as a Vega-Lite specification, an SVG or a PNG. It runs in the worker, since vl-convert can abort."""
 
 import itertools
 import re
@@ -32,7 +32,7 @@ _NEEDLESS = re.compile(
 
 
 def specification(build: Build) -> dict[str, Any]:
-    """It is not checked against the schema, which takes longer than drawing. The tests check every kind of chart."""
+    """Gives a chart's Vega-Lite. Checking it would take longer than drawing, so that is left to the tests."""
     with altair().utils.schemapi.debug_mode(False):
         spec = build().to_dict(validate=False)
     del spec["$schema"]  # the bundled Vega-Lite may be newer than Altair's, and would warn
@@ -40,7 +40,7 @@ def specification(build: Build) -> dict[str, Any]:
 
 
 def svg(build: Build) -> str:
-    """With a tooltip on each mark, and without the attributes and digits that would double its size."""
+    """Draws a chart as an SVG, with a tooltip on each mark, and without the attributes that would double its size."""
     image = str(_converter().vegalite_to_svg(specification(build), allowed_base_urls=[]))
     image = _DESCRIBED.sub(r"<\1\3><title>\2</title></\1>", image)
     image = re.sub(r"<[^>]*>", lambda tag: _LONG_DECIMAL.sub(r"\1", _NEEDLESS.sub("", tag[0])), image)
@@ -50,12 +50,13 @@ def svg(build: Build) -> str:
 
 
 def png(build: Build, title: str) -> bytes:
+    """Draws a chart under its title, on white."""
     spec = specification(build) | {"background": "white", "padding": 12, "title": title}
     return bytes(_converter().vegalite_to_png(spec, scale=2, allowed_base_urls=[]))
 
 
 def library() -> str:
-    """Vega, Vega-Lite and Vega-Embed as one script."""
+    """Gives vega, Vega-Lite and Vega-Embed as one script."""
     return str(_converter().javascript_bundle())
 
 
@@ -64,7 +65,7 @@ def _converter() -> Any:
 
 
 def _short_path(path: str) -> str:
-    """A line of steps needs only the coordinate that changes, and a tenth of a pixel."""
+    """Shortens an SVG path to tenths of a pixel, and to the one coordinate that changes in a line of steps."""
     points = [[f"{float(number):.1f}" for number in point.split(",")] for point in path.strip("MZ").split("L")]
     steps = (
         "" if [x, y] == last else f"H{x}" if y == last[1] else f"V{y}" if x == last[0] else f"L{x},{y}"

@@ -1,4 +1,4 @@
-"""Scatter plots: candidates' trade-offs, and layers under a roofline."""
+"""Draws scatter plots: candidates' trade-offs, and layers under a roofline."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,6 +20,8 @@ _DISTANCES_PX = (9, 26, 48, 76)  # a label that is not at the first has a line t
 
 
 class Point(NamedTuple):
+    """Describes one candidate or trial in a chart of trade-offs."""
+
     name: str
     x: float
     y: float
@@ -33,12 +35,16 @@ class Point(NamedTuple):
 
 
 class LimitLine(NamedTuple):
+    """Describes a constraint that is drawn across a chart of trade-offs."""
+
     metric: str
     value: float
     text: str
 
 
 class RooflineLayer(NamedTuple):
+    """Describes one layer under the roofline."""
+
     name: str
     bound: str
     flops_per_byte: float
@@ -54,7 +60,7 @@ def points_of(rows: Sequence[Row], x: str, y: str, most: int | None = None) -> l
 
 
 def trade_offs(points: Sequence[Point], x: str, y: str, limits: Sequence[LimitLine] = ()) -> Any:
-    """The points that nothing beats on both metrics are joined by a line, and the winner is ringed."""
+    """Plots one metric against another. A line joins the Pareto front, and the winner is ringed."""
     alt = altair()
     points = sorted(points, key=lambda point: (not point.is_winner, not point.is_on_front))
     left, right = _padded([point.x for point in points], [one.value for one in limits if one.metric == x])
@@ -89,7 +95,7 @@ def trade_offs(points: Sequence[Point], x: str, y: str, limits: Sequence[LimitLi
 
 
 def _padded(values: Sequence[float], limits: Sequence[float]) -> tuple[float, float]:
-    """An axis's ends. It takes in a limit that is near enough, and goes below zero only where a value does."""
+    """Gives an axis's ends. It takes in a limit that is near enough, and goes below zero only where a value does."""
     reach = 3 * max(map(abs, values))
     values = [*values, *(limit for limit in limits if abs(limit) <= reach)]
     low, high = min(values), max(values)
@@ -109,7 +115,7 @@ def _limit_line(text: str, place: dict[str, float], **encoding: Any) -> list[Any
 
 
 def roofline(layers: Sequence[RooflineLayer], peak_flops_per_s: float, peak_bytes_per_s: float) -> Any:
-    """The slowest layers come first, and are the ones that get labels."""
+    """Plots layers under the machine's ceilings. The first few get labels, so the slowest should come first."""
     alt = altair()
     ridge = peak_flops_per_s / peak_bytes_per_s
     left, right = _decades([ridge, *(layer.flops_per_byte for layer in layers)])
@@ -147,6 +153,8 @@ def _decades(values: Sequence[float]) -> tuple[float, float]:
 
 
 class Box(NamedTuple):
+    """Holds a rectangle, in pixels from the top left."""
+
     left: float
     top: float
     right: float
@@ -158,13 +166,15 @@ class Box(NamedTuple):
 
 
 class Label(NamedTuple):
+    """Holds a point's name, and the room that was found for it."""
+
     text: str
     box: Box
     point: tuple[float, float]
 
 
 def placed_labels(points: Sequence[tuple[float, float]], texts: Sequence[str]) -> list[Label]:
-    """Points are pixels from the top left. Earlier labels choose first, and one that finds no room is left out."""
+    """Finds room for the names of points, in pixels. Earlier ones choose first, and one without room is left out."""
     taken = [Box(x - _RADIUS_PX, y - _RADIUS_PX, x + _RADIUS_PX, y + _RADIUS_PX) for x, y in points]
     found = []
     for point, whole_text in zip(points, texts, strict=False):
@@ -179,7 +189,7 @@ def placed_labels(points: Sequence[tuple[float, float]], texts: Sequence[str]) -
 
 
 def _with_labels(chart: Any, points: Sequence[tuple[float, float]], texts: Sequence[str]) -> Any:
-    """The chart with its labels. They have scales of their own, so they follow their points when it is resized."""
+    """Adds labels to a chart. They have scales of their own, so they follow their points when it is resized."""
     alt = altair()
     words, lines = [], []
     for text, box, (x, y) in placed_labels(points, texts):

@@ -1,4 +1,4 @@
-"""Charts of many values in a row: over time, along a graph, or from repeated calls."""
+"""Draws charts of many values in a row: over time, along a graph or a step, or from repeated calls."""
 
 import bisect
 import itertools
@@ -31,7 +31,7 @@ _STRIPS = 20
 
 
 class Reading(NamedTuple):
-    """It holds for the interval that ends at its time."""
+    """Holds a metric's mean and peak over the interval that ends at `time_s`."""
 
     time_s: float
     value: float
@@ -39,6 +39,7 @@ class Reading(NamedTuple):
 
 
 def timeline(series: Mapping[str, Sequence[Reading]], metric: str, end_s: float, colour: str) -> Any:
+    """Plots one metric over time, as a line for each series with its peaks as a shade."""
     alt = altair()
     unit = METRICS[metric].unit
     time_divisor, time_title = axis_unit("time_s", end_s)
@@ -79,7 +80,7 @@ def timeline(series: Mapping[str, Sequence[Reading]], metric: str, end_s: float,
 
 
 def along(points: Sequence[tuple[int, str, float]], metric: str) -> Any:
-    """A level at each (position, name, value) in a graph."""
+    """Plots a level at each (position, name, value) in a graph."""
     alt = altair()
     divisor, title = axis_unit(metric, max(value for _, _, value in points))
     rows = [{"position": position, "value": value / divisor} for position, _, value in points]
@@ -101,7 +102,7 @@ def along(points: Sequence[tuple[int, str, float]], metric: str) -> Any:
 
 
 def in_order(times_s: Sequence[float]) -> Any:
-    """Each sample's time. Where there are many, the line is the median of neighbours and the shade their range."""
+    """Plots each sample's time. Of many, the line is the median of neighbours and the shade their range."""
     alt = altair()
     divisor, title = axis_unit("latency_s", max(times_s))
     samples = list(enumerate(times_s, 1))
@@ -124,7 +125,7 @@ def in_order(times_s: Sequence[float]) -> Any:
 
 
 def distributions(samples: Mapping[str, Sequence[float]]) -> Any:
-    """A histogram for each name, scaled to its own tallest bin. Times far apart share a logarithmic axis."""
+    """Draws a histogram for each name, scaled to its own tallest bin. Times far apart share a logarithmic axis."""
     alt = altair()
     start, end = _span(list(samples.values()))
     divisor, title = axis_unit("latency_s", end)
@@ -164,13 +165,14 @@ def distributions(samples: Mapping[str, Sequence[float]]) -> Any:
 
 
 def outliers_caption(samples: Sequence[Sequence[float]]) -> str:
+    """Says how many samples `distributions` leaves out."""
     end = _span(samples)[1]
     beyond = sum(time > end for times in samples for time in times)
     return f"Slower samples beyond the right edge: {beyond:,}." if beyond else ""
 
 
 def _span(samples: Sequence[Sequence[float]]) -> tuple[float, float]:
-    """Far outliers would squeeze everything else into one bin."""
+    """Gives the ends of a histogram's axis, without far outliers, which would squeeze all else into one bin."""
     ordered = [sorted(times) for times in samples]
     fences = (min(t[-1], quantile(t, 0.75) + max(4 * (quantile(t, 0.75) - t[0]), 0.1 * t[0])) for t in ordered)
     return min(times[0] for times in ordered), max(fences) * (1 + 1e-6) or 1e-9
@@ -186,7 +188,7 @@ def _groups(items: Sequence[Any], most: int) -> list[Sequence[Any]]:
 
 
 def _hover_strips(strips: list[dict[str, Any]]) -> list[Any]:
-    """A line has one tooltip for its whole length, so invisible strips over it carry one each."""
+    """Gives invisible strips that carry a tooltip each, since a line has only one for its whole length."""
     if not strips:
         return []
     alt = altair()
@@ -195,6 +197,7 @@ def _hover_strips(strips: list[dict[str, Any]]) -> list[Any]:
 
 
 def by_kind(points: Sequence[MemoryPoint]) -> Any:
+    """Plots the memory of each kind of tensor over one step, stacked, and marks the peak."""
     alt, top = altair(), max(points, key=lambda point: sum(point.bytes))
     divisor, title = axis_unit("bytes", sum(top.bytes))
     kinds = [kind for kind in _STACKED if any(point.bytes[KINDS.index(kind)] for point in points)]
@@ -234,7 +237,7 @@ def by_kind(points: Sequence[MemoryPoint]) -> Any:
 
 
 def _phases(points: Sequence[MemoryPoint]) -> list[dict[str, Any]]:
-    """Where each begins, if there is room for its name."""
+    """Gives where each phase begins, if there is room for its name."""
     starts = [next(group) for _, group in itertools.groupby(points, lambda point: point.phase)]
     ends = [*(point.position for point in starts[1:]), 1.1]
     return [

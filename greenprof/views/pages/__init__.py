@@ -1,1 +1,1 @@
-"""A page for each kind of result."""
+"""Lays out a page for each kind of result."""

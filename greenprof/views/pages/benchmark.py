@@ -1,4 +1,4 @@
-"""The page of a `Benchmark`."""
+"""Lays out the page of a `Benchmark`."""
 
 from functools import partial
 
@@ -25,7 +25,6 @@ _TIMES = ["min_s", "median_s", "mean_s", "p90_s", "p95_s", "p99_s", "max_s", "st
 
 
 def benchmark_page(result: Benchmark) -> Page:
-    """Lays out a benchmark."""
     traced = result.records.layers
     call_s = result.traced_call_s or sum(row.self_s for row in traced)
     setting = [result.device, result.inputs and f"inputs {result.inputs}"]

@@ -1,4 +1,4 @@
-"""The page of a `Comparison`."""
+"""Lays out the page of a `Comparison`."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -48,6 +48,7 @@ _CODE = " The Result tab has its code."
 
 
 def comparison_page(comparison: Comparison, metric: str | None = None, axes: tuple[str, str] | None = None) -> Page:
+    """Lays out a comparison. The picker chooses the `metric` of the bars, and the `axes` of the trade-offs."""
     rows, metrics = plain_rows(comparison, "table"), metrics_of(comparison)
     measured = [row for row in rows if row["status"] == "ok"]
     measured.sort(key=lambda row: (-(row["speedup"] or 0), row["flops"] or 0))  # every part expects this order
@@ -77,10 +78,12 @@ def comparison_page(comparison: Comparison, metric: str | None = None, axes: tup
 
 
 def metrics_of(comparison: Comparison) -> list[str]:
+    """Gives the metrics of a comparison that can be plotted, the most useful first."""
     return known_columns(_CHOICES.split(), plain_rows(comparison, "table"))
 
 
 def default_axes(metrics: list[str]) -> tuple[str, str]:
+    """Picks a cost in time, and another metric to trade against it."""
     x = next(tag for tag in ("median_s", "flops", *metrics) if tag in metrics)
     wanted = ("accuracy", "energy_per_call_j", "model_bytes", "peak_rss_delta_bytes", *metrics)
     return x, next(tag for tag in wanted if tag in metrics)
@@ -91,6 +94,8 @@ def _state(row: Row) -> str:
 
 
 def _bars(comparison: Comparison, rows: list[Row], tag: str) -> list[Block]:
+    """Charts one metric, with a bar for each candidate that is coloured by its verdict."""
+
     def bar(row: Row) -> Bar:
         low, high, verdict = row.get(f"{tag}_low"), row.get(f"{tag}_high"), row["verdict"]
         label = shown(tag, row[tag])
@@ -173,6 +178,7 @@ def _trade_offs(rows: list[Row], x: str, y: str, best: str) -> list[Block]:
 
 
 def _answer(comparison: Comparison, rows: list[Row]) -> str:
+    """Says which candidate is best, by how much, and whether its output can be trusted."""
     best, baseline = _best_and_baseline(comparison, rows)
     fastest = _fastest_if_not_best(comparison, rows)
     if not best["acceptable"]:
@@ -206,6 +212,7 @@ def _objection(row: Row, baseline: Row) -> str:
 
 
 def _on_output(best: Row, baseline: Row) -> str:
+    """Says how the best candidate's output differs from the baseline's, if it does."""
     name, check = best["name"], best["output_check"]
     if best is baseline or check in (None, "same"):
         return ""
@@ -226,6 +233,7 @@ def _evidence(row: Row) -> str:
 
 
 def _on_speed(best: Row, baseline: Row, rows: list[Row]) -> str:
+    """Says how the best candidate, or else its nearest rival, stands to the baseline in time."""
     rival = _rival(best, baseline, rows)
     if rival is None:
         return f"Only {best['name']} could be measured."
@@ -254,7 +262,7 @@ def _on_speed(best: Row, baseline: Row, rows: list[Row]) -> str:
 
 
 def _figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
-    """They are the best candidate's own, but for the speed, which names whom it compares."""
+    """Gives the best candidate's own figures, and its speed against the baseline or its nearest rival."""
     best, baseline = _best_and_baseline(comparison, rows)
     is_timed, is_proven = bool(best["median_s"]), any(row["speedup_low"] for row in rows)
     detail = comparison.goal or ("nothing was shown to beat it" if best is baseline and is_proven else "")
@@ -313,7 +321,7 @@ def _best_and_baseline(comparison: Comparison, rows: list[Row]) -> tuple[Row, Ro
 
 
 def _rival(best: Row, baseline: Row, rows: list[Row]) -> Row | None:
-    """The candidate to set against the baseline: the best, or else the one that came nearest."""
+    """Picks the candidate to set against the baseline: the best, or else the one that came nearest."""
     others = sorted((row for row in rows if row is not baseline), key=lambda row: not row["acceptable"])
     return best if best is not baseline else next(iter(others), None)
 

@@ -1,4 +1,4 @@
-"""The page of an `Analysis`."""
+"""Lays out the page of an `Analysis`."""
 
 from collections import Counter
 from functools import partial
@@ -100,6 +100,7 @@ def _split(by_op: list[Row]) -> Split | None:
 
 
 def _dominant(analysis: Analysis, split: Split | None, layers: list[Row]) -> str:
+    """Names the operator that does most FLOPs, and the layer that holds most weights."""
     clauses = []
     if split and analysis.flops:
         top, counted = split.parts[0], "" if analysis.complete else " that could be counted"

@@ -1,4 +1,4 @@
-"""The page of a `MemoryPlan`."""
+"""Lays out the pages of a `MemoryPlan` and a `MemoryInUse`."""
 
 from greenprof.results.memory import ALL_TOGETHER, DeviceRow, MemoryInUse, MemoryPlan
 from greenprof.results.records.memory import quoted
@@ -116,7 +116,7 @@ def memory_in_use_page(in_use: MemoryInUse) -> Page:
 
 
 def _largest_holder(rows: list[Row]) -> str:
-    """The rows come in the order of what each alone would free."""
+    """Says what to free first. The rows come in the order of what each alone would free."""
     if not rows:
         return "No variable, output or traceback holds a tensor, an array or a DataFrame."
     largest = max(rows, key=lambda row: row["bytes"])

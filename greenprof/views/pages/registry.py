@@ -1,4 +1,4 @@
-"""Which page shows which result."""
+"""Picks the page for each kind of result."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,17 +30,17 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
 
 
 def page_of(result: Result) -> Page:
-    """What may be shown in a notebook, or written to a page that others will see."""
+    """Lays out a result without private names, for a notebook or for a file that others will see."""
     return private_page_of(published(result))
 
 
 def private_page_of(result: Result) -> Page:
-    """For the user's own terminal, with the real names of hosts and whole paths."""
+    """Lays out a result for the user's own terminal, with the real names of hosts and whole paths."""
     return _PAGES[type(result).kind](result)
 
 
 def one_line(page: Page) -> str:
-    """A page's main figures."""
+    """Gives a page's main figures as one line."""
     figures = (figure for figure in page.figures if figure.value != UNKNOWN and not figure.is_detail)
     marks = {"estimated": " (estimated)", "partial": " (partial)"}
     return " · ".join(f"{figure.label} {figure.value}{marks.get(figure.badge, '')}" for figure in list(figures)[:5])

@@ -1,4 +1,4 @@
-"""The page of a `Run`."""
+"""Lays out the page of a `Run`."""
 
 import dataclasses
 from functools import partial
@@ -65,7 +65,7 @@ def _tabs(run: Run, *, is_about_memory: bool) -> list[Tab]:
 
 
 def _usual_next_step(run: Run, hotspots: list[Hotspot]) -> str:
-    """For a run in which no rule found anything."""
+    """Suggests where to look next, for a run in which no rule found anything."""
     if run.tokens:
         return "The time of each token is in the Steps tab and in `.steps`."
     if run.backward_s and run.records.layers:

@@ -1,4 +1,4 @@
-"""The page of a `Suite`."""
+"""Lays out the page of a `Suite`."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -108,6 +108,7 @@ def _ranking(rows: list[Row]) -> Table:
 
 
 def _bottlenecks(rows: list[Row]) -> Table:
+    """Lists the slowest cases of each backend."""
     groups: dict[str, list[Row]] = defaultdict(list)
     for row in [row for row in rows if not row["simulated"]] or rows:
         groups[row["backend"]].append(row)
@@ -121,6 +122,7 @@ def _bottlenecks(rows: list[Row]) -> Table:
 
 
 def bar_chart(suite: Suite, tag: str, most: int) -> Chart:
+    """Charts the `most` rows of a suite that are largest in one metric."""
     rows = [row for row in _labelled(suite) if row[tag] is not None]
     items = [
         bars.Bar(f"{row['name']}, {row['precision']}", row[tag], shown(tag, row[tag]), kind=row["backend"])

@@ -1,4 +1,4 @@
-"""The page of a `Sweep`."""
+"""Lays out the page of a `Sweep`."""
 
 import contextlib
 from functools import partial
@@ -100,6 +100,7 @@ def _badge(row: Row, tag: str) -> str:
 
 
 def _charts(sweep: Sweep, rows: list[Row], metrics: list[str]) -> list[Block]:
+    """Plots throughput against latency, and the objective against another metric and each constrained one."""
     first = next(iter(sweep.objective))
     latency = next((tag for tag in metrics if tag in ("p90_s", "p95_s", "p99_s")), "median_s")
     rivals = [tag for tag in metrics if tag != first and METRICS[tag].better and tag not in (latency, "median_s")]

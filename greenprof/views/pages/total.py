@@ -1,4 +1,4 @@
-"""The page of a `Total`."""
+"""Lays out the page of a `Total`."""
 
 import math
 from collections import defaultdict
@@ -56,7 +56,7 @@ def total_figures(total: Total) -> list[Figure]:
 
 
 def costliest(total: Total) -> list[Table]:
-    """By cell where the work has cells, and otherwise by name."""
+    """Lists the longest work, by cell where it has cells and otherwise by name."""
     groups: dict[object, list[Row]] = defaultdict(list)
     for row in plain_rows(total, "table"):
         groups[row["cell"] or row["name"]].append(row)

@@ -1,4 +1,4 @@
-"""The parts of a page that need no script. Their layout is in inline styles, which an untrusted notebook keeps."""
+"""Renders the parts of a page that need no script. Their layout is in inline styles, which any notebook keeps."""
 
 import functools
 import re
@@ -24,36 +24,42 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 @functools.cache
 def asset(name: str) -> str:
+    """Reads a file in `views/assets`."""
     return resources.files("greenprof.views").joinpath("assets", name).read_text(encoding="utf-8")
 
 
 def css(name: str) -> str:
-    """Without comments or line breaks, since every output in a notebook holds a copy."""
+    """Gives a style sheet without comments or line breaks, since every output in a notebook holds a copy."""
     return re.sub(r"\s*\n\s*|/\*.*?\*/", "", asset(name), flags=re.DOTALL)
 
 
 def style() -> str:
+    """Gives the <style> element that a headline needs."""
     return f"<style>{css('panel.css')}</style>"
 
 
 def encodable(value: str) -> str:
+    """Replaces lone surrogates, which UTF-8 cannot hold."""
     return _SURROGATE.sub("\ufffd", value)
 
 
 def text(value: str) -> str:
-    """Escaped. JupyterLab would read two dollar signs as a formula unless each stands alone."""
+    """Escapes text. JupyterLab would read two dollar signs as a formula unless each stands alone."""
     return escape(encodable(value)).replace("$", "<span>$</span>")
 
 
 def prose(value: str) -> str:
+    """Escapes text, and shows what is between backticks as code."""
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", text(value))
 
 
 def wrap(content: str) -> str:
+    """Puts markup in the element that greenprof's styles apply to, and that MathJax leaves alone."""
     return f'<div class="gp tex2jax_ignore mathjax_ignore">{content}</div>'
 
 
 def summary(page: Page) -> str:
+    """Renders a page's headline, which is all of it but the tabs."""
     title = f'<b style="font-size:1.15em">{text(page.title)}</b> <span class="gp-dim">{text(page.subtitle)}</span>'
     parts = [f'<div class="gp-head">{title}</div>']
     if page.answer:
@@ -120,7 +126,7 @@ def heading(title: str, caption: str = "") -> str:
 
 
 def table_html(table: Table) -> str:
-    """A short table in a headline. The viewer draws those in tabs."""
+    """Renders a short table in a headline. The viewer draws those in tabs."""
     kinds = [' class="gp-n"' if is_numeric else "" for is_numeric in table.is_numeric()]
     head = "".join(f"<th{kind}>{text(title)}</th>" for kind, title in zip(kinds, table.headings(), strict=True))
 

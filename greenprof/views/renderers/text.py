@@ -1,4 +1,4 @@
-"""A page's summary for a terminal."""
+"""Renders a page as text for a terminal, and as Markdown."""
 
 import re
 import sys
@@ -13,13 +13,14 @@ _PLAINER = dict(zip("≈µ×–−·“”⚠", '~ux---""!', strict=True)) | {"�
 
 
 def for_stream(words: str, stream: object) -> str:
-    """With only the characters that the stream can write. Windows redirects output in a code page such as cp1252."""
+    """Replaces the characters that a stream cannot write. Windows redirects output in code pages such as cp1252."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     missing = (character for character in set(words) if not character.encode(encoding, "ignore"))
     return words.translate({ord(character): _PLAINER.get(character, ascii(character)[1:-1]) for character in missing})
 
 
 def as_text(page: Page) -> str:
+    """Renders a page's headline, without its tabs."""
     figures = [[figure.label, figure.value, figure.badge, figure.detail] for figure in page.figures]
     parts = [printable(page.title + (f"  ({page.subtitle})" if page.subtitle else "")), _paragraph(page.answer)]
     parts.append(_aligned(figures, [False, True, False, False]))
@@ -35,6 +36,7 @@ def _paragraph(words: str) -> str:
 
 
 def table(table: Table) -> str:
+    """Renders a table with aligned columns."""
     body = _aligned([table.headings(), *map(table.cells, table.rows)], table.is_numeric())
     parts = [printable(table.title), body, printable(table.footer and f"  {table.footer}")]
     return for_stream("\n".join(filter(None, parts)), sys.stdout)
@@ -48,6 +50,7 @@ def _aligned(rows: list[list[str]], to_the_right: list[bool]) -> str:
 
 
 def as_markdown(page: Page) -> str:
+    """Renders a page's headline, and then the tables of its tabs."""
     figures = [
         {"figure": figure.label, "value": figure.value, "source": figure.badge, "detail": figure.detail}
         for figure in page.figures

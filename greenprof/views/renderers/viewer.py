@@ -1,4 +1,4 @@
-"""A page's tabs as data for the viewer, the script that shows them in a widget, a saved notebook and a report."""
+"""Packs a page's tabs for the viewer, the script that shows them, and writes HTML files that hold it."""
 
 import contextlib
 import functools
@@ -28,37 +28,40 @@ _WITHOUT_SCRIPT = "The tabs need JavaScript. In Jupyter, trust this notebook to 
 
 
 def as_image(chart: Chart) -> Model:
+    """Draws a chart as an SVG, which needs no library in the page."""
     return {"svg": drawing.worker().call(rendering.svg, chart.build)}
 
 
 def as_specification(chart: Chart) -> Model:
-    """Quicker to make than an image, but the page must hold the chart library."""
+    """Gives a chart as Vega-Lite. That is quicker to make than an image, but the page must hold the library."""
     return {"spec": drawing.worker().call(rendering.specification, chart.build)}
 
 
 def pack(tabs: Sequence[Tab], draw: Draw = as_image) -> str:
+    """Builds the tabs, and gives them as the compressed text that the viewer reads."""
     content = {"scales": SCALES, "tabs": [{"title": tab.title, "blocks": _blocks(tab, draw)} for tab in tabs]}
     return squeezed(html.encodable(json.dumps(content, separators=(",", ":"), ensure_ascii=False)))
 
 
 def mount_point(packed: str) -> str:
-    """Where `starter` will mount the viewer."""
+    """Gives the element in which `starter` will mount the viewer."""
     hint = f'<span class="gp-dim">{_WITHOUT_SCRIPT}</span>'
     return html.wrap(f'<div class="gp-viewer" data-script="{_version()}" data-packed="{packed}">{hint}</div>')
 
 
 def starter() -> str:
-    """A script that mounts the viewers beside it. It leaves those of another release to their own script."""
+    """Gives a script that mounts the viewers beside it. It leaves those of another release to their own script."""
     return f'<script>(() => {{\n{script()}\nmountBesideScript("{_version()}");\n}})()</script>'
 
 
 def style() -> str:
+    """Gives the CSS of a headline and of its tabs."""
     return html.css("panel.css") + html.css("viewer.css")
 
 
 @functools.cache
 def script() -> str:
-    """The modules as one script. Comments and indents are dropped, since every panel holds a copy."""
+    """Joins the viewer's modules into one script. Comments and indents are dropped, since every panel has a copy."""
     source = "\n".join(html.asset(f"viewer/{name}.js") for name in _MODULES)
     lines = (line.strip().removeprefix("export ") for line in source.splitlines())
     return "\n".join(line for line in lines if line and not re.match(r"//|import ", line))
@@ -77,6 +80,7 @@ def _blocks(tab: Tab, draw: Draw) -> list[Model]:
 
 
 def _block(block: Block, draw: Draw) -> Model:
+    """Gives one block of a tab as the viewer's data."""
     if isinstance(block, Paragraph | Code):
         return {"kind": "text", "html": html.plain_block(block)}
     if isinstance(block, Table):
@@ -111,7 +115,7 @@ def _table(table: Table) -> Model:
 
 
 def _column(table: Table, tag: str) -> Model:
-    """The viewer words a metric's values by their unit. Other amounts come with their `texts`, and sort by value."""
+    """Gives a column's values. The viewer words a metric by its unit, and other amounts come with their `texts`."""
     place = table.columns.index(tag)
     column: Model = {"tag": tag, "label": table.headings()[place], "isNumeric": table.is_numeric()[place]}
     values = [row.get(tag) for row in table.rows]
@@ -124,17 +128,19 @@ def _column(table: Table, tag: str) -> Model:
 
 
 def _brief(value: Any) -> Any:
-    """Six digits are three more than the viewer shows."""
+    """Rounds a float to six digits, which is three more than the viewer shows."""
     if isinstance(value, float):
         return float(f"{value:.6g}") if math.isfinite(value) else None
     return value
 
 
 def as_document(page: Page) -> str:
+    """Renders a page as one HTML file that needs no network and no Python."""
     return document(page.title, html.summary(page) + (mount_point(pack(page.tabs)) if page.tabs else ""))
 
 
 def document(title: str, body: str, extra_css: str = "", *, with_chart_library: bool = False) -> str:
+    """Puts markup into an HTML file that has the viewer's styles and script."""
     library = ""
     if with_chart_library and ('class="gp-chart"' in body or 'class="gp-viewer"' in body):
         with contextlib.suppress(drawing.DrawingError):  # then the viewer says that a chart cannot be drawn
@@ -154,5 +160,5 @@ def _chart_library() -> str:
 
 
 def chart_mount_point(spec: dict[str, Any]) -> str:
-    """A place for a chart from the user's notebook."""
+    """Gives the element in which the viewer will draw a chart from the user's notebook."""
     return f'<div class="gp-chart" data-spec="{escape(json.dumps(spec))}"></div>'

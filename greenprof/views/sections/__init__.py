@@ -1,1 +1,1 @@
-"""The sections that pages are made of."""
+"""Lays out the sections that pages are made of."""

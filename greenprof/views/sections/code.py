@@ -1,4 +1,4 @@
-"""The parts of a run's page about Python functions: the flame graph, and where time outside the model goes."""
+"""Lays out the parts of a run's page about functions, lines, operators and ranks."""
 
 import re
 from pathlib import PureWindowsPath
@@ -23,6 +23,7 @@ _MOST_LINES = 60
 
 
 def functions_tab(run: Run) -> list[Block]:
+    """Lays out the flame graph, and the list of sampled functions."""
     functions, paths = run.records.functions, run.records.call_paths
     if not paths:
         return [Paragraph("The block was too short to be sampled.")]
@@ -68,12 +69,13 @@ def _function_name(function: FunctionRow) -> str:
 
 
 def _place_of(function: FunctionRow) -> str:
-    """Without the folders, which are long, and say more about the machine than about the code."""
+    """Says where a function is defined, without the folders, which say more about the machine than the code."""
     file = "a cell" if _CELL_FILE.search(function.file) else PureWindowsPath(function.file).name
     return f"{file}, line {function.line}"
 
 
 def hotspot_table(run: Run, hotspots: list[Hotspot]) -> list[Table]:
+    """Lists the functions that take the time outside models, if that time is notable."""
     if sum(hotspot.time_s for hotspot in hotspots) < _NOTABLE_SHARE * run.wall_s:
         return []
     rows = [
@@ -86,7 +88,7 @@ def hotspot_table(run: Run, hotspots: list[Hotspot]) -> list[Table]:
 
 
 def hotspot_sentence(run: Run, hotspots: list[Hotspot]) -> str:
-    """For the headline, if one function stands out."""
+    """Names the function that stands out, if one does."""
     if not hotspots or hotspots[0].time_s < 0.15 * run.wall_s:
         return ""
     name = as_code(_function_name(hotspots[0].function))
@@ -94,6 +96,7 @@ def hotspot_sentence(run: Run, hotspots: list[Hotspot]) -> str:
 
 
 def rank_table(run: Run) -> list[Table]:
+    """Lists the ranks of a merged run."""
     rows = plain_rows(run, "ranks")
     columns = [column for column in known_columns(list(Run.ranks.fields), rows) if any(row[column] for row in rows)]
     footer = "Above, times are the slowest rank's and memory the largest; CPU time is summed; a sensor counts once."

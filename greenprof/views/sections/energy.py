@@ -1,4 +1,4 @@
-"""The parts of a page about energy: by sensor, by layer, above idle, and as carbon."""
+"""Lays out the parts of a page about energy: by sensor, by layer, above idle, and as carbon."""
 
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.metered import Metered, footprint_of, measured_energy_j
@@ -56,7 +56,7 @@ def _estimate_range(result: Metered | Total) -> str:
 
 
 def partial_note(result: Run | Benchmark) -> list[Note]:
-    """How to mend a sensor is left to the Energy tab."""
+    """Warns that the energy is incomplete, if it is. How to mend a sensor is left to the Energy tab."""
     if result.energy_status != "partial":
         return []
     caveat = energy_caveat("partial", result.records.energy, with_fix=False)
@@ -64,6 +64,7 @@ def partial_note(result: Run | Benchmark) -> list[Note]:
 
 
 def why_unmeasured(result: Run | Benchmark) -> str:
+    """Says why no energy was measured, for a terminal, which has no Energy tab."""
     if result.energy_status != "unavailable":
         return ""
     caveat = energy_caveat("unavailable", result.records.energy, with_fix=False)

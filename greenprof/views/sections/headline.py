@@ -120,12 +120,13 @@ def _share(part: float, whole: float) -> str:
 
 
 def saving(finding: Finding) -> str:
+    """Words the most that a finding could save."""
     parts = [quantity(value, unit) for value, unit in [(finding.saving_s, "s"), (finding.saving_bytes, "B")] if value]
     return f"Could save at most {' and '.join(parts)}." if parts else ""
 
 
 def next_step_and_notes(result: Result, split: Split | None, otherwise: str) -> tuple[str, list[Paragraph]]:
-    """The next step is the action that could save most time. Its note then does not repeat it."""
+    """Gives the action that could save most time, or else `otherwise`, and a note for each finding."""
     found = findings_of(result)
     if getattr(result.records, "out_of_memory", None) and found:
         return found[0].action, [Paragraph(_as_remedy(row), lead=row.finding) for row in found]

@@ -1,4 +1,4 @@
-"""The parts of a page about layers."""
+"""Lays out the parts of a page about layers: their tables, their tree and the roofline."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -45,6 +45,7 @@ def sampling_mark(layers: Sequence[LayerRow]) -> str:
 
 
 def name_of(row: Row, has_several_models: bool) -> str:
+    """Names a layer by its path, which starts with its model's name only where there are several."""
     if not row["layer"]:
         return str(row["model"])
     return f"{row['model']}.{row['layer']}" if has_several_models else str(row["layer"])
@@ -165,7 +166,7 @@ def _tree(layers: Sequence[LayerRow], rows: list[Row]) -> Tree:
 
 
 def _container(nodes: list[Row], parent: int | None, step: str) -> Row:
-    """A module such as a ModuleList has children, and is never called itself."""
+    """Makes a node of the tree. It stays like this for a module that is never called itself, as a ModuleList."""
     name = step if parent is None else f"{nodes[parent]['name']}.{step}"
     return {"parent": parent, "step": step, "name": name, "type": "(container)", "colour": None}
 

@@ -1,4 +1,4 @@
-"""The parts of a page about the machine: its GPUs and its software."""
+"""Lays out the parts of a page about the machine: its memory, its GPUs, its software and the timeline."""
 
 from functools import partial
 from typing import Any
@@ -31,11 +31,13 @@ _TIMELINE_CHARTS = [
 
 
 def subtitle(system: dict[str, Any], created: str) -> str:
+    """Says on which hardware a result was made, and when."""
     when = f"{created[:10]} {created[11:16]} {created[19:].replace('+00:00', 'UTC')}"
     return " · ".join(str(part) for part in (system.get("gpus"), system.get("cpu"), when) if part)
 
 
 def in_brief(system: dict[str, Any]) -> str:
+    """Describes a machine and its software in one line."""
     parts = [system.get("gpus"), system.get("cpu"), system.get("usable_cores") and f"{system['usable_cores']} cores"]
     parts += [system.get("memory_bytes") and shown("memory_bytes", system["memory_bytes"]), system.get("os")]
     parts += [f"{name} {system[name]}" for name in ("python", "torch", "onnxruntime", "greenprof") if name in system]
@@ -79,11 +81,13 @@ def system_tab(result: Metered) -> list[Block]:
 
 
 def facts(system: dict[str, Any]) -> Table:
+    """Lists all that is known of the machine and its software."""
     rows = [{"fact": _fact_label(key), "value": shown(key, value)} for key, value in system.items()]
     return Table("Machine and software", ["fact", "value"], rows)
 
 
 def all_figures(result: Result) -> Table:
+    """Lists every figure of a result, with its source."""
     rows = [
         row | {"value": shown(row["metric"], row["value"]), "note": row["note"] or ""}
         for row in map(vars, summary_of(result))
@@ -98,6 +102,7 @@ def _fact_label(key: str) -> str:
 
 
 def timeline_tab(run: Run) -> list[Block]:
+    """Lays out a chart over time for each quantity that was sampled."""
     rows = plain_rows(run, "timeline")
     columns = list(dict.fromkeys(column for row in rows for column in row))
     found: list[Block] = []
@@ -123,7 +128,7 @@ def timeline_tab(run: Run) -> list[Block]:
 
 
 def _readings(rows: list[Row], column: str) -> list[Reading]:
-    """A row holds for the interval that it ends, so a series that starts late gets that interval's start."""
+    """Gives a column's readings. A row covers the interval that it ends, so a late series gets that one's start."""
     points: list[Reading] = []
     for before, row in zip([None, *rows], rows, strict=False):
         if (value := row.get(column)) is not None:

@@ -1,4 +1,4 @@
-"""What a run's page and a plan's share: tensors by kind, by layer and over a step."""
+"""Lays out the parts of a page about tensors, by kind, by layer and over a step, and about running out of memory."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -31,6 +31,7 @@ _MORE_THAN_RSS = "Tensors exceed the peak RSS, because some are mapped from a fi
 
 
 def size(value: float | None) -> str:
+    """Words a number of bytes."""
     return quantity(value, "B")
 
 
@@ -43,6 +44,7 @@ def _slices(rows: Sequence[MemoryRow], device: str) -> list[Slice]:
 
 
 def split_by_kind(title: str, rows: Sequence[MemoryRow], device: str) -> Split | None:
+    """Gives a device's tensors as a bar with a part for each kind."""
     parts = _slices(rows, device)
     whole = sum(part.value for part in parts)
     return Split(title, "bytes", [part for part in parts if part.value >= _VISIBLE_SHARE * whole]) if parts else None
@@ -62,6 +64,7 @@ def largest_parts(rows: Sequence[MemoryRow], device: str) -> str:
 
 
 def where(peak: Peak) -> str:
+    """Gives a clause that says where in the program the peak was, with its comma."""
     place = in_words(peak.place) if peak.place else "at the start"
     return place and f", {place}"
 
@@ -69,7 +72,7 @@ def where(peak: Peak) -> str:
 def by_kind(
     title: str, rows: Sequence[MemoryRow], device: str, rest: Sequence[tuple[str, int]] = (), footer: str = ""
 ) -> Table:
-    """`rest` is the memory that tensors do not explain."""
+    """Lists a device's tensors by kind. `rest` is the memory that tensors do not explain."""
     sizes = [*((part.name, part.value) for part in _slices(rows, device)), *rest]
     whole = sum(value for _, value in sizes)
     table = [{"name": name, "bytes": value, "share": value / whole} for name, value in sizes]
@@ -77,11 +80,13 @@ def by_kind(
 
 
 def timeline(peak: Peak, title: str) -> list[Block]:
+    """Charts the tensors over the step that holds the peak."""
     caption = "This step holds the peak, which the triangle marks."
     return [Chart(title, partial(series.by_kind, list(peak.step)), caption)] if len(peak.step) > 1 else []
 
 
 def all_layers(rows: Sequence[MemoryRow], device: str) -> list[Block]:
+    """Lists the layers that hold most tensors, for the reader to filter."""
     return [Explorer(table, order="bytes") for table in _layers("By layer", rows, device, is_grouped=False)]
 
 
@@ -102,13 +107,15 @@ def _layers(title: str, rows: Sequence[MemoryRow], device: str, *, is_grouped: b
 
 
 class MemoryHeadline(NamedTuple):
+    """Holds what replaces a run's answer about time, where memory is the question."""
+
     sentence: str
     split: Split | None
     lead: list[Table]
 
 
 def memory_headline(run: Run) -> MemoryHeadline | None:
-    """Where memory is the question, it comes before time."""
+    """Gives the answer for a run that ran out of memory or followed its tensors, and None for any other."""
     if failure := run.records.out_of_memory:
         split = split_by_kind("Tensors that were alive", failure.alive, failure.device)
         return MemoryHeadline(_ran_out(failure), split, [])
@@ -137,6 +144,7 @@ def _on(device: str) -> str:
 
 
 def tensor_figures(run: Run) -> list[Figure]:
+    """Gives the allocation that failed and the peak of tensors, or else the size of the models' state."""
     found = [_asked_for(failure)] if (failure := run.records.out_of_memory) else []
     if peak := run.records.peak:
         is_whole = any((row.metric, row.source) == ("peak_tensor_bytes", "measured") for row in summary_of(run))

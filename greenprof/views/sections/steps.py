@@ -1,4 +1,4 @@
-"""The parts of a run's page about its steps, its forecast and its generation."""
+"""Lays out the parts of a run's page about its steps, its forecast and its generation."""
 
 from functools import partial
 
@@ -21,6 +21,7 @@ _LABELS = {"wall_s": "Total", "step_s": "Each", "optimizer_s": "Optimizer", "dat
 
 
 def step_figures(run: Run) -> list[Figure]:
+    """Gives the time of a step and the forecast from it, or for generation the figures of tokens."""
     main, steady = main_steps(run.records.steps), steady_steps(run.records.steps)
     if run.tokens and (not main or main[0].kind in ("prefill", "decode")):
         calls = run.records.generation.calls if run.records.generation else 1
@@ -54,6 +55,7 @@ def token_figures(result: Run | Benchmark, on_first_token: str, on_rate: str) ->
 
 
 def prefill_against_decode(prefill_s: float | None, decode_s: float | None) -> str:
+    """Says how generation's time divides between prefill and decoding."""
     if not decode_s or not prefill_s:
         return ""
     whole_s = prefill_s + decode_s
@@ -108,7 +110,7 @@ def _forecast(run: Run) -> list[Block]:
 
 
 def _amount(metric: str, value: float | None, run: Run) -> str:
-    """Without a sensor, carbon and cost follow from the CPU energy estimate."""
+    """Words a forecast figure. Without a sensor, carbon and cost are as rough as the CPU energy estimate."""
     return shown(metric, value, "estimated" if run.energy_j is None else None)
 
 
