@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import greenprof as gp
-from greenprof.views.sections import headline
 from tests.fakes.cuda import FakeGpu, Kernel
 from tests.support.language_models import bert, charge, gpt2, prompt
 from tests.support.simulated_work import Timed, TimedOptimizer, batch, marked_run
@@ -151,7 +150,7 @@ def test_worker_start_up():
 
     sick, cured = epochs(persistent=False), epochs(persistent=True)
     advice = sick.advice.set_index("finding").loc["Starting the DataLoader's workers dominates this run"]
-    assert "4 times" in advice.evidence and "persistent_workers" in advice.action and headline.saving_s >= 4 * 0.4
+    assert "4 times" in advice.evidence and "persistent_workers" in advice.action and advice.saving_s >= 4 * 0.4
     assert not has(cured, "Starting the DataLoader") and cured.data_s < sick.data_s - 1
 
 

@@ -84,5 +84,5 @@ def test_growing_memory(leaks):
 
 def test_fp32_weights():
     model = nn.Linear(4096, 4096, bias=False, device="meta")
-    assert list(gp.analyze(model, (1, 4096)).headline.saving_bytes) == [3 * 4096**2]
+    assert list(gp.analyze(model, (1, 4096)).advice.saving_bytes) == [3 * 4096**2]
     assert gp.analyze(model.half(), (1, 4096)).advice.empty
