@@ -66,7 +66,7 @@ def test_an_interrupt_cancels_queued_cells_and_keeps_the_run(kernel):
     kernel.manager.interrupt_kernel()
     assert (kernel.collect(sleeping).status, kernel.collect(queued).status) == ("error", "aborted")
     assert kernel.value("[gp.runs('stopped').status, 'queued_cell_ran' in dir()]") == ["interrupted", False]
-    assert kernel.value("[t.name for t in gp.threads.running]") == []
+    assert kernel.value("[t.name for t in gp._util.threads.running]") == []
 
 
 def test_variables_persist_and_the_value_shows_once(kernel):
