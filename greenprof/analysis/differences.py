@@ -1,10 +1,10 @@
-"""What differs between results: their layers, and the conditions that they were measured in."""
+"""Finds what differs between results: their layers, and the conditions that they were measured in."""
 
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 
-from greenprof.results.benchmark import Benchmark
+from greenprof.results.benchmark import Benchmark, InputSizes
 from greenprof.results.comparison import Comparable, LayerChange
 from greenprof.results.graph_analysis import Analysis
 from greenprof.results.metered import sensors_of
@@ -16,9 +16,12 @@ from greenprof.results.units import shown
 SENSORS_DIFFER = "sensors_differ"
 
 _MACHINE = ("cpu", "gpus", "usable_cores", "architecture", "host")
+# One function timed twice, one after the other, differs from itself by up to about this on a shared machine.
+UNPAIRED_ALLOWANCE = 1.2
 
 
 def warnings(results: Mapping[str, Comparable]) -> list[Note]:
+    """Gives a note for each difference in machine, inputs or sensors that makes comparing these results unfair."""
     (first, baseline), *others = zip(results, on_named_hosts(list(results.values())), strict=True)
     notes = []
     for name, result in others:
@@ -48,7 +51,7 @@ def warnings(results: Mapping[str, Comparable]) -> list[Note]:
 
 
 def layer_changes(name: str, baseline: Comparable, result: Comparable) -> list[LayerChange]:
-    """Layers are matched by path. The largest change comes first."""
+    """Gives each layer's change from the baseline's layer of the same path. The largest comes first."""
     rows = [row for one in (baseline, result) if not isinstance(one, Analysis) for row in one.records.layers]
     has_backward = any(row.backward_s for row in rows)
     metric = "flops" if isinstance(result, Analysis) else "time_s" if has_backward else "self_s"
@@ -78,7 +81,7 @@ def layer_changes(name: str, baseline: Comparable, result: Comparable) -> list[L
 
 
 def _by_path(result: Comparable) -> dict[str, tuple[str, float]]:
-    """Each path's type, and its FLOPs in an analysis or else its own time, forward and backward."""
+    """Gives each path's type, and its FLOPs in an analysis or else its own time, forward and backward."""
     if isinstance(result, Analysis):
         entries = [(node.layer, node.op, float(node.flops or 0)) for node in result.records.layers]
     else:
@@ -95,29 +98,37 @@ def _by_path(result: Comparable) -> dict[str, tuple[str, float]]:
 
 
 def _without_adapter(rows: Sequence[LayerRow]) -> list[LayerRow]:
-    """A recipe such as bf16 wraps its copy of the model, which would change every path."""
+    """Removes the wrapper that a recipe such as bf16 puts round its model, which would change every path."""
     if not rows or rows[0].type != "Adapted":
         return list(rows)
     inner = [dataclasses.replace(row, layer=row.layer.removeprefix("model").lstrip(".")) for row in rows[1:]]
     return _without_adapter(inner)
 
 
-# Whether two results measured like work, and how far apart two measurements of one thing may be.
-
-# One function timed twice, one after the other, differs from itself by up to about this on a shared machine.
-UNPAIRED_ALLOWANCE = 1.2
-
-
 def unlike_inputs(baseline: Comparable, result: Comparable) -> str | None:
-    """What shows that their inputs differed, if anything does."""
-    before, after = _inputs_of(baseline), _inputs_of(result)
+    """Gives the evidence that two results had different inputs, or None if there is none."""
     tokens = [getattr(one, "tokens", None) for one in (baseline, result)]
     if all(tokens) and tokens[0] != tokens[1]:
         return f"they generated {tokens[0]:g} tokens against {tokens[1]:g}"
-    if before and after:
-        return f"{before} against {after}" if _differ(before, after, isinstance(baseline, Analysis)) else None
-    # A run does not record its inputs, but the output of its first layer follows them.
-    old, new = _first_layer_of(baseline), _first_layer_of(result)
+    if isinstance(baseline, Analysis) and isinstance(result, Analysis):
+        before, after = list(baseline.input_shapes.values()), list(result.input_shapes.values())
+        return f"{before} against {after}" if before != after else None
+    if isinstance(baseline, Benchmark) and isinstance(result, Benchmark):
+        first, second = baseline.records.input_sizes, result.records.input_sizes
+        if first and second:
+            return f"{baseline.inputs} against {result.inputs}" if _sizes_differ(first, second) else None
+    return _unlike_first_layers(_first_layer_of(baseline), _first_layer_of(result))
+
+
+def _sizes_differ(first: InputSizes, second: InputSizes) -> bool:
+    """Compares the kinds of input that both record. Their order does not count, since keywords may come in any."""
+    pairs = zip(vars(first).values(), vars(second).values(), strict=True)
+    shared = [(before, after) for before, after in pairs if before and after]
+    return not shared or any(sorted(before) != sorted(after) for before, after in shared)
+
+
+def _unlike_first_layers(old: LayerRow | None, new: LayerRow | None) -> str | None:
+    """Compares the outputs of two first layers. A run does not record its inputs, but those outputs follow them."""
     if not (old and new and old.output_shape and new.output_shape):
         return None
     is_same_layer = (old.layer, old.type, old.params) == (new.layer, new.type, new.params)
@@ -128,31 +139,8 @@ def unlike_inputs(baseline: Comparable, result: Comparable) -> str | None:
     return f"their first layers gave {' against '.join(shapes)}"
 
 
-def _differ(before: str, after: str, is_ordered: bool) -> bool:
-    """Keywords may come in any order, and older files record fewer kinds of input, so only shared kinds count."""
-    if is_ordered:
-        return before != after
-    old, new = _by_kind(before), _by_kind(after)
-    shared = old.keys() & new.keys()
-    return not shared or any(old[kind] != new[kind] for kind in shared)
-
-
-def _by_kind(inputs: str) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
-    for part in sorted(inputs.split(", ")):
-        kind = "length" if part.endswith("items") else "number" if part.startswith("the number") else "shape"
-        found.setdefault(kind, []).append(part)
-    return found
-
-
-def _inputs_of(result: Comparable) -> str | None:
-    if isinstance(result, Analysis):
-        return str(list(result.input_shapes.values()))
-    return result.inputs if isinstance(result, Benchmark) else None
-
-
 def _first_layer_of(result: Comparable) -> LayerRow | None:
-    """The first module that has no children. The rows of an ONNX model are kernels, which have no parameter totals."""
+    """Gives the first module without children. An ONNX model has none, since its rows have no parameter totals."""
     rows = [] if isinstance(result, Analysis) else list(result.records.layers)
     leaves = (row for row, after in itertools.zip_longest(rows, rows[1:]) if not after or after.depth <= row.depth)
     return next((row for row in leaves if row.output_shape and row.total_params is not None), None)

@@ -1,41 +1,41 @@
-"""What a job of more steps would cost, from the steps that were seen."""
+"""Predicts what a job of more steps would cost, from the steps that were seen."""
 
 import bisect
 import itertools
 import math
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from greenprof.analysis import steps as step_summary
-from greenprof.analysis.steps import count_of, mean_during
+from greenprof.analysis.statistics import mean_margin
+from greenprof.analysis.steps import count_of, drift, in_parts, main_steps, mean_during, mean_s
 from greenprof.results.metered import estimate_of
-from greenprof.results.records.advice import Forecast, ForecastRow
 from greenprof.results.records.energy import energy_caveat
-from greenprof.results.records.steps import StepRow
+from greenprof.results.records.steps import Forecast, ForecastRow, StepRow
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 
 FEWEST_STEPS = 5
 LATER_TOKENS = "It holds for sequences as long as these. In longer ones, each token takes more time."
-_T_95 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}  # Student's t, by the number of groups
+_GROUPS = 5  # of neighbouring steps, whose means give the error
 _WANDER = 0.05  # a machine's speed wanders by about this much over minutes, which a short run cannot show
 
 
 class _Estimate(NamedTuple):
+    """Holds a predicted value, and its interval if that is known."""
+
     value: float
     low: float | None
     high: float | None
 
 
 def forecast_of(run: Run, steps: int) -> Forecast:
-    """The run as it was, plus the steps that it lacks. So whatever happened once is counted once."""
-    main = step_summary.main_steps(run.records.steps)
+    """Adds the steps that a run lacks to the run as it was, so that whatever happened once is counted once."""
+    main = main_steps(run.records.steps)
     usual = [row for row in main if row.steady] or main[-1:]
     added_s, doubts = _added_time(run, main, usual, steps - count_of(main)), _doubts(main, usual)
     method = (
         f"The run's own {count_of(main):,} {main[0].kind} steps and one-off costs, and each further step at the "
-        f"{quantity(step_summary.mean_s(usual), 's')} of a steady one."
+        f"{quantity(mean_s(usual), 's')} of a steady one."
     )
     method += f" {LATER_TOKENS}" if main[0].kind == "decode" else ""
     wall = _row("wall_s", _scaled(run.wall_s, 1.0, added_s), " ".join([*doubts, method]))
@@ -43,15 +43,15 @@ def forecast_of(run: Run, steps: int) -> Forecast:
 
 
 def _added_time(run: Run, main: list[StepRow], usual: list[StepRow], further: int) -> _Estimate:
-    step_s = step_summary.mean_s(usual) or 0.0
+    step_s = mean_s(usual) or 0.0
     recurring_s, doubtful_s = _interruptions_s(run, main, step_s)
     overlap = _overlap(main, usual)
     each_s = (step_s + recurring_s / count_of(main)) / overlap
-    means_s = [step_summary.mean_s(group) or 0.0 for group in step_summary.in_parts(usual, max(_T_95))]
+    means_s = [mean_s(group) or 0.0 for group in in_parts(usual, _GROUPS)]
     if len(means_s) < 2:
         return _Estimate(further * each_s, None, None)
     # Neighbouring steps are alike, so the error comes from the means of groups. The further steps scatter too.
-    error_s = _T_95[len(means_s)] * statistics.stdev(means_s) / math.sqrt(len(means_s))
+    error_s = mean_margin(means_s)
     unsure = further if further >= 0 else min(-further, count_of(main) + further)  # a shorter job has only its own
     error_s *= math.sqrt(1 + count_of(usual) / max(1, unsure)) / overlap
     margin_s = math.hypot(error_s, _WANDER * each_s, recurring_s / count_of(main) / 2)
@@ -60,7 +60,7 @@ def _added_time(run: Run, main: list[StepRow], usual: list[StepRow], further: in
 
 
 def _overlap(main: list[StepRow], usual: list[StepRow]) -> float:
-    """How many steps ran at once, in threads."""
+    """Gives how many steps ran at once, in threads."""
     if len(main) == count_of(main):
         rows, span_s = main, max(row.start_s + row.wall_s for row in main) - main[0].start_s
     else:  # a row of many steps does not tell when the last of them ended
@@ -69,7 +69,7 @@ def _overlap(main: list[StepRow], usual: list[StepRow]) -> float:
 
 
 def _outlier_after_the_last_step_s(run: Run, main: list[StepRow], step_s: float) -> float:
-    """A checkpoint counts in the step that follows it, so one that was due after the last step is in none."""
+    """Gives the time of a checkpoint that was due after the last step. Others count in the step that follows."""
     numbers = itertools.accumulate((row.count for row in main), initial=0)
     excesses_s = {n: row.max_s - step_s for n, row in zip(numbers, main, strict=False) if row.reason == "outlier"}
     worst_s = max(excesses_s.values(), default=0.0)
@@ -82,7 +82,7 @@ def _outlier_after_the_last_step_s(run: Run, main: list[StepRow], step_s: float)
 
 
 def _interruptions_s(run: Run, main: list[StepRow], step_s: float) -> tuple[float, float]:
-    """The time of outliers and of other work between the steps: what came again and again, and what came once."""
+    """Gives the time of outliers and of other work between the steps: what came again and again, and what came once."""
     outliers = [row for row in main if row.reason == "outlier"]
     unseen_s = _outlier_after_the_last_step_s(run, main, step_s)
     excesses_s = sorted([row.wall_s - row.count * step_s for row in outliers] + [unseen_s] * bool(unseen_s))
@@ -113,14 +113,14 @@ def _doubts(main: list[StepRow], usual: list[StepRow]) -> list[str]:
         return [
             f"There are too few steps for a sound forecast: {steady} of {count_of(main)} were steady. Profile about 20."
         ]
-    if drift := step_summary.drift(usual):
-        early, late = (quantity(time_s, "s") for time_s in drift)
+    if times_s := drift(usual):
+        early, late = (quantity(time_s, "s") for time_s in times_s)
         return [f"The steps have not settled: they went from {early} to {late}. Profile more of them."]
     return []
 
 
 def _power_during(run: Run, steps: Sequence[StepRow]) -> tuple[float | None, float | None]:
-    """The measured power and the estimated power in these steps. Where the timeline cannot tell, the run's mean."""
+    """Gives the measured and the estimated power in these steps, or the run's mean if the timeline cannot tell."""
     timeline, measured_w, estimated_w = run.records.timeline, None, None
     if run.energy_j is not None and run.wall_s:
         powers_w = [mean_during(timeline, f"{row.domain}:power_w", steps) for row in run.records.energy if row.counted]
@@ -135,7 +135,7 @@ def _power_during(run: Run, steps: Sequence[StepRow]) -> tuple[float | None, flo
 
 
 def energy_per_token_j(run: Run) -> tuple[float | None, float | None]:
-    """From the measured power while generating, and from the estimated power."""
+    """Gives the energy of a token from the measured power while generating, and from the estimated power."""
     generation = run.records.generation
     if generation is None or not generation.tokens or not run.records.steps:
         return None, None

@@ -1,13 +1,12 @@
-"""The Green Score: a heuristic that places a benchmark on log scales of time, energy, memory and size."""
+"""Computes the Green Score, a heuristic that places a benchmark on log scales of time, energy, memory and size."""
 
 import math
 
-from greenprof.results.benchmark import Benchmark
-from greenprof.results.records.advice import ScorePart
+from greenprof.results.benchmark import Benchmark, ScorePart
 
 
-def parts(benchmark: Benchmark) -> list[ScorePart]:
-    """What is unknown, or known only in part, earns nothing, so that not measuring never raises the score."""
+def score_parts(benchmark: Benchmark) -> list[ScorePart]:
+    """Gives the points of each part. What is not fully known earns none, so not measuring never raises the score."""
     energy_j = benchmark.energy_per_item_j if benchmark.energy_status == "measured" else None
     memory = benchmark.peak_rss_delta_bytes
     if memory is not None:

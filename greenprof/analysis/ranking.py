@@ -1,11 +1,12 @@
-"""What a sweep aims at, and how a trial stands against that."""
+"""Ranks a sweep's trials against its goal and a suite's backends by their times, and finds Pareto fronts."""
 
 import dataclasses
 import math
 import numbers
-from collections import Counter
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from greenprof.analysis import limits
 from greenprof.errors import ArgumentError
@@ -21,7 +22,7 @@ _NEGLIGIBLE = {"B": 2**20, "": 1e-6}  # differences among values below these cou
 
 
 class Goal:
-    """An objective and its constraints."""
+    """Holds a sweep's objective and its constraints, and judges trials by them."""
 
     def __init__(self, objective: object, constraints: object) -> None:
         self.weights = _weights_of([objective] if isinstance(objective, str) else objective)
@@ -32,23 +33,26 @@ class Goal:
 
     @property
     def tags(self) -> list[str]:
+        """Gives the metrics that the objective and the constraints need."""
         return list(dict.fromkeys([*self.weights, *(limit.tag for limit in self.limits)]))
 
     def cost(self, trial: Trial) -> float | None:
-        """The log of a weighted geometric mean, so that units do not matter and the order is consistent."""
+        """Scores a trial, lower being better. It is the log of a weighted geometric mean, so units do not matter."""
         total = 0.0
         for tag, weight in self.weights.items():
-            if (value := figure(trial, tag)) is None:
+            if (value := _figure(trial, tag)) is None:
                 return None
             size = math.copysign(math.log1p(abs(value) / _NEGLIGIBLE.get(METRICS[tag].unit, 1e-15)), value)
             total += weight * (-size if METRICS[tag].better == "higher" else size)
         return total
 
     def overshoots(self, trial: Trial) -> list[float]:
-        return [limit.overshoot(figure(trial, limit.tag)) for limit in self.limits]
+        """Says how far a trial is from keeping each constraint."""
+        return [limit.overshoot(_figure(trial, limit.tag)) for limit in self.limits]
 
     def broken(self, trial: Trial) -> list[str]:
-        values = ((limit, figure(trial, limit.tag)) for limit in self.limits)
+        """Words the constraints that a trial breaks, each with the trial's figure."""
+        values = ((limit, _figure(trial, limit.tag)) for limit in self.limits)
         return [
             f"{limit.text} ({'not measured' if value is None else shown(limit.tag, value)})"
             for limit, value in values
@@ -56,14 +60,14 @@ class Goal:
         ]
 
     def ranked(self, trials: Iterable[Trial]) -> list[Trial]:
-        """The feasible ones, best first. A first measurement that was lucky cannot pass a second one."""
+        """Gives the feasible trials, best first. A first measurement that was lucky cannot pass a second one."""
         usable = [one for one in trials if one.status == "ok" and not self.broken(one) and self.cost(one) is not None]
         return sorted(usable, key=lambda trial: (not trial.remeasured, self.cost(trial)))
 
     def are_tied(self, first: Trial, second: Trial, time_doubt: float, energy_doubt: float) -> bool:
-        """The doubts are half the widths of 95% intervals, on a log scale."""
+        """Says whether two trials are within the noise. The doubts are half of 95% intervals, on a log scale."""
 
-        def doubt(tag: str) -> float:
+        def margin(tag: str) -> float:
             metric = METRICS[tag]
             if is_energy(tag):
                 return max(0.01, energy_doubt)
@@ -72,11 +76,11 @@ class Goal:
             return 0.02 if metric.source == "measured" and metric.unit in ("B", "%") else 1e-12
 
         difference = abs((self.cost(first) or 0) - (self.cost(second) or 0))
-        return difference <= sum(weight * doubt(tag) for tag, weight in self.weights.items())
+        return difference <= sum(weight * margin(tag) for tag, weight in self.weights.items())
 
 
-def figure(trial: Trial, tag: str) -> float | None:
-    """Energy with a gap is a lower bound. With a whole device missing, it is still what the sensors can say."""
+def _figure(trial: Trial, tag: str) -> float | None:
+    """Gives a trial's metric. Energy with a gap is unknown, but energy that lacks a whole device still counts."""
     return None if is_energy(tag) and trial.energy_status == HAS_GAPS else trial.metrics.get(tag)
 
 
@@ -95,11 +99,8 @@ def _weights_of(objective: object) -> dict[str, float]:
     return {tag: float(weight / sum(weights.values())) for tag, weight in weights.items()}
 
 
-# Gives a sweep's trials their ranks and verdicts, and says what a reader must know about those.
-
-
 def judged(trials: Sequence[Trial], goal: Goal, tied: Sequence[list[int]]) -> list[Trial]:
-    """Trials on different hardware are ranked apart. Of those that are `tied`, the earliest is the best."""
+    """Gives the trials with ranks and verdicts. Each kind of hardware ranks apart, and the earliest `tied` is best."""
     trials = [_with_feasibility(trial, goal) for trial in trials]
     equals = [trial for trial in trials if trial.position in tied and trial.feasible]
     order = equals + [trial for trial in goal.ranked(trials) if trial.position not in tied]
@@ -113,6 +114,8 @@ def judged(trials: Sequence[Trial], goal: Goal, tied: Sequence[list[int]]) -> li
 
 
 def nothing_feasible(trials: Sequence[Trial], goal: Goal, space: Mapping[str, Sequence[object]]) -> list[Note]:
+    """Gives a note that names the closest trial, if none keeps the constraints."""
+
     def distance(trial: Trial) -> tuple[int, float, float]:
         misses = goal.overshoots(trial)
         return misses.count(math.inf), sum(filter(math.isfinite, misses)), goal.cost(trial) or 0
@@ -128,6 +131,7 @@ def nothing_feasible(trials: Sequence[Trial], goal: Goal, space: Mapping[str, Se
 
 
 def caveats(trials: Sequence[Trial], goal: Goal) -> list[Note]:
+    """Gives the notes that a reader of a sweep's ranking must know."""
     notes = []
     if len(kinds := {trial.hardware for trial in trials if trial.hardware}) > 1:
         text = f"Trials ran on {len(kinds)} different kinds of machine, and each kind is ranked separately."
@@ -136,7 +140,7 @@ def caveats(trials: Sequence[Trial], goal: Goal) -> list[Note]:
         notes.append(warning("machines_differ", text))
     measured = [trial for trial in trials if trial.status == "ok"]
     for tag in goal.tags:
-        if measured and all(figure(trial, tag) is None for trial in measured):
+        if measured and all(_figure(trial, tag) is None for trial in measured):
             notes.append(warning("metric_missing", f"No trial has {tag}. {_how_to_get(tag)}"))
     left_out = max((trial.left_out_bytes or 0 for trial in measured), default=0)
     if left_out and any(tag in ("peak_rss_bytes", *GPU_METRICS) for tag in goal.tags):
@@ -171,19 +175,40 @@ def _how_to_get(tag: str) -> str:
     return "Choose one of the columns of the sweep's table."
 
 
-# Which rows are better, by metrics' declared directions.
-
-
-def cost(row: Row, tag: str) -> float:
-    """A metric's value, turned so that lower is better."""
+def _cost(row: Row, tag: str) -> float:
+    """Gives a metric's value, turned so that lower is better."""
     return -row[tag] if METRICS[tag].better == "higher" else row[tag]
 
 
 def pareto_front(rows: Sequence[Row], tags: Sequence[str]) -> list[Row]:
-    """The rows that no other beats on one metric without losing on another."""
-    costs = [[cost(row, tag) for tag in tags] for row in rows]
+    """Gives the rows that no other beats on one metric without losing on another."""
+    costs = [[_cost(row, tag) for tag in tags] for row in rows]
 
     def is_beaten(own: list[float]) -> bool:
         return any(other != own and all(a <= b for a, b in zip(other, own, strict=True)) for other in costs)
 
     return [row for row, own in zip(rows, costs, strict=True) if not is_beaten(own)]
+
+
+class BackendRank(NamedTuple):
+    """Sums up one backend over the cases of a suite."""
+
+    backend: str
+    time_s: float  # the geometric mean of its medians
+    wins: int  # the cases in which it was the fastest
+    cases: int
+
+
+def rank_backends(rows: Sequence[Row]) -> list[BackendRank]:
+    """Ranks a suite's backends over the cases that all of them ran, so that skipping a slow case cannot help one."""
+    cases: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for row in rows:
+        if not row["simulated"] and row["median_s"] > 0:
+            cases[row["name"], row["precision"]][row["backend"]] = row["median_s"]
+    backends = list(dict.fromkeys(backend for case in cases.values() for backend in case))
+    shared = [case for case in cases.values() if len(case) == len(backends)]
+    wins = Counter(min(case, key=case.__getitem__) for case in shared)
+    means_s = {name: statistics.geometric_mean(case[name] for case in shared) for name in backends if shared}
+    return [
+        BackendRank(name, means_s[name], wins[name], len(shared)) for name in sorted(means_s, key=means_s.__getitem__)
+    ]

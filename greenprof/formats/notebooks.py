@@ -8,18 +8,20 @@ from typing import Any
 import nbformat
 
 from greenprof._util.files import FileKind, read_text, within_memory
-from greenprof.errors import FileError, describe, require, warnings_ignored
+from greenprof.errors import FileError, describe, warnings_ignored
 
 _FILE = FileKind("a notebook", 500_000_000, re.compile(r'"(cells|worksheets|nbformat)"\s*:').search)
 _VERSION_KEYS = ("nbformat", "nbformat_minor")
 
 
 def read(path: Path) -> Any:
+    """Reads a notebook's file."""
     with within_memory(path):
         return parse(read_text(path, _FILE), str(path))
 
 
 def parse(text: str, name: str) -> Any:
+    """Checks a notebook's JSON, and gives the notebook in format 4. `name` names it in errors."""
     try:
         content = json.loads(text, object_hook=_with_whole_counts)
     except (ValueError, RecursionError) as error:
@@ -39,7 +41,7 @@ def parse(text: str, name: str) -> Any:
 
 
 def _with_whole_counts(fields: dict[str, Any]) -> dict[str, Any]:
-    """JSON has one kind of number, so a program that rewrites a notebook may give 4.0 for 4."""
+    """Turns counts back into integers. A program that rewrites a notebook's JSON may give 4.0 for 4."""
     for key in (*_VERSION_KEYS, "execution_count"):
         if isinstance(value := fields.get(key), float) and value.is_integer():
             fields[key] = int(value)
@@ -51,9 +53,10 @@ def code_cells(notebook: Any) -> list[Any]:
 
 
 def execute(notebook: Any, folder: Path, *, profile_all: bool) -> str | None:
-    """Run the notebook in memory. Gives why it stopped, if it did."""
-    nbclient = require("nbclient", "nbclient")
+    """Runs the notebook in memory, and gives why it stopped, if it did."""
+    import nbclient
     from jupyter_client.kernelspec import find_kernel_specs
+    from nbclient.exceptions import CellExecutionError, DeadKernelError
 
     for cell in code_cells(notebook):
         cell.outputs, cell.execution_count = [], None
@@ -68,8 +71,8 @@ def execute(notebook: Any, folder: Path, *, profile_all: bool) -> str | None:
     )
     try:
         client.execute(cwd=str(folder))
-    except (nbclient.exceptions.CellExecutionError, nbclient.exceptions.DeadKernelError) as error:
+    except (CellExecutionError, DeadKernelError) as error:
         number = max((cell.get("execution_count") or 0 for cell in notebook.cells), default=0)
-        cause = f"{error.ename}: {error.evalue}" if hasattr(error, "ename") else "the kernel died"
+        cause = f"{error.ename}: {error.evalue}" if isinstance(error, CellExecutionError) else "the kernel died"
         return f"The notebook stopped at cell {number} ({cause.splitlines()[0][:200]})."
     return None

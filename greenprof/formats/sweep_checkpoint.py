@@ -1,4 +1,4 @@
-"""The checkpoint of a sweep that is still running: a saved sweep on the first line, and then a line for each event.
+"""Writes and reads a running sweep's checkpoint: a saved sweep on the first line, and then a line for each event.
 
 {"format": "greenprof", "format_version": 2, "kind": "sweep", ...}
 {"begun": [0, 2]}
@@ -16,8 +16,7 @@ from greenprof.analysis.ranking import Goal
 from greenprof.errors import FileError, GreenprofError
 from greenprof.results import loading
 from greenprof.results.result import FORMAT_VERSION, contents_of, notes_of
-from greenprof.results.sweep import Sweep, Trial
-from greenprof.totals.spending import of_trials
+from greenprof.results.sweep import UNCOUNTED, Sweep, Trial
 
 _VERSION = 2
 
@@ -39,7 +38,7 @@ def _line(content: dict[str, Any]) -> str:
 
 
 def read(text: str, source: str) -> Sweep | None:
-    """None if the text is in another format. A last line that was cut short is left out."""
+    """Gives the sweep so far, or None if the text is in another format. A last line that was cut short is left out."""
     if not re.search(rf'"format_version"\s*:\s*{_VERSION}\b', text[:1000]):  # or any result would be parsed twice
         return None
     first, *lines = text.strip().split("\n")
@@ -64,9 +63,9 @@ def read(text: str, source: str) -> Sweep | None:
         whole = head | {"format_version": FORMAT_VERSION, "progress": progress}
         sweep = loading.from_dict(whole | {"trials": [trials[position] for position in sorted(trials)]}, source)
         assert isinstance(sweep, Sweep)
-        counted = [trial["position"] for trial in head["trials"] if sweep.records.spent]
-        newer = of_trials(sweep.name, [trial for trial in sweep.records.trials if trial.position not in counted])
-        sweep.records = dataclasses.replace(sweep.records, spent=[*sweep.records.spent, *newer])
+        if sweep.records.spent:
+            counted = {tuple(trial["position"]) for trial in head["trials"]}
+            sweep.progress[UNCOUNTED] = [list(position) for position in sorted(trials.keys() - counted)]
         return _judged(sweep)
     except FileError:
         raise
@@ -83,7 +82,7 @@ def _parsed(line: str) -> dict[str, Any] | None:
 
 
 def _judged(sweep: Sweep) -> Sweep:
-    """The lines hold each trial's figures, but not how it ranks."""
+    """Ranks the trials anew, since the lines hold only their figures."""
     goal = Goal(sweep.objective, sweep.constraints)
     trials = ranking.judged(sweep.records.trials, goal, sweep.progress["tied"])
     own = [note for note in notes_of(sweep) if note.text in sweep.progress["notes"]]

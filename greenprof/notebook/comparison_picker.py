@@ -1,4 +1,4 @@
-"""The widget that `compare()` shows when given nothing: pick results, and see them side by side."""
+"""Defines the widget that `compare()` shows when given nothing, in which the user picks results to compare."""
 
 import contextlib
 import itertools
@@ -24,14 +24,13 @@ from greenprof.results.publishing import published
 from greenprof.results.result import Result
 from greenprof.results.units import shown
 from greenprof.views import widgets as controls
-from greenprof.views import widgets as panel
 from greenprof.views.page import Page
 from greenprof.views.pages.comparison import comparison_page, default_axes, metrics_of
-from greenprof.views.renderers import document
+from greenprof.views.renderers import viewer
 
 
 class Picker(controls.TitledForm):
-    """`comparison` is the `Comparison` that it shows now, or None."""
+    """Lets the user tick results and see them side by side. `comparison` is what it shows now, or None."""
 
     def __init__(self) -> None:
         self.comparison: Comparison | None = None
@@ -40,7 +39,7 @@ class Picker(controls.TitledForm):
         self._picked: dict[widgets.Widget, Any] = {}  # what the user last chose in each control
         self._is_updating = False
 
-        self._message, self._view = controls.Message(), panel.ResultView()
+        self._message, self._view = controls.Message(), controls.ResultView()
         self._choice = controls.Checklist(label="Results, newest first")
         self._path = widgets.Text(placeholder="Path of a saved result", continuous_update=False)
         # Enter sends the text, but only after its own message, so that message would load the text before it.
@@ -114,7 +113,7 @@ class Picker(controls.TitledForm):
         return names
 
     def _alike(self, names: list[str]) -> list[str]:
-        """Those that can be compared with the last."""
+        """Gives the names of the results that can be compared with the last."""
         is_analysis = {name: isinstance(self._results[name], Analysis) for name in names}
         return [name for name in is_analysis if is_analysis[name] == is_analysis[names[-1]]]
 
@@ -144,7 +143,9 @@ class Picker(controls.TitledForm):
     def _compare(self, chosen: list[str]) -> tuple[Comparison, Page]:
         with self._updating():
             self._offer(self._baseline, {name: name for name in chosen}, chosen[0])
-            comparison = verdicts.of_results({name: self._results[name] for name in (self._baseline.value, *chosen)})
+            comparison = verdicts.compare_results(
+                {name: self._results[name] for name in (self._baseline.value, *chosen)}
+            )
             metrics = metrics_of(comparison)
             defaults = (metrics[0], *default_axes(metrics))
             for control, default in zip((self._metric, self._x, self._y), defaults, strict=True):
@@ -152,7 +153,7 @@ class Picker(controls.TitledForm):
         return comparison, comparison_page(published(comparison), self._metric.value, (self._x.value, self._y.value))
 
     def _offer(self, control: widgets.Dropdown, options: dict[str, str], default: str) -> None:
-        """The user's choice stays while it is among them."""
+        """Sets a dropdown's options. The user's choice stays while it is among them."""
         if list(options.items()) != list(control.options):
             control.options = list(options.items())
         control.value = picked if (picked := self._picked.get(control)) in options.values() else default
@@ -163,12 +164,12 @@ class Picker(controls.TitledForm):
                 raise GreenprofError("There is nothing to export yet.")
             paths = (Path(f"comparison{f'-{n}' if n > 1 else ''}.html") for n in itertools.count(1))
             path = next(path for path in paths if not path.exists())
-            write_atomically(path, document.render(self._page))
+            write_atomically(path, viewer.as_document(self._page))
             self._message.say(f"Saved as {path.resolve()}")
 
     @contextlib.contextmanager
     def _updating(self) -> Iterator[None]:
-        """Our own changes to the controls must not redraw as the user's do."""
+        """Marks our own changes to the controls, which must not redraw as the user's do."""
         self._is_updating = True
         try:
             yield
@@ -192,7 +193,7 @@ def _members_of_file(result: Result, source: str) -> list[Comparable]:
 
 
 def _are_same(first: Comparable, second: Comparable) -> bool:
-    """A result and its saved copy are the same."""
+    """Says whether two results are one, as a result and its saved copy are."""
     if (first.name, first.created) != (second.name, second.created):
         return False
     return first is second or first.to_dict() == second.to_dict()

@@ -1,4 +1,4 @@
-"""The cells that this kernel has run, and the results that each made, for `%greenprof` and `%greenreport`."""
+"""Records the cells that this kernel has run, and the results that each made, for `%greenprof` and `%greenreport`."""
 
 import time
 import weakref
@@ -18,19 +18,19 @@ from greenprof.results.run import Run
 from greenprof.results.total import Total
 from greenprof.results.units import quantity
 from greenprof.totals import ledger
-from greenprof.totals.summing import known_sum, parts_of
-from greenprof.views.page import Page, Table, known_columns
-from greenprof.views.pages import total as total_page
-from greenprof.views.sections import notes as cautions
-
-# What `%greenprof` shows: the kernel's total, and what each profiled cell cost.
+from greenprof.totals.summing import contributions_of, known_sum
+from greenprof.views.page import Page, Table, known_columns, place_notes
+from greenprof.views.pages.total import total_figures
 
 _COLUMNS = "cell name code status wall_s share cpu_s peak_rss_delta_bytes energy_j energy_estimate_j"
 _WIDEST = 48
+_MOST_CELLS, _MOST_EDITS = 5000, 20
 
 
 @dataclass(frozen=True)
 class CellCost:
+    """Holds one row of the table that `%greenprof` shows."""
+
     cell: str
     name: str | None
     code: str
@@ -43,68 +43,9 @@ class CellCost:
     is_profiled_whole: bool
 
 
-def cost_of(
-    number: int | None,
-    source: str,
-    spent: Sequence[Spending],
-    made: Sequence[Result],
-    error: BaseException | None,
-    *,
-    is_profiled_whole: bool,
-) -> CellCost | None:
-    """The sum of a cell's work. What ran inside other work is not added again."""
-    if not (added := [part.added for part in parts_of(spent)]):
-        return None
-    names = dict.fromkeys(one.name for one in spent if not is_automatic(one.name))
-    runs = sorted((run for run in made if isinstance(run, Run)), key=lambda run: run.started_at or 0.0)
-    # What was not profiled is not ours to quote. A magic that is called as a function may have code around it.
-    is_quotable = is_profiled_whole and "run_cell_magic" not in source
-    profiled = source.splitlines() if is_quotable else [line.source for run in runs for line in run.records.lines]
-    lines = (line.strip() for line in profiled if line.strip() and not line.startswith("%%"))
-    peaks = [run.peak_rss_delta_bytes for run in runs if run.peak_rss_delta_bytes is not None]
-    ending = None if error is None else "failed" if isinstance(error, Exception) else "interrupted"
-    return CellCost(
-        cell=f"[{number or ' '}]",
-        name=shortened(masked(", ".join(names)), _WIDEST) or None,
-        code=shortened(masked(next(lines, "")), _WIDEST),
-        status=", ".join(filter(None, [ending, None if is_profiled_whole else "part"])) or None,
-        wall_s=sum(one.wall_s for one in added),
-        cpu_s=known_sum(one.cpu_s for one in added),
-        peak_rss_delta_bytes=max(peaks, default=None),
-        energy_j=known_sum(one.energy_j for one in added),
-        energy_estimate_j=known_sum(one.estimate_j.value for one in added if one.estimate_j),
-        is_profiled_whole=is_profiled_whole,
-    )
-
-
-def page(costs: Sequence[CellCost], total: Total) -> Page:
-    total = published(total)
-    figures, notes = cautions.placed(total_page.figures(total), notes_of(total))
-    return Page(total.name, "", figures, notes, [_table(costs, total.wall_s)] if costs else [], [])
-
-
-def _table(costs: Sequence[CellCost], total_s: float) -> Table:
-    rows = [vars(cost) | {"share": cost.wall_s / total_s if total_s else None} for cost in costs]
-    columns = known_columns(_COLUMNS.split(), rows)
-    rows = [row | {"name": row["name"] or "", "status": row["status"] or "ok"} for row in rows]
-    footer = []
-    if not all(cost.is_profiled_whole for cost in costs):
-        footer.append('In a cell marked "part", only the profiled statements count.')
-    if (earlier_s := total_s - sum(cost.wall_s for cost in costs)) > 0.001 * total_s:
-        footer.append(
-            f"The total also has {quantity(earlier_s, 's')} from earlier work, such as earlier runs of cells."
-        )
-    return Table("Cost by cell", columns, rows, {"energy_estimate_j": "CPU energy (estimated)"}, " ".join(footer))
-
-
-# The cells that this kernel has run, and the results that each made, for `%greenprof` and `%greenreport`.
-
-_MOST_CELLS, _MOST_EDITS = 5000, 20
-
-
 @dataclass(eq=False)
 class Execution:
-    """One run of one cell. Its times are by the calendar, so that they compare with a file's."""
+    """Records one run of one cell. Its times are by the calendar, so that they compare with a file's."""
 
     cell_id: str | None  # not every front end sends one
     source: str
@@ -116,8 +57,10 @@ class Execution:
 
 
 class Journal:
+    """Records each run of a cell, with the results that it made and what it cost."""
+
     def __init__(self, history: list[str]) -> None:
-        """IPython's `history` has the cells from before greenprof was loaded."""
+        """Starts from IPython's `history`, which has the cells from before greenprof was loaded."""
         self._executions: dict[object, Execution] = {}
         self._running: Execution | None = None
         self._makers: weakref.WeakKeyDictionary[Result, Execution | None] = weakref.WeakKeyDictionary()
@@ -126,7 +69,7 @@ class Journal:
         ledger.take_recent()
 
     def _recall(self, history: list[str]) -> None:
-        """IPython keeps no times, so such a cell is dated by the last result that was made up to its end."""
+        """Records earlier cells. IPython keeps no times, so each is dated by the last result made up to its end."""
         made_at = {origin_of(result).cell_number: origin_of(result).made_at for result in runs()}
         known_at = psutil.Process().create_time()
         for number, source in enumerate(history):
@@ -142,7 +85,7 @@ class Journal:
         self._open(info, time.time())
 
     def cell_ended(self, info: Any, number: int | None, error: BaseException | None, *, is_profiled: bool) -> None:
-        """`is_profiled` says that one run covers the whole cell."""
+        """Records the end of a cell. `is_profiled` says that one run covers all of it."""
         if self._running is None and info is None:
             return
         execution = self._running or self._adopt(info)
@@ -150,20 +93,20 @@ class Journal:
         made = self.results_of(execution)
         self._running = None
         execution.spent = ledger.take_recent()
-        if cost := cost_of(number, execution.source, execution.spent, made, error, is_profiled_whole=is_profiled):
+        if cost := _cost_of(number, execution.source, execution.spent, made, error, is_profiled_whole=is_profiled):
             _keep(self._costs, execution.cell_id or execution, cost)
 
     def executions(self) -> list[Execution]:
-        """Oldest first. A cell with an id is here once, with its latest run."""
+        """Gives the runs of cells, oldest first. A cell with an id is here once, with its latest run."""
         return sorted(self._executions.values(), key=lambda execution: execution.started_at)
 
     def results_of(self, execution: Execution | None) -> list[Result]:
-        """Those that `runs()` still has. `None` gives the results that no cell is known to have made."""
+        """Gives the results of one run of a cell that `runs()` still has. None gives those of no known cell."""
         self._claim_new_results()
         return [result for result in runs() if self._makers.get(result) is execution]
 
     def results(self) -> list[Result]:
-        """Without those of a cell that has been run again since."""
+        """Gives all results but those of a cell that has been run again since."""
         self._claim_new_results()
         latest = {None, *self._executions.values()}
         return [result for result in runs() if self._makers.get(result) in latest]
@@ -179,7 +122,7 @@ class Journal:
         return execution
 
     def _adopt(self, info: Any) -> Execution:
-        """The cell that loaded greenprof began unseen, so it is known only from IPython's history, without its id."""
+        """Opens the cell that loaded greenprof. It began unseen, so only IPython's history has it, without its id."""
         key, last = next(reversed(self._executions.items()), (None, None))
         if last is None or last.source.strip() != info.raw_cell.strip():
             return self._open(info, time.time())
@@ -197,3 +140,58 @@ def _keep(entries: dict[object, Any], key: object, entry: object) -> None:
     entries[key] = entry
     if len(entries) > _MOST_CELLS:
         del entries[next(iter(entries))]
+
+
+def _cost_of(
+    number: int | None,
+    source: str,
+    spent: Sequence[Spending],
+    made: Sequence[Result],
+    error: BaseException | None,
+    *,
+    is_profiled_whole: bool,
+) -> CellCost | None:
+    """Adds up a cell's work. What ran inside other work is not added again."""
+    if not (added := [part.added for part in contributions_of(spent)]):
+        return None
+    names = dict.fromkeys(one.name for one in spent if not is_automatic(one.name))
+    profiles = sorted((run for run in made if isinstance(run, Run)), key=lambda run: run.started_at or 0.0)
+    # What was not profiled is not ours to quote. A magic that is called as a function may have code around it.
+    is_quotable = is_profiled_whole and "run_cell_magic" not in source
+    profiled = source.splitlines() if is_quotable else [line.source for run in profiles for line in run.records.lines]
+    lines = (line.strip() for line in profiled if line.strip() and not line.startswith("%%"))
+    peaks = [run.peak_rss_delta_bytes for run in profiles if run.peak_rss_delta_bytes is not None]
+    ending = None if error is None else "failed" if isinstance(error, Exception) else "interrupted"
+    return CellCost(
+        cell=f"[{number or ' '}]",
+        name=shortened(masked(", ".join(names)), _WIDEST) or None,
+        code=shortened(masked(next(lines, "")), _WIDEST),
+        status=", ".join(filter(None, [ending, None if is_profiled_whole else "part"])) or None,
+        wall_s=sum(one.wall_s for one in added),
+        cpu_s=known_sum(one.cpu_s for one in added),
+        peak_rss_delta_bytes=max(peaks, default=None),
+        energy_j=known_sum(one.energy_j for one in added),
+        energy_estimate_j=known_sum(one.estimate_j.value for one in added if one.estimate_j),
+        is_profiled_whole=is_profiled_whole,
+    )
+
+
+def cost_page(costs: Sequence[CellCost], total: Total) -> Page:
+    """Lays out what `%greenprof` shows: the kernel's total, and what each profiled cell cost."""
+    total = published(total)
+    figures, notes = place_notes(total_figures(total), notes_of(total))
+    return Page(total.name, "", figures, notes, [_table(costs, total.wall_s)] if costs else [], [])
+
+
+def _table(costs: Sequence[CellCost], total_s: float) -> Table:
+    rows = [vars(cost) | {"share": cost.wall_s / total_s if total_s else None} for cost in costs]
+    columns = known_columns(_COLUMNS.split(), rows)
+    rows = [row | {"name": row["name"] or "", "status": row["status"] or "ok"} for row in rows]
+    footer = []
+    if not all(cost.is_profiled_whole for cost in costs):
+        footer.append('In a cell marked "part", only the profiled statements count.')
+    if (earlier_s := total_s - sum(cost.wall_s for cost in costs)) > 0.001 * total_s:
+        footer.append(
+            f"The total also has {quantity(earlier_s, 's')} from earlier work, such as earlier runs of cells."
+        )
+    return Table("Cost by cell", columns, rows, {"energy_estimate_j": "CPU energy (estimated)"}, " ".join(footer))

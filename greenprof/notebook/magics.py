@@ -1,7 +1,12 @@
-"""The magics, and the state that they share."""
+"""Implements the magics.
+
+A `%%greenprofile` cell is rewritten so that IPython itself runs its body, exactly as it would a plain cell. The header
+becomes a call of `CellProfiler.start`, and `StopAfterBody` adds the calls of `at` and `stop`.
+"""
 
 import ast
 import contextlib
+import linecache
 import re
 import sys
 from collections.abc import Callable
@@ -9,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from IPython.core.error import UsageError
+from IPython.core.inputtransformer2 import cell_magic, leading_indent
 from IPython.core.magic import needs_local_scope, no_var_expand
 
 from greenprof._util.interrupts import HeldInterrupts
@@ -18,7 +24,6 @@ from greenprof.memory.in_use import memory_in_use
 from greenprof.notebook import flags, journal
 from greenprof.notebook.journal import Journal
 from greenprof.notebook.live_line import LiveLine
-from greenprof.notebook.rewriting import StopAfterBody, restore_header, rewrite_header
 from greenprof.profiling.recording import Recording
 from greenprof.results.result import is_finished
 from greenprof.totals import ledger
@@ -29,10 +34,14 @@ from greenprof.views import display
 
 # A cell that has its own header, or that steers or reports the profiling. `%greenprofile` on a line is neither.
 _NOT_PROFILED_UNASKED = re.compile(r"^\s*(%%greenprofile|%greenprof|%greenreport)\b", re.MULTILINE)
+_PROFILER = "get_ipython()._greenprof"
+_HEADER = re.compile(r"%%greenprofile(?:[ \t]+(?P<flags>.*?))?\s*")
 
 
 @dataclass(eq=False)
 class _OpenProfile:
+    """Holds a profile that a magic has started and not yet finished."""
+
     depth: int
     flags: flags.Flags
     live: LiveLine | None
@@ -41,7 +50,7 @@ class _OpenProfile:
 
 
 class CellProfiler:
-    """Lives on the shell as `_greenprof`, where rewritten cells find it."""
+    """Holds the magics and their state. It lives on the shell as `_greenprof`, where rewritten cells find it."""
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
@@ -55,6 +64,7 @@ class CellProfiler:
         self._tracebacks = Patch(shell, "showtraceback", self._stopping_first)
 
     def attach(self) -> None:
+        """Registers the magics, the rewriting of cells, and the callbacks round each cell."""
         shell, undo = self._shell, self._undo
         self._detached_in = None
         for registry, item in [
@@ -75,6 +85,7 @@ class CellProfiler:
         undo.callback(self._finish_down_to, 0, None)
 
     def detach(self) -> None:
+        """Undoes `attach`, and finishes any open profile."""
         if self._detached_in is None:
             self._detached_in = self._shell.execution_count
         self._undo.close()
@@ -84,7 +95,7 @@ class CellProfiler:
         return bool(self._detached_in == self._shell.execution_count)
 
     def start(self, line: str | None = None) -> None:
-        """Without a header's `line`, this is `%greenprof on` at work."""
+        """Starts profiling a rewritten cell. Without a header's `line`, this is `%greenprof on` at work."""
         filename = sys._getframe(1).f_code.co_filename
         given = flags.parse(line or "")
         restore_header(filename, line or "")
@@ -106,10 +117,12 @@ class CellProfiler:
         recording.start(live.update if live else None, source)
 
     def at(self, line: int) -> None:
+        """Notes that the cell's statement on this line begins."""
         if self._open:
             self._open[-1].recording.statement_begins(line)
 
     def stop(self, value: Any = None) -> Any:
+        """Stops the clock, and passes on the value of the cell's last expression."""
         if self._open:
             self._open[-1].recording.stop()
         return value
@@ -166,7 +179,7 @@ class CellProfiler:
         elif word:
             self._profiles_every_cell = word == "on"
         elif (so_far := total()).records.table:
-            display.show_summary(journal.page(self._journal.costs(), so_far))
+            display.show_summary(journal.cost_page(self._journal.costs(), so_far))
         else:
             print("No cell has been profiled yet. Use %greenprof on, or %%greenprofile.")
 
@@ -179,7 +192,7 @@ class CellProfiler:
 
         target, notebook = flags.parse_report(line)
         try:
-            print(kernel_report.write(self._shell, self._journal, notebook, target))
+            print(kernel_report.write_report(self._shell, self._journal, notebook, target))
         except GreenprofError as error:
             raise UsageError(str(error)) from None
 
@@ -188,7 +201,7 @@ class CellProfiler:
         return is_due
 
     def _compile(self, source: str) -> list[Any]:
-        """The statements, then the last expression if there is one."""
+        """Compiles the statements, then the last expression if there is one."""
         shell = self._shell
         source = shell.transform_cell(source)
         filename = shell.compile.cache(source, shell.execution_count)
@@ -258,6 +271,7 @@ class CellProfiler:
                 self._finish_down_to(depth, error, ends_the_cell=ends_the_cell)
 
     def _finish(self, error: BaseException | None, *, ends_the_cell: bool = False) -> None:
+        """Finishes the innermost open profile, and shows its run."""
         profile = self._open[-1]
         try:
             run = profile.recording.finish(error)
@@ -289,6 +303,7 @@ def _remove_if_there(registry: list[Any], item: Any) -> None:
 
 
 def install(shell: Any) -> None:
+    """Gives a shell the magics."""
     uninstall(shell)
     # After %reload_ext, `%greenprof on` still holds, and so do the costs so far.
     if not (hasattr(shell, "_greenprof") and shell._greenprof.is_being_reloaded):
@@ -299,3 +314,67 @@ def install(shell: Any) -> None:
 def uninstall(shell: Any) -> None:
     if profiler := getattr(shell, "_greenprof", None):
         profiler.detach()
+
+
+def rewrite_header(lines: list[str]) -> list[str]:
+    """Swaps a cell's header for a call, on the same line. IPython calls this several times for one cell."""
+    header = _HEADER.fullmatch(lines[0]) if lines else None
+    if header is None:
+        return lines
+    blank = next((count for count, line in enumerate(lines[1:]) if line.strip()), len(lines) - 1)
+    body = cell_magic(leading_indent(lines[1 + blank :]))  # a stacked %%magic
+    return [f"{_PROFILER}.start({header['flags'] or ''!r})\n", *["\n"] * blank, *body]
+
+
+# Keeps it out of the terminal's check for a complete cell, which would run the header alone on Enter.
+rewrite_header.has_side_effects = True  # type: ignore[attr-defined]
+
+
+def restore_header(filename: str, flags: str) -> None:
+    """Makes tracebacks quote the user's header. It becomes a comment, since they parse what they quote."""
+    lines = linecache.getlines(filename)
+    if lines and lines[0].startswith(f"{_PROFILER}.start("):
+        lines[0] = f"# %%greenprofile {flags}\n"
+
+
+class StopAfterBody:
+    """Marks where each statement begins, and stops the clock after the last, before its value is formatted."""
+
+    def __init__(self, shell: Any, takes_next_cell: Callable[[], bool], takes_interrupt: Callable[[], bool]) -> None:
+        self._shell, self._takes_next_cell, self._takes_interrupt = shell, takes_next_cell, takes_interrupt
+
+    def visit(self, tree: ast.AST) -> ast.AST:
+        if not isinstance(tree, ast.Module) or not tree.body:
+            return tree
+        if self._takes_interrupt():  # it came just before the cell, which must not run
+            return ast.parse("raise KeyboardInterrupt")
+        if self._takes_next_cell() and not _is_start(tree.body[0]):
+            tree.body.insert(0, _call("start()", tree.body[0]))
+        if not _is_start(tree.body[0]):
+            return tree
+        # These must come first in a module, and take no time.
+        futures = [n for n in tree.body if isinstance(n, ast.ImportFrom) and n.module == "__future__"]
+        start, *statements = (node for node in tree.body if node not in futures)
+        body = [*futures, start, *(part for node in statements for part in (_call(f"at({node.lineno})", node), node))]
+        statement: Any = _call("stop()", body[-1])
+        stop = statement.value
+        if isinstance(last := body[-1], ast.Expr):
+            stop.args, body = [last.value], body[:-1]
+        elif isinstance(last, ast.Assign) and self._shell.ast_node_interactivity == "last_expr_or_assign":
+            stop.args, last.value = [last.value], stop
+            return ast.Module(body, tree.type_ignores)
+        tree.body = [*body, statement]
+        return tree
+
+
+def _call(method: str, place: ast.stmt) -> ast.stmt:
+    statement = ast.parse(f"{_PROFILER}.{method}").body[0]
+    for node in ast.walk(statement):
+        ast.copy_location(node, place)
+    return statement
+
+
+def _is_start(node: ast.stmt) -> bool:
+    if not isinstance(node, ast.Expr) or not isinstance(node.value, ast.Call):
+        return False
+    return isinstance(node.value.func, ast.Attribute) and ast.unparse(node.value.func) == f"{_PROFILER}.start"

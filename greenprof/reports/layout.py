@@ -1,4 +1,4 @@
-"""Many results as one HTML file: a summary, then each result with its tabs and its data."""
+"""Lays out many results as one HTML file: a summary, then each result with its tabs and its data."""
 
 import functools
 import re
@@ -8,18 +8,16 @@ from html import escape
 from typing import Any
 
 from greenprof._util.privacy import masked
-from greenprof.analysis.advice import findings
-from greenprof.results import embedding as packing
+from greenprof.analysis.advice import findings_of, largest_saving_first
+from greenprof.results import embedding
 from greenprof.results.publishing import published
 from greenprof.results.result import notes_of, now
 from greenprof.results.total import Total
-from greenprof.views.page import Figure, Page, Paragraph, Table, known_columns
-from greenprof.views.pages import total as total_page
+from greenprof.views.page import Figure, Page, Paragraph, Table, known_columns, place_notes
 from greenprof.views.pages.registry import one_line, page_of
-from greenprof.views.renderers import document, html, viewer
-from greenprof.views.sections import advice
-from greenprof.views.sections import machine as machine_blocks
-from greenprof.views.sections import notes as cautions
+from greenprof.views.pages.total import costliest, total_figures
+from greenprof.views.renderers import html, viewer
+from greenprof.views.sections import headline, machine
 
 _METHOD = (
     "Each figure is marked as measured, counted from a graph, attributed or estimated, and kinds are never added up. "
@@ -29,7 +27,9 @@ _METHOD = (
 
 
 @dataclass
-class Item:
+class ReportItem:
+    """Holds one result of a report, without private names, and where it stands."""
+
     result: Any
     place: str = ""  # its cell
     anchor: str = ""
@@ -42,36 +42,39 @@ class Item:
         return page_of(self.result)
 
 
-def result_html(item: Item, *, is_folded: bool = False) -> str:
+def result_html(item: ReportItem, *, is_folded: bool = False) -> str:
+    """Renders one result with its tabs, and a link that downloads its data."""
     page = item.page
     file = re.sub(r"[^\w.-]+", "-", item.result.name).strip("-.")[:60] or "result"
-    link = f'href="data:," download="{escape(file)}.json" data-packed="{packing.pack(item.result)}"'
+    link = f'href="data:," download="{escape(file)}.json" data-packed="{embedding.pack(item.result)}"'
     download = f'<a class="gp-data" {link}>Download data</a>'
-    tabs = viewer.holder(viewer.pack(page.tabs, viewer.as_specification)) if page.tabs else ""
+    tabs = viewer.mount_point(viewer.pack(page.tabs, viewer.as_specification)) if page.tabs else ""
     body = html.summary(page) + tabs + download
     if is_folded:
         body = f"<details><summary>{html.text(one_line(item.page))}</summary>{body}</details>"
     return f'<section class="gp-result" id="{item.anchor}">{body}</section>'
 
 
-def render(
-    title: str, items: Sequence[Item], total: Total, body: str, notes: Sequence[str] = (), style: str = ""
+def report_html(
+    title: str, items: Sequence[ReportItem], total: Total, body: str, notes: Sequence[str] = (), style: str = ""
 ) -> str:
+    """Gives a whole report: its title, the summary of its results and their total, and then `body`."""
     title, total, notes = masked(title), published(total), list(map(masked, notes))
     head = f"<h1>{html.text(title)}</h1>{_summary(items, total, notes)}"
-    return document.whole(title, head + body, html.asset("report.css") + style, with_chart_library=True)
+    return viewer.document(title, head + body, html.asset("report.css") + style, with_chart_library=True)
 
 
-def of_results(title: str, results: Sequence[Any], total: Total, notes: Sequence[str] = ()) -> str:
-    items = [Item(result, anchor=f"result-{number}") for number, result in enumerate(results)]
-    return render(title, items, total, "<h2>Results</h2>" + "".join(map(result_html, items)), notes)
+def results_report(title: str, results: Sequence[Any], total: Total, notes: Sequence[str] = ()) -> str:
+    """Gives the report of results that are in no notebook."""
+    items = [ReportItem(result, anchor=f"result-{number}") for number, result in enumerate(results)]
+    return report_html(title, items, total, "<h2>Results</h2>" + "".join(map(result_html, items)), notes)
 
 
-def _summary(items: Sequence[Item], total: Total, notes: Sequence[str]) -> str:
+def _summary(items: Sequence[ReportItem], total: Total, notes: Sequence[str]) -> str:
     systems = [one.system for item in items for one in _measured(item.result)]
-    figures, on_total = cautions.placed(_figures(items, total), notes_of(total) if total.records.table else [])
+    figures, on_total = place_notes(_figures(items, total), notes_of(total) if total.records.table else [])
     page = Page("Summary", now()[:10], figures, [*(Paragraph(text, True) for text in notes), *on_total], [], [])
-    blocks: list[Paragraph | Table] = [*total_page.costliest(total), *_findings(items)]
+    blocks: list[Paragraph | Table] = [*costliest(total), *_findings(items)]
     if not items and not total.records.table:
         blocks.append(Paragraph("No greenprof result was found. `greenprof report NOTEBOOK --profile-all` makes some."))
     entries = "".join(
@@ -81,35 +84,36 @@ def _summary(items: Sequence[Item], total: Total, notes: Sequence[str]) -> str:
     )
     count = "1 result" if len(items) == 1 else f"All {len(items)} results"
     index = f"<details {'open' * (len(items) <= 8)}><summary>{count}</summary><ol>{entries}</ol></details>"
-    machines = dict.fromkeys(machine_blocks.in_brief(system) for system in systems if system)
-    method = [Paragraph(f"Measured on {machine}.") for machine in machines] + [Paragraph(_METHOD)]
+    machines = dict.fromkeys(machine.in_brief(system) for system in systems if system)
+    method = [Paragraph(f"Measured on {one}.") for one in machines] + [Paragraph(_METHOD)]
     method += [Paragraph(total.statement())] if total.records.table else []
-    ending = html.heading("Machine and method") + document.blocks(method)
-    return html.summary(page) + html.wrap(document.blocks(blocks) + index * bool(items) + ending)
+    ending = html.heading("Machine and method") + "".join(map(html.plain_block, method))
+    return html.summary(page) + html.wrap("".join(map(html.plain_block, blocks)) + index * bool(items) + ending)
 
 
 def _measured(result: Any) -> list[Any]:
     return [one for one in getattr(result, "results", {"": result}).values() if hasattr(one, "system")]
 
 
-def _label(item: Item) -> str:
+def _label(item: ReportItem) -> str:
     is_telling = item.place and not re.fullmatch(r"cell \d+", item.result.name)
     return f"{item.place}: {item.result.name}" if is_telling else item.place or str(item.result.name)
 
 
-def _figures(items: Sequence[Item], total: Total) -> list[Figure]:
-    figures = total_page.figures(total)
+def _figures(items: Sequence[ReportItem], total: Total) -> list[Figure]:
+    figures = total_figures(total)
     if runs := [item.result for item in items if item.result.kind == "run" and item.result.peak_rss_bytes]:
         fullest = max(runs, key=lambda run: run.peak_rss_bytes)
-        figures.insert(2, replace(machine_blocks.memory_figure(fullest), detail=""))  # its growth is one run's only
+        figures.insert(2, replace(machine.memory_figure(fullest), detail=""))  # its growth is one run's only
     return figures
 
 
-def _findings(items: Sequence[Item]) -> list[Table]:
-    found = [(item, row) for item in items for row in findings.of(item.result)]
-    found.sort(key=lambda pair: findings.largest_saving_first(pair[1]))
+def _findings(items: Sequence[ReportItem]) -> list[Table]:
+    """Lists the five findings, of all the results, that could save most."""
+    found = [(item, row) for item in items for row in findings_of(item.result)]
+    found.sort(key=lambda pair: largest_saving_first(pair[1]))
     rows = [
-        {"name": row.finding, "where": _label(item), "saving": advice.saving(row), "action": row.action}
+        {"name": row.finding, "where": _label(item), "saving": headline.saving(row), "action": row.action}
         for item, row in found[:5]
     ]
     rows = [row | {"action": row["action"].replace("`", "")} for row in rows]

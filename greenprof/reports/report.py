@@ -1,4 +1,4 @@
-"""`report()`."""
+"""Writes the report of a notebook or of some results."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from greenprof._util.files import Destination, PathLike, as_path, free_destination
 from greenprof.errors import ArgumentError, GreenprofError
 from greenprof.formats.load import load
-from greenprof.reports import layout as report_view
+from greenprof.reports import layout
 from greenprof.results.result import Result
 from greenprof.totals.total import total
 
@@ -21,7 +21,7 @@ def report(
     execute: bool = False,
     profile_all: bool = False,
 ) -> Path:
-    """Write one HTML file that opens with no Python and no network, and give its path.
+    """Writes one HTML file that opens with no Python and no network, and gives its path.
 
     source: the path of a notebook; or a result, the path of a saved one, or a list of those.
     path: by default the notebook's with .html, or report.html. If another program's file has that name, a number
@@ -43,12 +43,12 @@ def report(
         _of_notebook(files[0], target, title, execute or profile_all, profile_all)
     else:
         results = [one if isinstance(one, Result) else load(one) for one in sources]
-        target.write(report_view.of_results(title or "greenprof report", results, total(results)))
+        target.write(layout.results_report(title or "greenprof report", results, total(results)))
     return target.path
 
 
 def destination_of(named: Path | None, notebook: Path | None, inputs: Sequence[Path] = ()) -> Destination:
-    """Where a report goes. It raises if the report cannot be written there."""
+    """Decides where a report goes. It raises if the report cannot be written there."""
     if named and named.suffix.lower() == ".ipynb":
         raise ArgumentError("The report would overwrite a notebook. Give it a name that ends in .html.")
     usual = notebook.with_suffix(".html") if notebook else Path("report.html")
@@ -63,6 +63,8 @@ def _of_notebook(source: Path, target: Destination, title: str | None, execute: 
 
     notebook = notebooks.read(source)
     failure = notebooks.execute(notebook, source.parent, profile_all=profile_all) if execute else None
-    target.write(notebook_cells.render(notebook, title or source.stem, source.parent, [failure] if failure else []))
+    target.write(
+        notebook_cells.notebook_report(notebook, title or source.stem, source.parent, [failure] if failure else [])
+    )
     if failure:
         raise GreenprofError(f"{failure} The report up to there is in {target.path}.")

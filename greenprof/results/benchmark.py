@@ -1,12 +1,13 @@
-"""The result of timing one piece of work many times."""
+"""Defines `Benchmark`, the result of timing one piece of work many times."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from greenprof.results import upward
 from greenprof.results.metered import Metered, MeteredRecords
+from greenprof.results.migrations import input_sizes_in
 from greenprof.results.records import record
-from greenprof.results.records.advice import ScorePart
 from greenprof.results.records.energy import EnergyRow, energy_caveat
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.usage import GpuRow, TimelinePoint
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 @record
 class Sample:
-    """The mean time of `calls` calls in a row, which began `time_s` after the first sample."""
+    """Holds the mean time of `calls` calls in a row, which began `time_s` after the first sample."""
 
     time_s: float
     latency_s: float
@@ -26,13 +27,38 @@ class Sample:
 
 
 @record
+class ScorePart:
+    """Holds the points, out of `most`, that one figure earns for the Green Score on its scale from best to worst."""
+
+    part: str
+    value: float | None
+    unit: str
+    best: float
+    worst: float
+    points: float
+    most: float
+
+
+@record
+class InputSizes:
+    """Describes a benchmark's arguments, so that a comparison can tell whether two results had like inputs."""
+
+    shapes: Sequence[str] = ()  # of the arrays, such as "2×8"
+    lengths: Sequence[int] = ()  # of the lists, sets and texts
+    integers: Sequence[str] = ()  # as digits, since one may be of any size
+
+
+@record
 class BenchmarkRecords(MeteredRecords):
+    """Holds a benchmark's tables."""
+
     samples: Sequence[Sample] = ()
+    input_sizes: InputSizes | None = None
 
 
 @result_class
 class Benchmark(Metered):
-    """What one call costs. Made by `benchmark()`."""
+    """Holds what one call costs in time, memory and energy. `benchmark()` makes it."""
 
     kind = "benchmark"
 
@@ -87,13 +113,19 @@ class Benchmark(Metered):
     gpus = Frame(GpuRow)
     timeline = Frame(TimelinePoint)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.inputs and self.records.input_sizes is None:
+            self.records = dataclasses.replace(self.records, input_sizes=InputSizes(**input_sizes_in(self.inputs)))
+
     @property
     def green_score(self) -> float:
-        """A heuristic from 0 to 100. `score_parts` shows how it comes about."""
+        """Gives a heuristic score from 0 to 100. `score_parts` shows how it comes about."""
         return round(sum(part.points for part in upward.score_parts(self)), 1)
 
     @property
     def score_parts(self) -> "pd.DataFrame":
+        """Gives a row for each part of the Green Score, with its value and its points."""
         return Frame(ScorePart).of(upward.score_parts(self))
 
     def _measured_j(self) -> float | None:

@@ -1,14 +1,19 @@
-"""The predicted memory of a step."""
+"""Defines `MemoryPlan`, the predicted memory of a step, and `MemoryInUse`, the memory that variables hold now."""
 
 from collections.abc import Sequence
 
-from greenprof.results.records import Shape, plain, record
+from greenprof.results.records import Shape, record
 from greenprof.results.records.memory import MemoryRow, Peak
 from greenprof.results.result import Frame, Records, Result, SummaryRow, result_class, with_sources
+
+# A value of the `option` column. Saved files hold it and code compares it, so it is never reworded.
+ALL_TOGETHER = "all together"
 
 
 @record
 class OptionRow:
+    """Holds the predicted peak with one way to need less memory."""
+
     option: str
     peak_tensor_bytes: int | None = None
     saving_bytes: int | None = None
@@ -18,6 +23,8 @@ class OptionRow:
 
 @record
 class PlanRecords(Records):
+    """Holds a memory plan's tables, and where its peak is."""
+
     memory: Sequence[MemoryRow] = ()
     options: Sequence[OptionRow] = ()
     peak: Peak
@@ -25,7 +32,7 @@ class PlanRecords(Records):
 
 @result_class
 class MemoryPlan(Result):
-    """What a step would take, without running it. Made by `plan_memory()`."""
+    """Holds what memory a step would take, predicted without running it. `plan_memory()` makes it."""
 
     kind = "memory_plan"
 
@@ -43,21 +50,17 @@ class MemoryPlan(Result):
     options = Frame(OptionRow)
 
     def _caveat(self, tag: str) -> str | None:
-        code = {"max_batch_size": "largest_batch_unknown", "limit_bytes": "limit_unknown"}.get(tag)
-        return next((note.text for note in self.records.note_details if note.code == code), None)
+        codes = {"max_batch_size": "largest_batch_unknown", "limit_bytes": "limit_unknown"}
+        return self._note_text(codes[tag]) if tag in codes else None
 
     def _summary_rows(self) -> list[SummaryRow]:
         return with_sources(super()._summary_rows(), {"peak_tensor_bytes": "estimated", "limit_bytes": "counted"})
 
-    def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
-        return {"peak": plain(self.records.peak)}
-
-
-# What keeps tensors, arrays and DataFrames alive.
-
 
 @record
 class HolderRow:
+    """Holds how much memory one variable, output or traceback keeps alive on one device."""
+
     holder: str
     type: str
     device: str
@@ -68,6 +71,8 @@ class HolderRow:
 
 @record
 class DeviceRow:
+    """Holds how much memory is kept alive on one device."""
+
     device: str
     held_bytes: int
     used_bytes: int | None = None  # on the CPU the process's resident memory, and on CUDA what torch has allocated
@@ -75,13 +80,15 @@ class DeviceRow:
 
 @record
 class InUseRecords(Records):
+    """Holds the tables of a `MemoryInUse`."""
+
     table: Sequence[HolderRow] = ()
     devices: Sequence[DeviceRow] = ()
 
 
 @result_class
 class MemoryInUse(Result):
-    """Made by `memory_in_use()` and `%greenprof memory`."""
+    """Lists what keeps tensors, arrays and DataFrames alive. `memory_in_use()` and `%greenprof memory` make it."""
 
     kind = "memory_in_use"
 

@@ -1,4 +1,4 @@
-"""The result of profiling one block or cell."""
+"""Defines `Run`, the result of profiling one block or cell."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,14 +9,13 @@ from greenprof._util.files import PathLike
 from greenprof.errors import NotApplicableError
 from greenprof.results import upward
 from greenprof.results.metered import Metered, MeteredRecords
-from greenprof.results.records import plain, record
-from greenprof.results.records.advice import ForecastRow
+from greenprof.results.records import record
 from greenprof.results.records.energy import EnergyRow, energy_caveat, is_shared_by_time
 from greenprof.results.records.layers import CallPath, Exactness, FunctionRow, LayerRow, LineRow, OperatorRow, Span
 from greenprof.results.records.memory import MemoryRow, OutOfMemory, Peak
-from greenprof.results.records.steps import Generation, StepRow
+from greenprof.results.records.steps import ForecastRow, Generation, StepRow
 from greenprof.results.records.usage import GpuRow, TimelinePoint
-from greenprof.results.result import Frame, SummaryRow, result_class, with_sources
+from greenprof.results.result import Frame, SummaryRow, now, result_class, with_sources
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,6 +33,8 @@ _PEAK_NOT_FOLLOWED = (
 
 @record
 class RankRow:
+    """Holds the times and the peak memory of one process in a merged run."""
+
     rank: int
     host: str | None = None
     wall_s: float
@@ -48,6 +49,8 @@ class RankRow:
 
 @record
 class RunRecords(MeteredRecords):
+    """Holds a run's tables, and the records that only its page and its advice read."""
+
     lines: Sequence[LineRow] = ()
     ops: Sequence[OperatorRow] = ()
     spans: Sequence[Span] = ()
@@ -68,7 +71,12 @@ class RunRecords(MeteredRecords):
 
 @result_class
 class Run(Metered):
-    """What one block cost. Made by `profile()` and `%%greenprofile`."""
+    """Holds what one block or cell cost. `profile()` and `%%greenprofile` make it.
+
+    Its figures, such as `wall_s`, `peak_rss_bytes` and `energy_j`, end in their unit, and are None where unknown.
+    `summary` lists them with their sources. Its frames say where the cost went: `layers`, `steps`, `functions`,
+    `lines`, `memory` and `energy`. `advice` says what to change, and `forecast` what a longer job would cost.
+    """
 
     kind = "run"
 
@@ -121,7 +129,7 @@ class Run(Metered):
     timeline = Frame(TimelinePoint)
 
     def forecast(self, *, steps: int) -> "pd.DataFrame":
-        """The time, energy, carbon and cost of the same job with this many steps in all, each with an interval.
+        """Gives the time, energy, carbon and cost of the same job with this many steps in all, with intervals.
 
         It warns if the run had too few steady steps, or if they had not settled.
         """
@@ -137,7 +145,7 @@ class Run(Metered):
         return Frame(ForecastRow, index="metric").of(forecast.rows)
 
     def to_trace(self, path: PathLike | None = None) -> str:
-        """Layer calls, memory and power as JSON that Perfetto opens. Also written to `path` if given."""
+        """Gives layer calls, memory and power as JSON that Perfetto opens, and also writes it to `path` if given."""
         return upward.export(self, "trace", path)
 
     def _measured_j(self) -> float | None:
@@ -163,7 +171,7 @@ class Run(Metered):
         if tag == "peak_tensor_bytes" and self.peak_tensor_bytes is None and self.records.memory:
             return _PEAK_NOT_FOLLOWED
         if tag == "mfu":
-            return next((note.text for note in self.records.note_details if note.code == "mfu_unknown"), None)
+            return self._note_text("mfu_unknown")
         return super()._caveat(tag)
 
     def _summary_rows(self) -> list[SummaryRow]:
@@ -172,28 +180,18 @@ class Run(Metered):
             sources |= dict.fromkeys(("energy_j", "energy_per_item_j", "above_idle_j"), "attributed")
         if (exactness := self.records.flops_exactness) in ("lower bound", "estimated"):
             sources |= {"flops": exactness, "mfu": exactness}
-        if any(note.code == "memory_incomplete" for note in self.records.note_details):
+        if self._note_text("memory_incomplete"):
             sources["peak_tensor_bytes"] = "lower bound"
         return with_sources(super()._summary_rows(), sources)
 
-    def _extra_contents(self, leave_out: str | None) -> dict[str, object]:
-        records = self.records
-        return super()._extra_contents(leave_out) | {
-            "peak": plain(records.peak),
-            "out_of_memory": plain(records.out_of_memory),
-            "call_paths": [vars(path) for path in records.call_paths],
-            "stack_samples": records.stack_samples,
-            "generation": records.generation and vars(records.generation),
-            "flops_exactness": records.flops_exactness,
-            "process_energy_note": records.process_energy_note,
-            "parent_ids": list(records.parent_ids),
-        }
-
 
 def unfinished_run(name: str) -> Run:
-    """What `with profile() as run` gives while its block is still running."""
-    return Run._unfinished(name)
+    """Makes what `with profile() as run` gives while its block is still running."""
+    run = Run.__new__(Run)
+    run.name, run.created = name, now()
+    return run
 
 
 def finish_run(unfinished: Run, measured: Run) -> None:
+    """Fills in the run that the user already holds, with the figures of the measured one."""
     vars(unfinished).update(vars(measured), name=unfinished.name, created=unfinished.created)

@@ -1,19 +1,20 @@
-"""The result of searching a space of configurations."""
+"""Defines `Sweep`, the result of searching a space of configurations."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from greenprof._util.files import PathLike
 from greenprof.results.comparison import Status
 from greenprof.results.metrics import METRICS
 from greenprof.results.records import Facts, record
-from greenprof.results.result import Frame, Records, Result, SummaryRow, result_class
+from greenprof.results.result import Frame, Records, SummaryRow, Tabular, result_class
 
 if TYPE_CHECKING:
     import pandas as pd
 
 GPU_METRICS = ("peak_allocated_bytes", "peak_reserved_bytes", "used_bytes", "free_bytes", "gpu_percent")
+# A key of `progress`, for the positions of trials whose work `spent` lacks because the sweep was killed.
+UNCOUNTED = "uncounted"
 # In the order of the columns: the most asked for first.
 TRIAL_METRICS = """
     median_s p95_s items_per_s energy_per_item_j peak_rss_bytes
@@ -30,6 +31,8 @@ TRIAL_METRICS = """
 
 @record
 class Trial:
+    """Holds the outcome and the metrics of one configuration."""
+
     position: list[int] = dataclasses.field(default_factory=list)  # which value of each parameter
     status: Status
     feasible: bool = False
@@ -47,14 +50,16 @@ class Trial:
 
 @record
 class SweepRecords(Records):
+    """Holds a sweep's trials."""
+
     trials: Sequence[Trial]
     # The objects that the labels in `space` stand for. They are not saved.
     values: Mapping[str, Sequence[object]] | None = None
 
 
 @result_class
-class Sweep(Result):
-    """A row per configuration, and the best of them. Made by `sweep()`; a checkpoint is one too."""
+class Sweep(Tabular):
+    """Holds a row per configuration, and the best of them. `sweep()` makes it, and a checkpoint is one too."""
 
     kind = "sweep"
 
@@ -81,25 +86,22 @@ class Sweep(Result):
 
     @property
     def best(self) -> dict[str, Any] | None:
-        """The best feasible configuration's parameters; None where none is feasible."""
+        """Gives the best feasible configuration's parameters, or None where none is feasible."""
         return next(iter(self._parameters_with("best")), None)
 
     @property
     def ties(self) -> list[dict[str, Any]]:
-        """The parameters of those that could not be told from the best."""
+        """Gives the parameters of those that could not be told from the best."""
         return self._parameters_with("tie")
 
     @property
     def table(self) -> "pd.DataFrame":
-        """A row per trial: its parameters, its outcome and its metrics."""
+        """Gives a row per trial: its parameters, its outcome and its metrics."""
         import pandas as pd
 
         parameters = [parameters_at(self.space, trial.position) for trial in self.records.trials]
         outcomes = self.trials.drop(columns=["position", *self.space], errors="ignore")
         return pd.concat([pd.DataFrame(parameters, columns=list(self.space)), outcomes], axis=1)
-
-    def to_csv(self, path: PathLike | None = None, *, table: str = "table") -> str:
-        return super().to_csv(path, table=table)
 
     def _parameters_with(self, verdict: str) -> list[dict[str, Any]]:
         values = self.records.values or self.space
@@ -109,14 +111,16 @@ class Sweep(Result):
         return [*super()._frame_names(), "table"]
 
     def _summary_rows(self) -> list[SummaryRow]:
-        """The best configuration's figures."""
+        """Gives the best configuration's figures."""
         best = next((trial.metrics for trial in self.records.trials if trial.verdict == "best"), {})
         return self._metric_rows({tag: best.get(tag) for tag in TRIAL_METRICS})
 
 
 def parameters_at(space: Mapping[str, Sequence[object]], position: Sequence[int]) -> dict[str, object]:
+    """Gives the configuration at a position, which holds the index of each parameter's value."""
     return {name: values[place] for (name, values), place in zip(space.items(), position, strict=True)}
 
 
 def label_at(space: Mapping[str, Sequence[object]], position: Sequence[int]) -> str:
+    """Words the configuration at a position, such as "batch_size=8, threads=2"."""
     return ", ".join(f"{name}={value}" for name, value in parameters_at(space, position).items())

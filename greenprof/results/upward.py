@@ -1,4 +1,4 @@
-"""The only calls from a result up to the packages above it.
+"""Holds the only calls from a result up to the packages above it.
 
 Each import happens when a user asks for that view, so it is inside its function. The import-linter contract in
 pyproject.toml lists these imports as its only exceptions.
@@ -11,17 +11,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from greenprof._util.files import PathLike
-    from greenprof.results.benchmark import Benchmark
-    from greenprof.results.records.advice import Finding, Forecast, ScorePart
+    from greenprof.results.benchmark import Benchmark, ScorePart
+    from greenprof.results.metered import Metered
     from greenprof.results.records.energy import PowerGrid
+    from greenprof.results.records.layers import BlockRow
+    from greenprof.results.records.notes import Finding
+    from greenprof.results.records.steps import Forecast
     from greenprof.results.result import Result
     from greenprof.results.run import Run
+    from greenprof.results.total import Total
 
 
 def export(result: Result, file_format: str, path: PathLike | None, table: str = "summary") -> str:
-    from greenprof.views import export as registry
+    from greenprof.views.export import export
 
-    return registry.export(result, file_format, path, table)
+    return export(result, file_format, path, table)
+
+
+def history(results: Sequence[Result], *, as_html: bool) -> str:
+    from greenprof.views import display
+
+    return display.history(results, as_html=as_html)
 
 
 def as_text(result: Result) -> str:
@@ -42,22 +52,10 @@ def charts(result: Result) -> dict[str, Any]:
     return display.charts_of(result)
 
 
-def history_as_text(results: Sequence[Result]) -> str:
-    from greenprof.views import display
-
-    return display.history_as_text(results)
-
-
-def history_as_html(results: Sequence[Result]) -> str:
-    from greenprof.views import display
-
-    return display.history_as_html(results)
-
-
 def findings(result: Result) -> list[Finding]:
-    from greenprof.analysis.advice import findings
+    from greenprof.analysis.advice import findings_of
 
-    return findings.of(result)
+    return findings_of(result)
 
 
 def forecast(run: Run, steps: int) -> Forecast:
@@ -69,13 +67,7 @@ def forecast(run: Run, steps: int) -> Forecast:
 def score_parts(benchmark: Benchmark) -> list[ScorePart]:
     from greenprof.analysis import green_score
 
-    return green_score.parts(benchmark)
-
-
-def current_grid() -> PowerGrid:
-    from greenprof.energy import carbon
-
-    return carbon.current()
+    return green_score.score_parts(benchmark)
 
 
 def grid_with(
@@ -84,3 +76,21 @@ def grid_with(
     from greenprof.energy import carbon
 
     return carbon.changed(grid or carbon.current(), carbon.Settings(country, intensity, pue, price))
+
+
+def blocks(result: Metered) -> list[BlockRow]:
+    from greenprof.analysis.blocks import blocks_of
+
+    return blocks_of(result.records.layers)
+
+
+def statement(total: Total) -> str:
+    from greenprof.totals import statement
+
+    return statement.statement(total)
+
+
+def model_card(total: Total) -> dict[str, float | str]:
+    from greenprof.totals import statement
+
+    return statement.model_card(total)

@@ -1,4 +1,4 @@
-"""`merge()`: the runs of several processes as one."""
+"""Merges the runs of several processes into one, in which a device that they share counts once."""
 
 import dataclasses
 import os
@@ -11,6 +11,7 @@ from greenprof._util.files import PathLike, as_path
 from greenprof.errors import ArgumentError
 from greenprof.results.history import remember
 from greenprof.results.loading import load_saved
+from greenprof.results.metrics import METRICS
 from greenprof.results.publishing import on_named_hosts
 from greenprof.results.records.energy import (
     OVERLAP_CAVEAT,
@@ -27,18 +28,20 @@ from greenprof.results.records.usage import GpuRow
 from greenprof.results.result import notes_of
 from greenprof.results.run import RankRow, Run
 from greenprof.totals.spending import spendings_of
-from greenprof.totals.summing import is_split, known_sum, parts_of, status_of, sum_of_ranges
+from greenprof.totals.summing import contributions_of, is_split, known_sum, status_of, sum_of_ranges
+
+Device = tuple[str | None, str]  # its machine, and its UUID or else its label
 
 
 def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
-    """One run from those of several ranks, or their saved files. A sensor that they share counts once per host."""
+    """Makes one run from those of several ranks, or their saved files. A shared sensor counts once per host."""
     check_name(name)
     ranks = _by_rank(runs)
     given = list(ranks.values())
     slowest = max(given, key=lambda run: run.wall_s)
     fullest = max(given, key=lambda run: run.peak_tensor_bytes or 0)
     failed = next((run for run in given if run.status != "ok"), None)
-    energy = energy_of(given)
+    energy = _merged_energy(given)
     estimate, attributed_j = energy.estimate, [run.process_energy_j for run in given]
     items = known_sum(run.items for run in given)
     handled = None if failed else items
@@ -57,7 +60,7 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         spent=[spending for run in given for spending in spendings_of(run)],
         estimate_idle_w=estimate.idle_w if estimate else None,
         process_energy_note=min(given, key=lambda run: run.process_energy_j is not None).records.process_energy_note,
-        gpus=gpus_of(given),
+        gpus=_merged_gpus(given),
         flops_exactness=_weakest(run.records.flops_exactness for run in given),
         note_details=_notes(ranks, slowest.system.get("world_size"), energy),
     )
@@ -99,7 +102,7 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
 
 
 def _by_rank(runs: object) -> dict[int, Run]:
-    """Runs that do not each have a rank of their own are numbered in the order given."""
+    """Gives the runs by their ranks. If they do not each have their own, they are numbered in the order given."""
     given = list(runs) if isinstance(runs, Iterable) and not isinstance(runs, str) else []
     given = [load_saved(as_path(run)) if isinstance(run, str | os.PathLike) else run for run in given]
     if not given or not all(isinstance(run, Run) and not run.records.ranks for run in given):
@@ -115,7 +118,7 @@ def _largest(values: Iterable[int | None]) -> int | None:
 
 
 def _weakest(marks: Iterable[Exactness | None]) -> Exactness | None:
-    """A rank that counted no FLOPs makes the sum a lower bound."""
+    """Gives the exactness of a sum of FLOPs. A rank that counted none makes it a lower bound."""
     given = set(marks)
     if len(given) == 1:
         return given.pop()
@@ -123,6 +126,7 @@ def _weakest(marks: Iterable[Exactness | None]) -> Exactness | None:
 
 
 def _layers(ranks: Mapping[int, Run], energy_j: float | None) -> list[LayerRow]:
+    """Gives every rank's layers, with their attributed energy scaled to the merged total."""
     # Each rank shared out the whole of a sensor that they have in common.
     scale = (energy_j or 0.0) / (known_sum(run.energy_j for run in ranks.values()) or 1.0)
     return [
@@ -147,18 +151,8 @@ def _operators(ranks: Mapping[int, Run]) -> list[OperatorRow]:
 
 def _rank_row(rank: int, run: Run) -> RankRow:
     host = run.system.get("host")
-    return RankRow(
-        rank=rank,
-        host=None if host is None else str(host),
-        wall_s=run.wall_s,
-        cpu_s=run.cpu_s,
-        forward_s=run.forward_s,
-        backward_s=run.backward_s,
-        optimizer_s=run.optimizer_s,
-        data_s=run.data_s,
-        other_s=run.other_s,
-        peak_rss_bytes=run.peak_rss_bytes,
-    )
+    figures = {tag: getattr(run, tag) for tag in Run.ranks.fields if tag in METRICS}
+    return RankRow(rank=rank, host=None if host is None else str(host), **figures)
 
 
 def _notes(ranks: Mapping[int, Run], world_size: object, energy: EnergyUse) -> list[Note]:
@@ -170,23 +164,18 @@ def _notes(ranks: Mapping[int, Run], world_size: object, energy: EnergyUse) -> l
     return notes
 
 
-# Adds up the sensors and GPUs of several runs, so that a device that they share counts once.
-
-Device = tuple[str | None, str]  # its machine, and its UUID or else its label
-
-
-class _RunsShare(NamedTuple):
-    """One run's reading of a device."""
+class _DeviceReading(NamedTuple):
+    """Holds one run's reading of a device."""
 
     row: EnergyRow
     share: float  # of it that no longer run already holds
     wall_s: float
 
 
-def energy_of(runs: Sequence[Run]) -> EnergyUse:
+def _merged_energy(runs: Sequence[Run]) -> EnergyUse:
     """Adds up the runs' energy with the sum that `total` uses, and does the same for each row of their sensors."""
     spendings = [_spending(run) for run in runs]
-    added = [part.added for part in parts_of(spendings)]
+    added = [part.added for part in contributions_of(spendings)]
     domains = _domains(runs, spendings)
     counted = [row for row in domains if row.counted]
     has_idle = all(row.above_idle_j is not None for row in counted)
@@ -200,7 +189,8 @@ def energy_of(runs: Sequence[Run]) -> EnergyUse:
     )
 
 
-def gpus_of(runs: Sequence[Run]) -> list[GpuRow]:
+def _merged_gpus(runs: Sequence[Run]) -> list[GpuRow]:
+    """Gives a row for each GPU. torch's peaks add up over the ranks that share it."""
     rows: dict[Device, GpuRow] = {}
     labels = _labels(runs)
     for run in runs:
@@ -242,17 +232,18 @@ def _domains(runs: Sequence[Run], spendings: Sequence[Spending]) -> list[EnergyR
     for run, spending in zip(runs, spendings, strict=True):
         read = [key(run, row) for row in run.records.energy if row.energy_j is not None]
         units.append(dataclasses.replace(spending, devices_j=dict.fromkeys(read, 1.0)))
-    shares = {id(part.whole): part.added.devices_j for part in parts_of(units)}
-    readings: dict[Device, list[_RunsShare]] = defaultdict(list)
+    shares = {id(part.whole): part.added.devices_j for part in contributions_of(units)}
+    readings: dict[Device, list[_DeviceReading]] = defaultdict(list)
     for run, unit in zip(runs, units, strict=True):
         for row in run.records.energy:
             share = shares.get(id(unit), {}).get(key(run, row), 0.0)
-            readings[_device(run, row.domain)].append(_RunsShare(row, share, run.wall_s))
+            readings[_device(run, row.domain)].append(_DeviceReading(row, share, run.wall_s))
     labels = _labels(runs)
     return [dataclasses.replace(_summed(own), domain=labels[device]) for device, own in readings.items()]
 
 
-def _summed(readings: Sequence[_RunsShare]) -> EnergyRow:
+def _summed(readings: Sequence[_DeviceReading]) -> EnergyRow:
+    """Adds up several runs' readings of one device, each by its share."""
     adding = [one for one in readings if one.share]
     adding = [one for one in adding if one.row.counted] or adding
     if not adding:

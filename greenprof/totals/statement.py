@@ -1,4 +1,4 @@
-"""A total in words: a paragraph for a paper, and the fields of a model card."""
+"""Words a total as a paragraph for a paper, and as the fields of a model card."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,16 +7,13 @@ from typing import NamedTuple, TypeVar
 from greenprof._version import __version__
 from greenprof.errors import NotApplicableError
 from greenprof.results.records.energy import JOULES_PER_KWH, EnergyStatus, PowerGrid, Range
-from greenprof.results.records.notes import Note
 from greenprof.results.records.spending import Spending
+from greenprof.results.total import NOT_PROFILED, PARTLY_KNOWN, SPLIT, UNCOVERED, UNMEASURED, Total
 from greenprof.results.units import quantity, rough, with_digits
-from greenprof.totals.summing import known_sum, parts_of, status_of, sum_of_ranges
+from greenprof.totals.summing import contributions_of, known_sum, status_of, sum_of_ranges
 
 Item = TypeVar("Item")
 
-# The codes of the notes that the paragraph speaks of.
-UNMEASURED, PARTLY_KNOWN, SPLIT, NOT_PROFILED = "total_unmeasured", "total_partly_known", "total_split", "not_profiled"
-UNCOVERED = "total_uncovered"
 
 _SENSORS = {
     "rapl": "RAPL",
@@ -35,6 +32,8 @@ _LIMITS = {
 
 
 class TotalFigures(NamedTuple):
+    """Holds the sums over some work, with the measured and the estimated parts apart."""
+
     wall_s: float
     status: EnergyStatus
     energy_j: float | None
@@ -44,7 +43,7 @@ class TotalFigures(NamedTuple):
 
 
 def sums_of(added: Sequence[Spending]) -> TotalFigures:
-    """Each piece of work has its own grid."""
+    """Adds up work that no longer overlaps. The carbon of each piece follows from its own grid."""
     on_grids = [(one, one.grid.carbon_g(1.0)) for one in added if one.grid]
     return TotalFigures(
         wall_s=sum((one.wall_s for one in added), 0.0),
@@ -56,11 +55,12 @@ def sums_of(added: Sequence[Spending]) -> TotalFigures:
     )
 
 
-def statement(spent: Sequence[Spending], notes: Iterable[Note]) -> str:
-    added = [part.added for part in parts_of(spent)]
+def statement(total: Total) -> str:
+    """Words a total's energy, carbon, hardware, method and limits as one paragraph."""
+    added = [part.added for part in contributions_of(total.records.spent)]
     if not added:
         raise NotApplicableError("No profiled work was found, so there is nothing to state. Profile some work first.")
-    sums, codes = sums_of(added), {note.code for note in notes}
+    sums, codes = sums_of(added), {note.code for note in total.records.note_details}
     hardware = _hardware(added)
     sentences = [f"The profiled work ran for {quantity(sums.wall_s, 's')}{f' on {hardware}' if hardware else ''}."]
     sentences += filter(None, [_measured(sums, added), _estimated(sums)])
@@ -81,8 +81,9 @@ def statement(spent: Sequence[Spending], notes: Iterable[Note]) -> str:
     return " ".join(sentences)
 
 
-def model_card(spent: Sequence[Spending], notes: Iterable[Note]) -> dict[str, float | str]:
-    added = [part.added for part in parts_of(spent)]
+def model_card(total: Total) -> dict[str, float | str]:
+    """Gives the fields of `co2_eq_emissions` in a Hugging Face model card."""
+    added = [part.added for part in contributions_of(total.records.spent)]
     sums = sums_of(added)
     measured_g, estimated_g = sums.carbon_g, sums.carbon_estimate_g
     if measured_g is None and estimated_g is None:
@@ -99,7 +100,7 @@ def model_card(spent: Sequence[Spending], notes: Iterable[Note]) -> dict[str, fl
         origins.append(f"{value} g (range {low} to {high}) from CPU energy estimated without a sensor")
     grids = _distinct(one.grid for one in added)
     intensities = " and ".join(_distinct(f"{grid.intensity:g}" for grid in grids))
-    is_short = any(note.code in (UNCOVERED, PARTLY_KNOWN) for note in notes)
+    is_short = any(note.code in (UNCOVERED, PARTLY_KNOWN) for note in total.records.note_details)
     limit = "; some of the work's energy is unknown and left out" if is_short else ""
     card: dict[str, float | str | None] = {
         "emissions": (measured_g or 0.0) + (estimated_g.value if estimated_g else 0.0),
@@ -147,7 +148,7 @@ def _sensors(added: Sequence[Spending]) -> str:
 
 
 def _hardware(added: Sequence[Spending]) -> str:
-    """Machines that are alike are counted. Ranks on one machine may each have seen only their own GPU."""
+    """Words the machines, and counts those that are alike. Ranks on one may each have seen only their own GPU."""
     machines = Counter[str]()
     for host in {one.host: None for one in added}:
         own = [one for one in added if one.host == host]

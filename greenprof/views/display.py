@@ -11,28 +11,32 @@ from typing import Any, Self
 from greenprof._util.shells import running_shell
 from greenprof.results.embedding import MIME, pack
 from greenprof.results.publishing import published
+from greenprof.results.result import Result
 from greenprof.totals.spending import spendings_of
 from greenprof.views.charts.base import safe
 from greenprof.views.charts.drawing import DrawingError
-from greenprof.views.page import Chart, Page
-from greenprof.views.pages.registry import history_table, one_line, page_of, private_page_of
+from greenprof.views.page import Chart, Page, Table, known_columns
+from greenprof.views.pages.registry import one_line, page_of, private_page_of
 from greenprof.views.renderers import html, text, viewer
 
 _VIEWER_METADATA = {MIME: {"viewer": True}}  # a report makes its own tabs, from the headline's data
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
+_HISTORY_COLUMNS = "name status wall_s median_s cpu_s peak_rss_bytes energy_j energy_status macs created"
+_EVERY_S = 2.0
 
 
 def in_notebook() -> bool:
     return getattr(running_shell(), "kernel", None) is not None
 
 
-def show(result: Any) -> None:
+def show(result: Result) -> None:
+    """Displays a result's headline, and in a notebook its tabs."""
     from IPython.display import display
 
     marks, result = _marks(result), published(result)
     page = page_of(result)
     # The headline is an output of its own, so that it shows at once, and wherever scripts cannot run.
-    headline = {"text/html": html.style() + html.summary(page), "text/plain": text.render(page), **_data(result)}
+    headline = {"text/html": html.style() + html.summary(page), "text/plain": text.as_text(page), **_data(result)}
     display(headline, metadata={MIME: marks} if marks else None, raw=True)
     if in_notebook() and page.tabs:
         _show_tabs(page)
@@ -52,12 +56,12 @@ def _not_drawn(chart: Chart) -> viewer.Model:
 
 
 def _show_viewer(packed: str) -> None:
-    """A plain output and its twin, a widget. The widget shows while it is alive, and the plain output otherwise."""
+    """Displays the tabs twice. A widget shows while it is alive, and its twin, a plain output, otherwise."""
     from IPython.display import display
 
     twin = _twin(packed)
     rules = viewer.style() + (html.css("twins.css") if twin else "")
-    content = f"<style>{rules}</style>{viewer.holder(packed)}{viewer.starter()}"
+    content = f"<style>{rules}</style>{viewer.mount_point(packed)}{viewer.starter()}"
     markup = f'<div class="{"gp-twinned" if twin else "gp-single"}">{content}</div>'
     display({"text/html": markup, "text/plain": ""}, metadata=_VIEWER_METADATA, raw=True)
     if twin:
@@ -75,7 +79,8 @@ def _twin(packed: str) -> dict[str, Any] | None:
     return {"version_major": 2, "version_minor": 0, "model_id": widgets.of_tabs(packed).model_id}
 
 
-def show_briefly(result: Any) -> None:
+def show_briefly(result: Result) -> None:
+    """Displays a result as one line."""
     from IPython.display import display
 
     result = published(result)
@@ -85,42 +90,38 @@ def show_briefly(result: Any) -> None:
 
 
 def show_summary(page: Page) -> None:
+    """Displays a page without its tabs."""
     from IPython.display import display
 
-    display({"text/html": html.style() + html.summary(page), "text/plain": text.render(page)}, raw=True)
+    display({"text/html": html.style() + html.summary(page), "text/plain": text.as_text(page)}, raw=True)
 
 
-def _data(result: Any) -> dict[str, str]:
-    """With this in the output, a report can be made from the saved notebook."""
+def _data(result: Result) -> dict[str, str]:
+    """Gives the part of an output from which a report can be made, once the notebook has been saved."""
     return {MIME: pack(result)} if in_notebook() else {}
 
 
-def _marks(result: Any) -> dict[str, bool]:
-    """A result that was only loaded to be looked at is no part of this notebook's total."""
+def _marks(result: Result) -> dict[str, bool]:
+    """Marks a result that was only loaded to be looked at, and so is no part of this notebook's total."""
     here = (platform.node(), os.getpid())
     makers = {(one.host, *one.process_ids[:1]) for one in spendings_of(result)}
     return {"made_elsewhere": True} if makers and here not in makers else {}
 
 
-def as_text(result: Any) -> str:
-    return text.render(page_of(result) if in_notebook() else private_page_of(result))
+def as_text(result: Result) -> str:
+    """Gives a result's headline as text. Only outside a notebook does it keep hosts' names and whole paths."""
+    return text.as_text(page_of(result) if in_notebook() else private_page_of(result))
 
 
-def charts_of(result: Any) -> dict[str, Any]:
+def charts_of(result: Result) -> dict[str, Any]:
     return {chart.title: chart.build().properties(title=safe(chart.title)) for chart in page_of(result).charts()}
 
 
-def history_as_text(results: Sequence[Any]) -> str:
-    return text.table(history_table(list(results)))
-
-
-def history_as_html(results: Sequence[Any]) -> str:
-    return html.standalone_table(history_table(list(results)))
-
-
-# A result that fills in while it is being made. Outside a notebook this does nothing.
-
-_EVERY_S = 2.0
+def history(results: Sequence[Result], *, as_html: bool) -> str:
+    """Gives the table that `runs()` shows, as HTML or as text."""
+    rows = [{column: getattr(result, column, None) for column in _HISTORY_COLUMNS.split()} for result in results]
+    table = Table("", known_columns(_HISTORY_COLUMNS.split(), rows), published(rows))
+    return html.style() + html.wrap(html.table_html(table)) if as_html else text.table(table)
 
 
 def _pictures(page: Page) -> str:
@@ -133,7 +134,10 @@ def _pictures(page: Page) -> str:
 
 
 class Live:
-    """Set `result` at the end. It is shown after the cell, unless it is the cell's value."""
+    """Shows a result in a notebook while it is being made.
+
+    Set `result` at the end. It is shown after the cell, unless it is the cell's value.
+    """
 
     def __init__(self) -> None:
         self.result: Any = None
@@ -145,6 +149,7 @@ class Live:
         return self
 
     def update(self, make: Callable[[], Any]) -> None:
+        """Shows what `make` gives, unless the last update was too recent."""
         if not self._is_on or time.perf_counter() < self._next_at:
             return
         from IPython.display import DisplayHandle

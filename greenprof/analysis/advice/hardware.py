@@ -1,8 +1,8 @@
-"""Rules about how the work uses the machine."""
+"""Holds the rules about how the work uses the machine."""
 
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, rule
 from greenprof.results.benchmark import Benchmark
-from greenprof.results.records.advice import Finding
+from greenprof.results.records.notes import Finding
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 
@@ -36,11 +36,8 @@ def too_many_threads(work: ProfiledWork) -> Finding | None:
     )
 
 
-# Which GPUs stood idle during a run or a benchmark.
-
-
 def unused_gpus(result: Run | Benchmark) -> list[str]:
-    """Those on which neither torch, ONNX Runtime nor anything else was seen at work."""
+    """Names the GPUs on which neither torch, ONNX Runtime nor anything else was seen at work."""
     gpus, layers = result.records.gpus, result.records.layers
     ran_off_the_cpu = isinstance(result, Benchmark) and not (result.device or "cpu").startswith("cpu")
     if ran_off_the_cpu and not any(gpu.peak_allocated_bytes for gpu in gpus):

@@ -1,9 +1,9 @@
-"""Rules about how the steps of a run go."""
+"""Holds the rules about how the steps of a run go, and about time outside the model."""
 
 from greenprof.analysis import steps
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, rule
 from greenprof.analysis.steps import count_of
-from greenprof.results.records.advice import Finding
+from greenprof.results.records.notes import Finding
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 
@@ -58,7 +58,7 @@ def worker_start_dominates(work: ProfiledWork) -> Finding | None:
 
 @rule
 def steps_slow_down(work: ProfiledWork) -> Finding | None:
-    """Decoding is left out: each token attends to all before it, so it slows down by its nature."""
+    """Finds steps that grow slower. Decoding is left out, since each token attends to all before it."""
     steady = work.steady_steps
     if not steady or steady[0].kind in ("prefill", "decode") or not (drift := steps.drift(steady)):
         return None
@@ -100,9 +100,6 @@ def gpu_waits_for_host(work: ProfiledWork) -> Finding | None:
             "`print` of tensors out of the loop, since each makes the host and the GPU take turns."
         ),
     )
-
-
-# Rules about time that goes somewhere other than the model.
 
 
 @rule

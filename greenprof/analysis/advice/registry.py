@@ -1,11 +1,12 @@
-"""What a rule is given, and how it is registered. A rule gives a `Finding`, or None if all is well."""
+"""Defines what a rule is given, and how it is registered. A rule gives a `Finding`, or None if all is well."""
 
 from collections.abc import Callable
 
 from greenprof.analysis import steps
+from greenprof.analysis.breakdown import slowest_rank_layers
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.graph_analysis import Analysis
-from greenprof.results.records.advice import Finding
+from greenprof.results.records.notes import Finding
 from greenprof.results.records.steps import Symptoms
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
@@ -15,7 +16,7 @@ WORTH_BYTES = 20 << 20
 
 
 class ProfiledWork:
-    """A run, or one call of a benchmark."""
+    """Gives the rules one view of a run, or of one call of a benchmark."""
 
     def __init__(self, result: Run | Benchmark) -> None:
         self.result = result
@@ -24,10 +25,7 @@ class ProfiledWork:
         if isinstance(result, Benchmark):
             self.time_s = result.traced_call_s or result.median_s
         else:
-            self.time_s = result.wall_s
-            if result.records.ranks:  # a merged run's times are its slowest rank's
-                slowest = max(result.records.ranks, key=lambda rank: rank.wall_s)
-                self.layers = [row for row in self.layers if row.rank == slowest.rank]
+            self.time_s, self.layers = result.wall_s, slowest_rank_layers(result)
         self.steps = result.records.steps if isinstance(result, Run) else ()
         self.steady_steps = steps.steady_steps(self.steps)
         self.symptoms = result.records.symptoms or Symptoms()
@@ -36,6 +34,7 @@ class ProfiledWork:
         self.has_model = bool(self.layers) and (self.is_repeated or self.time_s >= WORTH_TIME_S)
 
     def share(self, time_s: float) -> str:
+        """Words a time as a share of the whole."""
         return quantity(time_s / self.time_s, "share")
 
 
@@ -47,10 +46,12 @@ GRAPH_RULES: list[GraphRule] = []
 
 
 def rule(function: Rule) -> Rule:
+    """Registers a rule about runs and benchmarks."""
     RULES.append(function)
     return function
 
 
 def graph_rule(function: GraphRule) -> GraphRule:
+    """Registers a rule about analyses."""
     GRAPH_RULES.append(function)
     return function

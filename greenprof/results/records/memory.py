@@ -1,9 +1,10 @@
-"""What tensors take at the peak, where that was, and what was alive when memory ran out."""
+"""Describes what tensors take at the peak, where that was, and what was alive when memory ran out."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
 
+from greenprof._util.names import shortened
 from greenprof._util.privacy import masked
 from greenprof.results.records import record
 
@@ -13,10 +14,19 @@ PhaseName = Literal["forward", "backward", "optimizer", "data", "other"]
 
 # What is known about some of the tensors of the kind "other".
 INPUTS, WEIGHT_COPIES, TEMPORARIES = "inputs", "copies of weights", "optimizer's temporaries"
+_PHASES = {
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "optimizer": "in the optimizer's step",
+    "data": "loading data",
+    "other": "",
+}
 
 
 @record
 class MemoryRow:
+    """Holds the size of the tensors of one kind that one layer has on one device."""
+
     device: str
     kind: MemoryKind
     model: str | None = None
@@ -27,6 +37,8 @@ class MemoryRow:
 
 @record
 class SourceLine:
+    """Quotes one line of the user's code."""
+
     file: str | None  # None in the profiled block itself
     number: int
     text: str
@@ -34,7 +46,7 @@ class SourceLine:
 
 @record
 class Place:
-    """A point in the user's program."""
+    """Locates a point in the user's program, by its phase, its layer and its lines."""
 
     phase: PhaseName
     model: str | None = None
@@ -44,6 +56,8 @@ class Place:
 
 @record
 class MemoryPoint:
+    """Holds the size of each kind of tensor at one point of a step."""
+
     position: float  # from 0 to 1, in the order of the step's allocations
     phase: PhaseName
     bytes: list[int]  # in the order of `KINDS`
@@ -51,7 +65,7 @@ class MemoryPoint:
 
 @record
 class Peak:
-    """Of the device that matters most: the fullest GPU, or else the CPU."""
+    """Says where tensors peaked, and how they grew over that step, on the fullest GPU or else on the CPU."""
 
     device: str
     place: Place | None
@@ -60,6 +74,8 @@ class Peak:
 
 @record
 class OutOfMemory:
+    """Records the allocation that failed, what was alive then, and the settings that the advice needs."""
+
     device: str
     asked_bytes: int | None
     capacity_bytes: int | None
@@ -83,35 +99,25 @@ def bytes_by_kind(rows: Iterable[MemoryRow], device: str) -> Counter[str]:
 
 
 def main_device(sizes: dict[str, int]) -> str | None:
-    """The fullest GPU, or else the CPU."""
+    """Picks the fullest GPU, or else the CPU."""
     return max(sizes, key=lambda device: (device != "cpu", sizes[device]), default=None)
 
 
-# A point in the user's program, in words.
-
-_PHASES = {
-    "forward": "in the forward pass",
-    "backward": "in the backward pass",
-    "optimizer": "in the optimizer's step",
-    "data": "loading data",
-    "other": "",
-}
-_LONGEST_CODE = 60
-
-
 def in_words(place: Place) -> str:
-    """Such as "in the forward pass of `blocks.3.mlp`, at line 4 (`out = model(x)`)". Empty if nothing is known."""
+    """Words a place, such as "in the forward pass of `mlp`, at line 4 (`out = model(x)`)". It may be empty."""
     layer = place.layer or place.model
     phase = _PHASES[place.phase] + (f" of {quoted(layer)}" if layer and place.phase in ("forward", "backward") else "")
     lines = ", called from ".join(map(_line, reversed(place.lines)))
     return ", ".join(filter(None, [phase, lines and f"at {lines}"]))
 
 
-def quoted(code: str) -> str:
-    return as_code(code if len(code) <= _LONGEST_CODE else code[: _LONGEST_CODE - 1] + "…")
+def quoted(code: str, widest: int = 60) -> str:
+    """Puts code between backticks, shortened to this many characters."""
+    return as_code(shortened(code, widest))
 
 
 def as_code(code: str) -> str:
+    """Puts code between backticks."""
     return "`" + code.replace("`", "'") + "`"
 
 

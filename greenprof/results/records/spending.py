@@ -1,4 +1,4 @@
-"""What one piece of work used, in just enough detail to add it to others."""
+"""Describes what one piece of work used, in just enough detail to add it to others."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,12 +9,16 @@ from greenprof.results.records.energy import EnergyStatus, PowerGrid, Range
 
 @record
 class Stretch:
+    """Holds an interval of time, whose `start` is as `time.time()` counts."""
+
     start: float
     seconds: float
 
 
 @record
 class Spending:
+    """Holds the time and energy that one piece of work used, and where and when it ran. Totals are sums of these."""
+
     name: str
     kind: str  # of its result
     cell: int | None = None
@@ -37,11 +41,12 @@ class Spending:
     cores: str | None = None  # which of the machine's it could use, if not all
     hardware: str | None = None  # apart from `gpus`
     gpus: dict[str, str] = dataclasses.field(default_factory=dict)  # their names, by UUID
-    ranks_cpu_s: Sequence[float] = ()  # the ranks of a run that version 0.1 merged are known by these
+    ranks_cpu_s: Sequence[float] = ()  # of a merged run that does not list its ranks' work
     is_lower_bound: bool = False  # it leaves out some of its work, such as a benchmark's warm-up
 
     @property
     def times(self) -> Sequence[Stretch]:
+        """Gives the intervals in which the work ran, or none if they are not known."""
         if self.stretches or self.started_at is None:
             return self.stretches
         return [Stretch(start=self.started_at, seconds=self.span_s)]

@@ -1,4 +1,4 @@
-"""Charts of many values in a row: over time, along a graph, or from repeated calls."""
+"""Draws charts of many values in a row: over time, along a graph or a step, or from repeated calls."""
 
 import bisect
 import itertools
@@ -8,18 +8,30 @@ from typing import Any, NamedTuple
 
 from greenprof.analysis.statistics import quantile
 from greenprof.results.metrics import METRICS
+from greenprof.results.records.memory import KINDS, MemoryKind, MemoryPoint
 from greenprof.results.units import quantity, scale_for
-from greenprof.views.charts.base import WIDTH, altair, axis_unit, colours, data, shortened, tips
-from greenprof.views.page import BLUE, GREEN, INK, PALETTE
+from greenprof.views.charts.base import WIDTH, altair, axis_unit, colours, data, shortened, text_px, tips
+from greenprof.views.page import AMBER, BLUE, GREEN, GREY, INK, PALETTE, PINK, VIOLET
 
 _HEIGHT = 130
 _BINS = 50
 _MOST_POINTS = 300
 _MOST_TIPS = 50  # each adds some 200 bytes to a saved notebook
+MEMORY_STYLES = {
+    "weights": ("Weights", VIOLET),
+    "gradients": ("Gradients", BLUE),
+    "optimizer": ("Optimizer state", AMBER),
+    "activations": ("Activations", GREEN),
+    "cache": ("KV cache", PINK),
+    "other": ("Other", GREY),
+}
+# The steadiest are at the bottom.
+_STACKED: tuple[MemoryKind, ...] = ("weights", "optimizer", "gradients", "cache", "activations", "other")
+_STRIPS = 20
 
 
 class Reading(NamedTuple):
-    """It holds for the interval that ends at its time."""
+    """Holds a metric's mean and peak over the interval that ends at `time_s`."""
 
     time_s: float
     value: float
@@ -27,6 +39,7 @@ class Reading(NamedTuple):
 
 
 def timeline(series: Mapping[str, Sequence[Reading]], metric: str, end_s: float, colour: str) -> Any:
+    """Plots one metric over time, as a line for each series with its peaks as a shade."""
     alt = altair()
     unit = METRICS[metric].unit
     time_divisor, time_title = axis_unit("time_s", end_s)
@@ -67,7 +80,7 @@ def timeline(series: Mapping[str, Sequence[Reading]], metric: str, end_s: float,
 
 
 def along(points: Sequence[tuple[int, str, float]], metric: str) -> Any:
-    """A level at each (position, name, value) in a graph."""
+    """Plots a level at each (position, name, value) in a graph."""
     alt = altair()
     divisor, title = axis_unit(metric, max(value for _, _, value in points))
     rows = [{"position": position, "value": value / divisor} for position, _, value in points]
@@ -89,7 +102,7 @@ def along(points: Sequence[tuple[int, str, float]], metric: str) -> Any:
 
 
 def in_order(times_s: Sequence[float]) -> Any:
-    """Each sample's time. Where there are many, the line is the median of neighbours and the shade their range."""
+    """Plots each sample's time. Of many, the line is the median of neighbours and the shade their range."""
     alt = altair()
     divisor, title = axis_unit("latency_s", max(times_s))
     samples = list(enumerate(times_s, 1))
@@ -112,7 +125,7 @@ def in_order(times_s: Sequence[float]) -> Any:
 
 
 def distributions(samples: Mapping[str, Sequence[float]]) -> Any:
-    """A histogram for each name, scaled to its own tallest bin. Times far apart share a logarithmic axis."""
+    """Draws a histogram for each name, scaled to its own tallest bin. Times far apart share a logarithmic axis."""
     alt = altair()
     start, end = _span(list(samples.values()))
     divisor, title = axis_unit("latency_s", end)
@@ -152,13 +165,14 @@ def distributions(samples: Mapping[str, Sequence[float]]) -> Any:
 
 
 def outliers_caption(samples: Sequence[Sequence[float]]) -> str:
+    """Says how many samples `distributions` leaves out."""
     end = _span(samples)[1]
     beyond = sum(time > end for times in samples for time in times)
     return f"Slower samples beyond the right edge: {beyond:,}." if beyond else ""
 
 
 def _span(samples: Sequence[Sequence[float]]) -> tuple[float, float]:
-    """Far outliers would squeeze everything else into one bin."""
+    """Gives the ends of a histogram's axis, without far outliers, which would squeeze all else into one bin."""
     ordered = [sorted(times) for times in samples]
     fences = (min(t[-1], quantile(t, 0.75) + max(4 * (quantile(t, 0.75) - t[0]), 0.1 * t[0])) for t in ordered)
     return min(times[0] for times in ordered), max(fences) * (1 + 1e-6) or 1e-9
@@ -174,9 +188,71 @@ def _groups(items: Sequence[Any], most: int) -> list[Sequence[Any]]:
 
 
 def _hover_strips(strips: list[dict[str, Any]]) -> list[Any]:
-    """A line has one tooltip for its whole length, so invisible strips over it carry one each."""
+    """Gives invisible strips that carry a tooltip each, since a line has only one for its whole length."""
     if not strips:
         return []
     alt = altair()
     chart = alt.Chart(data(strips)).mark_rect(fill=INK, fillOpacity=0)
     return [chart.encode(x=alt.X("from:Q"), x2=alt.X2("to:Q"), **tips())]
+
+
+def by_kind(points: Sequence[MemoryPoint]) -> Any:
+    """Plots the memory of each kind of tensor over one step, stacked, and marks the peak."""
+    alt, top = altair(), max(points, key=lambda point: sum(point.bytes))
+    divisor, title = axis_unit("bytes", sum(top.bytes))
+    kinds = [kind for kind in _STACKED if any(point.bytes[KINDS.index(kind)] for point in points)]
+    levels = [
+        {
+            "x": point.position,
+            "kind": MEMORY_STYLES[kind][0],
+            "order": order,
+            "size": point.bytes[KINDS.index(kind)] / divisor,
+        }
+        for order, kind in enumerate(kinds)
+        for point in points
+    ]
+    x = alt.X(
+        "x:Q",
+        axis=alt.Axis(labels=False, ticks=False, grid=False),
+        scale=alt.Scale(domain=[0, 1]),
+        title="One step, in the order of its allocations",
+    )
+    scale = alt.Scale(domain=[0, 1.22 * sum(top.bytes) / divisor], nice=False)
+    y = alt.Y("size:Q", title=title.replace("Size", "Tensors"), scale=scale)
+    colours = alt.Scale(
+        domain=[MEMORY_STYLES[kind][0] for kind in kinds], range=[MEMORY_STYLES[kind][1] for kind in kinds]
+    )
+    colour = alt.Color("kind:N", scale=colours, legend=alt.Legend(title=None, orient="top", columns=3))
+    areas = alt.Chart(data(levels)).mark_area(aria=False).encode(x=x, y=y, color=colour, order=alt.Order("order:Q"))
+    peak = alt.Chart(data([{"x": top.position, "size": sum(top.bytes) / divisor}])).encode(x=x, y=y)
+    layers = [areas, peak.mark_point(shape="triangle-down", filled=True, color=INK, opacity=1, yOffset=-6, aria=False)]
+    if phases := _phases(points):
+        marks = alt.Chart(data(phases)).encode(x=x)
+        layers.append(marks.mark_rule(color=INK, strokeDash=[2, 3], aria=False))
+        names = marks.mark_text(align="left", baseline="top", dx=4, color=INK, aria=False)
+        layers.append(names.encode(y=alt.YValue(2), text=alt.Text("phase:N")))
+    strips = alt.Chart(data(_strips(points))).mark_rect(fill=INK, fillOpacity=0)
+    layers.append(strips.encode(x=x, x2=alt.X2("to:Q"), **tips()))
+    return alt.layer(*layers).properties(width=WIDTH + 30, height=190)
+
+
+def _phases(points: Sequence[MemoryPoint]) -> list[dict[str, Any]]:
+    """Gives where each phase begins, if there is room for its name."""
+    starts = [next(group) for _, group in itertools.groupby(points, lambda point: point.phase)]
+    ends = [*(point.position for point in starts[1:]), 1.1]
+    return [
+        {"x": point.position, "phase": point.phase}
+        for point, end in zip(starts, ends, strict=True)
+        if point.phase != "other" and (end - point.position) * WIDTH > text_px(point.phase)
+    ]
+
+
+def _strips(points: Sequence[MemoryPoint]) -> list[dict[str, Any]]:
+    strips = []
+    for number, group in itertools.groupby(points, lambda point: min(int(point.position * _STRIPS), _STRIPS - 1)):
+        top = max(group, key=lambda point: sum(point.bytes))
+        sizes = zip(KINDS, top.bytes, strict=True)
+        parts = ", ".join(f"{kind} {quantity(size, 'B')}" for kind, size in sizes if size)
+        tip = f"Up to {quantity(sum(top.bytes), 'B')}: {parts}"
+        strips.append({"x": number / _STRIPS, "to": (number + 1) / _STRIPS, "tip": tip})
+    return strips

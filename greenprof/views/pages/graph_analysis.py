@@ -1,18 +1,31 @@
-"""The page of an `Analysis`."""
+"""Lays out the page of an `Analysis`."""
 
 from collections import Counter
 from functools import partial
 
-from greenprof.results.graph_analysis import Analysis
-from greenprof.results.records import notes as coded
+from greenprof.results.graph_analysis import DEPENDS_ON_DATA, Analysis
+from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.units import quantity, shown
 from greenprof.views.charts import series
-from greenprof.views.page import PALETTE, SAND, Block, Chart, Explorer, Figure, Page, Slice, Split, Tab, Table
-from greenprof.views.sections import advice as advice_blocks
-from greenprof.views.sections import notes as cautions
-from greenprof.views.sections.layers import grouped
+from greenprof.views.page import (
+    PALETTE,
+    SAND,
+    Block,
+    Chart,
+    Explorer,
+    Figure,
+    Page,
+    Slice,
+    Split,
+    Tab,
+    Table,
+    grouped,
+    metric_figure,
+    place_notes,
+)
+from greenprof.views.sections import headline
 from greenprof.views.sections.machine import all_figures
 
 _TOP, _MOST_POINTS = 5, 400
@@ -39,9 +52,9 @@ def analysis_page(analysis: Analysis) -> Page:
         tabs.append(
             Tab("Unknown", lambda: [Explorer(Table("Not counted", ["layer", "op", "reason"], unknown, _LABELS))])
         )
-    figures, notes = cautions.placed(_figures(analysis), _notes(analysis, unknown))
+    figures, notes = place_notes(_figures(analysis), _notes(analysis, unknown))
     usual = "To see what that costs in time on this machine, use `gp.benchmark`."
-    next_step, advice = advice_blocks.next_step_and_notes(analysis, None, usual)
+    next_step, advice = headline.next_step_and_notes(analysis, None, usual)
     split = _split(by_op)
     return Page(
         title=analysis.name,
@@ -59,10 +72,10 @@ def analysis_page(analysis: Analysis) -> Page:
 def _figures(analysis: Analysis) -> list[Figure]:
     def figure(label: str, tag: str, detail: str) -> Figure:
         if getattr(analysis, tag) is None:
-            return Figure(label, shown(tag, None), "unknown")
+            return metric_figure(tag, None, label=label)
         is_whole = not analysis.is_lower_bound(tag)
         value = ("" if is_whole else "≥ ") + shown(tag, getattr(analysis, tag))
-        return Figure(label, value, "counted" if is_whole else "partial", detail)
+        return Figure(label, value, "counted" if is_whole else "partial", detail, key=tag)
 
     bits = f"{8 * analysis.param_bytes / analysis.params:.3g} bits each" if analysis.params else ""
     intensity = (
@@ -87,6 +100,7 @@ def _split(by_op: list[Row]) -> Split | None:
 
 
 def _dominant(analysis: Analysis, split: Split | None, layers: list[Row]) -> str:
+    """Names the operator that does most FLOPs, and the layer that holds most weights."""
     clauses = []
     if split and analysis.flops:
         top, counted = split.parts[0], "" if analysis.complete else " that could be counted"
@@ -99,15 +113,15 @@ def _dominant(analysis: Analysis, split: Split | None, layers: list[Row]) -> str
     return ", and ".join(clauses) + "." * bool(clauses)
 
 
-def _notes(analysis: Analysis, unknown: list[Row]) -> list[coded.Note]:
+def _notes(analysis: Analysis, unknown: list[Row]) -> list[Note]:
     notes = notes_of(analysis)
     if unknown:
         first, counts = unknown[0], Counter(row["op"] for row in unknown)
         listed = ", ".join(f"{op} ({count:,})" for op, count in counts.most_common(5)) + (", …" * (len(counts) > 5))
         text = f"Incomplete. Not counted: {listed}. The first is {first['layer']}: {first['reason']}"
-        if analysis.model_format == "ONNX" and any("depends on data" in row["reason"] for row in unknown):
+        if analysis.model_format == "ONNX" and any(row["reason"] == DEPENDS_ON_DATA for row in unknown):
             text += " To take such shapes from a real run, give real inputs and `run=True`."
-        notes.insert(0, coded.warning("flops_incomplete" if analysis.has_exact_macs else "analysis_incomplete", text))
+        notes.insert(0, warning("flops_incomplete" if analysis.has_exact_macs else "analysis_incomplete", text))
     return notes
 
 
@@ -126,8 +140,8 @@ def _operator_blocks(by_op: list[Row]) -> list[Block]:
 
 
 def _weights(analysis: Analysis, layers: list[Row]) -> list[Block]:
-    holders = sorted((row for row in layers if row["params"]), key=lambda row: -row["params"])
-    rows = [row | {"share": row["params"] / analysis.params} for row in holders[:10]]
+    weighted = sorted((row for row in layers if row["params"]), key=lambda row: -row["params"])
+    rows = [row | {"share": row["params"] / analysis.params} for row in weighted[:10]]
     labels = _LABELS | {"share": "Share of parameters"}
     return [Table("Layers that hold the weights", ["name", "op", "params", "share"], rows, labels)] if rows else []
 

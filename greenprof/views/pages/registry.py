@@ -1,11 +1,12 @@
-"""Which page shows which result."""
+"""Picks the page for each kind of result."""
 
 from collections.abc import Callable
 from typing import Any
 
 from greenprof.results.publishing import published
+from greenprof.results.result import Result
 from greenprof.results.units import UNKNOWN
-from greenprof.views.page import Page, Table, known_columns
+from greenprof.views.page import Page
 from greenprof.views.pages.benchmark import benchmark_page
 from greenprof.views.pages.comparison import comparison_page
 from greenprof.views.pages.graph_analysis import analysis_page
@@ -28,35 +29,18 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
 }
 
 
-def page_of(result: Any) -> Page:
-    """What may be shown in a notebook, or written to a page that others will see."""
+def page_of(result: Result) -> Page:
+    """Lays out a result without private names, for a notebook or for a file that others will see."""
     return private_page_of(published(result))
 
 
-def private_page_of(result: Any) -> Page:
-    """For the user's own terminal, with the real names of hosts and whole paths."""
+def private_page_of(result: Result) -> Page:
+    """Lays out a result for the user's own terminal, with the real names of hosts and whole paths."""
     return _PAGES[type(result).kind](result)
 
 
 def one_line(page: Page) -> str:
-    """A page's main figures."""
+    """Gives a page's main figures as one line."""
     figures = (figure for figure in page.figures if figure.value != UNKNOWN and not figure.is_detail)
     marks = {"estimated": " (estimated)", "partial": " (partial)"}
     return " · ".join(f"{figure.label} {figure.value}{marks.get(figure.badge, '')}" for figure in list(figures)[:5])
-
-
-def history_table(results: list[Any]) -> Table:
-    columns = [
-        "name",
-        "status",
-        "wall_s",
-        "median_s",
-        "cpu_s",
-        "peak_rss_bytes",
-        "energy_j",
-        "energy_status",
-        "macs",
-        "created",
-    ]
-    rows = [{column: getattr(result, column, None) for column in columns} for result in results]
-    return Table("", known_columns(columns, rows), published(rows))

@@ -1,4 +1,4 @@
-"""The parts of a page that need no script. Their layout is in inline styles, which an untrusted notebook keeps."""
+"""Renders the parts of a page that need no script. Their layout is in inline styles, which any notebook keeps."""
 
 import functools
 import re
@@ -24,36 +24,42 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 @functools.cache
 def asset(name: str) -> str:
+    """Reads a file in `views/assets`."""
     return resources.files("greenprof.views").joinpath("assets", name).read_text(encoding="utf-8")
 
 
 def css(name: str) -> str:
-    """Without comments or line breaks, since every output in a notebook holds a copy."""
+    """Gives a style sheet without comments or line breaks, since every output in a notebook holds a copy."""
     return re.sub(r"\s*\n\s*|/\*.*?\*/", "", asset(name), flags=re.DOTALL)
 
 
 def style() -> str:
+    """Gives the <style> element that a headline needs."""
     return f"<style>{css('panel.css')}</style>"
 
 
 def encodable(value: str) -> str:
+    """Replaces lone surrogates, which UTF-8 cannot hold."""
     return _SURROGATE.sub("\ufffd", value)
 
 
 def text(value: str) -> str:
-    """Escaped. JupyterLab would read two dollar signs as a formula unless each stands alone."""
+    """Escapes text. JupyterLab would read two dollar signs as a formula unless each stands alone."""
     return escape(encodable(value)).replace("$", "<span>$</span>")
 
 
 def prose(value: str) -> str:
+    """Escapes text, and shows what is between backticks as code."""
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", text(value))
 
 
 def wrap(content: str) -> str:
+    """Puts markup in the element that greenprof's styles apply to, and that MathJax leaves alone."""
     return f'<div class="gp tex2jax_ignore mathjax_ignore">{content}</div>'
 
 
 def summary(page: Page) -> str:
+    """Renders a page's headline, which is all of it but the tabs."""
     title = f'<b style="font-size:1.15em">{text(page.title)}</b> <span class="gp-dim">{text(page.subtitle)}</span>'
     parts = [f'<div class="gp-head">{title}</div>']
     if page.answer:
@@ -63,7 +69,7 @@ def summary(page: Page) -> str:
     parts.append(f'<div class="gp-figures" style="display:flex;flex-wrap:wrap;gap:8px">{figures}</div>')
     if page.split:
         parts.append(_split(page.split))
-    return wrap("".join([*parts, *map(table, page.lead), *map(note, page.notes)]))
+    return wrap("".join([*parts, *map(table_html, page.lead), *map(note, page.notes)]))
 
 
 def _figure(figure: Figure) -> str:
@@ -110,7 +116,7 @@ def note(item: Paragraph) -> str:
 def plain_block(block: Paragraph | Code | Table) -> str:
     if isinstance(block, Code):
         return f"{heading(block.title)}<pre>{escape(encodable(block.source))}</pre>"
-    return note(block) if isinstance(block, Paragraph) else table(block)
+    return note(block) if isinstance(block, Paragraph) else table_html(block)
 
 
 def heading(title: str, caption: str = "") -> str:
@@ -119,35 +125,31 @@ def heading(title: str, caption: str = "") -> str:
     return f'<div class="gp-heading"><b>{text(title)}</b> <span class="gp-dim">{text(caption)}</span></div>'
 
 
-def table(grid: Table) -> str:
-    """A short table in a headline. The viewer draws those in tabs."""
-    kinds = [' class="gp-n"' if is_numeric else "" for is_numeric in grid.is_numeric()]
-    head = "".join(f"<th{kind}>{text(title)}</th>" for kind, title in zip(kinds, grid.headings(), strict=True))
+def table_html(table: Table) -> str:
+    """Renders a short table in a headline. The viewer draws those in tabs."""
+    kinds = [' class="gp-n"' if is_numeric else "" for is_numeric in table.is_numeric()]
+    head = "".join(f"<th{kind}>{text(title)}</th>" for kind, title in zip(kinds, table.headings(), strict=True))
 
     def line(row: Row) -> str:
         cells = []
-        for kind, column in zip(kinds, grid.columns, strict=True):
-            is_short = column != "name" and len(grid.cell(row, column)) <= _UNBROKEN_LENGTH
-            cells.append(f"<td{kind or _SHORT * is_short}>{_cell(grid, row, column)}</td>")
+        for kind, column in zip(kinds, table.columns, strict=True):
+            is_short = column != "name" and len(table.cell(row, column)) <= _UNBROKEN_LENGTH
+            cells.append(f"<td{kind or _SHORT * is_short}>{_cell(table, row, column)}</td>")
         return f"<tr>{''.join(cells)}</tr>"
 
-    footer = f'<div class="gp-dim gp-foot">{prose(grid.footer)}</div>' if grid.footer else ""
+    footer = f'<div class="gp-dim gp-foot">{prose(table.footer)}</div>' if table.footer else ""
     return (
-        f'{heading(grid.title)}<div class="gp-scroll"><table><thead><tr>{head}</tr></thead>'
-        f"<tbody>{''.join(map(line, grid.rows))}</tbody></table></div>{footer}"
+        f'{heading(table.title)}<div class="gp-scroll"><table><thead><tr>{head}</tr></thead>'
+        f"<tbody>{''.join(map(line, table.rows))}</tbody></table></div>{footer}"
     )
 
 
-def _cell(grid: Table, row: Row, column: str) -> str:
-    content, value = text(grid.cell(row, column)), row.get(column)
-    if column == grid.code:
+def _cell(table: Table, row: Row, column: str) -> str:
+    content, value = text(table.cell(row, column)), row.get(column)
+    if column == table.code:
         return f"<code>{content}</code>"
     if column == "name":
         return content.replace(".", ".<wbr>")
     if column in METRICS and METRICS[column].unit == "share" and isinstance(value, int | float):
         return f'{content}<span class="gp-bar"><i style="width:{100 * min(value, 1):.1f}%"></i></span>'
     return content
-
-
-def standalone_table(grid: Table) -> str:
-    return style() + wrap(table(grid))

@@ -1,4 +1,4 @@
-"""A page's summary for a terminal."""
+"""Renders a page as text for a terminal, and as Markdown."""
 
 import re
 import sys
@@ -6,26 +6,21 @@ import textwrap
 
 from tabulate import tabulate
 
-from greenprof.views.page import Block, Code, Explorer, Page, Paragraph, Table
+from greenprof.views.page import Block, Code, Explorer, Page, Paragraph, Table, printable
 
 _WIDTH = 100
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _PLAINER = dict(zip("≈µ×–−·“”⚠", '~ux---""!', strict=True)) | {"…": "...", "±": "+/-", "→": "->", "≤": "<=", "≥": ">="}
 
 
 def for_stream(words: str, stream: object) -> str:
-    """With only the characters that the stream can write. Windows redirects output in a code page such as cp1252."""
+    """Replaces the characters that a stream cannot write. Windows redirects output in code pages such as cp1252."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     missing = (character for character in set(words) if not character.encode(encoding, "ignore"))
     return words.translate({ord(character): _PLAINER.get(character, ascii(character)[1:-1]) for character in missing})
 
 
-def printable(value: str) -> str:
-    """With control characters spelt out, so that a name cannot break a line or drive the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], value)
-
-
-def render(page: Page) -> str:
+def as_text(page: Page) -> str:
+    """Renders a page's headline, without its tabs."""
     figures = [[figure.label, figure.value, figure.badge, figure.detail] for figure in page.figures]
     parts = [printable(page.title + (f"  ({page.subtitle})" if page.subtitle else "")), _paragraph(page.answer)]
     parts.append(_aligned(figures, [False, True, False, False]))
@@ -40,9 +35,10 @@ def _paragraph(words: str) -> str:
     return textwrap.fill(printable(words), _WIDTH, break_on_hyphens=False)
 
 
-def table(grid: Table) -> str:
-    body = _aligned([grid.headings(), *map(grid.cells, grid.rows)], grid.is_numeric())
-    parts = [printable(grid.title), body, printable(grid.footer and f"  {grid.footer}")]
+def table(table: Table) -> str:
+    """Renders a table with aligned columns."""
+    body = _aligned([table.headings(), *map(table.cells, table.rows)], table.is_numeric())
+    parts = [printable(table.title), body, printable(table.footer and f"  {table.footer}")]
     return for_stream("\n".join(filter(None, parts)), sys.stdout)
 
 
@@ -53,21 +49,19 @@ def _aligned(rows: list[list[str]], to_the_right: list[bool]) -> str:
     return textwrap.indent(text, "  ")
 
 
-# A page as Markdown: its summary, then the tables of its tabs.
-
-
 def as_markdown(page: Page) -> str:
+    """Renders a page's headline, and then the tables of its tabs."""
     figures = [
         {"figure": figure.label, "value": figure.value, "source": figure.badge, "detail": figure.detail}
         for figure in page.figures
     ]
     answer = _with_code(page.answer) if page.answer_quotes_code else _escaped(page.answer)
     parts = [f"# {_escaped(page.title)}", _escaped(page.subtitle), answer]
-    parts.append(_block(Table("", ["figure", "value", "source", "detail"], figures)))
+    parts.append(_markdown_block(Table("", ["figure", "value", "source", "detail"], figures)))
     headline: list[Block] = [*page.figure_warnings(), *page.tables(), *page.notes]
-    parts += map(_block, headline)
+    parts += map(_markdown_block, headline)
     for tab in page.tabs:
-        if blocks := [text for text in map(_block, tab.build()) if text]:
+        if blocks := [text for text in map(_markdown_block, tab.build()) if text]:
             parts += [f"## {tab.title}", *blocks]
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -83,7 +77,7 @@ def _with_code(value: str) -> str:
     return "".join(parts)
 
 
-def _block(block: Block) -> str:
+def _markdown_block(block: Block) -> str:
     if isinstance(block, Paragraph):
         return f"> {_escaped(block.whole)}"
     if isinstance(block, Code):
@@ -91,7 +85,7 @@ def _block(block: Block) -> str:
             f"    {printable(line)}" for line in block.source.splitlines()
         )
     if isinstance(block, Explorer):
-        return _block(block.grouped or block.grid)
+        return _markdown_block(block.grouped or block.table)
     if not isinstance(block, Table):
         return ""
     sides = ["right" if is_numeric else "left" for is_numeric in block.is_numeric()]

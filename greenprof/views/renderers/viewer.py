@@ -1,11 +1,13 @@
-"""A page's tabs as data for the viewer, the script that shows them in a widget, a saved notebook and a report."""
+"""Packs a page's tabs for the viewer, the script that shows them, and writes HTML files that hold it."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import math
 import re
 from collections.abc import Callable, Sequence
+from html import escape
 from typing import Any
 
 from greenprof._util.privacy import masked
@@ -14,7 +16,7 @@ from greenprof.results.embedding import squeezed
 from greenprof.results.metrics import METRICS
 from greenprof.results.units import SCALES, is_rough
 from greenprof.views.charts import drawing, rendering
-from greenprof.views.page import Block, Chart, Code, Explorer, Paragraph, Tab, Table, Tree
+from greenprof.views.page import Block, Chart, Code, Explorer, Page, Paragraph, Tab, Table, Tree
 from greenprof.views.renderers import html
 
 Model = dict[str, Any]
@@ -26,37 +28,40 @@ _WITHOUT_SCRIPT = "The tabs need JavaScript. In Jupyter, trust this notebook to 
 
 
 def as_image(chart: Chart) -> Model:
+    """Draws a chart as an SVG, which needs no library in the page."""
     return {"svg": drawing.worker().call(rendering.svg, chart.build)}
 
 
 def as_specification(chart: Chart) -> Model:
-    """Quicker to make than an image, but the page must hold the chart library."""
+    """Gives a chart as Vega-Lite. That is quicker to make than an image, but the page must hold the library."""
     return {"spec": drawing.worker().call(rendering.specification, chart.build)}
 
 
 def pack(tabs: Sequence[Tab], draw: Draw = as_image) -> str:
+    """Builds the tabs, and gives them as the compressed text that the viewer reads."""
     content = {"scales": SCALES, "tabs": [{"title": tab.title, "blocks": _blocks(tab, draw)} for tab in tabs]}
     return squeezed(html.encodable(json.dumps(content, separators=(",", ":"), ensure_ascii=False)))
 
 
-def holder(packed: str) -> str:
-    """Where `starter` will mount the viewer."""
+def mount_point(packed: str) -> str:
+    """Gives the element in which `starter` will mount the viewer."""
     hint = f'<span class="gp-dim">{_WITHOUT_SCRIPT}</span>'
     return html.wrap(f'<div class="gp-viewer" data-script="{_version()}" data-packed="{packed}">{hint}</div>')
 
 
 def starter() -> str:
-    """A script that mounts the viewers beside it. It leaves those of another release to their own script."""
+    """Gives a script that mounts the viewers beside it. It leaves those of another release to their own script."""
     return f'<script>(() => {{\n{script()}\nmountBesideScript("{_version()}");\n}})()</script>'
 
 
 def style() -> str:
+    """Gives the CSS of a headline and of its tabs."""
     return html.css("panel.css") + html.css("viewer.css")
 
 
 @functools.cache
 def script() -> str:
-    """The modules as one script. Comments and indents are dropped, since every panel holds a copy."""
+    """Joins the viewer's modules into one script. Comments and indents are dropped, since every panel has a copy."""
     source = "\n".join(html.asset(f"viewer/{name}.js") for name in _MODULES)
     lines = (line.strip().removeprefix("export ") for line in source.splitlines())
     return "\n".join(line for line in lines if line and not re.match(r"//|import ", line))
@@ -75,6 +80,7 @@ def _blocks(tab: Tab, draw: Draw) -> list[Model]:
 
 
 def _block(block: Block, draw: Draw) -> Model:
+    """Gives one block of a tab as the viewer's data."""
     if isinstance(block, Paragraph | Code):
         return {"kind": "text", "html": html.plain_block(block)}
     if isinstance(block, Table):
@@ -91,7 +97,7 @@ def _explorer(explorer: Explorer) -> Model:
     grouped = explorer.grouped
     return {
         "kind": "explorer",
-        "list": _table(explorer.grid),
+        "list": _table(explorer.table),
         "order": explorer.order,
         # The viewer sums the rows that pass its filter, so it needs only the columns.
         "groups": grouped and [_column(grouped, tag) | {"values": None} for tag in grouped.columns],
@@ -100,29 +106,59 @@ def _explorer(explorer: Explorer) -> Model:
 
 
 def _tree(tree: Tree) -> Model:
-    shape = {f"{key}s": [row[key] for row in tree.grid.rows] for key in ("parent", "step", "colour")}
-    return _table(tree.grid) | shape | {"caption": tree.caption, "coloursParents": tree.colours_parents}
+    shape = {f"{key}s": [row[key] for row in tree.table.rows] for key in ("parent", "step", "colour")}
+    return _table(tree.table) | shape | {"caption": tree.caption, "coloursParents": tree.colours_parents}
 
 
-def _table(grid: Table) -> Model:
-    return {"title": grid.title, "footer": grid.footer, "columns": [_column(grid, tag) for tag in grid.columns]}
+def _table(table: Table) -> Model:
+    return {"title": table.title, "footer": table.footer, "columns": [_column(table, tag) for tag in table.columns]}
 
 
-def _column(grid: Table, tag: str) -> Model:
-    """The viewer words a metric's values by their unit. Other amounts come with their `texts`, and sort by value."""
-    place = grid.columns.index(tag)
-    column: Model = {"tag": tag, "label": grid.headings()[place], "isNumeric": grid.is_numeric()[place]}
-    values = [row.get(tag) for row in grid.rows]
-    if tag in METRICS and tag not in grid.formats and not any(is_rough(tag, row.get("source")) for row in grid.rows):
+def _column(table: Table, tag: str) -> Model:
+    """Gives a column's values. The viewer words a metric by its unit, and other amounts come with their `texts`."""
+    place = table.columns.index(tag)
+    column: Model = {"tag": tag, "label": table.headings()[place], "isNumeric": table.is_numeric()[place]}
+    values = [row.get(tag) for row in table.rows]
+    if tag in METRICS and tag not in table.formats and not any(is_rough(tag, row.get("source")) for row in table.rows):
         return column | {"unit": METRICS[tag].unit, "values": list(map(_brief, values))}
-    texts = [grid.cell(row, tag) for row in grid.rows]
+    texts = [table.cell(row, tag) for row in table.rows]
     if all(isinstance(value, int | float | None) and not isinstance(value, bool) for value in values):
         return column | {"isNumeric": True, "values": list(map(_brief, values)), "texts": texts}
-    return column | {"values": texts, "isCode": tag == grid.code}
+    return column | {"values": texts, "isCode": tag == table.code}
 
 
 def _brief(value: Any) -> Any:
-    """Six digits are three more than the viewer shows."""
+    """Rounds a float to six digits, which is three more than the viewer shows."""
     if isinstance(value, float):
         return float(f"{value:.6g}") if math.isfinite(value) else None
     return value
+
+
+def as_document(page: Page) -> str:
+    """Renders a page as one HTML file that needs no network and no Python."""
+    return document(page.title, html.summary(page) + (mount_point(pack(page.tabs)) if page.tabs else ""))
+
+
+def document(title: str, body: str, extra_css: str = "", *, with_chart_library: bool = False) -> str:
+    """Puts markup into an HTML file that has the viewer's styles and script."""
+    library = ""
+    if with_chart_library and ('class="gp-chart"' in body or 'class="gp-viewer"' in body):
+        with contextlib.suppress(drawing.DrawingError):  # then the viewer says that a chart cannot be drawn
+            library = f"<script>{_chart_library()}</script>"
+    return (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width,initial-scale=1"><link rel="icon" href="data:,">'
+        f"<title>{escape(html.encodable(title))} · greenprof</title>"
+        f"<style>{style()}{html.css('document.css')}{extra_css}</style>"
+        f"</head><body>{body}{library}{starter()}</body></html>\n"
+    )
+
+
+@functools.cache
+def _chart_library() -> str:
+    return drawing.worker().call(rendering.library).replace("</script", "<\\/script")
+
+
+def chart_mount_point(spec: dict[str, Any]) -> str:
+    """Gives the element in which the viewer will draw a chart from the user's notebook."""
+    return f'<div class="gp-chart" data-spec="{escape(json.dumps(spec))}"></div>'

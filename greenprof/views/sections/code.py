@@ -1,35 +1,29 @@
-"""The parts of a run's page about Python functions: the flame graph, and where time outside the model goes."""
+"""Lays out the parts of a run's page about functions, lines, operators and ranks."""
 
 import re
-from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import PureWindowsPath
-from typing import Any, NamedTuple
 
+from greenprof.analysis.breakdown import Hotspot
 from greenprof.results.records.layers import CallPath, FunctionRow
 from greenprof.results.records.memory import as_code
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import plain_rows
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
-from greenprof.views.page import GREEN, Block, Explorer, Paragraph, Table, Tree, known_columns
-from greenprof.views.sections.layers import grouped, name_of
+from greenprof.views.page import GREEN, Block, Explorer, Paragraph, Table, Tree, grouped, known_columns
+from greenprof.views.sections.layers import name_of
 
 _OWN = "your code"
 _MOST_LISTED = 150
-_MOST_SPOTS = 5
-_FEWEST_SAMPLES = 10  # with fewer, the headline names no function
+_MOST_HOTSPOTS = 5
 _NOTABLE_SHARE = 0.05
 _CELL_FILE = re.compile(r"[/\\]ipykernel_\d+[/\\]|^<ipython-input")
 _LABELS = {"name": "Function", "type": "Package", "place": "Defined in", "time_s": "Time", "error_s": "±"}
+_MOST_LINES = 60
 
 
-class Hotspot(NamedTuple):
-    function: FunctionRow
-    time_s: float
-
-
-def blocks(run: Run) -> list[Block]:
+def functions_tab(run: Run) -> list[Block]:
+    """Lays out the flame graph, and the list of sampled functions."""
     functions, paths = run.records.functions, run.records.call_paths
     if not paths:
         return [Paragraph("The block was too short to be sampled.")]
@@ -55,7 +49,7 @@ def blocks(run: Run) -> list[Block]:
 
 def _row(function: FunctionRow, time_s: float, run: Run) -> Row:
     return {
-        "name": function_name(function),
+        "name": _function_name(function),
         "type": function.package or _OWN,
         "place": _place_of(function),
         "time_s": time_s,
@@ -64,87 +58,45 @@ def _row(function: FunctionRow, time_s: float, run: Run) -> Row:
 
 
 def _node(path: CallPath, function: FunctionRow, run: Run) -> Row:
-    colour = None if function.package else GREEN
-    return _row(function, path.total_s, run) | {
-        "parent": path.parent,
-        "step": function_name(function),
-        "colour": colour,
-    }
+    row = _row(function, path.total_s, run)
+    return row | {"parent": path.parent, "step": row["name"], "colour": None if function.package else GREEN}
 
 
-def function_name(function: FunctionRow) -> str:
+def _function_name(function: FunctionRow) -> str:
     if function.function != "<module>":
         return function.function.rpartition(".<locals>.")[2] if function.package is None else function.function
     return "(the cell)" if _CELL_FILE.search(function.file) else f"({PureWindowsPath(function.file).name})"
 
 
 def _place_of(function: FunctionRow) -> str:
-    """Without the folders, which are long, and say more about the machine than about the code."""
+    """Says where a function is defined, without the folders, which say more about the machine than the code."""
     file = "a cell" if _CELL_FILE.search(function.file) else PureWindowsPath(function.file).name
     return f"{file}, line {function.line}"
 
 
-def spots_outside_models(run: Run) -> list[Hotspot]:
-    """The time that is in no phase, with each part under the function that says most about it. The largest is first."""
-    functions, paths = run.records.functions, run.records.call_paths
-    if (run.records.stack_samples or 0) < _FEWEST_SAMPLES:
-        return []
-    children: dict[int | None, list[int]] = defaultdict(list)
-    for number, path in enumerate(paths):
-        children[path.parent].append(number)
-    times_s: dict[int, float] = defaultdict(float)
-    labels: dict[int | None, int | None] = {None: None}
-    for number, path in enumerate(paths):
-        label = labels[path.parent]
-        if path.parent is not None and functions[path.function].package is None and path.other_s > path.total_s / 2:
-            label = path.function  # the user's own innermost function
-        elif path.parent is not None and label is None and path.other_s >= 0.9 * path.total_s:
-            label = paths[_past_thin_callers(number, paths, functions, children)].function
-        labels[number] = label
-        own_s = path.other_s - sum(paths[child].other_s for child in children[number])
-        times_s[path.function if label is None else label] += own_s
-    roots = {paths[number].function for number in children[None]}
-    spots = [Hotspot(functions[number], time_s) for number, time_s in times_s.items() if number not in roots]
-    return sorted((spot for spot in spots if spot.time_s >= 0.002 * run.wall_s), key=lambda spot: -spot.time_s)
-
-
-def _past_thin_callers(
-    number: int, paths: Sequence[CallPath], functions: Sequence[FunctionRow], children: dict[int | None, list[int]]
-) -> int:
-    """Inside a library's own loop, `_save_checkpoint` says more than the `_maybe_log_save_evaluate` that calls it."""
-    parent = paths[number].parent
-    package = functions[paths[number].function].package
-    if parent is None or functions[paths[parent].function].package != package:
-        return number
-    callee = max(children[number], key=lambda child: paths[child].other_s, default=None)
-    if callee is None or paths[callee].other_s < 0.8 * paths[number].other_s:
-        return number
-    return callee if functions[paths[callee].function].package == package else number
-
-
-def outside_models(run: Run, spots: list[Hotspot], title: str) -> list[Table]:
-    if sum(spot.time_s for spot in spots) < _NOTABLE_SHARE * run.wall_s:
+def hotspot_table(run: Run, hotspots: list[Hotspot]) -> list[Table]:
+    """Lists the functions that take the time outside models, if that time is notable."""
+    if sum(hotspot.time_s for hotspot in hotspots) < _NOTABLE_SHARE * run.wall_s:
         return []
     rows = [
-        _row(spot.function, spot.time_s, run) for spot in spots[:_MOST_SPOTS] if spot.time_s >= spots[0].time_s / 20
+        _row(hotspot.function, hotspot.time_s, run)
+        for hotspot in hotspots[:_MOST_HOTSPOTS]
+        if hotspot.time_s >= hotspots[0].time_s / 20
     ]
+    title = "Outside the model, by function" if run.records.layers else "Top functions"
     return [Table(f"{title} (sampled)", ["name", "time_s", "share", "type"], rows, _LABELS)]
 
 
-def sentence(run: Run, spots: list[Hotspot]) -> str:
-    """For the headline, if one function stands out."""
-    if not spots or spots[0].time_s < 0.15 * run.wall_s:
+def hotspot_sentence(run: Run, hotspots: list[Hotspot]) -> str:
+    """Names the function that stands out, if one does."""
+    if not hotspots or hotspots[0].time_s < 0.15 * run.wall_s:
         return ""
-    name = as_code(function_name(spots[0].function))
-    return f"About {min(1.0, spots[0].time_s / run.wall_s):.0%} of the time is in {name}."
+    name = as_code(_function_name(hotspots[0].function))
+    return f"About {min(1.0, hotspots[0].time_s / run.wall_s):.0%} of the time is in {name}."
 
 
-# The parts of a page that go deeper than layers: lines, operators and ranks.
-
-_MOST_LINES = 60
-
-
-def ranks(run: Any) -> list[Table]:
+def rank_table(run: Run) -> list[Table]:
+    """Lists the ranks of a merged run."""
     rows = plain_rows(run, "ranks")
     columns = [column for column in known_columns(list(Run.ranks.fields), rows) if any(row[column] for row in rows)]
     footer = "Above, times are the slowest rank's and memory the largest; CPU time is summed; a sensor counts once."
@@ -152,7 +104,8 @@ def ranks(run: Any) -> list[Table]:
     return [Table("Ranks", list(dict.fromkeys(["rank", *columns])), rows, labels, footer)] if rows else []
 
 
-def line_blocks(lines: list[Row]) -> list[Block]:
+def lines_tab(run: Run) -> list[Block]:
+    lines = plain_rows(run, "lines")
     kept = sorted(sorted(lines, key=lambda row: -(row["wall_s"] or 0))[:_MOST_LINES], key=lambda row: row["line"])
     rows = [
         row
@@ -169,7 +122,8 @@ def line_blocks(lines: list[Row]) -> list[Block]:
     return [Table("", columns, rows, {"rss_growth_bytes": "Memory growth"}, footer, code="source")]
 
 
-def operator_blocks(ops: list[Row], has_several_models: bool) -> list[Block]:
+def operators_tab(run: Run) -> list[Block]:
+    ops, has_several_models = plain_rows(run, "ops"), len({row.model for row in run.records.layers}) > 1
     wholes_s = {row["kind"]: row["self_s"] for row in grouped(ops, "kind", ["self_s"])}
     rows = [
         row

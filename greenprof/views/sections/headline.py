@@ -1,0 +1,150 @@
+"""Words the answer at the top of a page: where the time went, as a bar and a sentence, and what to do next."""
+
+import math
+from collections.abc import Sequence
+
+from greenprof.analysis import breakdown
+from greenprof.analysis.advice import findings_of
+from greenprof.analysis.blocks import ATTENTION, MLP, BlockParts, block_parts
+from greenprof.analysis.breakdown import ModelTime
+from greenprof.results.metrics import label_of
+from greenprof.results.records.layers import LayerRow
+from greenprof.results.records.memory import as_code, quoted
+from greenprof.results.records.notes import Finding
+from greenprof.results.result import Result
+from greenprof.results.run import Run
+from greenprof.results.units import quantity
+from greenprof.views.page import BLUE, GREEN, GREY, PALETTE, PHASE_COLOURS, SAND, Paragraph, Slice, Split, capitalised
+from greenprof.views.sections.layers import sampling_mark
+
+_TITLE = "Where the time went"
+_ROLE_COLOURS = {ATTENTION: BLUE, MLP: GREEN}
+_ROLE_WORDS = {ATTENTION: "attention", MLP: "the MLP"}
+_PHASE_SUBJECTS = {
+    "forward_s": "The forward pass",
+    "backward_s": "The backward pass",
+    "optimizer_s": "The optimizer step",
+    "data_s": "Waiting for data",
+    "other_s": "Code outside the model",
+}
+
+
+def time_of_run(run: Run) -> tuple[Split | None, str]:
+    """Gives a run's bar and sentence: by phase if it trained, by layer if it called a model, and otherwise by line."""
+    layers = breakdown.slowest_rank_layers(run)
+    if phases_s := breakdown.time_by_phase(run):
+        return _by_phase(phases_s, layers, run.wall_s)
+    return time_of_model(layers, run.wall_s) if layers else _by_line(run)
+
+
+def time_of_model(layers: Sequence[LayerRow], wall_s: float) -> tuple[Split | None, str]:
+    """Gives a model's bar and sentence: by the parts of its repeated blocks, or else by type of layer."""
+    times, blocks, mark = breakdown.split_by_type(layers, wall_s), block_parts(layers), sampling_mark(layers)
+    if not times.model_s:
+        return None, ""
+    if blocks and blocks.times_s:
+        split = _model_split(breakdown.split_by_block_part(blocks, layers, wall_s), _ROLE_COLOURS, mark)
+    else:
+        split = _model_split(times, {}, mark)
+    if times.outside_s > times.model_s:
+        return split, f"Code outside any model takes {_share(times.outside_s, times.whole_s)} of the time."
+    clause = _blocks_take(blocks, layers, times.whole_s) if blocks else _top_type_takes(layers, times.whole_s)
+    return split, f"{capitalised(clause)}{mark}."
+
+
+def _model_split(times: ModelTime, fixed_colours: dict[str, str], mark: str) -> Split:
+    taken = [fixed_colours.get(name) for name in times.parts_s]
+    spare = (colour for colour in PALETTE if colour not in taken)
+    parts = [Slice(name, time_s, fixed_colours.get(name) or next(spare)) for name, time_s in times.parts_s.items()]
+    parts += [Slice("Other layers", times.other_layers_s, SAND), Slice("Outside any model", times.outside_s, GREY)]
+    return Split(_TITLE + mark, "time_s", [part for part in parts if part.value > 1e-9 * times.whole_s])
+
+
+def _by_phase(phases_s: dict[str, float], layers: Sequence[LayerRow], wall_s: float) -> tuple[Split, str]:
+    parts = [Slice(label_of(phase), time_s, PHASE_COLOURS[phase]) for phase, time_s in phases_s.items()]
+    top = max(phases_s, key=phases_s.__getitem__)
+    sentence = f"{_PHASE_SUBJECTS[top]} takes {_share(phases_s[top], sum(phases_s.values()))} of the time"
+    model_s, whole, mark = sum(row.time_s for row in layers), "the model's time", sampling_mark(layers)
+    if model_s >= 0.2 * wall_s and (blocks := block_parts(layers)):
+        sentence += f". {capitalised(_blocks_take(blocks, layers, model_s, whole))}{mark}"
+    elif top in ("forward_s", "backward_s") and model_s:
+        sentence += f", and {_top_type_takes(layers, model_s, whole)}{mark}"
+    return Split(_TITLE, "time_s", parts), sentence + "."
+
+
+def _by_line(run: Run) -> tuple[Split | None, str]:
+    lines, whole_s = breakdown.time_by_line(run)
+    idle = ", and the CPU was idle for most of it" if breakdown.was_mostly_idle(run) else ""
+    if len(run.records.lines) < 2 or not lines:
+        return None, f"This took {quantity(run.wall_s, 's')}{idle}."
+    parts = [Slice(f"Line {row.line}", time_s, colour) for (row, time_s), colour in zip(lines, PALETTE, strict=False)]
+    parts.append(Slice("The rest", whole_s - sum(part.value for part in parts), GREY))
+    top, top_s = lines[0]
+    sentence = f"Line {top.line}, {quoted(top.source.strip(), 50)}, takes about {_share(top_s, whole_s)} of the time"
+    return Split(f"{_TITLE} (sampled)", "time_s", [part for part in parts if part.value > 0]), f"{sentence}{idle}."
+
+
+def _blocks_take(blocks: BlockParts, layers: Sequence[LayerRow], whole_s: float, whole: str = "the time") -> str:
+    """Gives a clause such as "attention takes 60% of the time, the MLP 30%"."""
+    if not blocks.times_s:
+        subject, _, time_s = _top_type(layers)
+        return (
+            f"the {blocks.copies:,} {blocks.type} blocks take {_share(blocks.time_s, whole_s)} of {whole}, "
+            f"and {subject} {_share(time_s, whole_s)}"
+        )
+    named = {_ROLE_WORDS.get(name) or as_code(name): time_s for name, time_s in blocks.times_s.items()}
+    largest = max(blocks.rest, key=lambda row: row.time_s, default=None)
+    if largest and largest.layer and largest.time_s >= 0.15 * whole_s:
+        named[as_code(largest.layer)] = largest.time_s
+    (first, first_s), *others = sorted(named.items(), key=lambda pair: -pair[1])[:3]
+    clauses = [f"{first} takes {_share(first_s, whole_s)} of {whole}"]
+    clauses += [f"{name} {_share(time_s, whole_s)}" for name, time_s in others]
+    return ", ".join(clauses)
+
+
+def _top_type_takes(layers: Sequence[LayerRow], whole_s: float, whole: str = "the time") -> str:
+    """Gives a clause such as "the 4 Linear layers take 80% of the time"."""
+    subject, verb, time_s = _top_type(layers)
+    return f"{subject} {verb} {_share(time_s, whole_s)} of {whole}"
+
+
+def _top_type(layers: Sequence[LayerRow]) -> tuple[str, str, float]:
+    """Gives the layers of the costliest type as a subject, the verb that agrees with it, and their time."""
+    kind, time_s = next(iter(breakdown.time_by_type(layers).items()))
+    count = sum(row.type == kind for row in layers)
+    return (f"the {count:,} {kind} layers", "take", time_s) if count > 1 else (f"the {kind} layer", "takes", time_s)
+
+
+def _share(part: float, whole: float) -> str:
+    return quantity(part / whole, "share")
+
+
+def saving(finding: Finding) -> str:
+    """Words the most that a finding could save."""
+    parts = [quantity(value, unit) for value, unit in [(finding.saving_s, "s"), (finding.saving_bytes, "B")] if value]
+    return f"Could save at most {' and '.join(parts)}." if parts else ""
+
+
+def next_step_and_notes(result: Result, split: Split | None, otherwise: str) -> tuple[str, list[Paragraph]]:
+    """Gives the action that could save most time, or else `otherwise`, and a note for each finding."""
+    found = findings_of(result)
+    if getattr(result.records, "out_of_memory", None) and found:
+        return found[0].action, [Paragraph(_as_remedy(row), lead=row.finding) for row in found]
+    top = found[0] if found and found[0].saving_s else None
+    notes = [
+        Paragraph(
+            " ".join(filter(None, [row.evidence, saving(row), "" if row is top else row.action])), lead=row.finding
+        )
+        for row in found
+    ]
+    if top is None:
+        return otherwise, notes
+    # A finding about the largest part needs no introduction, since the answer has just named that part.
+    largest_s = max(part.value for part in split.parts) if split else 0.0
+    is_named = math.isclose(top.saving_s or 0.0, largest_s, rel_tol=0.01)
+    return top.action if is_named else f"{top.finding}. {top.action}", notes
+
+
+def _as_remedy(row: Finding) -> str:
+    saved = f" This would save about {quantity(row.saving_bytes, 'B')}." if row.saving_bytes else ""
+    return f"{row.evidence}{saved} {row.action}"
