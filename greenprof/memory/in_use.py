@@ -9,13 +9,13 @@ from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 from greenprof._util.shells import running_shell
+from greenprof._util.stacks import locals_of
 from greenprof.memory.references import Buffer, ReferenceWalker, Walk
 from greenprof.results.memory import DeviceRow, HolderRow, InUseRecords, MemoryInUse
 from greenprof.results.records.notes import Failures, Note, warning
 from greenprof.system import memory_limit
 from greenprof.torch_utils import compat
 from greenprof.torch_utils import devices as torch_devices
-from greenprof.tracing.modules.scope import locals_of
 
 # The things in a session that a user can let go of: variables, stored outputs and the last traceback.
 

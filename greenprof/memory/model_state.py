@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+from greenprof._util import stacks
 from greenprof.results.records.memory import MemoryKind
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.nested import tensors_in
 from greenprof.torch_utils.tensors import allocated_bytes, device_of, storages_of
 from greenprof.tracing.events import BackwardStart, ModelCall, ThreadState, TracerListener
-from greenprof.tracing.modules import scope
 from greenprof.tracing.modules.module_tree import ModuleInfo, ModuleTree
 from greenprof.tracing.modules.phase_hooks import Ending, Phase
 
@@ -71,7 +71,7 @@ class ModelState(TracerListener):
 
     def block_ended(self) -> None:
         if self._backward_passes and not self._steps:
-            self.add_optimizers(found for _, found in scope.named_in_scope(sys.modules["torch"].optim.Optimizer))
+            self.add_optimizers(found for _, found in stacks.named_in_scope(sys.modules["torch"].optim.Optimizer))
         if self._backward_passes or self._steps or len(self._tree.members) > self._members_counted:
             self._count()
 

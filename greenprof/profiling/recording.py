@@ -24,7 +24,7 @@ from greenprof.results.records.notes import Failures, warning
 from greenprof.results.records.usage import Usage
 from greenprof.results.result import add_notes
 from greenprof.results.run import Run, finish_run, unfinished_run
-from greenprof.system.sampling_thread import SamplingJob
+from greenprof.system.sampling import SamplingJob
 from greenprof.torch_utils import devices
 from greenprof.totals import ledger
 from greenprof.totals.spending import spendings_of

@@ -19,9 +19,8 @@ from greenprof.system import cpu_time
 from greenprof.system.cpu_time import CpuTime
 from greenprof.system.gpus import Gpus
 from greenprof.system.machine import describe_system
-from greenprof.system.process_memory import PeakMemory
-from greenprof.system.sampling_thread import SamplingJob, SamplingThread
-from greenprof.system.timeline import Timeline
+from greenprof.system.peaks import PeakMemory
+from greenprof.system.sampling import SamplingJob, SamplingThread, Timeline
 from greenprof.torch_utils import devices
 from greenprof.tracing.gpu.timeline import GpuTimeline
 from greenprof.tracing.stacks.lines import LineTimes

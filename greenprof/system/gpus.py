@@ -16,8 +16,8 @@ from greenprof.errors import describe
 from greenprof.results.records.notes import Failures, Note, info, warning
 from greenprof.results.records.usage import GpuRow
 from greenprof.system import nvidia
-from greenprof.system.cuda_peaks import CudaPeaks
 from greenprof.system.device_thread import HUNG, DeviceThread, Pace
+from greenprof.system.peaks import CudaPeaks
 from greenprof.torch_utils import devices
 
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from greenprof._util.patching import hide_this_frame
 from greenprof.torch_utils import compat
+from greenprof.tracing.backward import NodeOwners
 from greenprof.tracing.events import ThreadState, ThreadStates
 from greenprof.tracing.modules.call_tree import CallSite
 from greenprof.tracing.modules.interception import ModuleCall
-from greenprof.tracing.node_owners import NodeOwners
 
 if TYPE_CHECKING:
     from torch.nn import Module

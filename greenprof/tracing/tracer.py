@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, cast
 from greenprof._util import clocks
 from greenprof.results.records.memory import PhaseName
 from greenprof.results.records.notes import Note, info, warning
-from greenprof.system import cuda_peaks
+from greenprof.system import peaks
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.nested import tensors_in
-from greenprof.tracing.backward import BackwardPass
+from greenprof.tracing.backward import LONGEST_LOG, BackwardPass, NodeOwners, count_saved_bytes
 from greenprof.tracing.events import (
     MOST_REPEATS,
     BackwardStart,
@@ -26,7 +26,7 @@ from greenprof.tracing.events import (
     ThreadStates,
     TracerListener,
 )
-from greenprof.tracing.gpu.layers import GpuLayers
+from greenprof.tracing.gpu.sampling import GpuLayers
 from greenprof.tracing.gpu.timeline import GpuTimeline, Mark
 from greenprof.tracing.hot_path import MOST_SPANS, counting_call
 from greenprof.tracing.layer_table import LayerTrace, spans_from
@@ -34,7 +34,6 @@ from greenprof.tracing.libraries.onnxruntime import SessionTracer
 from greenprof.tracing.modules.call_tree import CallSite, CallTree
 from greenprof.tracing.modules.interception import INTERCEPTION, Listener, ModuleCall
 from greenprof.tracing.modules.phase_hooks import Ending, HookedCall, Phase
-from greenprof.tracing.node_owners import LONGEST_LOG, NodeOwners, count_saved_bytes
 from greenprof.tracing.phases import BACKWARD, DATA, FORWARD, OPTIMIZER, PhaseClock
 
 if TYPE_CHECKING:
@@ -269,7 +268,7 @@ class LayerTracer(Listener):
         wanted = call.args[4] if len(call.args) > 4 else call.kwargs.get("inputs")  # autograd then skips some nodes
         this_pass.hook(nodes, runs_in_order=not wanted and not self.owners.has_labels)
         if is_on_gpu and self._gpu.backward_may_set_peak():
-            this_pass.after_each(nodes, cuda_peaks.read_allocator)
+            this_pass.after_each(nodes, peaks.read_allocator)
         self.has_backward = thread.trains = True
         self._slow_path_s += self.now() - began_at
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import greenprof as gp
-from greenprof.system import process_memory
+from greenprof.system import peaks
 from tests.support.basics import MIB, fresh_pages, linux_only, spike
 
 pytestmark = linux_only
@@ -28,7 +28,7 @@ def test_a_profile_leaves_the_users_peak_alone():
 
 
 def test_a_new_record_is_exact():
-    process_memory._reset_mark()
+    peaks._reset_mark()
     with gp.profile() as run:
         spike(16 * MIB)
     assert run.peak_rss_delta_bytes == pytest.approx(16 * MIB, abs=3 * MIB)
@@ -38,7 +38,7 @@ def test_a_new_record_is_exact():
 
 
 def test_following_tensors_is_exact_below_a_record_and_keeps_the_outer_peak():
-    process_memory._reset_mark()
+    peaks._reset_mark()
     with gp.profile() as outer:
         spike(120 * MIB)
         with gp.profile(memory=True) as inner:

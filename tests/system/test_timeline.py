@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from greenprof.system.timeline import MAX_POINTS, Timeline
+from greenprof.system.sampling import MAX_POINTS, Timeline
 
 
 @given(st.integers(1, 5000), st.randoms(use_true_random=False))

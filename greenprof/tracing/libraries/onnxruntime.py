@@ -9,10 +9,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from greenprof._util import stacks
 from greenprof._util.patching import Function, LibraryHooks, Wrappers, hide_this_frame
 from greenprof.results.records.layers import SESSION, LayerRow
 from greenprof.torch_utils.devices import loaded_torch
-from greenprof.tracing.modules import scope
 
 _METHODS = ("run", "run_with_iobinding", "run_with_ort_values", "run_with_ortvaluevector")
 
@@ -97,7 +97,7 @@ class SessionTracer:
 
     def _add(self, session: Any) -> _SessionTotals:
         path = getattr(session, "_model_path", None)
-        named = (name for name, found in scope.named_in_scope(type(session)) if found is session)
+        named = (name for name, found in stacks.named_in_scope(type(session)) if found is session)
         name = next((name for name in named if name != "self" and not name.startswith("_")), None)
         name = name or (Path(path).name if path else SESSION)
         earlier, sums = self._latest.get((name, path), (None, None))

@@ -11,10 +11,10 @@ import weakref
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+from greenprof._util import stacks
 from greenprof.flops.torch_layers import Formula, formula_for
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.tensors import learned_tensors
-from greenprof.tracing.modules import scope
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -115,7 +115,7 @@ class ModuleTree:
 
     def add(self, module: Module, caller: ModuleInfo | None) -> ModuleInfo:
         """Place a module that is being called for the first time, together with the rest of its model."""
-        place = (caller or scope.call_site(), type(module).__qualname__)
+        place = (caller or stacks.call_site(), type(module).__qualname__)
         twin = self._helpers[place].get(_likeness_of(module)) if place in self._helpers else None
         # `nn.Softmax()(x)` makes a module for each call. They share a row, or the table would grow with the calls.
         if twin and twin.module() is None:
@@ -137,7 +137,7 @@ class ModuleTree:
 
     def _add_holder_in_scope(self, module: Module) -> list[str]:
         """If the calling code has a model that holds this module, add that. Otherwise give the module's own names."""
-        in_scope = scope.named_in_scope(sys.modules["torch"].nn.Module)
+        in_scope = stacks.named_in_scope(sys.modules["torch"].nn.Module)
 
         def names_of(wanted: Module) -> list[str]:
             names = (name for name, found in in_scope if found is wanted)

@@ -187,7 +187,7 @@ class StackSampler:
 
 # Shortens the time for which a thread may keep the GIL from another, while a stack is being sampled.
 #
-# At Python's 5 ms, a sample that falls due in pure Python is mostly taken later, in the next call that releases the GIL.
+# At 5 ms, a sample that falls due in pure Python is mostly taken later, in the next call that releases the GIL.
 # A helper that runs for 3 ms before each matrix product would get no time at all.
 
 _SHORT_S = 2e-5
