@@ -1,4 +1,4 @@
-"""Whose code a file holds: the user's, a library's, or plumbing that says nothing about the work."""
+"""Tells whose code a file holds: the user's, a library's, or plumbing that says nothing about the work."""
 
 import functools
 import os
@@ -9,17 +9,16 @@ from types import FrameType
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\.]+)")
-_PYTHON = "python"
 _WRAPPER = re.compile(r"\.<locals>\.(_?wrapper\w*|_?wrapped\w*|decorate_\w+|inner|_fn|_use_grad|new_func|forward)$")
 
 
 @functools.lru_cache(maxsize=4096)
 def package_of(file: str) -> str | None:
-    """None for the user's own code."""
+    """Gives the installed package that a file is in, "python" for the standard library, or None for the user's code."""
     if installed := _INSTALLED.findall(file):
         return str(installed[-1])
     if file.startswith(("<frozen ", sysconfig.get_paths()["stdlib"] + os.sep)):
-        return _PYTHON
+        return "python"
     return None
 
 
@@ -33,7 +32,7 @@ def is_users(file: str) -> bool:
 
 
 def operators_caller() -> FrameType:
-    """From inside a dispatch mode, the frame whose line ran the operator."""
+    """Gives the frame whose line ran the current operator. Call it from inside a dispatch mode."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
@@ -41,7 +40,7 @@ def operators_caller() -> FrameType:
 
 
 def is_plumbing(name: str, file: str) -> bool:
-    """A library's decorators, and the way from `module(x)` to `forward`."""
+    """Says whether a function is a library's decorator, an import, or on the way from `module(x)` to `forward`."""
     if package_of(file) is None:
         return False
     is_module_call = name.startswith("Module._") and "call_impl" in name

@@ -1,4 +1,4 @@
-"""The one way in which greenprof wraps another library's function."""
+"""Wraps other libraries' functions and unwraps them again. No other code in greenprof does so."""
 
 import contextlib
 import functools
@@ -18,8 +18,8 @@ Wrap = Callable[[Function, Callable[[], bool]], Function]
 
 
 @dataclass(eq=False)
-class _Layer:
-    """One wrapper of ours, and what lies under it."""
+class _Wrapper:
+    """The record of one wrapper of ours, and of the function under it."""
 
     patch: "Patch | None"  # None once the wrapper is out of use
     original: Function
@@ -34,16 +34,16 @@ class Patch:
 
     If somebody else wraps over ours, ours cannot be taken out. It must then pass calls straight on, which its
     `is_active` tells it. A later `apply` adds a new wrapper on top, so that no call is seen twice. A forked child
-    starts with every patch undone.
+    starts with every patch undone. `on_change` is given the old function and the new one, for a library that keeps a
+    copy of it.
     """
 
     def __init__(
         self, owner: object, name: str, wrap: Wrap, on_change: Callable[[Function, Function], None] | None = None
     ) -> None:
-        """`on_change` is given the old function and the new one, for a library that keeps a copy of it."""
         self._owner, self._name, self._wrap, self._on_change = owner, name, wrap, on_change
         self._users = 0
-        self._layer: _Layer | None = None
+        self._wrapper: _Wrapper | None = None
 
     def __enter__(self) -> Self:
         self.apply()
@@ -60,7 +60,7 @@ class Patch:
             self._users += 1
 
     def undo(self) -> None:
-        """Does nothing if the patch is not applied."""
+        """Takes back one `apply`. It does nothing if the patch is not applied."""
         with _lock:
             if not self._users:
                 return
@@ -71,28 +71,30 @@ class Patch:
                 self._put(*self._in_use(*self._current()))
 
     def _current(self) -> tuple[Function, bool]:
+        """Gives the owner's function as it is now, and says whether the owner only inherits it."""
         return getattr(self._owner, self._name), self._name not in vars(self._owner)
 
     def _wrapped(self, original: Function, was_inherited: bool) -> Function:
-        layer = _Layer(self, original, was_inherited)
-        wrapper = self._wrap(original, layer.is_active)
+        """Makes a new wrapper round `original`, which retires this patch's earlier one."""
+        wrapper = _Wrapper(self, original, was_inherited)
+        function = self._wrap(original, wrapper.is_active)
         self._retire()
-        self._layer = _layers[wrapper] = layer
-        return wrapper
+        self._wrapper = _wrappers[function] = wrapper
+        return function
 
     def _retire(self) -> None:
-        if self._layer:
-            self._layer.patch, self._layer = None, None
+        if self._wrapper:
+            self._wrapper.patch, self._wrapper = None, None
 
     def _in_use(self, function: Function, is_inherited: bool) -> tuple[Function, bool]:
-        """The function without our retired wrappers. A wrapper above one of those is made anew."""
+        """Gives the function without our retired wrappers. A wrapper above one of those is made anew."""
         if is_inherited or not is_wrapper(function):
             return function, is_inherited
-        layer = _layers[function]
-        below = self._in_use(layer.original, layer.was_inherited)
-        if layer.patch is None:
+        wrapper = _wrappers[function]
+        below = self._in_use(wrapper.original, wrapper.was_inherited)
+        if wrapper.patch is None:
             return below
-        return function if below[0] is layer.original else layer.patch._wrapped(*below), False
+        return function if below[0] is wrapper.original else wrapper.patch._wrapped(*below), False
 
     def _put(self, function: Function, is_inherited: bool) -> None:
         current, was_inherited = self._current()
@@ -105,8 +107,8 @@ class Patch:
 
 
 def is_wrapper(function: object) -> bool:
-    """Whether a patch made this function."""
-    return isinstance(function, FunctionType) and function in _layers
+    """Says whether a patch made this function."""
+    return isinstance(function, FunctionType) and function in _wrappers
 
 
 def _undo_all_in_child() -> None:
@@ -119,24 +121,23 @@ def _undo_all_in_child() -> None:
 
 _lock = threading.RLock()
 _applied: list[Patch] = []
-_layers: weakref.WeakKeyDictionary[Function, _Layer] = weakref.WeakKeyDictionary()
+_wrappers: weakref.WeakKeyDictionary[Function, _Wrapper] = weakref.WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_undo_all_in_child)
 
 
-# Keeps greenprof's wrappers out of the tracebacks of the user's errors.
-
-
 def hide_this_frame(error: BaseException) -> None:
-    """Call it in the `except` clause of a wrapper, and follow it with a bare `raise`, which adds no frame."""
+    """Keeps the calling wrapper out of the traceback of the user's error.
+
+    Call it in the wrapper's `except` clause, and follow it with a bare `raise`, which adds no frame.
+    """
     if traceback := error.__traceback__:
         BaseException.with_traceback(error, traceback.tb_next)
 
 
-# Wraps methods of a library while somebody listens, from the moment that the user's code has imported it.
-
-
 class _HookListener(Protocol):
+    """A subscriber to `LibraryHooks`, which is told if the library cannot be wrapped."""
+
     def failed(self, error: Exception) -> None: ...
 
 
@@ -145,6 +146,8 @@ Wrappers = list[tuple[type, str, Wrap]]  # a class, a method's name, and what wr
 
 
 class LibraryHooks(Generic[Listener]):
+    """Wraps methods of a library while somebody listens, from the moment that the user's code has imported it."""
+
     def __init__(self, module: str, wrappers_for: Callable[[ModuleType], Wrappers]) -> None:
         self.listeners: tuple[Listener, ...] = ()
         self._module, self._wrappers_for = module, wrappers_for
@@ -177,7 +180,7 @@ class LibraryHooks(Generic[Listener]):
             try:
                 for owner, name, wrap in self._wrappers_for(sys.modules[self._module]):
                     if name in vars(owner):
-                        self._undo.enter_context(Patch(owner, name, functools.partial(_disguised, wrap)))
+                        self._undo.enter_context(Patch(owner, name, functools.partial(_with_originals_name, wrap)))
             except Exception as error:  # a version of the library that lacks the class, or a mock of it
                 for listener in self.listeners:
                     listener.failed(error)
@@ -193,15 +196,15 @@ class LibraryHooks(Generic[Listener]):
         self._remove()
 
 
-def _disguised(wrap: Wrap, original: Function, is_active: Callable[[], bool]) -> Function:
+def _with_originals_name(wrap: Wrap, original: Function, is_active: Callable[[], bool]) -> Function:
     return functools.wraps(original)(wrap(original, is_active))
 
 
-# Waits for the user's code to import a module, since importing it ourselves would take seconds.
-
-
 class ImportWatcher:
-    """A finder that lets the others find the module `name`, and calls `then` once it has loaded."""
+    """Calls `then` once the user's code has imported the module `name`, which would take us seconds to import.
+
+    It is a finder on `sys.meta_path` that leaves the finding to the others.
+    """
 
     def __init__(self, name: str, then: Callable[[], None]) -> None:
         self._name, self._then = name, then

@@ -1,7 +1,7 @@
-"""The storages that are alive on one device, and the history of the step in which they took most.
+"""Keeps the storages that are alive on each device, and the history of the step in which they took most.
 
-What a storage is for is often learned late: a gradient is only some operator's output until the backward pass ends.
-So the history holds the blocks themselves, whose labels may still change, and sums are made at the end.
+What a storage is for is often learned late: a gradient is only some operator's output until the backward pass ends. So
+the history holds the blocks themselves, whose labels may still change, and sums are made at the end.
 """
 
 from __future__ import annotations
@@ -18,17 +18,19 @@ from greenprof.tracing.modules.call_tree import CallSite
 from greenprof.tracing.modules.module_tree import ModuleInfo
 
 Owner = CallSite | ModuleInfo | None
+Item = tuple[str, MemoryKind, Owner, str | None, int]  # the device, kind, owner, detail and bytes
 
 _MOST_EVENTS = 200_000  # of one step
+_INTERVALS = 40  # of the timeline. Each keeps its highest and its lowest point.
 
 
 class Block(weakref.ref[Any]):
-    """A storage, which it does not keep alive."""
+    """A weak reference to a storage, with its size and the labels that say what it is for."""
 
-    __slots__ = ("detail", "key", "kind", "ledger", "owner", "size", "stored_bytes")
+    __slots__ = ("detail", "device", "key", "kind", "owner", "size", "stored_bytes")
 
     key: int  # the `id` of the storage
-    ledger: DeviceAllocations | None  # None if it takes no memory, or is no longer counted
+    device: DeviceAllocations | None  # None if it takes no memory, or is no longer counted
     stored_bytes: int
     size: int  # as the allocator rounds it
     kind: MemoryKind
@@ -40,12 +42,15 @@ Event = tuple[Block, PhaseName | None]  # an allocation has its phase, and a rel
 
 
 class StepHistory(NamedTuple):
+    """The allocations and releases of one step, and how many of them came before its peak."""
+
     events: list[Event]
     alive_at_end: list[Block]
     events_to_peak: int
-    peak_spot: Location | None
+    peak_location: Location | None
 
     def alive_at_peak(self) -> list[Block]:
+        """Lists the blocks that were alive at the peak, by undoing the events after it."""
         alive = {id(block): block for block in self.alive_at_end}
         for block, phase in reversed(self.events[self.events_to_peak :]):
             if phase:
@@ -56,10 +61,11 @@ class StepHistory(NamedTuple):
 
 
 class DeviceAllocations:
-    def __init__(self, device: str, current_spot: Callable[[], Location]) -> None:
-        self.device = device
+    """Follows the blocks on one device, and keeps the history of the step that set the peak."""
+
+    def __init__(self, current_location: Callable[[], Location]) -> None:
         self.bytes = self.peak_bytes = 0
-        self._current_spot = current_spot
+        self._current_location = current_location
         self._alive: dict[int, Block] = {}
         self._events: list[Event] = []
         self._peak_in_this_step: tuple[int, Location | None] | None = (0, None)
@@ -71,12 +77,12 @@ class DeviceAllocations:
         self.bytes += block.size
         if self.bytes > self.peak_bytes:
             self.peak_bytes = self.bytes
-            self._peak_in_this_step = len(self._events), self._current_spot()
+            self._peak_in_this_step = len(self._events), self._current_location()
         if len(self._events) > _MOST_EVENTS:
             self.end_step()
 
     def add_earlier(self, block: Block) -> None:
-        """It was made before the profile, so it has been alive at every moment so far, the peak included."""
+        """Adds a block from before the profile, which has been alive at every moment so far, the peak included."""
         self._alive[id(block)] = block
         self.bytes += block.size
         self.peak_bytes += block.size
@@ -103,15 +109,8 @@ class DeviceAllocations:
         return self._peak_step._replace(alive_at_end=self._peak_step.alive_at_end.copy())
 
 
-# Turns the ledgers into the table of what is alive at the peak, and the timeline of the step that held it.
-
-_INTERVALS = 40  # of the timeline. Each keeps its highest and its lowest point.
-
-Item = tuple[str, MemoryKind, Owner, str | None, int]  # the device, kind, owner, detail and bytes
-
-
-def summed(items: Iterable[Item], name_of: Namer) -> list[MemoryRow]:
-    """By device and kind, and then largest first."""
+def memory_rows(items: Iterable[Item], name_of: Namer) -> list[MemoryRow]:
+    """Sums the items into table rows, ordered by device and kind, and then largest first."""
     sizes: Counter[tuple[str, MemoryKind, str | None, str | None, str | None]] = Counter()
     for device, kind, owner, detail, size in items:
         sizes[device, kind, *name_of(owner), detail] += size
@@ -123,26 +122,29 @@ def summed(items: Iterable[Item], name_of: Namer) -> list[MemoryRow]:
     return sorted(rows, key=lambda row: (row.device == "cpu", row.device, KINDS.index(row.kind)))
 
 
-def of_model_state(sizes: Sizes, name_of: Namer) -> list[MemoryRow]:
-    return summed(((device, kind, owner, None, size) for (device, kind, owner), size in sizes.items()), name_of)
+def rows_of_model_state(sizes: Sizes, name_of: Namer) -> list[MemoryRow]:
+    return memory_rows(((device, kind, owner, None, size) for (device, kind, owner), size in sizes.items()), name_of)
 
 
 def at_peak(steps: Mapping[str, StepHistory], name_of: Namer) -> list[MemoryRow]:
-    """Each device at its own peak."""
+    """Makes the table of what was alive on each device at its own peak."""
     blocks = ((device, block) for device, step in steps.items() for block in step.alive_at_peak())
-    return summed(((device, one.kind, one.owner, one.detail, one.size) for device, one in blocks), name_of)
+    return memory_rows(((device, one.kind, one.owner, one.detail, one.size) for device, one in blocks), name_of)
 
 
 def peak_of(steps: Mapping[str, StepHistory], name_of: Namer) -> tuple[Peak, int] | None:
-    """The main device's peak, and its bytes."""
+    """Describes the main device's peak, and gives its bytes too."""
     sizes = {device: sum(block.size for block in step.alive_at_peak()) for device, step in steps.items()}
     if (device := main_device(sizes)) is None:
         return None
-    spot = steps[device].peak_spot
-    return Peak(device=device, place=spot and spot.as_place(name_of), step=_timeline(steps[device])), sizes[device]
+    location = steps[device].peak_location
+    return Peak(device=device, place=location and location.as_place(name_of), step=_timeline(steps[device])), sizes[
+        device
+    ]
 
 
 def _timeline(step: StepHistory) -> list[MemoryPoint]:
+    """Gives the bytes of each kind through a step, thinned to its highs, its lows and its changes of phase."""
     columns = {kind: number for number, kind in enumerate(KINDS)}
     level = [0] * len(KINDS)
     for block in step.alive_at_end:
@@ -163,9 +165,9 @@ def _timeline(step: StepHistory) -> list[MemoryPoint]:
     for start in range(0, len(levels), width):
         interval = range(start, min(start + width, len(levels)))
         kept |= {max(interval, key=totals.__getitem__), min(interval, key=totals.__getitem__)}
-    edges = [place for place in range(1, len(levels)) if levels[place][0] != levels[place - 1][0]]
+    edges = [index for index in range(1, len(levels)) if levels[index][0] != levels[index - 1][0]]
     kept.update(edges[:_INTERVALS])
     return [
-        MemoryPoint(position=round(place / (len(levels) - 1), 4), phase=levels[place][0], bytes=levels[place][1])
-        for place in sorted(kept)
+        MemoryPoint(position=round(index / (len(levels) - 1), 4), phase=levels[index][0], bytes=levels[index][1])
+        for index in sorted(kept)
     ]

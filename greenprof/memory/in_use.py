@@ -1,4 +1,4 @@
-"""`memory_in_use()`: walks from each holder, and works out what is its alone."""
+"""Defines `memory_in_use()`, which finds the variables that keep memory alive, and how much each has to itself."""
 
 import contextlib
 import sys
@@ -17,22 +17,50 @@ from greenprof.system import memory_limit
 from greenprof.torch_utils import compat
 from greenprof.torch_utils import devices as torch_devices
 
-# The things in a session that a user can let go of: variables, stored outputs and the last traceback.
-
-TRACEBACK = "the last traceback"
+_TRACEBACK = "the last traceback"
 _FORGET_IN_PYTHON = "sys.last_exc = sys.last_value = sys.last_traceback = None"
 _FORGET_IN_IPYTHON = "get_ipython().InteractiveTB.tb = None"
+LONGEST_S = 2.0
+_WORTH_FREEING_ALONE = 0.1  # of what a holder reaches
+
+Shares = Counter[tuple[str, frozenset[int]]]  # bytes, by their device and by the numbers of all who reach them
 
 
-class Holder(NamedTuple):
+class _Holder(NamedTuple):
+    """Something that the user can delete to free memory: a variable, a stored output or the last traceback."""
+
     name: str
     kind: Literal["variable", "output", "traceback"]
     type: str
     roots: list[object]
 
 
-def holders_for(caller: FrameType) -> tuple[list[Holder], list[dict[str, Any]]]:
-    """Those of the notebook, or outside one those that the caller can name. Also gives the namespaces."""
+def memory_in_use() -> MemoryInUse:
+    """List the variables, `Out[n]` entries and stored traceback that keep tensors, arrays and DataFrames alive.
+
+    Each comes with the line that would free it. Looking runs none of your code, and stops after about two seconds.
+    """
+    holders, namespaces = _find_holders(sys._getframe(1))
+    walks = _walked(holders, ReferenceWalker(namespaces, failures := Failures()))
+    shares = _shared_bytes([walk.buffers for walk in walks])
+    held: Counter[str] = Counter()
+    for (device, _), size in shares.items():
+        held[device] += size
+    unfinished = [one.name for one, walk in zip(holders, walks, strict=True) if not (walk.is_done and walk.is_whole)]
+    is_complete = not unfinished and not failures.notes
+    devices = dict.fromkeys([*held, "cpu"])
+    with failures.contained("Listing the GPUs"):
+        devices |= dict.fromkeys(f"cuda:{index}" for index in torch_devices.cuda_devices_in_use())
+    records = InUseRecords(
+        table=sorted(_rows(holders, shares), key=lambda row: (-row.own_bytes, -row.bytes)),
+        devices=[DeviceRow(device=one, held_bytes=held[one], used_bytes=_used_bytes(one, failures)) for one in devices],
+        note_details=_notes(unfinished) + failures.notes,
+    )
+    return MemoryInUse(name="Memory in use", held_bytes=held.total(), complete=is_complete, records=records)
+
+
+def _find_holders(caller: FrameType) -> tuple[list[_Holder], list[dict[str, Any]]]:
+    """Lists the notebook's holders, or outside one those that the caller can name. Also gives their namespaces."""
     shell = running_shell()
     is_ours = str(caller.f_globals.get("__name__")).startswith("greenprof.")
     namespaces = [shell.user_ns] if shell and is_ours else [caller.f_globals]
@@ -52,64 +80,21 @@ def holders_for(caller: FrameType) -> tuple[list[Holder], list[dict[str, Any]]]:
     if (error := getattr(sys, "last_value", None)) is not None:
         # After a syntax error, only IPython still has the traceback of the failure before it.
         roots = [error, getattr(sys, "last_traceback", None), shell and shell.InteractiveTB.tb]
-        found.append(Holder(TRACEBACK, "traceback", _type_name(error), roots))
+        found.append(_Holder(_TRACEBACK, "traceback", _type_name(error), roots))
     return found, namespaces
 
 
-def line_that_frees(holders: Sequence[Holder]) -> str:
-    variables = [holder.name for holder in holders if holder.kind == "variable"]
-    outputs = [f"_{holder.name[4:-1]}" for holder in holders if holder.kind == "output"]
-    if len(holders) == len(outputs) == 1:
-        return f"%xdel {outputs[0]}"
-    statements = [f"del {', '.join(variables)}"] if variables else []
-    statements += [f'get_ipython().del_var("{name}")' for name in outputs]
-    if any(holder.kind == "traceback" for holder in holders):
-        in_ipython = [_FORGET_IN_IPYTHON] if running_shell() else []
-        statements += ["import gc, sys", _FORGET_IN_PYTHON, *in_ipython, "gc.collect()"]
-    return "; ".join(statements)
-
-
-def _holder(name: str, kind: Literal["variable", "output"], value: object) -> Holder:
-    return Holder(name, kind, _type_name(value), [value])
+def _holder(name: str, kind: Literal["variable", "output"], value: object) -> _Holder:
+    return _Holder(name, kind, _type_name(value), [value])
 
 
 def _type_name(value: object) -> str:
+    """Gives the name of a value's type, without running any code of a metaclass."""
     return str(type.__dict__["__name__"].__get__(type(value)))
 
 
-# `memory_in_use()`: walks from each holder, and works out what is its alone.
-
-LONGEST_S = 2.0
-_WORTH_FREEING_ALONE = 0.1  # of what a holder reaches
-
-Shares = Counter[tuple[str, frozenset[int]]]  # bytes, by their device and by the numbers of all who reach them
-
-
-def memory_in_use() -> MemoryInUse:
-    """List the variables, `Out[n]` entries and stored traceback that keep tensors, arrays and DataFrames alive.
-
-    Each comes with the line that would free it. Looking runs none of your code, and stops after about two seconds.
-    """
-    holders, namespaces = holders_for(sys._getframe(1))
-    walks = _walked(holders, ReferenceWalker(namespaces, failures := Failures()))
-    shares = _shares([walk.buffers for walk in walks])
-    held: Counter[str] = Counter()
-    for (device, _), size in shares.items():
-        held[device] += size
-    unfinished = [one.name for one, walk in zip(holders, walks, strict=True) if not (walk.is_done and walk.is_whole)]
-    is_complete = not unfinished and not failures.notes
-    devices = dict.fromkeys([*held, "cpu"])
-    with failures.contained("Listing the GPUs"):
-        devices |= dict.fromkeys(f"cuda:{index}" for index in torch_devices.cuda_devices_in_use())
-    records = InUseRecords(
-        table=sorted(_rows(holders, shares), key=lambda row: (-row.own_bytes, -row.bytes)),
-        devices=[DeviceRow(device=one, held_bytes=held[one], used_bytes=_used_bytes(one, failures)) for one in devices],
-        note_details=_notes(unfinished) + failures.notes,
-    )
-    return MemoryInUse(name="Memory in use", held_bytes=held.total(), complete=is_complete, records=records)
-
-
-def _walked(holders: Sequence[Holder], walker: ReferenceWalker) -> list[Walk]:
+def _walked(holders: Sequence[_Holder], walker: ReferenceWalker) -> list[Walk]:
+    """Follows the references from all the holders in turn, until they are done or the time is up."""
     walks = going = [Walk(walker, holder.roots) for holder in holders]
     deadline = time.monotonic() + LONGEST_S
     with compat.without_subclass_code() if torch_devices.loaded_torch() else contextlib.nullcontext():
@@ -121,8 +106,8 @@ def _walked(holders: Sequence[Holder], walker: ReferenceWalker) -> list[Walk]:
     return walks
 
 
-def _shares(reached: Sequence[set[Buffer]]) -> Shares:
-    """Buffers that overlap are one, as those of an array and of a tensor that was made from it are."""
+def _shared_bytes(reached: Sequence[set[Buffer]]) -> Shares:
+    """Sums the bytes by who reaches them. Buffers that overlap, as an array's and its tensor's do, count once."""
     owners: dict[Buffer, set[int]] = defaultdict(set)
     for number, buffers in enumerate(reached):
         for buffer in buffers:
@@ -138,7 +123,7 @@ def _shares(reached: Sequence[set[Buffer]]) -> Shares:
     return +shares
 
 
-def _rows(holders: Sequence[Holder], shares: Shares) -> Iterator[HolderRow]:
+def _rows(holders: Sequence[_Holder], shares: Shares) -> Iterator[HolderRow]:
     groups: dict[tuple[int, str], dict[frozenset[int], int]] = defaultdict(dict)
     for (device, sharers), size in shares.items():
         for number in sharers:
@@ -146,10 +131,24 @@ def _rows(holders: Sequence[Holder], shares: Shares) -> Iterator[HolderRow]:
     for (number, device), sizes in groups.items():
         size, own_bytes = sum(sizes.values()), sizes.get(frozenset([number]), 0)
         others = () if own_bytes > _WORTH_FREEING_ALONE * size else sorted(max(sizes, key=sizes.__getitem__) - {number})
-        holder, line = holders[number], line_that_frees([holders[one] for one in (number, *others)])
+        holder, line = holders[number], _line_that_frees([holders[one] for one in (number, *others)])
         yield HolderRow(
             holder=holder.name, type=holder.type, device=device, bytes=size, own_bytes=own_bytes, to_free=line
         )
+
+
+def _line_that_frees(holders: Sequence[_Holder]) -> str:
+    """Writes the line of code that would let go of these holders."""
+    variables = [holder.name for holder in holders if holder.kind == "variable"]
+    outputs = [f"_{holder.name[4:-1]}" for holder in holders if holder.kind == "output"]
+    if len(holders) == len(outputs) == 1:
+        return f"%xdel {outputs[0]}"
+    statements = [f"del {', '.join(variables)}"] if variables else []
+    statements += [f'get_ipython().del_var("{name}")' for name in outputs]
+    if any(holder.kind == "traceback" for holder in holders):
+        in_ipython = [_FORGET_IN_IPYTHON] if running_shell() else []
+        statements += ["import gc, sys", _FORGET_IN_PYTHON, *in_ipython, "gc.collect()"]
+    return "; ".join(statements)
 
 
 def _used_bytes(device: str, failures: Failures) -> int | None:

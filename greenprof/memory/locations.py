@@ -1,4 +1,4 @@
-"""Where in the user's program something happened: its phase, its layer and its lines."""
+"""Finds where in the user's program something happened: its phase, its layer and its lines."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ _LONGEST_TEXT = 120
 
 
 class CodeLine(NamedTuple):
+    """A line of the user's code, before its text has been looked up."""
+
     file: str
     number: int
     is_in_block: bool
 
 
 class Location(NamedTuple):
-    """A place whose layer has no name yet."""
+    """A point in the user's program. `as_place` names its layer and reads its lines, for a result."""
 
     phase: PhaseName
     owner: CallSite | ModuleInfo | None
@@ -39,7 +41,7 @@ class Location(NamedTuple):
 
 
 class LineFinder:
-    """It keeps only the extent of the profiled block, since a `Source` may hold a frame."""
+    """Picks the user's lines out of a stack. It keeps only the block's extent, since a `Source` may hold a frame."""
 
     def __init__(self, block: Source | None) -> None:
         self._file = block.filename if block else None
@@ -49,7 +51,7 @@ class LineFinder:
         return self.lines_in([(frame, frame.f_lineno) for frame in stacks.stack_of(thread)])
 
     def lines_in(self, frames: Iterable[tuple[FrameType, int]]) -> list[CodeLine]:
-        """From frames that are given innermost first: the block's line, and then the user's innermost."""
+        """Gives the profiled block's line and then the user's innermost, from frames that come innermost first."""
         innermost = outermost = None
         for frame, number in frames:
             file = frame.f_code.co_filename

@@ -1,4 +1,4 @@
-"""The weights, gradients and optimizer state of the models that a profile calls."""
+"""Counts the weights, gradients and optimizer state of the models that a profile calls."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, cast
 
 from greenprof._util import stacks
 from greenprof.results.records.memory import MemoryKind
@@ -25,12 +25,6 @@ if TYPE_CHECKING:
 _NEW_SHARE = 0.25  # of the known modules; fewer new ones wait for a later count, or many small models would be slow
 
 Sizes = Counter[tuple[str, MemoryKind, ModuleInfo | None]]  # by device, kind and layer
-
-
-class Holding(NamedTuple):
-    storage: UntypedStorage
-    kind: MemoryKind
-    owner: ModuleInfo | None
 
 
 class ModelState(TracerListener):
@@ -70,24 +64,25 @@ class ModelState(TracerListener):
             self._count()
 
     def block_ended(self) -> None:
+        """Takes a last count. After backward passes with no step, it looks for optimizers among the variables."""
         if self._backward_passes and not self._steps:
             self.add_optimizers(found for _, found in stacks.named_in_scope(sys.modules["torch"].optim.Optimizer))
         if self._backward_passes or self._steps or len(self._tree.members) > self._members_counted:
             self._count()
 
     def add_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
-        """Until one takes a step, only its state for the weights of known models counts."""
+        """Adds optimizers that have not taken a step. Only their state for the weights of known models counts."""
         for optimizer in optimizers:
             self._steps.setdefault(optimizer, 0)
 
-    def holdings(self) -> Iterator[Holding]:
-        """Each storage once, for the first layer that holds it."""
+    def storages(self) -> Iterator[tuple[UntypedStorage, MemoryKind, ModuleInfo | None]]:
+        """Gives each storage once, with its kind and the first layer that holds it."""
         seen: set[int] = set()
         for tensor, kind, owner in self._tensors():
             for storage in storages_of(tensor):
                 if id(storage) not in seen:
                     seen.add(id(storage))
-                    yield Holding(storage, kind, owner)
+                    yield storage, kind, owner
 
     def _tensors(self) -> Iterator[tuple[Tensor, MemoryKind, ModuleInfo | None]]:
         weights: dict[int, tuple[Tensor, ModuleInfo | None]] = {}
@@ -122,7 +117,7 @@ class ModelState(TracerListener):
     def _count(self) -> None:
         self._members_counted = len(self._tree.members)
         sizes: Sizes = Counter()
-        for storage, kind, owner in self.holdings():
+        for storage, kind, owner in self.storages():
             if device := device_of(storage):
                 sizes[device, kind, owner] += allocated_bytes(storage.nbytes(), device)
         if sizes.total() > self.largest.total():
@@ -130,5 +125,5 @@ class ModelState(TracerListener):
 
 
 def _is_due(count: int) -> bool:
-    """At 1, 2, 4, 8 and so on. These sizes seldom change, and counting them in every step would slow a small model."""
+    """Is true at 1, 2, 4, 8 and so on. The sizes seldom change, and a count in every step would slow a small model."""
     return count.bit_count() == 1

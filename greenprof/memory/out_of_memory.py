@@ -1,4 +1,4 @@
-"""What was alive when memory ran out, and where. The error's traceback still holds it all when the block ends."""
+"""Finds what was alive when memory ran out, and where. The error's traceback still holds it all as the block ends."""
 
 from __future__ import annotations
 
@@ -47,11 +47,12 @@ def describe_out_of_memory(
     lines: LineFinder,
     name_of: Namer,
 ) -> OutOfMemory:
+    """Makes the record of an out-of-memory error: what was asked for, what was alive, and what the work was doing."""
     frames = list(traceback.walk_tb(error.__traceback__))
     device = _device_in(describe(error))
-    scene = _Scene([frame for frame, _ in frames], tracer, state)
+    work = _FailedWork([frame for frame, _ in frames], tracer, state)
     sizes: dict[int, allocations.Item] = {}
-    for storage, kind, owner, detail in list(scene.labels(tracker)):  # a list, so that no `id` is used twice
+    for storage, kind, owner, detail in list(work.labels(tracker)):  # a list, so that no `id` is used twice
         if device_of(storage) == device:
             sizes.setdefault(id(storage), (device, kind, owner, detail, allocated_bytes(storage.nbytes(), device)))
     used_bytes, capacity_bytes = _use_and_capacity(device)
@@ -60,19 +61,19 @@ def describe_out_of_memory(
         asked_bytes=_asked_bytes(describe(error)),
         capacity_bytes=capacity_bytes,
         used_bytes=used_bytes,
-        place=Location(scene.phase, scene.owner(), lines.lines_in(reversed(frames))).as_place(name_of),
-        alive=allocations.summed(sizes.values(), name_of),
-        batch_size=scene.batch_size(),
-        is_training=scene.is_training(),
-        records_graph=bool(scene.kept),
-        has_fp32_weights=_is_mostly_fp32(scene.weights),
-        has_fp32_activations=_is_mostly_fp32(scene.kept or scene.in_forward),
-        uses_checkpoints=scene.uses_checkpoints(),
+        place=Location(work.phase, work.owner(), lines.lines_in(reversed(frames))).as_place(name_of),
+        alive=allocations.memory_rows(sizes.values(), name_of),
+        batch_size=work.batch_size(),
+        is_training=work.is_training(),
+        records_graph=bool(work.kept),
+        has_fp32_weights=_is_mostly_fp32(work.weights),
+        has_fp32_activations=_is_mostly_fp32(work.kept or work.in_forward),
+        uses_checkpoints=work.uses_checkpoints(),
     )
 
 
-class _Scene:
-    """What the frames of the traceback show, outermost first."""
+class _FailedWork:
+    """The work that ran out of memory, as the frames of its traceback show it, outermost first."""
 
     def __init__(self, frames: list[FrameType], tracer: LayerTracer | None, state: ModelState | None) -> None:
         self._tracer, self._state = tracer, state
@@ -102,6 +103,7 @@ class _Scene:
         return "optimizer" if is_in_step else "other"
 
     def owner(self) -> CallSite | ModuleInfo | None:
+        """Gives the layer that was running."""
         if self._tracer is None:
             return None
         if self.phase == "backward" and not self._forwards:
@@ -111,8 +113,8 @@ class _Scene:
         return next((member for member in reversed(known) if member.parent), known[0] if known else None)
 
     def labels(self, tracker: MemoryTracker | None) -> Iterator[Label]:
-        """A storage's first label holds."""
-        for storage, kind, owner in self._state.holdings() if self._state else ():
+        """Gives each live storage with what it is for. One may come several times, and its first label holds."""
+        for storage, kind, owner in self._state.storages() if self._state else ():
             yield storage, kind, owner, None
         if not self.kept:
             for cached in cache_storages([cache_in(variables) for variables in self._forwards]):
@@ -130,7 +132,7 @@ class _Scene:
             yield from ((storage, kind, None, detail) for tensor in tensors for storage in storages_of(tensor))
 
     def _inputs(self) -> list[Tensor]:
-        """Those of the outermost call's arguments that no operator of the model has replaced."""
+        """Lists those of the outermost call's arguments that no operator of the model has replaced."""
         if not self._forwards:
             return []
         variables = self._forwards[0]
@@ -156,12 +158,13 @@ class _Scene:
 
 
 def _kept_for_backward(tensors: list[Tensor]) -> list[Tensor]:
+    """Lists the tensors that are part of an autograd graph, and those that the graphs have saved."""
     if not tensors:
         return []
     with compat.without_subclass_code():
         results = [tensor for tensor in tensors if tensor.grad_fn is not None]
         nodes = autograd.nodes_behind(tensor.grad_fn for tensor in results)
-    return results + [tensor for node in nodes for tensor in autograd.kept_by(node)]
+    return results + [tensor for _, node in nodes for tensor in autograd.kept_by(node)]
 
 
 def _is_mostly_fp32(tensors: list[Tensor]) -> bool:
@@ -174,6 +177,7 @@ def _is_mostly_fp32(tensors: list[Tensor]) -> bool:
 
 
 def _asked_bytes(message: str) -> int | None:
+    """Reads the size of the failed allocation from the error's message."""
     if (match := _ASKED.search(message)) is None:
         return None
     unit = (match[2] or "bytes").lower()
@@ -181,6 +185,7 @@ def _asked_bytes(message: str) -> int | None:
 
 
 def _device_in(message: str) -> str:
+    """Reads the device that ran out from the error's message."""
     if gpu := _GPU.search(message):
         return f"cuda:{gpu[1]}"
     return "mps:0" if "MPS" in message else "cuda:0" if "CUDA" in message or "HIP" in message else "cpu"

@@ -1,4 +1,7 @@
-"""Follows references from one holder, through the garbage collector, so that none of the user's code runs."""
+"""Finds the memory that an object keeps alive, by following its references without running any of the user's code.
+
+It goes through the garbage collector, and reads what that cannot see through the base classes' own descriptors.
+"""
 
 import collections
 import gc
@@ -13,71 +16,6 @@ from greenprof.results.records.notes import Failures
 from greenprof.torch_utils import autograd, compat
 from greenprof.torch_utils.tensors import allocated_bytes, device_of, storages_of
 
-# The memory that one object owns, and the objects that it holds out of the garbage collector's sight.
-#
-# Everything is read through the base classes' own descriptors, so that no property of a subclass runs.
-
-
-class Buffer(NamedTuple):
-    device: str
-    address: int
-    size: int
-
-
-Contents = tuple[list[Buffer], Iterable[object]]
-
-
-def of_tensor(tensor: Any) -> Contents:
-    buffers = [buffer for storage in storages_of(tensor) for buffer in of_storage(storage)[0]]
-    node = sys.modules["torch"].Tensor.grad_fn.__get__(tensor)
-    return buffers, [compat.gradient_of(tensor), node]
-
-
-def of_storage(storage: Any) -> Contents:
-    if (device := device_of(storage)) is None:
-        return [], ()
-    try:
-        return [Buffer(device, storage.data_ptr(), allocated_bytes(storage.nbytes(), device))], ()
-    except RuntimeError:  # it only stands in for data that is elsewhere
-        return [], ()
-
-
-def of_node(node: Any) -> Contents:
-    return [], [*autograd.kept_by(node), *autograd.nodes_before(node), *compat.unpack_hooks_of(node)]
-
-
-def of_saved_slot(slot: Any) -> Contents:
-    """A checkpoint keeps its inputs in these."""
-    try:
-        return [], [getattr(slot, "data", None)]
-    except RuntimeError:  # already freed
-        return [], ()
-
-
-def of_array(array: Any) -> Contents:
-    """A view keeps the whole of its base alive. A mapped file is the operating system's to drop."""
-    ndarray = sys.modules["numpy"].ndarray
-    base, plain = ndarray.base.__get__(array), ndarray.view(array, ndarray)
-    if issubclass(type(base), ndarray | mmap.mmap):
-        return [], [base]
-    # A window or a broadcast shows the same memory many times, so its extent counts and not its `nbytes`.
-    reaches = [stride * (length - 1) for length, stride in zip(plain.shape, plain.strides, strict=True)]
-    start = plain.__array_interface__["data"][0] + sum(reach for reach in reaches if reach < 0)
-    buffer = Buffer("cpu", start, sum(map(abs, reaches)) + plain.itemsize if plain.size else 0)
-    return [buffer], plain.flat if plain.dtype == object else [base]
-
-
-def of_arrow(data: Any) -> Contents:
-    """pandas keeps its text in these."""
-    if hasattr(data, "columns"):
-        return [], data.columns
-    if hasattr(data, "chunks"):
-        return [], data.chunks
-    return [Buffer("cpu", buffer.address, buffer.size) for buffer in data.buffers() if buffer is not None], ()
-
-
-# Follows references from one holder, through the garbage collector, so that none of the user's code runs.
-
 _CHUNK = 2000
 _SCALARS = frozenset(map(id, [type(None), bool, int, float, complex, str, bytes, range]))
 _ENDS = (types.ModuleType, type, types.CodeType)
@@ -86,8 +24,19 @@ _PLUMBING = ("IPython", "ipykernel", "traitlets", "zmq", "tornado", "logging", "
 _ARROW = ("Table", "RecordBatch", "ChunkedArray")
 
 
+class Buffer(NamedTuple):
+    """A range of memory on one device."""
+
+    device: str
+    address: int
+    size: int
+
+
+Contents = tuple[list[Buffer], Iterable[object]]  # the memory that an object owns, and the objects that it holds
+
+
 class ReferenceWalker:
-    """What the walks from all holders share."""
+    """The state that all walks share: the namespaces at which they stop, and how to read each type."""
 
     def __init__(self, namespaces: Iterable[dict[str, Any]], failures: Failures) -> None:
         self.failures = failures
@@ -96,14 +45,14 @@ class ReferenceWalker:
         self._readers: dict[int, Callable[[Any], Contents] | None] = {}
 
     def reader_for(self, kind: type) -> Callable[[Any], Contents] | None:
-        """None where the walk stops."""
+        """Gives the function that looks inside objects of this type, or None if the walk stops at them."""
         if id(kind) not in self._readers:
             self._readers[id(kind)] = _reader_for(kind)
         return self._readers[id(kind)]
 
 
 class Walk:
-    """It goes a short way at each `advance`, so that one huge holder cannot use up the others' time."""
+    """Collects the buffers that some objects lead to. Each `advance` is short, so a huge walk cannot starve others."""
 
     def __init__(self, walker: ReferenceWalker, roots: list[object]) -> None:
         self.buffers: set[Buffer] = set()
@@ -157,21 +106,22 @@ def _reader_for(kind: type) -> Callable[[Any], Contents] | None:
         return _CONTAINERS[kind]
     torch, numpy, arrow = map(sys.modules.get, ("torch", "numpy", "pyarrow"))
     if torch and issubclass(kind, torch.Tensor):
-        return _with_referents(of_tensor)
+        return _with_referents(_contents_of_tensor)
     if torch and kind is torch.UntypedStorage:
-        return of_storage
+        return _contents_of_storage
     if torch and _is_node(kind):
-        return _with_referents(of_node)
+        return _with_referents(_contents_of_node)
     if torch and compat.is_saved_slot(kind):
-        return of_saved_slot
+        return _contents_of_saved_slot
     if numpy and issubclass(kind, numpy.ndarray):
         return of_array if kind is numpy.ndarray else _with_referents(of_array)
     if arrow and package == "pyarrow" and issubclass(kind, (arrow.Array, *(getattr(arrow, name) for name in _ARROW))):
-        return of_arrow
+        return _contents_of_arrow
     return _referents
 
 
 def _is_node(kind: type) -> bool:
+    """Says whether this is the type of a node in autograd's graph."""
     bases = type.__dict__["__mro__"].__get__(kind)
     return any(type(vars(base).get("next_functions")) is types.GetSetDescriptorType for base in bases)
 
@@ -181,6 +131,8 @@ def _referents(value: object) -> Contents:
 
 
 def _with_referents(read: Callable[[Any], Contents]) -> Callable[[Any], Contents]:
+    """Extends a reader with what the garbage collector sees, such as an object's attributes."""
+
     def read_both(value: object) -> Contents:
         owned, held = read(value)
         return owned, itertools.chain(held, gc.get_referents(value))
@@ -188,13 +140,62 @@ def _with_referents(read: Callable[[Any], Contents]) -> Callable[[Any], Contents
     return read_both
 
 
-def _of_frame(frame: types.FrameType) -> Contents:
-    """Its variables. Reading `f_locals` would make a copy of them that keeps them alive."""
+def _contents_of_tensor(tensor: Any) -> Contents:
+    buffers = [buffer for storage in storages_of(tensor) for buffer in _contents_of_storage(storage)[0]]
+    node = sys.modules["torch"].Tensor.grad_fn.__get__(tensor)
+    return buffers, [compat.gradient_of(tensor), node]
+
+
+def _contents_of_storage(storage: Any) -> Contents:
+    if (device := device_of(storage)) is None:
+        return [], ()
+    try:
+        return [Buffer(device, storage.data_ptr(), allocated_bytes(storage.nbytes(), device))], ()
+    except RuntimeError:  # it only stands in for data that is elsewhere
+        return [], ()
+
+
+def _contents_of_node(node: Any) -> Contents:
+    return [], [*autograd.kept_by(node), *autograd.nodes_before(node), *compat.unpack_hooks_of(node)]
+
+
+def _contents_of_saved_slot(slot: Any) -> Contents:
+    """Gives the tensor in one of autograd's saved slots, where a checkpoint keeps its inputs."""
+    try:
+        return [], [getattr(slot, "data", None)]
+    except RuntimeError:  # already freed
+        return [], ()
+
+
+def of_array(array: Any) -> Contents:
+    """Gives a NumPy array's memory, or the base that a view keeps alive. A mapped file does not count."""
+    ndarray = sys.modules["numpy"].ndarray
+    base, plain = ndarray.base.__get__(array), ndarray.view(array, ndarray)
+    if issubclass(type(base), ndarray | mmap.mmap):
+        return [], [base]
+    # A window or a broadcast shows the same memory many times, so its extent counts and not its `nbytes`.
+    reaches = [stride * (length - 1) for length, stride in zip(plain.shape, plain.strides, strict=True)]
+    start = plain.__array_interface__["data"][0] + sum(reach for reach in reaches if reach < 0)
+    buffer = Buffer("cpu", start, sum(map(abs, reaches)) + plain.itemsize if plain.size else 0)
+    return [buffer], plain.flat if plain.dtype == object else [base]
+
+
+def _contents_of_arrow(data: Any) -> Contents:
+    """Gives the buffers of a pyarrow array or table, in which pandas keeps its text."""
+    if hasattr(data, "columns"):
+        return [], data.columns
+    if hasattr(data, "chunks"):
+        return [], data.chunks
+    return [Buffer("cpu", buffer.address, buffer.size) for buffer in data.buffers() if buffer is not None], ()
+
+
+def _contents_of_frame(frame: types.FrameType) -> Contents:
+    """Gives a frame's variables. Reading `f_locals` would make a copy of them that keeps them alive."""
     others = (frame.f_globals, frame.f_builtins, frame.f_back)
     return [], [value for value in gc.get_referents(frame) if not any(value is other for other in others)]
 
 
-def _of_function(function: types.FunctionType) -> Contents:
+def _contents_of_function(function: types.FunctionType) -> Contents:
     return [], [function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__]
 
 
@@ -202,6 +203,6 @@ def _of_function(function: types.FunctionType) -> Contents:
 _CONTAINERS: dict[type, Callable[[Any], Contents]] = {
     **dict.fromkeys((list, tuple, set, frozenset, collections.deque), lambda items: ([], items)),
     dict: lambda items: ([], itertools.chain(items.values(), items)),
-    types.FrameType: _of_frame,
-    types.FunctionType: _of_function,
+    types.FrameType: _contents_of_frame,
+    types.FunctionType: _contents_of_function,
 }

@@ -22,7 +22,7 @@ from greenprof.torch_utils.operator_watch import OperatorWatch
 from greenprof.torch_utils.tensors import all_instances, allocated_bytes, device_of, storages_of
 from greenprof.tracing.libraries.transformers import cache_in, cache_storages
 from greenprof.tracing.modules.call_tree import CallSite
-from greenprof.tracing.modules.interception import INTERCEPTION, EndedCall, Listener
+from greenprof.tracing.modules.interception import EndedCall, Listener
 from greenprof.tracing.modules.phase_hooks import Ending, Phase
 from greenprof.tracing.tracer import LayerTracer
 
@@ -31,7 +31,14 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 
-class _Thread(threading.local):
+CONVOLUTIONS = ("aten::convolution", "aten::convolution_backward")
+_FUSED_ENCODERS = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
+_WITH_LARGE_WORKSPACE = (*_FUSED_ENCODERS, "aten::mkldnn_rnn_layer_backward")
+
+
+class _CallDepth(threading.local):
+    """How deep one thread is in calls of modules."""
+
     depth = 0  # of the open calls of modules
     was_watched = False  # before its outermost call
 
@@ -39,34 +46,31 @@ class _Thread(threading.local):
 class MemoryTracker(Listener):
     """Tracks which tensors are alive, what each is for, and which layer made it.
 
-    Attach it before the layer tracer, which then knows the current layer when this is told of a call.
+    Attach it before the layer tracer, which then knows the current layer when this is told of a call. With
+    `planned_device`, every tensor counts as being there, and the planner reports the operators.
     """
 
     def __init__(self, tracer: LayerTracer, lines: LineFinder, *, planned_device: str | None = None) -> None:
-        """With `planned_device`, every tensor counts as being there, and the planner reports the operators."""
         self.state = ModelState(tracer.calls.modules)
         tracer.listeners.insert(0, self.state)
         self.has_met_compiled_code = self.has_trained_elsewhere = False
         self.peak_with_workspace = 0  # estimated, at the operators that have a large one
         self._tracer, self._lines, self._planned_device = tracer, lines, planned_device
-        self._ledgers: dict[str, DeviceAllocations] = {}
+        self._devices: dict[str, DeviceAllocations] = {}
         self._blocks: dict[int, Block] = {}
         self._earlier: dict[int, weakref.ref[UntypedStorage]] = {}
         # A storage may be freed at any point of any thread, so that only adds it here, which runs no Python code.
         self._freed: deque[Block] = deque()
         self.lock = threading.RLock()
-        self._home, self._thread = threading.get_ident(), _Thread()
+        self._home, self._thread = threading.get_ident(), _CallDepth()
         self._watch: OperatorWatch | None = None
         self._members_labelled = 0
         self._first_model: CallSite | None = None  # of this step
         self._is_step_over = True  # once that model is called again
 
-    def attach(self) -> None:
-        INTERCEPTION.subscribe(self)
-
     def detach(self) -> None:
         was_listening = self.is_listening
-        INTERCEPTION.unsubscribe(self)
+        super().detach()
         if self._watch:
             self._watch.switch(False)
         try:
@@ -85,13 +89,14 @@ class MemoryTracker(Listener):
             tensors, optimizers = all_instances()
             self._earlier = {id(one): weakref.ref(one) for tensor in tensors for one in storages_of(tensor)}
             self.state.add_optimizers(optimizers)
-            self._watch = OperatorWatch(self)
+            self._watch = OperatorWatch(self, self.operator_ran)
             self._watch.switch(threading.get_ident() == self._home)
 
     def peak_steps(self) -> dict[str, StepHistory]:
+        """Gives the history of the step that set the peak on each device."""
         with self.lock:
             self._take_out_freed()
-            return {device: ledger.peak_step() for device, ledger in self._ledgers.items()}
+            return {name: device.peak_step() for name, device in self._devices.items()}
 
     def alive(self) -> list[Block]:
         with self.lock:
@@ -101,41 +106,41 @@ class MemoryTracker(Listener):
     # For the planner
 
     def count_from_the_start(self, tensors: list[Tensor]) -> None:
-        for storage in self._changed(tensors):
+        """Counts these tensors as alive since before the work began."""
+        for storage in self._new_storages(tensors):
             self._note_used(storage)
 
     def bytes_alive(self) -> int:
-        return sum(ledger.bytes for ledger in self._ledgers.values())
+        return sum(device.bytes for device in self._devices.values())
 
     def forget_peaks(self) -> None:
         self._end_step()
-        for ledger in self._ledgers.values():
-            ledger.forget_peak()
+        for device in self._devices.values():
+            device.forget_peak()
 
     # Operators
 
-    def wants_whole(self, operator: compat.Operator) -> bool:
-        return False
-
     def operator_ran(self, operator: Any, args: Sequence[object], kwargs: Mapping[str, object], result: object) -> None:
+        """Adds the storages that an operator made, and those of its operands that were not known yet."""
         if getattr(operator, "is_view", False) and operator is not self._from_python:  # it takes no memory
             return
         with self.lock:
             if self._freed:
                 self._take_out_freed()
             operands = tensors_among((*args, *kwargs.values()) if kwargs else args)
-            for storage in self._changed(operands):  # it was made where no operator was seen, or has been resized
+            for storage in self._new_storages(operands):  # it was made where no operator was seen, or has been resized
                 self._note_used(storage)
-            if made := self._changed(tensors_among(result if isinstance(result, tuple | list) else (result,))):
+            if made := self._new_storages(tensors_among(result if isinstance(result, tuple | list) else (result,))):
                 phase, site = self._tracer.at_work()
                 kind, detail = self._kind_of_result(operator, operands, phase)
                 for storage in made:
                     self._add(storage, phase, kind, site, detail)
-                if (name := getattr(operator, "name", str)()) in WITH_LARGE_WORKSPACE:
+                if (name := getattr(operator, "name", str)()) in _WITH_LARGE_WORKSPACE:
                     size = estimated_bytes(name, args, result, is_on_cpu=operands[0].is_cpu)
                     self.peak_with_workspace = max(self.peak_with_workspace, self.bytes_alive() + size)
 
-    def _changed(self, tensors: list[Tensor]) -> list[UntypedStorage]:
+    def _new_storages(self, tensors: list[Tensor]) -> list[UntypedStorage]:
+        """Lists the storages of these tensors that have no block yet, or whose size has changed."""
         changed, blocks, plain_types = [], self._blocks, self._plain_types
         storages: Sequence[UntypedStorage]
         for tensor in tensors:
@@ -150,6 +155,7 @@ class MemoryTracker(Listener):
         return changed
 
     def _kind_of_result(self, operator: Any, operands: list[Tensor], phase: PhaseName) -> tuple[MemoryKind, str | None]:
+        """Says what an operator's result is for, as far as that can be told when it is made."""
         if phase == "optimizer":  # its state is labelled when the step ends
             return "other", TEMPORARIES
         if phase == "forward" and operator is self._cast and compat.is_weight(operands[0]):
@@ -185,7 +191,7 @@ class MemoryTracker(Listener):
             if len(self._tracer.calls.modules.members) > self._members_labelled:
                 self._label_models()
             phase, site = self._tracer.at_work()
-            for storage in self._changed(list(tensors_in(call.output))):  # compiled code makes them unseen
+            for storage in self._new_storages(list(tensors_in(call.output))):  # compiled code makes them unseen
                 self._note_used(storage)
             if phase == "forward":
                 self._label_arguments(call, site)
@@ -205,18 +211,20 @@ class MemoryTracker(Listener):
     def _end_step(self) -> None:
         with self.lock:
             self._take_out_freed()
-            for ledger in self._ledgers.values():
-                ledger.end_step()
+            for device in self._devices.values():
+                device.end_step()
 
     def _label_models(self) -> None:
+        """Marks the blocks that are weights, gradients or optimizer state."""
         with self.lock:
             self._take_out_freed()
             self._members_labelled = len(self._tracer.calls.modules.members)
-            for storage, kind, owner in self.state.holdings():
+            for storage, kind, owner in self.state.storages():
                 block = self._note_used(storage)
                 block.kind, block.owner, block.detail = kind, owner, None
 
     def _label_arguments(self, call: EndedCall, site: CallSite | None) -> None:
+        """Marks the blocks that are a model's inputs or its KV cache."""
         for storage in (one for tensor in tensors_in((call.args, call.kwargs)) for one in storages_of(tensor)):
             if (block := self._note_used(storage)).kind == "other":
                 block.detail = INPUTS
@@ -228,7 +236,7 @@ class MemoryTracker(Listener):
     # The blocks
 
     def _note_used(self, storage: UntypedStorage) -> Block:
-        """Gives its block, which is new if no operator was seen to make it."""
+        """Gives a storage's block, which is new if no operator was seen to make it."""
         block = self._blocks.get(id(storage))
         if block is not None and block() is storage and block.stored_bytes == storage.nbytes():
             return block
@@ -244,50 +252,45 @@ class MemoryTracker(Listener):
     def _add(
         self, storage: UntypedStorage, phase: PhaseName | None, kind: MemoryKind, owner: Owner, detail: str | None
     ) -> Block:
-        """Without a phase, it was made before the profile began."""
+        """Makes a block for a storage. Without a phase, the storage is from before the profile began."""
         if (known := self._blocks.get(id(storage))) is not None:
             if known() is storage and known.stored_bytes == storage.nbytes():  # one result may hold it twice
                 return known
             self._remove(known)
         block = self._blocks[id(storage)] = Block(storage, self._freed.append)
-        block.key, block.stored_bytes, block.ledger = id(storage), storage.nbytes(), None
+        block.key, block.stored_bytes, block.device = id(storage), storage.nbytes(), None
         block.kind, block.owner, block.detail = kind, owner if detail or kind != "other" else None, detail
         if device := self._planned_device or device_of(storage):
             block.size = allocated_bytes(block.stored_bytes, device)
-            block.ledger = ledger = self._ledgers.get(device) or self._new_ledger(device)
-            ledger.add(block, phase) if phase else ledger.add_earlier(block)
+            if device not in self._devices:
+                self._devices[device] = DeviceAllocations(self._current_location)
+            block.device = self._devices[device]
+            block.device.add(block, phase) if phase else block.device.add_earlier(block)
         return block
-
-    def _new_ledger(self, device: str) -> DeviceAllocations:
-        return self._ledgers.setdefault(device, DeviceAllocations(device, self._current_spot))
 
     def _remove(self, block: Block) -> None:
         if self._blocks.get(block.key) is block:
             del self._blocks[block.key]
-        if block.ledger:
-            block.ledger.remove(block)
+        if block.device:
+            block.device.remove(block)
 
     def _take_out_freed(self) -> None:
         while self._freed:
             self._remove(self._freed.popleft())
 
-    def _current_spot(self) -> Location:
-        """Autograd runs a GPU's backward pass in a thread that has none of the user's frames."""
+    def _current_location(self) -> Location:
+        """Gives the phase, layer and lines at work. In autograd's threads, the lines are the profiled thread's."""
         lines = self._lines.lines_in(traceback.walk_stack(sys._getframe(1)))
         if not lines and threading.get_ident() != self._home:
             lines = self._lines.lines_in_thread(self._home)
         return Location(*self._tracer.at_work(), lines)
 
 
-# What some kernels take and give back within one operator, which no tracker of tensors can see.
-
-CONVOLUTIONS = ("aten::convolution", "aten::convolution_backward")
-_FUSED_ENCODERS = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
-WITH_LARGE_WORKSPACE = (*_FUSED_ENCODERS, "aten::mkldnn_rnn_layer_backward")
-
-
 def estimated_bytes(name: str, args: Sequence[Any], result: Any, *, is_on_cpu: bool) -> int:
-    """The figures are oneDNN's and the CPU kernels'. They are also the allowance for cuDNN."""
+    """Estimates the workspace that a kernel takes and gives back within one operator, which no tensor shows.
+
+    The figures are those of oneDNN and the CPU kernels. They are also the allowance for cuDNN.
+    """
     if name == "aten::convolution":  # it copies its operands into layouts of its own
         return int(max(args[0].nbytes + args[1].nbytes, result.nbytes))
     if name == "aten::convolution_backward":

@@ -1,1 +1,1 @@
-"""One pass over a block of code: `profile()` and `merge()`."""
+"""Measures one pass over a block of code, for `profile()`."""

@@ -26,65 +26,12 @@ from greenprof.results.units import quantity
 from greenprof.system import memory_limit
 from greenprof.system.ceilings import Ceilings, ceilings_of, with_bounds
 from greenprof.system.machine import parent_ids
-from greenprof.tracing.flop_counter import FlopCount
-from greenprof.tracing.layer_table import LayerTrace, name_without_table
-from greenprof.tracing.stacks.functions import tables_of
-
-# A run's FLOPs, and with `roofline=True` their rate beside this machine's peak.
-
-
-@dataclass(frozen=True)
-class HardwareUse:
-    flops: int | None = None
-    exactness: Exactness | None = None
-    mfu: float | None = None
-    ceilings: Ceilings | None = None
-    notes: list[Note] = field(default_factory=list)
-
-
-def hardware_use(trace: LayerTrace, steps: Sequence[StepRow], *, may_measure: bool) -> HardwareUse:
-    counted = trace.counted
-    if counted is None:
-        return HardwareUse(2 * trace.formula_macs, "lower bound") if trace.formula_macs else HardwareUse()
-    if not counted.flops or not counted.device:
-        text = "No FLOPs were counted: torch ran no matrix product, convolution or attention that greenprof could see."
-        return HardwareUse(notes=[*counted.notes, warning("flops_missing", text)])
-    notes = list(counted.notes)
-    of_convolutions = sum(work.flops for site, work in counted.by_site.items() if "Conv" in site.member.type)
-    is_convolutional = 2 * of_convolutions > counted.flops
-    ceilings = None
-    if may_measure:
-        ceilings = ceilings_of(counted.device, counted.dtype, notes, is_convolutional=is_convolutional)
-    usual = step_summary.steady_steps(steps)
-    flops, wall_s = sum(row.flops or 0 for row in usual), sum(row.wall_s for row in usual)
-    if reason := _why_no_rate(steps, flops, counted):
-        notes.append(info("mfu_unknown", f"The MFU is unknown. {reason}"))
-    mfu = flops / wall_s / ceilings.flops_per_s if ceilings and wall_s and not reason else None
-    return HardwareUse(counted.flops, counted.exactness, mfu, ceilings, notes)
-
-
-def _why_no_rate(steps: Sequence[StepRow], steady_flops: int, counted: FlopCount) -> str:
-    if counted.has_several_gpus:
-        return "The work ran on several GPUs, and the peak is that of one. Profile one process per GPU."
-    if not steps:
-        return "It is a rate in the steady steps, and no steps were found. Call `gp.step()` at the end of each."
-    if not step_summary.steady_steps(steps) and counted.depends_on_values:
-        return (
-            "The model's work depends on the values in its tensors, so every step was counted, and slowed by that. "
-            "Divide `flops` by the time of a profile without the roofline."
-        )
-    if not step_summary.steady_steps(steps):
-        return (
-            "Every step had a new shape, and so was slowed by counting. "
-            "Run more steps, repeat the same inputs, or pad them to a few fixed lengths."
-        )
-    return "" if steady_flops else "The steady steps had no FLOPs that could be counted."
-
-
-# Makes a `Run` from what a profile's instruments have gathered.
+from greenprof.tracing.layer_table import FlopCount, LayerTrace, name_without_table
+from greenprof.tracing.stacks.functions import function_tables
 
 
 def finished(unfinished: Run, parts: Instruments, window: Window, error: BaseException | None) -> Run:
+    """Makes the run of a block that has ended. `unfinished` gives its name and its date."""
     began_at = parts.clock.now()
     with window.failures.contained("Reading the GPU's times"):  # the block may have left CUDA in an error state
         parts.gpu.read(wait=True)
@@ -92,14 +39,14 @@ def finished(unfinished: Run, parts: Instruments, window: Window, error: BaseExc
     if parts.state:
         with window.failures.contained("Counting the weights"):
             parts.state.block_ended()
-    run = _measured(unfinished, parts, window, window.stopped_at, _status_of(error), error)
+    run = _assembled(unfinished, parts, window, window.stopped_at, _status_of(error), error)
     run.overhead_s += parts.clock.now() - began_at
     return run
 
 
 def so_far(unfinished: Run, parts: Instruments, window: Window, place: Place) -> Run:
-    """The sampling thread makes this while the work goes on. It leaves out what only the work's thread may read."""
-    run, room = _measured(unfinished, parts, window, parts.clock.now(), "running", None), memory_limit.read()
+    """Makes the run of a block that is still going on, without what only the work's own thread may read."""
+    run, room = _assembled(unfinished, parts, window, parts.clock.now(), "running", None), memory_limit.read()
     text = (
         f"When it was saved, the block was {in_words(place) or 'running'}. Memory in use was "
         f"{quantity(room.used_bytes, 'B')} of {quantity(room.limit_bytes, 'B')}."
@@ -116,9 +63,10 @@ def _status_of(error: BaseException | None) -> RunStatus:
     return "error" if isinstance(error, Exception) else "interrupted"
 
 
-def _measured(
+def _assembled(
     unfinished: Run, parts: Instruments, window: Window, until: float, status: RunStatus, error: BaseException | None
 ) -> Run:
+    """Builds the run from every instrument. One that fails costs only its own figures."""
     options, has_ended = parts.options, status != "running"
     failures = window.failures
     trace = failures.attempt("Tracing", parts.trace, window.started_at, until)
@@ -128,26 +76,26 @@ def _measured(
     items = None if options.items is None else float(options.items)
     handled = items if status == "ok" else None  # a block that stopped early did not handle them all
     steps = parts.steps.rows(has_phases=trace is not None, has_flops=options.roofline)
-    use, operator_rows, parents = HardwareUse(), [], failures.attempt("Describing the machine", parent_ids)
+    use, operator_rows, parents = _HardwareUse(), [], failures.attempt("Describing the machine", parent_ids)
     with failures.contained("Counting FLOPs"):
-        use = hardware_use(trace, steps, may_measure=status == "ok") if trace else use
+        use = _hardware_use(trace, steps, may_measure=status == "ok") if trace else use
     with failures.contained("Reading the operators"):
         operator_rows = operators.rows(trace.row_at if trace else lambda _: None) if operators else []
     generation = symptoms = failure = None
-    tensors = TensorUse()
-    with window.failures.contained("Reading the tensors' memory"):
-        tensors = tensor_use(parts, trace)
-        failure = out_of_memory(parts, trace, error)
+    tensors = _TensorUse()
+    with failures.contained("Reading the tensors' memory"):
+        tensors = _tensor_use(parts, trace)
+        failure = _out_of_memory(parts, trace, error)
     if has_ended:
-        with window.failures.contained("Reading the counts of tokens and padding"):  # they may be on a GPU
+        with failures.contained("Reading the counts of tokens and padding"):  # they may be on a GPU
             generation, symptoms = parts.generation.totals(), _symptoms(parts)
-    usage = dataclasses.replace(usage, notes=list(dict.fromkeys([*usage.notes, *window.failures.notes])))
-    function_tables = functools.cache(functools.partial(tables_of, parts.stacks))
+    usage = dataclasses.replace(usage, notes=list(dict.fromkeys([*usage.notes, *failures.notes])))
+    tables = functools.cache(functools.partial(function_tables, parts.stacks))
     records = RunRecords(
         layers=Deferred(functools.partial(_layer_rows, trace, use, usage)) if trace else (),
         steps=steps,
-        functions=Deferred(lambda: function_tables()[0]),
-        call_paths=Deferred(lambda: function_tables()[1]),
+        functions=Deferred(lambda: tables()[0]),
+        call_paths=Deferred(lambda: tables()[1]),
         stack_samples=parts.stacks.count,
         generation=generation,
         symptoms=symptoms,
@@ -245,6 +193,7 @@ def _with_token_figures(run: Run, generation: Generation, parts: Instruments) ->
 
 
 def _symptoms(parts: Instruments) -> Symptoms | None:
+    """Gathers the counts that the advice rests on."""
     if parts.tracer is None:
         return None
     return Symptoms(
@@ -258,50 +207,96 @@ def _symptoms(parts: Instruments) -> Symptoms | None:
     )
 
 
-def _layer_rows(trace: LayerTrace, use: HardwareUse, usage: Usage) -> list[LayerRow]:
+@dataclass(frozen=True)
+class _HardwareUse:
+    """A run's FLOPs, and with `roofline=True` their rate beside this machine's peak."""
+
+    flops: int | None = None
+    exactness: Exactness | None = None
+    mfu: float | None = None
+    ceilings: Ceilings | None = None
+    notes: list[Note] = field(default_factory=list)
+
+
+def _hardware_use(trace: LayerTrace, steps: Sequence[StepRow], *, may_measure: bool) -> _HardwareUse:
+    """Works out the FLOPs and the MFU. `may_measure` allows timing the machine's ceilings, which takes a while."""
+    counted = trace.counted
+    if counted is None:
+        return _HardwareUse(2 * trace.formula_macs, "lower bound") if trace.formula_macs else _HardwareUse()
+    if not counted.flops or not counted.device:
+        text = "No FLOPs were counted: torch ran no matrix product, convolution or attention that greenprof could see."
+        return _HardwareUse(notes=[*counted.notes, warning("flops_missing", text)])
+    notes = list(counted.notes)
+    of_convolutions = sum(work.flops for site, work in counted.by_site.items() if "Conv" in site.member.type)
+    is_convolutional = 2 * of_convolutions > counted.flops
+    ceilings = None
+    if may_measure:
+        ceilings = ceilings_of(counted.device, counted.dtype, notes, is_convolutional=is_convolutional)
+    usual = step_summary.steady_steps(steps)
+    flops, wall_s = sum(row.flops or 0 for row in usual), sum(row.wall_s for row in usual)
+    if reason := _why_no_mfu(steps, flops, counted):
+        notes.append(info("mfu_unknown", f"The MFU is unknown. {reason}"))
+    mfu = flops / wall_s / ceilings.flops_per_s if ceilings and wall_s and not reason else None
+    return _HardwareUse(counted.flops, counted.exactness, mfu, ceilings, notes)
+
+
+def _why_no_mfu(steps: Sequence[StepRow], steady_flops: int, counted: FlopCount) -> str:
+    """Gives the reason why there is no MFU, or an empty string if there can be one."""
+    if counted.has_several_gpus:
+        return "The work ran on several GPUs, and the peak is that of one. Profile one process per GPU."
+    if not steps:
+        return "It is a rate in the steady steps, and no steps were found. Call `gp.step()` at the end of each."
+    if not step_summary.steady_steps(steps) and counted.depends_on_values:
+        return (
+            "The model's work depends on the values in its tensors, so every step was counted, and slowed by that. "
+            "Divide `flops` by the time of a profile without the roofline."
+        )
+    if not step_summary.steady_steps(steps):
+        return (
+            "Every step had a new shape, and so was slowed by counting. "
+            "Run more steps, repeat the same inputs, or pad them to a few fixed lengths."
+        )
+    return "" if steady_flops else "The steady steps had no FLOPs that could be counted."
+
+
+def _layer_rows(trace: LayerTrace, use: _HardwareUse, usage: Usage) -> list[LayerRow]:
     rows = with_bounds(trace.rows, use.ceilings) if use.ceilings else trace.rows
     return with_attributed_energy(rows, usage.energy.energy_j, usage.wall_s)
 
 
-# What a profile's tensors took: with `memory=True` all of them, and otherwise those that the models hold.
-
-
 @dataclass(frozen=True)
-class TensorUse:
+class _TensorUse:
+    """The memory of a profile's tensors: with `memory=True` all of them, and otherwise those that the models hold."""
+
     rows: Sequence[MemoryRow] = ()
     peak: Peak | None = None
     peak_bytes: int | None = None
     notes: list[Note] = field(default_factory=list)
 
 
-def tensor_use(parts: Instruments, trace: LayerTrace | None) -> TensorUse:
+def _tensor_use(parts: Instruments, trace: LayerTrace | None) -> _TensorUse:
     if parts.state is None or trace is None:
-        return TensorUse()
+        return _TensorUse()
     if parts.tensors is None:
-        return TensorUse(Deferred(functools.partial(allocations.of_model_state, parts.state.largest, trace.name_of)))
+        return _TensorUse(
+            Deferred(functools.partial(allocations.rows_of_model_state, parts.state.largest, trace.name_of))
+        )
     steps = parts.tensors.peak_steps()
     found = allocations.peak_of(steps, trace.name_of)
-    notes = _notes(parts.tensors, trace, found[1] if found else 0)
+    notes = _notes_on_tensors(parts.tensors, trace, found[1] if found else 0)
     if found is None:
         text = (
             "No tensor was made or used. To see which variables hold arrays and DataFrames, use `gp.memory_in_use()`."
         )
-        return TensorUse(notes=notes or [info("no_tensors", text)])
-    return TensorUse(allocations.at_peak(steps, trace.name_of), *found, notes)
+        return _TensorUse(notes=notes or [info("no_tensors", text)])
+    return _TensorUse(allocations.at_peak(steps, trace.name_of), *found, notes)
 
 
-def out_of_memory(parts: Instruments, trace: LayerTrace | None, error: BaseException | None) -> OutOfMemory | None:
-    cause = next((one for one in (error, error and error.__cause__) if one and is_out_of_memory(one)), None)
-    if cause is None:
-        return None
-    name_of = trace.name_of if trace else name_without_table
-    return describe_out_of_memory(cause, parts.tracer, parts.state, parts.tensors, parts.line_finder, name_of)
-
-
-def _notes(tracker: MemoryTracker, trace: LayerTrace, peak_bytes: int) -> list[Note]:
+def _notes_on_tensors(tracker: MemoryTracker, trace: LayerTrace, peak_bytes: int) -> list[Note]:
+    """Warns of the memory that the tracker could not see."""
     members = trace.calls.modules.members
     unseen = []
-    if tracker.has_met_compiled_code or any(member.type.endswith("(compiled)") for member in members):
+    if tracker.has_met_compiled_code or any(member.is_compiled for member in members):
         unseen.append("the buffers inside compiled code (profile the model uncompiled to see them)")
     if any(isinstance(key, tuple) for member in members for key in member.weights):
         unseen.append("weights that are packed for quantised kernels")
@@ -313,3 +308,12 @@ def _notes(tracker: MemoryTracker, trace: LayerTrace, peak_bytes: int) -> list[N
         unseen.append(f"some tensors, because following them failed ({tracker.failure})")
     text = f"The peak of tensors is a lower bound. It leaves out {' and '.join(unseen)}."
     return [warning("memory_incomplete", text)] if unseen else []
+
+
+def _out_of_memory(parts: Instruments, trace: LayerTrace | None, error: BaseException | None) -> OutOfMemory | None:
+    """Describes the failure, if the block ended because memory ran out."""
+    cause = next((one for one in (error, error and error.__cause__) if one and is_out_of_memory(one)), None)
+    if cause is None:
+        return None
+    name_of = trace.name_of if trace else name_without_table
+    return describe_out_of_memory(cause, parts.tracer, parts.state, parts.tensors, parts.line_finder, name_of)

@@ -1,4 +1,4 @@
-"""The tracers and samplers that a profile's options call for."""
+"""Sets up the tracers and samplers that a profile's options call for."""
 
 import dataclasses
 from dataclasses import dataclass

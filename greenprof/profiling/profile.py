@@ -1,4 +1,4 @@
-"""`profile()`, as a context manager and as a decorator."""
+"""Defines `profile()`, which is a context manager and a decorator."""
 
 import functools
 import inspect
@@ -6,7 +6,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any, Literal, TypeVar, cast, overload
 
 from greenprof._util.arguments import check_name
@@ -22,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class _Entry:
-    """One pass through a block."""
+    """One pass through a profiled block, with its recording."""
 
     def __init__(self) -> None:
         self.recording: Recording | None = None
@@ -30,16 +29,17 @@ class _Entry:
         self.exit_watch: object = None
 
     def abandon(self, _: object) -> None:
+        """Ends the run as interrupted, because its `with` statement is over and the exit never ran."""
         self.exit_watch = None
         if self.recording:
             self.recording.finish(KeyboardInterrupt())
 
 
 class _Exit:
-    """`__exit__` or `__aexit__`, as a new function for each `with` statement, which looks it up before it enters.
+    """Makes `__exit__` or `__aexit__` a new function for each `with` statement, which looks it up before it enters.
 
-    That ties each exit to its own entry, when tasks or generators share a profiler. And Python drops the function
-    when the statement is over, which ends the run even if an interrupt kept the exit from running.
+    That ties each exit to its own entry, when tasks or generators share a profiler. And Python drops the function when
+    the statement is over, which ends the run even if an interrupt kept the exit from running.
     """
 
     def __init__(self, method: Callable[..., Any]) -> None:
@@ -56,7 +56,7 @@ class _Exit:
 
 
 class Profiler:
-    """What `profile()` returns. Each entry, or each call of a decorated function, makes its own run."""
+    """The object that `profile()` returns. Each entry, or each call of a decorated function, makes its own run."""
 
     def __init__(self, name: str | None, options: ProfileOptions, source: Source | None = None) -> None:
         self._name, self._options, self._source = name, options, source
@@ -64,7 +64,7 @@ class Profiler:
         self._entered_by_hand: list[_Entry] = []
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """A copy has the settings, and none of the open entries."""
+        """Copies the settings, and none of the open entries."""
         return Profiler, (self._name, self._options, self._source)
 
     def __enter__(self) -> Run:
@@ -88,13 +88,7 @@ class Profiler:
             raise
         return recording.run
 
-    def _leave(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-        entry: _Entry | None = None,
-    ) -> None:
+    def _leave(self, kind: object, error: BaseException | None, *_: object, entry: _Entry | None = None) -> None:
         if entry is None or entry.recording is None:
             entry = self._latest_entry()
         if entry and entry.recording:
@@ -102,7 +96,10 @@ class Profiler:
             entry.recording = entry.exit_watch = None
 
     def _latest_entry(self) -> _Entry | None:
-        """A generator may be resumed, and so leave its block, in another thread."""
+        """Takes the latest entry that no `with` statement made, this thread's if it has one.
+
+        A generator may be resumed, and so leave its block, in another thread.
+        """
         own = [entry for entry in self._entered_by_hand if entry.thread == threading.get_ident()]
         if entry := next(reversed(own or self._entered_by_hand), None):
             self._entered_by_hand.remove(entry)
@@ -111,19 +108,16 @@ class Profiler:
     async def __aenter__(self) -> Run:
         return self.__enter__()
 
-    async def _leave_later(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-        entry: _Entry | None = None,
+    async def _leave_async(
+        self, kind: object, error: BaseException | None, *_: object, entry: _Entry | None = None
     ) -> None:
-        self._leave(kind, error, traceback, entry)
+        self._leave(kind, error, entry=entry)
 
     __exit__ = _Exit(_leave)
-    __aexit__ = _Exit(_leave_later)
+    __aexit__ = _Exit(_leave_async)
 
     def __call__(self, function: Function) -> Function:
+        """Wraps a function in one of the same kind, so that a coroutine or a generator is profiled until it ends."""
         if not inspect.isroutine(function) and not isinstance(function, functools.partial):
             raise ArgumentError(
                 f"profile() decorates functions, not a {type(function).__name__}. "

@@ -1,4 +1,4 @@
-"""One profile from its start to its `Run`."""
+"""Takes one profile from its start to its `Run`, and saves it on the way if asked to."""
 
 import atexit
 import contextlib
@@ -33,6 +33,11 @@ from greenprof.tracing.stacks.source import Source
 
 _RESERVE_BYTES = 32 << 20
 _TOTAL = "Adding the run to the total"
+FIRST_AFTER_S, EVERY_S = 0.5, 2.0  # when a run is autosaved
+_LONGEST_S = 10.0
+_SHARE_OF_TIME = 0.02  # that saving may take
+_AGAIN_AFTER_S = 0.2  # after a save that failed
+_OF_OTHER_FORMATS = (".csv", ".html", ".md", ".ipynb", ".py")
 
 _numbers = itertools.count(1)
 _open: list["Recording"] = []
@@ -53,7 +58,7 @@ class Recording:
         self._reserve: mmap.mmap | None = None
 
     def start(self, on_progress: Callable[[Progress], None] | None = None, source: Source | None = None) -> None:
-        """If an interrupt comes out of this, the caller must still call `finish`."""
+        """Starts measuring. If an interrupt comes out of this, the caller must still call `finish`."""
         options, failures = self._options, self.failures
         idle_w = failures.attempt("Measuring idle power", summary.measure, self._clock) if options.idle else None
         self._instruments = parts = Instruments(options, self._clock, source, failures)
@@ -87,6 +92,7 @@ class Recording:
                 parts.tracer.on_gpu_work = self._window.lines.gpu_work
 
     def statement_begins(self, line: int) -> None:
+        """Notes that a cell's next top-level statement begins on this line."""
         if self._window and self._window.lines:
             self.failures.attempt("Timing lines", self._window.lines.statement_begins, line)
 
@@ -98,14 +104,14 @@ class Recording:
                 self.failures.add("Marking a step", error)
 
     def current_place(self) -> Place:
-        """Where the block is now. The sampling thread asks."""
+        """Gives the phase, the layer and the lines that the block is in now. Any thread may ask."""
         parts = self._instruments
         phase, site = parts.tracer.home.at_work() if parts and parts.tracer else ("other", None)
         lines = parts.line_finder.lines_in_thread(self._home) if parts else []
         return Location(phase, site, lines).as_place(name_without_table)
 
     def usage_so_far(self) -> Usage | None:
-        """As of the latest sample. It waits for no sensor or GPU."""
+        """Gives the usage as of the latest sample. It waits for no sensor or GPU."""
         return self._window.usage(self._clock.now()) if self._window and not self._is_stopped else None
 
     def _so_far(self) -> Run | None:
@@ -114,7 +120,7 @@ class Recording:
         return assembly.so_far(self.run, self._instruments, self._window, self.current_place())
 
     def stop(self) -> None:
-        """End the measurement. Later calls do nothing."""
+        """Ends the measurement. Later calls do nothing."""
         self._reserve = None  # this gives it back, and needs no memory to do so
         if self._is_stopped or os.getpid() != self._pid:
             return
@@ -132,6 +138,7 @@ class Recording:
                         self._instruments.detach()
 
     def finish(self, error: BaseException | None = None) -> Run:
+        """Stops, fills in the run, and adds it to the history and the total. `error` is what ended the block."""
         if os.getpid() != self._pid:  # a forked child left the block; the run is its parent's
             return self.run
         self.stop()
@@ -163,16 +170,12 @@ def step() -> None:
 
 @atexit.register
 def _finish_before_exit() -> None:
-    """A generator that is still inside its block is closed later, when the threads that we wait for are frozen."""
+    """Ends the open profiles while Python is still whole.
+
+    A generator that is still inside its block is closed later, when the threads that we wait for are frozen.
+    """
     for recording in _open[::-1]:
         recording.finish(KeyboardInterrupt("Python exited inside the block"))
-
-
-FIRST_AFTER_S, EVERY_S = 0.5, 2.0
-_LONGEST_S = 10.0
-_SHARE_OF_TIME = 0.02  # that saving may take
-_AGAIN_AFTER_S = 0.2
-_OF_OTHER_FORMATS = (".csv", ".html", ".md", ".ipynb", ".py")
 
 
 class Autosave:
@@ -187,6 +190,8 @@ class Autosave:
         self._failure: str | None = None
 
     def job(self, so_far: Callable[[], Run | None]) -> SamplingJob:
+        """Makes the sampling job that saves what `so_far` gives. The longer a save takes, the less often it runs."""
+
         def save(_: float) -> None:
             began_s = time.thread_time()
             try:

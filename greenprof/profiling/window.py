@@ -15,7 +15,6 @@ from greenprof.results.records import Facts
 from greenprof.results.records.energy import EnergyUse
 from greenprof.results.records.notes import Failures, Note
 from greenprof.results.records.usage import GpuRow, Usage
-from greenprof.system import cpu_time
 from greenprof.system.cpu_time import CpuTime
 from greenprof.system.gpus import Gpus
 from greenprof.system.machine import describe_system
@@ -33,6 +32,8 @@ _FASTEST_INTERVAL_S, _SLOWEST_INTERVAL_S = 0.025, 0.2
 
 @dataclass(frozen=True)
 class Progress:
+    """The latest readings of an open window, for a live display."""
+
     elapsed_s: float
     rss_bytes: float | None
     power_w: float | None
@@ -41,13 +42,20 @@ class Progress:
 
 @dataclass(frozen=True)
 class EnergyOptions:
+    """How a window measures energy: whether it may estimate, and what is known of idle power and the load."""
+
     estimate: bool
     idle_w: IdlePowers | None = None
     steady: Steady | None = None
 
 
 class Window:
-    """Starts measuring when made. Its edges are exact, and a thread samples in between."""
+    """Measures time, CPU, memory, GPUs and energy, from when it is made until `stop`.
+
+    Its edges are exact, and a thread samples in between. `resets_marks` makes the peaks of memory exact, by resetting
+    the marks that the user may also read. `frames_lock` is held while a sample holds the work's frames, which keeps
+    their variables alive.
+    """
 
     def __init__(
         self,
@@ -63,10 +71,6 @@ class Window:
         other_jobs: Sequence[SamplingJob] = (),
         frames_lock: AbstractContextManager[object] | None = None,
     ) -> None:
-        """`resets_marks` makes the peaks of memory exact, by resetting the marks that the user may also read.
-
-        `frames_lock` is held while a sample holds the work's frames, which keeps their variables alive.
-        """
         self._clock, self._energy_options, self._on_progress = clock, energy, on_progress
         self.failures = failures
         self._timeline = Timeline()
@@ -94,15 +98,13 @@ class Window:
 
         jobs = [SamplingJob("Sampling", self._sample, _interval_s), *other_jobs]
         if self._memory and not resets_marks:
-            jobs.append(
-                SamplingJob(_MEMORY, lambda _: self._resident_bytes(), self._memory.interval_s, is_punctual=True)
-            )
+            jobs.append(SamplingJob(_MEMORY, self._resident_bytes, self._memory.interval_s, is_punctual=True))
         if self.lines:
             self.lines.begin(self.started_at)
         if stacks:
             stacks.lines = self.lines
             failures.attempt(_FUNCTIONS, stacks.begin, self.started_at)
-            jobs.insert(0, SamplingJob(_FUNCTIONS, _holding(self._frames_lock, stacks.sample), stacks.interval_s))
+            jobs.insert(0, SamplingJob(_FUNCTIONS, self._sample_stack, stacks.interval_s))
         self.sampler.begin(jobs, self.started_at)
 
     def wait_for_gpus(self) -> None:
@@ -110,7 +112,7 @@ class Window:
             devices.synchronize()
 
     def stop(self) -> None:
-        """End the window. Everything that can wait is left to `usage`."""
+        """Ends the window. Everything that can wait is left to `usage`."""
         try:
             self.wait_for_gpus()
         finally:
@@ -125,7 +127,7 @@ class Window:
             self._close_readers()
 
     def usage(self, until: float | None = None) -> Usage:
-        """With `until`, the window is still open, and the sampling thread asks."""
+        """Gathers what was read. With `until`, it gives the figures so far of a window that is still open."""
         wall_s, notes = (until or self.stopped_at) - self.started_at, list[Note]()
         system: Facts = {}
         gpus: list[GpuRow] = []
@@ -143,7 +145,7 @@ class Window:
                 notes += energy_notes
                 energy = attributed(energy, self._meter, self._cpu.share(), self._gpus.shares())
                 is_cpu_measured = self._meter.covers_cpu(wall_s)
-        notes = [*cpu_time.notes_on(self._cpu, wall_s, is_cpu_measured=is_cpu_measured), *notes]
+        notes = [*self._cpu.notes(wall_s, is_cpu_measured=is_cpu_measured), *notes]
         powers_w = {row.domain: row.power_w for row in energy.domains}
         return Usage(
             wall_s=wall_s,
@@ -182,10 +184,16 @@ class Window:
         if self._on_progress:
             self.failures.attempt("Showing progress", self._on_progress, progress)
 
-    def _resident_bytes(self) -> int | None:
+    def _sample_stack(self, elapsed_s: float) -> None:
+        assert self._stacks is not None
+        with self._frames_lock:
+            self._stacks.sample()
+
+    def _resident_bytes(self, *_: float) -> int | None:
         return self.failures.attempt(_MEMORY, self._memory.resident_bytes) if self._memory else None
 
     def _levels(self) -> dict[str, float]:
+        """Reads the memory and the GPUs' use, under their columns in the timeline."""
         values = self._gpus.levels()
         if children := self._cpu.children:
             values["children_rss_bytes"] = children.rss_bytes
@@ -208,6 +216,7 @@ class Window:
 
 @contextlib.contextmanager
 def open_window(clock: Clock, energy: EnergyOptions | None) -> Iterator[Window]:
+    """Measures the body of a `with` statement, with exact peaks of memory and without any tracing."""
     window = None
     try:
         with HeldInterrupts():
@@ -219,13 +228,6 @@ def open_window(clock: Clock, energy: EnergyOptions | None) -> Iterator[Window]:
                 window.stop()
 
 
-def _holding(lock: AbstractContextManager[object], sample: Callable[[], None]) -> Callable[[float], None]:
-    def job(_: float) -> None:
-        with lock:
-            sample()
-
-    return job
-
-
 def _interval_s(elapsed_s: float) -> float:
+    """Gives the time between points of the timeline, which grows with the run."""
     return min(max(elapsed_s / 5, _FASTEST_INTERVAL_S), _SLOWEST_INTERVAL_S)

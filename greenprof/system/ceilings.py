@@ -1,4 +1,4 @@
-"""How fast this machine can compute, move memory and start an operation, and which of those bounds a layer."""
+"""Measures how fast this machine can compute, move memory and start an operation, and says which bounds a layer."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _SLOW_PRODUCT_S = 0.01
 
 
 class Ceilings(NamedTuple):
+    """A device's roofline: its peak FLOP/s, its memory bandwidth, and the time to start one operation from Python."""
+
     flops_per_s: float
     bytes_per_s: float
     dispatch_s: float
@@ -28,7 +30,7 @@ class Ceilings(NamedTuple):
 def ceilings_of(
     device: str, dtype: torch.dtype | None, notes: list[Note], *, is_convolutional: bool = False
 ) -> Ceilings | None:
-    """Measured once per process for each device, type and number of threads."""
+    """Measures the ceilings, once per process for each device, type and number of threads. A failure adds a note."""
     torch = devices.loaded_torch()
     try:
         if torch is None and device != "cpu":
@@ -44,11 +46,12 @@ def ceilings_of(
 
 
 def with_bounds(layers: Sequence[LayerRow], ceilings: Ceilings, *, runs_from_python: bool = True) -> list[LayerRow]:
+    """Copies the rows, with each layer's `bound` filled in."""
     return [dataclasses.replace(row, bound=_bound_of(row, ceilings, runs_from_python)) for row in layers]
 
 
 def _bound_of(row: LayerRow, ceilings: Ceilings, runs_from_python: bool) -> str | None:
-    """Which of the three sets the highest floor under a layer's time."""
+    """Says which of compute, memory and Python sets the highest floor under a layer's time."""
     if row.flops is None or not row.moved_bytes:
         return None
     floors = {
@@ -61,6 +64,7 @@ def _bound_of(row: LayerRow, ceilings: Ceilings, runs_from_python: bool) -> str 
 
 @functools.cache
 def _measured(device: str, dtype: torch.dtype | None, threads: int | None) -> Ceilings:
+    """Times a large matrix product, a large copy and a tiny call. `threads` is only part of the cache's key."""
     side, elements = (1024, 32 << 20) if device == "cpu" else (4096, 64 << 20)
     if torch := devices.loaded_torch():
         library, make = torch, functools.partial(torch.ones, device=device, dtype=dtype)
@@ -93,6 +97,7 @@ def _convolution_flops_per_s(device: str, channels: int = 512) -> float:
 
 
 def _best_s(work: Callable[[], object], least_s: float = 0.3) -> float:
+    """Gives the shortest time of the work, from at least three runs that last at least `least_s` together."""
     times: list[float] = []
     end = time.perf_counter() + least_s
     while len(times) < 3 or time.perf_counter() < end:

@@ -1,4 +1,4 @@
-"""The CPU time of this process and its children over a window, and their share of the machine's."""
+"""Measures the CPU time of this process and its children over a window, and their share of the machine's."""
 
 import contextlib
 import os
@@ -15,31 +15,17 @@ from greenprof.results.records.notes import Failures, Note, warning
 
 _OF_CHILDREN, _OF_MACHINE = "Reading child processes", "Reading the machine's CPU time"
 _SHARE_NEEDS_S = 0.2  # of busy time, because the kernel counts it in steps of 10 ms
-
-
-def _machine_busy_s() -> float | None:
-    """Of every process on the machine, since it started."""
-    with contextlib.suppress(OSError):
-        if sys.platform == "linux":  # quicker than through psutil
-            return sum(map(int, read_attribute(Path("/proc/stat")).split()[1:4])) / os.sysconf("SC_CLK_TCK")
-        times = psutil.cpu_times()
-        return float(times.user + times.system + getattr(times, "nice", 0.0))
-    return None
-
-
-def _queued_s(thread_id: int) -> float | None:
-    """How long a thread has been ready to run with no core free for it. Only Linux tells."""
-    path = Path(f"/proc/self/task/{thread_id}/schedstat")
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        return int(read_attribute(path).split()[1]) / 1e9
-    return None
+_SCAN_DUTY = 0.005  # looking for new children reads every process on the machine
+STARVED_SHARE = 1 / 3  # of the wall time
+_SHORTEST_STARVED_S = 0.25
+_BUSY_CORES = 0.25
 
 
 class CpuTime:
-    """The CPU time from `start` to `stop`. `profiler_cpu_s` gives that of greenprof's threads, which is left out."""
+    """Measures CPU time from `start` to `stop`. `profiler_cpu_s` gives that of greenprof's threads, to leave out."""
 
     def __init__(self, profiler_cpu_s: Callable[[], float], failures: Failures) -> None:
-        self.children = failures.attempt(_OF_CHILDREN, Children)
+        self.children = failures.attempt(_OF_CHILDREN, ChildProcesses)
         self.machine_busy_s: float | None = None
         self.queued_s: float | None = None  # of the thread that does the work
         self._profiler_cpu_s, self._failures = profiler_cpu_s, failures
@@ -65,6 +51,7 @@ class CpuTime:
             self.children = None if final else self.children  # what was read before is no total
 
     def read_machine(self, wall_s: float) -> None:
+        """Reads how busy the whole machine was, and how long the work waited for a core. Call it at the end."""
         with self._failures.contained(_OF_MACHINE):
             if wall_s > _SHARE_NEEDS_S / 10 and self._busy_at_start_s is not None and (busy_s := _machine_busy_s()):
                 self.machine_busy_s = busy_s - self._busy_at_start_s
@@ -77,43 +64,42 @@ class CpuTime:
         return own_s + (self.children.cpu_s if self.children else 0.0)
 
     def share(self) -> float | None:
+        """Gives this process's part of the machine's busy time, or None if there was too little to tell."""
         if self.machine_busy_s is None or self.machine_busy_s < _SHARE_NEEDS_S:
             return None
         return min(1.0, (self.seconds + self._profiler_cpu_s()) / self.machine_busy_s)
+
+    def notes(self, wall_s: float, *, is_cpu_measured: bool) -> list[Note]:
+        """Warns when other processes changed the work's time or its energy."""
+        share, busy_s = self.share(), self.machine_busy_s
+        if share is None or busy_s is None or share >= 0.9 or not wall_s:
+            return []
+        if (cores := (1 - share) * busy_s / wall_s) <= _BUSY_CORES:
+            return []
+        notes = []
+        if is_cpu_measured:
+            text = (
+                f"Other processes kept {cores:.1f} cores busy, and this one had {share:.0%} of the CPU's busy time. "
+                "The measured energy includes their work."
+            )
+            notes.append(warning("cpu_shared", text))
+        if self.queued_s and self.queued_s >= max(STARVED_SHARE * wall_s, _SHORTEST_STARVED_S):
+            text = (
+                f"Other processes kept {cores:.1f} cores busy, and the work waited for a free core for "
+                f"{min(1, self.queued_s / wall_s):.0%} of its time. It would be faster on a quiet machine."
+            )
+            notes.append(warning("cpu_starved", text))
+        return notes
 
     def _own_so_far_s(self) -> float:
         return max(0.0, time.process_time() - self._profiler_cpu_s() - self._start_s)
 
 
-# CPU time and memory of this process's descendants, such as DataLoader workers.
+class ChildProcesses:
+    """Follows the CPU time and the memory of this process's descendants, such as DataLoader workers.
 
-_SCAN_DUTY = 0.005  # looking for new children reads every process on the machine
-
-
-def _may_have_children() -> bool:
-    if sys.platform == "linux":
-        try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # asks, and reaps nothing
-        except ChildProcessError:
-            return False
-    return True
-
-
-def _descendants() -> list[psutil.Process]:
-    return psutil.Process().children(recursive=True)
-
-
-def _reaped_cpu_s() -> float:
-    if sys.platform == "win32":
-        return 0.0
-    import resource
-
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
-class Children:
-    """Ended children count through the kernel's totals; on Windows, as they were last seen."""
+    Those that have ended count through the kernel's totals, or on Windows as they were last seen.
+    """
 
     def __init__(self) -> None:
         self.cpu_s = 0.0
@@ -136,7 +122,7 @@ class Children:
             self._alive = []
         elif scan:
             began = time.thread_time()
-            self._alive = _descendants()
+            self._alive = psutil.Process().children(recursive=True)
             self._next_scan = time.perf_counter() + (time.thread_time() - began) / _SCAN_DUTY
         # Read first: a child reaped during the loop is then missed once, never counted twice.
         reaped_cpu_s = _reaped_cpu_s()
@@ -152,30 +138,39 @@ class Children:
         return reaped_cpu_s + self._ended_cpu_s + sum(cpu_s.values())
 
 
-# Warns when other processes changed the work's time or its energy.
+def _machine_busy_s() -> float | None:
+    """Gives the CPU time of every process on the machine since it started."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux":  # quicker than through psutil
+            return sum(map(int, read_attribute(Path("/proc/stat")).split()[1:4])) / os.sysconf("SC_CLK_TCK")
+        times = psutil.cpu_times()
+        return float(times.user + times.system + getattr(times, "nice", 0.0))
+    return None
 
-STARVED_SHARE = 1 / 3  # of the wall time
-_SHORTEST_STARVED_S = 0.25
-_BUSY_CORES = 0.25
+
+def _queued_s(thread_id: int) -> float | None:
+    """Gives how long a thread has been ready to run with no core free for it. Only Linux tells."""
+    path = Path(f"/proc/self/task/{thread_id}/schedstat")
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        return int(read_attribute(path).split()[1]) / 1e9
+    return None
 
 
-def notes_on(cpu: CpuTime, wall_s: float, *, is_cpu_measured: bool) -> list[Note]:
-    share, busy_s = cpu.share(), cpu.machine_busy_s
-    if share is None or busy_s is None or share >= 0.9 or not wall_s:
-        return []
-    if (cores := (1 - share) * busy_s / wall_s) <= _BUSY_CORES:
-        return []
-    notes = []
-    if is_cpu_measured:
-        text = (
-            f"Other processes kept {cores:.1f} cores busy, and this one had {share:.0%} of the CPU's busy time. "
-            "The measured energy includes their work."
-        )
-        notes.append(warning("cpu_shared", text))
-    if cpu.queued_s and cpu.queued_s >= max(STARVED_SHARE * wall_s, _SHORTEST_STARVED_S):
-        text = (
-            f"Other processes kept {cores:.1f} cores busy, and the work waited for a free core for "
-            f"{min(1, cpu.queued_s / wall_s):.0%} of its time. It would be faster on a quiet machine."
-        )
-        notes.append(warning("cpu_starved", text))
-    return notes
+def _may_have_children() -> bool:
+    """Rules out children cheaply where the system can, which saves a scan of all processes."""
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # asks, and reaps nothing
+        except ChildProcessError:
+            return False
+    return True
+
+
+def _reaped_cpu_s() -> float:
+    """Gives the CPU time of the children that have ended and been waited for."""
+    if sys.platform == "win32":
+        return 0.0
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime

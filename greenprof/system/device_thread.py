@@ -1,4 +1,7 @@
-"""A thread for one device, so that a reading that hangs holds up neither the user's work nor other devices."""
+"""Reads each device in a thread of its own, and no more often than its cost allows.
+
+A reading that hangs then holds up neither the user's work nor other devices.
+"""
 
 import contextlib
 import math
@@ -16,18 +19,19 @@ from greenprof.errors import describe
 
 HANG_S = 2.0
 HUNG = f"The sensor hung: a reading did not return within {HANG_S:g} s."
+_SHARE_OF_TIME = 0.007
+_COSTLIEST_S = 0.02  # a meter that takes longer is waiting for a port or a network, and must not hold the others back
 
-_abandoned: list[tuple[str, BackgroundThread]] = []
-
-
-def is_hanging(sensor: str) -> bool:
-    """Says whether a reading from an earlier measurement has still not returned."""
-    _abandoned[:] = [(name, thread) for name, thread in _abandoned if thread.is_alive()]
-    return any(name == sensor for name, _ in _abandoned)
+_abandoned: list[tuple[str, BackgroundThread]] = []  # the threads of sensors that hung
+_paces: list["Pace"] = []
+if hasattr(os, "register_at_fork"):  # a child has none of the threads that read
+    os.register_at_fork(after_in_child=_paces.clear)
 
 
 @dataclass(frozen=True)
 class _Request:
+    """A job for a device's thread, with the event that is set once it is done."""
+
     job: Callable[[], None] | None  # None ends the thread
     done: threading.Event = field(default_factory=threading.Event)
 
@@ -62,6 +66,7 @@ class DeviceThread:
         return self._done.is_set() or not self._thread.is_alive()
 
     def ask(self, job: Callable[[], None]) -> None:
+        """Queues a job, and returns without waiting for it."""
         if self._thread.is_alive():
             request = _Request(job)
             self._done = request.done
@@ -111,18 +116,17 @@ class DeviceThread:
             self.failure = describe(error)
 
 
-# Spaces out readings of devices by what they cost, so that all of them together take under 1% of the time.
-
-_SHARE_OF_TIME = 0.007
-_DEAREST_S = 0.02  # a meter that takes longer is waiting for a port or a network, and must not hold the others back
-
-_open: list["Pace"] = []
-if hasattr(os, "register_at_fork"):  # a child has none of the threads that read
-    os.register_at_fork(after_in_child=_open.clear)
+def is_hanging(sensor: str) -> bool:
+    """Says whether a reading from an earlier measurement has still not returned."""
+    _abandoned[:] = [(name, thread) for name, thread in _abandoned if thread.is_alive()]
+    return any(name == sensor for name, _ in _abandoned)
 
 
 class Pace:
-    """Of one kind of reading. One with more `weight` gets that many times as much of the time."""
+    """Spaces out one kind of reading by its cost, so that all kinds together take under 1% of the time.
+
+    One with more `weight` gets that many times as much of the time.
+    """
 
     def __init__(self, clock: Clock, weight: float = 1.0) -> None:
         self.cost_s = 0.0
@@ -130,10 +134,14 @@ class Pace:
         self._clock, self._weight = clock, weight
         self._quickest_s = math.inf
         self._cpu_s: deque[float] = deque(maxlen=16)
-        _open.append(self)
+        _paces.append(self)
 
     def timed(self, read: Callable[[], None]) -> None:
-        """The cost is the quickest reading's time, since others may have waited for the GIL, or the mean CPU time."""
+        """Takes a reading, and updates its cost.
+
+        That is the quickest reading's time, since others may have waited for the GIL, or the mean CPU time if that is
+        more.
+        """
         self.read_at, cpu_before_s = self._clock.now(), time.thread_time()
         read()
         took_s = self._clock.now() - self.read_at
@@ -142,16 +150,16 @@ class Pace:
         self.cost_s = max(self._quickest_s, sum(self._cpu_s) / len(self._cpu_s))
 
     def gap_s(self) -> float:
-        """Sharing the time by the root of each cost keeps cheap readings frequent beside dear ones."""
-        roots = sum(pace._weight * pace._root_of_cost() for pace in _open[:])
+        """Gives the time to leave between readings. Sharing by the root of each cost keeps cheap ones frequent."""
+        roots = sum(pace._weight * pace._root_of_cost() for pace in _paces[:])
         return max(self._root_of_cost() * roots / self._weight, self.cost_s) / _SHARE_OF_TIME
 
     def has_waited(self, gap_s: float) -> bool:
         return self._clock.now() - self.read_at >= gap_s - 1e-9
 
     def close(self) -> None:
-        if self in _open:
-            _open.remove(self)
+        if self in _paces:
+            _paces.remove(self)
 
     def _root_of_cost(self) -> float:
-        return math.sqrt(min(self.cost_s, _DEAREST_S))
+        return math.sqrt(min(self.cost_s, _COSTLIEST_S))

@@ -1,4 +1,4 @@
-"""Every visible GPU over a window: what NVML says of it, joined with torch's peak memory."""
+"""Follows every visible GPU over a window: what NVML says of it, joined with torch's peak memory."""
 
 import dataclasses
 import enum
@@ -20,8 +20,16 @@ from greenprof.system.device_thread import HUNG, DeviceThread, Pace
 from greenprof.system.peaks import CudaPeaks
 from greenprof.torch_utils import devices
 
+_SANDBOX_ID = 1  # some sandboxes give this for the process that asks
+_NOTABLE_PERCENT = 10  # of the GPU's time. A desktop program that uses less is no neighbour worth a warning.
+_SHORTEST_GAP_S, _PROCESSES_GAP_S = 0.05, 1.0
+
+Answer = TypeVar("Answer")
+
 
 class Gpus:
+    """Watches all the visible GPUs from `start` until `close`."""
+
     def __init__(self, clock: Clock, failures: Failures) -> None:
         self.watches: list[GpuWatch] = []
         self._clock, self._failures = clock, failures
@@ -29,7 +37,7 @@ class Gpus:
 
     @property
     def cpu_s(self) -> float:
-        """What the reading itself has cost."""
+        """Gives the CPU time that the reading itself has cost."""
         return sum(watch.thread.cpu_s for watch in self.watches)
 
     def start(self, *, resets_marks: bool) -> None:
@@ -54,17 +62,20 @@ class Gpus:
             self._failures.attempt("Reading the GPUs", watch.close)
 
     def levels(self) -> dict[str, float | None]:
+        """Gives the latest readings, under their columns in the timeline."""
         return {column: value for watch in self.watches for column, value in watch.levels().items()}
 
     def memory(self) -> dict[str, tuple[int, int]]:
-        """The used and the total bytes of each GPU."""
+        """Gives the used and the total bytes of each GPU."""
         readings = ((watch.gpu.label, watch.memory) for watch in self.watches)
         return {label: (memory.used_bytes, memory.total_bytes) for label, memory in readings if memory}
 
     def shares(self) -> dict[str, float | None]:
+        """Gives this process's part of each GPU's use."""
         return {watch.gpu.label: watch.share() for watch in self.watches}
 
     def report(self) -> tuple[list[GpuRow], list[Note]]:
+        """Gives a row for each GPU that NVML or torch knows, and the notes on them."""
         rows = {watch.gpu.label: watch.row() for watch in self.watches}
         notes = [note for watch in self.watches for note in watch.warnings()]
         labels = {watch.gpu.uuid.partition("-")[2]: watch.gpu.label for watch in self.watches if watch.gpu.uuid}
@@ -87,21 +98,14 @@ class Gpus:
         return list(rows.values()), notes
 
 
-# One GPU's memory, use, throttling and other users over a window.
-
-_SHORTEST_GAP_S, _USERS_GAP_S = 0.05, 1.0
-
-Answer = TypeVar("Answer")
-
-
 class GpuWatch:
-    """Samples one GPU from its creation until `close`. A query that fails costs only its own figure."""
+    """Samples one GPU's memory, use, throttling and processes until `close`. A failed query costs only its figure."""
 
     def __init__(self, gpu: nvidia.Gpu, clock: Clock) -> None:
         self.gpu, self.thread = gpu, DeviceThread("nvml", clock)
         self.memory: nvidia.GpuMemory | None = None
-        self._users = GpuUsers(gpu)
-        self._pace, self._users_pace = Pace(clock), Pace(clock)
+        self._processes = GpuProcesses(gpu)
+        self._pace, self._processes_pace = Pace(clock), Pace(clock)
         self._percent: float | None = None
         self._percent_sum, self._percent_count = 0.0, 0
         self._throttles: set[str] | None = None
@@ -110,20 +114,20 @@ class GpuWatch:
 
     def poll(self) -> None:
         if self.thread.is_free and self._pace.has_waited(max(_SHORTEST_GAP_S, self._pace.gap_s())):
-            self.thread.ask(self._read_what_is_due)
+            self.thread.ask(lambda: self._read(only_what_is_due=True))
 
     def close(self) -> None:
-        self.thread.ask(self._read_all)
+        self.thread.ask(self._read)
         if not self.thread.wait():
             self.memory, self._percent = None, None
             self._failures["memory"] = HUNG
         self._pace.close()
-        self._users_pace.close()
+        self._processes_pace.close()
         self.thread.close()
 
     def share(self) -> float | None:
-        """This process's part of the GPU's use."""
-        return self._users.share(self.row().gpu_percent)
+        """Gives this process's part of the GPU's use."""
+        return self._processes.share(self.row().gpu_percent)
 
     def levels(self) -> dict[str, float | None]:
         used_bytes = self.memory.used_bytes if self.memory else None
@@ -139,13 +143,13 @@ class GpuWatch:
             free_bytes=free_bytes,
             total_bytes=total_bytes,
             gpu_percent=self._percent_sum / self._percent_count if self._percent_count else None,
-            other_processes=self._users.others,
+            other_processes=self._processes.others,
             throttled=None if self._throttles is None else ", ".join(sorted(self._throttles)) or "no",
         )
 
     def warnings(self) -> list[Note]:
         label, notes = self.gpu.label, []
-        if others := self._users.others:
+        if others := self._processes.others:
             text = f"Other processes were on {label} ({others}). Its energy and utilisation include their work."
             notes.append(warning("gpu_shared", text))
         if self._throttles:
@@ -159,31 +163,26 @@ class GpuWatch:
         return notes
 
     def _read_first(self) -> None:
-        """This shows what a reading costs. Use and throttling are still those of earlier work."""
-        self._read_all()
+        """Takes a reading to learn its cost, and drops its use and throttling, which are those of earlier work."""
+        self._read()
         self._percent, self._percent_sum, self._percent_count, self._throttles = None, 0.0, 0, None
 
-    def _read_all(self) -> None:
+    def _read(self, *, only_what_is_due: bool = False) -> None:
         self._pace.timed(self._read_levels)
-        self._users_pace.timed(self._read_users)
-
-    def _read_what_is_due(self) -> None:
-        self._pace.timed(self._read_levels)
-        if self._users_pace.has_waited(max(_USERS_GAP_S, self._users_pace.gap_s())):
-            self._users_pace.timed(self._read_users)
+        pace = self._processes_pace
+        if not only_what_is_due or pace.has_waited(max(_PROCESSES_GAP_S, pace.gap_s())):
+            pace.timed(lambda: self._query("list of processes", self._processes.read))
 
     def _read_levels(self) -> None:
-        self.memory = self._ask("memory", self.gpu.memory)
-        if (percent := self._ask("utilisation", self.gpu.utilisation)) is not None:
+        self.memory = self._query("memory", self.gpu.memory)
+        if (percent := self._query("utilisation", self.gpu.utilisation)) is not None:
             self._percent_sum, self._percent_count = self._percent_sum + percent, self._percent_count + 1
         self._percent = percent
-        if (throttles := self._ask("throttling", self.gpu.throttles)) is not None:
+        if (throttles := self._query("throttling", self.gpu.throttles)) is not None:
             self._throttles = throttles | (self._throttles or set())
 
-    def _read_users(self) -> None:
-        self._ask("list of processes", self._users.read)
-
-    def _ask(self, figure: str, query: Callable[[], Answer]) -> Answer | None:
+    def _query(self, figure: str, query: Callable[[], Answer]) -> Answer | None:
+        """Asks NVML for one figure. If that fails, it keeps the cause for a note, and gives None."""
         if self.gpu.handle is None:
             return None
         try:
@@ -195,32 +194,7 @@ class GpuWatch:
         return answer
 
 
-# Who else is on a GPU, and how much of its use is this process's.
-
-_SANDBOX_ID = 1  # some sandboxes give this for the process that asks
-_NOTABLE_PERCENT = 10  # of the GPU's time. A desktop program that uses less is no neighbour worth a warning.
-
-
-class _Presence(enum.IntEnum):
-    """Whether this process is on a GPU. In a container, NVML may list it under the id that it has on the host."""
-
-    ABSENT = 0
-    UNKNOWN = 1
-    DISGUISED = 2  # it is there, under one of the ids that it does not know
-    LISTED = 3
-
-
-def _presence_among(strangers: set[int], has_context: bool | None) -> _Presence:
-    if _SANDBOX_ID in strangers or (has_context and strangers):
-        return _Presence.DISGUISED
-    return _Presence.UNKNOWN if has_context or not all(map(psutil.pid_exists, strangers)) else _Presence.ABSENT
-
-
-def _is_windows() -> bool:
-    return sys.platform == "win32"
-
-
-class GpuUsers:
+class GpuProcesses:
     """Follows the processes on one GPU over a window. Child processes count as this one."""
 
     def __init__(self, gpu: nvidia.Gpu) -> None:
@@ -234,18 +208,21 @@ class GpuUsers:
         self._seen_until_us = int(time.time() * 1e6)
 
     def read(self) -> None:
+        """Lists the processes on the GPU, and updates the count of those that are not ours."""
         self._is_up_to_date = False
         ids = set(self._gpu.process_ids())
-        strangers = {pid for pid in ids if not self._belongs_to_us(pid)}
+        unknown_ids = {pid for pid in ids if not self._belongs_to_us(pid)}
         has_context = self._has_context()
-        presence = _Presence.LISTED if strangers != ids else _presence_among(strangers, has_context)
-        if strangers:
+        presence = _Presence.LISTED if unknown_ids != ids else _presence_among(unknown_ids, has_context)
+        if unknown_ids:
             self._read_use()
         if _is_windows():  # it lists every program that has a window
-            strangers -= set(self._gpu.process_ids("Graphics")) - self._busy_ids
-        may_be_one_of_them = presence is _Presence.DISGUISED or (presence is _Presence.UNKNOWN and has_context is None)
-        others = max(0, len(strangers) - may_be_one_of_them)
-        if others or not (strangers and presence is _Presence.UNKNOWN):  # or else there may be one, or none
+            unknown_ids -= set(self._gpu.process_ids("Graphics")) - self._busy_ids
+        may_be_one_of_them = presence is _Presence.UNDER_ANOTHER_ID or (
+            presence is _Presence.UNKNOWN and has_context is None
+        )
+        others = max(0, len(unknown_ids) - may_be_one_of_them)
+        if others or not (unknown_ids and presence is _Presence.UNKNOWN):  # or else there may be one, or none
             self.others = max(self.others or 0, others)
         self._presence, self._is_up_to_date = max(self._presence, presence), True
 
@@ -279,3 +256,23 @@ class GpuUsers:
             self._percents[self._belongs_to_us(sample.process_id)] += sample.percent
             if sample.percent >= _NOTABLE_PERCENT:
                 self._busy_ids.add(sample.process_id)
+
+
+class _Presence(enum.IntEnum):
+    """How sure it is that this process is on a GPU. In a container, NVML may list it under its id on the host."""
+
+    ABSENT = 0
+    UNKNOWN = 1
+    UNDER_ANOTHER_ID = 2
+    LISTED = 3
+
+
+def _presence_among(unknown_ids: set[int], has_context: bool | None) -> _Presence:
+    """Judges whether this process is on a GPU, when NVML does not list its id."""
+    if _SANDBOX_ID in unknown_ids or (has_context and unknown_ids):
+        return _Presence.UNDER_ANOTHER_ID
+    return _Presence.UNKNOWN if has_context or not all(map(psutil.pid_exists, unknown_ids)) else _Presence.ABSENT
+
+
+def _is_windows() -> bool:
+    return sys.platform == "win32"

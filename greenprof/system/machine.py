@@ -1,4 +1,4 @@
-"""The machine and software that a result was measured on."""
+"""Describes the machine and the software that a result was measured on."""
 
 import contextlib
 import functools
@@ -22,62 +22,11 @@ from greenprof.torch_utils import devices
 
 _LIBRARIES = ("torch", "transformers", "numpy", "onnx", "onnxruntime", "coremltools", "jax", "sklearn")
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-
-
-@functools.cache
-def _machine() -> Facts:
-    return {
-        "host": platform.node(),
-        "host_key": host_key(),
-        "os": f"{platform.system()} {platform.release()}",
-        "architecture": platform.machine(),
-        "cpu": this_processor().name,
-        "physical_cores": psutil.cpu_count(logical=False),
-        "logical_cores": psutil.cpu_count(),
-        "memory_bytes": psutil.virtual_memory().total,
-        "python": platform.python_version(),
-        "greenprof": __version__,
-    }
-
-
-def parent_ids() -> list[int]:
-    """The processes above this one. A profile in any of them counts this one's CPU time too."""
-    return _parent_ids(os.getpid())
-
-
-@functools.cache
-def _parent_ids(process_id: int) -> list[int]:
-    with contextlib.suppress(psutil.Error):
-        return [parent.pid for parent in psutil.Process(process_id).parents()]
-    return []
-
-
-def logical_cores() -> int:
-    return os.cpu_count() or 1
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else logical_cores()
-    return min(cores, _container_cores() or cores)
-
-
-@functools.cache
-def _container_cores() -> int | None:
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return -(-int(quota) // int(period))
-    return None
-
-
-def _as_ranges(numbers: set[int]) -> str:
-    """As `taskset` writes them."""
-    firsts = sorted(number for number in numbers if number - 1 not in numbers)
-    lasts = sorted(number for number in numbers if number + 1 not in numbers)
-    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+_WINDOWS_KEY = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
 
 
 def describe_system(gpus: Sequence[nvidia.Gpu] | None = None) -> Facts:
-    """Versions are those of the libraries that the process has imported."""
+    """Gives the facts that a result keeps of its machine, with the versions of the libraries that are imported."""
     gpus = nvidia.visible_gpus() if gpus is None else gpus
     facts = dict(_machine())
     facts |= {"usable_cores": usable_cores(), "process_id": os.getpid()}
@@ -101,13 +50,62 @@ def describe_system(gpus: Sequence[nvidia.Gpu] | None = None) -> Facts:
     return facts | {name: os.environ[name] for name in _THREAD_SETTINGS if name in os.environ}
 
 
-# Which CPU this machine has.
+@functools.cache
+def _machine() -> Facts:
+    """Gives the facts that cannot change while the process runs."""
+    return {
+        "host": platform.node(),
+        "host_key": host_key(),
+        "os": f"{platform.system()} {platform.release()}",
+        "architecture": platform.machine(),
+        "cpu": this_processor().name,
+        "physical_cores": psutil.cpu_count(logical=False),
+        "logical_cores": psutil.cpu_count(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "python": platform.python_version(),
+        "greenprof": __version__,
+    }
 
-_WINDOWS_KEY = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+
+def _as_ranges(numbers: set[int]) -> str:
+    """Writes the numbers of cores as `taskset` does, such as "0-3,8"."""
+    firsts = sorted(number for number in numbers if number - 1 not in numbers)
+    lasts = sorted(number for number in numbers if number + 1 not in numbers)
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
+def parent_ids() -> list[int]:
+    """Lists the processes above this one. A profile in any of them counts this one's CPU time too."""
+    return _parent_ids(os.getpid())
+
+
+@functools.cache
+def _parent_ids(process_id: int) -> list[int]:
+    with contextlib.suppress(psutil.Error):
+        return [parent.pid for parent in psutil.Process(process_id).parents()]
+    return []
+
+
+def logical_cores() -> int:
+    return os.cpu_count() or 1
+
+
+def usable_cores() -> int:
+    """Gives the number of cores that this process's affinity and its container's quota allow."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else logical_cores()
+    return min(cores, _container_cores() or cores)
+
+
+@functools.cache
+def _container_cores() -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return -(-int(quota) // int(period))
+    return None
 
 
 class Processor(NamedTuple):
-    """Clouds often hide the name, but still give x86's family and model numbers."""
+    """A CPU's name, and x86's family and model numbers, which clouds still give when they hide the name."""
 
     name: str
     family: int | None = None
@@ -118,7 +116,7 @@ class Processor(NamedTuple):
 def this_processor() -> Processor:
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         if sys.platform == "linux":
-            return _on_linux()
+            return _processor_on_linux()
         if sys.platform == "darwin":
             name = subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True)
             return Processor(name.strip())
@@ -132,7 +130,7 @@ def this_processor() -> Processor:
     return Processor(platform.processor() or platform.machine())
 
 
-def _on_linux() -> Processor:
+def _processor_on_linux() -> Processor:
     with Path("/proc/cpuinfo").open() as lines:
         first_cpu = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
         fields = {key.strip(): value.strip() for key, _, value in first_cpu}

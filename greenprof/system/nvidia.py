@@ -1,4 +1,4 @@
-"""Energy, power, utilisation and memory of NVIDIA GPUs, through NVML."""
+"""Finds the NVIDIA GPUs that this process may use, and reads their energy, power, use and memory through NVML."""
 
 import contextlib
 import ctypes
@@ -25,28 +25,35 @@ _CHECK_DRIVER = "Check that `nvidia-smi` works."
 _initialised_in: int | None = None
 _is_absent = False
 
-
 Answer = TypeVar("Answer")
 
 
 class Problem(NamedTuple):
+    """The reason why a GPU cannot be read, and what the user can do about it."""
+
     reason: str
     fix: str
 
 
 class GpuMemory(NamedTuple):
+    """A GPU's memory as NVML reports it, for all processes together."""
+
     used_bytes: int
     free_bytes: int
     total_bytes: int
 
 
 class ProcessUse(NamedTuple):
+    """One of the driver's samples of how busy a process kept a GPU."""
+
     process_id: int
     at_us: int  # by the calendar
     percent: int
 
 
 class _ProcessInfoV1(ctypes.Structure):
+    """The first version of NVML's `nvmlProcessInfo_t`."""
+
     _fields_ = (("pid", ctypes.c_uint), ("used_bytes", ctypes.c_ulonglong))
 
 
@@ -70,6 +77,7 @@ class Gpu:
     problem: Problem | None = None
 
     def joules(self) -> float:
+        """Reads the counter of the energy that the GPU has used since the driver was loaded."""
         return _library().nvmlDeviceGetTotalEnergyConsumption(self.handle) / 1e3
 
     def watts(self) -> float:
@@ -88,6 +96,7 @@ class Gpu:
         return GpuMemory(info.used, info.free, info.total)
 
     def throttles(self) -> set[str]:
+        """Gives the reasons why the GPU's clocks are held down now."""
         nvml = _library()
         try:
             mask = nvml.nvmlDeviceGetCurrentClocksEventReasons(self.handle)
@@ -116,7 +125,7 @@ class Gpu:
 
 
 def _library() -> ModuleType:
-    """pynvml, initialised once per process. Never shut down: that could close it under another library."""
+    """Gives pynvml, initialised once per process. It is never shut down, which could close it for another library."""
     global _initialised_in, _is_absent
     import pynvml
 
@@ -137,7 +146,7 @@ def driver_version() -> str | None:
 
 def visible_gpus() -> list[Gpu]:
     """Gives the GPUs that CUDA shows this process, in CUDA's order. One that cannot be read has a `problem`."""
-    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    setting, order = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER")
     in_use = _or_none(devices.cuda_uuids) or []
     if sys.platform == "darwin" or (not in_use and setting is not None and not _entries(setting)):
         return []
@@ -153,12 +162,9 @@ def visible_gpus() -> list[Gpu]:
         return _without_nvml(error, gpu_is_evident=gpu_is_evident)
     entries = [str(index) for index in range(len(cards))] if setting is None else _entries(setting)
     # CUDA puts the fastest card first, and NVML keeps to the order on the bus.
-    is_order_unsure = (
-        len({card.name for card in cards if card.name}) > 1
-        and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
-        and any(entry.isdecimal() for entry in entries)
-    )
-    uuids = in_use or (visible_uuids() if is_order_unsure else ())
+    has_several_kinds = len({card.name for card in cards if card.name}) > 1
+    is_order_unsure = has_several_kinds and order != "PCI_BUS_ID" and any(entry.isdecimal() for entry in entries)
+    uuids = in_use or (_ask_driver(setting, order) if is_order_unsure else ())
     if uuids and all(card.uuid or card.problem for card in cards):
         gpus = [_with_uuid(nvml, cards, uuid) for uuid in uuids]
     else:
@@ -178,6 +184,7 @@ def _with_uuid(nvml: ModuleType, cards: Sequence[Gpu], uuid: str) -> Gpu:
 
 
 def _named_by(nvml: ModuleType, cards: Sequence[Gpu], entries: Sequence[str]) -> list[Gpu]:
+    """Picks the cards that the entries of CUDA_VISIBLE_DEVICES name, by number or by the start of a UUID."""
     gpus: list[Gpu] = []
     for entry in entries:
         if entry.startswith("MIG-"):
@@ -195,6 +202,7 @@ def _named_by(nvml: ModuleType, cards: Sequence[Gpu], entries: Sequence[str]) ->
 
 
 def _entries(setting: str) -> list[str]:
+    """Splits CUDA_VISIBLE_DEVICES as CUDA does: an invalid entry ends the list, and a repeated one empties it."""
     entries: list[str] = []
     for entry in map(str.strip, setting.split(",")):
         if not (entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))):
@@ -221,6 +229,7 @@ def _mig_slice(nvml: ModuleType, uuid: str) -> Gpu:
 
 
 def _without_nvml(error: Exception, *, gpu_is_evident: bool) -> list[Gpu]:
+    """Gives one GPU that says why NVML failed, or none if the machine simply has no NVIDIA GPU."""
     no_driver = type(error).__name__ in ("NVMLError_LibraryNotFound", "NVMLError_DriverNotLoaded")
     if not gpu_is_evident and (no_driver or isinstance(error, ImportError)):
         return []
@@ -240,13 +249,8 @@ def _text(value: str | bytes) -> str:
     return value.decode() if isinstance(value, bytes) else value
 
 
-# Asks the CUDA driver how it numbers the GPUs, which is not NVML's way where they are of different kinds.
-#
-# It is asked in a process of its own. Starting CUDA in this one would break the user's later forks, and would make
-# CUDA ignore their later changes to CUDA_VISIBLE_DEVICES.
-
 _TIMEOUT_S = 20
-_PROGRAM = """
+_PRINT_UUIDS = """
 import ctypes, sys, uuid
 cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", cuda.cuDeviceGetUuid)  # the newer one tells MIG slices apart
@@ -258,17 +262,16 @@ for index in range(count.value):
 """
 
 
-def visible_uuids() -> tuple[str, ...]:
-    """Gives the UUIDs of the visible devices in CUDA's order, or none if the driver cannot be asked."""
-    return _ask_driver(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
-
-
 @functools.cache
 def _ask_driver(*settings: str | None) -> tuple[str, ...]:
-    """Asks once for each value of `settings`, which the other process inherits."""
+    """Asks the CUDA driver for the visible GPUs' UUIDs in its order. Gives none if it cannot be asked.
+
+    It asks once for each value of `settings`, in a child process that inherits them. Starting CUDA here would break the
+    user's later forks, and would make CUDA ignore their later changes to CUDA_VISIBLE_DEVICES.
+    """
     if getattr(sys, "frozen", False):  # the executable is then the user's application
         return ()
-    command = [sys.executable, "-I", "-S", "-c", _PROGRAM]
+    command = [sys.executable, "-I", "-S", "-c", _PRINT_UUIDS]
     try:
         printed = subprocess.check_output(
             command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True, timeout=_TIMEOUT_S

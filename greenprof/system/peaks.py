@@ -1,4 +1,4 @@
-"""The peak of this process's resident memory over a window."""
+"""Follows the peaks of memory over a window: the process's resident memory, and torch's CUDA allocator."""
 
 import contextlib
 import functools
@@ -35,119 +35,6 @@ _RISING_INTERVAL_S, _IDLE_INTERVAL_S = 0.001, 1.0
 _WANTED_SAMPLES = 1000  # the interval grows with the time since a spike was last missed
 
 
-class _MemoryReading(NamedTuple):
-    rss_bytes: int
-    mark_bytes: int
-    page_faults: int
-
-
-def _read() -> _MemoryReading:
-    if sys.platform == "win32":
-        info = psutil.Process().memory_info()
-        return _MemoryReading(info.rss, info.peak_wset, 0)  # its faults include those of mapped files
-    import resource
-
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    if sys.platform == "linux" and (status := _STATUS.search(read_attribute(_STATUS_FILE))):
-        rss_bytes, mark_bytes = int(status[2]) * 1024, int(status[1]) * 1024
-    else:  # some sandboxes leave the mark out of that file
-        rss_bytes = psutil.Process().memory_info().rss
-        mark_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return _MemoryReading(rss_bytes, mark_bytes, usage.ru_minflt)
-
-
-def _reset_mark() -> None:
-    with contextlib.suppress(OSError):  # only Linux can
-        Path("/proc/self/clear_refs").write_bytes(b"5")
-
-
-class PeakMemory:
-    """Follows resident memory from when it is made until `close`.
-
-    Resetting the process's high-water mark makes the peak exact, but lowers the `ru_maxrss` that the user may read.
-    """
-
-    def __init__(self, *, resets_mark: bool) -> None:
-        self._missed_at_s = 0.0
-        self._is_rising = self._has_just_missed = False
-        self._possible_bytes = 0  # an upper bound: the faults may also be of many small temporaries
-        with _lock:
-            if resets_mark:
-                for window in _open:  # they take the mark before it goes
-                    window.resident_bytes()
-                _reset_mark()
-            self._latest = _read()
-            self.start_bytes = self._recent_peak = self._latest.rss_bytes
-            self._high_water = HighWater(self.start_bytes, self._latest.mark_bytes)
-            _open.add(self)
-
-    def resident_bytes(self) -> int:
-        """Takes a reading."""
-        with _lock:
-            before, self._latest = self._latest, _read()
-            rss_bytes, mark_bytes, page_faults = self._latest
-            self._recent_peak = max(self._recent_peak, self._high_water.observe(rss_bytes, mark_bytes))
-            peak_bytes = self._high_water.peak_bytes
-            if rss_bytes - before.rss_bytes > _NOISE_BYTES / 4 and rss_bytes > peak_bytes - _SPIKE_BYTES:
-                self._is_rising = True
-            touched_bytes = (page_faults - before.page_faults) * mmap.PAGESIZE
-            possible_bytes = min(before.rss_bytes + touched_bytes, peak_bytes + self._high_water.doubt_bytes)
-            if possible_bytes > peak_bytes + _SPIKE_BYTES:
-                self._has_just_missed, self._possible_bytes = True, max(self._possible_bytes, possible_bytes)
-            return rss_bytes
-
-    def interval_s(self, elapsed_s: float) -> float:
-        """The time to the next reading: as long as a new peak would take to build up, and short while one does."""
-        is_rising, self._is_rising = self._is_rising, False
-        if self._has_just_missed:
-            self._has_just_missed, self._missed_at_s = False, elapsed_s
-        to_new_peak_s = (self._high_water.peak_bytes - self._latest.rss_bytes + _SPIKE_BYTES) / _FASTEST_BYTES_PER_S
-        if self._high_water.doubt_bytes < _SPIKE_BYTES / 2:  # the mark will catch any spike
-            return _IDLE_INTERVAL_S
-        return (
-            _RISING_INTERVAL_S if is_rising else max(to_new_peak_s, (elapsed_s - self._missed_at_s) / _WANTED_SAMPLES)
-        )
-
-    def sample(self) -> int:
-        """The highest level since the last sample."""
-        with _lock:
-            self.resident_bytes()
-            recent, self._recent_peak = self._recent_peak, 0
-        return recent
-
-    def close(self) -> None:
-        with _lock:
-            _open.discard(self)
-
-    def use(self) -> MemoryUse:
-        is_exact = self._high_water.doubt_bytes < _NOISE_BYTES
-        peak_bytes = self._high_water.peak_bytes
-        has_missed = self._possible_bytes > peak_bytes + _SPIKE_BYTES
-        sampled = _SAMPLED + _MISSED.format(quantity(self._possible_bytes, "B")) * has_missed + _FOR_EXACT
-        return MemoryUse(
-            peak_bytes=peak_bytes,
-            peak_delta_bytes=peak_bytes - self.start_bytes,
-            growth_bytes=self._latest.rss_bytes - self.start_bytes,
-            is_sampled=not is_exact,
-            method=_EXACT if is_exact else sampled,
-        )
-
-
-def _forget_parent() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _open.clear()
-
-
-_lock = threading.RLock()
-_open: set[PeakMemory] = set()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
-
-
-# The peak of some memory over a window, from a high-water mark that belongs to the whole process.
-
-
 class HighWater:
     """Follows a level and its high-water mark. The mark may hold an earlier record, and anybody may reset it.
 
@@ -167,23 +54,119 @@ class HighWater:
         return reached
 
     @property
-    def doubt_bytes(self) -> int:
-        """By how much the true peak could be higher."""
+    def uncertainty_bytes(self) -> int:
+        """Gives how much higher the true peak could be."""
         return max(0, self._ceiling_bytes - self.peak_bytes)
 
 
-# The peaks of torch's CUDA allocator over a window.
+class PeakMemory:
+    """Follows resident memory from when it is made until `close`.
 
-_ACTION = "Reading torch's GPU memory"
+    Resetting the process's high-water mark makes the peak exact, but lowers the `ru_maxrss` that the user may read.
+    """
+
+    def __init__(self, *, resets_mark: bool) -> None:
+        self._missed_at_s = 0.0
+        self._is_rising = self._has_just_missed = False
+        self._possible_bytes = 0  # an upper bound: the faults may also be of many small temporaries
+        with _rss_lock:
+            if resets_mark:
+                for window in _open_rss:  # they take the mark before it goes
+                    window.resident_bytes()
+                _reset_mark()
+            self._latest = _read_rss()
+            self.start_bytes = self._recent_peak = self._latest.rss_bytes
+            self._high_water = HighWater(self.start_bytes, self._latest.mark_bytes)
+            _open_rss.add(self)
+
+    def resident_bytes(self) -> int:
+        """Takes a reading, and notes whether a peak is building up or may have been missed."""
+        with _rss_lock:
+            before, self._latest = self._latest, _read_rss()
+            rss_bytes, mark_bytes, page_faults = self._latest
+            self._recent_peak = max(self._recent_peak, self._high_water.observe(rss_bytes, mark_bytes))
+            peak_bytes = self._high_water.peak_bytes
+            if rss_bytes - before.rss_bytes > _NOISE_BYTES / 4 and rss_bytes > peak_bytes - _SPIKE_BYTES:
+                self._is_rising = True
+            touched_bytes = (page_faults - before.page_faults) * mmap.PAGESIZE
+            possible_bytes = min(before.rss_bytes + touched_bytes, peak_bytes + self._high_water.uncertainty_bytes)
+            if possible_bytes > peak_bytes + _SPIKE_BYTES:
+                self._has_just_missed, self._possible_bytes = True, max(self._possible_bytes, possible_bytes)
+            return rss_bytes
+
+    def interval_s(self, elapsed_s: float) -> float:
+        """Chooses the time to the next reading: as long as a new peak would take to build, and short while one does."""
+        is_rising, self._is_rising = self._is_rising, False
+        if self._has_just_missed:
+            self._has_just_missed, self._missed_at_s = False, elapsed_s
+        to_new_peak_s = (self._high_water.peak_bytes - self._latest.rss_bytes + _SPIKE_BYTES) / _FASTEST_BYTES_PER_S
+        if self._high_water.uncertainty_bytes < _SPIKE_BYTES / 2:  # the mark will catch any spike
+            return _IDLE_INTERVAL_S
+        usual_s = max(to_new_peak_s, (elapsed_s - self._missed_at_s) / _WANTED_SAMPLES)
+        return _RISING_INTERVAL_S if is_rising else usual_s
+
+    def sample(self) -> int:
+        """Gives the highest level since the last sample, for the timeline."""
+        with _rss_lock:
+            self.resident_bytes()
+            recent, self._recent_peak = self._recent_peak, 0
+        return recent
+
+    def close(self) -> None:
+        with _rss_lock:
+            _open_rss.discard(self)
+
+    def use(self) -> MemoryUse:
+        is_exact = self._high_water.uncertainty_bytes < _NOISE_BYTES
+        peak_bytes = self._high_water.peak_bytes
+        has_missed = self._possible_bytes > peak_bytes + _SPIKE_BYTES
+        sampled = _SAMPLED + _MISSED.format(quantity(self._possible_bytes, "B")) * has_missed + _FOR_EXACT
+        return MemoryUse(
+            peak_bytes=peak_bytes,
+            peak_delta_bytes=peak_bytes - self.start_bytes,
+            growth_bytes=self._latest.rss_bytes - self.start_bytes,
+            is_sampled=not is_exact,
+            method=_EXACT if is_exact else sampled,
+        )
+
+
+class _MemoryReading(NamedTuple):
+    """The process's resident memory, its high-water mark and its count of minor page faults, at one moment."""
+
+    rss_bytes: int
+    mark_bytes: int
+    page_faults: int
+
+
+def _read_rss() -> _MemoryReading:
+    if sys.platform == "win32":
+        info = psutil.Process().memory_info()
+        return _MemoryReading(info.rss, info.peak_wset, 0)  # its faults include those of mapped files
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    if sys.platform == "linux" and (status := _STATUS.search(read_attribute(_STATUS_FILE))):
+        rss_bytes, mark_bytes = int(status[2]) * 1024, int(status[1]) * 1024
+    else:  # some sandboxes leave the mark out of that file
+        rss_bytes = psutil.Process().memory_info().rss
+        mark_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return _MemoryReading(rss_bytes, mark_bytes, usage.ru_minflt)
+
+
+def _reset_mark() -> None:
+    with contextlib.suppress(OSError):  # only Linux can
+        Path("/proc/self/clear_refs").write_bytes(b"5")
 
 
 class DevicePeaks(NamedTuple):
+    """The peaks of the allocated and the reserved bytes on one GPU."""
+
     allocated: HighWater
     reserved: HighWater
 
     @property
     def is_sampled(self) -> bool:
-        return bool(self.allocated.doubt_bytes or self.reserved.doubt_bytes)
+        return bool(self.allocated.uncertainty_bytes or self.reserved.uncertainty_bytes)
 
 
 class CudaPeaks:
@@ -195,7 +178,7 @@ class CudaPeaks:
     def __init__(self, failures: Failures) -> None:
         self.devices: dict[int, DevicePeaks] = {}
         self._failures = failures
-        self._patches: list[Patch] = []
+        self._patches: list[Patch] = []  # on torch's functions that reset the marks
         self._has_started = False
 
     def start(self, *, resets_marks: bool) -> None:
@@ -208,8 +191,8 @@ class CudaPeaks:
         self._has_started = True
 
     def read(self) -> None:
-        """Any thread may call it."""
-        with self._failures.contained(_ACTION), _cuda_lock:
+        """Takes a reading on each GPU in use. Any thread may call it."""
+        with self._failures.contained("Reading torch's GPU memory"), _cuda_lock:
             if self in _open_cuda and devices.cuda_devices_in_use():
                 self._watch_resets()
                 read_allocator()
@@ -258,8 +241,8 @@ def read_allocator(*, with_temporaries: bool = False) -> int:
 
 
 def needs_samples() -> bool:
-    """Whether some window is below an earlier record, so that only samples can tell its peak."""
-    return any(peaks.allocated.doubt_bytes for window in _open_cuda[:] for peaks in list(window.devices.values()))
+    """Says whether some window is below an earlier record on a GPU, so that only samples can tell its peak."""
+    return any(peaks.allocated.uncertainty_bytes for window in _open_cuda[:] for peaks in list(window.devices.values()))
 
 
 def sample_after_each_operator() -> Callable[[], object]:
@@ -270,7 +253,7 @@ def sample_after_each_operator() -> Callable[[], object]:
         if event == "c_return":
             is_method = isinstance(getattr(function, "__self__", None), torch.Tensor)
             if is_method or getattr(function, "__module__", None) == "torch":
-                _sample(with_temporaries=True)
+                _sample_allocator(with_temporaries=True)
 
     def end() -> None:
         if sys.getprofile() is sample:
@@ -279,21 +262,23 @@ def sample_after_each_operator() -> Callable[[], object]:
     if sys.getprofile() is not None:  # another profiler is at work
         return bool
     compat.hide_from_dynamo(sample, with_callees=True)
-    _sample()
+    _sample_allocator()
     sys.setprofile(sample)
     return end
 
 
-def _sample(*, with_temporaries: bool = False) -> None:
+def _sample_allocator(*, with_temporaries: bool = False) -> None:
     with contextlib.suppress(Exception):  # each window notes the failure when it next reads
         read_allocator(with_temporaries=with_temporaries)
 
 
 @functools.cache
 def _patch_of(owner: object, name: str) -> Patch:
+    """Gives the patch that takes a reading just before this function resets the marks. All windows share it."""
+
     def wrap(original: Function, is_active: Callable[[], bool]) -> Function:
         def reset(*args: object, **kwargs: object) -> object:
-            _sample()
+            _sample_allocator()
             return original(*args, **kwargs)
 
         return reset
@@ -301,16 +286,18 @@ def _patch_of(owner: object, name: str) -> Patch:
     return Patch(owner, name, wrap)
 
 
-_cuda_lock = threading.RLock()
+_rss_lock, _cuda_lock = threading.RLock(), threading.RLock()
+_open_rss: set[PeakMemory] = set()
 _open_cuda: list[CudaPeaks] = []
 _freed_bytes: dict[int, int] = {}  # by each device, in all, at the last reading
 
 
-def _forget_parents_cuda() -> None:
-    global _cuda_lock
-    _cuda_lock = threading.RLock()
+def _forget_parent() -> None:
+    global _rss_lock, _cuda_lock
+    _rss_lock, _cuda_lock = threading.RLock(), threading.RLock()
+    _open_rss.clear()
     _open_cuda.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parents_cuda)
+    os.register_at_fork(after_in_child=_forget_parent)

@@ -1,4 +1,4 @@
-"""The background thread that takes a window's samples."""
+"""Takes a window's samples in a background thread, and keeps them as a timeline."""
 
 import contextlib
 import queue
@@ -12,12 +12,13 @@ from greenprof.results.metrics import METRICS
 from greenprof.results.records.notes import Failures
 from greenprof.results.records.usage import TimelinePoint, peak_column
 
+MAX_POINTS = 256  # of a timeline
 _SHORTEST_WAIT_S = 5e-4
 
 
 @dataclass(frozen=True)
 class SamplingJob:
-    """Something that is sampled. Both functions are given the seconds since the window began."""
+    """A reading that the sampling thread repeats. Both functions are given the seconds since the window began."""
 
     action: str  # as a note on its failure names it
     sample: Callable[[float], object]
@@ -45,7 +46,7 @@ class SamplingThread:
         self._inbox.put("begin")
 
     def stop(self) -> None:
-        """Returns once no sample is under way."""
+        """Ends the thread, and returns once no sample is under way."""
         self._inbox.put("stop")
         self._thread.join()
         self._jobs = ()
@@ -82,17 +83,9 @@ class SamplingThread:
         return elapsed_s
 
 
-# Samples over time, thinned as they grow so that any run stays small and keeps its peaks.
-
-MAX_POINTS = 256
-
-
-def _is_rate(column: str) -> bool:
-    """Columns are `metric` or `device:metric`."""
-    return METRICS[column.rpartition(":")[2]].aggregation == "mean"
-
-
 class _Bucket:
+    """The samples of one stretch of time, which become one point of the timeline."""
+
     def __init__(self, start_s: float, end_s: float, values: dict[str, float]) -> None:
         self.start_s, self.end_s = start_s, end_s
         self.peaks = dict(values)
@@ -122,8 +115,16 @@ class _Bucket:
         )
 
 
+def _is_rate(column: str) -> bool:
+    """Says whether a column, named `metric` or `device:metric`, is averaged over time."""
+    return METRICS[column.rpartition(":")[2]].aggregation == "mean"
+
+
 class Timeline:
-    """A point covers the time since the one before: levels keep their maximum, rates their mean and peak."""
+    """Keeps samples over time, and merges neighbours as they grow, so that any run stays small and keeps its peaks.
+
+    A point covers the time since the one before: levels keep their maximum, and rates their mean and their peak.
+    """
 
     def __init__(self) -> None:
         self._buckets: list[_Bucket] = []

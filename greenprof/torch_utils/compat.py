@@ -1,4 +1,4 @@
-"""Every private torch name that greenprof uses. torch may change any of them, so no other file spells one out.
+"""Holds every private torch name that greenprof uses. torch may change any of them, so no other file spells one out.
 
 Importing this file does not import torch. Values are typed `Any`, because torch gives these names no types.
 """
@@ -31,6 +31,7 @@ class Private(NamedTuple):
         return self.path.rpartition(".")[2]
 
     def owner(self) -> Any:
+        """Gives the module or the class that has this name, or None if this torch lacks it."""
         found = sys.modules.get("torch")
         for step in self.path.split(".")[:-1]:
             found = getattr(found, step, None)
@@ -68,12 +69,12 @@ PYTREE_NODES = Private("utils._pytree.SUPPORTED_NODES")
 
 
 def is_real(torch: object) -> bool:
-    """Whether this is torch itself, and not a stub or a mock of it."""
+    """Says whether this is torch itself, and not a stub or a mock of it."""
     return type(getattr(torch, "Tensor", None)).__name__ == "_TensorMeta"
 
 
 def missing() -> list[Private]:
-    """The names that a profile needs and that the installed torch lacks."""
+    """Lists the names that a profile needs and that the installed torch lacks."""
     needed = (
         RUN_BACKWARD,
         NEXT_NODE_NUMBER,
@@ -97,17 +98,18 @@ _HOOK_TABLE_SET = frozenset(HOOK_TABLES)
 
 
 def global_hook_tables() -> list[Mapping[int, object]]:
-    """A table that cannot be found counts as holding a hook, so that calls take torch's own path."""
+    """Gives the tables of torch's global hooks. One that is missing counts as holding a hook, which is safe."""
     home = sys.modules["torch.nn.modules.module"]
     return [getattr(home, f"_global{table}", {0: None}) for table in HOOK_TABLES]
 
 
 def is_torchs_own_call(call: Callable[..., object]) -> bool:
+    """Says whether this is torch's own `Module.__call__`, and not somebody's wrapper round it."""
     return getattr(call, "__code__", None) is not None and call.__code__.co_name == "_wrapped_call_impl"
 
 
 def only_runs_hooks(module: Module) -> bool:
-    """Whether torch's call of this module does nothing but run its hooks and its `forward`."""
+    """Says whether torch's call of this module does nothing but run its hooks and its `forward`."""
     own = vars(module)
     try:
         is_torchs = getattr(type(module), _DISPATCH).__globals__["__name__"] == "torch.nn.modules.module"
@@ -117,6 +119,7 @@ def only_runs_hooks(module: Module) -> bool:
 
 
 def call_with_hooks(module: Module) -> Callable[..., object]:
+    """Gives the function that torch's `Module.__call__` would pass the call on to."""
     return module._compiled_call_impl or module._call_impl
 
 
@@ -131,7 +134,7 @@ _KEEPERS_OF_MODULE_CALL = ("torch._dynamo.utils", "torch._dynamo.variables.nn_mo
 
 
 def tell_dynamo_of_module_call(call: Callable[..., object]) -> None:
-    """dynamo keeps its own reference to `Module.__call__`, and traces a module differently once the two differ."""
+    """Updates dynamo's own reference to `Module.__call__`. It traces a module differently once the two differ."""
     for name in _KEEPERS_OF_MODULE_CALL:
         if hasattr(keeper := sys.modules.get(name), "unpatched_nn_module_call"):
             keeper.unpatched_nn_module_call = call  # type: ignore[union-attr]
@@ -142,7 +145,7 @@ def module_call_known_to_dynamo() -> object:
 
 
 def compiler_callback_reader() -> Callable[[], object]:
-    """A function that gives None, unless dynamo is watching this thread's frames."""
+    """Makes a function that gives None, unless dynamo is watching this thread's frames."""
     read = COMPILER_CALLBACK.get()
     if read is None:
         return type(None)
@@ -161,7 +164,7 @@ def compiler_callback_reader() -> Callable[[], object]:
 
 
 def hide_from_dynamo(function: Callable[..., object], *, with_callees: bool = False) -> None:
-    """After a graph break our wrapper runs as plain Python, and dynamo would try to compile it."""
+    """Keeps dynamo from compiling one of our functions, as it would try to after a graph break."""
     frames = COMPILER_CALLBACK.owner()
     if hasattr(frames, "set_code_exec_strategy"):
         actions = frames._FrameAction
@@ -172,14 +175,14 @@ def hide_from_dynamo(function: Callable[..., object], *, with_callees: bool = Fa
 
 
 def compiler_off() -> contextlib.AbstractContextManager[object]:
-    """Compiled parts of a model then run as their Python does."""
+    """Gives a context in which the compiled parts of a model run as their Python does."""
     return (
         sys.modules["torch"].compiler.set_stance("force_eager") if DYNAMO in sys.modules else contextlib.nullcontext()
     )
 
 
 def uncompiled(module: Module) -> Module:
-    """The module that `torch.compile` wrapped, or else the module itself."""
+    """Gives the module that `torch.compile` wrapped, or else the module itself."""
     return getattr(module, "_orig_mod", module)
 
 
@@ -191,7 +194,7 @@ def is_compiled_in_place(module: Module) -> bool:
 
 
 def children_of(module: Module) -> Mapping[str, Module | None]:
-    """Unlike `named_children`, this lists a child under each of its names, and is quick."""
+    """Gives a module's children. Unlike `named_children`, it lists a child under each of its names, and is quick."""
     return vars(module).get("_modules", {})
 
 
@@ -204,22 +207,22 @@ def own_buffers(module: Module) -> Iterable[torch.Tensor | None]:
 
 
 def tables_of_tensors(module: Module) -> list[dict[str, Any]]:
-    """The dicts in which it keeps its parameters and its buffers."""
+    """Gives the dicts in which a module keeps its parameters and its buffers."""
     return [module._parameters, module._buffers]
 
 
 def is_replica(module: Module) -> bool:
-    """Whether `DataParallel` made it for one call."""
+    """Says whether `DataParallel` made this module for one call."""
     return "_is_replica" in vars(module)
 
 
 def shared_with_replicas(module: Module) -> object:
-    """An object that a module and all its replicas hold, and no other module does."""
+    """Gives an object that a module and all its replicas hold, and no other module does."""
     return vars(module).get(HOOK_TABLES[0], module)
 
 
 def unpacked_weights(module: Any, packed: Any) -> object:
-    """The weights and biases in one of `torch.ao`'s opaque quantised containers, as nested tensors."""
+    """Gives the weights and biases in one of `torch.ao`'s opaque quantised containers."""
     if hasattr(module, "_weight_bias"):
         return module._weight_bias()
     if hasattr(module, "_weight"):
@@ -237,29 +240,33 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that this one is a view of, or else itself."""
+    """Gives the tensor that this one is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
 
 
 def is_weight(tensor: torch.Tensor) -> bool:
-    """Whether it is a parameter, or a view of one."""
+    """Says whether a tensor is a parameter, or a view of one."""
     with without_subclass_code():
         base = base_of(tensor)
     return issubclass(type(base), sys.modules["torch"].nn.Parameter) or "_is_param" in _attributes(base)
 
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The public attribute warns when it is read on a tensor that is not a leaf."""
+    """Gives a tensor's gradient, without the warning that `grad` gives for a tensor that is not a leaf."""
     read = sys.modules["torch"].Tensor
     return read.grad.__get__(tensor) if read.is_leaf.__get__(tensor) else None
 
 
 def without_subclass_code() -> contextlib.AbstractContextManager[object]:
+    """Gives a context in which no tensor subclass's `__torch_function__` runs."""
     return sys.modules["torch"]._C.DisableTorchFunction()
 
 
 def attributes_of_wrapper(tensor: torch.Tensor) -> Iterable[Any]:
-    """A subclass that runs operators itself, such as a quantised or a sharded tensor, keeps its data in these."""
+    """Lists the attributes of a subclass that runs operators itself, such as a quantised or a sharded tensor.
+
+    Such a tensor keeps its data in them.
+    """
     if type(tensor).__torch_dispatch__ is sys.modules["torch"].Tensor.__torch_dispatch__:
         return ()
     return [one for one in gc.get_referents(tensor, _attributes(tensor)) if one is not gradient_of(tensor)]
@@ -270,7 +277,7 @@ def _attributes(tensor: torch.Tensor) -> dict[str, object]:
 
 
 def is_fake(tensor: object) -> bool:
-    """Whether it has a shape and a device, but no data."""
+    """Says whether this is one of torch's fake tensors, which have a shape and a device, but no data."""
     return type(tensor).__name__ == "FakeTensor"
 
 
@@ -282,19 +289,19 @@ def fake_tensor_mode() -> Any:
 
 
 def empty_fake(mode: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """On the CPU. This is many times quicker than an operator under the mode."""
+    """Makes a fake CPU tensor, many times more quickly than an operator under the mode does."""
     torch = sys.modules["torch"]
     meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
     return torch._subclasses.FakeTensor(mode, meta, torch.device("cpu"))
 
 
 def needs_values(error: BaseException) -> bool:
-    """Whether an operator on fake tensors failed for lack of their data."""
+    """Says whether an operator on fake tensors failed for lack of their data."""
     return type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException")
 
 
 def vmap_size(tensor: torch.Tensor) -> int:
-    """How many tensors this one stands for. Inside `torch.vmap`, a tensor shows the shape of only one of them."""
+    """Gives how many tensors this one stands for. Inside `torch.vmap`, it shows the shape of only one of them."""
     is_wrapped, whole = IS_WRAPPED_BY_FUNC.get(), tensor
     while is_wrapped and is_wrapped(whole):
         whole = IS_WRAPPED_BY_FUNC.owner().get_unwrapped(whole)
@@ -302,12 +309,12 @@ def vmap_size(tensor: torch.Tensor) -> int:
 
 
 def parts_of_coo(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The public methods refuse a tensor that is not coalesced."""
+    """Gives a COO tensor's indices and values. The public methods refuse one that is not coalesced."""
     return tensor._indices(), tensor._values()
 
 
 def values_of_jagged(tensor: Any) -> torch.Tensor:
-    """The public method would add a node to the autograd graph."""
+    """Gives a jagged tensor's values. The public method would add a node to the autograd graph."""
     return tensor._values
 
 
@@ -315,25 +322,25 @@ def values_of_jagged(tensor: Any) -> torch.Tensor:
 
 
 def number_of(node: Node) -> int:
-    """Each thread numbers its nodes as it makes them."""
+    """Gives a node's sequence number. Each thread numbers its nodes as it makes them."""
     return node._sequence_nr()
 
 
 def call_after_last_node(function: Callable[[], None]) -> None:
-    """Call it during a backward pass. Such functions run in the order in which they were given."""
+    """Has autograd call `function` after the last node of the running pass, and after those queued earlier."""
     if queue := QUEUE_AFTER_BACKWARD.get():
         queue(function)
 
 
 class SavedTensorsHidden(Exception):
-    """This torch shows a saved tensor only by unpacking it, which may recompute a checkpoint."""
+    """Raised where this torch shows a saved tensor only by unpacking it, which may recompute a checkpoint."""
 
 
 _saved_slots: dict[type, list[str]] = {}
 
 
 def saved_by(node: Node) -> Iterator[object]:
-    """What a node keeps for its backward pass, apart from tensors that a hook has packed away."""
+    """Gives what a node keeps for its backward pass, apart from tensors that a hook has packed away."""
     for slot in _saved_slots_of(node):
         if not hasattr(slot, "unpack_hook"):
             raise SavedTensorsHidden
@@ -343,7 +350,7 @@ def saved_by(node: Node) -> Iterator[object]:
 
 
 def unpack_hooks_of(node: Node) -> list[object]:
-    """A checkpoint's hooks hold the inputs from which it would compute again."""
+    """Lists the unpack hooks of a node's saved tensors. A checkpoint's hold the inputs that it recomputes from."""
     return [getattr(slot, "unpack_hook", None) for slot in _saved_slots_of(node)]
 
 
@@ -382,7 +389,7 @@ def schema_of(operator: Operator) -> Any:
 
 
 def composite_kernel(operator: Operator) -> Callable[..., object] | None:
-    """The form of an operator that calls other operators, if that is its only form."""
+    """Gives the form of an operator that calls other operators, if that is its only form."""
     core = sys.modules["torch"]._C
     keys, key = core.DispatchKey, core.DispatchKey.CompositeImplicitAutograd
     if getattr(operator, "namespace", None) != "aten" or not core._dispatch_has_kernel(operator.name()):
@@ -394,10 +401,10 @@ def composite_kernel(operator: Operator) -> Callable[..., object] | None:
 
 
 def lazy_views_switch() -> Callable[[bool], bool]:
-    """A function that turns the handling of conjugate views, negative views and lazy zeros on or off in this thread.
+    """Makes a function that switches this thread's handling of conjugate views, negative views and lazy zeros.
 
     torch turns it off inside a dispatch mode. A kernel that makes such a view, as `pinv` does, would then ignore it.
-    The function gives whether it was on.
+    The function says whether it was on.
     """
     core = sys.modules["torch"]._C
     exclude, keys = core._dispatch_tls_set_dispatch_key_excluded, core.DispatchKey
@@ -418,7 +425,7 @@ def lazy_views_switch() -> Callable[[bool], bool]:
 
 
 def autocast_inside(operator: Operator) -> Callable[[], contextlib.AbstractContextManager[object]] | None:
-    """For an operator whose kernel calls others that autocast would cast, what turns autocast back on round it.
+    """Gives what turns autocast back on round an operator, if its kernel calls others that autocast would cast.
 
     torch turns it off inside a dispatch mode, so a custom operator would compute in another type than it usually does.
     """
@@ -445,12 +452,12 @@ def autocast_inside(operator: Operator) -> Callable[[], contextlib.AbstractConte
 
 
 def is_higher_order(operator: Operator) -> bool:
-    """Such as `flex_attention` or `cond`. It runs functions, and has no schema."""
+    """Says whether an operator runs functions, as `flex_attention` and `cond` do. Those have no schema."""
     return not hasattr(operator, "_schema")
 
 
 def quiet_dispatch_mode_class() -> Any:
-    """The base of a mode that leaves compiled code as it is, and does not import the compiler."""
+    """Makes the base of a dispatch mode that leaves compiled code as it is, and does not import the compiler."""
 
     class QuietMode(dispatch_mode_class()):  # type: ignore[misc]
         supports_higher_order_operators = True
@@ -467,7 +474,7 @@ def quiet_dispatch_mode_class() -> Any:
 
 
 def let_higher_order_operators_through(mode_class: type) -> None:
-    """torch 2.6 refuses to run `torch.cond` and its like under a mode that has no rule for each."""
+    """Gives a mode a rule for `torch.cond` and each of its like, which torch 2.6 otherwise refuses to run."""
 
     def run(operator: Operator, mode: Any, *args: object, **kwargs: object) -> object:
         return mode.__torch_dispatch__(operator, (), args, kwargs)
@@ -478,12 +485,15 @@ def let_higher_order_operators_through(mode_class: type) -> None:
 
 
 def has_dispatch_mode() -> bool:
-    """Whether any is on in this thread. One that is handling an operator does not count."""
+    """Says whether any dispatch mode is on in this thread. One that is handling an operator does not count."""
     return bool(sys.modules["torch"]._C._len_torch_dispatch_stack())
 
 
 def place_dispatch_mode(mode: object, is_on: bool) -> bool:
-    """Put it at the bottom of this thread's stack, where it is in no `with` statement's way, or take it out."""
+    """Turns a mode on or off in this thread, and says whether it was on.
+
+    It goes at the bottom of the stack of modes, where it is in no `with` statement's way.
+    """
     core = sys.modules["torch"]._C
     stack = [core._get_dispatch_stack_at(place) for place in range(core._len_torch_dispatch_stack())]
     was_on = any(other is mode for other in stack)
@@ -497,11 +507,12 @@ def place_dispatch_mode(mode: object, is_on: bool) -> bool:
 
 
 def compiler_callback_swapper() -> Callable[[object], object]:
+    """Gives the function that sets dynamo's callback for this thread's frames, and returns the one before."""
     return COMPILER_CALLBACK.owner().set_eval_frame
 
 
 def is_in_compiled_code() -> bool:
-    """Whether the caller runs inside something that `torch.compile` returned."""
+    """Says whether the caller runs inside something that `torch.compile` returned."""
     return DYNAMO in sys.modules and any(
         frame.f_code.co_name in ("compile_wrapper", "_fn")
         and frame.f_globals.get("__name__") == f"{DYNAMO}.eval_frame"

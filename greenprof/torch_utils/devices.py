@@ -1,4 +1,4 @@
-"""What torch knows about CUDA and MPS. Nothing here imports torch or initialises CUDA."""
+"""Asks torch about CUDA and MPS. Nothing here imports torch or initialises CUDA."""
 
 import contextlib
 import sys
@@ -8,7 +8,7 @@ from greenprof.torch_utils import compat
 
 
 def loaded_torch() -> ModuleType | None:
-    """torch, if the user's code has finished importing it. A test's stub or mock of it does not count."""
+    """Gives torch, if the user's code has finished importing it. A test's stub or mock of it does not count."""
     torch = sys.modules.get("torch")
     is_importing = getattr(getattr(torch, "__spec__", None), "_initializing", False)
     return torch if compat.is_real(torch) and not is_importing else None
@@ -19,29 +19,26 @@ def _torch_with_cuda() -> ModuleType | None:
     return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
-def _devices_in_use(torch: ModuleType) -> list[int]:
-    """Synchronising any other device would create a context on it, which takes its memory."""
-    has_context = compat.HAS_CUDA_CONTEXT.get(lambda index: index == torch.cuda.current_device())
-    return [index for index in range(torch.cuda.device_count()) if has_context(index)]
-
-
 def cuda() -> ModuleType:
     return sys.modules["torch"].cuda
 
 
 def cuda_devices_in_use() -> list[int]:
-    torch = _torch_with_cuda()
-    return _devices_in_use(torch) if torch else []
+    """Lists the GPUs that have a context. Touching any other would create one, which takes its memory."""
+    if (torch := _torch_with_cuda()) is None:
+        return []
+    has_context = compat.HAS_CUDA_CONTEXT.get(lambda index: index == torch.cuda.current_device())
+    return [index for index in range(torch.cuda.device_count()) if has_context(index)]
 
 
 def can_record_events() -> bool:
-    """An event that is recorded or read while a CUDA graph is being captured would spoil the graph."""
+    """Says whether CUDA is in use and no CUDA graph is being captured, which an event would spoil."""
     torch = _torch_with_cuda()
     return torch is not None and not torch.cuda.is_current_stream_capturing()
 
 
 def cuda_uuids() -> list[str]:
-    """The visible NVIDIA devices in torch's order; empty until CUDA is initialised."""
+    """Lists the UUIDs of the visible NVIDIA devices in torch's order. It is empty until CUDA is initialised."""
     torch = _torch_with_cuda()
     if torch is None or torch.version.hip:
         return []
@@ -49,21 +46,21 @@ def cuda_uuids() -> list[str]:
 
 
 def may_queue_work() -> bool:
-    """Whether `synchronize` can have anything to wait for."""
+    """Says whether `synchronize` can have anything to wait for."""
     return _torch_with_cuda() is not None or (sys.platform == "darwin" and loaded_torch() is not None)
 
 
 def synchronize() -> None:
-    """Wait for queued GPU work."""
-    if torch := _torch_with_cuda():
-        for index in _devices_in_use(torch):
-            if not torch.cuda.is_current_stream_capturing():
-                torch.cuda.synchronize(index)
+    """Waits for queued GPU work."""
+    for index in cuda_devices_in_use():
+        if not cuda().is_current_stream_capturing():
+            cuda().synchronize(index)
     if sys.platform == "darwin" and (torch := loaded_torch()) and torch.backends.mps.is_available():
         torch.mps.synchronize()
 
 
 def release_cache() -> None:
+    """Gives the unused memory in torch's CUDA cache back to the driver."""
     with contextlib.suppress(Exception):
         if torch := _torch_with_cuda():
             torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""The one walker over nested values, such as a model's inputs and outputs. It works without importing torch."""
+"""Walks over nested values, such as a model's inputs and outputs. It works without importing torch."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SCALARS = _NUMBERS_AND_TEXT | {type(None)}
 
 
 class Array(Protocol):
-    """What NumPy, torch, JAX and CuPy arrays have in common."""
+    """The interface that NumPy, torch, JAX and CuPy arrays have in common."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -46,7 +46,7 @@ def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def is_leaf(value: object) -> TypeGuard[object]:
-    """Whether the walker cannot look inside `value`."""
+    """Says whether `value` is something that the walker cannot look inside."""
     return _parts(value) is None
 
 
@@ -55,7 +55,7 @@ def is_array_or_leaf(value: object) -> TypeGuard[object]:
 
 
 def leaves(value: object, is_wanted: Callable[[object], TypeGuard[Leaf]], depth: int = 0) -> Iterator[Leaf]:
-    """The wanted values inside tuples, lists, mappings and dataclasses, in order."""
+    """Gives the wanted values inside tuples, lists, mappings and dataclasses, in order."""
     if is_wanted(value):
         yield value
     elif depth < _DEEPEST and (parts := _parts(value)):
@@ -66,7 +66,7 @@ def leaves(value: object, is_wanted: Callable[[object], TypeGuard[Leaf]], depth:
 def leaves_with_paths(
     value: object, is_wanted: Callable[[object], TypeGuard[Leaf]], path: Path = ()
 ) -> Iterator[tuple[Path, Leaf]]:
-    """As `leaves`, each with the keys, field names or positions that lead to it."""
+    """Gives the same values as `leaves`, each with the keys, field names or positions that lead to it."""
     if is_wanted(value):
         yield path, value
     elif len(path) < _DEEPEST and (parts := _parts(value)):
@@ -75,6 +75,7 @@ def leaves_with_paths(
 
 
 def _steps_into(value: Any) -> Iterable[Hashable] | None:
+    """Gives the keys or the field names of a container, or None if its items have only positions."""
     if isinstance(value, Mapping):
         return list(value)
     if dataclasses.is_dataclass(value):
@@ -85,7 +86,7 @@ def _steps_into(value: Any) -> Iterable[Hashable] | None:
 def mapped(
     function: Callable[[Leaf], object], value: Tree, is_wanted: Callable[[object], TypeGuard[Leaf]], depth: int = 0
 ) -> Tree:
-    """A copy of the containers in `value`, with `function` applied to each wanted value inside them."""
+    """Copies the containers in `value`, with `function` applied to each wanted value inside them."""
     if is_wanted(value):
         return cast(Tree, function(value))
     if depth >= _DEEPEST or not (parts := _parts(value)):
@@ -103,7 +104,7 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
 
 
 def tensors_among(values: Sequence[object]) -> list[torch.Tensor]:
-    """A quick `tensors_in` for an operator's arguments or results, which nest no deeper than one list."""
+    """Lists the tensors in an operator's arguments or results, which nest no deeper than one list. It is quick."""
     tensors, tensor_type = [], sys.modules["torch"].Tensor
     for value in values:
         if isinstance(value, tensor_type):
@@ -114,13 +115,13 @@ def tensors_among(values: Sequence[object]) -> list[torch.Tensor]:
 
 
 def _is_tensor_or_long_list_of_scalars(value: object) -> TypeGuard[object]:
-    """Walking through the result of `tolist()` would take longer than the call that returned it."""
+    """Stops the walk at the result of `tolist()` too, which would take longer than the call that returned it."""
     is_long = isinstance(value, tuple | list) and len(value) > _LONG and type(value[0]) in _NUMBERS_AND_TEXT
     return is_long or is_tensor(value)
 
 
 def with_loose_arrays_mapped(function: Callable[[Array], object], value: Tree) -> Tree:
-    """Like `mapped`, but only inside plain tuples, lists and dicts.
+    """Applies `function` to arrays as `mapped` does, but only inside plain tuples, lists and dicts.
 
     Another class may have rules for its arrays. The `batch_sizes` of a `PackedSequence` must stay on the CPU.
     """
@@ -132,7 +133,7 @@ def with_loose_arrays_mapped(function: Callable[[Array], object], value: Tree) -
 
 
 def with_copied_arrays(value: Tree) -> Tree:
-    """An array that appears twice stays one array, since self-attention takes a faster path in that case."""
+    """Copies each array in `value`. One that appears twice stays one, since self-attention is faster then."""
     copies: dict[int, object] = {}
 
     def copy_of(array: Array) -> object:
@@ -147,6 +148,7 @@ def with_copied_arrays(value: Tree) -> Tree:
 
 
 def _parts(value: object) -> Parts | None:
+    """Takes a container apart, into its items and a function that rebuilds it. Gives None for anything else."""
     if type(value) in _SCALARS:
         return None
     if isinstance(value, tuple | list):
@@ -160,7 +162,7 @@ def _parts(value: object) -> Parts | None:
 
 
 def _sequence_with(original: tuple[object, ...] | list[object], items: list[object]) -> object:
-    """A subclass's constructor may take other arguments, so it is not called."""
+    """Rebuilds a tuple or a list, without calling a subclass's constructor, which may take other arguments."""
     if isinstance(original, list):
         changed = copy.copy(original)
         changed[:] = items
@@ -189,7 +191,7 @@ def _object_with(original: object, names: list[str], items: list[object]) -> obj
 
 
 def _registered_parts(value: object) -> Parts | None:
-    """Libraries tell torch how to look inside their own containers."""
+    """Takes apart a library's own container, if the library has told torch's pytree how to."""
     registry = compat.PYTREE_NODES.get({})
     if not isinstance(registry, Mapping) or (entry := registry.get(type(value))) is None:  # torch may be a mock
         return None

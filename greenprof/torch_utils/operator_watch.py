@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -14,32 +14,37 @@ from greenprof.torch_utils.nested import tensors_in
 
 
 class OperatorListener(Protocol):
-    @property
-    def failed(self) -> Callable[[Exception], None]: ...
-    @property
-    def operator_ran(
-        self,
-    ) -> Callable[[compat.Operator, Sequence[object], Mapping[str, object], object], None]: ...
-    @property
-    def is_listening(self) -> bool: ...
+    """The owner of an `OperatorWatch`. Its errors go to `failed`, and never reach the user's code."""
 
-    def wants_whole(self, operator: compat.Operator) -> bool:
-        """Otherwise it is shown the parts of an operator that is made of others."""
+    is_listening: bool
+
+    def failed(self, error: Exception) -> None: ...
 
 
 class OperatorWatch:
-    """It is not entered as other modes are. Compiled code would notice that, and compile again or run eagerly."""
+    """Calls `operator_ran` with each operator, its arguments, keywords and result, in the threads where it is on.
 
-    def __init__(self, listener: OperatorListener) -> None:
-        self._mode = _mode_class()(listener)
+    It shows the parts of an operator that is made of others, unless `wants_whole` is true for that operator. It is not
+    entered as other modes are, since compiled code would notice that, and compile again or run eagerly.
+    """
+
+    def __init__(
+        self,
+        listener: OperatorListener,
+        operator_ran: Callable[..., None],
+        wants_whole: Callable[[compat.Operator], bool] = lambda _: False,
+    ) -> None:
+        self._mode = mode = _mode_class()()
+        mode.listener, mode.operator_ran, mode.wants_whole = listener, operator_ran, wants_whole
 
     def switch(self, is_on: bool) -> bool:
-        """For the calling thread. Gives whether it was on."""
+        """Turns the watch on or off in the calling thread, and says whether it was on."""
         return compat.place_dispatch_mode(self._mode, is_on)
 
 
 @functools.cache
-def _mode_class() -> Callable[[OperatorListener], object]:
+def _mode_class() -> Any:
+    """Defines the dispatch mode, whose base class exists only once torch has been imported."""
     swap_compiler_callback = compat.compiler_callback_swapper()
     no_dispatch = sys.modules["torch"].Tensor.__torch_dispatch__
     handle_lazy_views = compat.lazy_views_switch()
@@ -48,9 +53,7 @@ def _mode_class() -> Callable[[OperatorListener], object]:
     handle_lazy_views(handle_lazy_views(False))
 
     class Mode(compat.quiet_dispatch_mode_class()):  # type: ignore[misc]
-        def __init__(self, listener: OperatorListener) -> None:
-            super().__init__()
-            self.listener = listener
+        """Runs each operator as torch would have without a mode, and then shows it to the listener."""
 
         def __torch_dispatch__(
             self, operator: Any, types: Sequence[type], args: Sequence[object] = (), kwargs: Any = None
@@ -64,7 +67,7 @@ def _mode_class() -> Callable[[OperatorListener], object]:
             compiler = swap_compiler_callback(None)  # or dynamo would compile the listener's code
             handled_lazy_views = handle_lazy_views(True)
             try:
-                if listener.is_listening and (parts := _in_parts(operator, args, listener)):
+                if listener.is_listening and (parts := _in_parts(operator, args, self)):
                     compat.place_dispatch_mode(self, True)
                     try:
                         return parts(*args, **kwargs)
@@ -77,7 +80,7 @@ def _mode_class() -> Callable[[OperatorListener], object]:
                         result = operator(*args, **kwargs)
                 if listener.is_listening:
                     try:
-                        listener.operator_ran(operator, args, kwargs, result)
+                        self.operator_ran(operator, args, kwargs, result)
                     except Exception as error:
                         listener.failed(error)
                 return result
@@ -93,21 +96,25 @@ def _mode_class() -> Callable[[OperatorListener], object]:
     return Mode
 
 
-def _in_parts(operator: Any, args: Sequence[object], listener: OperatorListener) -> Callable[..., object] | None:
-    """Autograd takes such operators apart, but inference mode passes autograd by."""
+def _in_parts(operator: Any, args: Sequence[object], mode: Any) -> Callable[..., object] | None:
+    """Gives the kernel that runs a composite operator as its parts, or None if it is to run whole.
+
+    Autograd takes such operators apart, but inference mode passes autograd by.
+    """
     try:
         parts = _composite_kernel(operator)
-        if parts is None or listener.wants_whole(operator):
+        if parts is None or mode.wants_whole(operator):
             return None
         torch = sys.modules["torch"]
         is_plain = (type(one) in (torch.Tensor, torch.nn.Parameter) and not one.is_nested for one in tensors_in(args))
         return parts if all(is_plain) else None
     except Exception as error:
-        listener.failed(error)
+        mode.listener.failed(error)
         return None
 
 
 def _autocast_for(operator: Any, listener: OperatorListener) -> AbstractContextManager[object] | None:
+    """Gives a context that turns autocast back on, for an operator that needs it."""
     try:
         turn_on = _autocast_inside(operator)
         return turn_on() if turn_on else None

@@ -1,4 +1,4 @@
-"""Sizes of a module's outputs and parameters."""
+"""Finds the sizes and the storages of tensors, a module's weights, and all the tensors in the process."""
 
 from __future__ import annotations
 
@@ -20,20 +20,20 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 
+_CUDA_UNIT_BYTES = 512  # torch's allocator rounds every request up to a multiple of this
+
+
 def bytes_of(tensor: Tensor) -> int:
-    torch, layout = sys.modules["torch"], tensor.layout
-    if layout is torch.sparse_coo:
-        return sum(map(bytes_of, compat.parts_of_coo(tensor)))
-    if layout in (torch.sparse_csr, torch.sparse_bsr):
-        return sum(map(bytes_of, (tensor.crow_indices(), tensor.col_indices(), tensor.values())))
-    if layout in (torch.sparse_csc, torch.sparse_bsc):
-        return sum(map(bytes_of, (tensor.ccol_indices(), tensor.row_indices(), tensor.values())))
-    dense = compat.values_of_jagged(tensor) if layout is torch.jagged else tensor
+    """Gives the bytes of a tensor's elements. For a sparse tensor, that is its indices and its values."""
+    torch = sys.modules["torch"]
+    if tensor.layout is not torch.strided and (parts := _parts_of_sparse(tensor)):
+        return sum(map(bytes_of, parts))
+    dense = compat.values_of_jagged(tensor) if tensor.layout is torch.jagged else tensor
     return int(dense.numel()) * tensor.element_size()
 
 
 def measure_output(output: object) -> tuple[int, Tensor | None]:
-    """The bytes of all its tensors, and the first of them."""
+    """Gives the bytes of all the tensors in a module's output, and the first of them."""
     torch = sys.modules["torch"]
     if is_tensor(output) and type(output) is torch.Tensor and output.layout is torch.strided:
         return output.nbytes, output
@@ -42,11 +42,12 @@ def measure_output(output: object) -> tuple[int, Tensor | None]:
 
 
 def is_lazy(model: Module) -> bool:
+    """Says whether some of a model's weights or buffers get their sizes only in its first call."""
     return any(map(sys.modules["torch"].nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
 
 
 def copy_of_lazy(model: Module) -> Module:
-    """torch cannot copy a buffer that has no size yet, so `deepcopy` is given those ready-made."""
+    """Copies a lazy model. torch cannot copy a buffer that has no size yet, so `deepcopy` gets those ready-made."""
     parameter = sys.modules["torch"].nn.parameter
     empty = (buffer for buffer in model.buffers() if parameter.is_lazy(buffer))
     made = {id(one): parameter.UninitializedBuffer(one.requires_grad, one.device, one.dtype) for one in empty}
@@ -54,7 +55,7 @@ def copy_of_lazy(model: Module) -> Module:
 
 
 def learned_tensors(module: Module) -> dict[Hashable, Tensor]:
-    """A module's own weights, packed ones too, each under a key that tied weights share."""
+    """Gives a module's own weights, packed ones too, each under a key that tied weights share."""
     torch = sys.modules["torch"]
     found: dict[Hashable, Tensor] = {}
     for weight in compat.own_parameters(module):
@@ -67,29 +68,27 @@ def learned_tensors(module: Module) -> dict[Hashable, Tensor]:
 
 
 def packed_tensors(module: Module) -> list[tuple[object, list[Tensor]]]:
-    """Each of a module's opaque containers, and the weights in it."""
+    """Lists a quantised module's opaque containers, each with the weights in it."""
     containers = [value for value in vars(module).values() if type(value) is sys.modules["torch"].ScriptObject]
     return [(packed, list(tensors_in(compat.unpacked_weights(module, packed)))) for packed in containers]
 
 
-# The storages behind a tensor. Views and tied weights share one, so counting storages counts each byte once.
-
-_CUDA_UNIT_BYTES = 512  # torch's allocator rounds every request up to a multiple of this
-
-
 def storages_of(tensor: Tensor) -> list[UntypedStorage]:
-    """It runs none of a subclass's own code."""
+    """Lists the storages behind a tensor, without running any of a subclass's own code.
+
+    Views and tied weights share a storage, so counting storages counts each byte once.
+    """
     torch = sys.modules["torch"]
     if type(tensor) in (torch.Tensor, torch.nn.Parameter) or compat.is_fake(tensor):
-        return _of_plain(tensor)
+        return _storages_of_plain(tensor)
     attributes = compat.attributes_of_wrapper(tensor)
     if inner := [value for value in attributes if issubclass(type(value), torch.Tensor) and value is not tensor]:
         return [storage for part in inner for storage in storages_of(part)]
     with compat.without_subclass_code():
-        return _of_plain(tensor)
+        return _storages_of_plain(tensor)
 
 
-def _of_plain(tensor: Tensor) -> list[UntypedStorage]:
+def _storages_of_plain(tensor: Tensor) -> list[UntypedStorage]:
     torch = sys.modules["torch"]
     try:
         return [torch.Tensor.untyped_storage(tensor)]
@@ -98,6 +97,7 @@ def _of_plain(tensor: Tensor) -> list[UntypedStorage]:
 
 
 def _parts_of_sparse(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Gives the indices and the values of a sparse tensor, and nothing for any other."""
     torch = sys.modules["torch"]
     with torch.no_grad():
         if tensor.layout is torch.sparse_coo:
@@ -110,28 +110,29 @@ def _parts_of_sparse(tensor: Tensor) -> tuple[Tensor, ...]:
 
 
 def device_of(storage: UntypedStorage) -> str | None:
-    """None for a storage that has a size but no memory."""
-    return _name_of(storage.device)
+    """Gives the name of a storage's device, or None for a meta storage, which has a size but no memory."""
+    return _device_name(storage.device)
 
 
 @functools.cache
-def _name_of(device: object) -> str | None:
+def _device_name(device: object) -> str | None:
     return None if str(device) == "meta" else str(device)
 
 
 def allocated_bytes(size: int, device: str) -> int:
+    """Rounds a size up as the device's allocator does."""
     return -(-size // _CUDA_UNIT_BYTES) * _CUDA_UNIT_BYTES if device.startswith("cuda") else size
 
 
-# Finds the process's tensors and optimizers through the garbage collector, so that nothing has to be registered.
-
-
 class Instances(NamedTuple):
+    """The tensors and the optimizers that are alive in the process."""
+
     tensors: list[Tensor]
     optimizers: list[Optimizer]
 
 
 def all_instances() -> Instances:
+    """Finds every tensor and optimizer through the garbage collector, so that nothing has to be registered."""
     torch = sys.modules["torch"]
     found = instances_of(_with_subclasses(torch.Tensor) | _with_subclasses(torch.optim.Optimizer))
     tensors = [one for one in found if issubclass(type(one), torch.Tensor)]
@@ -141,6 +142,7 @@ def all_instances() -> Instances:
 
 
 def instances_of(kinds: set[type]) -> list[Any]:
+    """Lists the live objects of exactly these types."""
     # All in one call into C. Python could otherwise switch to a thread whose half-built tuples we were holding.
     objects: list[Any] = []
     found: list[Any] = []

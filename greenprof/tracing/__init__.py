@@ -1,1 +1,1 @@
-"""Seeing inside a block: which layers ran, and for how long."""
+"""Sees inside a block: which layers, functions and lines ran, and for how long."""

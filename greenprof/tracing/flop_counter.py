@@ -1,8 +1,8 @@
 """Counts the FLOPs of forward and backward passes at operator level.
 
-Watching operators is slow. So a model's call or a backward pass is watched only the first time that its shape is
-seen, and later ones of that shape add the same count. Code outside them has no shape to go by, and is always watched.
-So is a call whose work turns out to depend on the values in its tensors.
+Watching operators is slow. So each model call and backward pass gets a signature, a key that is equal for passes that
+do the same work. Only the first pass with a signature is watched, and later ones add the same count. Code outside any
+pass is always watched, and so is a call whose work turns out to depend on the values in its tensors.
 """
 
 from __future__ import annotations
@@ -37,53 +37,19 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 
-_MOST_SHAPES = 2048
-
-
-@dataclass
-class _Tally:
-    """What one pass of some shape does."""
-
-    flops: int = 0
-    by_site: dict[CallSite, LayerFlops] = field(default_factory=lambda: defaultdict(LayerFlops))
-    by_type: Counter[tuple[str, torch.dtype]] = field(default_factory=Counter)
-    passes: int = 1
-    depends_on_values: bool = False
-    formula_macs: int = 0  # by the layers' formulas, which are applied in every call
-
-
-class _CountingState(threading.local):
-    def __init__(self) -> None:
-        self.pass_watch: OperatorWatch | None = None  # set during a model's call or a backward pass
-        self.calls = CallShapes()
-        self.outside_flops = 0  # since the latest call of a model. A loss's are part of its backward pass's shape.
-
-
-class _Watcher:
-    """Adds the operators of one pass to its tally, in whichever threads autograd runs them."""
-
-    def __init__(self, counter: FlopCounter, tally: _Tally | None) -> None:
-        self._counter = counter
-        self.failed: Callable[[Exception], None] = counter.failed
-        self.operator_ran: Callable[..., None] = functools.partial(counter.add_operator, tally)
-
-    @property
-    def is_listening(self) -> bool:
-        return self._counter.is_counting
-
-    def wants_whole(self, operator: compat.Operator) -> bool:
-        return cost_of(operator).has_formula
+_MOST_SIGNATURES = 2048
+_MOST_CALLS = 4096  # that a backward pass can be matched with
 
 
 class FlopCounter(TracerListener):
     """Counts the FLOPs of the passes that a tracer reports. `credit` is told each pass's FLOPs as it ends."""
 
     def __init__(self, tracer: LayerTracer, credit: Callable[[int, bool], None] = lambda *_: None) -> None:
-        self.is_counting = False
+        self.is_listening = False
         self._tracer, self._credit = tracer, credit
         self._thread = _CountingState()
         self._known: dict[Hashable, _Tally] = {}
-        self._rest = _Tally()  # of code outside any pass, and of passes whose shapes are not kept
+        self._rest = _Tally()  # of code outside any pass, and of passes whose signatures are not kept
         self._uncounted: set[str] = set()
         self._has_varied = self._depends_on_values = False
         self._watch: OperatorWatch | None = None
@@ -91,11 +57,11 @@ class FlopCounter(TracerListener):
         tracer.listeners.append(self)
 
     def tracing_begins(self) -> None:
-        self._watch, self.is_counting = OperatorWatch(_Watcher(self, None)), True
+        self._watch, self.is_listening = self._new_watch(None), True
         self._watch.switch(True)
 
     def tracing_ends(self) -> None:
-        self.is_counting = False
+        self.is_listening = False
         for watch in filter(None, (self._watch, self._thread.pass_watch)):  # an interrupt may have left a pass open
             watch.switch(False)
         self._watch = self._thread.pass_watch = None
@@ -105,45 +71,49 @@ class FlopCounter(TracerListener):
         self._failure = self._failure or cause
 
     def phase_begins(self, thread: ThreadState, phase: Phase, subject: object) -> Ending:
-        """Loading data and an optimizer's step are not the model's work, but a closure is."""
-        return self._watch_outside(phase == "closure")
-
-    def _watch_outside(self, is_on: bool) -> Callable[[], object]:
-        """Switches the counting of code outside any pass, and gives the function that undoes this."""
-        watch = self._watch
-        if watch is None or self._thread.pass_watch:
-            return bool
-        was_on = watch.switch(is_on)
-        return lambda: watch.switch(was_on and self.is_counting)
+        """Leaves out the loading of data and an optimizer's step, but counts the step's closure."""
+        return self._switch_outside(phase == "closure")
 
     def call_begins(self, thread: ThreadState, call: ModelCall) -> Ending | None:
         own = self._thread
         if own.pass_watch or thread.is_in_backward or thread.phases & DATA:
             return None
-        shape = shape_of_call(call.site, call.module, call.args, call.kwargs)
-        recorded = own.calls.add(shape)
+        signature = _signature_of_call(call.site, call.module, call.args, call.kwargs)
+        recorded = own.calls.add(signature)
         own.outside_flops = 0 if own.calls.is_first_since_backward else own.outside_flops
-        end_pass = self._pass_begins(shape, call.site)
+        end_pass = self._pass_begins(signature, call.site)
         return lambda: recorded.end(has_fixed_work=end_pass())
 
     def backward_begins(self, thread: ThreadState, start: BackwardStart) -> Ending | None:
         own = self._thread
         if own.pass_watch or start.is_in_backward:
             return None
-        reached = own.calls.shape_of_backward(start.nodes)
+        reached = own.calls.signature_of_backward(start.nodes)
         return self._pass_begins(reached and (reached, own.outside_flops, len(start.wanted)), None)
 
     def foreign_call_begins(self, thread: ThreadState, model: Hashable) -> None:
         self._uncounted.add("ONNX Runtime's sessions")
 
-    def _pass_begins(self, shape: Hashable, model: CallSite | None) -> Callable[[], bool]:
-        """Its ending gives whether passes of this shape all do the same work."""
+    def _new_watch(self, tally: _Tally | None) -> OperatorWatch:
+        """Makes a watch that adds operators to the tally of one pass, in whichever threads autograd runs them."""
+        return OperatorWatch(self, functools.partial(self._add_operator, tally), lambda one: cost_of(one).has_formula)
+
+    def _switch_outside(self, is_on: bool) -> Callable[[], object]:
+        """Switches the counting of code outside any pass, and gives the function that undoes this."""
+        watch = self._watch
+        if watch is None or self._thread.pass_watch:
+            return bool
+        was_on = watch.switch(is_on)
+        return lambda: watch.switch(was_on and self.is_listening)
+
+    def _pass_begins(self, signature: Hashable, model: CallSite | None) -> Callable[[], bool]:
+        """Starts counting a pass. Gives the function that ends it, which says whether its work is always the same."""
         if self._watch is None:
             return bool
-        thread, known, tally = self._thread, self._known.get(shape), _Tally()
+        thread, known, tally = self._thread, self._known.get(signature), _Tally()
         macs_before, handled = self._formula_macs(model), sys.exception()
-        resume = self._watch_outside(False)
-        watch = thread.pass_watch = OperatorWatch(_Watcher(self, tally))
+        resume = self._switch_outside(False)
+        watch = thread.pass_watch = self._new_watch(tally)
         watch.switch(known is None)
 
         def end() -> bool:
@@ -157,21 +127,21 @@ class FlopCounter(TracerListener):
             if known is not None:
                 known.passes += not has_raised
                 self._has_varied |= known.formula_macs != tally.formula_macs and not has_raised
-            elif shape is None or not is_fixed or shape in self._known or len(self._known) >= _MOST_SHAPES:
-                _add(self._rest, tally)
+            elif signature is None or not is_fixed or signature in self._known or len(self._known) >= _MOST_SIGNATURES:
+                self._rest.add(tally)
             else:
-                self._known[shape] = tally
+                self._known[signature] = tally
             self._credit(known.flops if known and not has_raised else tally.flops, known is None)
             return is_fixed
 
         return end
 
     def _formula_macs(self, model: CallSite | None) -> int:
-        """Of the layers inside it. Its own are added only after its call has ended."""
+        """Gives the MACs so far of the layers inside a model. Its own are added only after its call has ended."""
         sites = self._tracer.calls.sites if model else ()
         return sum(site.macs() or 0 for site in sites if site.outermost is model and site is not model)
 
-    def add_operator(
+    def _add_operator(
         self,
         in_pass: _Tally | None,
         operator: compat.Operator,
@@ -184,7 +154,7 @@ class FlopCounter(TracerListener):
             return
         cost = cost_of(operator)
         if in_pass and not in_pass.depends_on_values:
-            in_pass.depends_on_values = depends_on_values(operator, args, result)
+            in_pass.depends_on_values = _depends_on_values(operator, args, result)
         if not in_pass and not cost.may_have_products:
             return
         tally, macs = in_pass or self._rest, cost.macs(args, kwargs, result)
@@ -205,9 +175,10 @@ class FlopCounter(TracerListener):
             tally.by_site[site].moved_bytes += cost.moved_bytes(args, kwargs, result)
 
     def count(self) -> FlopCount:
+        """Adds up all the passes so far."""
         whole = _Tally()
         for tally in (self._rest, *self._known.values()):
-            _add(whole, tally)
+            whole.add(tally)
         exactness: Exactness = "counted"
         notes = []
         if self._uncounted or self._failure:
@@ -231,34 +202,49 @@ class FlopCounter(TracerListener):
         )
 
 
-def _add(whole: _Tally, tally: _Tally) -> None:
-    whole.flops += tally.passes * tally.flops
-    for site, work in list(tally.by_site.items()):
-        whole.by_site[site].flops += tally.passes * work.flops
-        whole.by_site[site].has_uncounted |= work.has_uncounted
-        whole.by_site[site].moved_bytes += tally.passes * work.moved_bytes
-    whole.by_type.update({kind: tally.passes * flops for kind, flops in tally.by_type.items()})
+@dataclass
+class _Tally:
+    """The work of one pass, and how many passes had its signature."""
+
+    flops: int = 0
+    by_site: dict[CallSite, LayerFlops] = field(default_factory=lambda: defaultdict(LayerFlops))
+    by_type: Counter[tuple[str, torch.dtype]] = field(default_factory=Counter)
+    passes: int = 1
+    depends_on_values: bool = False
+    formula_macs: int = 0  # by the layers' formulas, which are applied in every call
+
+    def add(self, other: _Tally) -> None:
+        self.flops += other.passes * other.flops
+        for site, work in list(other.by_site.items()):
+            self.by_site[site].flops += other.passes * work.flops
+            self.by_site[site].has_uncounted |= work.has_uncounted
+            self.by_site[site].moved_bytes += other.passes * work.moved_bytes
+        self.by_type.update({kind: other.passes * flops for kind, flops in other.by_type.items()})
 
 
-# A pass's shape is a key that is equal for calls, or backward passes, that do the same work.
+class _CountingState(threading.local):
+    """The FLOP counter's state in one thread."""
 
-_MOST_CALLS = 4096
+    def __init__(self) -> None:
+        self.pass_watch: OperatorWatch | None = None  # set during a model's call or a backward pass
+        self.calls = _RecentCalls()
+        self.outside_flops = 0  # since the latest call of a model. A loss's are part of its backward pass's signature.
 
 
 class _RecordedCall:
-    """The autograd nodes from `first` up to `last` are its own."""
+    """A model's call, with its signature. It made the autograd nodes from number `first` up to `last`."""
 
-    def __init__(self, shape: Hashable) -> None:
-        self.shape = shape
+    def __init__(self, signature: Hashable) -> None:
+        self.signature = signature
         self.first = self.last = compat.NEXT_NODE_NUMBER.get(int)()
 
     def end(self, *, has_fixed_work: bool) -> None:
         self.last = compat.NEXT_NODE_NUMBER.get(int)()
-        self.shape = self.shape if has_fixed_work else None
+        self.signature = self.signature if has_fixed_work else None
 
 
-class CallShapes:
-    """One thread's recent calls. A backward pass has the shape of those that it reaches."""
+class _RecentCalls:
+    """One thread's recent calls, from which a backward pass gets its signature."""
 
     def __init__(self) -> None:
         self._calls: list[_RecordedCall] = []
@@ -268,32 +254,32 @@ class CallShapes:
     def is_first_since_backward(self) -> bool:
         return len(self._since_backward) == 1
 
-    def add(self, shape: Hashable) -> _RecordedCall:
-        call = _RecordedCall(shape)
+    def add(self, signature: Hashable) -> _RecordedCall:
+        call = _RecordedCall(signature)
         for calls in (self._calls, self._since_backward):
             calls.append(call)
             if len(calls) > _MOST_CALLS:
                 del calls[: _MOST_CALLS // 2]
         return call
 
-    def shape_of_backward(self, nodes: Sequence[OwnedNode]) -> Hashable:
-        """None if it cannot be told."""
+    def signature_of_backward(self, nodes: Sequence[OwnedNode]) -> Hashable:
+        """Makes a signature from the pass's nodes and the calls that it reaches. Gives None if one is not known."""
         calls, recent, self._since_backward = self._calls, self._since_backward, []
         names = tuple(node.name() for _, node, _ in nodes)
         reached: dict[_RecordedCall, None] = {}
         for number in (number for number, _, owner in nodes if owner):
-            place = bisect.bisect(calls, number, key=lambda call: call.first) - 1
-            if place < 0 or number >= calls[place].last:
+            index = bisect.bisect(calls, number, key=lambda call: call.first) - 1
+            if index < 0 or number >= calls[index].last:
                 return None
-            reached[calls[place]] = None
+            reached[calls[index]] = None
         if "CheckpointFunctionBackward" in names:  # it repeats calls that left no nodes
             reached |= dict.fromkeys(recent)
-        shapes = tuple(call.shape for call in reached)
-        return (shapes, names) if shapes and None not in shapes else None
+        signatures = tuple(call.signature for call in reached)
+        return (signatures, names) if signatures and None not in signatures else None
 
 
-def depends_on_values(operator: compat.Operator, args: Sequence[object], result: object) -> bool:
-    """Whether the sizes of what follows, or the user's choice of branch, come from the values in a tensor."""
+def _depends_on_values(operator: compat.Operator, args: Sequence[object], result: object) -> bool:
+    """Says whether the sizes of what follows, or the user's choice of branch, come from the values in a tensor."""
     torch = sys.modules["torch"]
     if torch.Tag.data_dependent_output in operator.tags:  # libraries read masks and flags without changing their work
         return is_users(operators_caller().f_code.co_filename)
@@ -302,18 +288,18 @@ def depends_on_values(operator: compat.Operator, args: Sequence[object], result:
     return torch.Tag.dynamic_output_shape in operator.tags or (is_tensor(result) and result.is_nested)
 
 
-def shape_of_call(site: CallSite, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Hashable:
-    """Equal for calls that do the same work, unless that depends on the values in their tensors."""
+def _signature_of_call(site: CallSite, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Hashable:
+    """Gives a key that is equal for calls that do the same work, unless that depends on their tensors' values."""
     torch = sys.modules["torch"]
     records_graph = torch.is_grad_enabled()
     trainable = bytes(weight.requires_grad for weight in module.parameters()) if records_graph else None
     autocast = tuple(torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
-    inputs = tuple(map(_shape_of_value, leaves((args, kwargs), is_leaf)))
+    inputs = tuple(map(_signature_of_value, leaves((args, kwargs), is_leaf)))
     return site, module.training, trainable, autocast, tuple(kwargs), inputs
 
 
-def _shape_of_value(value: object, depth: int = 3) -> Hashable:
-    """It looks into objects too, because a KV cache's length sets the work of attention."""
+def _signature_of_value(value: object, depth: int = 3) -> Hashable:
+    """Gives a key for one argument. It looks into objects, since a KV cache's length sets attention's work."""
     if is_tensor(value):
         is_dense = not value.is_nested and value.layout is sys.modules["torch"].strided
         return (value.shape, value.dtype, value.device, value.requires_grad) if is_dense else object()
@@ -324,4 +310,4 @@ def _shape_of_value(value: object, depth: int = 3) -> Hashable:
     if is_array(value):
         return tuple(value.shape)
     attributes = getattr(value, "__dict__", {}) if depth and not callable(value) else {}
-    return type(value).__qualname__, *(_shape_of_value(item, depth - 1) for item in leaves(attributes, is_leaf))
+    return type(value).__qualname__, *(_signature_of_value(item, depth - 1) for item in leaves(attributes, is_leaf))

@@ -66,7 +66,7 @@ def counting_call(tracer: HotPathTracer, inner: ModuleCall) -> ModuleCall:
             site = caller.callees.get(id(self))
             if compiler_callback() is not None:
                 site = None
-            elif site is None or site.is_special or site.module() is not self:
+            elif site is None or site.takes_slow_path or site.module() is not self:
                 if not tracer.is_listening or compiler.get(compiling_flag) or jit_state() is not None:
                     site = None
                 elif site is None or site.module() is not self:
@@ -84,7 +84,7 @@ def counting_call(tracer: HotPathTracer, inner: ModuleCall) -> ModuleCall:
 
         own = self.__dict__
         output: Any = None
-        if site.is_special or thread.events is not None:
+        if site.takes_slow_path or thread.events is not None:
             site, began = tracer.begin(thread, site, self, args, kwargs, records_graph)
         else:
             began = now()
@@ -124,7 +124,7 @@ def counting_call(tracer: HotPathTracer, inner: ModuleCall) -> ModuleCall:
                 site.gross_s += elapsed_s
                 caller.children_s += elapsed_s
                 try:
-                    if site.is_special or thread.events is not None:
+                    if site.takes_slow_path or thread.events is not None:
                         tracer.end(thread, site, caller, began, ended)
                     if tracer.span_room > 0:
                         tracer.span_room -= 1
@@ -132,6 +132,7 @@ def counting_call(tracer: HotPathTracer, inner: ModuleCall) -> ModuleCall:
                     try:
                         if own["training"]:
                             site.training = True
+                        # An output that is no larger than an earlier one need not be measured.
                         is_usual = type(output) is site.plain_type and output.nbytes <= (
                             site.recorded_bytes if records_graph else site.output_bytes
                         )

@@ -13,45 +13,48 @@ from greenprof.tracing.modules.call_tree import CallSite
 from greenprof.tracing.modules.phase_hooks import Ending, HookedCall, Phase
 
 _MASK = "attention_mask"
-_CACHES = ("past_key_values", "cache")
 _PADDING_MASK = "src_key_padding_mask"  # torch's own, which is true for padding
 
 
 class InputWatch(TracerListener):
-    """Gathers the `Symptoms` that advice on inputs rests on."""
+    """Counts padded positions and calls with a KV cache, and times the start of DataLoaders' workers, for advice."""
 
     def __init__(self, now: Callable[[], float]) -> None:
+        self.positions = self.cached_calls = 0
         self.worker_starts, self.worker_start_s = 0, 0.0
         self._now, self._awaits_first_batch = now, False
-        self.positions = self.cached_calls = 0
         self._padded: dict[object, Any] = {}  # on each device, since reading a count would wait for a GPU
         self._argument_names: dict[CallSite, tuple[str, ...]] = {}
 
     def call_begins(self, thread: ThreadState, call: ModelCall) -> None:
+        """Asks to read a model's inputs in every call, if its first call shows that they may hold a mask or a cache."""
         site, module, args, kwargs, _ = call
-        if not site.has_telling_inputs:
+        if site in self._argument_names:
             return
-        if site not in self._argument_names:
-            forward = inspect.getattr_static(type(compat.uncompiled(module)), "forward", None)
-            code = getattr(inspect.unwrap(forward), "__code__", None) if inspect.isfunction(forward) else None
-            names = self._argument_names[site] = code.co_varnames[1 : code.co_argcount] if code else ()
-            takes_mapping = bool(args) and isinstance(args[0], Mapping)
-            site.has_telling_inputs = bool(kwargs) or takes_mapping or not {_MASK, _PADDING_MASK}.isdisjoint(names)
-        mask: Any
-        named = dict(zip(self._argument_names[site], args, strict=False)) | kwargs
+        forward = inspect.getattr_static(type(compat.uncompiled(module)), "forward", None)
+        code = getattr(inspect.unwrap(forward), "__code__", None) if inspect.isfunction(forward) else None
+        names = self._argument_names[site] = code.co_varnames[1 : code.co_argcount] if code else ()
+        if kwargs or (args and isinstance(args[0], Mapping)) or _MASK in names or _PADDING_MASK in names:
+            site.read_inputs = self._read_inputs
+        self._read_inputs(site, args, kwargs)
+
+    def _read_inputs(self, site: CallSite, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        named: dict[str, Any] = dict(zip(self._argument_names[site], args, strict=False)) | kwargs
         if args and isinstance(args[0], Mapping):
             named[_MASK] = args[0].get(_MASK, named.get(_MASK))
-        if any(named.get(name) is not None for name in _CACHES):  # its mask also covers the earlier calls' tokens
-            self.cached_calls += 1
-        elif _is_readable(mask := named.get(_MASK)):
+        if named.get("past_key_values") is not None or named.get("cache") is not None:
+            self.cached_calls += 1  # its mask also covers the earlier calls' tokens
+        elif _MASK in named and _is_readable(mask := named[_MASK]):
             self._add(mask, mask.numel() - mask.count_nonzero())
-        elif _is_readable(mask := named.get(_PADDING_MASK)):
+        elif _PADDING_MASK in named and _is_readable(mask := named[_PADDING_MASK]):
             self._add(mask, mask.count_nonzero())
 
     def phase_begins(self, thread: ThreadState, phase: Phase, subject: object) -> Ending | None:
         """Times the start of a DataLoader's worker processes, up to their first batch."""
-        is_start = phase == "data" and bool(getattr(cast(HookedCall, subject).args[0], "num_workers", 0))
-        if phase != "data" or not (is_start or self._awaits_first_batch):
+        if phase != "data":
+            return None
+        is_start = bool(getattr(cast(HookedCall, subject).args[0], "num_workers", 0))
+        if not is_start and not self._awaits_first_batch:
             return None
         self.worker_starts += is_start
         self._awaits_first_batch, began_at = is_start, self._now()
@@ -62,6 +65,7 @@ class InputWatch(TracerListener):
         return end
 
     def padded_positions(self) -> int:
+        """Gives the count of padded positions, and lets go of the tensors that held it. It may wait for a GPU."""
         padded, self._padded = self._padded, {}
         return sum(map(int, padded.values()))
 
@@ -71,7 +75,7 @@ class InputWatch(TracerListener):
 
 
 def _is_readable(mask: Any) -> bool:
-    """A plain mask of a batch of sequences, at a time when our own operators disturb nothing."""
+    """Says whether this is a plain mask of a batch of sequences, on which our own operators disturb nothing."""
     torch = sys.modules["torch"]
     if type(mask) is not torch.Tensor or mask.dim() != 2 or mask.is_floating_point() or mask.is_nested:
         return False

@@ -1,7 +1,8 @@
-"""What the layer tracer found."""
+"""Turns the tracer's call tree into the layer table, which has a row for each path in each model."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -18,9 +19,73 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 
+Amount = TypeVar("Amount", int, float)
+Weights = dict[Hashable, int]  # the elements of each weight, under a key that tied weights share
+
+
+@dataclass(frozen=True)
+class LayerTrace:
+    """The layer tracer's result. Its table is made when it is first asked for. It holds no module or tensor alive."""
+
+    outside_s: float | None
+    phases: dict[str, float]
+    traced_share: float
+    overhead_s: float
+    notes: list[Note]
+    calls: CallTree
+    sites: Sequence[CallSite]
+    gpu_timed: Mapping[CallSite, CallSite]  # copies of the sites with a GPU's times, if one was used
+    has_backward: bool
+    session_rows: list[LayerRow]  # of ONNX Runtime
+    make_spans: Callable[[dict[CallSite, int]], list[Span]]
+    counted: FlopCount | None = None
+
+    @property
+    def formula_macs(self) -> int | None:
+        """Gives the MACs of the forward passes, in the layers that have a formula."""
+        return sum(site.macs() or 0 for site in self.sites if site.output_bytes >= 0) or None
+
+    @property
+    def rows(self) -> list[LayerRow]:
+        return self._table.rows
+
+    def spans(self) -> list[Span]:
+        return self.make_spans(self._table.row_of)
+
+    def row_at(self, site: CallSite) -> LayerRow | None:
+        number = self._table.row_of.get(site)
+        return None if number is None else self.rows[number]
+
+    def name_of(self, owner: CallSite | ModuleInfo | None) -> tuple[str | None, str | None]:
+        """Gives the names of a site's or a module's model and layer, as the layer table has them."""
+        if isinstance(owner, CallSite) and (row := self.row_at(owner)):
+            return row.model, row.layer
+        return name_without_table(owner, self._table.names)
+
+    def row_of(self, modules: list[Module]) -> int | None:
+        """Gives the number of the row of the last of `modules`, when each was called by the one before."""
+        site = self.calls.known_site(modules)
+        return self._table.row_of.get(site) if site else None
+
+    def rows_of(self, module: Module) -> set[int]:
+        """Gives the numbers of a module's rows. It has one under each parent that called it."""
+        return self._rows_by_member.get(self.calls.modules.find(module), set())
+
+    @functools.cached_property
+    def _table(self) -> _LayerTable:
+        return _LayerTable(self)
+
+    @functools.cached_property
+    def _rows_by_member(self) -> dict[object, set[int]]:
+        rows: dict[object, set[int]] = {}
+        for site, row in self._table.row_of.items():
+            rows.setdefault(site.member, set()).add(row)
+        return rows
+
+
 @dataclass
 class LayerFlops:
-    """What the operators of one layer did."""
+    """The FLOPs and the memory traffic of one layer's operators."""
 
     flops: int = 0
     moved_bytes: int = 0
@@ -28,7 +93,7 @@ class LayerFlops:
 
 
 class FlopCount(NamedTuple):
-    """What the FLOP counter found."""
+    """The FLOP counter's result: the total, how exact it is, and where the work ran."""
 
     flops: int
     exactness: Exactness
@@ -40,83 +105,15 @@ class FlopCount(NamedTuple):
     notes: list[Note]
 
 
-@dataclass(frozen=True)
-class LayerTrace:
-    """Its tables are made when they are first asked for. It holds no module or tensor alive."""
-
-    outside_s: float | None
-    phases: dict[str, float]
-    traced_share: float
-    overhead_s: float
-    notes: list[Note]
-    calls: CallTree
-    sites: Sequence[CallSite]
-    gpu_timed: Mapping[CallSite, CallSite]  # copies of the sites with a GPU's times, if one was used
-    has_backward: bool
-    make_other_rows: Callable[[set[str]], list[LayerRow]]  # given the names that torch's models have taken
-    make_spans: Callable[[dict[CallSite, int]], list[Span]]
-
-    counted: FlopCount | None = None
-
-    @property
-    def formula_macs(self) -> int | None:
-        """The MACs of the forward passes, in the layers that have a formula."""
-        return sum(site.macs() or 0 for site in self.sites if site.output_bytes >= 0) or None
-
-    @functools.cached_property
-    def rows(self) -> list[LayerRow]:
-        rows = self._table.rows
-        return rows + self.make_other_rows({row.model for row in rows})
-
-    def spans(self) -> list[Span]:
-        return self.make_spans(self._table.row_of)
-
-    def row_at(self, site: CallSite) -> LayerRow | None:
-        number = self._table.row_of.get(site)
-        return None if number is None else self.rows[number]
-
-    def name_of(self, owner: CallSite | ModuleInfo | None) -> tuple[str | None, str | None]:
-        """Its model and its layer, as the layer table has them."""
-        if isinstance(owner, CallSite) and (row := self.row_at(owner)):
-            return row.model, row.layer
-        return name_without_table(owner, self._table.names)
-
-    def row_of(self, modules: list[Module]) -> int | None:
-        """The row of the last of `modules`, when each of them was called by the one before."""
-        site = self.calls.known_site(modules)
-        return self._table.row_of.get(site) if site else None
-
-    def rows_of(self, module: Module) -> set[int]:
-        """A module has a row under each parent that called it."""
-        return self._rows_by_member.get(self.calls.modules.find(module), set())
-
-    @functools.cached_property
-    def _table(self) -> LayerTable:
-        by_site = self.counted.by_site if self.counted else None
-        return LayerTable(self.sites, self.gpu_timed, by_site, has_backward=self.has_backward)
-
-    @functools.cached_property
-    def _rows_by_member(self) -> dict[object, set[int]]:
-        rows: dict[object, set[int]] = {}
-        for site, row in self._table.row_of.items():
-            rows.setdefault(site.member, set()).add(row)
-        return rows
-
-
 def name_without_table(
     owner: CallSite | ModuleInfo | None, models: dict[ModuleInfo, str] | None = None
 ) -> tuple[str | None, str | None]:
+    """Gives the names of a site's or a module's model and layer, before there is a layer table."""
     if owner is None:
         return None, None
     member = owner.member if isinstance(owner, CallSite) else owner
     root = member.root()
-    return (models or {}).get(root) or next(iter(root.names), root.type), member.path()
-
-
-# Turns the call tree into the layer table: a row for each path in each model.
-
-Number = TypeVar("Number", int, float)
-Weights = dict[Hashable, int]  # the elements of each weight, under a key that tied weights share
+    return (models or {}).get(root) or next(iter(root.variables), root.type), member.path()
 
 
 class _PathNode:
@@ -130,81 +127,79 @@ class _PathNode:
         self.sites: list[CallSite] = []
         self.params = self.total_params = 0
 
-    def child(self, step: str, member: ModuleInfo | None = None) -> _PathNode:
-        if step not in self.children:
-            member = member or (self.member.children.get(step) if self.member else None)
-            self.children[step] = _PathNode(member, self.model)
-        return self.children[step]
+    def child(self, name: str, member: ModuleInfo | None = None) -> _PathNode:
+        if name not in self.children:
+            member = member or (self.member.children.get(name) if self.member else None)
+            self.children[name] = _PathNode(member, self.model)
+        return self.children[name]
 
 
-class LayerTable:
-    """`rows` has each model in the order of its tree, and `row_of` gives the number of a site's row."""
+class _LayerTable:
+    """Builds the rows, each model's in the order of its tree. `row_of` gives the number of a site's row."""
 
-    def __init__(
-        self,
-        sites: Sequence[CallSite],
-        timed: Mapping[CallSite, CallSite],
-        counted: Mapping[CallSite, LayerFlops] | None,
-        *,
-        has_backward: bool,
-    ) -> None:
-        """`timed` has copies of the sites with a GPU's times, if one was used."""
+    def __init__(self, trace: LayerTrace) -> None:
         self.names: dict[ModuleInfo, str] = {}  # of the models
         self.rows: list[LayerRow] = []
         self.row_of: dict[CallSite, int] = {}
-        self._has_backward, self._timed, self._counted = has_backward, timed, counted
+        self._has_backward, self._timed, sites = trace.has_backward, trace.gpu_timed, trace.sites
+        self._counted = trace.counted.by_site if trace.counted else None
         self._models: dict[ModuleInfo, _PathNode] = {}
         self._weights: dict[ModuleInfo, Weights] = {}
         self._site_counts = Counter(site.member for site in sites if site.outermost is not site)
         self._called = {site.member for site in sites if site.calls}
 
-        places: dict[CallSite, _PathNode] = {}
+        nodes: dict[CallSite, _PathNode] = {}
         for site in sites:
-            caller = places.get(site.caller) if site.caller else None
-            places[site] = place = places[site.original] if site.original else self._place_of(site, caller)
+            caller = nodes.get(site.caller) if site.caller else None
+            nodes[site] = node = nodes[site.original] if site.original else self._node_of(site, caller)
             if site.calls:
-                place.sites.append(site)
-        in_use = {place.model for place in places.values() if place.sites}
+                node.sites.append(site)
+        in_use = {node.model for node in nodes.values() if node.sites}
         # A nameless module without weights, such as a transform, comes after the real models.
         models = [model for model in self._models if model in in_use]
-        models.sort(key=lambda model: not model.names and not self._weights_in(model))
-        for model, name in zip(models, _distinct_names(models), strict=True):
-            self.names[model] = name
+        models.sort(key=lambda model: not model.variables and not self._weights_in(model))
+        claims = Counter(name for model in models for name in model.variables)
+        uses: Counter[str] = Counter()
+        for model in models:
+            name = self.names[model] = _numbered(min(model.variables, key=claims.__getitem__, default=model.type), uses)
             ordered: list[tuple[_PathNode, str, int]] = []
             self._visit(self._models[model], "", 0, None, set(), ordered)
-            for place, path, depth in ordered:
-                self._add_row(place, name, path, depth)
+            for node, path, depth in ordered:
+                self._add_row(node, name, path, depth)
+        self.rows += [dataclasses.replace(row, model=_numbered(row.model, uses)) for row in trace.session_rows]
 
-    def _place_of(self, site: CallSite, caller: _PathNode | None) -> _PathNode:
+    def _node_of(self, site: CallSite, caller: _PathNode | None) -> _PathNode:
+        """Chooses the path that a site's calls are charged to, given its caller's."""
         member = site.member
         if caller is None:
-            return self._home_of(member)
-        if site.steps and (len(site.steps) == 1 or not self._would_hide_under_another_caller(site)):
-            for step in site.steps:
-                caller = caller.child(step)
+            return self._node_in_own_model(member)
+        if site.path and (len(site.path) == 1 or not self._would_hide_under_another_caller(site)):
+            for name in site.path:
+                caller = caller.child(name)
             return caller
         model = member.root()
-        if model is not caller.model and model.names and self._weights_in(model):
-            return self._home_of(member)  # another model, such as a teacher
-        label = member.step if member.step and not member.step.isdigit() else member.type
+        if model is not caller.model and model.variables and self._weights_in(model):
+            return self._node_in_own_model(member)  # another model, such as a teacher
+        label = member.name if member.name and not member.name.isdigit() else member.type
         return caller.child(f"<{label}>", member)
 
     def _would_hide_under_another_caller(self, site: CallSite) -> bool:
-        """Whether the path from this site's caller leads through a module that may also call it."""
-        assert site.steps and site.caller
+        """Says whether the path from this site's caller leads through a module that may also call it."""
+        assert site.path and site.caller
         between: ModuleInfo | None = site.caller.member
-        for step in site.steps[:-1] if self._site_counts[site.member] > 1 else ():
-            between = between.children.get(step) if between else None
+        for name in site.path[:-1] if self._site_counts[site.member] > 1 else ():
+            between = between.children.get(name) if between else None
             if between in self._called:
                 return True
         return False
 
-    def _home_of(self, member: ModuleInfo) -> _PathNode:
+    def _node_in_own_model(self, member: ModuleInfo) -> _PathNode:
         if member.parent is not None:
-            return self._home_of(member.parent).child(member.step, member)
+            return self._node_in_own_model(member.parent).child(member.name, member)
         return self._models.setdefault(member, _PathNode(member, member))
 
     def _weights_in(self, member: ModuleInfo) -> Weights:
+        """Gives the weights of a module and of all its descendants."""
         if not member.children:
             return member.weights
         if member not in self._weights:
@@ -215,33 +210,33 @@ class LayerTable:
 
     def _visit(
         self,
-        place: _PathNode,
+        node: _PathNode,
         path: str,
         depth: int,
         owner: _PathNode | None,
         counted: set[Hashable],
         ordered: list[tuple[_PathNode, str, int]],
     ) -> None:
-        """Lists the places that were called. The weights of a module that never was are its nearest owner's."""
-        member = place.sites[0].member if place.sites else place.member
-        if place.sites:
-            owner = place
-            ordered.append((place, path, depth))
+        """Adds the nodes that were called to `ordered`. An uncalled module's weights go to the nearest of them."""
+        member = node.sites[0].member if node.sites else node.member
+        if node.sites:
+            owner = node
+            ordered.append((node, path, depth))
         if member is not None:
-            if owner is not None and member.weights and (place.sites or member not in self._called):
+            if owner is not None and member.weights and (node.sites or member not in self._called):
                 for key, size in member.weights.items():
                     owner.params += 0 if key in counted else size
                 counted.update(member.weights)
-            if place.sites:
-                place.total_params = sum(self._weights_in(member).values())
+            if node.sites:
+                node.total_params = sum(self._weights_in(member).values())
         held = member.children if member else {}
-        for step in (held | place.children) if place.children else held:
-            if step in place.children or (owner is not None and held[step].parent is member):
-                child = place.child(step, held.get(step))
-                self._visit(child, f"{path}.{step}" if path else step, depth + 1, owner, counted, ordered)
+        for name in (held | node.children) if node.children else held:
+            if name in node.children or (owner is not None and held[name].parent is member):
+                child = node.child(name, held.get(name))
+                self._visit(child, f"{path}.{name}" if path else name, depth + 1, owner, counted, ordered)
 
-    def _add_row(self, place: _PathNode, model: str, path: str, depth: int) -> None:
-        sites = place.sites
+    def _add_row(self, node: _PathNode, model: str, path: str, depth: int) -> None:
+        sites = node.sites
         for site in sites:
             self.row_of[site] = len(self.rows)
         timed = [self._timed.get(site, site) for site in sites]
@@ -261,8 +256,8 @@ class LayerTable:
                 total_s=site.gross_s - site.reentered_s,
                 self_s=self_s,
                 backward_s=site.backward_s if self._has_backward else None,
-                params=place.params,
-                total_params=place.total_params,
+                params=node.params,
+                total_params=node.total_params,
                 output_shape=site.output_shape,
                 output_bytes=site.output_bytes if has_output else None,
                 saved_bytes=site.saved_bytes,
@@ -280,7 +275,7 @@ class LayerTable:
 
 
 def _merged(sites: list[CallSite]) -> CallSite:
-    """Several sites share a row when a layer is called both through its model and on its own."""
+    """Adds up the sites of one row, as of a layer that is called both through its model and on its own."""
     largest = max(sites, key=lambda site: site.output_bytes)
     merged = CallSite()
     merged.member, merged.device = largest.member, largest.device
@@ -299,7 +294,7 @@ def _merged(sites: list[CallSite]) -> CallSite:
     return merged
 
 
-def _sum_if_all_known(values: list[Number | None]) -> Number | None:
+def _sum_if_all_known(values: list[Amount | None]) -> Amount | None:
     known = [value for value in values if value is not None]
     return sum(known[1:], known[0]) if len(known) == len(values) else None
 
@@ -308,22 +303,17 @@ def _largest_known(values: Iterable[int | None]) -> int | None:
     return max((value for value in values if value is not None), default=None)
 
 
-def _distinct_names(models: list[ModuleInfo]) -> list[str]:
-    claims = Counter(name for model in models for name in model.names)
-    uses: Counter[str] = Counter()
-    names = []
-    for model in models:
-        name = min(model.names, key=claims.__getitem__, default=model.type)
-        uses[name] += 1
-        names.append(name if uses[name] == 1 else f"{name} #{uses[name]}")
-    return names
-
-
-# The first calls of a profile one by one, for a timeline such as Perfetto's.
+def _numbered(name: str, uses: Counter[str]) -> str:
+    """Tells models of one name apart, as "model", "model #2" and so on."""
+    uses[name] += 1
+    return name if uses[name] == 1 else f"{name} #{uses[name]}"
 
 
 def spans_from(log: list[Any], home: int, started_at: float, row_of: dict[CallSite, int]) -> list[Span]:
-    """`log` holds each call's site, start, end and thread, one after the other. Times are cut to microseconds."""
+    """Lists a profile's first calls one by one, for a timeline such as Perfetto's.
+
+    `log` holds each call's site, start, end and thread, one after the other. Times are cut to microseconds.
+    """
     threads = {home: 0}
     return [
         Span(

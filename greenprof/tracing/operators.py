@@ -1,4 +1,4 @@
-"""torch's operators and GPU kernels, under the layers that call them, through torch.profiler."""
+"""Records torch's operators and GPU kernels, under the layers that call them, through torch.profiler."""
 
 from __future__ import annotations
 
@@ -9,52 +9,41 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from greenprof.errors import warnings_ignored
 from greenprof.results.records.layers import LayerRow, OperatorRow
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.torch_utils import compat
 from greenprof.tracing.modules.call_tree import CallSite
-from greenprof.tracing.modules.interception import INTERCEPTION, EndedCall, Listener
+from greenprof.tracing.modules.interception import EndedCall, Listener
 from greenprof.tracing.modules.phase_hooks import Ending, Phase
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
-_MARK = "greenprof "
+_PREFIX = "greenprof "
 _BACKWARD = "autograd::engine::evaluate_function"
-_PHASE_OF_MARK = {f"{_MARK}data": "data", f"{_MARK}optimizer": "optimizer", f"{_MARK}closure": "other"}
+_PHASE_OF_RANGE = {f"{_PREFIX}data": "data", f"{_PREFIX}optimizer": "optimizer", f"{_PREFIX}closure": "other"}
+_NOT_OPERATORS = ("profiler::", "Optimizer.step#", "enumerate(DataLoader)#")  # torch's labels for whole phases
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
 MOST_CALLS = 20_000  # of modules. torch keeps every event until the end, which takes about 14 kB for each call.
 _QUIET = "6"  # Kineto prints a line at each start and stop unless its log level is above 5
 
 
-class _Marks(threading.local):
-    def __init__(self) -> None:
-        self.open: list[Any] = []
-
-
-class _Key(NamedTuple):
-    row: LayerRow | None
-    phase: str
-    op: str
-    kind: str
-
-
 class OperatorTracer(Listener):
-    """Listens from `attach` until `detach`. `current_site` gives the layer that the calling thread is in."""
+    """Runs torch.profiler, and labels each module call and phase in its trace.
+
+    `current_site` gives the layer that the calling thread is in.
+    """
 
     def __init__(self, current_site: Callable[[], CallSite] | None) -> None:
         self._notes: list[Note] = []
-        self._current_site, self._marks = current_site, _Marks()
+        self._current_site, self._ranges = current_site, _OpenRanges()
         self._sites: dict[str, CallSite | None] = {}
         self._profiler: Any = None  # torch's events are untyped
         self._is_running = False
         self._calls, self._home = 0, threading.get_ident()
-
-    def attach(self) -> None:
-        INTERCEPTION.subscribe(self)
 
     def prepare(self, torch: ModuleType) -> None:
         if compat.IS_PROFILER_ON.get(bool)():
@@ -76,12 +65,12 @@ class OperatorTracer(Listener):
             return
         self._calls += 1
         site = self._current_site() if self._current_site else None
-        self._sites[name := f"{_MARK}{id(site)}"] = site
-        self._marks.open.append(self._record(name).__enter__())
+        self._sites[name := f"{_PREFIX}{id(site)}"] = site
+        self._ranges.open.append(self._record(name).__enter__())
 
     def after(self, module: Module, call: EndedCall) -> None:
-        if self._marks.open:
-            self._marks.open.pop().__exit__(None, None, None)
+        if self._ranges.open:
+            self._ranges.open.pop().__exit__(None, None, None)
         if self._is_running and self._calls >= MOST_CALLS and threading.get_ident() == self._home:
             self._stop()
             text = (
@@ -93,10 +82,10 @@ class OperatorTracer(Listener):
     def phase_begins(self, phase: Phase, subject: object) -> Ending | None:
         if phase == "backward" or not self._is_running:  # torch marks a backward pass itself, in whichever thread
             return None
-        return functools.partial(self._record(f"{_MARK}{phase}").__enter__().__exit__, None, None, None)
+        return functools.partial(self._record(f"{_PREFIX}{phase}").__enter__().__exit__, None, None, None)
 
     def detach(self) -> None:
-        INTERCEPTION.unsubscribe(self)
+        super().detach()
         if self._is_running:
             self._stop()
 
@@ -105,8 +94,8 @@ class OperatorTracer(Listener):
         try:
             if not compat.IS_PROFILER_ON.get(lambda: True)():
                 raise RuntimeError("torch.profiler was used inside the block, and took them")
-            while self._marks.open:
-                self._marks.open.pop().__exit__(None, None, None)
+            while self._ranges.open:
+                self._ranges.open.pop().__exit__(None, None, None)
             self._profiler.stop()
         except Exception as error:
             self._profiler = None
@@ -123,14 +112,10 @@ class OperatorTracer(Listener):
         return []
 
     def rows(self, row_of: Callable[[CallSite], LayerRow | None]) -> list[OperatorRow]:
-        """The costliest comes first."""
-        sums: dict[_Key, list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
-        made_by: dict[int, LayerRow | None] = {}
-
-        def add(key: _Key, self_us: float, total_us: float) -> None:
-            totals = sums[key]
-            totals[:] = totals[0] + 1, totals[1] + self_us / 1e6, totals[2] + total_us / 1e6
-
+        """Sums the recorded events by layer, phase and operator, with the costliest first."""
+        # The self and total microseconds of each call, by its layer, phase, name and kind.
+        times_us: dict[tuple[LayerRow | None, str, str, str], list[tuple[float, float]]] = defaultdict(list)
+        made_by: dict[int, LayerRow | None] = {}  # the layer of each autograd node
         events = self._profiler.events() if self._profiler else []
         queue: list[tuple[Any, LayerRow | None, str]]
         queue = [(e, None, "other") for e in reversed(events) if e.cpu_parent is None and e.device_type.name == "CPU"]
@@ -139,36 +124,43 @@ class OperatorTracer(Listener):
             if event.name in self._sites:
                 site = self._sites[event.name]
                 row, phase = row_of(site) if site else None, phase if phase in ("backward", "data") else "forward"
-            elif event.name in _PHASE_OF_MARK:
-                phase = _PHASE_OF_MARK[event.name]
+            elif event.name in _PHASE_OF_RANGE:
+                phase = _PHASE_OF_RANGE[event.name]
             elif event.name.startswith(_BACKWARD):
                 row, phase = made_by.get(event.sequence_nr), "backward"
-            elif not event.name.startswith("profiler::") and not _is_torchs_label(event.name):
+            elif not event.name.startswith(_NOT_OPERATORS):
                 if event.sequence_nr >= 0 and not event.fwd_thread:
                     made_by[event.sequence_nr] = row
-                add(_Key(row, phase, event.name, "operator"), event.self_cpu_time_total, event.cpu_time_total)
+                times_us[row, phase, event.name, "operator"].append((event.self_cpu_time_total, event.cpu_time_total))
                 for kernel in event.kernels:
-                    add(_Key(row, phase, kernel.name, "kernel"), kernel.duration, kernel.duration)
+                    times_us[row, phase, kernel.name, "kernel"].append((kernel.duration, kernel.duration))
             queue += [(child, row, phase) for child in reversed(event.cpu_children)]
         rows = [
             OperatorRow(
-                model=key.row.model if key.row else None,
-                layer=key.row.layer if key.row else None,
-                op=key.op,
-                kind=key.kind,
-                phase=key.phase,
-                calls=int(calls),
-                self_s=max(0.0, self_s),
-                total_s=total_s,
+                model=row.model if row else None,
+                layer=row.layer if row else None,
+                op=op,
+                kind=kind,
+                phase=phase,
+                calls=len(calls),
+                self_s=max(0.0, sum(self_us for self_us, _ in calls) / 1e6),
+                total_s=sum(total_us for _, total_us in calls) / 1e6,
             )
-            for key, (calls, self_s, total_s) in sums.items()
+            for (row, phase, op, kind), calls in times_us.items()
         ]
         return sorted(rows, key=lambda row: -row.self_s)
 
 
+class _OpenRanges(threading.local):
+    """The `record_function` ranges that one thread is in, which is one for each module call under way."""
+
+    def __init__(self) -> None:
+        self.open: list[Any] = []
+
+
 @contextlib.contextmanager
 def _kineto_quiet() -> Iterator[None]:
-    """Kineto reads the variable when it first starts. The user's child processes must not inherit it."""
+    """Silences Kineto, which reads its log level as it first starts. The user's children must not inherit that."""
     is_ours = _LOG_LEVEL not in os.environ
     os.environ.setdefault(_LOG_LEVEL, _QUIET)
     try:
@@ -176,8 +168,3 @@ def _kineto_quiet() -> Iterator[None]:
     finally:
         if is_ours:
             del os.environ[_LOG_LEVEL]
-
-
-def _is_torchs_label(name: str) -> bool:
-    """These mark a whole phase, and are no operators."""
-    return name.startswith(("Optimizer.step#", "enumerate(DataLoader)#"))

@@ -16,33 +16,37 @@ _BY_PRIORITY: dict[PhaseName, int] = {"backward": BACKWARD, "data": DATA, "forwa
 
 @functools.lru_cache(maxsize=256)
 def leading_phase(state: int) -> PhaseName:
+    """Gives the phase that gets the time, of those that are under way in this state."""
     return next((name for name, phase in _BY_PRIORITY.items() if state & phase * _COUNT), "other")
 
 
 class PhaseClock:
+    """Adds up the time that the process spends in each combination of phases, over all its threads."""
+
     def __init__(self, now: float) -> None:
         self._state, self._since = 0, now
         self._seconds: dict[int, float] = defaultdict(float)
 
     def change(self, step: int, now: float) -> None:
-        """`step` is the sum of the phases that a thread enters, less those that it leaves."""
+        """Moves to a new state. `step` is the sum of the phases that a thread enters, less those that it leaves."""
         if now > self._since:
             self._seconds[self._state] += now - self._since
             self._since = now
         self._state += step
 
     def stopped(self, now: float) -> "PhaseClock":
-        """A copy whose time ends now. This one may go on."""
+        """Gives a copy whose time ends now, so that this one may go on."""
         copy = PhaseClock(self._since)
         copy._state, copy._seconds = self._state, defaultdict(float, self._seconds)
         copy.change(0, now)
         return copy
 
     def in_models_s(self) -> float:
-        """The time with any thread inside a model, so that overlapping calls count once."""
+        """Gives the time with any thread inside a model, so that overlapping calls count once."""
         return sum(seconds for state, seconds in list(self._seconds.items()) if state & FORWARD * _COUNT)
 
     def totals(self, wall_s: float) -> dict[str, float]:
+        """Gives the seconds of each phase and of "other", which add up to `wall_s`."""
         totals: dict[str, float] = dict.fromkeys(_BY_PRIORITY, 0.0)
         for state, seconds in list(self._seconds.items()):
             if (leading := leading_phase(state)) != "other":

@@ -32,7 +32,7 @@ from greenprof.tracing.hot_path import MOST_SPANS, counting_call
 from greenprof.tracing.layer_table import LayerTrace, spans_from
 from greenprof.tracing.libraries.onnxruntime import SessionTracer
 from greenprof.tracing.modules.call_tree import CallSite, CallTree
-from greenprof.tracing.modules.interception import INTERCEPTION, Listener, ModuleCall
+from greenprof.tracing.modules.interception import Listener, ModuleCall
 from greenprof.tracing.modules.phase_hooks import Ending, HookedCall, Phase
 from greenprof.tracing.phases import BACKWARD, DATA, FORWARD, OPTIMIZER, PhaseClock
 
@@ -56,7 +56,7 @@ class LayerTracer(Listener):
         self.home = self.local.thread  # the state of the thread that began the profile
         self.spans: list[object] = []  # flat, because a tuple for each call would wake the garbage collector
         self.span_room = MOST_SPANS
-        self.owners = NodeOwners(int)
+        self.owners = NodeOwners()
         # Told when the profile's own thread enters or leaves the phases, if a GPU is in use.
         self.on_gpu_work: Callable[[Mark, bool], None] | None = None
         self.has_backward = self._are_saved_tensors_hidden = False
@@ -64,19 +64,18 @@ class LayerTracer(Listener):
         self._timeline = timeline
         self._gpu = GpuLayers(timeline, is_exact=is_exact)
         self._phases = PhaseClock(self.now())
-        self._sessions = SessionTracer(self.foreign_call_begins, self.failed)
+        self._sessions = SessionTracer()
         self._notes: list[Note] = []
         self._slow_path_s = 0.0
 
     def attach(self) -> None:
-        INTERCEPTION.subscribe(self)
-        self._sessions.attach()
+        super().attach()
+        self._sessions.attach(self.foreign_call_begins, self.failed)
 
     def detach(self) -> None:
-        INTERCEPTION.unsubscribe(self)
+        super().detach()
         self._sessions.detach()
-        for listener in self.listeners:
-            listener.tracing_ends()
+        self._tell("tracing_ends")
 
     def prepare(self, torch: ModuleType) -> None:
         self._is_cuda_initialized = torch.cuda.is_initialized
@@ -84,8 +83,7 @@ class LayerTracer(Listener):
         for private in compat.missing():
             text = f"torch {torch.__version__} lacks `torch.{private.path}`, so {private.loss}. Upgrade greenprof."
             self._notes.append(warning("torch_name_missing", text))
-        for listener in self.listeners:
-            listener.tracing_begins()
+        self._tell("tracing_begins")
 
     def wrap(self, inner: ModuleCall) -> ModuleCall:
         return counting_call(self, inner)
@@ -93,6 +91,24 @@ class LayerTracer(Listener):
     def at_work(self) -> tuple[PhaseName, CallSite | None]:
         """Gives the calling thread's phase and layer."""
         return self.local.thread.at_work()
+
+    def _tell(self, event: str, *details: object) -> list[Ending]:
+        """Calls this method of each listener, and gives their endings. One that fails keeps nothing from the others."""
+        endings = []
+        for listener in self.listeners:
+            try:
+                if ending := getattr(listener, event)(*details):
+                    endings.append(ending)
+            except Exception as error:
+                self.failed(error)
+        return endings
+
+    def _end_all(self, endings: list[Ending]) -> None:
+        while endings:
+            try:
+                endings.pop()()
+            except Exception as error:
+                self.failed(error)
 
     # Calls of modules
 
@@ -124,10 +140,12 @@ class LayerTracer(Listener):
                     thread.first_node = self.owners.next_number()
                 if self._is_cuda_initialized():
                     site, mark = self._begin_if_on_gpu(thread, site, module, [*args, *kwargs.values()], records_graph)
-                is_plain = not (records_graph or site.has_telling_inputs or thread.phases or self._timeline.is_in_use)
+                if site.read_inputs:
+                    site.read_inputs(site, args, kwargs)
+                is_plain = not (records_graph or thread.phases or self._timeline.is_in_use)
                 if not (is_repeat := is_plain and thread.log.repeating is site.member):
                     call = ModelCall(site, module, args, kwargs, records_graph)
-                    thread.endings = [ending for one in self.listeners if (ending := one.call_begins(thread, call))]
+                    thread.endings = self._tell("call_begins", thread, call) or [bool]  # only a repeat has none
             elif thread.events is not None and thread.events.weight:
                 self._gpu.enter(thread.events, site, module, [*args, *kwargs.values()], None)
             if site.is_recursive:
@@ -146,11 +164,12 @@ class LayerTracer(Listener):
     def _site_if_recomputed(self, thread: ThreadState, site: CallSite) -> CallSite:
         """Gives the site of a call that a checkpoint makes again during the backward pass."""
         owner = thread.backward_pass.paused_owner if thread.backward_pass and thread.is_in_backward else None
-        return site if owner is None else self.calls.site_of_repeat(site, owner)
+        return site if owner is None else self.calls.site_of_recomputation(site, owner)
 
     def _begin_if_on_gpu(
         self, thread: ThreadState, site: CallSite, module: Module, inputs: list[object], records_graph: bool
     ) -> tuple[CallSite, Mark | None]:
+        """Starts timing an outermost call with CUDA events, if it runs on a GPU. Gives its site and first mark."""
         if not self._gpu.runs_on_gpu(module, site.member, inputs):
             return site, None
         site = self._site_if_recomputed(thread, self.calls.site_for(module, self.calls.gpu_top, thread.depths) or site)
@@ -193,14 +212,17 @@ class LayerTracer(Listener):
                 self._gpu.note_memory(site)
         finally:
             self._set_phases(thread, thread.phases & ~FORWARD, ended, mark)
-            _end_all(endings)
+            # An event inside a repeated call, such as an ONNX session's run, takes that call out of the log.
+            if not endings and (module := site.module()) is not None:
+                endings = self._tell("call_begins", thread, ModelCall(site, module, (), {}, False))
+            self._end_all(endings)
 
     def end_recorded_call(
         self, thread: ThreadState, site: CallSite, caller: CallSite, args: tuple[object, ...], output: object
     ) -> None:
         """Notes whose the autograd nodes are that a call has just made, and what they keep for backward."""
         if not site.requires_grad:
-            site.note_gradients(output)
+            site.requires_grad = any(tensor.grad_fn is not None for tensor in tensors_in(output))
             thread.has_new_output |= site.requires_grad  # a layer that was frozen until now has kept nothing yet
         if caller.caller is not None:
             self.owners.note(thread, caller)
@@ -219,14 +241,14 @@ class LayerTracer(Listener):
         """Begins a call of a model that is not torch's. Gives what to call at its end, which gives its time."""
         thread, began_at = self.local.thread, self.now()
         before, caller = thread.phases, thread.site
-        endings = [ending for one in self.listeners if (ending := one.foreign_call_begins(thread, model))]
+        endings = self._tell("foreign_call_begins", thread, model)
         self._change_phases(thread, before | FORWARD, began_at)
 
         def end() -> float:
             ended_at = self.now()
             caller.children_s += ended_at - began_at
             self._change_phases(thread, before, ended_at)
-            _end_all(endings)
+            self._end_all(endings)
             return ended_at - began_at
 
         return end
@@ -241,18 +263,19 @@ class LayerTracer(Listener):
             return None
         before = thread.phases
         during = {"data": before | DATA, "optimizer": before | OPTIMIZER, "closure": before & ~OPTIMIZER}
-        endings = [ending for one in self.listeners if (ending := one.phase_begins(thread, phase, subject))]
+        endings = self._tell("phase_begins", thread, phase, subject)
         self._change_phases(thread, during[phase])
         end_watch = self._gpu.watch_optimizer(subject) if phase == "optimizer" else bool
 
         def end() -> None:
             end_watch()
             self._change_phases(thread, before)
-            _end_all(endings)
+            self._end_all(endings)
 
         return end
 
     def _begin_backward(self, thread: ThreadState, call: HookedCall) -> Ending:
+        """Hooks the graph of a backward pass, and gives the function that ends the pass."""
         began_at, phases_before = self.now(), thread.phases
         site_before, events_before, pass_before = thread.site, thread.events, thread.backward_pass
         # A pass that is open may have been paused already, by the forward pass that we are in.
@@ -260,11 +283,11 @@ class LayerTracer(Listener):
         has_log = len(thread.numbers) > 1
         nodes = self.owners.reachable(thread if has_log else self.home, call.args[0])
         models = {owner.outermost for _, _, owner in nodes if owner}
-        is_on_gpu = any(model.caller is self.calls.gpu_top for model in models)
+        is_on_gpu = bool(self.calls.gpu_top.sites) and any(model.caller is self.calls.gpu_top for model in models)
         events = self._gpu.open_backward(models) if is_on_gpu else None
         makes_graph = call.args[3] if len(call.args) > 3 else call.kwargs.get("create_graph")
-        note_maker = (lambda owner: self.owners.note(self.local.thread, owner)) if makes_graph else None
-        this_pass = BackwardPass(self.now, events, self._note_backward_thread, self.failed, note_maker)
+        note_owner = (lambda owner: self.owners.note(self.local.thread, owner)) if makes_graph else None
+        this_pass = BackwardPass(self.now, events, self._note_backward_thread, self.failed, note_owner)
         wanted = call.args[4] if len(call.args) > 4 else call.kwargs.get("inputs")  # autograd then skips some nodes
         this_pass.hook(nodes, runs_in_order=not wanted and not self.owners.has_labels)
         if is_on_gpu and self._gpu.backward_may_set_peak():
@@ -280,7 +303,7 @@ class LayerTracer(Listener):
         self._change_phases(thread, phases_before | BACKWARD, began_at)
         is_in_backward = outer is not None or bool(phases_before & BACKWARD)
         start = BackwardStart(nodes, models, wanted or (), is_in_backward, bool(phases_before & FORWARD))
-        endings = [ending for one in self.listeners if (ending := one.backward_begins(thread, start))]
+        endings = self._tell("backward_begins", thread, start)
         thread.backward_pass, thread.site, thread.events = this_pass, self.calls.top, None
         endings_before, thread.endings = thread.endings, []
 
@@ -298,7 +321,7 @@ class LayerTracer(Listener):
                 events_before.switch(site_before if events_before.weight else site_before.outermost, mark)
             if outer is not None:
                 outer.resume()
-            _end_all(endings)
+            self._end_all(endings)
 
         return end
 
@@ -315,12 +338,16 @@ class LayerTracer(Listener):
         return mark
 
     def _set_phases(self, thread: ThreadState, phases: int, now: float, mark: Mark | None) -> None:
-        # Each thread says which phases it is in, so a change that an interrupt cut short is mended by the next.
+        """Sets all of the thread's phases, so that a change which an interrupt cut short is mended by the next."""
         before, thread.phases = thread.phases, phases
-        if not self._timeline.is_in_use:
+        if self._timeline.is_in_use:
+            self._queue_phases(thread, before, phases, now, mark)
+        else:
             self._phases.change(phases - before, now)
             thread.log.phases_change(phases, now)
-            return
+
+    def _queue_phases(self, thread: ThreadState, before: int, phases: int, now: float, mark: Mark | None) -> None:
+        """Has a change of phases wait for the time at which the GPUs reach its mark."""
 
         def change() -> None:
             self._phases.change(phases - before, mark.at if mark else now)
@@ -354,7 +381,7 @@ class LayerTracer(Listener):
             sites=sites,
             gpu_timed=self._gpu.with_gpu_times(sites, on_gpu) if on_gpu else {},
             has_backward=self.has_backward and self.owners.next_number is not int,
-            make_other_rows=self._sessions.rows,
+            session_rows=self._sessions.rows(),
             make_spans=functools.partial(spans_from, self.spans.copy(), self.home.number, started_at),
         )
 
@@ -378,11 +405,6 @@ class LayerTracer(Listener):
         return notes
 
 
-def _end_all(endings: list[Ending]) -> None:
-    while endings:
-        endings.pop()()
-
-
 @functools.cache
 def _cost_per_call_s() -> float:
     """Measures what counting one call takes on this machine. It uses a tracer of its own, and patches nothing."""
@@ -394,6 +416,5 @@ def _cost_per_call_s() -> float:
     call = tracer.wrap(lambda _, output: output)
     with torch.no_grad():
         call(module, value)
-        site = tracer.calls.sites[0]
-        tracer.home.log.repeating, site.has_telling_inputs = site.member, False  # it stands for a layer, with no events
+        tracer.home.log.repeating = tracer.calls.sites[0].member  # it stands for a layer, which has no events
         return min(timeit.repeat(lambda: call(module, value), number=10, repeat=5)) / 10

@@ -1,12 +1,14 @@
 """Whatever a call to the system or to a library raises, the user's work goes on, and the run has a note."""
 
 import contextlib
+import gc
 import linecache
 import os
 import re
 import subprocess
 import sys
 import types
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +19,7 @@ from torch import nn
 
 import greenprof as gp
 from greenprof._util import patching, threads
+from greenprof.tracing.modules.interception import INTERCEPTION
 from tests.fakes.cuda import FakeGpu, Kernel
 from tests.support.basics import linux_only, run_python
 
@@ -119,6 +122,29 @@ def test_a_part_that_fails_is_unknown_and_noted(monkeypatch):
         monkeypatch.setattr(psutil.Process, "children", mock.Mock(side_effect=PermissionError(13, "denied")))
     assert (run.status, run.children_cpu_s) == ("ok", None) and run.peak_rss_bytes
     assert any("Reading child processes failed" in note and "denied" in note for note in run.notes)
+
+
+@pytest.mark.parametrize("method", ["call_begins", "backward_begins", "phase_begins", "_count"])
+def test_a_listener_that_fails_costs_no_step(method, monkeypatch):
+    monkeypatch.setattr(f"greenprof.memory.model_state.ModelState.{method}", lambda *_: 1 / 0)
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with gp.profile() as run:
+        for _ in range(3):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        model.eval()(torch.ones(2))
+    assert list(run.steps.kind) == ["train"] * 3 + ["eval"] and run.optimizer_s > 0
+    assert any("ZeroDivisionError" in note for note in run.notes)
+
+
+def test_a_run_does_not_keep_its_tracer_alive():
+    model = nn.Linear(2, 2)
+    with gp.profile() as run:
+        model(torch.ones(2))
+        tracer = weakref.ref(INTERCEPTION._listeners[-1])
+    gc.collect()
+    assert tracer() is None and len(run.layers) == 1
 
 
 @pytest.mark.parametrize("stub", [mock.MagicMock(), types.ModuleType("torch"), None], ids=["mock", "stub", "blocked"])

@@ -62,7 +62,7 @@ def test_an_interrupt_at_any_moment_is_raised_and_leaves_nothing_behind(attempt)
 @linux_only
 @pytest.mark.parametrize(
     ("options", "place"),
-    [({}, "site_for"), ({}, "add_output"), ({"memory": True}, "operator_ran"), ({"roofline": True}, "add_operator")],
+    [({}, "site_for"), ({}, "add_output"), ({"memory": True}, "operator_ran"), ({"roofline": True}, "_add_operator")],
 )
 def test_a_timeout_that_lands_in_our_own_code_reaches_the_user(options, place):
     def time_out(*_):

@@ -2,7 +2,10 @@
 
 import ast
 import sys
+import threading
 import time
+import types
+import weakref
 
 import pytest
 
@@ -11,8 +14,14 @@ from greenprof._util import clocks
 from greenprof.system.cpu_time import CpuTime
 from greenprof.tracing.gpu.timeline import GpuTimeline
 from greenprof.tracing.stacks.lines import LineMemory, LineTimes
+from greenprof.tracing.stacks.sampler import StackSampler
 from greenprof.tracing.stacks.source import Source
 from tests.support.basics import MIB, fresh_pages, linux_only
+
+
+def sample(lines):
+    now = clocks.current.now()
+    lines.add_sample(lines.frame_in([]), now, now)
 
 
 @linux_only
@@ -81,11 +90,11 @@ def test_a_sample_taken_while_the_block_is_left_does_not_charge_an_earlier_line(
             return self.lines
 
         def __exit__(self, *_):
-            self.lines.add_sample([], clocks.current.now())
+            sample(self.lines)
             self.lines.end(clocks.current.now())
 
     with Block() as lines:
-        lines.add_sample([], clocks.current.now())
+        sample(lines)
         rss_bytes[0] = 80 * MIB
     assert [row.rss_growth_bytes for row in lines.rows()] == [None, None]
 
@@ -97,3 +106,42 @@ flush left
 """
         time.sleep(0.2)
     assert text and run.lines.nlargest(1, "wall_s").source.item().strip() == "time.sleep(0.2)"
+
+
+def test_a_sample_from_before_a_cells_next_statement_does_not_take_its_time(clock):
+    source = Source("cell", 1, ["load()", "train()"])
+    lines = LineTimes(source, lambda: 0, clock, GpuTimeline(clock))
+    taken_at = clock.now()
+    clock.sleep(1)
+    lines.statement_begins(2)
+    lines.add_sample(types.SimpleNamespace(f_lineno=1), taken_at, taken_at)
+    clock.sleep(5)
+    lines.end(clock.now())
+    assert [row.wall_s for row in lines.rows()] == pytest.approx([1, 5], abs=0.01)
+
+
+def test_a_sample_keeps_no_variable_alive_while_memory_is_read():
+    has_begun, may_return, has_returned, references = (*(threading.Event() for _ in range(3)), [])
+
+    def read_rss():
+        if references:
+            may_return.set()
+            has_returned.wait(5)
+            references.append(references[0]())
+        return 0
+
+    def step():
+        temporary = set()
+        references.append(weakref.ref(temporary))
+        has_begun.set()
+        may_return.wait(5)
+
+    sampler, source = StackSampler(clocks.current, bool), Source("block", 1, [], sys._getframe())
+    sampler.lines = LineTimes(source, read_rss, clocks.current, GpuTimeline(clocks.current))
+    thread = threading.Thread(target=lambda: (has_begun.wait(5), sampler.sample()))
+    thread.start()
+    step()
+    has_returned.set()
+    thread.join()
+    sampler.end(clocks.current.now())
+    assert references[1:] == [None]

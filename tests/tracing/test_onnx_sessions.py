@@ -82,3 +82,15 @@ def test_it_needs_no_torch_and_may_be_imported_inside_the_block(load, tmp_path):
         print(*run.layers.model, *run.layers.calls, "torch" in sys.modules)
     """
     assert run_python(script, cwd=tmp_path) == "session 1 False"
+
+
+def test_each_call_of_a_long_loop_is_a_step_when_a_session_runs_inside_it(load):
+    class Wrapper(torch.nn.Module):
+        def forward(self):
+            session.run(None, FEEDS)
+
+    session, model = load(), Wrapper()
+    with gp.profile() as run, torch.no_grad():
+        for _ in range(200):
+            model()
+    assert list(run.steps.wall_s) == [2] * 200

@@ -1,4 +1,4 @@
-"""Layer times on a GPU, from CUDA events on a random sample of the calls.
+"""Times layers on a GPU, with CUDA events on a random sample of the calls.
 
 An event costs the host about as much as launching a small layer does. So every call of a model gets events at its
 edges, which makes the model's total exact, and only some get them at every layer. Calls are grouped by their kind,
@@ -38,150 +38,15 @@ _SURE_BACKLOG_S = 2e-3
 _LOWEST_RATE = 0.02
 _MOST_UNEXPLAINED = 0.02  # of a kind's time in groups with too few samples, before every call is sampled again
 _ENOUGH_SAMPLES = 8
-
-
-@dataclass
-class _Group:
-    calls: int = 0
-    samples: int = 0
-    total_s: float = 0.0
-    sampled_s: dict[CallSite, float] = field(default_factory=lambda: defaultdict(float))  # each over its chance
-    models: frozenset[CallSite] = frozenset()
-
-    @property
-    def has_pattern(self) -> bool:
-        return any(self.sampled_s.values())
-
-
-@dataclass
-class _Kind:
-    calls: int = 0
-    rate: float = 1.0
-    events_per_call: int = 0
-    groups: dict[int, _Group] = field(default_factory=lambda: defaultdict(_Group))  # by log2 of the time taken
-
-    def choose_rate(self) -> None:
-        groups = self.groups.values()
-        total_s = sum(group.total_s for group in groups)
-        thin = (group for group in groups if group.samples < min(group.calls, _ENOUGH_SAMPLES))
-        if sum(group.total_s for group in thin) > _MOST_UNEXPLAINED * total_s:
-            self.rate = 1.0
-            return
-        call_s = total_s / sum(group.calls for group in groups)
-        self.rate = min(1.0, max(_LOWEST_RATE, _BUDGET * call_s / (self.events_per_call * _EVENT_COST_S)))
-
-
-class CallEvents:
-    """Whose work the GPU was given, from each mark to the next, during one outermost call or backward pass."""
-
-    def __init__(self, timeline: GpuTimeline, kind: _Kind, weight: float) -> None:
-        self.kind = kind
-        self.weight = weight  # one over its chance of being sampled, or 0 if it was not
-        self._timeline = timeline
-        self._switches: list[tuple[Mark, CallSite | None]] = []
-
-    def switch(self, owner: CallSite | None, mark: Mark | None = None) -> None:
-        """Several threads may call this: autograd has one for each GPU."""
-        self._switches.append((mark or self._timeline.mark(owner.gpu if owner else None), owner))
-
-    def seconds(self) -> dict[CallSite, float]:
-        """Call it once its marks have been read."""
-        seconds: dict[CallSite, float] = defaultdict(float)
-        reached = list(itertools.accumulate((mark.at for mark, _ in self._switches), max))
-        for (_, owner), (start, end) in zip(self._switches, itertools.pairwise(reached), strict=False):
-            if owner is not None:
-                seconds[owner] += end - start
-        self.kind.events_per_call = max(self.kind.events_per_call, len(self._switches))
-        return seconds
-
-
-class SampledTimes:
-    """The self times of the forward passes, or of the backward passes."""
-
-    def __init__(self, timeline: GpuTimeline, *, is_exact: bool) -> None:
-        self.sampled_models: set[CallSite] = set()  # the outermost sites of which some calls were not sampled
-        self._timeline, self._is_exact = timeline, is_exact
-        self._kinds: dict[Hashable, _Kind] = defaultdict(_Kind)
-        self._model_s: dict[CallSite, float] = defaultdict(float)
-        self._random = random.Random(0)  # the user's random state is not ours to advance
-
-    def open(self, kind_of_call: Hashable) -> CallEvents:
-        kind = self._kinds[kind_of_call]
-        kind.calls += 1
-        is_free = self._timeline.backlog_s() > kind.events_per_call * _EVENT_COST_S + _SURE_BACKLOG_S
-        chance = 1.0 if self._is_exact or is_free or kind.calls <= _ALWAYS_SAMPLED else kind.rate
-        return CallEvents(self._timeline, kind, 1 / chance if self._random.random() < chance else 0.0)
-
-    def close(self, events: CallEvents, mark: Mark) -> None:
-        events.switch(None, mark)
-        self._timeline.then(functools.partial(self._add, events))
-
-    def share_sampled(self) -> float:
-        groups = [group for kind in self._kinds.values() for group in kind.groups.values()]
-        return sum(group.samples for group in groups) / sum(group.calls for group in groups) if groups else 1.0
-
-    def seconds(self, unsampled_s: dict[CallSite, float]) -> dict[CallSite, float]:
-        """Each site's time. `unsampled_s` stands in for the sites that no sample holds."""
-        seconds: dict[CallSite, float] = defaultdict(float)
-        for kind in self._kinds.values():
-            for size, group in kind.groups.items():
-                pattern = (group if group.has_pattern else self._most_like(kind, size)).sampled_s
-                scale = group.total_s / (sum(pattern.values()) or 1)
-                for site, time_s in pattern.items():
-                    seconds[site] += scale * time_s
-        seconds = {
-            site: time_s for site, time_s in unsampled_s.items() if site.outermost in self.sampled_models
-        } | seconds
-        estimated_s: dict[CallSite, float] = defaultdict(float)
-        for site, time_s in seconds.items():
-            estimated_s[site.outermost] += time_s
-        return {
-            site: time_s and time_s * self._model_s[site.outermost] / estimated_s[site.outermost]
-            for site, time_s in seconds.items()
-        }
-
-    def share_unexplained(self) -> float:
-        """Of the time, the part in groups that have no sample of their own."""
-        groups = [group for kind in self._kinds.values() for group in kind.groups.values()]
-        return sum(group.total_s for group in groups if not group.samples) / (sum(self._model_s.values()) or 1)
-
-    def _most_like(self, kind: _Kind, size: int) -> _Group:
-        """The sampled calls of the same models that took most nearly as long, of the same kind if there is a choice."""
-        wanted = kind.groups[size]
-        candidates = [
-            (abs(other_size - size), other is not kind, group)
-            for other in self._kinds.values()
-            for other_size, group in other.groups.items()
-            if group.has_pattern and group.models == wanted.models
-        ]
-        return min(candidates, key=lambda candidate: candidate[:2])[2] if candidates else wanted
-
-    def _add(self, events: CallEvents) -> None:
-        seconds = events.seconds()
-        total_s = sum(seconds.values())
-        group = events.kind.groups[math.frexp(total_s)[1]]
-        group.calls += 1
-        group.samples += bool(events.weight)
-        group.total_s += total_s
-        group.models |= {site.outermost for site in seconds}
-        for site, time_s in seconds.items():
-            self._model_s[site.outermost] += time_s
-            if events.weight:
-                group.sampled_s[site] += events.weight * time_s
-            else:
-                self.sampled_models.add(site.outermost)
-        events.kind.choose_rate()
-
-
-# The part of layer tracing that only calls on a CUDA device need.
-
 _CALLS_WITH_MEMORY = 2  # of each kind, since asking the allocator is too slow for every call
-_FULLER = 1.02
+_FULLER = 1.02  # a backward pass that begins this much fuller than any before it may set a new peak
 _MOST_RECENT_KINDS = 16
-_NOTABLE_SHARE = 0.03
+_NOTABLE_SHARE = 0.03  # of the time in calls that are unlike any sample, above which a note warns
 
 
 class GpuLayers:
+    """Does the part of layer tracing that only calls on a CUDA device need: their times and their memory."""
+
     def __init__(self, timeline: GpuTimeline, *, is_exact: bool) -> None:
         self.forward = SampledTimes(timeline, is_exact=is_exact)
         self.backward = SampledTimes(timeline, is_exact=is_exact)
@@ -202,36 +67,36 @@ class GpuLayers:
         return self._has_gpu_weights[member]
 
     def open_forward(self, site: CallSite, module: Module, inputs: Sequence[object], records_graph: bool) -> CallEvents:
+        """Starts timing a model's call, whose kind follows from its mode and the rough sizes of its inputs."""
         kind = (site, module.training, records_graph, *map(_kind_of_input, inputs))
         if records_graph and len(self._recent_kinds) < _MOST_RECENT_KINDS:
             self._recent_kinds.add(kind)
         return self.forward.open(kind)
 
     def open_backward(self, models: Iterable[CallSite]) -> CallEvents:
+        """Starts timing a backward pass, whose kind follows from the calls since the last one."""
         kinds, self._recent_kinds = self._recent_kinds, set()
         return self.backward.open(frozenset([*kinds, *models]))
 
     def enter(
         self, events: CallEvents, site: CallSite, module: Module, inputs: Sequence[object], mark: Mark | None
     ) -> None:
-        """A container without weights of its own runs where its inputs are."""
+        """Notes that a layer begins, on the GPU of its weights or else on that of its inputs."""
         site.gpu = _first_gpu([*compat.own_parameters(module), *inputs])
         if events.kind.calls <= _CALLS_WITH_MEMORY:
             self._allocated_before[site] = peaks.read_allocator()
         events.switch(site, mark)
 
     def note_memory(self, site: CallSite) -> None:
+        """Notes how much the allocated memory grew in a layer's call, if `enter` took a reading."""
         if (before := self._allocated_before.pop(site, None)) is not None:
             # What follows a model's last layer, such as its loss, makes temporaries that no layer's edge shows.
             is_a_model = site.outermost is site and bool(site.sites)
-            growth, earlier = (
-                peaks.read_allocator(with_temporaries=is_a_model) - before,
-                site.allocated_growth_bytes,
-            )
+            growth, earlier = peaks.read_allocator(with_temporaries=is_a_model) - before, site.allocated_growth_bytes
             site.allocated_growth_bytes = growth if earlier is None else max(growth, earlier)
 
     def backward_may_set_peak(self) -> bool:
-        """Whether to read the allocator after each node: below an earlier record, in a pass that begins fuller."""
+        """Says whether to read the allocator after each node: below an old record, in the fullest pass so far."""
         if not peaks.needs_samples():
             return False
         allocated_bytes = peaks.read_allocator()
@@ -241,14 +106,14 @@ class GpuLayers:
         return True
 
     def watch_optimizer(self, optimizer: object) -> Callable[[], object]:
-        """Below an earlier record, samples the temporaries of its first steps. Gives what to call at the end."""
+        """Samples the temporaries of an optimizer's first steps, if below an old record. Gives what ends that."""
         if not peaks.needs_samples() or self._steps_watched[id(optimizer)] >= _CALLS_WITH_MEMORY:
             return bool
         self._steps_watched[id(optimizer)] += 1
         return peaks.sample_after_each_operator()
 
     def with_gpu_times(self, sites: Sequence[CallSite], on_gpu: Sequence[CallSite]) -> dict[CallSite, CallSite]:
-        """A copy of each site. The host's times for those on a GPU say only how long their work took to launch."""
+        """Copies each site, with the GPU's times in place of the host's, which only say how long launching took."""
         copies = {site: copy.copy(site) for site in sites}
         launch_s = {site: max(0.0, site.gross_s - site.children_s) for site in on_gpu if site.calls}
         forward_s, backward_s = self.forward.seconds(launch_s), self.backward.seconds({})
@@ -290,12 +155,154 @@ class GpuLayers:
         return notes
 
 
+class CallEvents:
+    """Records which layer the GPU works for, from each mark to the next, in one model call or backward pass."""
+
+    def __init__(self, timeline: GpuTimeline, kind: _Kind, weight: float) -> None:
+        self.kind = kind
+        self.weight = weight  # one over its chance of being sampled, or 0 if it was not
+        self._timeline = timeline
+        self._switches: list[tuple[Mark, CallSite | None]] = []
+
+    def switch(self, owner: CallSite | None, mark: Mark | None = None) -> None:
+        """Charges the work from here on to `owner`. Several threads may call it: autograd has one for each GPU."""
+        self._switches.append((mark or self._timeline.mark(owner.gpu if owner else None), owner))
+
+    def seconds(self) -> dict[CallSite, float]:
+        """Gives each layer's time. Call it once the marks have been read."""
+        seconds: dict[CallSite, float] = defaultdict(float)
+        reached = list(itertools.accumulate((mark.at for mark, _ in self._switches), max))
+        for (_, owner), (start, end) in zip(self._switches, itertools.pairwise(reached), strict=False):
+            if owner is not None:
+                seconds[owner] += end - start
+        self.kind.events_per_call = max(self.kind.events_per_call, len(self._switches))
+        return seconds
+
+
+class SampledTimes:
+    """Estimates the layers' self times from a sample of the forward passes, or of the backward passes."""
+
+    def __init__(self, timeline: GpuTimeline, *, is_exact: bool) -> None:
+        self.sampled_models: set[CallSite] = set()  # the outermost sites of which some calls were not sampled
+        self._timeline, self._is_exact = timeline, is_exact
+        self._kinds: dict[Hashable, _Kind] = defaultdict(_Kind)
+        self._model_s: dict[CallSite, float] = defaultdict(float)
+        self._random = random.Random(0)  # the user's random state is not ours to advance
+
+    def open(self, kind_of_call: Hashable) -> CallEvents:
+        """Decides whether a call is timed layer by layer, and gives its record."""
+        kind = self._kinds[kind_of_call]
+        kind.calls += 1
+        is_free = self._timeline.backlog_s() > kind.events_per_call * _EVENT_COST_S + _SURE_BACKLOG_S
+        chance = 1.0 if self._is_exact or is_free or kind.calls <= _ALWAYS_SAMPLED else kind.rate
+        return CallEvents(self._timeline, kind, 1 / chance if self._random.random() < chance else 0.0)
+
+    def close(self, events: CallEvents, mark: Mark) -> None:
+        events.switch(None, mark)
+        self._timeline.then(functools.partial(self._add, events))
+
+    def share_sampled(self) -> float:
+        """Gives the share of the calls that were timed layer by layer."""
+        groups = self._groups()
+        return sum(group.samples for group in groups) / sum(group.calls for group in groups) if groups else 1.0
+
+    def seconds(self, unsampled_s: dict[CallSite, float]) -> dict[CallSite, float]:
+        """Gives each site's time, scaled to its model's total. `unsampled_s` serves for sites that are in no sample."""
+        seconds: dict[CallSite, float] = defaultdict(float)
+        for kind in self._kinds.values():
+            for size, group in kind.groups.items():
+                sampled_s = (group if group.has_samples else self._most_like(kind, size)).sampled_s
+                scale = group.total_s / (sum(sampled_s.values()) or 1)
+                for site, time_s in sampled_s.items():
+                    seconds[site] += scale * time_s
+        seconds = {
+            site: time_s for site, time_s in unsampled_s.items() if site.outermost in self.sampled_models
+        } | seconds
+        estimated_s: dict[CallSite, float] = defaultdict(float)
+        for site, time_s in seconds.items():
+            estimated_s[site.outermost] += time_s
+        return {
+            site: time_s and time_s * self._model_s[site.outermost] / estimated_s[site.outermost]
+            for site, time_s in seconds.items()
+        }
+
+    def share_unexplained(self) -> float:
+        """Gives the share of the time that is in groups with no sample of their own."""
+        return sum(group.total_s for group in self._groups() if not group.samples) / (sum(self._model_s.values()) or 1)
+
+    def _groups(self) -> list[_Group]:
+        return [group for kind in self._kinds.values() for group in kind.groups.values()]
+
+    def _most_like(self, kind: _Kind, size: int) -> _Group:
+        """Finds the sampled calls of the same models that took most nearly as long, preferring the same kind."""
+        wanted = kind.groups[size]
+        candidates = [
+            (abs(other_size - size), other is not kind, group)
+            for other in self._kinds.values()
+            for other_size, group in other.groups.items()
+            if group.has_samples and group.models == wanted.models
+        ]
+        return min(candidates, key=lambda candidate: candidate[:2])[2] if candidates else wanted
+
+    def _add(self, events: CallEvents) -> None:
+        seconds = events.seconds()
+        total_s = sum(seconds.values())
+        group = events.kind.groups[math.frexp(total_s)[1]]
+        group.calls += 1
+        group.samples += bool(events.weight)
+        group.total_s += total_s
+        group.models |= {site.outermost for site in seconds}
+        for site, time_s in seconds.items():
+            self._model_s[site.outermost] += time_s
+            if events.weight:
+                group.sampled_s[site] += events.weight * time_s
+            else:
+                self.sampled_models.add(site.outermost)
+        events.kind.choose_rate()
+
+
+@dataclass
+class _Kind:
+    """The calls that look alike before they run, and the share of them that is sampled."""
+
+    calls: int = 0
+    rate: float = 1.0
+    events_per_call: int = 0
+    groups: dict[int, _Group] = field(default_factory=lambda: defaultdict(_Group))  # by log2 of the time taken
+
+    def choose_rate(self) -> None:
+        """Samples as many calls as the budget allows, or all of them while some group has too few samples."""
+        groups = self.groups.values()
+        total_s = sum(group.total_s for group in groups)
+        undersampled = (group for group in groups if group.samples < min(group.calls, _ENOUGH_SAMPLES))
+        if sum(group.total_s for group in undersampled) > _MOST_UNEXPLAINED * total_s:
+            self.rate = 1.0
+            return
+        call_s = total_s / sum(group.calls for group in groups)
+        self.rate = min(1.0, max(_LOWEST_RATE, _BUDGET * call_s / (self.events_per_call * _EVENT_COST_S)))
+
+
+@dataclass
+class _Group:
+    """The calls of one kind whose times were within a factor of two."""
+
+    calls: int = 0
+    samples: int = 0
+    total_s: float = 0.0
+    sampled_s: dict[CallSite, float] = field(default_factory=lambda: defaultdict(float))  # each over its chance
+    models: frozenset[CallSite] = frozenset()
+
+    @property
+    def has_samples(self) -> bool:
+        return any(self.sampled_s.values())
+
+
 def _first_gpu(values: Iterable[object]) -> int | None:
     return next((value.device.index for value in values if is_tensor(value) and value.device.type == "cuda"), None)
 
 
 def _kind_of_input(value: object) -> Hashable:
-    """Tensors within a factor of two in size are of one kind. A flag or a short word may choose a branch."""
+    """Gives a rough key for an input: a tensor's size to a factor of two, or a flag or word that picks a branch."""
     if is_tensor(value):
         return int(value.numel()).bit_length()
     is_choice = isinstance(value, bool) or (isinstance(value, str) and len(value) < 20 and value.isidentifier())

@@ -1,4 +1,4 @@
-"""When a GPU really reached each point of the program, on the host's clock.
+"""Finds when a GPU really reached each point of the program, on the host's clock.
 
 The host only queues a GPU's work. A CUDA event in that queue says when the work before it was done. Events are read
 later, so nothing waits for them, and whatever depends on them waits in the same queue, in order.
@@ -29,8 +29,90 @@ class Mark:
         self.events: list[tuple[_Device, Event]] = []
 
 
+class GpuTimeline:
+    """A queue of marks on the GPUs, and of the actions that wait for their times."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.is_in_use = False
+        self.cost_s = 0.0  # the host's time in recording events and reading them
+        self._clock = clock
+        self._devices: dict[int, _Device] = {}
+        self._latest_index: int | None = None
+        self._queue: deque[Mark | Callable[[], None]] = deque()
+        self._reading = threading.Lock()
+
+    def mark_all(self) -> Mark:
+        """Puts a mark on every GPU that the process uses."""
+        return self._mark(devices.cuda_devices_in_use())
+
+    def mark(self, index: int | None) -> Mark:
+        """Puts a mark on one GPU, by default the latest. Where work moves on to another, the mark is on both."""
+        latest = self._latest_index
+        if index is None and latest is None:
+            return self.mark_all()
+        self._latest_index = latest if index is None else index
+        return self._mark({number for number in (latest, index) if number is not None})
+
+    def then(self, action: Callable[[], None]) -> None:
+        """Runs `action` once every mark so far has been read."""
+        if self.is_in_use:
+            self._queue.append(action)
+        else:
+            action()
+
+    def at_this_point(self, action: Callable[[float], None]) -> None:
+        """Calls `action` with the time at which both the host and the GPUs have come this far."""
+        mark = self.mark_all()
+        self.then(lambda: action(mark.at))
+        self.read()
+
+    def read(self, *, wait: bool = False) -> None:
+        """Reads the marks that the GPUs have reached, or with `wait` all of them, and runs the actions between."""
+        if not self._queue or not devices.can_record_events() or not self._reading.acquire(blocking=wait):
+            return
+        began_at = self._clock.now()
+        try:
+            while self._queue and self._is_ready(self._queue[0], wait):
+                item = self._queue.popleft()
+                if isinstance(item, Mark):
+                    times = [device.time_of(event, item.at, self._clock.now()) for device, event in item.events]
+                    item.at, item.events = max(times), []
+                else:
+                    item()
+        finally:
+            self._reading.release()
+        self.cost_s += 0.0 if wait else self._clock.now() - began_at
+
+    def backlog_s(self) -> float:
+        """Gives how long the oldest mark that the GPUs have not reached has been waiting."""
+        self.read()
+        with contextlib.suppress(IndexError):  # another thread may empty the queue
+            if isinstance(oldest := self._queue[0], Mark):
+                return self._clock.now() - oldest.at
+        return 0.0
+
+    def _is_ready(self, item: Mark | Callable[[], None], wait: bool) -> bool:
+        return not isinstance(item, Mark) or all(device.has_reached(event, wait=wait) for device, event in item.events)
+
+    def _mark(self, indexes: Iterable[int]) -> Mark:
+        mark = Mark(self._clock.now())
+        for index in indexes if devices.can_record_events() else ():
+            if index not in self._devices:
+                self._devices.setdefault(index, _Device(index, self._clock))
+            device = self._devices[index]
+            mark.events.append((device, device.record()))
+        if mark.events:
+            self.is_in_use = True
+            self._queue.append(mark)
+            self.cost_s += self._clock.now() - mark.at
+        return mark
+
+
 class _Device:
-    """Each event is timed from the one before, because CUDA gives a long interval with too few digits."""
+    """Records one GPU's events, and turns them into times on the host's clock.
+
+    Each event is timed from the one before, because CUDA gives a long interval with too few digits.
+    """
 
     def __init__(self, index: int, clock: Clock) -> None:
         self._cuda, self._index = devices.cuda(), index
@@ -55,85 +137,8 @@ class _Device:
         return event.query() and self._latest.query()
 
     def time_of(self, event: Event, recorded_at: float, now: float) -> float:
-        """The two clocks drift apart, but no event happens before it was recorded or after it was read."""
+        """Gives when an event happened. The clocks drift, so that is kept between its recording and its reading."""
         at = self._latest_at + self._latest.elapsed_time(event) / 1e3
         self._spare.append(self._latest)
         self._latest, self._latest_at = event, min(max(at, recorded_at), now)
         return self._latest_at
-
-
-class GpuTimeline:
-    def __init__(self, clock: Clock) -> None:
-        self.is_in_use = False
-        self.cost_s = 0.0  # the host's time in recording events and reading them
-        self._clock = clock
-        self._devices: dict[int, _Device] = {}
-        self._latest_index: int | None = None
-        self._queue: deque[Mark | Callable[[], None]] = deque()
-        self._reading = threading.Lock()
-
-    def mark_all(self) -> Mark:
-        """A mark on every GPU that the process uses."""
-        return self._mark(devices.cuda_devices_in_use())
-
-    def mark(self, index: int | None) -> Mark:
-        """A mark on one GPU, by default the latest. Where work moves on to another, the mark is on both."""
-        latest = self._latest_index
-        if index is None and latest is None:
-            return self.mark_all()
-        self._latest_index = latest if index is None else index
-        return self._mark({number for number in (latest, index) if number is not None})
-
-    def then(self, action: Callable[[], None]) -> None:
-        """Run `action` once every mark so far has been read."""
-        if self.is_in_use:
-            self._queue.append(action)
-        else:
-            action()
-
-    def at_this_point(self, action: Callable[[float], None]) -> None:
-        """Calls `action` with the time at which both the host and the GPUs have come this far."""
-        mark = self.mark_all()
-        self.then(lambda: action(mark.at))
-        self.read()
-
-    def read(self, *, wait: bool = False) -> None:
-        """Read the marks that the GPUs have reached, or with `wait` all of them."""
-        if not self._queue or not devices.can_record_events() or not self._reading.acquire(blocking=wait):
-            return
-        began_at = self._clock.now()
-        try:
-            while self._queue and self._is_ready(self._queue[0], wait):
-                item = self._queue.popleft()
-                if isinstance(item, Mark):
-                    times = [device.time_of(event, item.at, self._clock.now()) for device, event in item.events]
-                    item.at, item.events = max(times), []
-                else:
-                    item()
-        finally:
-            self._reading.release()
-        self.cost_s += 0.0 if wait else self._clock.now() - began_at
-
-    def backlog_s(self) -> float:
-        """How long the oldest mark that the GPUs have not reached has been waiting."""
-        self.read()
-        with contextlib.suppress(IndexError):  # another thread may empty the queue
-            if isinstance(oldest := self._queue[0], Mark):
-                return self._clock.now() - oldest.at
-        return 0.0
-
-    def _is_ready(self, item: Mark | Callable[[], None], wait: bool) -> bool:
-        return not isinstance(item, Mark) or all(device.has_reached(event, wait=wait) for device, event in item.events)
-
-    def _mark(self, indexes: Iterable[int]) -> Mark:
-        mark = Mark(self._clock.now())
-        for index in indexes if devices.can_record_events() else ():
-            if index not in self._devices:
-                self._devices.setdefault(index, _Device(index, self._clock))
-            device = self._devices[index]
-            mark.events.append((device, device.record()))
-        if mark.events:
-            self.is_in_use = True
-            self._queue.append(mark)
-            self.cost_s += self._clock.now() - mark.at
-        return mark

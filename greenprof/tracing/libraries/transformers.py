@@ -1,4 +1,4 @@
-"""Notices when transformers' `generate` begins and when each token comes, however the user reached it.
+"""Holds all that greenprof assumes about transformers: its `generate`, its KV caches and gradient checkpointing.
 
 `generate` itself is not wrapped, because a bound method that was taken before the profile would pass that by. It asks
 its stopping criteria once for each token, and its local variables then hold the sequences and the KV cache.
@@ -13,13 +13,18 @@ from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from greenprof._util.patching import Function, LibraryHooks, Wrappers, hide_this_frame
-from greenprof._util.stacks import locals_of
+from greenprof._util.stacks import locals_of, outward_from
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.nested import is_tensor
 
 if TYPE_CHECKING:
     from torch import UntypedStorage
     from torch.nn import Module
+
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+_DEEPEST = 5  # levels of a cache
+_SWITCHES = ("activation_checkpointing_enable", "gradient_checkpointing_enable", "enable_gradient_checkpointing")
 
 
 class Token:
@@ -35,7 +40,7 @@ class Token:
         self.is_a_draft = self._variables.get("candidate_input_ids") is input_ids
 
     def cache_bytes(self) -> int | None:
-        """None where this model keeps its state in a place that is not known."""
+        """Gives the size of the KV cache, or None where this model keeps its state in a place that is not known."""
         options = self._variables.get("model_kwargs") or {}
         cache = cache_in(options)
         if cache is None or options.get("use_cache") is False:
@@ -54,13 +59,15 @@ class TokenCount:
         self._running = self._running + token.counts
 
     def total(self) -> int:
-        """Call it between two generations, whose batches may differ."""
+        """Gives the tokens so far. Call it between two generations, whose batches may differ."""
         running, self._running = self._running, 0
         self._settled += sum(running.tolist()) if is_tensor(running) else running
         return self._settled
 
 
 class GenerationListener(Protocol):
+    """A subscriber to `GENERATION`, which is told when `generate` begins and when each round of tokens comes."""
+
     def generation_begins(self) -> None: ...
     def token_came(self, token: Token) -> None: ...
     def failed(self, error: Exception) -> None: ...
@@ -87,6 +94,7 @@ GENERATION: LibraryHooks[GenerationListener] = LibraryHooks("transformers.genera
 
 
 def _announcing_start(original: Function, is_active: Callable[[], bool]) -> Function:
+    """Wraps the method that `generate` calls first."""
     is_compiling = sys.modules["torch"].compiler.is_compiling
 
     def prepare(*args: object, **kwargs: object) -> object:
@@ -104,6 +112,7 @@ def _announcing_start(original: Function, is_active: Callable[[], bool]) -> Func
 
 
 def _announcing_token(original: Function, is_active: Callable[[], bool]) -> Function:
+    """Wraps the stopping criteria, which `generate` asks after each round of tokens."""
     is_compiling = sys.modules["torch"].compiler.is_compiling
 
     def __call__(self: object, input_ids: object, *args: object, **kwargs: object) -> object:
@@ -122,7 +131,7 @@ def _announcing_token(original: Function, is_active: Callable[[], bool]) -> Func
 
 
 def _announce_start(frame: FrameType) -> None:
-    callers = _callers(frame)
+    callers = outward_from(frame)[1:]
     if frame.f_code.co_name != "generate" or _is_an_assistants(callers):
         return
     # A model's own `generate`, such as Whisper's, does some work and then calls the usual one.
@@ -137,7 +146,7 @@ def _announce_start(frame: FrameType) -> None:
 
 
 def _announce_token(frame: FrameType, input_ids: object) -> None:
-    callers = _callers(frame)
+    callers = outward_from(frame)[1:]
     if _is_an_assistants(callers) or not any(caller.f_code.co_name == "generate" for caller in (frame, *callers)):
         return
     token = None
@@ -151,67 +160,48 @@ def _announce_token(frame: FrameType, input_ids: object) -> None:
             listener.failed(error)
 
 
-def _callers(frame: FrameType) -> list[FrameType]:
-    callers, caller = [], frame.f_back
-    while caller is not None:  # `walk_stack` would also work out each line's number, which is slow
-        callers.append(caller)
-        caller = caller.f_back
-    return callers
-
-
 def _is_an_assistants(callers: list[FrameType]) -> bool:
+    """Says whether this `generate` only drafts tokens for another, as in speculative decoding."""
     return any(caller.f_code.co_name == "_assisted_decoding" for caller in callers)
 
 
 def _prompt_length(frame: FrameType) -> int | None:
+    """Gives the prompt's length in assisted decoding, whose first round may accept several tokens."""
     prompt = locals_of(frame.f_back).get("input_ids") if frame.f_back else None
     return int(prompt.shape[1]) if is_tensor(prompt) and frame.f_code.co_name == "_assisted_decoding" else None
 
 
-# Finds a KV cache among a model's arguments or outputs, and the storages in it.
-
-_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
-_DEEPEST = 5
-
-
 def cache_in(values: object) -> object:
+    """Finds the KV cache among a model's keyword arguments or outputs."""
     if not isinstance(values, Mapping):
         return None
-    return next((values[name] for name in _NAMES if name in values and values[name] is not None), None)
+    return next((values[name] for name in _CACHE_NAMES if name in values and values[name] is not None), None)
 
 
 def cache_storages(cache: object) -> list[UntypedStorage]:
+    """Lists the storages in a KV cache, each once."""
     return list({id(storage): storage for storage in _storages_in(cache, _DEEPEST)}.values())
 
 
 def _storages_in(value: object, depth: int) -> Iterator[UntypedStorage]:
-    """Each version of transformers lays its caches out differently, but all hold tensors in attributes and lists."""
+    """Searches attributes, lists and dicts for storages, since each version lays its caches out differently."""
     if is_tensor(value):
         if value.dim() > 1:  # the rest are counters
             yield value.untyped_storage()
-    elif depth:
-        for item in _inside(value):
+        return
+    if type(value).__name__.endswith(("Cache", "Layer")) and not isinstance(value, tuple | list | dict):
+        value = vars(value)
+    if depth and isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
             yield from _storages_in(item, depth - 1)
 
 
-def _inside(value: object) -> Iterable[object]:
-    if isinstance(value, tuple | list):
-        return value
-    if isinstance(value, dict):
-        return value.values()
-    return vars(value).values() if type(value).__name__.endswith(("Cache", "Layer")) else ()
-
-
-# Gradient checkpointing, as transformers' models and their like offer it.
-
-_SWITCHES = ("activation_checkpointing_enable", "gradient_checkpointing_enable", "enable_gradient_checkpointing")
-
-
 def switch_of(model: Module) -> str | None:
-    """The name of the method that turns it on."""
+    """Gives the name of the method that turns on a model's gradient checkpointing, if it offers one."""
     is_offered = getattr(model, "supports_gradient_checkpointing", True)
     return next((name for name in _SWITCHES if is_offered and hasattr(model, name)), None)
 
 
 def is_on(modules: Iterable[Module]) -> bool:
+    """Says whether any of these modules has gradient checkpointing on."""
     return any(vars(module).get("gradient_checkpointing") for module in modules)

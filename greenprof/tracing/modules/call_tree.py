@@ -1,15 +1,15 @@
-"""The sums of a profile, in a tree that follows who called whom."""
+"""Keeps the sums of a profile's module calls, in a tree that follows who called whom."""
 
 from __future__ import annotations
 
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from greenprof.torch_utils import compat
-from greenprof.torch_utils.nested import tensors_in
 from greenprof.torch_utils.tensors import measure_output
 from greenprof.tracing.modules.module_tree import ModuleInfo, ModuleTree
 
@@ -18,52 +18,56 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 
+@dataclass(slots=True, eq=False, repr=False)  # with this many attributes, Python reads them more slowly from a dict
 class CallSite:
-    """The calls of one module from one calling site. A module that several parents call has a site under each."""
+    """The calls of one module by one caller, and their sums. A module that several parents call has a site under each.
 
-    # With this many attributes, Python reads them more slowly from a dict.
-    __slots__ = """member module key caller outermost steps callees sites is_direct is_recursive is_special
-    calls gross_s children_s reentered_s backward_s is_sampled formula_macs macs_per_output output_elements plain_type
-    is_vmapped output_bytes recorded_bytes output_shape device gpu training requires_grad saved_bytes
-    allocated_growth_bytes original has_telling_inputs""".split()  # noqa: SIM905
+    Without a caller, it is the top of a tree, and stands for the code outside any module.
+    """
 
-    member: ModuleInfo
-    module: weakref.ref[Module]
+    caller: CallSite | None = None
+    member: ModuleInfo = field(init=False)
+    module: weakref.ref[Module] = field(init=False)
+    module_id: int = 0
+    outermost: CallSite = field(init=False)  # the site of the model that it is in
+    path: tuple[str, ...] | None = None  # from its caller, if the caller holds it
+    original: CallSite | None = None  # the site whose calls a checkpoint recomputes here
+    sites: dict[ModuleInfo, CallSite] = field(default_factory=dict)  # of the modules that it calls
+    callees: dict[int, CallSite] = field(default_factory=dict)  # the same by `module_id`, for the hot path
+    is_direct: bool = False  # whether its `forward` may be called in place of torch's own call
+    is_recursive: bool = False
+    takes_slow_path: bool = False  # the hot path leaves outermost and recursive calls to the tracer
+    read_inputs: Callable[..., None] | None = None  # is shown even the calls that listeners are not told of
 
-    def __init__(self, caller: CallSite | None = None) -> None:
-        """Without a caller, it is the top of a tree, and stands for the code outside any module."""
-        self.caller = caller
-        self.outermost: CallSite = caller.outermost if caller and caller.caller else self
-        self.steps: tuple[str, ...] | None = None  # its path from its caller, if the caller holds it
-        self.original: CallSite | None = None  # the site whose calls a checkpoint repeats here
-        self.sites: dict[ModuleInfo, CallSite] = {}
-        self.callees: dict[int, CallSite] = {}  # the same sites, by the `id` of the latest module, for the hot path
-        self.key = 0
-        self.is_direct = False  # whether its `forward` may be called in place of torch's own call
-        self.is_recursive = False
-        self.has_telling_inputs = True  # until its first call shows that it takes no mask and no cache
-        self.is_special = self.outermost is self  # the hot path leaves outermost and recursive calls to other code
+    calls: int = 0
+    gross_s: float = 0.0
+    children_s: float = 0.0
+    reentered_s: float = 0.0  # the part of `gross_s` that recursion counted again
+    backward_s: float | None = 0.0
+    is_sampled: bool = False
+    formula_macs: int | None = 0
+    macs_per_output: int = 0  # of a layer whose MACs follow from `output_elements`
+    output_elements: int = 0
+    plain_type: type[torch.Tensor] | None = None  # set if the hot path can account for a lone tensor
+    is_vmapped: bool = False
+    output_bytes: int = -1  # of the largest output
+    recorded_bytes: int = -1  # of the largest output with autograd on
+    output_shape: tuple[int, ...] | None = None
+    device: torch.device | None = None
+    gpu: int | None = None
+    training: bool = False
+    requires_grad: bool = False
+    saved_bytes: int | None = None
+    allocated_growth_bytes: int | None = None
 
-        self.calls = 0
-        self.gross_s = self.children_s = self.reentered_s = 0.0
-        self.backward_s: float | None = 0.0
-        self.is_sampled = False
-        self.formula_macs: int | None = 0
-        self.macs_per_output = self.output_elements = 0  # of a layer whose MACs follow from its output's size
-        self.plain_type: type[torch.Tensor] | None = None  # set if the hot path can account for a lone tensor
-        self.is_vmapped = False
-        self.output_bytes = self.recorded_bytes = -1  # the largest output, and the largest with autograd on
-        self.output_shape: tuple[int, ...] | None = None
-        self.device: torch.device | None = None
-        self.gpu: int | None = None
-        self.training = self.requires_grad = False
-        self.saved_bytes: int | None = None
-        self.allocated_growth_bytes: int | None = None
+    def __post_init__(self) -> None:
+        self.outermost = self.caller.outermost if self.caller and self.caller.caller else self
+        self.takes_slow_path = self.outermost is self
 
     def add_output(
         self, module: Module, args: tuple[object, ...], kwargs: dict[str, object], output: object, records_graph: bool
     ) -> bool:
-        """Count a call's MACs and measure its output. True if that is the largest that autograd has recorded."""
+        """Counts a call's MACs and measures its output. Says whether that is the largest with autograd on."""
         member = self.member
         size, first = measure_output(output)
         copies = 1 if first is None else compat.vmap_size(first)
@@ -84,7 +88,7 @@ class CallSite:
         return True
 
     def _add_macs(self, args: tuple[object, ...], kwargs: dict[str, object], output: object, copies: int) -> None:
-        """Each count is found before its sum is read, because another thread may add to the sum during a call."""
+        """Adds a call's MACs. Each count is found before its sum is read, since other threads add to it too."""
         formula = self.member.formula
         self.macs_per_output = formula if isinstance(formula, int) else 0
         try:
@@ -100,24 +104,24 @@ class CallSite:
             self.formula_macs = None
 
     def macs(self) -> int | None:
+        """Gives the MACs of all its calls, or None if the module has no formula."""
         return None if self.formula_macs is None else self.formula_macs + self.macs_per_output * self.output_elements
-
-    def note_gradients(self, output: object) -> None:
-        self.requires_grad = any(tensor.grad_fn is not None for tensor in tensors_in(output))
 
 
 class CallTree:
+    """The call sites of one profile, and the modules behind them."""
+
     def __init__(self) -> None:
         self.modules = ModuleTree()
         self.top = CallSite()
         self.gpu_top = CallSite()  # calls on a GPU are timed on another clock, so their sums are kept apart
         self.sites: list[CallSite] = []  # a caller comes before its callees
         self._called: set[ModuleInfo] = set()
-        self._repeats: dict[tuple[CallSite, CallSite], CallSite] = {}  # by the outermost site and the original
+        self._recomputed: dict[tuple[CallSite, CallSite], CallSite] = {}  # by the outermost site and the original
         self._lock = threading.RLock()
 
     def site_for(self, module: Module, caller: CallSite, depths: dict[CallSite, int]) -> CallSite | None:
-        """The slow path, for a module or a caller that is new. None inside compiled or scripted code."""
+        """Finds or makes the site of a module under this caller. Gives None inside compiled or scripted code."""
         outer = caller.member if caller.caller else None
         if outer and outer.is_opaque:
             return None
@@ -127,30 +131,31 @@ class CallTree:
             if site is None:
                 reentered = _reentered(member, caller, depths) if member in self._called else None
                 site = caller.sites[member] = reentered or self._new_site(member, caller)
-            elif caller.callees.get(site.key) is site:
-                del caller.callees[site.key]  # an earlier module that stood for the same member
-            site.key, site.module = id(module), weakref.ref(module)
+            elif caller.callees.get(site.module_id) is site:
+                del caller.callees[site.module_id]  # an earlier module that stood for the same member
+            site.module_id, site.module = id(module), weakref.ref(module)
             site.is_direct = compat.only_runs_hooks(module)
-            caller.callees[site.key] = site
+            caller.callees[site.module_id] = site
         return site
 
-    def site_of_repeat(self, outermost: CallSite, owner: CallSite) -> CallSite:
-        """A checkpoint repeats a call during the backward pass of `owner`, with no parent on the stack.
+    def site_of_recomputation(self, outermost: CallSite, owner: CallSite) -> CallSite:
+        """Gives the site of a call that a checkpoint recomputes during the backward pass of `owner`.
 
-        Where the module alone does not tell who its parent was, the nearest caller of it around `owner` does.
+        Such a call has no parent on the stack. Where the module alone does not tell who its parent was, the nearest
+        caller of it around `owner` does.
         """
         member = outermost.member
         original = next((site.sites[member] for site in _chain_up_from(owner) if member in site.sites), None)
         if original is None or outermost.caller is None or _has_only_one_path(original):
             return outermost
         with self._lock:
-            if (repeat := self._repeats.get((outermost, original))) is None:
-                repeat = self._repeats[outermost, original] = self._new_site(member, outermost.caller)
+            if (repeat := self._recomputed.get((outermost, original))) is None:
+                repeat = self._recomputed[outermost, original] = self._new_site(member, outermost.caller)
                 repeat.original = original
         return repeat
 
     def known_site(self, modules: list[Module]) -> CallSite | None:
-        """The site of the last of `modules`, when each of them was called by the one before."""
+        """Finds the site of the last of `modules`, when each of them was called by the one before."""
         for top in (self.gpu_top, self.top):
             site: CallSite | None = top
             for module in modules:
@@ -163,33 +168,34 @@ class CallTree:
     def _new_site(self, member: ModuleInfo, caller: CallSite) -> CallSite:
         site = CallSite(caller)
         site.member = member
-        site.steps = member.steps_from(caller.member) if caller.caller else None
+        site.path = member.path_from(caller.member) if caller.caller else None
         self.sites.append(site)
         self._called.add(member)
         return site
 
 
 def _chain_up_from(site: CallSite) -> Iterator[CallSite]:
-    """The site and its callers, as far as the outermost."""
+    """Gives the site and its callers, as far as the outermost."""
     while site.caller is not None:
         yield site
         site = site.caller
 
 
 def _has_only_one_path(site: CallSite) -> bool:
+    """Says whether the module alone tells where the site is in its model, because nothing above it is shared."""
     inner = (link for link in _chain_up_from(site) if link.outermost is not link)
-    return not site.outermost.original and all(link.steps and len(link.member.holders) == 1 for link in inner)
+    return not site.outermost.original and all(link.path and len(link.member.parents) == 1 for link in inner)
 
 
 def _reentered(member: ModuleInfo, caller: CallSite, depths: dict[CallSite, int]) -> CallSite | None:
-    """A module that is called from inside its own call keeps its site, so that recursion does not grow the tree."""
+    """Finds the site of a module that is called from inside its own call, so recursion does not grow the tree."""
     chain = []
     for site in _chain_up_from(caller):
         chain.append(site)
         if site.member is member:
             for link in chain:
                 if not link.is_recursive:
-                    link.is_recursive = link.is_special = True
+                    link.is_recursive = link.takes_slow_path = True
                     depths[link] = 1
             return site
     return None

@@ -1,7 +1,7 @@
-"""The one interception of module calls: a wrapper on `Module.__call__`, in place only while somebody listens.
+"""Intercepts module calls with a wrapper on `Module.__call__`, which is in place only while somebody listens.
 
-torch's global hooks cost many times more, and break a strict `torch.export`. Hooks on each module would turn off
-fused fast paths.
+torch's global hooks cost many times more, and break a strict `torch.export`. Hooks on each module would turn off fused
+fast paths.
 """
 
 from __future__ import annotations
@@ -25,6 +25,8 @@ ModuleCall = Callable[..., Any]
 
 
 class EndedCall(NamedTuple):
+    """The arguments and the outcome of a module's call."""
+
     args: tuple[object, ...]
     kwargs: dict[str, object]
     output: object
@@ -32,34 +34,43 @@ class EndedCall(NamedTuple):
 
 
 class Listener:
-    """Is told of every module call. Override `before` and `after`, or `wrap` where every microsecond counts."""
+    """Hears every module call from `attach` until `detach`.
+
+    Override `before` and `after`, or `wrap` where every microsecond counts.
+    """
 
     is_listening = False
     failure: str | None = None  # the first exception that one of its methods raised
 
+    def attach(self) -> None:
+        INTERCEPTION.subscribe(self)
+
+    def detach(self) -> None:
+        INTERCEPTION.unsubscribe(self)
+
     def prepare(self, torch: ModuleType) -> None:
-        """Called once, as soon as torch is there."""
+        """Sets the listener up. It is called once, as soon as torch has been imported."""
 
     def before(self, module: Module) -> None:
-        """A module's call begins."""
+        """Is called as a module's call begins."""
 
     def after(self, module: Module, call: EndedCall) -> None:
-        """It has ended."""
+        """Is called when a module's call has returned or raised."""
 
     def phase_begins(self, phase: Phase, subject: object) -> Ending | None:
-        """Gives what to call when the phase ends."""
+        """Is called as a phase other than the forward pass begins. It may give a function to call at the end."""
         return None
 
     def failed(self, error: Exception) -> None:
         """Notes that one of the above raised. The user's work goes on."""
-        cause = describe_failure(error)
+        cause = describe_failure(error)  # it raises the user's own errors again, so it runs every time
         self.failure = self.failure or cause
 
     def wrap(self, inner: ModuleCall) -> ModuleCall:
-        """The function that takes the place of `Module.__call__`, which is now `inner`."""
+        """Makes the function that takes the place of `Module.__call__`, which is now `inner`."""
         listener = self
         is_dynamo_tracing = sys.modules["torch"].compiler.is_dynamo_compiling
-        is_capturing = capture_check()
+        is_capturing = _capture_check()
 
         def __call__(self: Module, /, *args: object, **kwargs: object) -> object:
             if is_dynamo_tracing():
@@ -82,36 +93,8 @@ class Listener:
         return __call__
 
 
-def capture_check() -> Callable[[], bool]:
-    """A function that says whether torch is capturing a graph, or running the Python between a graph's parts."""
-    compiler_callback = compat.compiler_callback_reader()
-    jit_state = compat.JIT_TRACING_STATE.get(type(None))
-    compiler, flag = vars(compat.COMPILING_FLAG.owner()), compat.COMPILING_FLAG.name
-
-    def is_capturing() -> bool:
-        return compiler_callback() is not None or bool(compiler.get(flag)) or jit_state() is not None
-
-    compat.hide_from_dynamo(is_capturing)
-    return is_capturing
-
-
-def _contained(listener: Listener, method: Callable[..., Any], *args: object, **kwargs: object) -> Any:
-    try:
-        return method(*args, **kwargs)
-    except Exception as error:
-        listener.failed(error)
-        return None
-
-
-def _keep_dynamo_in_step(old: ModuleCall, new: ModuleCall) -> None:
-    """dynamo may also have been imported inside a block, and so have taken one of our wrappers for torch's own."""
-    known = compat.module_call_known_to_dynamo()
-    if known is old or is_wrapper(known):
-        compat.tell_dynamo_of_module_call(new)
-
-
 class Interception:
-    """Each listener's wrapper goes round the one before it."""
+    """Keeps a wrapper on `Module.__call__` for each listener, each round the one before, and hooks the phases."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -122,7 +105,7 @@ class Interception:
         self._torch_watcher = ImportWatcher("torch", self._start_waiting_listeners)
 
     def subscribe(self, listener: Listener) -> None:
-        """Start calling `listener`: now, or as soon as the user's code has imported torch."""
+        """Starts calling `listener`: now, or as soon as the user's code has imported torch."""
         with self._lock:
             self._waiting.append(listener)
             if compat.is_real(torch := sys.modules.get("torch")) and hasattr(torch, "compiler"):
@@ -169,6 +152,7 @@ class Interception:
             self._phase_hooks.remove()
 
     def _announce(self, phase: Phase, subject: object) -> Ending:
+        """Tells every listener that a phase begins, and gives the function that ends it for all of them."""
         begun = [(one, _contained(one, one.phase_begins, phase, subject)) for one in self._listeners]
 
         def end() -> None:
@@ -180,11 +164,43 @@ class Interception:
         return end
 
     def forget_parent(self) -> None:
-        """A forked child, such as a DataLoader's worker, is not part of the profile."""
+        """Drops the listeners in a forked child, such as a DataLoader's worker, which is not part of the profile."""
         self._lock, self._waiting = threading.RLock(), []
         for listener in self._listeners:
             listener.is_listening = False
         self._remove_what_is_unused()
+
+
+def _capture_check() -> Callable[[], bool]:
+    """Makes a function that says whether torch is capturing a graph, or running the Python between its parts."""
+    compiler_callback = compat.compiler_callback_reader()
+    jit_state = compat.JIT_TRACING_STATE.get(type(None))
+    compiler, flag = vars(compat.COMPILING_FLAG.owner()), compat.COMPILING_FLAG.name
+
+    def is_capturing() -> bool:
+        return compiler_callback() is not None or bool(compiler.get(flag)) or jit_state() is not None
+
+    compat.hide_from_dynamo(is_capturing)
+    return is_capturing
+
+
+def _contained(listener: Listener, method: Callable[..., Any], *args: object) -> Any:
+    """Calls a listener's method. An exception goes to the listener's `failed`, and never to the user."""
+    try:
+        return method(*args)
+    except Exception as error:
+        listener.failed(error)
+        return None
+
+
+def _keep_dynamo_in_step(old: ModuleCall, new: ModuleCall) -> None:
+    """Updates dynamo's own reference to `Module.__call__`.
+
+    If dynamo was imported inside a block, it has taken one of our wrappers for torch's own.
+    """
+    known = compat.module_call_known_to_dynamo()
+    if known is old or is_wrapper(known):
+        compat.tell_dynamo_of_module_call(new)
 
 
 INTERCEPTION = Interception()

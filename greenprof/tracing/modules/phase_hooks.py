@@ -29,20 +29,11 @@ class HookedCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class _OpenSteps(threading.local):
-    def __init__(self) -> None:
-        self.endings: dict[int, Ending] = {}  # by the `id` of the frame of torch's wrapper round the step
-
-    def end_those_that_raised(self) -> None:
-        """An exception that is kept also keeps its step's frame, but that frame is no longer on the stack."""
-        running = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
-        for frame_id, end in reversed(list(self.endings.items())):
-            if frame_id not in running:
-                end()
-
-
 class PhaseHooks:
-    """torch has hooks only for optimizers, so for the other phases its functions are wrapped."""
+    """Calls `announce` as each phase begins, and calls what that gives as the phase ends.
+
+    torch has hooks only for optimizers, so for the other phases its functions are wrapped.
+    """
 
     def __init__(self, announce: Announce) -> None:
         self._announce = announce
@@ -93,6 +84,7 @@ class PhaseHooks:
             undo.enter_context(Patch(function.owner(), function.name, wrap))
 
     def _step_begins(self, optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        """Announces an optimizer's step, and replaces its arguments so that its closure and its failure are seen."""
         if self._is_compiling():
             return None
         endings, frame_id = self._steps.endings, id(sys._getframe(1))
@@ -120,7 +112,7 @@ class PhaseHooks:
 
 
 def _keep_under_our_key(handle: "RemovableHandle", undo: contextlib.ExitStack) -> None:
-    """Compiled code depends on the hooks' keys, so a new key for each profile would compile a step again each time."""
+    """Moves a hook to a fixed key. Compiled code depends on the keys, and would compile again for each profile."""
     hooks = handle.hooks_dict_ref()
     assert hooks is not None
     hooks[_HOOK_KEY] = hooks.pop(handle.id)
@@ -128,7 +120,7 @@ def _keep_under_our_key(handle: "RemovableHandle", undo: contextlib.ExitStack) -
 
 
 def _begin(announce: Announce, phase: Phase, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending:
-    """This and `_end` are where dynamo is told to leave our work alone, while it still compiles the user's."""
+    """Announces a phase. dynamo is told to skip this and `_end`, and still compiles the user's code between them."""
     return announce(phase, HookedCall(args, kwargs))
 
 
@@ -137,7 +129,7 @@ def _end(end: Ending) -> None:
 
 
 def _takes_closure(optimizer: Any) -> bool:
-    """Whether the step's first argument is a closure, and not a model or some other callable."""
+    """Says whether the step's first argument is a closure, and not a model or some other callable."""
     step = type(optimizer).step
     while hasattr(step, "__wrapped__"):
         step = step.__wrapped__
@@ -145,8 +137,25 @@ def _takes_closure(optimizer: Any) -> bool:
     return code is None or code.co_argcount < 2 or "closure" in code.co_varnames[1]
 
 
+class _OpenSteps(threading.local):
+    """The optimizer steps that one thread is in, each with the function that ends it."""
+
+    def __init__(self) -> None:
+        self.endings: dict[int, Ending] = {}  # by the `id` of the frame of torch's wrapper round the step
+
+    def end_those_that_raised(self) -> None:
+        """Ends the steps that are no longer on the stack. A stored exception keeps their frames alive."""
+        running = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe())}
+        for frame_id, end in reversed(list(self.endings.items())):
+            if frame_id not in running:
+                end()
+
+
 class _StepKeywords(dict[str, Any]):
-    """torch runs no hook after a step that raised. It does drop the step's keywords, and that ends the phase."""
+    """The keyword arguments of an optimizer's step, which end the phase when they are freed.
+
+    torch runs no hook after a step that raised, but it does drop these.
+    """
 
     step_code: CodeType | None = None
     end_step: Ending | None = None
@@ -159,7 +168,7 @@ class _StepKeywords(dict[str, Any]):
 
 
 class _Closure:
-    """Stands in for the function that `optimizer.step(closure)` calls, whose work is not the optimizer's."""
+    """Wraps the function that `optimizer.step(closure)` calls, whose work is not the optimizer's."""
 
     def __init__(self, closure: Callable[..., object], announce: Announce, end_step: Ending) -> None:
         self.__wrapped__, self._announce, self._end_step = closure, announce, end_step

@@ -14,17 +14,8 @@ _PASSES_ON = 0.97  # a library frame that gives this share of its time to one ca
 _Z_95 = 1.96
 
 
-@dataclass(eq=False)
-class _FlameNode:
-    function: Function
-    total_s: float = 0.0
-    other_s: float = 0.0
-    self_s: float = 0.0
-    folded: int = 0
-    children: dict[Function, "_FlameNode"] = field(default_factory=dict)
-
-
-def tables_of(sampler: StackSampler) -> tuple[list[FunctionRow], list[CallPath]]:
+def function_tables(sampler: StackSampler) -> tuple[list[FunctionRow], list[CallPath]]:
+    """Makes the table of functions and the flame graph's boxes from a sampler's tree."""
     stacks = _stacks(sampler)
     whole_s = sum(node.self_s for _, node in stacks)
     if not whole_s:
@@ -68,8 +59,9 @@ def tables_of(sampler: StackSampler) -> tuple[list[FunctionRow], list[CallPath]]
 
 
 def _error_s(sampler: StackSampler, share: float, whole_s: float) -> float:
-    """That of independent samples (Agresti and Coull), or less where the stack seldom changed from one to the next.
+    """Gives the 95% sampling error of a function's time.
 
+    It is that of independent samples (Agresti and Coull), or less where the stack seldom changed from one to the next.
     A sample that had to wait for a free core is biased towards code that gives one up, so such samples add to it.
     """
     samples = whole_s**2 / sampler.squares if sampler.squares else 1.0
@@ -79,33 +71,47 @@ def _error_s(sampler: StackSampler, share: float, whole_s: float) -> float:
 
 
 def _stacks(sampler: StackSampler) -> list[tuple[list[Function], StackNode]]:
-    """Each sampled stack from the profiled block on."""
+    """Lists each sampled stack, from the profiled block inward, with the node that holds its time."""
     entry = [function for function in sampler.entry if not is_ours(function.file)]
     stacks = []
     queue: list[tuple[list[Function], StackNode]] = [([], sampler.root)]
     while queue:
         path, node = queue.pop()
         if node.self_s and path:
-            stacks.append((_from_the_block(path, entry), node))
-        queue += [(path if _is_callers(one, path) else [*path, one], child) for one, child in node.children.items()]
+            stacks.append((_trimmed_to_block(path, entry), node))
+        queue += [
+            (path if _counts_as_its_caller(one, path) else [*path, one], child) for one, child in node.children.items()
+        ]
     return stacks
 
 
-def _is_callers(function: Function, path: list[Function]) -> bool:
-    """Time in greenprof's own wrappers is their caller's, and a comprehension's is that of the function round it."""
+def _counts_as_its_caller(function: Function, path: list[Function]) -> bool:
+    """Says whether a frame is one of greenprof's wrappers or a comprehension, whose time is its caller's."""
     is_comprehension = function.name.endswith(("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>"))
     return is_ours(function.file) or (is_comprehension and bool(path) and path[-1].file == function.file)
 
 
-def _from_the_block(path: list[Function], entry: list[Function]) -> list[Function]:
-    """It starts at the first of the user's frames, from the one that opened the profile on."""
-    shared = next((place for place, pair in enumerate(zip(path, entry, strict=False)) if pair[0] != pair[1]), None)
+def _trimmed_to_block(path: list[Function], entry: list[Function]) -> list[Function]:
+    """Cuts a stack so that it starts at the first of the user's frames, from the one that opened the profile on."""
+    shared = next((depth for depth, pair in enumerate(zip(path, entry, strict=False)) if pair[0] != pair[1]), None)
     start = max(0, (min(len(path), len(entry)) if shared is None else shared) - 1)
-    first_own = next((place for place in range(start, len(path)) if package_of(path[place].file) is None), start)
+    first_own = next((depth for depth in range(start, len(path)) if package_of(path[depth].file) is None), start)
     return path[first_own:]
 
 
+@dataclass(eq=False)
+class _FlameNode:
+    """A box of the flame graph: a function, as called by one chain of others."""
+
+    function: Function
+    total_s: float = 0.0
+    other_s: float = 0.0
+    folded: int = 0  # how many frames were left out above it
+    children: dict[Function, "_FlameNode"] = field(default_factory=dict)
+
+
 def _folded_tree(stacks: list[tuple[list[Function], StackNode]]) -> _FlameNode:
+    """Merges the stacks into a tree, without plumbing and without library frames that only pass a call on."""
     root = _FlameNode(Function("", "", 0))
     for path, node in stacks:
         call, skipped = root, 0
@@ -123,7 +129,7 @@ def _folded_tree(stacks: list[tuple[list[Function], StackNode]]) -> _FlameNode:
 
 
 def _past_library_frames(call: _FlameNode, caller: _FlameNode) -> _FlameNode:
-    """The frame where a library is entered always stays, since that is the call that its user wrote."""
+    """Skips down a chain of one library's frames. The one where the library is entered stays: its user wrote that."""
     package, folded = package_of(call.function.file), call.folded
     while package is not None and package == package_of(caller.function.file) and call.children:
         callee = max(call.children.values(), key=lambda child: child.total_s)
@@ -139,7 +145,7 @@ def _past_library_frames(call: _FlameNode, caller: _FlameNode) -> _FlameNode:
 
 
 def _boxes(root: _FlameNode) -> list[tuple[int | None, _FlameNode]]:
-    """The largest calls, each with the number of its parent. The user's, and those outside models, weigh more."""
+    """Picks the largest calls, each with its parent's number. The user's, and those outside models, weigh more."""
     calls = list(root.children.values())
     for call in calls:
         calls += call.children.values()

@@ -1,4 +1,4 @@
-"""Time and memory growth by line of a cell or block, from the stack sampler's samples."""
+"""Charges time and memory growth to the lines of a cell or a block, from the stack sampler's samples."""
 
 import ast
 import bisect
@@ -19,6 +19,9 @@ from greenprof.tracing.stacks.source import Source
 
 _MOST_LINES = 1000
 _GROWING_BYTES_PER_S = 300e6
+_NOISE_BYTES = 1 << 20  # the allocator moves this much on its own
+_TOLERANCE = 0.1  # of a statement's own growth
+_LARGE_BYTES = 4 << 20
 
 
 class LineTimes:
@@ -41,18 +44,21 @@ class LineTimes:
     def begin(self, now: float) -> None:
         self._read_at = self._credited_to = now
 
-    def add_sample(self, stack: Sequence[FrameType], changed_at: float) -> None:
-        """Takes a sample of the stack. If the line has changed, that is taken to have happened at `changed_at`."""
+    def frame_in(self, stack: Sequence[FrameType]) -> FrameType | None:
+        """Picks the frame that runs the block's lines."""
+        return source.frame_in(stack) if (source := self._source) else None
+
+    def add_sample(self, frame: FrameType | None, taken_at: float, changed_at: float) -> None:
+        """Charges the time and the growth since the last sample. A new line is taken to have begun at `changed_at`."""
         with self._lock:
-            if self._source is None:
+            if self._source is None or taken_at < self._read_at:  # the frame is that of a statement which has ended
                 return
             # The work may go on while memory is read, so the reading lies somewhere between these two lines.
-            frame = self._source.frame_in(stack)
             line_before, rss_bytes = self._line_of(frame) or self._line, self._read_rss()
             # A block that is being left, or is suspended, may have run any of its lines since the last sample.
             line = self._line_of(frame) or max(self._text, default=self._line)
             now, growth = self._now(), self._memory.growth_since_last(rss_bytes)
-            repeating = frame and growth > LARGE_BYTES and self._memory.explain_by_repetition(frame, line, rss_bytes)
+            repeating = frame and growth > _LARGE_BYTES and self._memory.explain_by_repetition(frame, line, rss_bytes)
             self._credit(self._line, changed_at)
             self._credit(repeating or line_before, now)
             self._memory.read_between(line_before, line, rss_bytes)
@@ -61,7 +67,7 @@ class LineTimes:
             self._line, self._read_at = line_before, now
 
     def statement_begins(self, line: int) -> None:
-        """A cell says so between its statements, which makes their totals exact."""
+        """Notes that a cell's next top-level statement begins, which makes the statements' totals exact."""
         with self._lock:
             if self._source is not None:
                 self._credit_with_gpu(self._line, self._gpu.mark_all())
@@ -69,16 +75,15 @@ class LineTimes:
                 self._line, self._read_at = line, self._now()
 
     def gpu_work(self, mark: Mark, begins: bool) -> None:
-        """A forward pass or another phase begins or ends. The GPU's time for it goes to the line that made the call."""
+        """Notes that a forward pass or another phase begins or ends, so that its GPU time goes to the calling line."""
         with self._lock:
             if self._source is None:
                 return
+            self._credit_with_gpu(self._line, mark)
             if begins:
                 self._line_before_gpu_work = self._line
-                self._credit_with_gpu(self._line, mark)
-                self._line = self._line_of(self._source.frame_in(stack_of(self._owner))) or self._line
+                self._line = self._line_of(self.frame_in(stack_of(self._owner))) or self._line
             else:
-                self._credit_with_gpu(self._line, mark)
                 self._line = self._line_before_gpu_work
 
     def end(self, now: float) -> None:
@@ -91,7 +96,7 @@ class LineTimes:
                 self._rss_reader = int  # it refers back to the window
 
     def _read_rss(self) -> int:
-        """After one reading has failed, no line's growth is known."""
+        """Reads resident memory. After one reading has failed, no line's growth is known."""
         rss_bytes = self._rss_reader()
         self._has_memory &= rss_bytes is not None
         return rss_bytes or 0
@@ -101,6 +106,7 @@ class LineTimes:
         return line if line in self._text or not self._text else None
 
     def _credit(self, line: int, until: float) -> None:
+        """Gives a line the time up to `until`, once the GPU's earlier marks have been read."""
         self._gpu.then(functools.partial(self._advance, line, until))
 
     def _credit_with_gpu(self, line: int, mark: Mark) -> None:
@@ -112,7 +118,7 @@ class LineTimes:
             self._credited_to = until
 
     def rows(self) -> list[LineRow]:
-        """Call it after the GPU timeline has been read. The time of a line that no sample met is unknown."""
+        """Makes the table, once the GPU timeline has been read. The time of a line that no sample met is unknown."""
         whole_s = sum(self._times_s.values()) or 1
         numbers = list(self._text)[:_MOST_LINES]
         while numbers and not self._text[numbers[-1]].strip():
@@ -140,11 +146,6 @@ class LineTimes:
         return [warning("lines_on_gpu", text)]
 
 
-_NOISE_BYTES = 1 << 20  # the allocator moves this much on its own
-_TOLERANCE = 0.1  # of a statement's own growth
-LARGE_BYTES = 4 << 20
-
-
 class LineMemory:
     """Charges memory growth to statements, where readings of resident memory can show whose it is.
 
@@ -156,7 +157,7 @@ class LineMemory:
         self._statements = statements
         self._starts = [statement.lineno for statement in statements]
         self._rss_bytes = rss_bytes
-        self._place = 0  # of the statement that was running at the last reading
+        self._index = 0  # of the statement that was running at the last reading
         # By the first and the last statement that it may belong to.
         self._growth: dict[tuple[int, int], int] = defaultdict(int)
 
@@ -164,66 +165,67 @@ class LineMemory:
         return rss_bytes - self._rss_bytes
 
     def read_between(self, earliest_line: int, latest_line: int, rss_bytes: int) -> None:
-        """A reading taken while one of these lines, or one between them, was running."""
-        self._add(self._place_of(latest_line), rss_bytes)
-        self._place = self._place_of(earliest_line)
+        """Adds a reading that was taken while one of these lines, or one between them, was running."""
+        self._add(self._index_of(latest_line), rss_bytes)
+        self._index = self._index_of(earliest_line)
 
     def read_before(self, line: int | None, rss_bytes: int) -> None:
-        """A reading taken exactly as the statement on this line began, or with None, as the last one ended."""
-        place = len(self._starts) if line is None else bisect.bisect_left(self._starts, line)
-        self._add(max(self._place, place - 1), rss_bytes)
-        self._place = place
+        """Adds a reading taken exactly as the statement on this line began, or with None, as the last one ended."""
+        index = len(self._starts) if line is None else bisect.bisect_left(self._starts, line)
+        self._add(max(self._index, index - 1), rss_bytes)
+        self._index = index
 
     def explain_by_repetition(self, frame: FrameType, latest_line: int, rss_bytes: int) -> int | None:
-        """The line of a statement such as `kept = [0] * n`, if the size of its variable is the latest growth.
+        """Finds the line of a statement such as `kept = [0] * n`, if its variable's size is the latest growth.
 
         Python lets no other thread run during such a statement, so no reading can fall inside it.
         """
         growth = self.growth_since_last(rss_bytes)
-        for place in range(self._place, min(self._place_of(latest_line) + 1, len(self._statements))):
-            match self._statements[place]:
+        for index in range(self._index, min(self._index_of(latest_line) + 1, len(self._statements))):
+            match self._statements[index]:
                 case ast.Assign(targets=[ast.Name(id=name)], value=ast.BinOp(op=ast.Mult())):
                     value = locals_of(frame).get(name)
                     is_builtin = type(value) in (bytes, bytearray, str, list, tuple)
                     if is_builtin and abs(sys.getsizeof(value) - growth) <= _TOLERANCE * growth:
-                        self._place = place
-                        self._add(place, rss_bytes)
-                        return self._starts[place]
+                        self._index = index
+                        self._add(index, rss_bytes)
+                        return self._starts[index]
         return None
 
     def is_in_loop(self) -> bool:
-        running = self._statements[self._place : self._place + 1]
+        running = self._statements[self._index : self._index + 1]
         return all(isinstance(statement, ast.For | ast.AsyncFor | ast.While) for statement in running)
 
     def by_line(self) -> dict[int, int | None]:
-        """Only the first line of each statement has an entry."""
+        """Gives each statement's growth under its first line, or None where it is unknown."""
         own: dict[int, int] = defaultdict(int)
-        doubt: dict[int, int] = defaultdict(int)
+        ambiguous: dict[int, int] = defaultdict(int)
         for (first, last), size in self._growth.items():
-            places = range(first, min(last + 1, len(self._statements)))
-            candidates = [place for place in places if _may_allocate(self._statements[place])] or list(places)
-            for place in candidates:
+            indexes = range(first, min(last + 1, len(self._statements)))
+            candidates = [index for index in indexes if _may_allocate(self._statements[index])] or list(indexes)
+            for index in candidates:
                 if len(candidates) == 1:
-                    own[place] += size
+                    own[index] += size
                 else:
-                    doubt[place] += abs(size)
+                    ambiguous[index] += abs(size)
         growth: dict[int, int | None] = {}
-        for place, line in enumerate(self._starts):
-            is_known = doubt[place] <= max(_NOISE_BYTES, _TOLERANCE * abs(own[place]))
+        for index, line in enumerate(self._starts):
+            is_known = ambiguous[index] <= max(_NOISE_BYTES, _TOLERANCE * abs(own[index]))
             so_far = growth.get(line, 0)  # several statements may share a line
-            growth[line] = so_far + own[place] if is_known and so_far is not None else None
+            growth[line] = so_far + own[index] if is_known and so_far is not None else None
         return growth
 
-    def _place_of(self, line: int) -> int:
+    def _index_of(self, line: int) -> int:
         return max(0, bisect.bisect_right(self._starts, line) - 1)
 
-    def _add(self, place: int, rss_bytes: int) -> None:
+    def _add(self, index: int, rss_bytes: int) -> None:
         # Python goes back to the first line of a `with` statement to leave it.
-        self._growth[min(self._place, place), max(self._place, place)] += rss_bytes - self._rss_bytes
+        self._growth[min(self._index, index), max(self._index, index)] += rss_bytes - self._rss_bytes
         self._rss_bytes = rss_bytes
 
 
 def _may_allocate(statement: ast.stmt) -> bool:
+    """Says whether a statement could have taken memory, which `pass` or a sleep cannot."""
     match statement:
         case ast.Pass() | ast.Try() | ast.Global() | ast.Nonlocal():
             return False

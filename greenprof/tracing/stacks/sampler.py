@@ -15,26 +15,29 @@ from greenprof.tracing.stacks.lines import LineTimes
 
 _SHORTEST_S, _LONGEST_S = 0.003, 0.1
 _SHORTEST_IN_MODELS_S = 0.012  # their stacks are deep, so a sample costs more, and their layers are timed anyway
-_CALM_S = 0.03  # the interval while the stack stays the same
+_STEADY_S = 0.03  # the interval while the stack stays the same
 _WAITING_S = (0.001, 0.02)  # the shortest and the longest interval while the process waits
 _LOAD_S, _LONGEST_LOAD_S = 0.05, 0.5  # how often the process is judged busy or not, early and late
 _WANTED_SAMPLES = 400  # the interval grows with the run, since a longer one needs no more of them
 _RECENT_SAMPLES = 16
-_LATE_S = 5e-4
-_MEMORY = 0.8  # of the average over recent samples
+_LATE_S = 5e-4  # a sample that comes this long after its time is late
+_SMOOTHING = 0.8  # of the average over recent samples
 _MOST_NODES = 30_000
 _DEEPEST = 400
+_SWITCH_INTERVAL_S = 2e-5
 _CODE = operator.attrgetter("f_code")
 
 
 class Function(NamedTuple):
+    """A Python function, identified by its qualified name, its file and its first line."""
+
     name: str
     file: str
     line: int
 
 
 class StackNode:
-    """A function, as called by one chain of others."""
+    """A function, as called by one chain of others. `other_s` is the part of its time that is in no phase."""
 
     __slots__ = ("children", "function", "other_s", "self_s")
 
@@ -63,7 +66,7 @@ class StackSampler:
         self._latest: tuple[StackNode, bool] | None = None
         self._changes = 0  # a bit for each recent sample, set if the stack had changed
         self._in_models = 0  # likewise, set if it was in a model or another phase
-        self._contention = self._phase = self._planned_s = 0.0
+        self._contention = self._jitter = self._planned_s = 0.0
         self._other_threads: dict[int, tuple[int, int]] = {}
         self._load = (0.0, time.process_time(), False)  # when it was last judged, the CPU time then, and the verdict
         self._lock = threading.Lock()
@@ -72,24 +75,28 @@ class StackSampler:
 
     def begin(self, now: float) -> None:
         self._sampled_at = now
-        shorten(self)
+        _shorten_switch_interval(self)
 
     def interval_s(self, elapsed_s: float) -> float:
-        """Short while the stack keeps changing. It varies, or it could fall into step with a loop."""
-        self._phase = (self._phase + 0.618) % 1
+        """Chooses the time to the next sample, which is short while the stack keeps changing.
+
+        It is jittered, or it could fall into step with a loop.
+        """
+        self._jitter = (self._jitter + 0.618) % 1
         is_in_models = self._in_models.bit_count() > 0.75 * min(self.count, _RECENT_SAMPLES)
         shortest_s = _SHORTEST_IN_MODELS_S if is_in_models else _SHORTEST_S
         busy_s = min(max(elapsed_s / _WANTED_SAMPLES, shortest_s), _LONGEST_S)
-        is_calm = self._changes.bit_count() < 2  # one change is a new stretch of work, and no reason to hurry
-        usual_s = max(busy_s, min(_CALM_S, _SHORTEST_S + elapsed_s / 5)) if is_calm else busy_s
+        is_steady = self._changes.bit_count() < 2  # one change is a new stretch of work, and no reason to hurry
+        usual_s = max(busy_s, min(_STEADY_S, _SHORTEST_S + elapsed_s / 5)) if is_steady else busy_s
         if self.lines and self.lines.is_growing:  # so that little of a statement's memory falls after its last sample
             usual_s = _SHORTEST_S
         elif self.lines and not self._is_process_busy(elapsed_s):  # a sample then costs the work nothing
             usual_s = min(max(elapsed_s / 100, _WAITING_S[0]), _WAITING_S[1])
-        self._planned_s = usual_s * (0.5 + self._phase)
+        self._planned_s = usual_s * (0.5 + self._jitter)
         return self._planned_s
 
     def _is_process_busy(self, elapsed_s: float) -> bool:
+        """Says whether the process has lately used at least half a core."""
         since_s, cpu_s, is_busy = self._load
         if elapsed_s - since_s > min(since_s, max(_LOAD_S, since_s / 5), _LONGEST_LOAD_S):
             now_cpu_s = time.process_time()
@@ -97,44 +104,50 @@ class StackSampler:
         return is_busy
 
     def sample(self) -> None:
+        """Takes one sample. The sampling thread calls it."""
         with self._lock:
             if self._is_in_a_phase is None:
                 return
+            taken_at = self._now()
             frames, is_other, now = stacks.other_threads(), not self._is_in_a_phase(), self._now()
             if (frame := frames.pop(self._owner, None)) is None:
                 return
             stack = stacks.outward_from(frame)
-            if self.lines:  # on average its line changed halfway; any delay was the new line's
-                self.lines.add_sample(stack, self._sampled_at + min(now - self._sampled_at, self._planned_s) / 2)
-            self._credit((self._node_of(stack), is_other), now)
+            # On average the stack changed halfway. Any delay was a call that kept the GIL, and is the new stack's.
+            changed_at = self._sampled_at + min(now - self._sampled_at, self._planned_s) / 2
+            self._credit((self._node_of(stack), is_other), changed_at, now)
             if self.count % 4 == 0:
                 self._yield_to_busy_threads(frames)
+            if self.lines:
+                frame = self.lines.frame_in(stack)
+                del frames, stack  # the work goes on while memory is read, and these would keep its variables alive
+                self.lines.add_sample(frame, taken_at, changed_at)
 
     def end(self, now: float) -> None:
         with self._lock:
-            release(self)
+            _restore_switch_interval(self)
             if self._is_in_a_phase is not None and self._latest is not None:
                 self._add(self._latest, now - self._sampled_at)
             self._is_in_a_phase, self._functions, self.lines = None, {}, None
 
-    def _credit(self, latest: tuple[StackNode, bool], now: float) -> None:
+    def _credit(self, latest: tuple[StackNode, bool], changed_at: float, now: float) -> None:
+        """Splits the time since the last sample between the two stacks, and updates the sums for the error."""
         elapsed_s = now - self._sampled_at
-        # On average the stack changed halfway. Any delay was a call that kept the GIL, and is the new stack's.
-        blind_s, has_changed = min(elapsed_s, self._planned_s), latest != self._latest
-        earlier_s = blind_s / 2 if self._latest else 0.0
+        interval_s, has_changed = min(elapsed_s, self._planned_s), latest != self._latest
+        earlier_s = changed_at - self._sampled_at if self._latest else 0.0
         self._add(self._latest or latest, earlier_s)
         self._add(latest, elapsed_s - earlier_s)
         self.count += 1
-        self.squares += blind_s**2
-        self.squares_at_changes += blind_s**2 if has_changed else 0.0
-        self.late_s += blind_s if has_changed and elapsed_s > self._planned_s + _LATE_S else 0.0
+        self.squares += interval_s**2
+        self.squares_at_changes += interval_s**2 if has_changed else 0.0
+        self.late_s += interval_s if has_changed and elapsed_s > self._planned_s + _LATE_S else 0.0
         self._changes = (self._changes << 1 | (has_changed and self._latest is not None)) % (1 << _RECENT_SAMPLES)
         self._in_models = (self._in_models << 1 | (not latest[1])) % (1 << _RECENT_SAMPLES)
         self._latest, self._sampled_at = latest, now
 
     @staticmethod
-    def _add(place: tuple[StackNode, bool], time_s: float) -> None:
-        node, is_other = place
+    def _add(sample: tuple[StackNode, bool], time_s: float) -> None:
+        node, is_other = sample
         node.self_s += time_s
         node.other_s += time_s if is_other else 0.0
 
@@ -151,7 +164,7 @@ class StackSampler:
         return node
 
     def _path(self, stack: list[FrameType]) -> list[Function]:
-        """From the outermost call. A function that calls itself appears once."""
+        """Lists a stack's functions from the outermost. A function that calls itself appears once."""
         path, functions, inner = [], self._functions, None
         for code in map(_CODE, stack):
             if code is not inner:
@@ -170,51 +183,49 @@ class StackSampler:
         return known
 
     def _yield_to_busy_threads(self, frames: dict[int, FrameType]) -> None:
-        """Threads that compete for the GIL would be slowed by frequent switches, so they get the usual interval."""
+        """Restores the usual switch interval while other threads compete for the GIL, since switches slow them."""
         before = self._other_threads
-        self._other_threads = places = {
+        self._other_threads = positions = {
             thread: (id(frame.f_code), frame.f_lasti)
             for thread, frame in frames.items()
             if not str(frame.f_globals.get("__name__")).startswith("greenprof.")
         }
-        has_moved = any(before.get(thread) != place for thread, place in places.items()) and self.count > 4
-        self._contention = _MEMORY * self._contention + (1 - _MEMORY) * has_moved
+        has_moved = any(before.get(thread) != position for thread, position in positions.items()) and self.count > 4
+        self._contention = _SMOOTHING * self._contention + (1 - _SMOOTHING) * has_moved
         if self._contention > 0.3:
-            release(self)
+            _restore_switch_interval(self)
         elif self._contention < 0.05:
-            shorten(self)
+            _shorten_switch_interval(self)
 
 
-# Shortens the time for which a thread may keep the GIL from another, while a stack is being sampled.
-#
-# At 5 ms, a sample that falls due in pure Python is mostly taken later, in the next call that releases the GIL.
-# A helper that runs for 3 ms before each matrix product would get no time at all.
-
-_SHORT_S = 2e-5
-
-_holders: set[object] = set()
+_samplers: set[object] = set()  # those that want the short interval
 _usual_s = _ours_s = sys.getswitchinterval()
 
 
-def shorten(holder: object) -> None:
+def _shorten_switch_interval(sampler: object) -> None:
+    """Shortens the time for which a thread may keep the GIL from another, while a stack is being sampled.
+
+    At Python's 5 ms, a sample that falls due in pure Python is mostly taken later, in the next call that releases the
+    GIL. A helper that runs for 3 ms before each matrix product would get no time at all.
+    """
     global _usual_s, _ours_s
-    if not _holders:
+    if not _samplers:
         _usual_s = sys.getswitchinterval()
-        sys.setswitchinterval(min(_SHORT_S, _usual_s))
+        sys.setswitchinterval(min(_SWITCH_INTERVAL_S, _usual_s))
         _ours_s = sys.getswitchinterval()
-    _holders.add(holder)
+    _samplers.add(sampler)
 
 
-def release(holder: object) -> None:
-    if holder in _holders:
-        _holders.discard(holder)
-        if not _holders and sys.getswitchinterval() == _ours_s:  # otherwise the user has set their own
+def _restore_switch_interval(sampler: object) -> None:
+    if sampler in _samplers:
+        _samplers.discard(sampler)
+        if not _samplers and sys.getswitchinterval() == _ours_s:  # otherwise the user has set their own
             sys.setswitchinterval(_usual_s + 1e-7)  # Python cuts it down to whole microseconds
 
 
 def _forget_parent() -> None:
-    for holder in list(_holders):
-        release(holder)
+    for sampler in list(_samplers):
+        _restore_switch_interval(sampler)
 
 
 if hasattr(os, "register_at_fork"):

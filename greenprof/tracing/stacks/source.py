@@ -1,4 +1,4 @@
-"""The lines of a cell, a block or a function, and which of them is running."""
+"""Finds the lines of a cell, a block or a function, and the frame that runs them."""
 
 import ast
 import functools
@@ -31,7 +31,7 @@ class Source:
 
     @classmethod
     def of_block(cls, frame: FrameType) -> "Source | None":
-        """The body of the `with` statement that `frame` is entering."""
+        """Finds the body of the `with` statement that `frame` is entering."""
         filename, line = frame.f_code.co_filename, frame.f_lineno
         if not (lines := linecache.getlines(filename, frame.f_globals)):
             return cls(filename, line, [], frame)
@@ -59,7 +59,10 @@ class Source:
         return found
 
     def statements(self) -> list[ast.stmt]:
-        """Those that run at most once, in order. A loop is one statement; `with`, `if` and `try` are looked into."""
+        """Lists the statements that run at most once, in order.
+
+        A loop is one statement, and `with`, `if` and `try` are looked into.
+        """
         tree = _parsed("".join(linecache.getlines(self.filename)))
         return list(self._statements_in(tree))
 
@@ -89,7 +92,7 @@ def _parsed(text: str) -> ast.Module:
 
 @functools.lru_cache(maxsize=16)
 def _with_bodies(text: str) -> dict[int, range]:
-    """For each line of a `with` statement's header, the lines of its body."""
+    """Maps each line of a `with` statement's header to the lines of its body."""
     bodies: dict[int, range] = {}
     for node in ast.walk(_parsed(text)):
         if isinstance(node, ast.With | ast.AsyncWith):
