@@ -12,14 +12,12 @@ from typing import TYPE_CHECKING
 
 from greenprof._util import clocks
 from greenprof._util.interrupts import HeldInterrupts
-from greenprof.errors import ArgumentError
 from greenprof.results.graph_analysis import Analysis, NodeRow
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import Note
 from greenprof.results.records.steps import Symptoms
-from greenprof.runtimes.protocol import ModelFacts, Runtime, RuntimeLayers
+from greenprof.runtimes.protocol import RuntimeLayers
 from greenprof.torch_utils.devices import synchronize
-from greenprof.torch_utils.example_inputs import as_arguments
 from greenprof.tracing.gpu.timeline import GpuTimeline
 from greenprof.tracing.tracer import LayerTracer
 
@@ -148,24 +146,3 @@ def _per_call(row: LayerRow, calls: int) -> LayerRow:
 def _sum_if_all_known(values: Iterable[int | None]) -> int | None:
     counts = list(values)
     return None if None in counts else sum(filter(None, counts))
-
-
-class PythonCallable(Runtime):
-    """Runs any Python callable."""
-
-    def __init__(self, model: Callable[..., object], inputs: object, device: str | None) -> None:
-        super().__init__(model, inputs, device)
-        if device:
-            raise ArgumentError("device= applies to modules and ONNX files. A function chooses its own device.")
-        self.model = self.function = model
-        self.inputs = as_arguments(inputs)
-
-    @staticmethod
-    def accepts(model: object) -> bool:
-        return callable(model)
-
-    def facts(self, *, with_layers: bool) -> ModelFacts:
-        return ModelFacts()
-
-    def layers(self, call: Callable[[], object], calls: int, name: str) -> RuntimeLayers:
-        return traced(call, calls, self.notes)

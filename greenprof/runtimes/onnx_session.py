@@ -18,10 +18,10 @@ from greenprof.results.graph_analysis import Analysis, NodeRow
 from greenprof.results.records import Shape
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.notes import Note, warning
+from greenprof.runtimes import ort_sessions
+from greenprof.runtimes.ort_sessions import BoundSession, Feeds, Session, Source, gpu_of
 from greenprof.runtimes.protocol import ModelFacts, Runtime, RuntimeLayers
-from greenprof.runtimes.recipes import onnx_steps
 from greenprof.runtimes.recipes.for_onnx import OnnxRecipes
-from greenprof.runtimes.recipes.onnx_steps import Feeds, Session, Source
 from greenprof.runtimes.recipes.protocol import Example, Recipes
 from greenprof.static.analyze import open_dims_note
 from greenprof.static.file_formats import check_format
@@ -35,7 +35,7 @@ class OnnxSession(Runtime):
 
     def __init__(self, model: PathLike | Session, inputs: object, device: str | None) -> None:
         super().__init__(model, inputs, device)
-        session = onnx_steps.session_of(_onnx_path(model), device) if isinstance(model, str | os.PathLike) else model
+        session = ort_sessions.session_of(_onnx_path(model), device) if isinstance(model, str | os.PathLike) else model
         self.model = session
         self.function = lambda **feeds: session.run(None, feeds)
         self.inputs = inputs if isinstance(inputs, Arguments) else Arguments((), feeds_for(session, inputs, self.notes))
@@ -43,15 +43,15 @@ class OnnxSession(Runtime):
         if self._gpu:
             self.function = BoundSession(session, self._gpu)
         self._is_given_as_session = session is model
-        self._source = onnx_steps.source_of(session)
-        self._wanted_device = device or onnx_steps.device_of(session)
+        self._source = ort_sessions.source_of(session)
+        self._wanted_device = device or ort_sessions.device_of(session)
 
     @staticmethod
     def accepts(model: object) -> bool:
         return isinstance(model, str | os.PathLike) or is_session(model)
 
     def facts(self, *, with_layers: bool) -> ModelFacts:
-        device = onnx_steps.device_of(self.model)  # a provider can also fail at its first run
+        device = ort_sessions.device_of(self.model)  # a provider can also fail at its first run
         if self._wanted_device.partition(":")[0] != device:
             text = f"ONNX Runtime fell back from {self._wanted_device} to {device}, so these times are for {device}."
             self.notes.append(warning("provider_fell_back", text))
@@ -66,7 +66,7 @@ class OnnxSession(Runtime):
             return RuntimeLayers()
         rows, has_gpu_times = kernel_rows(self.model, self._source, self.inputs.kwargs, calls, name, self._analysis)
         on_cpu = [row for row in rows if row.device == "cpu"]
-        if on_cpu and (device := onnx_steps.device_of(self.model)) != "cpu":
+        if on_cpu and (device := ort_sessions.device_of(self.model)) != "cpu":
             kinds = ", ".join(sorted({row.type for row in on_cpu})[:5])
             text = f"{len(on_cpu)} of {len(rows)} kernels fell back from {device} to the CPU ({kinds})."
             self.notes.append(warning("kernels_fell_back", text))
@@ -92,7 +92,7 @@ class OnnxSession(Runtime):
         return next((note.text for note in self.notes if note.code == "open_dims"), None)
 
     def release_memory(self) -> None:
-        ort = onnx_steps.runtime()
+        ort = ort_sessions.runtime()
         options = ort.RunOptions()
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         options.log_severity_level = 4
@@ -146,37 +146,6 @@ def _onnx_path(model: PathLike) -> Path:
     return path
 
 
-# Keeps a session's inputs and outputs on its GPU. `session.run` would copy each to or from the host in every call.
-
-
-def gpu_of(session: Session) -> tuple[str, int] | None:
-    """As ONNX Runtime names a device, or None for a session on the CPU."""
-    if onnx_steps.device_of(session) not in ("cuda", "tensorrt"):
-        return None
-    return "cuda", int(session.get_provider_options()[session.get_providers()[0]].get("device_id", 0))
-
-
-class BoundSession:
-    def __init__(self, session: Session, device: tuple[str, int]) -> None:
-        self._session, self._device = session, device
-        self._placed: dict[str, tuple[Any, Any]] = {}  # each input's array, and its copy on the device
-
-    def __call__(self, **feeds: object) -> list[Any]:
-        """An array is copied to the device once, however often it is given."""
-        for name, array in feeds.items():
-            if name not in self._placed or self._placed[name][0] is not array:
-                self._placed[name] = array, onnx_steps.runtime().OrtValue.ortvalue_from_numpy(array, *self._device)
-        binding = self._session.io_binding()
-        for name in feeds:
-            binding.bind_ortvalue_input(name, self._placed[name][1])
-        return onnx_steps.run_bound(self._session, binding, self._device)
-
-    @staticmethod
-    def can_take(feeds: Feeds) -> bool:
-        """Text and sequences cannot be put on a device."""
-        return all(getattr(getattr(array, "dtype", None), "kind", "O") in "biuf" for array in feeds.values())
-
-
 # Time per kernel from ONNX Runtime's own profiler, joined to the static counts.
 
 Event = dict[str, Any]  # an entry in the JSON that ONNX Runtime's profiler writes
@@ -216,7 +185,7 @@ def node_events(events: list[Event]) -> dict[str, list[Event]]:
 
 def _profile(session: Session, source: Source, feeds: Feeds, calls: int) -> list[Event]:
     """Profiling can be asked for only when a session is made, so this makes a second one with the same settings."""
-    ort = onnx_steps.runtime()
+    ort = ort_sessions.runtime()
     options, original = ort.SessionOptions(), session.get_session_options()
     for setting in ("intra_op_num_threads", "inter_op_num_threads", "graph_optimization_level", "execution_mode"):
         setattr(options, setting, getattr(original, setting))

@@ -4,11 +4,10 @@ import math
 from typing import NamedTuple
 
 from greenprof.errors import ArgumentError
-from greenprof.runtimes.module_layers import PythonCallable
 from greenprof.runtimes.onnx_session import OnnxSession
 from greenprof.runtimes.protocol import Runtime
 from greenprof.runtimes.recipes.protocol import Example, Recipes
-from greenprof.runtimes.torch_module import ExportedModule, TorchModule, TransformersGenerate
+from greenprof.runtimes.torch_module import ExportedModule, PythonCallable, TorchModule, TransformersGenerate
 from greenprof.torch_utils import nested
 
 # The first that accepts a model runs it, so a special case comes before the general one.

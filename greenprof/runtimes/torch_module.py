@@ -10,22 +10,21 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from greenprof.errors import NotApplicableError, describe
+from greenprof.errors import ArgumentError, NotApplicableError, describe
 from greenprof.results.graph_analysis import Analysis
 from greenprof.runtimes import module_layers
-from greenprof.runtimes.module_layers import PythonCallable
 from greenprof.runtimes.onnx_session import OnnxSession, is_session
 from greenprof.runtimes.protocol import ModelFacts, Runtime, RuntimeLayers
 from greenprof.runtimes.recipes.protocol import Example, Recipes
 from greenprof.torch_utils import nested
-from greenprof.torch_utils.example_inputs import Arguments, arguments_for, is_module, likely_mistake
+from greenprof.torch_utils.example_inputs import Arguments, arguments_for, as_arguments, is_module, likely_mistake
 from greenprof.torch_utils.restoring import state_kept, values_kept
 from greenprof.torch_utils.tensors import bytes_of, copy_of_lazy, is_lazy, learned_tensors
 
 if TYPE_CHECKING:
     import torch
 
-    from greenprof.runtimes.recipes.torch_steps import OnnxModule
+    from greenprof.runtimes.recipes.for_torch import OnnxModule
 
 
 class TorchModule(Runtime):
@@ -139,6 +138,27 @@ class ExportedModule(TorchModule):
 
 
 # Runs the `generate` method of a transformers model, in eval and inference mode.
+
+
+class PythonCallable(Runtime):
+    """Runs any Python callable."""
+
+    def __init__(self, model: Callable[..., object], inputs: object, device: str | None) -> None:
+        super().__init__(model, inputs, device)
+        if device:
+            raise ArgumentError("device= applies to modules and ONNX files. A function chooses its own device.")
+        self.model = self.function = model
+        self.inputs = as_arguments(inputs)
+
+    @staticmethod
+    def accepts(model: object) -> bool:
+        return callable(model)
+
+    def facts(self, *, with_layers: bool) -> ModelFacts:
+        return ModelFacts()
+
+    def layers(self, call: Callable[[], object], calls: int, name: str) -> RuntimeLayers:
+        return module_layers.traced(call, calls, self.notes)
 
 
 class TransformersGenerate(PythonCallable):

@@ -120,15 +120,15 @@ def _graph_of(model: object, inputs: object, dims: Mapping[str, int] | None, fun
 
 
 def _loaded(path: Path) -> object:
-    from greenprof.static.coreml import file as coreml_file
+    from greenprof.static.coreml import reader as coreml_reader
     from greenprof.static.onnx import file as onnx_file
 
     suffix = path.suffix.lower()
     if suffix == ".mlmodelc":
         raise FileError(f"{path} is a compiled Core ML model. Give the .mlpackage or .mlmodel that it was made from.")
     if path.is_dir() and (suffix == ".mlpackage" or (path / "Manifest.json").exists()):
-        return coreml_file.load(path)
+        return coreml_reader.load(path)
     if suffix == ".mlmodel":
-        return coreml_file.load(path)
+        return coreml_reader.load(path)
     check_format(path)
     return onnx_file.load(path)

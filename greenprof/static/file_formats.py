@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from greenprof._util.files import opened, too_large
 from greenprof.errors import FileError
@@ -22,6 +23,9 @@ _SIGNATURES = {
 _PROTOBUF_START = b"\x08"  # ONNX and Core ML files begin with their version
 _MOST_PROTOBUF_BYTES = 1 << 31  # the format's own limit
 _SMALL_BYTES = 1_000_000
+
+
+Message = Any  # coremltools generates its protobuf classes without type information
 
 
 def check_format(path: Path) -> None:

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from greenprof.errors import NotApplicableError, require
-from greenprof.runtimes.recipes import onnx_steps
+from greenprof.runtimes import ort_sessions
+from greenprof.suites import numpy_operators
 from greenprof.suites.cases import SIMULATED, Case
-from greenprof.suites.operators import on_numpy as numpy_ops
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -66,7 +66,7 @@ def prepare(case: Case, operands: list[NDArray], precision: str, backend: str) -
 
 
 def _on_numpy(case: Case, operands: list[NDArray], precision: str) -> Call:
-    operator = numpy_ops.OPERATORS[case.operator]
+    operator = numpy_operators.OPERATORS[case.operator]
     if precision not in ("fp32", *SIMULATED):
         raise NotApplicableError(
             f"This backend uses NumPy, which has no {precision} kernels. Use a torch or onnxruntime backend."
@@ -89,7 +89,7 @@ def _int8_factors(operands: list[NDArray]) -> tuple[NDArray, NDArray, float]:
 
 def _on_torch(case: Case, operands: list[NDArray], precision: str, device: str) -> Call:
     torch = require("torch", "greenprof[torch]")
-    from greenprof.suites.operators import on_torch as torch_ops
+    from greenprof.suites import torch_operators
 
     if device == "cuda" and not torch.cuda.is_available():
         raise NotApplicableError(
@@ -101,14 +101,14 @@ def _on_torch(case: Case, operands: list[NDArray], precision: str, device: str) 
         return torch.from_numpy(array).to(device, dtype if array.dtype == np.float32 else None)
 
     if precision != "int8":
-        call: Call = functools.partial(torch_ops.OPERATORS[case.operator], case, *map(placed, operands))
+        call: Call = functools.partial(torch_operators.OPERATORS[case.operator], case, *map(placed, operands))
     elif case.family == "convolution":
         raise NotApplicableError(
             "torch has no int8 convolution that accumulates in int32. Use the onnxruntime_cpu backend, or int8_sim."
         )
     else:
         x, w, scale = _int8_factors(operands)
-        product = functools.partial(torch_ops.int8_product, case, placed(x), placed(w))
+        product = functools.partial(torch_operators.int8_product, case, placed(x), placed(w))
         biases = [placed(array) for array in operands[2:]]
 
         def call() -> Tensor:
@@ -132,8 +132,8 @@ def _check_kernel(call: Call, precision: str) -> None:
 
 
 def session_on(source: Path | bytes, device: str) -> InferenceSession:
-    session = onnx_steps.session_of(source, device)
-    if (found := onnx_steps.device_of(session)) != device:
+    session = ort_sessions.session_of(source, device)
+    if (found := ort_sessions.device_of(session)) != device:
         raise NotApplicableError(
             f"ONNX Runtime's {device} execution provider did not start, and the session fell back to {found}. "
             "Check that the GPU driver and libraries match the installed onnxruntime-gpu."
@@ -143,7 +143,7 @@ def session_on(source: Path | bytes, device: str) -> InferenceSession:
 
 def _on_onnx(case: Case, operands: list[NDArray], precision: str, device: str) -> Call:
     require("onnx", "greenprof[onnx]")
-    from greenprof.suites.operators import on_onnx as onnx_ops
+    from greenprof.suites import onnx_operators
 
     if precision == "bf16" or (precision == "fp16" and device == "cpu") or (precision == "int8" and device != "cpu"):
         raise NotApplicableError(
@@ -151,7 +151,7 @@ def _on_onnx(case: Case, operands: list[NDArray], precision: str, device: str) -
             f"computing in {precision}, so the timing would be misleading. Use another backend for {precision}."
         )
     dtype = np.float16 if precision == "fp16" else np.float32
-    graph = onnx_ops.GraphBuilder(dtype)
+    graph = onnx_operators.GraphBuilder(dtype)
     operands = [array.astype(dtype) if array.dtype == np.float32 else array for array in operands]
     if precision == "int8":
         x, w, scale = _int8_factors(operands)
@@ -160,9 +160,9 @@ def _on_onnx(case: Case, operands: list[NDArray], precision: str, device: str) -
     feeds = {f"x{number}": array for number, array in enumerate(fed)}
     arguments: list[str | NDArray] = [*feeds, *operands[len(feeds) :]]  # inputs by name, then weights by value
     if precision == "int8":
-        scaled = graph.Mul(onnx_ops.int8_product(graph, case, "x0", arguments[1]), scale)
+        scaled = graph.Mul(onnx_operators.int8_product(graph, case, "x0", arguments[1]), scale)
         output = functools.reduce(graph.Add, arguments[2:], scaled)
     else:
-        output = onnx_ops.OPERATORS[case.operator](graph, case, *arguments)
+        output = onnx_operators.OPERATORS[case.operator](graph, case, *arguments)
     session = session_on(graph.serialised(feeds, output), device)
     return functools.partial(session.run, None, feeds)

@@ -4,7 +4,7 @@ import base64
 import io
 import shlex
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from greenprof.results.loading import load_saved
 from greenprof.results.publishing import published
 from greenprof.results.result import as_json
 from greenprof.results.suite import Suite
-from greenprof.suites import output_folder, presets, running, suite_file
+from greenprof.suites import output_folder, presets, suite_file
 from greenprof.suites.backends import RUNNABLE
 from greenprof.suites.cases import FAMILY, PRECISIONS
 from greenprof.suites.presets import PRESETS
@@ -60,9 +60,9 @@ class _Choices(widgets.VBox):
 class Form(controls.TitledForm):
     """`result` is the `Suite` that it shows now, or None. Every run is kept under `folder`, whatever the file says."""
 
-    def __init__(self, folder: Path, energy: bool) -> None:
+    def __init__(self, folder: Path, energy: bool, run: Callable[..., Suite]) -> None:
         self.result: Suite | None = None
-        self._folder, self._energy = folder, energy
+        self._folder, self._energy, self._run_plan = folder, energy, run
         self._drafted: str | None = ""  # None while the text is the user's own, which no choice may replace
 
         self._message, self._view = controls.Message(), panel.ResultView()
@@ -153,7 +153,7 @@ class Form(controls.TitledForm):
             command = shlex.join(["greenprof", "suite", "suite.yaml", *options])
             output_folder.check(self._folder)
             try:
-                result = running.run(plan, "suite", self._folder, command, self._energy, self._report)
+                result = self._run_plan(plan, "suite", self._folder, command, self._energy, self._report)
                 self._report(1, "Writing the files")
                 self._show(result, output_folder.write(result, text, keep=True))
             finally:

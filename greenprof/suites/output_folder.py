@@ -4,17 +4,21 @@ import dataclasses
 import datetime
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from greenprof._util.files import Destination, numbered, write_atomically
+from greenprof._util.files import Destination, numbered, read_text, write_atomically
 from greenprof.errors import FileError
+from greenprof.formats import spreadsheet
 from greenprof.results.loading import load_saved
 from greenprof.results.records import Facts
 from greenprof.results.records.notes import warning
 from greenprof.results.result import add_notes, as_json
 from greenprof.results.suite import CaseRow, Suite, SuiteRecords
-from greenprof.suites import summary_csv
+from greenprof.suites.cases import SIMULATED
+from greenprof.views import export
 from greenprof.views.charts import drawing, rendering
 from greenprof.views.page import Chart
 from greenprof.views.pages import suite
@@ -55,7 +59,7 @@ def write(result: Suite, source: str, *, keep: bool) -> Path:
         add_notes(result, [warning("plots_missing", f"The plots are left out. {error}")])
     files: dict[str, str | bytes] = {
         "suite.json": as_json(result),  # first, so that it vouches for whatever a killed process leaves
-        "summary.csv": summary_csv.render(result.records.table, summary_csv.SUMMARY),
+        "summary.csv": render(result.records.table, SUMMARY),
         "report.md": result.to_markdown() + "".join(f"\n![{name}]({name})\n" for name in plots),
         **plots,
     }
@@ -125,14 +129,14 @@ def write_comparison(result: Suite, folder: Path) -> str:
     stems = numbered(folder / "comparison")
     pairs = ([Destination(stem.with_suffix(ending)) for ending in (".csv", ".md")] for stem in stems)
     table, page = next(pair for pair in pairs if not any(one.obstacle() for one in pair))
-    table.write(summary_csv.render(result.records.table, summary_csv.COMPARISON))
+    table.write(render(result.records.table, COMPARISON))
     page.write(result.to_markdown())
     return f"{table.path.name} and {page.path.name}"
 
 
 def _rows_in(folder: Path) -> dict[tuple[str, ...], CaseRow]:
     """From summary.csv, so that TinyEdgeBench's own folders can be read too. It calls our `cpu` `numpy_cpu`."""
-    rows = summary_csv.read(folder / "summary.csv")
+    rows = read(folder / "summary.csv")
     return {(row.name, row.operator, row.precision, row.backend.replace("numpy_cpu", "cpu")): row for row in rows}
 
 
@@ -147,10 +151,108 @@ def _median_s(row: CaseRow | None) -> float | None:
 
 
 def _without_figures(row: CaseRow) -> CaseRow:
-    case = {field: getattr(row, field) for field in (*summary_csv.KEY, "inputs", "simulated")}
+    case = {field: getattr(row, field) for field in (*KEY, "inputs", "simulated")}
     return CaseRow(status="skipped", **case)
 
 
 def _system_of(folder: Path) -> Facts:
     saved = load_saved(folder / "suite.json") if (folder / "suite.json").exists() else None
     return saved.system if isinstance(saved, Suite) else {}
+
+
+KEY = ("name", "operator", "precision", "backend")
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column that holds one of a row's figures, in a unit of its own."""
+
+    field: str
+    factor: float = 1
+
+    def __call__(self, row: CaseRow) -> float | None:
+        value = getattr(row, self.field)
+        return value and value * self.factor
+
+
+Columns = dict[str, Callable[[CaseRow], object]]
+
+# TinyEdgeBench's columns in its order, and then ours.
+SUMMARY: Columns = {
+    "input_description": lambda row: row.inputs,
+    "latency_ms": Column("median_s", 1e3),
+    "throughput_ops_per_s": Column("flops_per_s"),
+    "mean_abs_error": Column("mean_abs_error"),
+    "max_abs_error": Column("max_abs_error"),
+    "latency_median_ms": Column("median_s", 1e3),
+    "latency_p90_ms": Column("p90_s", 1e3),
+    "latency_std_ms": Column("std_s", 1e3),
+    "valid_runs": lambda row: row.calls,
+    "failed_runs": lambda row: None if row.status == "skipped" else int(not row.calls),
+    "oom_runs": lambda row: None if row.status == "skipped" else int(row.out_of_memory),
+    "peak_memory_mb": Column("peak_rss_bytes", 1e-6),
+    "gpu_memory_allocated_mb": Column("peak_allocated_bytes", 1e-6),
+    "gpu_memory_reserved_mb": Column("peak_reserved_bytes", 1e-6),
+    "power_w": Column("power_w"),
+    "energy_mj": Column("energy_per_call_j", 1e3),
+    "edp_mj_ms": lambda row: row.energy_per_call_j and row.median_s and row.energy_per_call_j * row.median_s * 1e6,
+    "preprocess_ms": lambda row: None,
+    "inference_ms": Column("median_s", 1e3),
+    "postprocess_ms": lambda row: None,
+    "status": lambda row: row.status,
+    "reason": lambda row: row.reason,
+    "simulated": lambda row: row.simulated,
+    "energy_status": lambda row: row.energy_status,
+}
+COMPARISON: Columns = {
+    "baseline_latency_ms": Column("baseline_median_s", 1e3),
+    "candidate_latency_ms": Column("median_s", 1e3),
+    "speedup": Column("speedup"),
+    "max_abs_error": Column("max_abs_error"),
+    "reason": lambda row: row.reason,
+}
+_FIGURES = {heading: column for heading, column in SUMMARY.items() if isinstance(column, Column)}
+
+
+def render(rows: Iterable[CaseRow], columns: Columns) -> str:
+    import pandas as pd
+
+    cells = [[*(getattr(row, key) for key in KEY), *(cell_of(row) for cell_of in columns.values())] for row in rows]
+    return export.as_csv(pd.DataFrame(cells, columns=[*KEY, *columns], dtype=object).fillna(""))
+
+
+def _is_header(cells: list[str]) -> bool:
+    return {*KEY, "latency_ms"} <= set(cells)
+
+
+def read(path: Path) -> Sequence[CaseRow]:
+    table = spreadsheet.table(read_text(path, spreadsheet.kind("a suite's summary", _is_header)), str(path), _is_header)
+    if table is None:
+        raise FileError(f"{path} is not a suite's summary: it lacks the columns {', '.join(KEY)} and latency_ms.")
+    lines = {number: dict(zip(table.header, cells, strict=False)) for number, cells in table.lines}
+    numbers = (cells.get(heading, "") for cells in lines.values() for heading in _FIGURES)
+    mark = spreadsheet.decimal_mark(numbers, table.delimiter, str(path))
+    return [_row(cells, mark, f"{path}, line {number}") for number, cells in lines.items()]
+
+
+def _row(cells: dict[str, str], mark: str, where: str) -> CaseRow:
+    figures: dict[str, Any] = {}
+    for heading, figure in _FIGURES.items():
+        try:
+            value = spreadsheet.number(cells.get(heading, ""), mark)
+        except ValueError:
+            raise FileError(f"{where}: {cells[heading]!r:.40} under {heading} is not a number.") from None
+        if value is not None:
+            figures.setdefault(figure.field, value / figure.factor)
+    name, operator, precision, backend = (cells.get(key, "") for key in KEY)
+    return CaseRow(
+        name=name,
+        operator=operator,
+        precision=precision,
+        backend=backend,
+        inputs=cells.get("input_description", ""),
+        simulated=precision in SIMULATED,
+        status="ok" if figures.get("median_s") and cells.get("status", "ok") == "ok" else "skipped",
+        reason=cells.get("reason") or None,
+        **figures,
+    )

@@ -199,7 +199,8 @@ def test_jax_is_awaited():
 @pytest.mark.slow
 def test_a_session_keeps_its_arrays_on_its_device():
     """Through ONNX Runtime's real binding, with the CPU as that device."""
-    from greenprof.runtimes.onnx_session import BoundSession, node_events
+    from greenprof.runtimes.onnx_session import node_events
+    from greenprof.runtimes.ort_sessions import BoundSession
 
     model, x = nn.Linear(4, 2), torch.ones(3, 4)
     exported = gp.transform(model, "onnx", x)

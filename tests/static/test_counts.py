@@ -102,7 +102,7 @@ def test_classical_onnx_models_have_their_size():
 
 
 def test_a_classical_core_ml_model_has_its_size(tmp_path):
-    from greenprof.static.coreml.file import _schema
+    from greenprof.static.coreml.reader import _schema
 
     spec = _schema().Model(specificationVersion=1)
     spec.description.input.add(name="x").type.multiArrayType.shape.append(100)

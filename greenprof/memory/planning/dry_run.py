@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -15,17 +16,39 @@ from greenprof.errors import ArgumentError, warnings_ignored
 from greenprof.memory import allocations, tracker
 from greenprof.memory.locations import LineFinder
 from greenprof.memory.planning import cuda_kernels
-from greenprof.memory.planning.setup import Setup, batch_size_of
-from greenprof.memory.planning.stand_ins import CPU, StandIns, is_small
 from greenprof.memory.tracker import MemoryTracker
 from greenprof.results.records.memory import MemoryRow, Peak
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.example_inputs import Arguments
+from greenprof.torch_utils.fake_tensors import CPU, KnownShapes, StandIns, is_small
 from greenprof.torch_utils.nested import is_leaf, is_tensor, mapped, tensors_in
 from greenprof.torch_utils.restoring import random_state_kept, stand_ins_removed, state_kept
 from greenprof.tracing.gpu.timeline import GpuTimeline
 from greenprof.tracing.libraries import transformers
 from greenprof.tracing.tracer import LayerTracer
+
+MakeOptimizer = Callable[[dict[int, torch.Tensor]], torch.optim.Optimizer]  # from the stand-ins, by their weights' `id`
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: torch.nn.Module
+    inputs: Arguments
+    device: str
+    batch_size: int | None  # it may differ from the inputs'
+    generate: Callable[..., Any] | None = None
+    optimizer: MakeOptimizer | None = None
+    loss: Callable[[Any], torch.Tensor] | None = None
+    autocast: torch.dtype | None = None
+    weight_dtype: torch.dtype | None = None
+    has_checkpoints: bool = False
+    accumulates: bool = False
+    shapes: KnownShapes = field(default_factory=KnownShapes)  # all rehearsals of one plan share it
+
+
+def batch_size_of(inputs: Arguments) -> int | None:
+    """The first axis of the first input that has one."""
+    return next((len(tensor) or None for tensor in tensors_in(tuple(inputs)) if tensor.dim()), None)
 
 
 class DryRunResult(NamedTuple):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,19 +12,18 @@ import torch
 
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError, describe
 from greenprof.memory.locations import LineFinder, Location
-from greenprof.memory.planning import cuda_kernels, limits
-from greenprof.memory.planning import stand_ins as stand_ins_leftovers
-from greenprof.memory.planning.dry_run import DryRunResult, rehearse
-from greenprof.memory.planning.setup import MakeOptimizer, Setup, batch_size_of
-from greenprof.memory.planning.stand_ins import CPU
+from greenprof.memory.planning import cuda_kernels
+from greenprof.memory.planning.dry_run import DryRunResult, MakeOptimizer, Setup, batch_size_of, rehearse
 from greenprof.results.memory import MemoryPlan, OptionRow, PlanRecords
 from greenprof.results.records.memory import bytes_by_kind, in_words
 from greenprof.results.records.notes import Failures, Note, info, warning
 from greenprof.results.result import add_notes
-from greenprof.torch_utils import compat
+from greenprof.system import memory_limit
+from greenprof.torch_utils import compat, fake_tensors
 from greenprof.torch_utils.example_inputs import Arguments, arguments_for, as_arguments, is_module
+from greenprof.torch_utils.fake_tensors import CPU
 from greenprof.torch_utils.nested import is_tensor
-from greenprof.torch_utils.tensors import packed_tensors
+from greenprof.torch_utils.tensors import packed_tensors, storages_of
 from greenprof.tracing.layer_table import name_without_table
 from greenprof.tracing.libraries import transformers
 
@@ -46,7 +46,7 @@ def setup_for(
     model = compat.uncompiled(model)
     _check_weights(model)
     arguments = _with_tensors(model, inputs, settings)
-    planned_for = limits.device_for(model, device)
+    planned_for = device_for(model, device)
     return Setup(
         model=model,
         inputs=arguments,
@@ -71,12 +71,12 @@ def _autocast_around(device: str) -> torch.dtype | None:
 def plan(setup: Setup, limit: int | None, name: str | None) -> MemoryPlan:
     failures, notes = Failures(), list[Note]()
     with failures.contained("Reading the free memory"):
-        limit = limit or limits.free_bytes(setup.model, setup.device)
+        limit = limit or free_bytes(setup.model, setup.device)
     try:
         made = _plan(setup, limit, name)
     finally:  # a plan that fails may have left some too
         with failures.contained("Looking for tensors that the plan left behind"):
-            notes = stand_ins_leftovers.clear(setup.shapes.fake_mode)
+            notes = fake_tensors.clear(setup.shapes.fake_mode)
     add_notes(made, [*notes, *failures.notes])
     return made
 
@@ -316,3 +316,30 @@ def _row(setup: Setup, option: _Option, given: DryRunResult, limit: int | None) 
         fits=None if limit is None else max(outcome.needs) <= limit,
         how=option.how,
     )
+
+
+def device_for(model: torch.nn.Module, asked: object) -> str:
+    """By default where the weights are. A model on the meta device is planned for this machine's GPU, if it has one."""
+    if asked is None:
+        places = [weight.device for weight in model.parameters() if not weight.is_meta]
+        fallback = "cpu" if places or not torch.cuda.is_available() else "cuda"
+        asked = next((place for place in places if place.type != "cpu"), fallback)
+    match = re.fullmatch(r"cpu(?::0)?|(cuda)(?::(\d+))?", str(asked))
+    if match is None:
+        raise ArgumentError(f'Memory can be planned for device="cpu" or "cuda", but not for {str(asked)!r:.40}.')
+    return f"cuda:{match[2] or 0}" if match[1] else "cpu"
+
+
+def free_bytes(model: torch.nn.Module, device: str) -> int | None:
+    """With what the model already takes there, since a plan counts that too. None if there is no such device."""
+    gradients = (weight.grad for weight in model.parameters() if weight.grad is not None)
+    tensors = (*model.parameters(), *model.buffers(), *gradients)
+    storages = {id(one): one for tensor in tensors for one in storages_of(tensor)}
+    # Weights that are mapped from a file cannot be resized. They are in the file cache, which counts as free.
+    taken = sum(one.nbytes() for one in storages.values() if str(one.device) == device and one.resizable())
+    if device == "cpu":
+        return memory_limit.read().free_bytes + taken
+    if int(device.partition(":")[2]) >= torch.cuda.device_count():
+        return None
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached + taken

@@ -1,12 +1,22 @@
 """The recipes for an ONNX model."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import io
+import logging
+import multiprocessing
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
-from greenprof.errors import ArgumentError
-from greenprof.runtimes.recipes import onnx_steps, printed_code, protocol
-from greenprof.runtimes.recipes.onnx_steps import Feeds, Session, Source
+from greenprof.errors import ArgumentError, warnings_ignored
+from greenprof.runtimes import ort_sessions
+from greenprof.runtimes.ort_sessions import Feeds, Session, Source
+from greenprof.runtimes.recipes import printed_code, protocol
 from greenprof.runtimes.recipes.protocol import ORIGINAL, Example
 from greenprof.system.machine import usable_cores
+
+# Without VNNI instructions, products of full 8-bit weights overflow.
+_WEIGHTS = {"per_channel": True, "reduce_range": True}
 
 
 class OnnxRecipes:
@@ -48,7 +58,54 @@ def session_after(
     threads = None
     for step in recipe:
         if step.name in ("int8", "static_int8"):
-            source = onnx_steps.quantised(source, feeds() if step.name == "static_int8" else None)
+            source = quantised(source, feeds() if step.name == "static_int8" else None)
         elif step.name == "threads":
             threads = int(step.value)
-    return onnx_steps.session_of(source, device, threads)
+    return ort_sessions.session_of(source, device, threads)
+
+
+def quantised(source: Source, calibration: list[Feeds] | None) -> bytes:
+    """Dynamic INT8; or static INT8, with ranges taken from the feeds in `calibration`."""
+    ort_sessions.runtime()
+    import onnx
+    from onnxruntime import quantization
+
+    model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
+    with tempfile.TemporaryDirectory() as folder, quietly():
+        target = Path(folder) / "int8.onnx"
+        if calibration is None:  # ConvInteger is slower than fp32
+            quantization.quantize_dynamic(model, target, ["MatMul", "Gemm", "Gather", "LSTM"], **_WEIGHTS)
+        else:
+            # A transformer's masks and residuals have ranges that 8 bits cannot hold.
+            kinds = None if any(node.op_type == "Conv" for node in model.graph.node) else ["MatMul", "Gemm"]
+            batches = iter(calibration)
+            reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(batches, None)})
+            quantization.quantize_static(
+                model,
+                target,
+                reader(),
+                op_types_to_quantize=kinds,
+                activation_type=quantization.QuantType.QUInt8,
+                **_WEIGHTS,
+            )
+        return target.read_bytes()
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hides what exporters and quantisers print, and undoes what their logging and progress bars do to the process."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        # `logging.warning` gives a root logger without handlers one for good, and `basicConfig` is then ignored.
+        logging.root.addHandler(placeholder := logging.NullHandler())
+        undo.callback(logging.root.removeHandler, placeholder)
+        # Even a hidden bar starts a thread for good, and its lock settles how processes are started.
+        with contextlib.suppress(ImportError, AttributeError):
+            from tqdm import tqdm
+
+            undo.callback(setattr, tqdm, "monitor_interval", tqdm.monitor_interval)
+            tqdm.monitor_interval = 0
+        undo.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(allow_none=True), force=True)
+        with warnings_ignored(), contextlib.redirect_stdout(io.StringIO()):
+            yield

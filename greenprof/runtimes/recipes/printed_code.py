@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from greenprof.runtimes.recipes import onnx_steps
+from greenprof.runtimes import ort_sessions
 from greenprof.runtimes.recipes.protocol import ORIGINAL, Example, RecipeStep
 from greenprof.static.input_shapes import by_name, is_shape
 from greenprof.torch_utils import nested
@@ -163,7 +163,7 @@ def _session(recipe: Sequence[RecipeStep], given: Given, device: str) -> list[st
             quantise = _DYNAMIC if step.name == "int8" else _STATIC.replace("BATCHES", given.for_calibration())
             lines += [_QUANTISE, quantise, "graph = onnx.load(path)"]
     threads = next((int(step.value) for step in reversed(recipe) if step.name == "threads"), None)
-    provider = onnx_steps.PROVIDERS.get(device.partition(":")[0], onnx_steps.PROVIDERS["cpu"])
+    provider = ort_sessions.PROVIDERS.get(device.partition(":")[0], ort_sessions.PROVIDERS["cpu"])
     return [
         *lines,
         "\nimport onnxruntime\noptions = onnxruntime.SessionOptions()",

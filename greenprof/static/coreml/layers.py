@@ -7,7 +7,7 @@ import numpy as np
 
 from greenprof.flops.graph import Node, Tensor, UnresolvedError, key_of
 from greenprof.results.records import Shape
-from greenprof.static.coreml.file import Message
+from greenprof.static.file_formats import Message
 
 # From a layer's settings and input shapes to one shape for every output, or a list of them.
 # The arguments are `p` (the layer's Params message), `shapes` and `node`; the table shortens them to `p, s, n`.

@@ -18,8 +18,8 @@ from greenprof.flops.graph import (
     undefined_tensor_error,
 )
 from greenprof.static import accounting, control_flow
-from greenprof.static.coreml.file import Message
 from greenprof.static.coreml.layers import LAYERS, weight_shapes
+from greenprof.static.file_formats import Message
 
 _NOT_LEARNED = ("mean", "variance")
 _SLOTS = {"weights": "weight", "scale": "gamma"}

@@ -27,7 +27,7 @@ from greenprof.flops.graph import (
     undefined_tensor_error,
 )
 from greenprof.static import accounting, control_flow
-from greenprof.static.coreml.file import Message
+from greenprof.static.file_formats import Message
 
 if TYPE_CHECKING:
     from coremltools.converters.mil.mil import Var

@@ -1,11 +1,5 @@
 """ONNX Runtime sessions that say where they really run, and quantisation of ONNX models."""
 
-import contextlib
-import io
-import logging
-import multiprocessing
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,7 +11,6 @@ from greenprof.errors import (
     describe,
     require,
     suggestion,
-    warnings_ignored,
 )
 
 Session = Any  # ONNX Runtime has no type information
@@ -25,8 +18,6 @@ Source = Path | bytes  # an ONNX model
 Feeds = dict[str, object]
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "tensorrt": "TensorrtExecutionProvider"}
-# Without VNNI instructions, products of full 8-bit weights overflow.
-_WEIGHTS = {"per_channel": True, "reduce_range": True}
 
 
 def runtime() -> ModuleType:
@@ -75,48 +66,29 @@ def source_of(session: Session) -> Source | None:
     return Path(path) if path else getattr(session, "_model_bytes", None)
 
 
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Hides what exporters and quantisers print, and undoes what their logging and progress bars do to the process."""
-    with contextlib.ExitStack() as undo:
-        undo.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.ERROR)
-        # `logging.warning` gives a root logger without handlers one for good, and `basicConfig` is then ignored.
-        logging.root.addHandler(placeholder := logging.NullHandler())
-        undo.callback(logging.root.removeHandler, placeholder)
-        # Even a hidden bar starts a thread for good, and its lock settles how processes are started.
-        with contextlib.suppress(ImportError, AttributeError):
-            from tqdm import tqdm
-
-            undo.callback(setattr, tqdm, "monitor_interval", tqdm.monitor_interval)
-            tqdm.monitor_interval = 0
-        undo.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(allow_none=True), force=True)
-        with warnings_ignored(), contextlib.redirect_stdout(io.StringIO()):
-            yield
+def gpu_of(session: Session) -> tuple[str, int] | None:
+    """As ONNX Runtime names a device, or None for a session on the CPU."""
+    if device_of(session) not in ("cuda", "tensorrt"):
+        return None
+    return "cuda", int(session.get_provider_options()[session.get_providers()[0]].get("device_id", 0))
 
 
-def quantised(source: Source, calibration: list[Feeds] | None) -> bytes:
-    """Dynamic INT8; or static INT8, with ranges taken from the feeds in `calibration`."""
-    runtime()
-    import onnx
-    from onnxruntime import quantization
+class BoundSession:
+    def __init__(self, session: Session, device: tuple[str, int]) -> None:
+        self._session, self._device = session, device
+        self._placed: dict[str, tuple[Any, Any]] = {}  # each input's array, and its copy on the device
 
-    model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
-    with tempfile.TemporaryDirectory() as folder, quietly():
-        target = Path(folder) / "int8.onnx"
-        if calibration is None:  # ConvInteger is slower than fp32
-            quantization.quantize_dynamic(model, target, ["MatMul", "Gemm", "Gather", "LSTM"], **_WEIGHTS)
-        else:
-            # A transformer's masks and residuals have ranges that 8 bits cannot hold.
-            kinds = None if any(node.op_type == "Conv" for node in model.graph.node) else ["MatMul", "Gemm"]
-            batches = iter(calibration)
-            reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(batches, None)})
-            quantization.quantize_static(
-                model,
-                target,
-                reader(),
-                op_types_to_quantize=kinds,
-                activation_type=quantization.QuantType.QUInt8,
-                **_WEIGHTS,
-            )
-        return target.read_bytes()
+    def __call__(self, **feeds: object) -> list[Any]:
+        """An array is copied to the device once, however often it is given."""
+        for name, array in feeds.items():
+            if name not in self._placed or self._placed[name][0] is not array:
+                self._placed[name] = array, runtime().OrtValue.ortvalue_from_numpy(array, *self._device)
+        binding = self._session.io_binding()
+        for name in feeds:
+            binding.bind_ortvalue_input(name, self._placed[name][1])
+        return run_bound(self._session, binding, self._device)
+
+    @staticmethod
+    def can_take(feeds: Feeds) -> bool:
+        """Text and sequences cannot be put on a device."""
+        return all(getattr(getattr(array, "dtype", None), "kind", "O") in "biuf" for array in feeds.values())

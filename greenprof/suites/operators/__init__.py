@@ -1,1 +1,0 @@
-"""Every suite operator, written once for each backend."""
