@@ -1,9 +1,9 @@
-"""The graph form that every reader produces."""
+"""The form in which a model of any format is counted: a graph of nodes, and the tensors between them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +29,7 @@ class UnresolvedError(Exception):
 
 @dataclass(eq=False, slots=True)
 class Stored:
-    """A constant as the model stores it."""
+    """A constant in the form in which the model stores it, which may be compressed."""
 
     elements: int
     bytes: int
@@ -40,6 +40,8 @@ class Stored:
 
 @dataclass(eq=False, slots=True)
 class Tensor:
+    """A tensor's shape and type, without its data. Reading a size that is not known raises `UnresolvedError`."""
+
     shape: Shape | None = None
     bits: int = 32
     dtype: int | str = 0  # ONNX's number or Core ML's name for the element type; 0 if unknown
@@ -80,7 +82,7 @@ class Tensor:
         return (self.size * self.bits + 7) // 8  # rounded up to whole bytes
 
     def owners(self) -> Iterator[Tensor]:
-        """The activations whose memory this tensor uses."""
+        """Yields the activations whose memory this tensor uses."""
         owner = self
         while owner.base is not None:
             owner = owner.base
@@ -93,6 +95,8 @@ class Tensor:
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """One operator in a graph, with its operands, outputs and settings."""
+
     name: str
     op: str  # as the format spells it
     key: str  # its entry in the table of costs
@@ -104,10 +108,11 @@ class Node:
     problem: str | None = None  # why the reader could not resolve it
 
     def find(self, *slots: Slot) -> Tensor | None:
+        """Gives the first of these operands that the node has, or None."""
         return next((self.inputs[slot] for slot in slots if slot in self.inputs), None)
 
     def operand(self, *slots: Slot) -> Tensor:
-        """The first of these operands that the node has; with none named, its first of all."""
+        """Gives the first of these operands, which must exist. With none named, it gives the node's first."""
         found = self.find(*slots) if slots else next(iter(self.inputs.values()), None)
         if found is None:
             raise UnresolvedError
@@ -120,7 +125,7 @@ class Node:
 
 @dataclass
 class Graph:
-    """Nodes in the order in which they run."""
+    """A model's nodes in the order in which they run, with its inputs, outputs and constants."""
 
     model_format: str
     nodes: list[Node] = field(default_factory=list)
@@ -129,10 +134,10 @@ class Graph:
     constants: list[Stored] = field(default_factory=list)
     open_dims: list[str] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
-    _steps: int = 0
+    _visited: int = 0
 
     def store(self, tensor: Tensor, *, is_index: bool = False, is_learned: bool | None = None) -> Tensor:
-        """Make `tensor` a constant that the model holds."""
+        """Makes `tensor` a constant that the model holds."""
         tensor.stored = ()
         if tensor.shape is not None:
             tensor.stored = (Stored(tensor.size, tensor.bytes, is_index, is_learned),)
@@ -140,14 +145,15 @@ class Graph:
         return tensor
 
     def note(self, code: str, text: str) -> None:
-        """Say what was assumed in counting."""
+        """Tells the user what was assumed in counting."""
         note = info(code, text)
         if note not in self.notes and len(self.notes) < _MAX_NOTES:
             self.notes.append(note)
 
-    def step(self) -> None:
-        self._steps += 1
-        check_limits(nodes=self._steps)
+    def count_visit(self) -> None:
+        """Counts one more node that a reader has visited, and refuses a model that has too many."""
+        self._visited += 1
+        check_limits(nodes=self._visited)
 
 
 def check_limits(*, nodes: int = 0, nesting: int = 0) -> None:
@@ -167,15 +173,18 @@ def nesting_error() -> FileError:
     )
 
 
-def undefined_tensor_error(name: str) -> FileError:
-    return FileError(
-        f"The model is damaged: it uses the tensor {name!r:.80}, which is not an input, a weight or the output of an "
-        "earlier node. Export the model again."
-    )
+def look_up(name: str, tensors: Mapping[str, Tensor]) -> Tensor:
+    """Finds the tensor that a node of a model file refers to by name."""
+    if name not in tensors:
+        raise FileError(
+            f"The model is damaged: it uses the tensor {name!r:.80}, which is not an input, a weight or the output of "
+            "an earlier node. Export the model again."
+        )
+    return tensors[name]
 
 
 def inference_problem(error: Exception) -> str:
-    """The `problem` of a node whose output shapes could not be inferred."""
+    """Words the `problem` of a node whose output shapes could not be inferred."""
     return (
         f"Shape inference failed, because this node's inputs do not fit its operator ({describe(error)}). "
         "Check the shapes of the model's inputs."
@@ -183,5 +192,5 @@ def inference_problem(error: Exception) -> str:
 
 
 def key_of(op: str) -> str:
-    """`LeakyRelu`, `leaky_relu` and `leaky_relu_` are one operator."""
+    """Gives an operator's key in the table of costs, so that `LeakyRelu` and `leaky_relu_` are one operator."""
     return op.replace("_", "").lower()

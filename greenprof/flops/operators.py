@@ -1,4 +1,4 @@
-"""The one table of operator costs, for all three formats.
+"""The one table of operator costs, for ONNX, Core ML and torch, with torch's fused and backward kernels.
 
 Names are matched without case or underscores. `ms.` is ONNX Runtime's com.microsoft domain, and `quantized.` torch's.
 Besides MACs, one arithmetic step, comparison or elementary function on one element is one operation.
@@ -16,14 +16,41 @@ from greenprof.flops.graph import Node, Slot, Tensor, key_of
 
 @dataclass(frozen=True)
 class CostRule:
+    """The formulas for one operator's arithmetic, and how that operator uses its operands."""
+
     macs: Formula | None = None
-    others: Formula | None = None
+    others: Formula | None = None  # the operations besides MACs
     # The operands where a constant is a learned weight. With "maybe", its type and size decide.
     weights: tuple[Slot, ...] | Literal["maybe"] | None = None
     # "view" shares its input's memory; "part" reads only as much as it writes; "none" reads only shapes.
     reads: Literal["all", "part", "view", "none"] = "all"
     # How many weights an operand stands for, where it packs several in an element.
     unpacked: Callable[[Node, Slot, Tensor], int] | None = None
+
+    def moved_bytes(self, node: Node) -> int:
+        """Counts what one call reads and writes, if each operand is touched once."""
+        if self.reads == "view":
+            return 0
+        if self.reads == "none":
+            return sum(tensor.bytes for tensor in node.outputs if tensor.base is None and tensor.items is None)
+        written = sum(tensor.bytes for tensor in node.outputs)
+        sizes = [_bytes_read(tensor) for tensor in node.inputs.values()]
+        if self.reads == "part":
+            sizes = [min(size, written) for size in sizes]
+        return written + sum(sizes)
+
+
+def key_in(domain: str, op: str) -> str:
+    """Finds the key of a vendor's operator: its own if it has a rule, or else that of the standard one of its name."""
+    own = f"{domain}.{key_of(op)}"
+    return own if own in RULES else key_of(op)
+
+
+def _bytes_read(tensor: Tensor) -> int:
+    """Gives an operand's bytes. A compressed or broadcast constant is read at its stored size."""
+    if tensor.stored:
+        return min(tensor.bytes, sum(stored.bytes for stored in tensor.stored))
+    return tensor.bytes
 
 
 def per_output(count: int) -> Formula:
@@ -35,17 +62,13 @@ def per_input(count: int) -> Formula:
 
 
 def _added(*slots: Slot) -> Formula:
-    """A bias, a residual or a fused activation: one step on each output."""
+    """Makes a formula with one step per output for each of these that a node has: a bias, say, or an activation."""
     return lambda node: node.output.size * sum(slot in node.inputs or slot in node.attributes for slot in slots)
 
 
-def _variadic(node: Node) -> int:
-    return max(1, len(node.inputs) - 1) * node.output.size
-
-
 def _extreme(node: Node) -> int:
-    """torch's `max` and `min` reduce one operand, or compare two."""
-    return _variadic(node) if len(node.inputs) > 1 else node.operand().size
+    """Counts an operator such as torch's `max`, which reduces one operand or compares several."""
+    return (len(node.inputs) - 1) * node.output.size if len(node.inputs) > 1 else node.operand().size
 
 
 def _pooling(node: Node) -> int:
@@ -58,7 +81,7 @@ def _pooling(node: Node) -> int:
 
 
 def _resizing(node: Node) -> int:
-    """A multiply and an add for each neighbour in the two image axes."""
+    """Counts a multiply and an add for each neighbour that an output pixel is interpolated from."""
     mode = f"{node.key} {node.attributes.get('mode', '')} {node.attributes.get('interpolation_mode', '')}".lower()
     if "cubic" in mode:
         return 32 * node.output.size
@@ -67,25 +90,25 @@ def _resizing(node: Node) -> int:
 
 def _sorting(node: Node) -> int:
     longest_axis = max(node.operand().dims, default=1)
-    return node.operand().size * _halvings(longest_axis)
+    return node.operand().size * _log2(longest_axis)
 
 
 def _fourier(node: Node) -> int:
-    """5 n log n for n complex numbers. ONNX keeps the real and imaginary parts in a last axis of size two."""
+    """Counts 5 n log n for n complex numbers. ONNX keeps the real and imaginary parts in a last axis of size two."""
     dims = node.output.dims
     has_parts_axis = node.key in ("dft", "stft")
     length = dims[-2] if has_parts_axis and len(dims) > 1 else dims[-1]
-    steps = 5 * node.output.size * _halvings(length)
+    steps = 5 * node.output.size * _log2(length)
     return steps // 2 if has_parts_axis else steps
 
 
-def _halvings(length: int) -> int:
-    """The base 2 logarithm, rounded down, and at least 1."""
+def _log2(length: int) -> int:
+    """Gives the base 2 logarithm, rounded down, and at least 1."""
     return max(1, length.bit_length() - 1)
 
 
 def _gates(node: Node) -> int:
-    """The element-wise work of a cell, per hidden unit."""
+    """Counts the element-wise work in the cells of a recurrent layer."""
     settings = node.attributes
     hidden = node.output.dims[-1]
     if "hidden_size" in settings:  # in ONNX the output gives directions an axis of their own
@@ -96,14 +119,14 @@ def _gates(node: Node) -> int:
         per_unit = 13
     else:
         per_unit = 3
-    return formulas.steps_of(node) * hidden * settings.get("num_layers", 1) * per_unit
+    return formulas.rows_of(node) * hidden * settings.get("num_layers", 1) * per_unit
 
 
 def _tree_comparisons(node: Node) -> int:
-    """Each row goes down each tree, taken as balanced."""
+    """Counts the comparisons as each row goes down each tree, which is taken to be balanced."""
     trees = node.attributes["nodes_treeids"]
     count = len(set(trees))
-    return math.prod(node.operand().dims[:-1]) * count * _halvings(len(trees) // max(1, count))
+    return math.prod(node.operand().dims[:-1]) * count * _log2(len(trees) // max(1, count))
 
 
 def _softmax_of_scores(node: Node) -> int:
@@ -115,6 +138,8 @@ def _matrix_weights(node: Node, slot: Slot, tensor: Tensor) -> int:
 
 
 def _packed_in_bytes(attribute: str, *slots: int) -> Callable[[Node, Slot, Tensor], int]:
+    """Makes an `unpacked` function for weights whose width in bits is given by `attribute`."""
+
     def count(node: Node, slot: Slot, tensor: Tensor) -> int:
         return tensor.size * tensor.bits // node.attributes.get(attribute, 4) if slot in slots else tensor.size
 
@@ -122,11 +147,13 @@ def _packed_in_bytes(attribute: str, *slots: int) -> Callable[[Node, Slot, Tenso
 
 
 def _conv(weight: int, bias: int | None) -> CostRule:
+    """Makes the rule of a convolution, from the places of its weight and bias among ONNX's operands."""
     biases: tuple[Slot, ...] = ("bias",) if bias is None else (bias, "bias")
     return CostRule(formulas.convolution(weight), _added(*biases, "activation"), (weight, "weight", *biases))
 
 
 def _product(right: int, bias: Slot = "bias", unpacked: Callable[[Node, Slot, Tensor], int] | None = None) -> CostRule:
+    """Makes the rule of a matrix product, from the places of its right operand and bias."""
     weights = (0, right, bias, "x", "y", "weight")
     return CostRule(formulas.matrix_product, _added(bias, "activation"), weights, unpacked=unpacked)
 
@@ -135,6 +162,11 @@ _WINDOWS = ("kernel_shape", "kernel_sizes", "kernel_size")
 _AFFINE = ("gamma", "beta")
 _CELL = (1, 2, 3, 7, "weight", "weight_ih", "weight_hh", "bias", "peephole")
 _CELL_BACKWARDS = ("weight_ih_back", "weight_hh_back", "bias_back", "peephole_back")
+_PROJECTIONS = ("qkv_weight", "proj_weight")
+_FUSED_ATTENTION = [
+    f"scaled_dot_product_{kernel}"
+    for kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+]
 
 _FAMILIES: list[tuple[str, CostRule]] = [
     # Convolutions
@@ -145,18 +177,19 @@ _FAMILIES: list[tuple[str, CostRule]] = [
     ("ConvInteger", _conv(1, None)),
     ("DeformConv ms.ConvTransposeWithDynamicPads torchvision.deform_conv2d", _conv(1, 3)),
     ("QLinearConv", _conv(3, 8)),
+    ("convolution_backward", CostRule(formulas.convolution_backward)),
     # Matrix products
-    ("matmul linear mm bmm mv dot vdot int_mm scaled_mm grouped_mm weight_int8pack_mm", _product(1)),
+    ("matmul linear mm bmm mv dot vdot int_mm scaled_mm weight_int8pack_mm", _product(1)),
     ("quantized.linear quantized.linear_relu quantized.linear_dynamic quantized.linear_relu_dynamic", _product(1)),
     ("quantized.linear_dynamic_fp16 weight_int4pack_mm weight_int4pack_mm_for_cpu", _product(1)),
     ("MatMulInteger ms.MatMulInteger16 ms.FusedMatMul ms.TransposeMatMul ms.FusedMatMulActivation", _product(1)),
-    ("transformers.grouped_mm_fallback", _product(1)),
-    ("sparse_sparse_matmul hspmm", _product(1)),
+    ("transformers.grouped_mm_fallback sparse_sparse_matmul hspmm", _product(1)),
+    ("grouped_mm", CostRule(formulas.grouped_product, _added("bias"))),
     ("sparse_sampled_addmm", CostRule(formulas.sampled_product, per_output(1))),
     ("LinearRegressor LinearClassifier", CostRule(formulas.classical("coefficients"), per_output(1))),
     ("SVMRegressor SVMClassifier", CostRule(formulas.classical("support_vectors", "coefficients"), per_output(1))),
     ("classical", CostRule(formulas.classical("matrix"))),
-    ("addmm addmv baddbmm sparse_addmm sspaddmm", _product(1, "self")),
+    ("addmm addmm_activation addmv baddbmm sparse_addmm sspaddmm", _product(1, "self")),
     ("Gemm ms.FusedGemm ms.GemmFastGelu ms.GemmFloat8", _product(1, 2)),
     ("GroupedMatMul", _product(1, 3)),
     ("ms.DynamicQuantizeMatMul ms.MatMulBlockQuantizedFp8Weight", _product(1, 4)),
@@ -166,7 +199,7 @@ _FAMILIES: list[tuple[str, CostRule]] = [
     ("ms.MatMulNBits ms.MatMulBnb4", _product(1, 5, _matrix_weights)),
     ("addbmm", CostRule(formulas.summed_products, per_output(1))),
     ("bilinear", CostRule(formulas.bilinear, _added("bias"))),
-    ("einsum", CostRule(formulas.einsum, lambda node: formulas.einsum_costs(node)[1], "maybe")),
+    ("einsum", CostRule(lambda n: formulas.einsum_costs(n)[0], lambda n: formulas.einsum_costs(n)[1], "maybe")),
     ("ms.MoE", CostRule(formulas.experts(2, 4, 6), None, (2, 3, 4, 5, 6, 7))),
     (
         "ms.QMoE",
@@ -181,10 +214,17 @@ _FAMILIES: list[tuple[str, CostRule]] = [
         "lstm gru rnn rnn_tanh rnn_relu ms.DynamicQuantizeLSTM quantized_lstm quantized_gru",
         CostRule(formulas.recurrent, _gates, _CELL + _CELL_BACKWARDS),
     ),
+    ("mkldnn_rnn_layer", CostRule(formulas.recurrent_kernel("weight0", "weight1"))),
+    ("mkldnn_rnn_layer_backward", CostRule(formulas.recurrent_kernel("weight1", "weight2", passes=2))),
+    ("cudnn_rnn", CostRule(formulas.recurrent_kernel("weight"))),
+    ("cudnn_rnn_backward", CostRule(formulas.recurrent_kernel("weight", passes=2))),
     (
-        "attention scaled_dot_product_attention FlexAttention scaled_dot_product_flash_attention_for_cpu",
+        "attention scaled_dot_product_attention FlexAttention " + " ".join(_FUSED_ATTENTION),
         CostRule(formulas.attention, _softmax_of_scores, (0, 1, 2, "query", "key", "value")),
     ),
+    (" ".join(f"{name}_backward" for name in _FUSED_ATTENTION), CostRule(formulas.attention_backward)),
+    ("native_multi_head_attention", CostRule(formulas.fused_encoder(*_PROJECTIONS))),
+    ("transformer_encoder_layer_fwd", CostRule(formulas.fused_encoder(*_PROJECTIONS, "ffn_weight_1", "ffn_weight_2"))),
     ("ms.MultiHeadAttention", CostRule(formulas.attention, _softmax_of_scores, (0, 1, 2, 3))),
     ("ms.GroupQueryAttention", CostRule(formulas.attention, _softmax_of_scores, (11, 14, 15))),
     ("ms.Attention ms.QAttention", CostRule(formulas.projected_attention, _softmax_of_scores, (1, 2))),
@@ -331,36 +371,3 @@ _FAMILIES: list[tuple[str, CostRule]] = [
 ]
 
 RULES = {key_of(name): rule for names, rule in _FAMILIES for name in names.split()}
-
-
-def key_in(domain: str, op: str) -> str:
-    """A vendor's operator has a rule of its own, or else that of the standard operator of its name."""
-    own = f"{domain}.{key_of(op)}"
-    return own if own in RULES else key_of(op)
-
-
-def cost_of(node: Node, rule: CostRule) -> tuple[int, int]:
-    """MACs and FLOPs of one call."""
-    macs = rule.macs(node) if rule.macs else 0
-    others = rule.others(node) if rule.others else 0
-    return int(macs), int(2 * macs + others)
-
-
-def moved_bytes(node: Node, rule: CostRule) -> int:
-    """What one call reads and writes, if each operand is touched once."""
-    if rule.reads == "view":
-        return 0
-    if rule.reads == "none":
-        return sum(tensor.bytes for tensor in node.outputs if tensor.base is None and tensor.items is None)
-    written = sum(tensor.bytes for tensor in node.outputs)
-    sizes = [_bytes_read(tensor) for tensor in node.inputs.values()]
-    if rule.reads == "part":
-        sizes = [min(size, written) for size in sizes]
-    return written + sum(sizes)
-
-
-def _bytes_read(tensor: Tensor) -> int:
-    """A compressed or broadcast constant is read at its stored size."""
-    if tensor.stored:
-        return min(tensor.bytes, sum(stored.bytes for stored in tensor.stored))
-    return tensor.bytes

@@ -1,4 +1,4 @@
-"""Which operators a torch layer stands for, so that a profile can look up its MACs in the table of operators."""
+"""Maps a torch layer to the operators that it runs, so that a profile can look up its MACs in their table."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from greenprof.flops.graph import Node, Shape, Slot, Tensor
-from greenprof.flops.operators import RULES, cost_of
+from greenprof.flops.operators import RULES
 
 if TYPE_CHECKING:
     import torch
@@ -34,7 +34,7 @@ _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 
 
 def formula_for(module: torch.nn.Module) -> Formula | int | None:
-    """A number is the MACs for each element of the output. None means that the module does its own arithmetic."""
+    """Gives a layer's formula, or its MACs for each element of its output, or None if it does its own arithmetic."""
     kind: type = module.__class__
     home, name = _owner_of_forward(kind)
     if "forward" in vars(module):
@@ -45,7 +45,7 @@ def formula_for(module: torch.nn.Module) -> Formula | int | None:
 
 
 def _product_formula(layer: Layer, home: str, name: str) -> Formula | int | None:
-    """`home` and `name` are the Python module and the class that define the layer's `forward`."""
+    """Gives `formula_for` of a layer whose `forward` comes from the class `name` in the Python module `home`."""
     if (home, name) == ("transformers.pytorch_utils", "Conv1D"):
         return _linear((int(layer.weight.shape[0]),), 1)
     if not home.startswith(("torch.nn.", "torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")):
@@ -73,8 +73,10 @@ def _product_formula(layer: Layer, home: str, name: str) -> Formula | int | None
 
 @functools.lru_cache(maxsize=4096)
 def _macs(operator: str, output: Shape, **operands: Shape) -> int:
+    """Looks up the MACs of one operator, from the shapes of its output and operands."""
     inputs: dict[Slot, Tensor] = {name: Tensor(shape) for name, shape in operands.items()}
-    return cost_of(Node(operator, operator, operator, inputs, [Tensor(output)]), RULES[operator])[0]
+    formula = RULES[operator].macs
+    return formula(Node(operator, operator, operator, inputs, [Tensor(output)])) if formula else 0
 
 
 def _linear(shape: Shape, out_features: int) -> int:
@@ -83,18 +85,18 @@ def _linear(shape: Shape, out_features: int) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _owner_of_forward(kind: type) -> tuple[str, str]:
-    """A subclass with a `forward` of its own may do anything."""
+    """Names the module and class that define `forward`, since a subclass with its own may do anything."""
     owner = next((base for base in kind.__mro__ if "forward" in vars(base)), kind)
     return owner.__module__, owner.__name__
 
 
 def _operand(args: Sequence[object], kwargs: Mapping[str, object], position: int, name: str) -> torch.Tensor:
-    """The layer has accepted this argument, so it needs no check."""
+    """Picks one argument of a call. The layer has accepted it, so it needs no check."""
     return cast("torch.Tensor", args[position] if position < len(args) else kwargs[name])
 
 
 def _recurrent(layer: Layer, kind: str) -> Formula:
-    """The shapes come from the settings, since a quantised layer keeps its weights packed."""
+    """Makes a recurrent layer's formula from its settings, since a quantised layer keeps its weights packed."""
     features, hidden = layer.input_size, layer.hidden_size
     projected = getattr(layer, "proj_size", 0)
     state = projected or hidden

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from greenprof.errors import describe
-from greenprof.flops import operators
 from greenprof.flops.graph import Graph, Node, Slot, Stored, Tensor, UnresolvedError
 from greenprof.flops.operators import RULES
 from greenprof.results.graph_analysis import Analysis, AnalysisRecords, NodeRow, OperatorTotal, UnknownNode
@@ -67,17 +66,17 @@ def work_of(nodes: list[Node]) -> tuple[int, int]:
 
 
 def _costs_of(node: Node) -> _Costs:
-    if (rule := operators.RULES.get(node.key)) is None:
+    if (rule := RULES.get(node.key)) is None:
         return _Costs(problem="greenprof has no cost rule for this operator.")
     is_without_products = rule.macs is None and node.key != "controlflow"
     costs = _Costs(macs=0 if is_without_products else None, problem=node.problem, hides_macs=not is_without_products)
     try:
         if rule.macs:
             costs.macs, costs.hides_macs = int(rule.macs(node)) * node.calls, bool(node.problem)
-        macs, flops = operators.cost_of(node, rule)
-        costs.macs, costs.flops = macs * node.calls, flops * node.calls
+        costs.flops = 2 * (costs.macs or 0) + int(rule.others(node) if rule.others else 0) * node.calls
+        costs.macs = costs.macs or 0
         costs.output_bytes = sum(tensor.bytes for tensor in node.outputs)
-        costs.moved_bytes = operators.moved_bytes(node, rule) * node.calls
+        costs.moved_bytes = rule.moved_bytes(node) * node.calls
     except UnresolvedError:
         is_inherited = not all(tensor.is_resolved for tensor in node.inputs.values())
         cause = "An input's shape is unknown." if is_inherited else "Its output's shape depends on data."

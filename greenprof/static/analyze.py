@@ -95,7 +95,7 @@ def _graph_of(model: object, inputs: object, dims: Mapping[str, int] | None, fun
             )
         from greenprof.static import torch_reader
 
-        return torch_reader.read(model, *arguments_for(model, inputs), run=run)
+        return torch_reader.read(model, arguments_for(model, inputs), run=run)
     path = as_path(model) if isinstance(model, str | os.PathLike) else None
     if path:
         model = _loaded(path)

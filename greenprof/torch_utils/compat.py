@@ -281,11 +281,39 @@ def fake_tensor_mode() -> Any:
     return FakeTensorMode(allow_fallback_kernels=False)
 
 
+@contextlib.contextmanager
+def fake_tensor_log_hidden() -> Iterator[None]:
+    """Hides the traceback that torch logs when a fake kernel refuses its operands. The error itself is still raised."""
+    log = sys.modules["torch._subclasses.fake_tensor"].log
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
 def empty_fake(mode: Any, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """On the CPU. This is many times quicker than an operator under the mode."""
     torch = sys.modules["torch"]
     meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
     return torch._subclasses.FakeTensor(mode, meta, torch.device("cpu"))
+
+
+def fake_view(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Runs a view operator that has a kernel of its own on a fake tensor, many times more quickly than its mode."""
+    fakes, mode, device = sys.modules["torch._subclasses.fake_tensor"], args[0].fake_mode, args[0].fake_device
+    with fakes.in_kernel_invocation_manager(mode):
+        result = operator(*args, **kwargs)
+    if isinstance(result, list | tuple):
+        return [fakes.FakeTensor(mode, meta, device) for meta in result]
+    return result if is_fake(result) else fakes.FakeTensor(mode, result, device)
+
+
+def fake_parameter(fake: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Makes a parameter on a fake tensor's storage, with the `requires_grad` and the attributes of a real one."""
+    parameter = fake_view(sys.modules["torch"].ops.aten.detach.default, [fake], {})
+    vars(parameter).update(vars(like) | vars(parameter), _is_param=True)
+    return parameter.requires_grad_(like.requires_grad)
 
 
 def needs_values(error: BaseException) -> bool:

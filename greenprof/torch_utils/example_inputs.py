@@ -1,4 +1,4 @@
-"""A user's `inputs` as the arguments of one call, with tensors made up where only shapes were given."""
+"""Turns a user's `inputs` into the arguments of one call, and makes tensors where only shapes were given."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def is_module(value: object) -> TypeGuard[torch.nn.Module]:
 
 
 def as_arguments(inputs: object) -> Arguments:
-    """From one value, a tuple (positional) or a mapping (keywords)."""
+    """Makes arguments from one value, a tuple (positional) or a mapping (keywords)."""
     if isinstance(inputs, Arguments):
         return inputs
     if isinstance(inputs, Mapping):
@@ -42,12 +42,12 @@ def as_arguments(inputs: object) -> Arguments:
 def arguments_for(
     model: torch.nn.Module, inputs: object, device: torch.device | None = None, *, has_values: bool = True
 ) -> Arguments:
-    """As `as_arguments`, except that inputs which are all shapes become tensors.
+    """Makes a module's arguments as `as_arguments` does, except that inputs which are all shapes become tensors.
 
     Without `has_values`, floating-point ones are on the meta device.
     """
-    args, kwargs = given = as_arguments((inputs,) if _has_axes(inputs) else inputs)
-    if not all(map(_has_axes, (*args, *kwargs.values()))):
+    args, kwargs = given = as_arguments((inputs,) if _is_nonempty_shape(inputs) else inputs)
+    if not all(map(_is_nonempty_shape, (*args, *kwargs.values()))):
         return given
     try:
         names = list(inspect.signature(model.forward).parameters)
@@ -55,16 +55,16 @@ def arguments_for(
         names = []
     names += [""] * len(args)
     return Arguments(
-        tuple(_made_up(model, names[n], shape, device, has_values, is_first=n == 0) for n, shape in enumerate(args)),
+        tuple(_tensor_for(model, names[n], shape, device, has_values, is_first=n == 0) for n, shape in enumerate(args)),
         {
-            name: _made_up(model, name, shape, device, has_values, is_first=name in names[:1])
+            name: _tensor_for(model, name, shape, device, has_values, is_first=name in names[:1])
             for name, shape in kwargs.items()
         },
     )
 
 
 def likely_mistake(model: object, inputs: Arguments) -> str | None:
-    """For a module that has failed on these inputs."""
+    """Gives a hint for a module that has failed on these inputs, if they show a common mistake."""
     values = [*inputs.args, *inputs.kwargs.values()]
     if values and all(isinstance(leaf, str) for leaf in nested.leaves(values[0], nested.is_leaf)):
         return (
@@ -77,11 +77,11 @@ def likely_mistake(model: object, inputs: Arguments) -> str | None:
     return None
 
 
-def _has_axes(value: object) -> bool:
+def _is_nonempty_shape(value: object) -> bool:
     return is_shape(value) and value not in ((), [])
 
 
-def _made_up(
+def _tensor_for(
     model: torch.nn.Module,
     name: str,
     shape: Sequence[int],
@@ -90,6 +90,7 @@ def _made_up(
     *,
     is_first: bool,
 ) -> torch.Tensor:
+    """Makes a tensor for the argument `name`: of whole numbers for tokens and masks, or else random floats."""
     import torch
 
     weight = next((parameter for parameter in model.parameters() if parameter.is_floating_point()), None)

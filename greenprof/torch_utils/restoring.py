@@ -13,7 +13,7 @@ import random
 import sys
 import tempfile
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, TYPE_CHECKING, Any
 
 from greenprof._util.origins import is_users
@@ -33,6 +33,7 @@ _MOST_LOOKED_INTO = 1000
 
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
+    """Restores the random state of Python, NumPy and torch on leaving."""
     with contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         if numpy := sys.modules.get("numpy.random"):
@@ -46,7 +47,7 @@ def random_state_kept() -> Iterator[None]:
 
 @contextlib.contextmanager
 def state_kept(model: Module, *, depth: int = 1) -> Iterator[None]:
-    """Every module's attributes, such as its mode and caches, and which storage each weight and buffer has.
+    """Restores every module's attributes, such as its mode and caches, and which storage each weight and buffer has.
 
     `depth` is how far it looks into the lists, dicts and plain objects among those attributes.
     """
@@ -68,10 +69,15 @@ def state_kept(model: Module, *, depth: int = 1) -> Iterator[None]:
                 tensor.data = before
 
 
+def values_kept(model: Module) -> contextlib.AbstractContextManager[None]:
+    """Restores the values of the model's tensors that a call may write to."""
+    return storages_kept(_writable_storages(model))
+
+
 @contextlib.contextmanager
-def values_kept(model: Module) -> Iterator[None]:
-    """What is in the tensors that a call may write to. The copies wait in a temporary file, and so take no memory."""
-    storages = _writable_storages(model)
+def storages_kept(kept: Iterable[UntypedStorage]) -> Iterator[None]:
+    """Restores the bytes in these storages. The copies wait in a temporary file, and so take no memory."""
+    storages = [(one, one.nbytes()) for one in kept if _has_data(one)]
     file: IO[bytes]
     with contextlib.ExitStack() as undo:
         try:
@@ -85,8 +91,8 @@ def values_kept(model: Module) -> Iterator[None]:
         yield
 
 
-def _writable_storages(model: Module) -> list[tuple[UntypedStorage, int]]:
-    """Each with its size. Inference seldom writes to weights, and then to small ones, so the largest are left out."""
+def _writable_storages(model: Module) -> list[UntypedStorage]:
+    """Lists the storages to save. Inference seldom writes to weights, so the largest are left out."""
     torch = sys.modules["torch"]
 
     def storages_in(tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:
@@ -103,18 +109,18 @@ def _writable_storages(model: Module) -> list[tuple[UntypedStorage, int]]:
     by_size = sorted(weights.values(), key=lambda one: one.nbytes())
     totals = itertools.accumulate(one.nbytes() for one in by_size)
     kept |= {id(one): one for one, total in zip(by_size, totals, strict=True) if total <= _MOST_BYTES_OF_WEIGHTS}
-    return [(one, one.nbytes()) for one in kept.values()]
+    return list(kept.values())
 
 
 def _has_data(storage: UntypedStorage) -> bool:
     try:
         return storage.device.type in ("cpu", "cuda", "mps", "xpu") and bool(storage.data_ptr())
-    except RuntimeError:  # it only stands in for data that is elsewhere
+    except RuntimeError:  # it is a wrapper's, whose data is elsewhere
         return False
 
 
 def _chunks(storages: list[tuple[UntypedStorage, int]]) -> Iterator[Tensor]:
-    """Views of their bytes, which serve for any type and any strides."""
+    """Yields the storages piece by piece as views of their bytes, which serve for any type and any strides."""
     torch = sys.modules["torch"]
     for storage, size in storages:
         whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, 0, (size,))
@@ -122,7 +128,7 @@ def _chunks(storages: list[tuple[UntypedStorage, int]]) -> Iterator[Tensor]:
 
 
 def _as_bytes(chunk: Tensor) -> bytes:
-    """Not through NumPy, since torch never again resizes a storage that NumPy has seen."""
+    """Copies a chunk without NumPy, since torch never again resizes a storage that NumPy has seen."""
     on_host = chunk.cpu()
     return ctypes.string_at(on_host.data_ptr(), len(on_host))
 
@@ -134,7 +140,7 @@ def _write(storages: list[tuple[UntypedStorage, int]], file: IO[bytes]) -> None:
 
 
 def _read_back(storages: list[tuple[UntypedStorage, int]], file: IO[bytes]) -> None:
-    """Only what has changed is written, since the rest may be mapped from a file that is read-only."""
+    """Restores only the chunks that have changed, since the rest may be mapped from a file that is read-only."""
     torch = sys.modules["torch"]
     file.seek(0)
     for chunk in _chunks(storages):
@@ -143,8 +149,8 @@ def _read_back(storages: list[tuple[UntypedStorage, int]], file: IO[bytes]) -> N
 
 
 @contextlib.contextmanager
-def stand_ins_removed(model: Module, is_stand_in: Callable[[Tensor], bool]) -> Iterator[None]:
-    """Where the user's hooks or `forward` store a tensor without data, puts back what was there before."""
+def stored_fakes_removed(model: Module) -> Iterator[None]:
+    """Restores each variable, list and dict in which the user's hooks or `forward` store a fake tensor."""
     hook_tables = [vars(module).get(name, {}) for module in model.modules() for name in compat.HOOK_TABLES]
     hooks = [hook for table in (*hook_tables, *compat.global_hook_tables()) for hook in table.values()]
     forwards = {inspect.getattr_static(kind, "forward") for kind in set(map(type, model.modules()))}
@@ -155,22 +161,22 @@ def stand_ins_removed(model: Module, is_stand_in: Callable[[Tensor], bool]) -> I
     namespaces = {id(function.__globals__): function.__globals__ for function in functions}.values()
     containers = _containers_in(values, depth=3) + [(names, names.copy()) for names in namespaces]
 
-    def holds_any(value: object) -> bool:
-        return any(map(is_stand_in, tensors_in(value)))
+    def holds_fakes(value: object) -> bool:
+        return any(map(compat.is_fake, tensors_in(value)))
 
     try:
         yield
     finally:
         for cell, before in cells:
-            if _contents_of(cell) is not before and holds_any(cell.cell_contents):
+            if _contents_of(cell) is not before and holds_fakes(cell.cell_contents):
                 cell.cell_contents = before
         for live, saved in containers:
             if isinstance(live, list):
                 known = set(map(id, saved))
-                if any(id(item) not in known and holds_any(item) for item in live):
+                if any(id(item) not in known and holds_fakes(item) for item in live):
                     live[:] = saved
                 continue
-            for key in [key for key, now in list(live.items()) if now is not saved.get(key) and holds_any(now)]:
+            for key in [key for key, now in list(live.items()) if now is not saved.get(key) and holds_fakes(now)]:
                 if key in saved:
                     live[key] = saved[key]
                 else:
@@ -178,7 +184,7 @@ def stand_ins_removed(model: Module, is_stand_in: Callable[[Tensor], bool]) -> I
 
 
 def _functions_and_values(callables: list[Any]) -> tuple[list[types.FunctionType], list[Any]]:
-    """The user's own functions behind these, and the objects that they are bound to."""
+    """Finds the user's own functions behind these callables, and the objects that they are bound to."""
     functions, values = [], []
     for one in callables:
         if isinstance(one, functools.partial):
@@ -203,12 +209,12 @@ def _contents_of(cell: types.CellType) -> object:
 
 
 def _containers_in(values: list[Any], depth: int) -> list[tuple[Any, Any]]:
-    """Each with a copy of it."""
+    """Finds the lists and dicts among these values, down to `depth`, and pairs each with a copy of it."""
     found: dict[int, tuple[Any, Any]] = {}
     for _ in range(depth):
         if depth > 1:
             plain = (one for one in values if hasattr(one, "__dict__") and not callable(one) and not is_tensor(one))
-            values += [vars(one) for one in plain if not isinstance(one, types.ModuleType | logging.Logger)]
+            values += [vars(one) for one in plain if not isinstance(one, dict | types.ModuleType | logging.Logger)]
         new = {id(one): (one, one.copy()) for one in values if isinstance(one, dict | list) and id(one) not in found}
         found |= new
         small = (saved for _, saved in new.values() if len(saved) <= _MOST_LOOKED_INTO and depth > 1)

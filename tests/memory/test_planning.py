@@ -7,6 +7,7 @@ import queue
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -177,7 +178,7 @@ def test_the_command_plans_a_folder_that_has_no_weights(cli, tmp_path):
     assert "Did you mean 'AdamW'" in cli("inspect llama --train --optimizer AdanW")[2]
 
 
-def test_a_second_network_a_cached_table_and_nested_state_keep_no_stand_in():
+def test_a_second_network_a_cached_table_and_nested_state_keep_no_fake_tensor():
     table, seen = functools.cache(lambda: torch.zeros(1 << 19)), queue.SimpleQueue()
 
     class Remembering(nn.Linear):
@@ -191,12 +192,14 @@ def test_a_second_network_a_cached_table_and_nested_state_keep_no_stand_in():
     assert (critic.weight.grad, model.log, plan.notes) == (None, {"calls": []}, [])
     critic(model(x)).mean().backward()
     critic.register_forward_hook(lambda _, args, output: seen.put(output))
-    assert any("Clear whatever holds them" in note for note in gp.plan_memory(critic, x, limit=1000).notes)
+    for result in (gp.plan_memory(critic, x, limit=1000), gp.analyze(critic, x)):
+        assert any("Clear whatever holds them" in note for note in result.notes)
 
 
 @pytest.mark.parametrize("size", [None, 2, 8])
 @pytest.mark.parametrize("fails", [False, True])
-def test_a_cache_loses_only_the_entries_of_the_plan(size, fails):
+@pytest.mark.parametrize("look", [functools.partial(gp.plan_memory, limit="4 MB"), gp.analyze])
+def test_a_cache_loses_only_the_entries_with_fake_tensors(size, fails, look):
     table = functools.lru_cache(size)(lambda number: torch.full((1 << 19,), float(number)))
 
     class Cached(nn.Linear):
@@ -205,7 +208,7 @@ def test_a_cache_loses_only_the_entries_of_the_plan(size, fails):
 
     real = table(1)
     with pytest.raises(gp.GreenprofError) if fails else contextlib.nullcontext():
-        assert gp.plan_memory(Cached(4, 4), (2, 4), limit="4 MB").notes == []
+        assert look(Cached(4, 4), (2, 4)).notes == []
     assert table(1) is real
     assert [float(table(number)[0]) for number in [2, *range(20), 2]] == [2, *range(20), 2]
 
@@ -305,3 +308,21 @@ def test_autocast_for_a_gpu_that_this_machine_lacks():
 
     in_fp32 = gp.plan_memory(mlp(), (4096, 256), optimizer=ADAMW, device="cuda", limit=1).peak_tensor_bytes
     assert peak("cuda") == peak("cpu") < 0.7 * in_fp32
+
+
+def test_a_network_that_only_the_loss_calls_keeps_its_running_statistics():
+    norm = nn.BatchNorm1d(4, affine=False)
+    gp.plan_memory(nn.Linear(4, 4), (2, 4), optimizer=ADAMW, loss=lambda y: y + norm(torch.ones(2, 4)), limit=1)
+    assert (norm.running_mean.tolist(), norm.num_batches_tracked) == ([0] * 4, 0)
+
+
+@pytest.mark.slow
+def test_training_a_mixture_of_experts_in_fp32():
+    def mixtral():
+        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+        config = transformers.MixtralConfig(vocab_size=64, num_hidden_layers=1, num_local_experts=4, **sizes)
+        return transformers.MixtralForCausalLM(config)
+
+    truth = allocator_peak(lambda: train(mixtral(), labelled()))
+    plan = gp.plan_memory(mixtral(), labelled(), optimizer=ADAMW, device="cpu", limit=1)
+    assert plan.peak_tensor_bytes == pytest.approx(truth, rel=0.15)

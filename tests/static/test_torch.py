@@ -154,6 +154,45 @@ def test_nothing_is_changed(forward, macs, notes):
     assert torch.backends.mha.get_fastpath_enabled()
 
 
+@pytest.mark.parametrize("layout", [torch.strided, torch.sparse_coo])
+def test_a_real_run_restores_a_buffer_that_the_model_writes_to(layout):
+    model = Calling(lambda self, x: self.table.mul_(2) @ x)
+    model.register_buffer("table", torch.eye(3) if layout is torch.strided else torch.eye(3).to_sparse())
+    gp.analyze(model, ones(3, 2), run=True)
+    assert torch.equal(model.table.to_dense(), torch.eye(3))
+
+
+def attend_and_merge_heads(_, x):
+    heads = x.view(2, 5, 4, 8).transpose(1, 2)
+    return functional.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).contiguous()
+
+
+@pytest.mark.parametrize(
+    ("model", "batch"),
+    [
+        (Calling(attend_and_merge_heads), ones(2, 5, 32)),
+        (nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten()).to(memory_format=torch.channels_last), ones(2, 3, 8, 8)),
+    ],
+)
+def test_fake_tensors_are_copied_where_real_ones_are(model, batch):
+    traced, real = gp.analyze(model, batch), gp.analyze(model, batch, run=True)
+    assert traced.notes == [] and traced.records.layers == real.records.layers
+
+
+def test_a_compiled_part_is_counted_without_compiling_anything():
+    graphs = []
+    part = torch.compile(nn.Linear(8, 3), backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    analysis = gp.analyze(nn.Sequential(part), ones(2, 8))
+    assert (analysis.macs, analysis.notes, graphs) == (48, [], [])
+
+
+def test_a_weight_keeps_its_attributes_and_counts_once_when_a_closure_holds_it():
+    weight = (layer := nn.Linear(3, 3, bias=False)).weight
+    weight.scale = 2
+    analysis = gp.analyze(Calling(lambda self, x: self.layer(x) @ weight * layer.weight.scale, layer=layer), ones(2, 3))
+    assert (analysis.macs, analysis.params, analysis.constant_bytes, analysis.notes) == (36, 9, 0, [])
+
+
 def test_making_a_lazy_models_weights_leaves_the_input_alone():
     gp.analyze(nn.Sequential(nn.ReLU(inplace=True), nn.LazyLinear(2)), given := -torch.ones(1, 3))
     assert given.tolist() == [[-1] * 3]

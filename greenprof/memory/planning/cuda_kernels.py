@@ -1,4 +1,4 @@
-"""Makes stand-ins on the CPU keep what CUDA's kernels would keep, where the two differ much."""
+"""Makes fake tensors on the CPU keep what CUDA's kernels would keep, where the two differ much."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ Function = Callable[..., Any]
 
 @contextlib.contextmanager
 def as_on_cuda() -> Iterator[None]:
-    """Real tensors, such as another thread's, pass through unchanged."""
+    """Patches torch's functions to act as on CUDA. Real tensors, such as another thread's, pass through unchanged."""
     with contextlib.ExitStack() as stack:
         for patch in _PATCHES:
             stack.enter_context(patch)
@@ -33,13 +33,15 @@ def as_on_cuda() -> Iterator[None]:
 
 
 def choose_foreach(optimizer: torch.optim.Optimizer) -> None:
-    """On CUDA an optimizer works on all weights at once, so its temporaries are as large as all of them."""
+    """Makes an optimizer update all weights at once, as on CUDA. Its temporaries are then as large as all of them."""
     for group in optimizer.param_groups if type(optimizer).__name__ not in _WITHOUT_FOREACH_BY_DEFAULT else ():
         if group.get("foreach", False) is None and not group.get("fused"):
             group["foreach"] = True
 
 
 def _for_fakes(change: Function, original: Function, is_active: Callable[[], bool]) -> Function:
+    """Wraps a torch function, so that `change` runs in its place when the first argument is a fake tensor."""
+
     def function(*args: Any, **kwargs: Any) -> Any:
         first = next(iter((*args, *kwargs.values())), None)
         if is_active() and compat.is_fake(first):
@@ -59,7 +61,7 @@ def _attention(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """The CPU's fused kernel has no dropout, and CUDA's have. Only CUDA's flash kernel takes grouped queries."""
+    """Picks the kernel that CUDA would. Its fused kernels allow dropout, and only flash takes grouped queries."""
     is_half = query.dtype.itemsize == 2 or torch.is_autocast_enabled("cpu")
     if kwargs.get("enable_gqa") and query.size(-3) != key.size(-3) and (attn_mask is not None or not is_half):
         with sdpa_kernel(SDPBackend.MATH):
@@ -70,12 +72,13 @@ def _attention(
 def _dropout(
     original: Function, input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Any:
-    """CUDA keeps a mask of bytes, where the CPU keeps one of floats."""
+    """Runs dropout with a mask of bytes, as CUDA does. The CPU keeps a mask of floats."""
     is_fused = training and 0 < p < 1 and not inplace
     return torch.native_dropout(input, p, True)[0] if is_fused else original(input, p, training, inplace)
 
 
 def _in_fp32(original: Function, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Runs a function in fp32 under autocast, as CUDA does."""
     is_cast = torch.is_autocast_enabled("cpu") and input.dtype.itemsize == 2 and kwargs.get("dtype") is None
     return original(input.float() if is_cast else input, *args, **kwargs)
 

@@ -1,18 +1,17 @@
-"""Runs a setup on stand-ins, under the same tracer and follower as a real profile."""
+"""Runs a step on fake tensors, under the same layer tracer and memory tracker as a real profile."""
 
 import contextlib
 import copy
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from greenprof._util import clocks
-from greenprof.errors import ArgumentError, warnings_ignored
+from greenprof.errors import ArgumentError
 from greenprof.memory import allocations, tracker
 from greenprof.memory.locations import LineFinder
 from greenprof.memory.planning import cuda_kernels
@@ -20,18 +19,22 @@ from greenprof.memory.tracker import MemoryTracker
 from greenprof.results.records.memory import MemoryRow, Peak
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.example_inputs import Arguments
-from greenprof.torch_utils.fake_tensors import CPU, KnownShapes, StandIns, is_small
-from greenprof.torch_utils.nested import is_leaf, is_tensor, mapped, tensors_in
-from greenprof.torch_utils.restoring import random_state_kept, stand_ins_removed, state_kept
+from greenprof.torch_utils.fake_tensors import Args, FakeExecutor, FakeKernels, Kwargs, OperatorMode, left_untouched
+from greenprof.torch_utils.nested import is_leaf, is_tensor, mapped, tensors_among, tensors_in
 from greenprof.tracing.gpu.timeline import GpuTimeline
 from greenprof.tracing.libraries import transformers
 from greenprof.tracing.tracer import LayerTracer
 
-MakeOptimizer = Callable[[dict[int, torch.Tensor]], torch.optim.Optimizer]  # from the stand-ins, by their weights' `id`
+MakeOptimizer = Callable[[dict[int, torch.Tensor]], torch.optim.Optimizer]  # from fake weights, by the real ones' `id`
+
+_NEED_EVERY_TOKEN = ("output_scores", "output_logits", "output_hidden_states", "output_attentions")
+_GENERATED_TOKENS = 2  # by the prefill, and by one step of decoding
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Setup:
+    """One way to run a model, whose memory is to be predicted. A plan tries variations of the user's own."""
+
     model: torch.nn.Module
     inputs: Arguments
     device: str
@@ -43,77 +46,82 @@ class Setup:
     weight_dtype: torch.dtype | None = None
     has_checkpoints: bool = False
     accumulates: bool = False
-    shapes: KnownShapes = field(default_factory=KnownShapes)  # all rehearsals of one plan share it
-
-
-def batch_size_of(inputs: Arguments) -> int | None:
-    """The first axis of the first input that has one."""
-    return next((len(tensor) or None for tensor in tensors_in(tuple(inputs)) if tensor.dim()), None)
+    kernels: FakeKernels = dataclasses.field(default_factory=FakeKernels)  # all dry runs of one plan share them
 
 
 class DryRunResult(NamedTuple):
+    """The peak of a dry run, and the tensors that were alive at that moment."""
+
     peak_bytes: int
     rows: list[MemoryRow]
     peak: Peak
     needs: list[int]  # the bytes that each operator needs, with an allowance for its workspace
-    read_at: str | None
+    read_at: str | None  # where the user's code branched on the values of its inputs
+
+    def fits(self, limit: int | None) -> bool | None:
+        return None if limit is None else max(self.needs) <= limit
 
 
-def rehearse(setup: Setup) -> DryRunResult:
+def dry_run(setup: Setup) -> DryRunResult:
+    """Predicts a setup's memory. Generation peaks in the prefill or at the last token, so only those two are run."""
     if setup.generate is None:
-        return _Rehearsal(setup).of(_Rehearsal.train if setup.optimizer else _Rehearsal.infer)
-    first = _Rehearsal(setup).of(_Rehearsal.generate_first_tokens)
-    if not has_tokens_between(setup):
+        return _DryRun(setup).measure(_DryRun.train if setup.optimizer else _DryRun.infer)
+    first = _DryRun(setup).measure(_DryRun.generate)
+    if _new_tokens(setup) <= _GENERATED_TOKENS or _needs_every_token(setup):
         return first
-    last = _Rehearsal(setup).of(_Rehearsal.generate_last_token)
-    return max(first, last, key=lambda outcome: outcome.peak_bytes)._replace(needs=first.needs + last.needs)
+    last = _DryRun(setup).measure(_DryRun.generate_last_token)
+    return max(first, last, key=lambda result: result.peak_bytes)._replace(needs=first.needs + last.needs)
 
 
-class _Rehearsal:
+def batch_size_of(inputs: Arguments) -> int | None:
+    """Gives the size of the first axis of the first input that has one."""
+    return next((len(tensor) or None for tensor in tensors_in(tuple(inputs)) if tensor.dim()), None)
+
+
+class _DryRun:
+    """One run of a setup on fake tensors. `measure` takes the method that does the work."""
+
     def __init__(self, setup: Setup) -> None:
         self._setup, self._clock = setup, clocks.Clock()
         self._tracer = LayerTracer(self._clock, GpuTimeline(self._clock), is_exact=True)
-        self._follower = MemoryTracker(self._tracer, LineFinder(None), planned_device=setup.device)
-        self._stand_ins = StandIns(self._operator_ran, setup.shapes)
+        self._tracker = MemoryTracker(self._tracer, LineFinder(None), planned_device=setup.device)
+        self._executor = FakeExecutor(setup.kernels, setup.weight_dtype)
         self._needs: list[int] = []
+        self._real_gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}  # each after its weight
 
-    def of(self, work: Callable[["_Rehearsal", Arguments], None]) -> DryRunResult:
+    def measure(self, work: Callable[["_DryRun", Arguments], None]) -> DryRunResult:
         began_at = self._clock.now()
-        with _left_untouched(self._setup), contextlib.ExitStack() as stack:
+        with left_untouched(self._setup.model), torch.autocast("cpu", enabled=False), contextlib.ExitStack() as stack:
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.WARNING)  # about settings that only the dry run has
             stack.callback(self._restore_real_gradients)
-            self._weights = swap_weights(self._setup, self._stand_ins)
-            inputs = inputs_for(self._setup, self._stand_ins)
-            for listener in (self._follower, self._tracer):
+            self._weights = self._executor.replace_weights(self._setup.model)
+            inputs = self._inputs()
+            for listener in (self._tracker, self._tracer):
                 listener.attach()
                 stack.callback(listener.detach)
-            self._follower.count_from_the_start([*self._weights.values(), *tensors_in(tuple(inputs))])
+            self._tracker.count_from_the_start([*self._weights.values(), *tensors_in(tuple(inputs))])
             if self._setup.device.startswith("cuda"):
                 stack.enter_context(cuda_kernels.as_on_cuda())
-            with self._stand_ins:
+            with OperatorMode(self._run_operator):
                 work(self, inputs)
-        if self._follower.failure:
-            raise RuntimeError(self._follower.failure)
-        steps, trace = self._follower.peak_steps(), self._tracer.report(began_at, self._clock.now())
+        if self._tracker.failure:
+            raise RuntimeError(self._tracker.failure)
+        steps, trace = self._tracker.peak_steps(), self._tracer.report(began_at, self._clock.now())
         if (found := allocations.peak_of(steps, trace.name_of)) is None:
             raise ArgumentError("The model and its inputs have no tensors.")
         peak, size = found
         if peak.place:  # its line may be the one that asked for the plan
             peak = dataclasses.replace(peak, place=dataclasses.replace(peak.place, lines=()))
-        return DryRunResult(
-            size, allocations.at_peak(steps, trace.name_of), peak, self._needs or [size], self._stand_ins.read_at
-        )
-
-    def _restore_real_gradients(self) -> None:
-        while self._stand_ins.real_weights:
-            weight, gradient = self._stand_ins.real_weights.popitem()[1]
-            weight.grad = gradient
+        rows = allocations.at_peak(steps, trace.name_of)
+        return DryRunResult(size, rows, peak, self._needs or [size], self._executor.read_at)
 
     def infer(self, inputs: Arguments) -> None:
         with torch.no_grad(), self._autocast():
             self._setup.model.eval()(*inputs.args, **inputs.kwargs)
 
     def train(self, inputs: Arguments) -> None:
-        """Two steps, because the optimizer's state exists only from the second."""
+        """Runs two steps, because the optimizer's state exists only from the second."""
         setup, model = self._setup, self._setup.model
         assert setup.optimizer
         if not model.training:
@@ -123,234 +131,119 @@ class _Rehearsal:
         optimizer = setup.optimizer(self._weights)
         if setup.device.startswith("cuda"):
             cuda_kernels.choose_foreach(optimizer)
-        self._stand_ins.guess = lambda: 1 if self._tracer.at_work()[0] == "optimizer" else None
+        self._executor.guess = lambda: 1 if self._tracer.at_work()[0] == "optimizer" else None
         for batches in (1, 2 if setup.accumulates else 1):
             for _ in range(batches):
                 with torch.enable_grad():
                     with self._autocast():
-                        loss = _checked(self._loss_of(model(*inputs.args, **inputs.kwargs)))
+                        loss = self._loss_of(model(*inputs.args, **inputs.kwargs))
                     loss.backward()
                 del loss
             optimizer.step()
             optimizer.zero_grad()
 
-    def _loss_of(self, output: object) -> object:
-        if self._setup.loss is None:
-            return _usual_loss(output)
-        with ResizedTargets(self._setup):
-            return self._setup.loss(output)
+    def generate(self, inputs: Arguments, *, counts_prefill: bool = True) -> None:
+        """Runs the prefill and one step of decoding, or every step if the settings call for that."""
+        setup, calls = self._setup, itertools.count(1)
+        assert setup.generate
 
-    def generate_first_tokens(self, inputs: Arguments) -> None:
-        with self._generation():
-            first_tokens(self._setup, inputs)
+        def before_call(*_: Any) -> None:
+            if (number := next(calls)) > _GENERATED_TOKENS and not _needs_every_token(setup):
+                raise _StopGenerating
+            if number == _GENERATED_TOKENS and not counts_prefill:
+                self._tracker.forget_peaks()
+                self._needs.clear()
+
+        token = _ordinary_token(setup)
+        self._executor.guess = lambda: token if self._tracer.at_work()[0] == "other" else None
+        setup.model.eval()
+        # An adapter's `generate` calls the model inside it.
+        called = getattr(setup.model, "get_base_model", lambda: setup.model)()
+        with self._autocast(), called.register_forward_pre_hook(before_call), contextlib.suppress(_StopGenerating):
+            setup.generate(*inputs.args, **inputs.kwargs)
 
     def generate_last_token(self, inputs: Arguments) -> None:
-        with self._generation():
-            last_token(self._setup, inputs, self._forget_peak)
+        """Reaches the last token by giving those before it as a longer prompt, whose prefill does not count."""
+        setup, args, kwargs = self._setup, list(inputs.args), dict(inputs.kwargs)
+        added = _new_tokens(setup) - _GENERATED_TOKENS
+        if setup.model.config.is_encoder_decoder:  # type: ignore[union-attr]
+            start = kwargs.get("decoder_input_ids", torch.full((setup.batch_size or 1, 1), _ordinary_token(setup)))
+            kwargs["decoder_input_ids"] = _longer(start, added)
+        else:
+            args[:1] = [_longer(prompt, added) for prompt in args[:1]]
+            names = ("inputs", "input_ids", "inputs_embeds", "attention_mask", "token_type_ids")
+            kwargs |= {name: _longer(kwargs[name], added) for name in names if kwargs.get(name) is not None}
+        kwargs["max_new_tokens"] = _GENERATED_TOKENS
+        if "min_new_tokens" in kwargs:
+            kwargs["min_new_tokens"] = _GENERATED_TOKENS
+        self.generate(Arguments(tuple(args), kwargs), counts_prefill=False)
 
-    @contextlib.contextmanager
-    def _generation(self) -> Iterator[None]:
-        token = ordinary_token(self._setup)
-        self._setup.model.eval()
-        self._stand_ins.guess = lambda: token if self._tracer.at_work()[0] == "other" else None
-        with self._autocast():
-            yield
+    def _inputs(self) -> Arguments:
+        """Makes the inputs at the setup's batch size. A tensor that is given twice stays one tensor."""
+        given_rows = batch_size_of(self._setup.inputs)
+        made = {}
+        for tensor in tensors_in(tuple(self._setup.inputs)):
+            rows = self._setup.batch_size if tensor.dim() and len(tensor) == given_rows else None
+            made[id(tensor)] = self._executor.replace_input(tensor, rows)
 
-    def _forget_peak(self) -> None:
-        self._follower.forget_peaks()
-        self._needs.clear()
+        def replaced(value: object) -> object:
+            is_written_to = type(value).__name__.endswith("Cache")
+            return copy.deepcopy(value) if is_written_to else made.get(id(value), value)
+
+        return mapped(replaced, self._setup.inputs, is_leaf)
+
+    def _loss_of(self, output: object) -> torch.Tensor:
+        if self._setup.loss:
+            with _ResizedTargets(self._setup):
+                loss: object = self._setup.loss(output)
+        else:
+            loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+            loss = next(tensors_in(output), None) if loss is None else loss
+        if not is_tensor(loss) or not loss.requires_grad:
+            raise ArgumentError(
+                "The loss has no gradient. Check that some weights are not frozen, or give `loss=`, "
+                "a function of the model's output."
+            )
+        return loss if loss.dim() == 0 else loss.sum()
 
     @contextlib.contextmanager
     def _autocast(self) -> Iterator[None]:
         dtype = self._setup.autocast
-        try:
-            with torch.autocast("cpu", dtype, enabled=dtype is not None):
-                yield
-        finally:  # torch leaves its copies of the weights in place while the caller's own autocast is open
-            torch.clear_autocast_cache()
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            yield
+        torch.clear_autocast_cache()  # torch does that only when the outermost autocast ends
 
-    def _operator_ran(self, operator: Any, args: Sequence[object], kwargs: dict[str, object], result: object) -> None:
+    def _run_operator(self, operator: Any, args: Args, kwargs: Kwargs) -> object:
+        self._set_real_gradients_aside(args)
+        result = self._executor.run(operator, args, kwargs)
         if not operator.is_view:
-            self._follower.operator_ran(operator, args, kwargs, result)
+            self._tracker.operator_ran(operator, args, kwargs, result)
             name = compat.schema_of(operator).name
             size = tracker.estimated_bytes(name, args, result, is_on_cpu=self._setup.device == "cpu")
-            self._needs.append(self._follower.bytes_alive() + size)
+            self._needs.append(self._tracker.bytes_alive() + size)
             if size and name not in tracker.CONVOLUTIONS:  # it can be many times the tensors, so it is in the peak
-                taken = compat.empty_fake(self._setup.shapes.fake_mode, (size,), (1,), torch.uint8)
-                self._follower.operator_ran(torch.ops.aten.empty.memory_format, (), {}, taken)
+                workspace = self._setup.kernels.empty((size,), (1,), torch.uint8)
+                self._tracker.operator_ran(torch.ops.aten.empty.memory_format, (), {}, workspace)
         elif operator is torch.ops.aten.lift_fresh.default:
-            self._follower.operator_ran(operator, (), kwargs, result)
+            self._tracker.operator_ran(operator, (), kwargs, result)
+        return result
+
+    def _set_real_gradients_aside(self, args: Args) -> None:
+        """Guards the real weights that a closure or a loss reaches, which would otherwise get fake gradients."""
+        for weight in tensors_among(args):
+            is_real = type(weight) in (torch.Tensor, torch.nn.Parameter)
+            if is_real and weight.requires_grad and weight.is_leaf and id(weight) not in self._real_gradients:
+                self._real_gradients[id(weight)] = weight, weight.grad
+                weight.grad = None
+
+    def _restore_real_gradients(self) -> None:
+        while self._real_gradients:
+            weight, gradient = self._real_gradients.popitem()[1]
+            weight.grad = gradient
 
 
-@contextlib.contextmanager
-def _left_untouched(setup: Setup) -> Iterator[None]:
-    """A closure may reach a real weight past its stand-in, and give it a gradient."""
-    gradients = [(weight, compat.gradient_of(weight)) for weight in setup.model.parameters()]
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(stand_ins_removed(setup.model, compat.is_fake))
-        stack.enter_context(state_kept(setup.model, depth=4))
-        stack.enter_context(random_state_kept())
-        stack.enter_context(warnings_ignored())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        stack.enter_context(compat.compiler_off())
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.WARNING)  # about settings that only the rehearsal has
-        for weight, gradient in gradients:
-            weight.grad = None
-            stack.callback(setattr, weight, "grad", gradient)
-        yield
-
-
-def _usual_loss(output: object) -> object:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    first = next(tensors_in(output), None)
-    return loss if loss is not None else None if first is None else first.sum()
-
-
-def _checked(loss: object) -> torch.Tensor:
-    if not is_tensor(loss) or not loss.requires_grad:
-        raise ArgumentError(
-            "The loss has no gradient. Check that some weights are not frozen, or give `loss=`, "
-            "a function of the model's output."
-        )
-    return loss if loss.dim() == 0 else loss.sum()
-
-
-# Rehearses `generate`. Its peak is in the prefill or at the last token, so the tokens between them are left out.
-
-_NEED_EVERY_TOKEN = ("output_scores", "output_logits", "output_hidden_states", "output_attentions")
-_CALLS = 2  # the prefill, and one step of decoding
-
-
-class _Enough(Exception):
-    pass
-
-
-def new_tokens(setup: Setup) -> int:
-    kwargs, model = setup.inputs.kwargs, setup.model
-    settings = kwargs.get("generation_config") or model.generation_config
-    if not (count := kwargs.get("max_new_tokens") or getattr(settings, "max_new_tokens", None)):
-        raise ArgumentError("The memory of generation depends on its length. Give `max_new_tokens` among the inputs.")
-    return int(count)
-
-
-def ordinary_token(setup: Setup) -> int:
-    """One that ends no sequence."""
-    ends = setup.inputs.kwargs.get("eos_token_id", getattr(setup.model.generation_config, "eos_token_id", None))
-    return next(token for token in itertools.count() if token not in (ends if isinstance(ends, list) else [ends]))
-
-
-def first_tokens(setup: Setup, inputs: Arguments) -> None:
-    _generate(setup, inputs, lambda: None)
-
-
-def last_token(setup: Setup, inputs: Arguments, forget_peak: Callable[[], None]) -> None:
-    """The tokens so far are given as a longer prompt, whose prefill does not count."""
-    added, kwargs = new_tokens(setup) - _CALLS, dict(inputs.kwargs)
-    args = list(inputs.args)
-    if setup.model.config.is_encoder_decoder:  # type: ignore[union-attr]
-        rows = setup.batch_size or 1
-        start = kwargs.get("decoder_input_ids", torch.full((rows, 1), ordinary_token(setup)))
-        kwargs["decoder_input_ids"] = _longer(start, added)
-    else:
-        args[:1] = [_longer(prompt, added) for prompt in args[:1]]
-        names = ("inputs", "input_ids", "inputs_embeds", "attention_mask", "token_type_ids")
-        kwargs |= {name: _longer(kwargs[name], added) for name in names if kwargs.get(name) is not None}
-    kwargs |= {"max_new_tokens": _CALLS} | ({"min_new_tokens": _CALLS} if "min_new_tokens" in kwargs else {})
-    _generate(setup, Arguments(tuple(args), kwargs), forget_peak)
-
-
-def has_tokens_between(setup: Setup) -> bool:
-    return new_tokens(setup) > _CALLS and not _needs_every_token(setup)
-
-
-def _needs_every_token(setup: Setup) -> bool:
-    """Beam search, and outputs that are kept for each token, cannot be reached by a longer prompt."""
-    kwargs = setup.inputs.kwargs
-    settings = vars(kwargs.get("generation_config") or setup.model.generation_config) | kwargs
-    return (settings.get("num_beams") or 1) > 1 or any(map(settings.get, _NEED_EVERY_TOKEN))
-
-
-def _longer(tensor: torch.Tensor, added: int) -> torch.Tensor:
-    return torch.cat([tensor, tensor[:, -1:].expand(-1, added, *tensor.shape[2:])], dim=1)
-
-
-def _generate(setup: Setup, inputs: Arguments, decoding_begins: Callable[[], None]) -> None:
-    calls = itertools.count(1)
-
-    def before_call(*_: Any) -> None:
-        if (number := next(calls)) > _CALLS and not _needs_every_token(setup):
-            raise _Enough
-        if number == _CALLS:
-            decoding_begins()
-
-    assert setup.generate
-    # An adapter's `generate` calls the model inside it.
-    called = getattr(setup.model, "get_base_model", lambda: setup.model)()
-    with called.register_forward_pre_hook(before_call), contextlib.suppress(_Enough):
-        setup.generate(*inputs.args, **inputs.kwargs)
-
-
-# Puts stand-ins in the place of a model's tensors and of its inputs.
-
-
-def swap_weights(setup: Setup, stand_ins: StandIns) -> dict[int, torch.Tensor]:
-    """The caller puts the real ones back. Gives the stand-ins of the parameters, by the `id` of the real ones."""
-    swapped: dict[int, torch.Tensor] = {}
-    by_region: dict[tuple[object, ...], torch.Tensor] = {}
-
-    def for_weight(weight: torch.Tensor) -> torch.Tensor:
-        region = compat.storage_id(weight), weight.storage_offset(), weight.shape  # tied weights share one
-        if region not in by_region:
-            by_region[region] = stand_ins.without_data(weight, _dtype_of(weight, setup))
-        return torch.nn.Parameter(by_region[region], weight.requires_grad)
-
-    def for_buffer(buffer: torch.Tensor) -> torch.Tensor:
-        dtype = _dtype_of(buffer, setup)
-        if buffer.is_meta or not is_small(buffer.numel(), dtype) or (buffer.is_floating_point() and buffer.dim()):
-            return stand_ins.without_data(buffer, dtype)
-        return stand_ins.with_data(buffer.detach().to(CPU, dtype, copy=True))
-
-    modules = list(setup.model.modules())
-    for module in modules:
-        for table, stand_in in zip(compat.tables_of_tensors(module), (for_weight, for_buffer), strict=True):
-            for name, tensor in table.items():
-                if tensor is not None and id(tensor) not in swapped:
-                    swapped[id(tensor)] = stand_in(tensor)
-                table[name] = None if tensor is None else swapped[id(tensor)]
-    for own in map(vars, modules):  # a recurrent layer, for one, also keeps its weights in a list
-        for name, value in own.items():
-            if is_tensor(value):
-                own[name] = swapped.get(id(value), value)
-            elif type(value) is list and any(id(item) in swapped for item in value):
-                own[name] = [swapped.get(id(item), item) for item in value]
-    return swapped
-
-
-def inputs_for(setup: Setup, stand_ins: StandIns) -> Arguments:
-    """At the setup's batch size. Whole numbers, such as token ids and masks, keep their values."""
-    given_rows = batch_size_of(setup.inputs)
-    made: dict[int, torch.Tensor] = {}
-
-    def for_input(tensor: torch.Tensor) -> torch.Tensor:
-        rows = setup.batch_size if tensor.dim() and len(tensor) == given_rows else None
-        elements = tensor.numel() if rows is None else tensor[0].numel() * rows
-        if tensor.is_floating_point() or tensor.is_meta or not is_small(elements, tensor.dtype):
-            return stand_ins.without_data(tensor, _dtype_of(tensor, setup), rows).requires_grad_(tensor.requires_grad)
-        values = tensor.to(CPU, copy=True)
-        return stand_ins.with_data(values if rows is None else values[torch.arange(rows) % len(values)])
-
-    def for_value(value: object) -> object:
-        if is_tensor(value):
-            return made[id(value)] if id(value) in made else made.setdefault(id(value), for_input(value))
-        return copy.deepcopy(value) if type(value).__name__.endswith("Cache") else value  # the model would write to it
-
-    return mapped(for_value, setup.inputs, is_leaf)
-
-
-class ResizedTargets(torch.overrides.TorchFunctionMode):
-    """A loss function has its labels at hand for the given batch. This gives it as many as the batch being tried."""
+class _ResizedTargets(torch.overrides.TorchFunctionMode):
+    """Resizes the labels that a loss function holds for the given batch, so that they fit the batch being tried."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
@@ -367,5 +260,34 @@ class ResizedTargets(torch.overrides.TorchFunctionMode):
         return torch.zeros((self._rows or 0, *tensor.shape[1:]), dtype=tensor.dtype)
 
 
-def _dtype_of(tensor: torch.Tensor, setup: Setup) -> torch.dtype:
-    return setup.weight_dtype if setup.weight_dtype and tensor.is_floating_point() else tensor.dtype
+class _StopGenerating(Exception):
+    """A hook raises this to leave `generate` once it has made enough tokens."""
+
+
+def _generation_setting(setup: Setup, name: str) -> Any:
+    """Looks a setting up as `generate` does: among its arguments, and then in its config."""
+    kwargs = setup.inputs.kwargs
+    config = kwargs.get("generation_config") or setup.model.generation_config
+    return getattr(config, name, None) if kwargs.get(name) is None else kwargs[name]
+
+
+def _new_tokens(setup: Setup) -> int:
+    if not (count := _generation_setting(setup, "max_new_tokens")):
+        raise ArgumentError("The memory of generation depends on its length. Give `max_new_tokens` among the inputs.")
+    return int(count)
+
+
+def _ordinary_token(setup: Setup) -> int:
+    """Finds a token that ends no sequence."""
+    ends = setup.inputs.kwargs.get("eos_token_id", getattr(setup.model.generation_config, "eos_token_id", None))
+    return next(token for token in itertools.count() if token not in (ends if isinstance(ends, list) else [ends]))
+
+
+def _needs_every_token(setup: Setup) -> bool:
+    """Tells whether there are beams, or outputs that are kept for each token. A longer prompt has neither."""
+    has_beams = (_generation_setting(setup, "num_beams") or 1) > 1
+    return has_beams or any(_generation_setting(setup, name) for name in _NEED_EVERY_TOKEN)
+
+
+def _longer(tensor: torch.Tensor, added: int) -> torch.Tensor:
+    return torch.cat([tensor, tensor[:, -1:].expand(-1, added, *tensor.shape[2:])], dim=1)

@@ -1,4 +1,4 @@
-"""`plan_memory()`: checks its arguments, and leaves the work to modules that import torch."""
+"""`plan_memory()` checks its arguments here, and leaves the work to modules that import torch."""
 
 import math
 import numbers

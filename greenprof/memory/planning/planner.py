@@ -1,4 +1,4 @@
-"""Makes a `MemoryPlan` from the user's model and inputs."""
+"""Makes a `MemoryPlan` from dry runs: of the user's step, of other batch sizes, and of ways to need less memory."""
 
 import dataclasses
 import functools
@@ -13,26 +13,69 @@ import torch
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError, describe
 from greenprof.memory.locations import LineFinder, Location
 from greenprof.memory.planning import cuda_kernels
-from greenprof.memory.planning.dry_run import DryRunResult, MakeOptimizer, Setup, batch_size_of, rehearse
+from greenprof.memory.planning.dry_run import DryRunResult, MakeOptimizer, Setup, batch_size_of, dry_run
 from greenprof.results.memory import MemoryPlan, OptionRow, PlanRecords
 from greenprof.results.records.memory import bytes_by_kind, in_words
 from greenprof.results.records.notes import Failures, Note, info, warning
-from greenprof.results.result import add_notes
 from greenprof.system import memory_limit
 from greenprof.torch_utils import compat, fake_tensors
-from greenprof.torch_utils.example_inputs import Arguments, arguments_for, as_arguments, is_module
-from greenprof.torch_utils.fake_tensors import CPU
+from greenprof.torch_utils.example_inputs import Arguments, arguments_for, is_module
 from greenprof.torch_utils.nested import is_tensor
 from greenprof.torch_utils.tensors import packed_tensors, storages_of
 from greenprof.tracing.layer_table import name_without_table
 from greenprof.tracing.libraries import transformers
 
 _MEASURE_INSTEAD = "To measure it instead, run a small batch inside `gp.profile(memory=True)`."
+_LARGEST = 1 << 40
+_MOST_TRIES = 40
+_GUESSES_BEFORE_HALVING = 6
+_CLOSE = 1e-5
+
+Needs = list[int]  # the bytes that each operator of a dry run needs
+
+
+def plan(setup: Setup, limit: int | None, name: str | None) -> MemoryPlan:
+    """Dry-runs a setup, and then its other batch sizes and the options that save memory."""
+    failures, has_left_fakes = Failures(), False
+    with failures.contained("Reading the free memory"):
+        limit = limit or _free_bytes(setup.model, setup.device)
+    try:
+        given = _dry_run_or_explain(setup)
+        largest, notes = _largest_batch(setup, given, limit)
+        options = _tried_options(setup, given, limit, largest)
+    finally:  # a plan that fails may have left some too
+        with failures.contained("Looking for tensors that the plan left behind"):
+            has_left_fakes = setup.kernels.close()
+    if given.read_at:
+        text = (
+            f"The model's control flow depends on the values of its inputs ({given.read_at}). This plan holds for "
+            "the given values, and is only a lower bound for others."
+        )
+        notes.append(warning("plan_depends_on_values", text))
+    if setup.device != "cpu":
+        notes.append(info("cuda_emulated", cuda_kernels.EMULATED))
+    if has_left_fakes:
+        notes.append(warning("stand_ins_kept", fake_tensors.LEFT_BEHIND))
+    named = {f"input {number}": value for number, value in enumerate(setup.inputs.args)} | setup.inputs.kwargs
+    work = "Training" if setup.optimizer else "Generation with" if setup.generate else "Inference with"
+    return MemoryPlan(
+        name=name or f"{work} {type(setup.model).__name__}",
+        device=setup.device,
+        optimizer=getattr(setup.optimizer, "__name__", None),
+        input_shapes={key: tuple(value.shape) for key, value in named.items() if is_tensor(value)},
+        batch_size=setup.batch_size,
+        peak_tensor_bytes=given.peak_bytes,
+        limit_bytes=limit,
+        fits=given.fits(limit),
+        max_batch_size=largest,
+        records=PlanRecords(memory=given.rows, options=options, peak=given.peak, note_details=notes + failures.notes),
+    )
 
 
 def setup_for(
     given: object, inputs: object, optimizer: object, loss: Callable[[Any], Any] | None, device: object
 ) -> Setup:
+    """Checks the arguments of `plan_memory`, and makes the setup that they describe."""
     settings = given.keywords if isinstance(given, functools.partial) and not given.args else {}
     method = given.func if isinstance(given, functools.partial) and not given.args else given
     generate = method if callable(method) and getattr(method, "__name__", None) == "generate" else None
@@ -46,67 +89,54 @@ def setup_for(
     model = compat.uncompiled(model)
     _check_weights(model)
     arguments = _with_tensors(model, inputs, settings)
-    planned_for = device_for(model, device)
+    planned_for = _device_for(model, device)
     return Setup(
         model=model,
         inputs=arguments,
         device=planned_for,
         batch_size=batch_size_of(arguments),
         generate=generate,
-        optimizer=None if optimizer is None else _maker_of(optimizer),
+        optimizer=None if optimizer is None else _optimizer_maker(optimizer),
         loss=loss,
         autocast=_autocast_around(planned_for.partition(":")[0]),
     )
 
 
+def _device_for(model: torch.nn.Module, asked: object) -> str:
+    """Picks the device: by default where the weights are, and for the meta device this machine's GPU if it has one."""
+    if asked is None:
+        places = [weight.device for weight in model.parameters() if not weight.is_meta]
+        fallback = "cpu" if places or not torch.cuda.is_available() else "cuda"
+        asked = next((place for place in places if place.type != "cpu"), fallback)
+    match = re.fullmatch(r"cpu(?::0)?|(cuda)(?::(\d+))?", str(asked))
+    if match is None:
+        raise ArgumentError(f'Memory can be planned for device="cpu" or "cuda", but not for {str(asked)!r:.40}.')
+    return f"cuda:{match[2] or 0}" if match[1] else "cpu"
+
+
+def _free_bytes(model: torch.nn.Module, device: str) -> int | None:
+    """Gives a device's free memory plus what the model takes there, or None if there is no such device."""
+    gradients = (weight.grad for weight in model.parameters() if weight.grad is not None)
+    tensors = (*model.parameters(), *model.buffers(), *gradients)
+    storages = {id(one): one for tensor in tensors for one in storages_of(tensor)}
+    # Weights that are mapped from a file cannot be resized. They are in the file cache, which counts as free.
+    taken = sum(one.nbytes() for one in storages.values() if str(one.device) == device and one.resizable())
+    if device == "cpu":
+        return memory_limit.read().free_bytes + taken
+    if int(device.partition(":")[2]) >= torch.cuda.device_count():
+        return None
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached + taken
+
+
 def _autocast_around(device: str) -> torch.dtype | None:
+    """Gives the type of the `torch.autocast` that the caller is inside, if any."""
     if kind := next((kind for kind in (device, "cpu") if torch.is_autocast_enabled(kind)), None):
         return torch.get_autocast_dtype(kind)
     depth = torch.autocast_increment_nesting() - 1
     torch.autocast_decrement_nesting()
     # Without a GPU, torch turns autocast for CUDA off, but still notes its type.
     return torch.get_autocast_dtype("cuda") if depth and device == "cuda" and not torch.cuda.is_available() else None
-
-
-def plan(setup: Setup, limit: int | None, name: str | None) -> MemoryPlan:
-    failures, notes = Failures(), list[Note]()
-    with failures.contained("Reading the free memory"):
-        limit = limit or free_bytes(setup.model, setup.device)
-    try:
-        made = _plan(setup, limit, name)
-    finally:  # a plan that fails may have left some too
-        with failures.contained("Looking for tensors that the plan left behind"):
-            notes = fake_tensors.clear(setup.shapes.fake_mode)
-    add_notes(made, [*notes, *failures.notes])
-    return made
-
-
-def _plan(setup: Setup, limit: int | None, name: str | None) -> MemoryPlan:
-    outcome = _rehearsed_or_explained(setup)
-    largest, notes = _largest_batch(setup, outcome, limit)
-    if outcome.read_at:
-        text = (
-            f"The model's control flow depends on the values of its inputs ({outcome.read_at}). This plan holds for "
-            "the given values, and is only a lower bound for others."
-        )
-        notes.append(warning("plan_depends_on_values", text))
-    if setup.device != "cpu":
-        notes.append(info("cuda_emulated", cuda_kernels.EMULATED))
-    options = rehearse_options(setup, outcome, limit, largest)
-    named = {f"input {number}": value for number, value in enumerate(setup.inputs.args)} | setup.inputs.kwargs
-    work = "Training" if setup.optimizer else "Generation with" if setup.generate else "Inference with"
-    return MemoryPlan(
-        name=name or f"{work} {type(setup.model).__name__}",
-        device=setup.device,
-        optimizer=getattr(setup.optimizer, "__name__", None),
-        input_shapes={key: tuple(value.shape) for key, value in named.items() if is_tensor(value)},
-        batch_size=setup.batch_size,
-        peak_tensor_bytes=outcome.peak_bytes,
-        limit_bytes=limit,
-        fits=None if limit is None else max(outcome.needs) <= limit,
-        max_batch_size=largest,
-        records=PlanRecords(memory=outcome.rows, options=options, peak=outcome.peak, note_details=notes),
-    )
 
 
 def _check_weights(model: torch.nn.Module) -> None:
@@ -120,26 +150,27 @@ def _check_weights(model: torch.nn.Module) -> None:
 
 
 def _with_tensors(model: torch.nn.Module, inputs: object, settings: dict[str, Any]) -> Arguments:
-    """Shapes become tensors, also where they stand beside settings such as `max_new_tokens`."""
+    """Turns shapes into tensors, also where they stand beside settings such as `max_new_tokens`."""
     if isinstance(inputs, dict):
         plain = {name: value for name, value in inputs.items() if isinstance(value, int | float | str | None)}
         settings, inputs = settings | plain, {name: value for name, value in inputs.items() if name not in plain}
-    args, kwargs = as_arguments(arguments_for(model, inputs, CPU, has_values=False))
+    args, kwargs = arguments_for(model, inputs, fake_tensors.CPU, has_values=False)
     return Arguments(args, settings | kwargs)
 
 
-def _maker_of(optimizer: Any) -> MakeOptimizer:
+def _optimizer_maker(optimizer: Any) -> MakeOptimizer:
+    """Gives a function that makes an optimizer like the user's, but for the fake weights."""
     while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):  # Trainer's is a wrapper
         optimizer = optimizer.optimizer
 
-    def make(stand_ins: dict[int, torch.Tensor]) -> torch.optim.Optimizer:
+    def make(fakes: dict[int, torch.Tensor]) -> torch.optim.Optimizer:
         if not isinstance(optimizer, torch.optim.Optimizer):
-            if not (weights := [weight for weight in stand_ins.values() if weight.requires_grad]):
+            if not (weights := [weight for weight in fakes.values() if weight.requires_grad]):
                 raise ArgumentError("All of the model's weights are frozen, so there is nothing to train.")
             return optimizer(weights)
-        if any(id(weight) not in stand_ins for group in optimizer.param_groups for weight in group["params"]):
+        if any(id(weight) not in fakes for group in optimizer.param_groups for weight in group["params"]):
             raise ArgumentError("The optimizer has parameters that are not this model's. Give its class instead.")
-        groups = [one | {"params": [stand_ins[id(p)] for p in one["params"]]} for one in optimizer.param_groups]
+        groups = [one | {"params": [fakes[id(p)] for p in one["params"]]} for one in optimizer.param_groups]
         return type(optimizer)(groups)  # type: ignore[call-arg]
 
     if not callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):
@@ -149,15 +180,15 @@ def _maker_of(optimizer: Any) -> MakeOptimizer:
     return make
 
 
-def _rehearsed_or_explained(setup: Setup) -> DryRunResult:
+def _dry_run_or_explain(setup: Setup) -> DryRunResult:
     try:
-        return rehearse(setup)
+        return dry_run(setup)
     except GreenprofError:
         raise
     except Exception as error:  # the model's own code may raise anything on tensors without data
         lines = LineFinder(None).lines_in(reversed(list(traceback.walk_tb(error.__traceback__))))
         place = in_words(Location("other", None, lines).as_place(name_without_table))
-        if compat.needs_values(error):
+        if isinstance(error, fake_tensors.NeedsValuesError):
             raise NotApplicableError(
                 f"The model's control flow or sizes depend on the data in its tensors{place and ' '}{place}, so its "
                 f"memory cannot be known from shapes alone. {_MEASURE_INSTEAD}"
@@ -168,7 +199,8 @@ def _rehearsed_or_explained(setup: Setup) -> DryRunResult:
         ) from error
 
 
-def _largest_batch(setup: Setup, outcome: DryRunResult, limit: int | None) -> tuple[int | None, list[Note]]:
+def _largest_batch(setup: Setup, given: DryRunResult, limit: int | None) -> tuple[int | None, list[Note]]:
+    """Gives the largest batch that fits, or else a note that says why it is unknown."""
     if limit is None:
         text = (
             f'The free memory of {setup.device} is not known here. To learn what fits, give it, as in `limit="24 GB"`.'
@@ -177,44 +209,33 @@ def _largest_batch(setup: Setup, outcome: DryRunResult, limit: int | None) -> tu
 
     def needs_at(size: int) -> list[int]:
         try:
-            return rehearse(dataclasses.replace(setup, batch_size=size)).needs
+            return dry_run(dataclasses.replace(setup, batch_size=size)).needs
         except ValueError:
             if size > 1:
                 raise
             return [limit + 1]  # batch norm cannot train on one row
 
     try:
-        largest = setup.batch_size and largest_batch(needs_at, {setup.batch_size: outcome.needs}, limit)
+        largest = setup.batch_size and largest_batch(needs_at, {setup.batch_size: given.needs}, limit)
         reason = "no input has a batch axis on which the memory depends"
     except Exception as error:
-        largest, reason = (
-            None,
-            f"the model fails when the first axis of its inputs has another size ({describe(error)})",
-        )
+        largest = None
+        reason = f"the model fails when the first axis of its inputs has another size ({describe(error)})"
     text = f"The largest batch is unknown, because {reason}."
     return largest, [info("largest_batch_unknown", text)] if largest is None else []
 
 
-# Finds the largest batch under a limit from a few rehearsals.
-#
-# What each operator needs is usually a straight line in the batch size. So two rehearsals give a guess, and a third
-# checks it. Where that fails, as with a loss over all pairs in a batch, the search goes on from the nearest two.
-
-Needs = list[int]
-
-LARGEST = 1 << 40
-_MOST_TRIES = 40
-_GUESSES_BEFORE_HALVING = 6
-_CLOSE = 1e-5
-
-
 def largest_batch(needs_at: Callable[[int], Needs], known: dict[int, Needs], limit: int) -> int | None:
-    """0 if not even one row fits, and None if the batch size makes no difference."""
+    """Searches for the largest batch under a limit. It is 0 if no row fits, and None if the size makes no difference.
+
+    What each operator needs is usually a straight line in the batch size. So two dry runs give a guess, and a third
+    checks it. Where that fails, as with a loss over all pairs in a batch, the search goes on from the nearest two.
+    """
     for tries in range(_MOST_TRIES):
         fits = max((size for size, needs in known.items() if max(needs) <= limit), default=0)
-        too_large = min((size for size, needs in known.items() if max(needs) > limit), default=LARGEST + 1)
+        too_large = min((size for size, needs in known.items() if max(needs) > limit), default=_LARGEST + 1)
         if too_large - fits <= 1:
-            return None if fits == LARGEST else fits
+            return None if fits == _LARGEST else fits
         if len(known) == 1:
             size, expected = 2 * fits or too_large // 2, None
         else:
@@ -225,68 +246,59 @@ def largest_batch(needs_at: Callable[[int], Needs], known: dict[int, Needs], lim
             size, expected = min(max(size, fits + 1), too_large - 1), None
         needs = known[size] = needs_at(size)
         if expected is not None and max(needs) <= limit and abs(max(needs) - expected) <= _CLOSE * expected:
-            return None if size == LARGEST else size
+            return None if size == _LARGEST else size
     return fits
 
 
 def _guess(known: dict[int, Needs], near: int, limit: int) -> tuple[int, float | None]:
-    """The size, and what it should need if every operator's line is known."""
+    """Extrapolates the batch size that meets the limit, and what it should need if every operator's line is known."""
     small, large = sorted(sorted(known, key=lambda size: abs(math.log(size / near)))[:2])
     are_alike = len(known[small]) == len(known[large])  # a batch of one takes short cuts
     pairs = zip(known[small], known[large], strict=True) if are_alike else [(max(known[small]), max(known[large]))]
     lines = [(low, (high - low) / (large - small)) for low, high in pairs]
-    sizes = (small + (limit - low) / slope if slope > 0 else LARGEST * (low <= limit) for low, slope in lines)
-    size = min(LARGEST, math.floor(min(sizes)))
+    sizes = (small + (limit - low) / slope if slope > 0 else _LARGEST * (low <= limit) for low, slope in lines)
+    size = min(_LARGEST, math.floor(min(sizes)))
     return size, max(low + slope * (size - small) for low, slope in lines) if are_alike else None
 
 
-# The usual ways to need less memory, each rehearsed in turn.
-
-
 class _Option(NamedTuple):
+    """One of the usual ways to need less memory."""
+
     name: str
     how: str
     changes: dict[str, Any]  # to the setup
 
 
-def rehearse_options(
-    setup: Setup, given: DryRunResult, limit: int | None, largest_batch: int | None
-) -> list[OptionRow]:
-    """The largest saving comes first. If none is enough alone, they are also tried together."""
-    options = list(_options(setup, given, largest_batch))
-    rows = [_row(setup, option, given, limit) for option in options]
+def _tried_options(setup: Setup, given: DryRunResult, limit: int | None, largest: int | None) -> list[OptionRow]:
+    """Dry-runs each option, and lists the largest saving first. If none is enough, they are also tried together."""
+    options = list(_options(setup, given, largest))
+    rows = [_tried(setup, option, given, limit) for option in options]
     useful = [option for option, row in zip(options, rows, strict=True) if (row.saving_bytes or 0) > 0]
     if any("weight_dtype" in option.changes for option in useful):
         useful = [option for option in useful if "autocast" not in option.changes]
     rows.sort(key=lambda row: math.inf if row.saving_bytes is None else -row.saving_bytes)
-    if limit is not None and max(given.needs) > limit and len(useful) > 1 and not any(row.fits for row in rows):
+    if given.fits(limit) is False and len(useful) > 1 and not any(row.fits for row in rows):
         changes = {name: value for option in useful for name, value in option.changes.items()}
         how = f"Combine {', '.join(option.name for option in useful[:-1])} and {useful[-1].name}."
-        rows.append(_row(setup, _Option("all together", how, changes), given, limit))
+        rows.append(_tried(setup, _Option("all together", how, changes), given, limit))
     return rows
 
 
-def _options(setup: Setup, given: DryRunResult, largest_batch: int | None) -> Iterator[_Option]:
+def _options(setup: Setup, given: DryRunResult, largest: int | None) -> Iterator[_Option]:
     model, is_training = setup.model, setup.optimizer is not None
     if any(weight.dtype is torch.float32 for weight in model.parameters()):
         if is_training and setup.autocast is None:
             device = setup.device.partition(":")[0]
-            how = (
-                f'Run the forward pass under `torch.autocast("{device}", torch.bfloat16)`, or give Trainer `bf16=True`.'
-            )
+            call = f'torch.autocast("{device}", torch.bfloat16)'
+            how = f"Run the forward pass under `{call}`, or give Trainer `bf16=True`."
             yield _Option("bf16 autocast", how, {"autocast": torch.bfloat16})
-        how = (
-            "Call `model.to(torch.bfloat16)`."
-            + " Small updates are then rounded away, so check the loss." * is_training
-        )
-        yield _Option("bf16 weights", how, {"weight_dtype": torch.bfloat16})
+        caution = " Small updates are then rounded away, so check the loss." if is_training else ""
+        yield _Option("bf16 weights", f"Call `model.to(torch.bfloat16)`.{caution}", {"weight_dtype": torch.bfloat16})
     if is_training and (switch := transformers.switch_of(model)) and not transformers.is_on(model.modules()):
         how = f"Call `model.{switch}()`. Each step then repeats the forward pass."
         yield _Option("gradient checkpointing", how, {"has_checkpoints": True})
     if setup.batch_size and setup.batch_size > 1:
-        wanted = (
-            largest_batch if largest_batch is not None and largest_batch < setup.batch_size else setup.batch_size // 2
-        )
+        wanted = largest if largest is not None and largest < setup.batch_size else setup.batch_size // 2
         parts = math.ceil(setup.batch_size / max(1, wanted))
         size = math.ceil(setup.batch_size / parts)
         if is_training:
@@ -300,46 +312,19 @@ def _options(setup: Setup, given: DryRunResult, largest_batch: int | None) -> It
         yield _Option("lighter optimizer (Adafactor)", how, {"optimizer": _adafactor})
 
 
-def _adafactor(stand_ins: dict[int, torch.Tensor]) -> torch.optim.Optimizer:
-    return torch.optim.Adafactor([weight for weight in stand_ins.values() if weight.requires_grad])
+def _adafactor(fakes: dict[int, torch.Tensor]) -> torch.optim.Optimizer:
+    return torch.optim.Adafactor([weight for weight in fakes.values() if weight.requires_grad])
 
 
-def _row(setup: Setup, option: _Option, given: DryRunResult, limit: int | None) -> OptionRow:
+def _tried(setup: Setup, option: _Option, given: DryRunResult, limit: int | None) -> OptionRow:
     try:
-        outcome = rehearse(dataclasses.replace(setup, **option.changes))
+        result = dry_run(dataclasses.replace(setup, **option.changes))
     except Exception as error:  # the model's own code may raise anything
         return OptionRow(option=option.name, how=f"This could not be planned ({describe(error)}).")
     return OptionRow(
         option=option.name,
-        peak_tensor_bytes=outcome.peak_bytes,
-        saving_bytes=given.peak_bytes - outcome.peak_bytes,
-        fits=None if limit is None else max(outcome.needs) <= limit,
+        peak_tensor_bytes=result.peak_bytes,
+        saving_bytes=given.peak_bytes - result.peak_bytes,
+        fits=result.fits(limit),
         how=option.how,
     )
-
-
-def device_for(model: torch.nn.Module, asked: object) -> str:
-    """By default where the weights are. A model on the meta device is planned for this machine's GPU, if it has one."""
-    if asked is None:
-        places = [weight.device for weight in model.parameters() if not weight.is_meta]
-        fallback = "cpu" if places or not torch.cuda.is_available() else "cuda"
-        asked = next((place for place in places if place.type != "cpu"), fallback)
-    match = re.fullmatch(r"cpu(?::0)?|(cuda)(?::(\d+))?", str(asked))
-    if match is None:
-        raise ArgumentError(f'Memory can be planned for device="cpu" or "cuda", but not for {str(asked)!r:.40}.')
-    return f"cuda:{match[2] or 0}" if match[1] else "cpu"
-
-
-def free_bytes(model: torch.nn.Module, device: str) -> int | None:
-    """With what the model already takes there, since a plan counts that too. None if there is no such device."""
-    gradients = (weight.grad for weight in model.parameters() if weight.grad is not None)
-    tensors = (*model.parameters(), *model.buffers(), *gradients)
-    storages = {id(one): one for tensor in tensors for one in storages_of(tensor)}
-    # Weights that are mapped from a file cannot be resized. They are in the file cache, which counts as free.
-    taken = sum(one.nbytes() for one in storages.values() if str(one.device) == device and one.resizable())
-    if device == "cpu":
-        return memory_limit.read().free_bytes + taken
-    if int(device.partition(":")[2]) >= torch.cuda.device_count():
-        return None
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached + taken

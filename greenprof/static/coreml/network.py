@@ -15,7 +15,7 @@ from greenprof.flops.graph import (
     check_limits,
     inference_problem,
     key_of,
-    undefined_tensor_error,
+    look_up,
 )
 from greenprof.static import accounting, control_flow
 from greenprof.static.coreml.layers import LAYERS, weight_shapes
@@ -49,12 +49,12 @@ class _NetworkWalker:
     def layers(self, network: Message, tensors: dict[str, Tensor], prefix: str, nesting: int) -> None:
         check_limits(nesting=nesting)
         for number, layer in enumerate(network.layers):
-            self._graph.step()
+            self._graph.count_visit()
             kind = layer.WhichOneof("layer") or "unknown layer"
             name = prefix + layer.name
-            if missing := [text for text in layer.input if text not in tensors]:
-                raise undefined_tensor_error(missing[0])
-            node = Node(name, kind, f"layer:{kind}", {slot: tensors[text] for slot, text in enumerate(layer.input)})
+            node = Node(
+                name, kind, f"layer:{kind}", {slot: look_up(text, tensors) for slot, text in enumerate(layer.input)}
+            )
             if kind in ("branch", "loop"):
                 self._control_flow(getattr(layer, kind), node, tensors, nesting + 1)
                 continue

@@ -24,7 +24,7 @@ from greenprof.flops.graph import (
     check_limits,
     inference_problem,
     key_of,
-    undefined_tensor_error,
+    look_up,
 )
 from greenprof.static import accounting, control_flow
 from greenprof.static.file_formats import Message
@@ -75,10 +75,10 @@ class _ProgramWalker:
         check_limits(nesting=nesting)
         scope = outer.new_child(dict(zip((entry.name for entry in block.inputs), operands, strict=False)))
         for operation in block.operations:
-            self._graph.step()
+            self._graph.count_visit()
             outputs = self._visit(operation, scope, prefix, nesting)
             scope.update(zip((entry.name for entry in operation.outputs), outputs, strict=False))
-        return [_lookup(name, scope) for name in block.outputs]
+        return [look_up(name, scope) for name in block.outputs]
 
     def _visit(self, operation: Message, scope: Scope, prefix: str, nesting: int) -> list[Tensor]:
         name = prefix + (operation.outputs[0].name if operation.outputs else operation.type)
@@ -86,7 +86,7 @@ class _ProgramWalker:
             return [self._constant(operation.attributes["val"], name)]
         arguments = {
             slot: [
-                _lookup(bound.name, scope) if bound.name else self._constant(bound.value, (name, slot, number))
+                look_up(bound.name, scope) if bound.name else self._constant(bound.value, (name, slot, number))
                 for number, bound in enumerate(operation.inputs[slot].arguments)
             ]
             for slot in sorted(operation.inputs, key=_operand_order)
@@ -179,12 +179,6 @@ def _decompress(node: Node) -> None:
         for mask in (stored for tensor in masks for stored in tensor.stored or ()):
             weight.bytes += mask.bytes
             mask.bytes = 0
-
-
-def _lookup(name: str, scope: Scope) -> Tensor:
-    if name not in scope:
-        raise undefined_tensor_error(name)
-    return scope[name]
 
 
 def _of_type(kind: Message) -> Tensor:

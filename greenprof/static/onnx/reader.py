@@ -32,7 +32,7 @@ from greenprof.flops.graph import (
     UnresolvedError,
     check_limits,
     key_of,
-    undefined_tensor_error,
+    look_up,
 )
 from greenprof.flops.operators import RULES, key_in
 from greenprof.static import accounting
@@ -125,7 +125,7 @@ class _Reader:
         scope.tensors.update(given)
         for node in _in_running_order(proto.node, scope.tensors):
             self._visit(node, scope)
-        return [self._lookup(output.name, scope) for output in proto.output]
+        return [look_up(output.name, scope.tensors) for output in proto.output]
 
     def _measure(self, nodes: Sequence[NodeProto], nesting: int) -> tuple[int, int]:
         """How many nodes these expand to, and how deep, without expanding them."""
@@ -177,19 +177,14 @@ class _Reader:
         tensor.sparse = values.size, values.bytes + indices.bytes
         return self.graph.store(tensor)
 
-    def _lookup(self, name: str, scope: Scope) -> Tensor:
-        if name not in scope.tensors:
-            raise undefined_tensor_error(name)
-        return scope.tensors[name]
-
     def _visit(self, proto: NodeProto, scope: Scope) -> None:
-        self.graph.step()
+        self.graph.count_visit()
         proto = _with_call_attributes(proto, scope.attributes)
         op = proto.op_type
         name = proto.name or next(filter(None, proto.output), op)
         _check_text("a node's name or operator", op, name, proto.domain, *(a.name for a in proto.attribute))
         name = scope.prefix + name
-        operands: dict[Slot, Tensor] = {n: self._lookup(text, scope) for n, text in enumerate(proto.input) if text}
+        operands: dict[Slot, Tensor] = {n: look_up(text, scope.tensors) for n, text in enumerate(proto.input) if text}
         node = Node(name, op, _key(proto), operands, [], _plain_attributes(proto))
         function = self._functions.get((proto.domain, op, proto.overload))
         if function:
@@ -260,7 +255,7 @@ class _Reader:
                 proto = NodeProto.FromString(proto.SerializeToString())
                 proto.input[:] = ["" if text in missing else text for text in proto.input]
             self._visit(proto, scope)
-        return [self._lookup(text, scope) for text in function.output]
+        return [look_up(text, scope.tensors) for text in function.output]
 
 
 def _check_text(what: str, *values: object) -> None:
