@@ -1,1 +1,1 @@
-"""What can run a model: a Python callable, a torch module or ONNX Runtime, each behind one protocol."""
+"""Runs a model, whether it is a Python callable, a torch module or an ONNX model, behind one protocol."""

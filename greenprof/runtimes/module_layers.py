@@ -1,4 +1,4 @@
-"""The layer table of work that calls torch modules, per call, joined to the static counts."""
+"""Makes the layer table of work that calls torch modules, for one call, and joins it to the static counts."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import gc
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
@@ -28,6 +28,7 @@ _NEVER = 1 << 30
 
 
 def traced(call: Callable[[], object], calls: int, notes: list[Note], *, counts_flops: bool = False) -> RuntimeLayers:
+    """Makes `calls` calls under the layer tracer, and gives the layers' figures for one call."""
     clock = clocks.current
     gpu = GpuTimeline(clock)
     tracer = LayerTracer(clock, gpu, is_exact=True, counts_flops=counts_flops)
@@ -62,12 +63,12 @@ def traced(call: Callable[[], object], calls: int, notes: list[Note], *, counts_
 
 
 def with_operator_counts(table: RuntimeLayers, call: Callable[[], object], notes: list[Note]) -> RuntimeLayers:
-    """For work that cannot be analysed without running it, such as a training step. It makes one more call."""
+    """Adds FLOPs from one more call, for work that cannot be analysed without running it, such as a training step."""
     watched = traced(call, 1, [], counts_flops=True)
     counts = {(row.model, row.layer): row for row in watched.rows}
     rows = [
-        dataclasses.replace(row, flops=twin.flops, moved_bytes=twin.moved_bytes)
-        if (twin := counts.get((row.model, row.layer)))
+        dataclasses.replace(row, flops=counted_row.flops, moved_bytes=counted_row.moved_bytes)
+        if (counted_row := counts.get((row.model, row.layer)))
         else row
         for row in table.rows
     ]
@@ -77,7 +78,7 @@ def with_operator_counts(table: RuntimeLayers, call: Callable[[], object], notes
 
 
 def with_counts(table: RuntimeLayers, analysis: Analysis | None, model: Module, name: str) -> RuntimeLayers:
-    """Name the first model in the table, and give its rows the counts of their operators."""
+    """Names the first model in the table, and gives its rows the counts of their operators."""
     rows = list(table.rows)
     own = [number for number, row in enumerate(rows) if row.model == rows[0].model]
     for number in own:
@@ -106,21 +107,18 @@ def with_counts(table: RuntimeLayers, analysis: Analysis | None, model: Module, 
 
 
 def _with_share_of(row: LayerRow, operators: list[NodeRow], share: Fraction) -> LayerRow:
-    def part(counts: Iterable[int | None]) -> int | None:
-        whole = _sum_if_all_known(counts)
-        return whole and round(whole * share)
+    """Gives a row its share of the operators' counts, since a module that is called in two places has two rows."""
 
-    return dataclasses.replace(
-        row,
-        macs=part(operator.macs for operator in operators),
-        flops=part(operator.flops for operator in operators),
-        moved_bytes=part(operator.moved_bytes for operator in operators),
-    )
+    def part(field: str) -> int | None:
+        counts = [getattr(operator, field) for operator in operators]
+        return None if None in counts else round(sum(counts) * share)
+
+    return dataclasses.replace(row, macs=part("macs"), flops=part("flops"), moved_bytes=part("moved_bytes"))
 
 
 @contextlib.contextmanager
 def without_full_collections() -> Iterator[None]:
-    """One can take longer than the model, and would count as the time of whichever layer it fell in."""
+    """Holds off full garbage collections. One can outlast the model, and would count as a layer's time."""
     thresholds = gc.get_threshold()
     if thresholds[2] == _NEVER:  # another thread's pass has raised it, and will put it back
         yield
@@ -141,8 +139,3 @@ def _per_call(row: LayerRow, calls: int) -> LayerRow:
         backward_s=row.backward_s and row.backward_s / calls,
         macs=row.macs and row.macs // calls,
     )
-
-
-def _sum_if_all_known(values: Iterable[int | None]) -> int | None:
-    counts = list(values)
-    return None if None in counts else sum(filter(None, counts))

@@ -1,4 +1,4 @@
-"""Runs an ONNX model, given as a file or as a session, on ONNX Runtime."""
+"""The runtime of ONNX models. Its layers are the kernels that ONNX Runtime's own profiler times."""
 
 import contextlib
 import functools
@@ -29,8 +29,14 @@ from greenprof.static.input_shapes import bind, is_shape
 from greenprof.torch_utils.example_inputs import Arguments
 from greenprof.torch_utils.nested import is_tensor
 
+Event = dict[str, Any]  # an entry in the JSON that ONNX Runtime's profiler writes
+
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
+
 
 class OnnxSession(Runtime):
+    """Runs an ONNX model, given as a file or as a session, on ONNX Runtime."""
+
     model: Session
 
     def __init__(self, model: PathLike | Session, inputs: object, device: str | None) -> None:
@@ -38,7 +44,9 @@ class OnnxSession(Runtime):
         session = ort_sessions.session_of(_onnx_path(model), device) if isinstance(model, str | os.PathLike) else model
         self.model = session
         self.function = lambda **feeds: session.run(None, feeds)
-        self.inputs = inputs if isinstance(inputs, Arguments) else Arguments((), feeds_for(session, inputs, self.notes))
+        self.inputs = (
+            inputs if isinstance(inputs, Arguments) else Arguments((), _feeds_for(session, inputs, self.notes))
+        )
         self._gpu = gpu_of(session) if BoundSession.can_take(self.inputs.kwargs) else None
         if self._gpu:
             self.function = BoundSession(session, self._gpu)
@@ -64,13 +72,16 @@ class OnnxSession(Runtime):
     def layers(self, call: Callable[[], object], calls: int, name: str) -> RuntimeLayers:
         if self._source is None:
             return RuntimeLayers()
-        rows, has_gpu_times = kernel_rows(self.model, self._source, self.inputs.kwargs, calls, name, self._analysis)
+        events = _profile(self.model, self._source, self.inputs.kwargs, calls + 1)  # the first call is a warm-up
+        by_node = node_events(events)
+        nodes = _NodeFinder(self._analysis, set(by_node))
+        rows = [_row(name, node, runs, calls + 1, nodes) for node, runs in by_node.items()]
         on_cpu = [row for row in rows if row.device == "cpu"]
         if on_cpu and (device := ort_sessions.device_of(self.model)) != "cpu":
             kinds = ", ".join(sorted({row.type for row in on_cpu})[:5])
             text = f"{len(on_cpu)} of {len(rows)} kernels fell back from {device} to the CPU ({kinds})."
             self.notes.append(warning("kernels_fell_back", text))
-        if any(row.device != "cpu" for row in rows) and not has_gpu_times:
+        if any(row.device != "cpu" for row in rows) and not _has_gpu_times(events):
             text = (
                 "This build of ONNX Runtime records no GPU kernels, so a node's time is only the time to launch it. "
                 "The total is right."
@@ -92,7 +103,7 @@ class OnnxSession(Runtime):
         return next((note.text for note in self.notes if note.code == "open_dims"), None)
 
     def release_memory(self) -> None:
-        ort = ort_sessions.runtime()
+        ort = ort_sessions.library()
         options = ort.RunOptions()
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         options.log_severity_level = 4
@@ -109,8 +120,8 @@ def is_session(value: object) -> bool:
     return hasattr(value, "get_providers") and hasattr(value, "run")
 
 
-def feeds_for(session: Session, inputs: object, notes: list[Note]) -> Feeds:
-    """An array for each of the model's inputs: the one given, or one made to its shape and type."""
+def _feeds_for(session: Session, inputs: object, notes: list[Note]) -> Feeds:
+    """Gives an array for each of the model's inputs: the user's, or one made to its shape and type."""
     import numpy as np
 
     entries = {entry.name: entry for entry in session.get_inputs()}
@@ -146,27 +157,9 @@ def _onnx_path(model: PathLike) -> Path:
     return path
 
 
-# Time per kernel from ONNX Runtime's own profiler, joined to the static counts.
-
-Event = dict[str, Any]  # an entry in the JSON that ONNX Runtime's profiler writes
-
-_PRODUCTS = ("Conv", "Gemm", "MatMul")
-
-
-def kernel_rows(
-    session: Session, source: Source, feeds: Feeds, calls: int, model: str, analysis: Analysis | None
-) -> tuple[list[LayerRow], bool]:
-    """A row per node, for one call; and whether the GPU's own times were recorded."""
-    events = _profile(session, source, feeds, calls + 1)
-    by_name = node_events(events)
-    nodes = _Nodes(analysis, set(by_name))
-    found = [_row(model, name, runs, calls + 1, nodes) for name, runs in by_name.items()]
-    return found, any(event.get("cat") == "Kernel" for event in events)
-
-
 def node_events(events: list[Event]) -> dict[str, list[Event]]:
-    """On a GPU, a node's event covers only its launch. The events of its kernels follow it, and give the true time."""
-    has_kernels = any(event.get("cat") == "Kernel" for event in events)
+    """Groups the profiler's events by node. On a GPU, a node's launch time is replaced by that of its kernels."""
+    has_kernels = _has_gpu_times(events)
     by_name: dict[str, list[Event]] = defaultdict(list)
     latest: Event | None = None
     for event in events:
@@ -174,18 +167,19 @@ def node_events(events: list[Event]) -> dict[str, list[Event]]:
             is_on_gpu = has_kernels and not event["args"]["provider"].startswith("CPU")
             latest = event | {"dur": 0} if is_on_gpu else None
             by_name[event["name"].removesuffix("_kernel_time")].append(latest or event)
-        elif (
-            event.get("cat") == "Kernel"
-            and latest
-            and event["args"].get("parent_name", latest["name"]) == latest["name"]
-        ):
-            latest["dur"] += event["dur"]
+        elif latest and event.get("cat") == "Kernel":
+            is_its_own = event["args"].get("parent_name", latest["name"]) == latest["name"]
+            latest["dur"] += event["dur"] if is_its_own else 0
     return by_name
 
 
+def _has_gpu_times(events: list[Event]) -> bool:
+    return any(event.get("cat") == "Kernel" for event in events)
+
+
 def _profile(session: Session, source: Source, feeds: Feeds, calls: int) -> list[Event]:
-    """Profiling can be asked for only when a session is made, so this makes a second one with the same settings."""
-    ort = ort_sessions.runtime()
+    """Profiles some calls in a second session with the same settings, since an open one cannot start profiling."""
+    ort = ort_sessions.library()
     options, original = ort.SessionOptions(), session.get_session_options()
     for setting in ("intra_op_num_threads", "inter_op_num_threads", "graph_optimization_level", "execution_mode"):
         setattr(options, setting, getattr(original, setting))
@@ -197,14 +191,14 @@ def _profile(session: Session, source: Source, feeds: Feeds, calls: int) -> list
     with tempfile.TemporaryDirectory() as folder:
         options.enable_profiling, options.log_severity_level = True, 3
         options.profile_file_prefix = str(Path(folder) / "profile")
-        twin = ort.InferenceSession(source if isinstance(source, bytes) else str(source), options, providers)
+        profiled = ort.InferenceSession(source if isinstance(source, bytes) else str(source), options, providers)
         for _ in range(calls):
-            twin.run(None, feeds)
-        return list(json.loads(Path(twin.end_profiling()).read_bytes()))
+            profiled.run(None, feeds)
+        return list(json.loads(Path(profiled.end_profiling()).read_bytes()))
 
 
-class _Nodes:
-    """Finds a kernel's node by name; or, for a product that fusion renamed, by shapes that leave no doubt."""
+class _NodeFinder:
+    """Finds a kernel's node in the analysis: by name, or for a product that fusion renamed, by unambiguous shapes."""
 
     def __init__(self, analysis: Analysis | None, kernel_names: set[str]) -> None:
         self._by_name = {node.layer: node for node in analysis.records.layers} if analysis else {}
@@ -221,7 +215,8 @@ class _Nodes:
         return alike[0] if len({node.macs for node in alike}) == 1 else None
 
 
-def _row(model: str, name: str, events: list[Event], model_calls: int, nodes: _Nodes) -> LayerRow:
+def _row(model: str, name: str, events: list[Event], model_calls: int, nodes: _NodeFinder) -> LayerRow:
+    """Makes one node's row from its events in `model_calls` calls, leaving out those of the first call."""
     facts, calls = events[-1]["args"], math.ceil(len(events) / model_calls)
     warm = events[calls:] or events
     time_s = calls * statistics.median(event["dur"] for event in warm) / 1e6

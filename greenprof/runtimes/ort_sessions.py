@@ -1,4 +1,4 @@
-"""ONNX Runtime sessions that say where they really run, and quantisation of ONNX models."""
+"""Opens ONNX Runtime sessions, tells where they really run, and keeps their inputs and outputs on a GPU."""
 
 from pathlib import Path
 from types import ModuleType
@@ -20,13 +20,14 @@ Feeds = dict[str, object]
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "tensorrt": "TensorrtExecutionProvider"}
 
 
-def runtime() -> ModuleType:
+def library() -> ModuleType:
+    """Imports ONNX Runtime, or says how to install it."""
     return require("onnxruntime", "greenprof[onnx]")
 
 
 def session_of(source: Source, device: str | None, threads: int | None = None) -> Session:
-    """A provider that is not installed is an error. One that fails to start shows in `device_of`."""
-    ort = runtime()
+    """Opens a session. A provider that is not installed is an error. One that fails to start shows in `device_of`."""
+    ort = library()
     kind, _, index = (device or "cpu").partition(":")
     if kind not in PROVIDERS or not (index or "0").isdecimal():
         raise ArgumentError(f"ONNX models cannot run on {device!r}. {suggestion(kind, PROVIDERS)}")
@@ -48,12 +49,13 @@ def session_of(source: Source, device: str | None, threads: int | None = None) -
 
 
 def device_of(session: Session) -> str:
+    """Names the device of a session's first provider."""
     provider = session.get_providers()[0]
     return next((name for name, known in PROVIDERS.items() if known == provider), provider)
 
 
 def run_bound(session: Session, binding: Any, device: tuple[str, int]) -> list[Any]:
-    """On inputs that are already bound. The outputs stay on the device, and are ready when this returns."""
+    """Runs a session on inputs that are already bound. The outputs stay on the device, and are ready on return."""
     for output in session.get_outputs():
         binding.bind_output(output.name, *device)
     session.run_with_iobinding(binding)
@@ -62,27 +64,30 @@ def run_bound(session: Session, binding: Any, device: tuple[str, int]) -> list[A
 
 
 def source_of(session: Session) -> Source | None:
+    """Gives the file or the bytes that a session was made from, if it has kept them."""
     path = getattr(session, "_model_path", None)
     return Path(path) if path else getattr(session, "_model_bytes", None)
 
 
 def gpu_of(session: Session) -> tuple[str, int] | None:
-    """As ONNX Runtime names a device, or None for a session on the CPU."""
+    """Gives a session's GPU as ONNX Runtime names it, or None for a session on the CPU."""
     if device_of(session) not in ("cuda", "tensorrt"):
         return None
     return "cuda", int(session.get_provider_options()[session.get_providers()[0]].get("device_id", 0))
 
 
 class BoundSession:
+    """Calls a session with its inputs and outputs on its GPU. `session.run` would copy each of them in every call."""
+
     def __init__(self, session: Session, device: tuple[str, int]) -> None:
         self._session, self._device = session, device
         self._placed: dict[str, tuple[Any, Any]] = {}  # each input's array, and its copy on the device
 
     def __call__(self, **feeds: object) -> list[Any]:
-        """An array is copied to the device once, however often it is given."""
+        """Runs the session. An array is copied to the device once, however often it is given."""
         for name, array in feeds.items():
             if name not in self._placed or self._placed[name][0] is not array:
-                self._placed[name] = array, runtime().OrtValue.ortvalue_from_numpy(array, *self._device)
+                self._placed[name] = array, library().OrtValue.ortvalue_from_numpy(array, *self._device)
         binding = self._session.io_binding()
         for name in feeds:
             binding.bind_ortvalue_input(name, self._placed[name][1])
@@ -90,5 +95,5 @@ class BoundSession:
 
     @staticmethod
     def can_take(feeds: Feeds) -> bool:
-        """Text and sequences cannot be put on a device."""
+        """Tells whether all of these can be put on a device, which text and sequences cannot."""
         return all(getattr(getattr(array, "dtype", None), "kind", "O") in "biuf" for array in feeds.values())

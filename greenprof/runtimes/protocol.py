@@ -1,4 +1,4 @@
-"""What `benchmark`, `compare`, `optimize` and `sweep` need from whatever runs a model."""
+"""Defines what `benchmark`, `compare`, `optimize` and `sweep` need from whatever runs a model."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelFacts:
+    """What is known of a model without timing it: where it runs, how large it is, and its MACs for one call."""
+
     device: str | None = None
     params: int | None = None
     model_bytes: int | None = None
@@ -36,7 +38,7 @@ class ModelFacts:
 
 @dataclass(frozen=True)
 class RuntimeLayers:
-    """The layers of one call. Where they are torch modules, `trace` finds a module's rows."""
+    """The layer table of one call. Where its layers are torch modules, `trace` finds a module's rows."""
 
     rows: Sequence[LayerRow] = ()
     call_s: float | None = None
@@ -64,14 +66,14 @@ class Runtime(abc.ABC):
 
     @abc.abstractmethod
     def facts(self, *, with_layers: bool) -> ModelFacts:
-        """`with_layers` says that slow counting is wanted too."""
+        """Describes the model. `with_layers` says that slow counting is wanted too."""
 
     @abc.abstractmethod
     def layers(self, call: Callable[[], object], calls: int, name: str) -> RuntimeLayers:
-        """From about `calls` further calls, which are not among the timed ones. `name` is for the model column."""
+        """Times the layers in about `calls` further calls. `name` goes in the table's model column."""
 
     def recipes(self, examples: Sequence[Example] = (), *, is_list: bool = False) -> Recipes:
-        """`examples` calibrate them, in place of its own inputs. `is_list` says that the user gave a list of those."""
+        """Gives the model's recipes, which calibrate on `examples`. `is_list` says that the user gave a list."""
         kind = type(self.model).__name__
         raise ArgumentError(
             f"Recipes apply to a torch module, a model's generate, an .onnx file or a session, and not to a {kind}."
@@ -82,19 +84,20 @@ class Runtime(abc.ABC):
         return contextlib.nullcontext()
 
     def calling(self) -> contextlib.AbstractContextManager[object]:
-        """Entered around calls, in each thread that makes them."""
+        """Gives the context to enter around calls, in each thread that makes them."""
         return contextlib.nullcontext()
 
     def readable(self, output: object) -> object:
-        """A call's output on the host, and under its names if it has any."""
+        """Brings a call's output to the host, under its names if it has any."""
         return output
 
     def hint(self) -> str | None:
-        """The likely reason why a call on these inputs has failed."""
+        """Gives the likely reason why a call on these inputs has failed."""
         return None
 
     @contextlib.contextmanager
     def failures_explained(self) -> Iterator[None]:
+        """Turns a call's error into an ArgumentError with the `hint`, if there is one."""
         try:
             yield
         except Exception as error:
@@ -103,9 +106,10 @@ class Runtime(abc.ABC):
             raise ArgumentError(f"The model fails on these inputs ({describe(error)}). {hint}") from error
 
     def release_memory(self) -> None:  # noqa: B027
-        """Give up what earlier calls left cached, so that the next call shows what it needs."""
+        """Gives up what earlier calls left cached, so that the next call shows what it needs."""
 
     def analysis_of(self, model: object, inputs: object) -> Analysis | None:
+        """Counts a model's graph, or adds a note that says why that failed."""
         try:
             return counted(model, inputs)
         except Exception as error:  # the timings are worth keeping without the counts

@@ -1,4 +1,4 @@
-"""Picks the runtime for a model."""
+"""Picks the runtime for a model, and sorts out whether its inputs are one example or several."""
 
 import math
 from typing import NamedTuple
@@ -24,10 +24,9 @@ def runtime_for(model: object, inputs: object, device: str | None = None) -> Run
     )
 
 
-# Several example inputs for one model. Some calibrate a recipe, and the rest only check it.
-
-
 class Examples(NamedTuple):
+    """The example inputs for one model. The first half calibrate a recipe, and the rest only check it."""
+
     runtime: Runtime  # on the first of them
     every: list[Example]
     is_list: bool
@@ -41,7 +40,7 @@ class Examples(NamedTuple):
 
 
 def examples_for(model: object, inputs: object, device: str | None = None) -> Examples:
-    """A list is several examples, unless the model takes the list itself, as some take a list of images."""
+    """Reads a list as several examples, unless the model takes the list itself, as some take a list of images."""
     may_be_several = (
         isinstance(inputs, list)
         and inputs

@@ -1,4 +1,4 @@
-"""Runs a `torch.nn.Module`, in eval and inference mode."""
+"""The runtimes of what is called from Python: torch modules, a model's `generate`, and any function."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 
 class TorchModule(Runtime):
+    """Runs a `torch.nn.Module`, in eval and inference mode."""
+
     model: torch.nn.Module
 
     def __init__(self, model: torch.nn.Module, inputs: object, device: str | None) -> None:
@@ -57,7 +59,7 @@ class TorchModule(Runtime):
     def facts(self, *, with_layers: bool) -> ModelFacts:
         analysis = self._analysis if with_layers else None
         macs = analysis.macs if analysis and analysis.has_exact_macs else None
-        return dataclasses.replace(facts_of(self.model, self.inputs), macs=macs)
+        return dataclasses.replace(_facts_of(self.model, self.inputs), macs=macs)
 
     def layers(self, call: Callable[[], object], calls: int, name: str) -> RuntimeLayers:
         table = module_layers.traced(call, calls, self.notes)
@@ -72,7 +74,7 @@ class TorchModule(Runtime):
         return likely_mistake(self.model, self.inputs)
 
     def borrowed(self) -> contextlib.AbstractContextManager[object]:
-        return in_eval_mode(self.model)
+        return _in_eval_mode(self.model)
 
     def calling(self) -> contextlib.AbstractContextManager[object]:
         return sys.modules["torch"].inference_mode()
@@ -82,41 +84,8 @@ class TorchModule(Runtime):
         return self.analysis_of(self.model, self.inputs)
 
 
-@contextlib.contextmanager
-def in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
-    with state_kept(model), values_kept(model):
-        with contextlib.suppress(NotImplementedError):  # an exported program keeps the mode that it was exported in
-            model.eval()
-        yield
-
-
-def facts_of(model: torch.nn.Module, inputs: Arguments) -> ModelFacts:
-    weights = {key: tensor for module in model.modules() for key, tensor in learned_tensors(module).items()}
-    tensors = [*weights.values(), *model.buffers()]
-    # A frozen scripted model holds its weights as constants of its graph.
-    is_hidden = not tensors and isinstance(model, sys.modules["torch"].jit.ScriptModule)
-    return ModelFacts(
-        device=str(next((tensor.device for tensor in [*tensors, *nested.tensors_in(inputs.args)]), "cpu")),
-        params=None if is_hidden else sum(weight.numel() for weight in weights.values()),
-        model_bytes=None if is_hidden else sum(map(bytes_of, tensors)),
-        dtype=next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None),
-    )
-
-
-def _device_named(name: str) -> torch.device:
-    import torch
-
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:  # which one depends on the device's backend
-        raise NotApplicableError(f"torch cannot use the device {name!r} ({describe(error)}).") from error
-
-
-# Runs what `transform(model, "onnx")` gives: a torch module that passes its calls to an ONNX Runtime session.
-
-
 class ExportedModule(TorchModule):
-    """It is called as a module, and described as a session."""
+    """Runs what `transform(model, "onnx")` gives. It is called as a module, and described as a session."""
 
     def __init__(self, model: OnnxModule, inputs: object, device: str | None) -> None:
         super().__init__(model, inputs, device)
@@ -137,11 +106,8 @@ class ExportedModule(TorchModule):
         self._session.release_memory()
 
 
-# Runs the `generate` method of a transformers model, in eval and inference mode.
-
-
 class PythonCallable(Runtime):
-    """Runs any Python callable."""
+    """Runs any Python callable. Its layers are those of the torch modules that it calls."""
 
     def __init__(self, model: Callable[..., object], inputs: object, device: str | None) -> None:
         super().__init__(model, inputs, device)
@@ -162,6 +128,8 @@ class PythonCallable(Runtime):
 
 
 class TransformersGenerate(PythonCallable):
+    """Runs the `generate` method of a transformers model, in eval and inference mode."""
+
     def __init__(self, model: Callable[..., object], inputs: object, device: str | None) -> None:
         super().__init__(model, inputs, device)
         self._owner: torch.nn.Module = _unwrapped(model).__self__  # type: ignore[attr-defined]
@@ -173,7 +141,7 @@ class TransformersGenerate(PythonCallable):
         return getattr(method, "__name__", "") == "generate" and hasattr(owner, "generation_config")
 
     def facts(self, *, with_layers: bool) -> ModelFacts:
-        return facts_of(self._owner, self.inputs)
+        return _facts_of(self._owner, self.inputs)
 
     def recipes(self, examples: Sequence[Example] = (), *, is_list: bool = False) -> Recipes:
         from greenprof.runtimes.recipes.for_torch import GenerationRecipes
@@ -181,7 +149,7 @@ class TransformersGenerate(PythonCallable):
         return GenerationRecipes(self._owner, self.function, examples or [Example(None, self.inputs)], is_list=is_list)
 
     def borrowed(self) -> contextlib.AbstractContextManager[object]:
-        return in_eval_mode(self._owner)
+        return _in_eval_mode(self._owner)
 
     def calling(self) -> contextlib.AbstractContextManager[object]:
         return sys.modules["torch"].inference_mode()
@@ -191,3 +159,34 @@ def _unwrapped(function: object) -> object:
     while isinstance(function, functools.partial):
         function = function.func
     return function
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    """Puts a model in eval mode, and afterwards restores its mode, its state and the values of its tensors."""
+    with state_kept(model), values_kept(model):
+        with contextlib.suppress(NotImplementedError):  # an exported program keeps the mode that it was exported in
+            model.eval()
+        yield
+
+
+def _facts_of(model: torch.nn.Module, inputs: Arguments) -> ModelFacts:
+    weights = {key: tensor for module in model.modules() for key, tensor in learned_tensors(module).items()}
+    tensors = [*weights.values(), *model.buffers()]
+    # A frozen scripted model holds its weights as constants of its graph.
+    is_hidden = not tensors and isinstance(model, sys.modules["torch"].jit.ScriptModule)
+    return ModelFacts(
+        device=str(next((tensor.device for tensor in [*tensors, *nested.tensors_in(inputs.args)]), "cpu")),
+        params=None if is_hidden else sum(weight.numel() for weight in weights.values()),
+        model_bytes=None if is_hidden else sum(map(bytes_of, tensors)),
+        dtype=next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None),
+    )
+
+
+def _device_named(name: str) -> torch.device:
+    import torch
+
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:  # which one depends on the device's backend
+        raise NotApplicableError(f"torch cannot use the device {name!r} ({describe(error)}).") from error

@@ -1,1 +1,1 @@
-"""What a model costs, from its graph: three readers, one graph form, one table of costs."""
+"""Counts what an ONNX, Core ML or torch model costs from its graph, without running it."""

@@ -1,4 +1,4 @@
-"""Adds up a graph's costs into an `Analysis`."""
+"""Adds up a graph's costs into an `Analysis`. A file does not say which constants are learned, so their use decides."""
 
 import dataclasses
 import itertools
@@ -10,28 +10,15 @@ from greenprof.flops.graph import Graph, Node, Slot, Stored, Tensor, UnresolvedE
 from greenprof.flops.operators import RULES
 from greenprof.results.graph_analysis import Analysis, AnalysisRecords, NodeRow, OperatorTotal, UnknownNode
 
-_MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
 
-
-@dataclasses.dataclass
-class _Costs:
-    """Of all calls of one node. Whatever could not be worked out stays None, and `problem` says why."""
-
-    macs: int | None = None
-    flops: int | None = None
-    output_bytes: int | None = None
-    moved_bytes: int | None = None
-    problem: str | None = None
-    hides_macs: bool = True  # if there is a problem
-
-
-def account(graph: Graph, name: str) -> Analysis:
-    learned = first_uses(graph)
+def analysis_of(graph: Graph, name: str) -> Analysis:
+    """Counts every node of a graph, and adds them up. A weight counts at the first node that uses it."""
+    learned = _learned_constants(graph)
     params, param_bytes = Counter[Node | None](), Counter[Node | None]()
     for stored, user in learned.items():
         params[user] += 0 if stored.same_as in learned else stored.elements
         param_bytes[user] += stored.bytes
-    levels = live_activation_bytes(graph)
+    levels = _live_activation_bytes(graph)
     rows, unknown = [], []
     for node, level in zip(graph.nodes, levels, strict=True):
         costs = _costs_of(node)
@@ -60,28 +47,38 @@ def account(graph: Graph, name: str) -> Analysis:
 
 
 def work_of(nodes: list[Node]) -> tuple[int, int]:
-    """The MACs and FLOPs that are known, for choosing the costlier branch."""
+    """Adds up the MACs and FLOPs that are known, for choosing the costlier branch."""
     costs = [_costs_of(node) for node in nodes]
     return sum(one.macs or 0 for one in costs), sum(one.flops or 0 for one in costs)
+
+
+@dataclasses.dataclass
+class _Costs:
+    """The costs of all calls of one node. Whatever could not be worked out stays None, and `problem` says why."""
+
+    macs: int | None = None
+    flops: int | None = None
+    output_bytes: int | None = None
+    moved_bytes: int | None = None
+    problem: str | None = None
+    hides_macs: bool = True  # if there is a problem
 
 
 def _costs_of(node: Node) -> _Costs:
     if (rule := RULES.get(node.key)) is None:
         return _Costs(problem="greenprof has no cost rule for this operator.")
-    is_without_products = rule.macs is None and node.key != "controlflow"
-    costs = _Costs(macs=0 if is_without_products else None, problem=node.problem, hides_macs=not is_without_products)
+    costs = _Costs(problem=node.problem)
     try:
-        if rule.macs:
-            costs.macs, costs.hides_macs = int(rule.macs(node)) * node.calls, bool(node.problem)
-        costs.flops = 2 * (costs.macs or 0) + int(rule.others(node) if rule.others else 0) * node.calls
-        costs.macs = costs.macs or 0
+        costs.macs = int(rule.macs(node)) * node.calls if rule.macs else 0
+        costs.hides_macs = bool(node.problem) if rule.macs else node.key == "controlflow"
+        costs.flops = 2 * costs.macs + (int(rule.others(node)) * node.calls if rule.others else 0)
         costs.output_bytes = sum(tensor.bytes for tensor in node.outputs)
         costs.moved_bytes = rule.moved_bytes(node) * node.calls
     except UnresolvedError:
         is_inherited = not all(tensor.is_resolved for tensor in node.inputs.values())
         cause = "An input's shape is unknown." if is_inherited else "Its output's shape depends on data."
         costs.problem = node.problem or cause
-    except _MALFORMED as error:
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         costs.problem = node.problem or f"Its operands do not fit the operator ({describe(error)})."
     return costs
 
@@ -136,11 +133,11 @@ def _intensity(flops: int | None, moved_bytes: int | None) -> float | None:
     return flops / moved_bytes if flops is not None and moved_bytes else None
 
 
-# Activation memory along a graph: a tensor lives from the node that makes it to the last that reads it.
+def _live_activation_bytes(graph: Graph) -> list[int | None]:
+    """Gives the bytes alive while each node runs, or None for a node that never runs.
 
-
-def live_activation_bytes(graph: Graph) -> list[int | None]:
-    """The bytes alive while each node runs. Unresolved tensors add nothing; a node that never runs has None."""
+    A tensor lives from the node that makes it to the last that reads it. One of unknown shape adds nothing.
+    """
     first_use: dict[Tensor, int] = {}
     last_use: dict[Tensor, int] = {}
 
@@ -165,11 +162,8 @@ def live_activation_bytes(graph: Graph) -> list[int | None]:
     return [level if node.calls else None for node, level in zip(graph.nodes, levels, strict=False)]
 
 
-# Which constants are learned. A model file does not say, so their use decides.
-
-
 def add_or_fold(graph: Graph, node: Node) -> None:
-    """Add a node to the graph, unless it only rearranges constants: a runtime does that once, on loading."""
+    """Adds a node to the graph, unless it only rearranges constants: a runtime does that once, on loading."""
     rule = RULES.get(node.key)
     if rule and rule.reads == "view" and node.inputs and node.outputs:
         node.output.base = node.operand()
@@ -190,8 +184,8 @@ def add_or_fold(graph: Graph, node: Node) -> None:
         output.stored = tuple(dict.fromkeys(sources))
 
 
-def first_uses(graph: Graph) -> dict[Stored, Node | None]:
-    """Each learned constant, and the first node that uses it."""
+def _learned_constants(graph: Graph) -> dict[Stored, Node | None]:
+    """Finds each learned constant, and the first node that uses it."""
     neighbours = _Neighbours(graph.nodes)
     found: dict[Stored, Node | None] = {}
     for node in sorted(graph.nodes, key=lambda node: not node.calls):
@@ -207,6 +201,8 @@ def first_uses(graph: Graph) -> dict[Stored, Node | None]:
 
 
 class _Neighbours:
+    """Tells from the nodes around a constant whether it is learned."""
+
     def __init__(self, nodes: list[Node]) -> None:
         self._makers = {output: node for node in nodes for output in node.outputs}
         self._users: dict[Tensor, list[Node]] = defaultdict(list)
@@ -231,12 +227,12 @@ class _Neighbours:
         return [self._makers[tensor] for tensor in node.inputs.values() if tensor in self._makers]
 
     def _follows_one_unit(self, node: Node) -> bool:
-        """The bias of a layer with one output is a single number, and is learned."""
+        """Tells whether a node adds to a layer with one output, whose bias is a single number and still learned."""
         is_narrow = (node.output.shape or ())[-1:] == (1,)
         return is_narrow and any(maker.key == "matmul" for maker in self._makers_of(node))
 
     def _is_rescaling(self, node: Node) -> bool:
-        """Dynamic quantisation multiplies by per-channel scales in a plain Mul."""
+        """Tells whether a node is the plain Mul by which dynamic quantisation applies its per-channel scales."""
         return node.key == "mul" and any(
             maker.key == "dynamicquantizelinear"
             or (maker.key == "cast" and any("integer" in earlier.key for earlier in self._makers_of(maker)))
@@ -244,7 +240,7 @@ class _Neighbours:
         )
 
     def _is_attention_mask(self, node: Node, tensor: Tensor) -> bool:
-        """Added just before a softmax, and not shaped like a bias."""
+        """Tells whether a constant is added just before a softmax, and is not shaped like a bias."""
         shape = tensor.shape or ()
         is_like_bias = len(shape) < 2 or shape[-1] == 1 or (shape[-2] == 1 and len(shape) < 4)
         if node.key != "add" or is_like_bias:

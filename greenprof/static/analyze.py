@@ -1,4 +1,4 @@
-"""`analyze()`: picks the reader for a model, and counts its graph."""
+"""`analyze()` picks the reader for a model, and counts the graph that it gives."""
 
 import contextlib
 import os
@@ -14,8 +14,9 @@ from greenprof.flops.graph import Graph
 from greenprof.results.graph_analysis import Analysis
 from greenprof.results.history import remember
 from greenprof.results.records.notes import Note, warning
-from greenprof.static.accounting import account
-from greenprof.static.file_formats import check_format
+from greenprof.static.accounting import analysis_of
+from greenprof.static.file_formats import Message, check_format
+from greenprof.static.onnx import file as onnx_file
 from greenprof.torch_utils.example_inputs import arguments_for, is_module
 
 if TYPE_CHECKING:
@@ -56,38 +57,21 @@ def counted(
     name: str | None = None,
     run: bool = False,
 ) -> Analysis:
+    """Does the work of `analyze`, without adding the result to the session's history."""
     if isinstance(model, tuple) and len(model) == 2 and is_module(model[0]) and inputs is None:
         model, inputs = model
-    with contextlib.nullcontext() if is_module(model) else _damage_named(default_name(model)):
+    with contextlib.nullcontext() if is_module(model) else _damage_explained(default_name(model)):
         graph = _graph_of(model, inputs, dims, function, run)
         if function is not None and graph.model_format != "Core ML":
             raise ArgumentError("function= is for multi-function Core ML models.")
         if graph.open_dims:
             example = ", ".join(f'"{dim}": ...' for dim in graph.open_dims[:3])
             graph.notes.insert(0, open_dims_note(graph.open_dims, f"Give their real sizes with `dims={{{example}}}`."))
-        return account(graph, name or default_name(model))
-
-
-@contextlib.contextmanager
-def _damage_named(model: str) -> Iterator[None]:
-    """Protobuf checks little of a file, so a wrong value can reach any line of a reader, or any library."""
-    try:
-        with within_memory(model):
-            yield
-    except GreenprofError:
-        raise
-    except Exception as error:
-        raise FileError(
-            f"{model} is damaged, or holds something that greenprof cannot read ({describe(error)}). "
-            "Download or export it again."
-        ) from error
-
-
-def open_dims_note(dims: Sequence[str], fix: str) -> Note:
-    return warning("open_dims", f"These dimensions were not given, and are taken as 1: {', '.join(dims)}. {fix}")
+        return analysis_of(graph, name or default_name(model))
 
 
 def _graph_of(model: object, inputs: object, dims: Mapping[str, int] | None, function: str | None, run: bool) -> Graph:
+    """Picks the reader for a model's format. Each is imported only here, since its library is optional."""
     if is_module(model):
         if inputs is None or dims:
             raise ArgumentError(
@@ -105,30 +89,49 @@ def _graph_of(model: object, inputs: object, dims: Mapping[str, int] | None, fun
         model = model.get_spec()
     kind = getattr(getattr(model, "DESCRIPTOR", None), "full_name", None)
     if kind == "onnx.ModelProto":
-        from greenprof.static.onnx import reader as onnx_reader
+        from greenprof.static.onnx import reader
 
-        return onnx_reader.read(cast("ModelProto", model), inputs, dims, path, run=run)
+        return reader.read(cast("ModelProto", model), inputs, dims, path, run=run)
     if kind == "CoreML.Specification.Model":
-        from greenprof.static.coreml import reader as coreml_reader
-
         if run:
             raise ArgumentError("run=True is for ONNX models and torch modules. greenprof cannot run a Core ML model.")
-        return coreml_reader.read(model, inputs, dims, function)
+        from greenprof.static.coreml.reader import read
+
+        return read(model, inputs, dims, function)
     raise ArgumentError(
         f"Cannot analyse a {type(model).__name__}. Give an ONNX or Core ML model or its path, or a torch.nn.Module."
     )
 
 
-def _loaded(path: Path) -> object:
-    from greenprof.static.coreml import reader as coreml_reader
-    from greenprof.static.onnx import file as onnx_file
-
+def _loaded(path: Path) -> Message:
+    """Parses a model file, which is Core ML if its name or its manifest says so, and otherwise ONNX."""
     suffix = path.suffix.lower()
     if suffix == ".mlmodelc":
         raise FileError(f"{path} is a compiled Core ML model. Give the .mlpackage or .mlmodel that it was made from.")
-    if path.is_dir() and (suffix == ".mlpackage" or (path / "Manifest.json").exists()):
-        return coreml_reader.load(path)
-    if suffix == ".mlmodel":
-        return coreml_reader.load(path)
+    is_package = path.is_dir() and (suffix == ".mlpackage" or (path / "Manifest.json").exists())
+    if is_package or suffix == ".mlmodel":
+        from greenprof.static.coreml.reader import load
+
+        return load(path)
     check_format(path)
     return onnx_file.load(path)
+
+
+@contextlib.contextmanager
+def _damage_explained(model: str) -> Iterator[None]:
+    """Blames the file for any unexpected error, since protobuf checks little and a wrong value can reach any line."""
+    try:
+        with within_memory(model):
+            yield
+    except GreenprofError:
+        raise
+    except Exception as error:
+        raise FileError(
+            f"{model} is damaged, or holds something that greenprof cannot read ({describe(error)}). "
+            "Download or export it again."
+        ) from error
+
+
+def open_dims_note(dims: Sequence[str], fix: str) -> Note:
+    """Makes the warning that names the symbolic dimensions which were taken as 1."""
+    return warning("open_dims", f"These dimensions were not given, and are taken as 1: {', '.join(dims)}. {fix}")

@@ -1,4 +1,4 @@
-"""Branches and loops, counted the same way in every format."""
+"""Counts branches and loops, in the same way for every format."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,25 +7,23 @@ from greenprof.static.accounting import work_of
 
 MAX_UNROLLED_TRIPS = 1000
 
-# From the trip's number, if known, and the carried tensors to the next condition, carried tensors and other outputs.
-Body = Callable[[int | None, list[Tensor]], tuple[bool | None, list[Tensor], list[Tensor]]]
+Trip = tuple[bool | None, list[Tensor], list[Tensor]]  # the next condition, the carried tensors and the other outputs
+Body = Callable[[int | None, list[Tensor]], Trip]  # from the trip's number, if known, and the carried tensors
 
 
 def truth_of(condition: Tensor | None) -> bool | None:
+    """Gives the value of a condition, or None if it depends on the data."""
     return None if condition is None or condition.value is None else bool(condition.value.all())
 
 
-def like(tensor: Tensor) -> Tensor:
-    """A view of a tensor whose value may have changed."""
-    return Tensor(tensor.shape, tensor.bits, tensor.dtype, base=tensor, items=tensor.items)
-
-
-def branch(graph: Graph, name: str, condition: bool | None, ways: Sequence[Callable[[], list[Tensor]]]) -> list[Tensor]:
-    """Count the way that a known condition takes, or else the costlier. The weights of both count."""
+def branch(
+    graph: Graph, name: str, condition: bool | None, branches: Sequence[Callable[[], list[Tensor]]]
+) -> list[Tensor]:
+    """Counts the branch that a known condition takes, or else the costlier one. The weights of both count."""
     walked = []
-    for way in ways:
+    for walk in branches:
         start = len(graph.nodes)
-        outputs = way()
+        outputs = walk()
         walked.append((outputs, graph.nodes[start:]))
     if condition is None:
         graph.note(
@@ -42,19 +40,19 @@ def branch(graph: Graph, name: str, condition: bool | None, ways: Sequence[Calla
             node.calls = 0
             if condition is not None:
                 node.is_unreachable = True
-    return outputs if condition is not None else [like(output) for output in outputs]
+    return outputs if condition is not None else [_view_of(output) for output in outputs]
 
 
 def loop(
     graph: Graph, node: Node, limit: int | None, condition: bool | None, carried: list[Tensor], body: Body
 ) -> tuple[int | None, list[Tensor], list[Tensor]]:
-    """Count a loop, and add `node` at its end. Gives its trips, its carried tensors, and its last other outputs."""
+    """Counts a loop, and adds `node` at its end. It gives the trips, the carried tensors and the last other outputs."""
     start = len(graph.nodes)
     # Most loops do the same work on every trip, so one walk will do.
-    first = [tensor if tensor.stored is not None and tensor.value is None else like(tensor) for tensor in carried]
+    first = [tensor if tensor.stored is not None and tensor.value is None else _view_of(tensor) for tensor in carried]
     going_on, last, others = body(None, first)
     is_resolved = all(tensor.is_resolved for walked in graph.nodes[start:] for tensor in walked.outputs)
-    is_steady = is_resolved and all(_is_alike(before, after) for before, after in zip(carried, last, strict=True))
+    is_steady = is_resolved and all(_has_same_shape(before, after) for before, after in zip(carried, last, strict=True))
     trips = 0 if condition is False else limit
     repeats = 1 if trips is None else max(0, trips)
     if trips != 0 and not (is_steady and going_on and limit is not None):
@@ -87,15 +85,15 @@ def loop(
     graph.nodes.append(node)
     if trips is None and not is_steady:  # the final shapes depend on the unknown number of trips
         return None, [Tensor() for _ in last], others
-    return trips, [like(tensor) for tensor in last], others
+    return trips, [_view_of(tensor) for tensor in last], others
 
 
-def _is_alike(before: Tensor, after: Tensor) -> bool:
+def _has_same_shape(before: Tensor, after: Tensor) -> bool:
     return before.shape == after.shape and len(before.items or ()) == len(after.items or ())
 
 
 def _unroll(limit: int | None, carried: list[Tensor], body: Body) -> tuple[int, list[Tensor], list[Tensor]] | None:
-    """Walk trip by trip, for loops whose shapes or condition follow from a counter."""
+    """Walks a loop trip by trip, which works where its shapes or its condition follow from a counter."""
     for trip in range(MAX_UNROLLED_TRIPS):
         going_on, carried, others = body(trip, carried)
         if going_on is False or trip + 1 == limit:
@@ -103,3 +101,8 @@ def _unroll(limit: int | None, carried: list[Tensor], body: Body) -> tuple[int, 
         if going_on is None and (limit is None or limit > MAX_UNROLLED_TRIPS):
             break
     return None
+
+
+def _view_of(tensor: Tensor) -> Tensor:
+    """Makes a view of a tensor, without its value, which may have changed."""
+    return Tensor(tensor.shape, tensor.bits, tensor.dtype, base=tensor, items=tensor.items)

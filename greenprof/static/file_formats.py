@@ -1,11 +1,14 @@
-"""Names the format of a file that is plainly not a model that greenprof reads."""
+"""Says what is wrong with a file that is not a readable ONNX or Core ML model. Both formats are protobuf messages."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from greenprof._util.files import opened, too_large
 from greenprof.errors import FileError
+from greenprof.flops.graph import nesting_error
 
 # Each format's offset and signature. Those with an offset come first, since their first bytes can be anything.
 _SIGNATURES = {
@@ -29,6 +32,7 @@ Message = Any  # coremltools generates its protobuf classes without type informa
 
 
 def check_format(path: Path) -> None:
+    """Refuses a file that is plainly in another format, which it names, or that is too large for protobuf."""
     with opened(path) as file:
         head, size = file.read(16), os.fstat(file.fileno()).st_size
     if not head.startswith(_PROTOBUF_START):
@@ -39,3 +43,21 @@ def check_format(path: Path) -> None:
             raise FileError(f"{path} is not an ONNX or Core ML model.")
     if size > _MOST_PROTOBUF_BYTES:
         raise too_large(path, "a model that keeps its weights in the same file", _MOST_PROTOBUF_BYTES)
+
+
+@contextlib.contextmanager
+def parse_errors_explained(path: Path, kind: str, verb: str) -> Iterator[None]:
+    """Turns a failure to parse a file as `kind` into a FileError. `verb` is how such a model is made."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        yield
+    except (DecodeError, EOFError) as error:
+        if "depth" in str(error).lower():  # protobuf has no exception type for its own nesting limit
+            raise nesting_error() from error
+        with opened(path) as file:
+            if file.read(1) != _PROTOBUF_START:
+                raise FileError(f"{path} is not {kind}.") from error
+        raise FileError(
+            f"{path} is cut short or damaged: it does not parse as {kind}. Download or {verb} it again."
+        ) from error

@@ -20,6 +20,8 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 
 @dataclass
 class Binding:
+    """The sizes that a model's inputs and symbolic dimensions have been given."""
+
     shapes: dict[str, Shape | None] = field(default_factory=dict)
     given: dict[str, object] = field(default_factory=dict)  # the user's arrays or shapes, by input
     dims: dict[str, int] = field(default_factory=dict)
@@ -27,31 +29,11 @@ class Binding:
     resized: list[str] = field(default_factory=list)  # inputs given another size than their fixed one
 
 
-def is_sequence(value: object) -> TypeGuard[list[NDArray]]:
-    """Whether this is a list of arrays, which is how ONNX's sequence inputs are given."""
-    return isinstance(value, list) and not is_shape(value) and all(hasattr(item, "ndim") for item in value)
-
-
-def by_name(inputs: object, names: Sequence[str]) -> dict[str, object]:
-    """One value, a tuple or a mapping, as a mapping."""
-    if inputs is None:
-        return {}
-    if isinstance(inputs, Mapping):
-        for name in inputs:
-            if name not in names:
-                raise ArgumentError(f"The model has no input {name!r}. {suggestion(name, names)}")
-        return {name: value for name, value in inputs.items() if value is not None}
-    values = list(inputs) if isinstance(inputs, tuple | list) and not is_shape(inputs) else [inputs]
-    if len(values) > len(names):
-        raise ArgumentError(f"{len(values)} inputs were given, but the model takes {len(names)}: {', '.join(names)}.")
-    return dict(zip(names, values, strict=False))
-
-
 def bind(declared: Mapping[str, Sequence[int | str] | None], inputs: object, dims: Mapping[str, int] | None) -> Binding:
-    """`declared` has each input's axes: a size, or a name. An axis that nothing gives a size is taken as 1."""
+    """Sizes the inputs whose axes are `declared`, each as a size or a name. An axis that is given no size is 1."""
     names = list(dict.fromkeys(axis for axes in declared.values() for axis in axes or () if isinstance(axis, str)))
     given = by_name(inputs, list(declared))
-    chosen = _checked(dims, names)
+    chosen = _checked_dims(dims, names)
     binding = Binding(given=given, dims=dict(chosen))
     for name, value in given.items():
         if is_sequence(value):
@@ -89,7 +71,27 @@ def bind(declared: Mapping[str, Sequence[int | str] | None], inputs: object, dim
     return binding
 
 
-def _checked(dims: object, names: list[str]) -> dict[str, int]:
+def is_sequence(value: object) -> TypeGuard[list[NDArray]]:
+    """Tells whether this is a list of arrays, which is how ONNX's sequence inputs are given."""
+    return isinstance(value, list) and not is_shape(value) and all(hasattr(item, "ndim") for item in value)
+
+
+def by_name(inputs: object, names: Sequence[str]) -> dict[str, object]:
+    """Turns one value, a tuple or a mapping into a mapping by the names of the model's inputs."""
+    if inputs is None:
+        return {}
+    if isinstance(inputs, Mapping):
+        for name in inputs:
+            if name not in names:
+                raise ArgumentError(f"The model has no input {name!r}. {suggestion(name, names)}")
+        return {name: value for name, value in inputs.items() if value is not None}
+    values = list(inputs) if isinstance(inputs, tuple | list) and not is_shape(inputs) else [inputs]
+    if len(values) > len(names):
+        raise ArgumentError(f"{len(values)} inputs were given, but the model takes {len(names)}: {', '.join(names)}.")
+    return dict(zip(names, values, strict=False))
+
+
+def _checked_dims(dims: object, names: list[str]) -> dict[str, int]:
     if dims is None:
         return {}
     if not isinstance(dims, Mapping):
@@ -110,7 +112,7 @@ def _shape_of(name: str, value: object) -> Shape:
 
 
 def _evaluated(text: str, dims: dict[str, int]) -> int | None:
-    """Exporters name some axes with a formula, such as `past_length + 1`."""
+    """Works out an axis whose name is a formula, such as `past_length + 1`, or gives None."""
 
     def value(part: ast.expr) -> int:
         if isinstance(part, ast.BinOp):

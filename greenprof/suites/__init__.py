@@ -1,1 +1,1 @@
-"""TinyEdgeBench's YAML suites: the format, its operators and presets, and running them."""
+"""Runs TinyEdgeBench's YAML suites, which time single operators in several precisions and on several backends."""

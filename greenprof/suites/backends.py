@@ -1,4 +1,4 @@
-"""A case at one precision on one backend, as a call without arguments. Operands are converted beforehand."""
+"""Prepares a case for one precision and one backend, as a call without arguments."""
 
 from __future__ import annotations
 
@@ -27,24 +27,8 @@ BACKENDS = (*RUNNABLE, "numpy_cpu", "openvino_cpu", "tvm_cpu", "tvm_cuda", "tens
 _NO_KERNEL = ("implemented", "needs to be", "SUPPORTED")
 
 
-def as_int8(array: NDArray) -> tuple[NDArray, float]:
-    largest = float(np.abs(array).max())
-    scale = largest / 127 if largest else 1.0
-    return np.clip(np.round(array / scale), -127, 127).astype(np.int8), scale
-
-
-def simulated(array: NDArray, precision: str) -> NDArray:
-    """The values that a simulated precision leaves, still as fp32."""
-    if array.dtype != np.float32 or precision not in SIMULATED:
-        return array
-    if precision == "int8_sim":
-        steps, scale = as_int8(array)
-        return steps * np.float32(scale)
-    with np.errstate(divide="ignore"):
-        return np.sign(array) * np.exp2(np.clip(np.round(np.log2(np.abs(array))), -8, 7))
-
-
 def prepare(case: Case, operands: list[NDArray], precision: str, backend: str) -> Call:
+    """Makes the call to time, with its operands converted. It raises NotApplicableError if there is no kernel."""
     library, _, device = backend.partition("_")
     if backend in ("cpu", "numpy_cpu"):
         return _on_numpy(case, operands, precision)
@@ -65,6 +49,24 @@ def prepare(case: Case, operands: list[NDArray], precision: str, backend: str) -
     return _on_onnx(case, operands, precision, device)
 
 
+def _as_int8(array: NDArray) -> tuple[NDArray, float]:
+    """Quantises an array symmetrically, and gives its scale too."""
+    largest = float(np.abs(array).max())
+    scale = largest / 127 if largest else 1.0
+    return np.clip(np.round(array / scale), -127, 127).astype(np.int8), scale
+
+
+def simulated(array: NDArray, precision: str) -> NDArray:
+    """Rounds an array to the values that a simulated precision leaves, still as fp32."""
+    if array.dtype != np.float32 or precision not in SIMULATED:
+        return array
+    if precision == "int8_sim":
+        steps, scale = _as_int8(array)
+        return steps * np.float32(scale)
+    with np.errstate(divide="ignore"):
+        return np.sign(array) * np.exp2(np.clip(np.round(np.log2(np.abs(array))), -8, 7))
+
+
 def _on_numpy(case: Case, operands: list[NDArray], precision: str) -> Call:
     operator = numpy_operators.OPERATORS[case.operator]
     if precision not in ("fp32", *SIMULATED):
@@ -81,9 +83,9 @@ def _on_numpy(case: Case, operands: list[NDArray], precision: str) -> Call:
 
 
 def _int8_factors(operands: list[NDArray]) -> tuple[NDArray, NDArray, float]:
-    """The first two operands as int8, and the scale of their product."""
-    x, x_scale = as_int8(operands[0])
-    w, w_scale = as_int8(operands[1])
+    """Gives the first two operands as int8, and the scale of their product."""
+    x, x_scale = _as_int8(operands[0])
+    w, w_scale = _as_int8(operands[1])
     return x, w, x_scale * w_scale
 
 
@@ -120,6 +122,7 @@ def _on_torch(case: Case, operands: list[NDArray], precision: str, device: str) 
 
 
 def _check_kernel(call: Call, precision: str) -> None:
+    """Makes one call, to learn whether torch has a kernel for this precision."""
     try:
         call()
     except RuntimeError as error:
@@ -132,6 +135,7 @@ def _check_kernel(call: Call, precision: str) -> None:
 
 
 def session_on(source: Path | bytes, device: str) -> InferenceSession:
+    """Opens a session, and refuses one that has fallen back to another device."""
     session = ort_sessions.session_of(source, device)
     if (found := ort_sessions.device_of(session)) != device:
         raise NotApplicableError(

@@ -1,18 +1,19 @@
-"""A case: an operator and its sizes. What each family of operators needs, is given, and costs."""
+"""Defines a suite's cases: the operators, the settings that each needs, and its operands, arithmetic and memory."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from greenprof.results.records import Shape
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-Shape = tuple[int, ...]
-Setting = int | str | Shape | tuple[str, ...] | Path  # the value of one of a case's fields
+
+Setting = Any  # the value of one of a case's fields, whose type depends on its key
 
 _FAMILIES = {
     "convolution": "conv2d depthwise_conv2d pointwise_conv2d",
@@ -54,6 +55,8 @@ class CaseError(ValueError):
 
 @dataclass(frozen=True)
 class Case:
+    """One operator with its sizes, or one ONNX model. Its fields are the keys of a case in a suite file."""
+
     name: str
     operator: str
     precision_modes: tuple[str, ...] = ("fp32",)
@@ -82,14 +85,17 @@ class Case:
 
     @property
     def length(self) -> int:
+        """The size of the axis that the operator works along."""
         return self.input_shape[self.axis]
 
     @property
     def top(self) -> int:
+        """The number of values that `topk` keeps."""
         return min(5, self.length)
 
     @property
     def half(self) -> int:
+        """The number of elements that `slice` and `gather` take along the axis."""
         return max(1, self.length // 2)
 
     @property
@@ -111,12 +117,8 @@ class Case:
         return not is_pair or self.operator in ("bias_add", "masked_fill")
 
 
-def unchecked(name: str, operator: str, settings: Mapping[str, Setting]) -> Case:
-    return Case(name, operator, **settings)  # type: ignore[arg-type]  # the type of each value depends on its key
-
-
 def make(name: str, operator: str, **given: Setting) -> Case:
-    """A case with the format's defaults. Raises CaseError if its settings do not suit the operator."""
+    """Makes a case with the format's defaults. It raises CaseError if the settings do not suit the operator."""
     for key in _required_keys(operator):
         if key not in given:
             raise CaseError(key, f"{operator} needs {key}, which this case does not give")
@@ -128,11 +130,10 @@ def make(name: str, operator: str, **given: Setting) -> Case:
         given["padding"] = 0  # the format's pools never pad
     elif operator == "pad":
         defaults["padding"] = 1
-    case = unchecked(name, operator, defaults | given)
+    case = Case(name, operator, **defaults | given)
     if case.family == "attention" and case.embedding_dim % case.num_heads:
-        raise CaseError(
-            "num_heads", f"embedding_dim ({case.embedding_dim}) must be divisible by num_heads ({case.num_heads})"
-        )
+        problem = f"embedding_dim ({case.embedding_dim}) must be divisible by num_heads ({case.num_heads})"
+        raise CaseError("num_heads", problem)
     rank = len(case.input_shape)
     if not -rank <= case.axis < rank:
         raise CaseError("axis", f"input_shape has no axis {case.axis}. Choose an axis from {-rank} to {rank - 1}")
@@ -156,20 +157,18 @@ def _check_input_shape(case: Case) -> None:
     rank = len(shape)
     is_on_images = case.family in ("convolution", "pooling") or operator in _ON_IMAGES.split()
     if is_on_images and rank != 4:
-        raise CaseError(
-            "input_shape", f"{operator} needs an input_shape of four sizes: batch, channels, height and width"
-        )
+        problem = f"{operator} needs an input_shape of four sizes: batch, channels, height and width"
+        raise CaseError("input_shape", problem)
     has_window = case.family == "convolution" or operator in ("maxpool2d", "avgpool2d")
-    if has_window and min(_slid(case)) < 1:
+    if has_window and min(_window_counts(case)) < 1:
         raise CaseError("kernel_size", "kernel_size is larger than the height or width of the padded input")
     if operator in ("groupnorm", "channel_shuffle") and shape[1] % case.groups:
         raise CaseError("groups", f"the number of channels ({shape[1]}) must be divisible by groups ({case.groups})")
     if operator in (*_HALVED, "rotary_embedding"):
         size = case.length if operator in _HALVED else shape[-1]
         if size % 2:
-            raise CaseError(
-                "input_shape", f"{operator} splits an axis into two halves, so its size must be even, not {size}"
-            )
+            problem = f"{operator} splits an axis into two halves, so its size must be even, not {size}"
+            raise CaseError("input_shape", problem)
     if operator in ("rotary_embedding", "pixel_norm") and rank < 2:
         raise CaseError("input_shape", f"{operator} needs an input_shape with at least two axes")
     if operator == "reshape" and case.target_shape and math.prod(case.target_shape) != math.prod(shape):
@@ -197,8 +196,8 @@ def _check_input_shape(case: Case) -> None:
         )
 
 
-def _slid(case: Case) -> Shape:
-    """The height and width that a sliding window gives."""
+def _window_counts(case: Case) -> Shape:
+    """Gives the height and width of a convolution's or a pool's output."""
     sides = zip(case.input_shape[2:], case.kernel_size, strict=True)
     return tuple((side + 2 * case.padding - kernel) // case.stride + 1 for side, kernel in sides)
 
@@ -233,7 +232,7 @@ def operand_shapes(case: Case) -> list[Shape]:
 
 
 def operands(case: Case, seed: int) -> list[NDArray]:
-    """Random, within the operator's domain. Weights are scaled so that outputs stay near 1."""
+    """Makes random operands within the operator's domain. Weights are scaled so that outputs stay near 1."""
     import numpy as np
 
     generator = np.random.default_rng(seed)
@@ -263,10 +262,10 @@ def operands(case: Case, seed: int) -> list[NDArray]:
 
 
 def arithmetic(case: Case) -> int | None:
-    """Two for each multiply-accumulate. Other operators count one for each element of their input."""
+    """Counts a case's operations: two for each multiply-accumulate, or else one for each element of the input."""
     first, *rest = operand_shapes(case)
     if case.family == "convolution":
-        return 2 * first[0] * math.prod(_slid(case)) * math.prod(rest[0])
+        return 2 * first[0] * math.prod(_window_counts(case)) * math.prod(rest[0])
     if case.family == "matrix":
         return 2 * math.prod(first) * case.matrix_n
     if case.family == "attention":
@@ -275,20 +274,20 @@ def arithmetic(case: Case) -> int | None:
 
 
 def needed_bytes(case: Case) -> int:
-    """Roughly: the operands and the largest array made from them, in the few copies that a run holds."""
+    """Estimates a case's memory: its operands and the arrays made from them, in the few copies that a run holds."""
     operand_elements = sum(map(math.prod, operand_shapes(case)))
     copies, bytes_per_element = 4, 4
     return copies * bytes_per_element * (operand_elements + _made_elements(case))
 
 
 def _made_elements(case: Case) -> int:
-    """The size of the output and of the temporary arrays on the way to it."""
+    """Counts the elements of the output, and of the temporary arrays on the way to it."""
     shapes = operand_shapes(case)
     shape = case.input_shape
     first = math.prod(shapes[0])
     padded = math.prod(shape[:-2]) * math.prod(side + 2 * case.padding for side in shape[-2:])
     if case.family == "convolution":
-        positions = shape[0] * math.prod(_slid(case))
+        positions = shape[0] * math.prod(_window_counts(case))
         filters = shapes[1][0]
         window = shape[1] * math.prod(case.kernel_size)
         return padded + positions * (filters + window)
@@ -305,6 +304,7 @@ def _made_elements(case: Case) -> int:
 
 
 def described(case: Case) -> str:
+    """Words a case's inputs for the table of results."""
     if case.model:
         return case.model.name
     return ", ".join("x".join(map(str, shape)) for shape in operand_shapes(case)[:2])

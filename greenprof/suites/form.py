@@ -1,17 +1,17 @@
-"""The widget that `suite()` shows when given nothing."""
+"""The form that `suite()` shows when it is given no file."""
 
 import base64
 import io
-import shlex
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import ipywidgets as widgets
+import ipywidgets
 
 from greenprof._util.files import decoded
 from greenprof._util.privacy import masked
+from greenprof.benchmarking.progress_bar import Report
 from greenprof.errors import GreenprofError
 from greenprof.results.history import remember
 from greenprof.results.loading import load_saved
@@ -22,67 +22,38 @@ from greenprof.suites import output_folder, presets, suite_file
 from greenprof.suites.backends import RUNNABLE
 from greenprof.suites.cases import FAMILY, PRECISIONS
 from greenprof.suites.presets import PRESETS
-from greenprof.views import widgets as controls
-from greenprof.views import widgets as panel
+from greenprof.views import widgets
 from greenprof.views.pages.registry import page_of
 from greenprof.views.renderers import html
 
 
-class _Choices(widgets.VBox):
-    """The controls from which a suite file is drafted."""
+class Form(widgets.TitledForm):
+    """A widget that drafts or takes a suite file, runs it, and compares runs.
 
-    def __init__(self) -> None:
-        self._presets = _checklist("Presets", PRESETS, ["tiny_cnn"])
-        self._precisions = _checklist("Precisions", PRECISIONS, ["fp32", "int8_sim"])
-        self._backends = _checklist("Backends", RUNNABLE, ["cpu"])
-        operators = [("none", ""), *((name, name) for name in sorted(FAMILY))]
-        self._operator = controls.field(widgets.Dropdown(description="One more operator", options=operators, value=""))
-        self._sizes = controls.field(widgets.Text(description="Sizes", continuous_update=False), is_wide=True)
-        self._runs = controls.field(widgets.BoundedIntText(5, min=1, max=10**6, description="Timed runs"))
-        self._hint = widgets.HTML()
-        self.inputs = [self._presets, self._precisions, self._backends, self._operator, self._sizes, self._runs]
-        super().__init__([*self.inputs[:3], controls.row(*self.inputs[3:]), self._hint])
-        self.add_class("gp-form-section")
-        self._operator.observe(lambda _: self._offer_sizes(), "value")
-        self._offer_sizes()
+    `result` is the `Suite` that it shows now, or None. Every run is kept under `folder`, whatever the file says.
+    """
 
-    def draft(self, folder: Path) -> str:
-        cases = [presets.case_of(self._operator.value, self._sizes.value)] if self._operator.value else []
-        settings = self._precisions.value, self._backends.value, self._runs.value
-        return presets.text_of(self._presets.value, cases, *settings, masked(str(folder)))
-
-    def _offer_sizes(self) -> None:
-        meaning, self._sizes.value = presets.usual_sizes(self._operator.value) if self._operator.value else ("", "")
-        self._hint.value = controls.hint(meaning and f"The sizes are {meaning}.")
-        controls.set_visible(self._sizes, bool(meaning))
-
-
-class Form(controls.TitledForm):
-    """`result` is the `Suite` that it shows now, or None. Every run is kept under `folder`, whatever the file says."""
-
-    def __init__(self, folder: Path, energy: bool, run: Callable[..., Suite]) -> None:
+    def __init__(self, folder: Path, run: Callable[[suite_file.SuiteFile, Report], Suite]) -> None:
         self.result: Suite | None = None
-        self._folder, self._energy, self._run_plan = folder, energy, run
+        self._folder, self._measure = folder, run
         self._drafted: str | None = ""  # None while the text is the user's own, which no choice may replace
 
-        self._message, self._view = controls.Message(), panel.ResultView()
+        self._message, self._view = widgets.Message(), widgets.ResultView()
         self._choices = _Choices()
-        self._origin, self._progress, self._download = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        self._own_text = controls.row(
-            self._origin, controls.Button("Discard it and use the choices", self._use_choices)
-        )
-        self._text = controls.field(widgets.Textarea(description="Suite file", rows=10, continuous_update=False))
-        actions = controls.row(
-            controls.Button("Run", self._run, is_main=True),
-            controls.Upload("Upload YAML", self._take_upload, self._message, accept=".yaml,.yml"),
+        self._origin, self._progress, self._download = ipywidgets.HTML(), ipywidgets.HTML(), ipywidgets.HTML()
+        self._own_text = widgets.row(self._origin, widgets.Button("Discard it and use the choices", self._use_choices))
+        self._text = widgets.field(ipywidgets.Textarea(description="Suite file", rows=10, continuous_update=False))
+        actions = widgets.row(
+            widgets.Button("Run", self._run, is_main=True),
+            widgets.Upload("Upload YAML", self._take_upload, self._message, accept=".yaml,.yml"),
             self._progress,
         )
         self._before, self._after = (
-            controls.field(widgets.Dropdown(description=label), is_wide=True)
+            widgets.field(ipywidgets.Dropdown(description=label), is_wide=True)
             for label in ("Baseline run", "Candidate run")
         )
-        self._history = controls.section(
-            controls.row(self._before, self._after, controls.Button("Compare", self._compare))
+        self._history = widgets.section(
+            widgets.row(self._before, self._after, widgets.Button("Compare", self._compare))
         )
         super().__init__(
             "Run a suite",
@@ -90,7 +61,7 @@ class Form(controls.TitledForm):
             [
                 self._choices,
                 # What an edit brings up comes after Run, which would otherwise move from under a click.
-                controls.section(self._text, actions, self._own_text, self._message),
+                widgets.section(self._text, actions, self._own_text, self._message),
                 self._history,
                 self._download,
                 self._view,
@@ -125,10 +96,10 @@ class Form(controls.TitledForm):
             self._draft()
 
     def _set_origin(self, origin: str) -> None:
-        """`origin` says where the user's own text came from. Without one, the text follows the choices."""
+        """Says where the user's own text came from. With an empty `origin`, the text follows the choices again."""
         self._drafted = None if origin else ""
-        self._origin.value = controls.hint(origin)
-        controls.set_visible(self._own_text, bool(origin))
+        self._origin.value = widgets.hint(origin)
+        widgets.set_visible(self._own_text, bool(origin))
         for control in self._choices.inputs:
             control.disabled = bool(origin)
 
@@ -138,8 +109,8 @@ class Form(controls.TitledForm):
             self._text.value = self._drafted
 
     def _offer_runs(self) -> None:
-        runs = [(path.name, path) for path in output_folder.earlier(self._folder)]
-        controls.set_visible(self._history, len(runs) >= 2)
+        runs = [(path.name, path) for path in output_folder.kept_runs(self._folder)]
+        widgets.set_visible(self._history, len(runs) >= 2)
         if len(runs) >= 2:
             self._after.options = self._before.options = runs
             self._after.index, self._before.index = 0, 1
@@ -149,11 +120,9 @@ class Form(controls.TitledForm):
             self._draft()  # a wrong choice must stop the run, or an older draft would run in its place
             text = self._text.value
             plan = suite_file.parse(text, "The suite", Path())
-            options = ["--output-dir", str(self._folder), *([] if self._energy else ["--no-energy"])]
-            command = shlex.join(["greenprof", "suite", "suite.yaml", *options])
             output_folder.check(self._folder)
             try:
-                result = self._run_plan(plan, "suite", self._folder, command, self._energy, self._report)
+                result = self._measure(plan, self._report)
                 self._report(1, "Writing the files")
                 self._show(result, output_folder.write(result, text, keep=True))
             finally:
@@ -175,15 +144,47 @@ class Form(controls.TitledForm):
         remember(result)
         self.result = result
         link = f'<a class="gp-button" download="suite.zip" href="{_zip_address(folder)}">Download ZIP</a>'
-        self._download.value = f'<div class="gp-form-download">{link}{controls.hint(f"Kept in {folder}")}</div>'
+        self._download.value = f'<div class="gp-form-download">{link}{widgets.hint(f"Kept in {folder}")}</div>'
         self._view.show(page_of(result))
 
 
-def _checklist(label: str, names: Iterable[str], ticked: list[str]) -> controls.Checklist:
-    return controls.Checklist(label=label, options=list(map(controls.option, names)), value=ticked)
+class _Choices(ipywidgets.VBox):
+    """The controls from which a suite file is drafted."""
+
+    def __init__(self) -> None:
+        self._presets = _checklist("Presets", PRESETS, ["tiny_cnn"])
+        self._precisions = _checklist("Precisions", PRECISIONS, ["fp32", "int8_sim"])
+        self._backends = _checklist("Backends", RUNNABLE, ["cpu"])
+        operators = [("none", ""), *((name, name) for name in sorted(FAMILY))]
+        self._operator = widgets.field(
+            ipywidgets.Dropdown(description="One more operator", options=operators, value="")
+        )
+        self._sizes = widgets.field(ipywidgets.Text(description="Sizes", continuous_update=False), is_wide=True)
+        self._runs = widgets.field(ipywidgets.BoundedIntText(5, min=1, max=10**6, description="Timed runs"))
+        self._hint = ipywidgets.HTML()
+        self.inputs = [self._presets, self._precisions, self._backends, self._operator, self._sizes, self._runs]
+        super().__init__([*self.inputs[:3], widgets.row(*self.inputs[3:]), self._hint])
+        self.add_class("gp-form-section")
+        self._operator.observe(lambda _: self._offer_sizes(), "value")
+        self._offer_sizes()
+
+    def draft(self, folder: Path) -> str:
+        cases = [presets.case_of(self._operator.value, self._sizes.value)] if self._operator.value else []
+        settings = self._precisions.value, self._backends.value, self._runs.value
+        return presets.text_of(self._presets.value, cases, *settings, masked(str(folder)))
+
+    def _offer_sizes(self) -> None:
+        meaning, self._sizes.value = presets.usual_sizes(self._operator.value) if self._operator.value else ("", "")
+        self._hint.value = widgets.hint(meaning and f"The sizes are {meaning}.")
+        widgets.set_visible(self._sizes, bool(meaning))
+
+
+def _checklist(label: str, names: Iterable[str], ticked: list[str]) -> widgets.Checklist:
+    return widgets.Checklist(label=label, options=list(map(widgets.option, names)), value=ticked)
 
 
 def _zip_address(folder: Path) -> str:
+    """Packs a folder's files into a `data:` address of a ZIP archive."""
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as files:
         for path in sorted(folder.iterdir()):
@@ -193,7 +194,7 @@ def _zip_address(folder: Path) -> str:
 
 
 def _published_content(path: Path) -> str | bytes:
-    """The archive is in a widget's state, which can be saved with the notebook."""
+    """Reads a file with private details masked, since a widget's state can be saved with the notebook."""
     if path.name == "suite.json":
         return as_json(published(load_saved(path)))
     return path.read_bytes() if path.suffix == ".png" else masked(decoded(path.read_bytes()))

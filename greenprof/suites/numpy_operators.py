@@ -1,4 +1,4 @@
-"""Every operator in NumPy, from the case `c` and its operands. In fp32 this is the reference."""
+"""Computes every suite operator in NumPy, from the case `c` and its operands. In fp32 this is the reference."""
 
 import math
 from collections.abc import Callable
@@ -24,6 +24,7 @@ def _conv(c: Case, x: NDArray, w: NDArray) -> NDArray:
 
 
 def _tiles(c: Case, x: NDArray) -> NDArray:
+    """Cuts an image into the tiles of an adaptive pool, whose own axes are 3 and 5."""
     n, channels, height, width = x.shape
     rows, columns = c.adaptive_size
     return x.reshape(n, channels, rows, height // rows, columns, width // columns)
@@ -51,7 +52,7 @@ def _sigmoid(x: NDArray) -> NDArray:
 
 
 def _gelu(x: NDArray) -> NDArray:
-    """The tanh form, since NumPy has no erf."""
+    """Computes GELU in its tanh form, since NumPy has no erf."""
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 

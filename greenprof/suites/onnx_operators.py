@@ -1,4 +1,4 @@
-"""Every operator as an ONNX graph, built on `g` from the case `c` and its operands' names."""
+"""Builds every suite operator as an ONNX graph on `g`, from the case `c` and its operands' names."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ Operator = Callable[..., str]  # from the graph, the case and its operands to th
 
 
 class GraphBuilder:
-    """`g.Add(x, 1.0)` adds a node, and gives its output's name. What is not a name becomes an initializer."""
+    """Builds an ONNX graph. `g.Add(x, 1.0)` adds a node and gives its output's name, and 1.0 becomes an initializer."""
 
     def __init__(self, dtype: DTypeLike) -> None:
         self._dtype = dtype
@@ -115,7 +115,7 @@ def _shuffled(g: GraphBuilder, x: str, split: list[int], order: list[int], joine
 
 
 def _to_depth(g: GraphBuilder, c: Case, x: str) -> str:
-    """ONNX's own SpaceToDepth orders the channels differently from torch."""
+    """Builds space-to-depth from reshapes, since ONNX's own operator orders the channels differently from torch."""
     n, channels, h, w = c.input_shape
     f = c.scale_factor
     return _shuffled(g, x, [n, channels, h // f, f, w // f, f], [0, 1, 3, 5, 2, 4], [n, -1, h // f, w // f])
@@ -210,7 +210,7 @@ OPERATORS: dict[str, Operator] = {
 
 
 def int8_product(g: GraphBuilder, c: Case, x: str, w: str | NDArray) -> str:
-    """As floats, from uint8 operands around 128: signed weights overflow on CPUs without VNNI."""
+    """Builds an integer product, as floats. Its operands are uint8 around 128: signed ones overflow without VNNI."""
     zero = np.uint8(128)
     if c.family == "convolution":
         return g.Cast(g.ConvInteger(x, w, zero, zero, group=c.conv_groups, **_sliding(c)), to=TensorProto.FLOAT)

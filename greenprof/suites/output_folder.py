@@ -1,4 +1,4 @@
-"""The files that a suite writes, and the copies that its history keeps."""
+"""Writes a suite's output folder, with TinyEdgeBench's CSV columns, and compares two such folders."""
 
 import dataclasses
 import datetime
@@ -24,15 +24,68 @@ from greenprof.views.page import Chart
 from greenprof.views.pages import suite
 
 _PLOTS = {"latency_plot.png": "median_s", "error_plot.png": "mean_abs_error"}
+_KEY = ("name", "operator", "precision", "backend")
+
+
+@dataclass(frozen=True)
+class _Column:
+    """A CSV column that holds one of a row's figures, in a unit of its own."""
+
+    field: str
+    factor: float = 1
+
+    def __call__(self, row: CaseRow) -> float | None:
+        value = getattr(row, self.field)
+        return value and value * self.factor
+
+
+_Columns = dict[str, Callable[[CaseRow], object]]
+
+# TinyEdgeBench's columns in its order, and then ours.
+_SUMMARY: _Columns = {
+    "input_description": lambda row: row.inputs,
+    "latency_ms": _Column("median_s", 1e3),
+    "throughput_ops_per_s": _Column("flops_per_s"),
+    "mean_abs_error": _Column("mean_abs_error"),
+    "max_abs_error": _Column("max_abs_error"),
+    "latency_median_ms": _Column("median_s", 1e3),
+    "latency_p90_ms": _Column("p90_s", 1e3),
+    "latency_std_ms": _Column("std_s", 1e3),
+    "valid_runs": lambda row: row.calls,
+    "failed_runs": lambda row: None if row.status == "skipped" else int(not row.calls),
+    "oom_runs": lambda row: None if row.status == "skipped" else int(row.out_of_memory),
+    "peak_memory_mb": _Column("peak_rss_bytes", 1e-6),
+    "gpu_memory_allocated_mb": _Column("peak_allocated_bytes", 1e-6),
+    "gpu_memory_reserved_mb": _Column("peak_reserved_bytes", 1e-6),
+    "power_w": _Column("power_w"),
+    "energy_mj": _Column("energy_per_call_j", 1e3),
+    "edp_mj_ms": lambda row: row.energy_per_call_j and row.median_s and row.energy_per_call_j * row.median_s * 1e6,
+    "preprocess_ms": lambda row: None,
+    "inference_ms": _Column("median_s", 1e3),
+    "postprocess_ms": lambda row: None,
+    "status": lambda row: row.status,
+    "reason": lambda row: row.reason,
+    "simulated": lambda row: row.simulated,
+    "energy_status": lambda row: row.energy_status,
+}
+_COMPARISON: _Columns = {
+    "baseline_latency_ms": _Column("baseline_median_s", 1e3),
+    "candidate_latency_ms": _Column("median_s", 1e3),
+    "speedup": _Column("speedup"),
+    "max_abs_error": _Column("max_abs_error"),
+    "reason": lambda row: row.reason,
+}
+_FIGURES = {heading: column for heading, column in _SUMMARY.items() if isinstance(column, _Column)}
 
 
 def usual() -> Path:
-    """The folder for a suite that names none: results, or results-2 if that holds another program's files."""
+    """Picks the folder for a suite that names none: results, or results-2 if that holds another program's files."""
     folders = (folder for folder in numbered(Path("results")) if folder.is_dir() or not folder.exists())
     return next(folder for folder in folders if not any(one.obstacle() for one in _destinations(folder).values()))
 
 
 def check(folder: Path, inputs: Sequence[Path] = ()) -> None:
+    """Raises a FileError now if the output could not be written later, or would replace a file that is not ours."""
     for destination in _destinations(folder, inputs).values():
         if obstacle := destination.obstacle():
             reason = obstacle.partition(". ")[0]
@@ -41,7 +94,7 @@ def check(folder: Path, inputs: Sequence[Path] = ()) -> None:
 
 
 def _destinations(folder: Path, inputs: Sequence[Path] = ()) -> dict[str, Destination]:
-    """A suite.json that greenprof wrote vouches for the other files that a suite writes beside it."""
+    """Gives each output file's destination. A suite.json that greenprof wrote vouches for the files beside it."""
     try:
         is_ours = (folder / "suite.json").is_file() and isinstance(load_saved(folder / "suite.json"), Suite)
     except FileError:
@@ -51,7 +104,7 @@ def _destinations(folder: Path, inputs: Sequence[Path] = ()) -> dict[str, Destin
 
 
 def write(result: Suite, source: str, *, keep: bool) -> Path:
-    """Gives the folder of the copy that is kept, or else the output folder."""
+    """Writes the output files, and with `keep` a copy in runs/. It gives the last folder that it wrote."""
     plots: dict[str, bytes] = {}
     try:
         plots = {name: _png(suite.bar_chart(result, tag, 60)) for name, tag in _PLOTS.items()}
@@ -59,7 +112,7 @@ def write(result: Suite, source: str, *, keep: bool) -> Path:
         add_notes(result, [warning("plots_missing", f"The plots are left out. {error}")])
     files: dict[str, str | bytes] = {
         "suite.json": as_json(result),  # first, so that it vouches for whatever a killed process leaves
-        "summary.csv": render(result.records.table, SUMMARY),
+        "summary.csv": _as_csv(result.records.table, _SUMMARY),
         "report.md": result.to_markdown() + "".join(f"\n![{name}]({name})\n" for name in plots),
         **plots,
     }
@@ -74,8 +127,8 @@ def write(result: Suite, source: str, *, keep: bool) -> Path:
     return folders[-1]
 
 
-def earlier(folder: Path) -> list[Path]:
-    """The runs that were kept, newest first."""
+def kept_runs(folder: Path) -> list[Path]:
+    """Lists the runs that were kept, newest first."""
     return sorted((file.parent for file in folder.glob("runs/*/summary.csv")), reverse=True)
 
 
@@ -89,10 +142,8 @@ def _new_history_folder(output: Path) -> Path:
     return next(path for path in paths if not path.exists())
 
 
-# Two suites' output folders side by side.
-
-
 def compare_folders(baseline: Path, candidate: Path) -> Suite:
+    """Makes a `Suite` with the candidate's rows, each with its speed-up over the same case in the baseline."""
     before, after = _rows_in(baseline), _rows_in(candidate)
     rows = []
     for key, row in (before | after).items():
@@ -121,6 +172,7 @@ def compare_folders(baseline: Path, candidate: Path) -> Suite:
 
 
 def files_read_in(folder: Path) -> list[Path]:
+    """Lists the files that a comparison reads, so that nothing is written over them."""
     return [folder / "summary.csv", folder / "suite.json"]
 
 
@@ -129,19 +181,13 @@ def write_comparison(result: Suite, folder: Path) -> str:
     stems = numbered(folder / "comparison")
     pairs = ([Destination(stem.with_suffix(ending)) for ending in (".csv", ".md")] for stem in stems)
     table, page = next(pair for pair in pairs if not any(one.obstacle() for one in pair))
-    table.write(render(result.records.table, COMPARISON))
+    table.write(_as_csv(result.records.table, _COMPARISON))
     page.write(result.to_markdown())
     return f"{table.path.name} and {page.path.name}"
 
 
-def _rows_in(folder: Path) -> dict[tuple[str, ...], CaseRow]:
-    """From summary.csv, so that TinyEdgeBench's own folders can be read too. It calls our `cpu` `numpy_cpu`."""
-    rows = read(folder / "summary.csv")
-    return {(row.name, row.operator, row.precision, row.backend.replace("numpy_cpu", "cpu")): row for row in rows}
-
-
 def _are_of_different_sizes(first: CaseRow, second: CaseRow) -> bool:
-    """By the numbers alone, since TinyEdgeBench words a size in its own way."""
+    """Compares two rows' inputs by their numbers alone, since TinyEdgeBench words a size in its own way."""
     ours, theirs = (re.findall(r"\d+", row.inputs) for row in (first, second))
     return bool(ours and theirs) and ours != theirs
 
@@ -151,7 +197,7 @@ def _median_s(row: CaseRow | None) -> float | None:
 
 
 def _without_figures(row: CaseRow) -> CaseRow:
-    case = {field: getattr(row, field) for field in (*KEY, "inputs", "simulated")}
+    case = {field: getattr(row, field) for field in (*_KEY, "inputs", "simulated")}
     return CaseRow(status="skipped", **case)
 
 
@@ -160,82 +206,31 @@ def _system_of(folder: Path) -> Facts:
     return saved.system if isinstance(saved, Suite) else {}
 
 
-KEY = ("name", "operator", "precision", "backend")
-
-
-@dataclass(frozen=True)
-class Column:
-    """A column that holds one of a row's figures, in a unit of its own."""
-
-    field: str
-    factor: float = 1
-
-    def __call__(self, row: CaseRow) -> float | None:
-        value = getattr(row, self.field)
-        return value and value * self.factor
-
-
-Columns = dict[str, Callable[[CaseRow], object]]
-
-# TinyEdgeBench's columns in its order, and then ours.
-SUMMARY: Columns = {
-    "input_description": lambda row: row.inputs,
-    "latency_ms": Column("median_s", 1e3),
-    "throughput_ops_per_s": Column("flops_per_s"),
-    "mean_abs_error": Column("mean_abs_error"),
-    "max_abs_error": Column("max_abs_error"),
-    "latency_median_ms": Column("median_s", 1e3),
-    "latency_p90_ms": Column("p90_s", 1e3),
-    "latency_std_ms": Column("std_s", 1e3),
-    "valid_runs": lambda row: row.calls,
-    "failed_runs": lambda row: None if row.status == "skipped" else int(not row.calls),
-    "oom_runs": lambda row: None if row.status == "skipped" else int(row.out_of_memory),
-    "peak_memory_mb": Column("peak_rss_bytes", 1e-6),
-    "gpu_memory_allocated_mb": Column("peak_allocated_bytes", 1e-6),
-    "gpu_memory_reserved_mb": Column("peak_reserved_bytes", 1e-6),
-    "power_w": Column("power_w"),
-    "energy_mj": Column("energy_per_call_j", 1e3),
-    "edp_mj_ms": lambda row: row.energy_per_call_j and row.median_s and row.energy_per_call_j * row.median_s * 1e6,
-    "preprocess_ms": lambda row: None,
-    "inference_ms": Column("median_s", 1e3),
-    "postprocess_ms": lambda row: None,
-    "status": lambda row: row.status,
-    "reason": lambda row: row.reason,
-    "simulated": lambda row: row.simulated,
-    "energy_status": lambda row: row.energy_status,
-}
-COMPARISON: Columns = {
-    "baseline_latency_ms": Column("baseline_median_s", 1e3),
-    "candidate_latency_ms": Column("median_s", 1e3),
-    "speedup": Column("speedup"),
-    "max_abs_error": Column("max_abs_error"),
-    "reason": lambda row: row.reason,
-}
-_FIGURES = {heading: column for heading, column in SUMMARY.items() if isinstance(column, Column)}
-
-
-def render(rows: Iterable[CaseRow], columns: Columns) -> str:
+def _as_csv(rows: Iterable[CaseRow], columns: _Columns) -> str:
     import pandas as pd
 
-    cells = [[*(getattr(row, key) for key in KEY), *(cell_of(row) for cell_of in columns.values())] for row in rows]
-    return export.as_csv(pd.DataFrame(cells, columns=[*KEY, *columns], dtype=object).fillna(""))
+    cells = [[*(getattr(row, key) for key in _KEY), *(cell_of(row) for cell_of in columns.values())] for row in rows]
+    return export.as_csv(pd.DataFrame(cells, columns=[*_KEY, *columns], dtype=object).fillna(""))
 
 
-def _is_header(cells: list[str]) -> bool:
-    return {*KEY, "latency_ms"} <= set(cells)
-
-
-def read(path: Path) -> Sequence[CaseRow]:
+def _rows_in(folder: Path) -> dict[tuple[str, ...], CaseRow]:
+    """Reads summary.csv, so that TinyEdgeBench's own folders can be compared too. It calls our `cpu` `numpy_cpu`."""
+    path = folder / "summary.csv"
     table = spreadsheet.table(read_text(path, spreadsheet.kind("a suite's summary", _is_header)), str(path), _is_header)
     if table is None:
-        raise FileError(f"{path} is not a suite's summary: it lacks the columns {', '.join(KEY)} and latency_ms.")
+        raise FileError(f"{path} is not a suite's summary: it lacks the columns {', '.join(_KEY)} and latency_ms.")
     lines = {number: dict(zip(table.header, cells, strict=False)) for number, cells in table.lines}
     numbers = (cells.get(heading, "") for cells in lines.values() for heading in _FIGURES)
     mark = spreadsheet.decimal_mark(numbers, table.delimiter, str(path))
-    return [_row(cells, mark, f"{path}, line {number}") for number, cells in lines.items()]
+    rows = (_parsed_row(cells, mark, f"{path}, line {number}") for number, cells in lines.items())
+    return {(row.name, row.operator, row.precision, row.backend.replace("numpy_cpu", "cpu")): row for row in rows}
 
 
-def _row(cells: dict[str, str], mark: str, where: str) -> CaseRow:
+def _is_header(cells: list[str]) -> bool:
+    return {*_KEY, "latency_ms"} <= set(cells)
+
+
+def _parsed_row(cells: dict[str, str], mark: str, where: str) -> CaseRow:
     figures: dict[str, Any] = {}
     for heading, figure in _FIGURES.items():
         try:
@@ -244,7 +239,7 @@ def _row(cells: dict[str, str], mark: str, where: str) -> CaseRow:
             raise FileError(f"{where}: {cells[heading]!r:.40} under {heading} is not a number.") from None
         if value is not None:
             figures.setdefault(figure.field, value / figure.factor)
-    name, operator, precision, backend = (cells.get(key, "") for key in KEY)
+    name, operator, precision, backend = (cells.get(key, "") for key in _KEY)
     return CaseRow(
         name=name,
         operator=operator,

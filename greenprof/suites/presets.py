@@ -1,4 +1,4 @@
-"""Presets: a few cases that stand for a block of the architecture that each one names."""
+"""Makes cases from a few choices: from presets, which stand for a block of an architecture, and from typed sizes."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -81,20 +81,34 @@ _KEYS_BY_FAMILY = {
     "attention": ("batch_size", "sequence_length", "embedding_dim", "num_heads"),
     "lookup": ("vocab_size", "sequence_length", "embedding_dim"),
 }
+# The sizes that the wizard and the form ask for, with the values that they offer.
+_SIZES = {
+    "convolution": {"batch": 1, "channels": 16, "height": 32, "width": 32, "output_channels": 32},
+    "matrix": {"matrix_m": 128, "matrix_k": 128, "matrix_n": 128},
+    "attention": {"sequence_length": 64, "embedding_dim": 64, "num_heads": 4},
+    "lookup": {"vocab_size": 1024, "sequence_length": 64, "embedding_dim": 64},
+}
+
+
+def expand(preset: str, precisions: tuple[str, ...]) -> list[cases.Case]:
+    """Makes the cases of a preset."""
+    found = []
+    for number, step in enumerate(PRESETS[preset].split(","), 1):
+        kind, *sizes = step.split()
+        operator, settings = _step(kind, tuple(map(int, sizes)))
+        found.append(cases.make(f"{preset}_{number}_{operator}", operator, precision_modes=precisions, **settings))
+    return found
 
 
 def _square(channels: int, side: int, kernel: int = 1, stride: int = 1) -> dict[str, Setting]:
+    """Gives the settings of a convolution on a square image, padded to keep its size unless it cuts patches."""
     padding = 0 if kernel == stride else kernel // 2
-    return {
-        "input_shape": (1, channels, side, side),
-        "kernel_size": (kernel,) * 2,
-        "stride": stride,
-        "padding": padding,
-    }
+    shape = (1, channels, side, side)
+    return {"input_shape": shape, "kernel_size": (kernel, kernel), "stride": stride, "padding": padding}
 
 
-def _step(kind: str, sizes: cases.Shape) -> tuple[str, dict[str, Setting]]:
-    """A step's operator and settings."""
+def _step(kind: str, sizes: tuple[int, ...]) -> tuple[str, dict[str, Setting]]:
+    """Gives the operator and the settings of one step of a preset."""
     if kind in ("conv", "pointwise"):
         channels, side, output_channels, *window = sizes
         operator = "conv2d" if kind == "conv" else "pointwise_conv2d"
@@ -112,32 +126,13 @@ def _step(kind: str, sizes: cases.Shape) -> tuple[str, dict[str, Setting]]:
     if kind == "concat":
         return kind, {"input_shape": sizes, "axis": 1}
     operator = _SHORT_NAMES.get(kind, kind)
-    if keys := _KEYS_BY_FAMILY.get(cases.FAMILY[operator]):
+    if keys := _KEYS_BY_FAMILY.get(FAMILY[operator]):
         return operator, dict(zip(keys, sizes, strict=True))
     return operator, {"input_shape": sizes}
 
 
-def expand(preset: str, precisions: tuple[str, ...]) -> list[cases.Case]:
-    found = []
-    for number, step in enumerate(PRESETS[preset].split(","), 1):
-        kind, *sizes = step.split()
-        operator, settings = _step(kind, tuple(map(int, sizes)))
-        found.append(cases.make(f"{preset}_{number}_{operator}", operator, precision_modes=precisions, **settings))
-    return found
-
-
-# A suite file from a few choices, for the wizard and the form.
-
-_SIZES = {
-    "convolution": {"batch": 1, "channels": 16, "height": 32, "width": 32, "output_channels": 32},
-    "matrix": {"matrix_m": 128, "matrix_k": 128, "matrix_n": 128},
-    "attention": {"sequence_length": 64, "embedding_dim": 64, "num_heads": 4},
-    "lookup": {"vocab_size": 1024, "sequence_length": 64, "embedding_dim": 64},
-}
-
-
 def usual_sizes(operator: str) -> tuple[str, str]:
-    """What an operator's sizes are, and values to offer."""
+    """Gives what an operator's sizes mean, and values to offer, both as text."""
     sizes = _SIZES.get(FAMILY[operator])
     if sizes is None:
         return "input_shape", "1, 16, 32, 32"
@@ -145,6 +140,7 @@ def usual_sizes(operator: str) -> tuple[str, str]:
 
 
 def case_of(operator: str, text: str) -> dict[str, object]:
+    """Turns the sizes that a user typed into an entry of `benchmarks`."""
     words = re.split(r"[\s,x×]+", text.strip())
     keys = list(_SIZES.get(FAMILY[operator], ()))
     if not all(word.isdecimal() for word in words) or (keys and len(words) != len(keys)):
@@ -166,6 +162,7 @@ def text_of(
     runs: int,
     folder: str,
 ) -> str:
+    """Writes the suite file for the choices made in the wizard or the form."""
     content: dict[str, object] = {"output_dir": folder, "warmup": 2, "runs": runs, "backends": list(backends)}
     if presets:
         content["network_presets"] = [{"name": name, "precision_modes": list(precisions)} for name in presets]

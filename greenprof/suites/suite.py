@@ -1,12 +1,15 @@
-"""`suite()`."""
+"""`suite()` measures every case of a suite file, in each precision and on each backend."""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 import itertools
 import os
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, overload
 
 import numpy as np
 
@@ -27,14 +30,25 @@ from greenprof.runtimes.protocol import Runtime
 from greenprof.runtimes.recipes.for_onnx import quantised
 from greenprof.runtimes.registry import runtime_for
 from greenprof.suites import backends, cases, output_folder, suite_file
-from greenprof.suites.suite_file import MOST_BYTES, Plan
+from greenprof.suites.suite_file import SuiteFile
 from greenprof.system.machine import describe_system
 from greenprof.totals.job_meter import JobMeter
 
+if TYPE_CHECKING:
+    from greenprof.suites.form import Form
 
+
+@overload
+def suite(
+    path: PathLike, *, output_dir: PathLike | None = None, history: bool = False, energy: bool = True
+) -> Suite: ...
+@overload
+def suite(
+    path: None = None, *, output_dir: PathLike | None = None, history: bool = False, energy: bool = True
+) -> Form: ...
 def suite(
     path: PathLike | None = None, *, output_dir: PathLike | None = None, history: bool = False, energy: bool = True
-) -> Any:
+) -> Suite | Form:
     """Run a TinyEdgeBench YAML file, write its output files, and give a `Suite`. With no path, a form for making one.
 
     output_dir: in place of the file's.
@@ -44,41 +58,45 @@ def suite(
     if path is None:
         from greenprof.suites.form import Form
 
-        return Form(as_path(output_dir or output_folder.usual()), energy, run)
+        folder = as_path(output_dir or output_folder.usual())
+        command = _command("suite.yaml", folder, history=False, energy=energy)
+        return Form(folder, functools.partial(_run, name="suite", folder=folder, command=command, energy=energy))
     path = as_path(path)
     with opened(path) as file:
-        text = decoded(file.read(4 * MOST_BYTES + 4))
+        text = decoded(file.read(4 * suite_file.MOST_BYTES + 4))
     plan = suite_file.parse(text, str(path), path.parent)
     in_the_file = plan.output_dir and plan.output_dir.replace("\\", os.sep)
     folder = as_path((in_the_file or output_folder.usual()) if output_dir is None else output_dir)
     output_folder.check(folder, [path])
-    options = [] if output_dir is None else ["--output-dir", str(folder)]
-    if history:
-        options.append("--history")
-    if not energy:
-        options.append("--no-energy")
+    command = _command(str(path), None if output_dir is None else folder, history=history, energy=energy)
     with progress(path.name) as report:
-        result = run(plan, path.stem, folder, shlex.join(["greenprof", "suite", str(path), *options]), energy, report)
+        result = _run(plan, report, name=path.stem, folder=folder, command=command, energy=energy)
     output_folder.write(result, text, keep=history)
     remember(result)
     return result
 
 
-def run(plan: Plan, name: str, folder: Path, command: str, energy: bool, report: Report) -> Suite:
+def _command(file: str, output_dir: Path | None, *, history: bool, energy: bool) -> str:
+    """Writes the command line that repeats a run."""
+    words = ["greenprof", "suite", file, *(["--output-dir", str(output_dir)] if output_dir else [])]
+    return shlex.join(words + ["--history"] * history + ["--no-energy"] * (not energy))
+
+
+def _run(plan: SuiteFile, report: Report, *, name: str, folder: Path, command: str, energy: bool) -> Suite:
     with JobMeter(name, "suite", energy=energy) as job:
-        records = SuiteRecords(table=_rows(plan, energy, report))
+        records = SuiteRecords(table=list(_rows(plan, energy, report)))
         result = Suite(name=name, output_dir=str(folder), command=command, system=describe_system(), records=records)
         job.stop_for(result)
     return result
 
 
-def _rows(plan: Plan, energy: bool, report: Report) -> list[CaseRow]:
+def _rows(plan: SuiteFile, energy: bool, report: Report) -> Iterator[CaseRow]:
+    """Measures each case in each of its precisions, on each backend."""
     options = BenchmarkOptions(warmup=plan.warmup, iterations=plan.runs, layers=False, energy=energy, estimate=False)
     periods, trials = rounds.sensor_periods(options, Failures()), kept_memory.Trials()
-    rows = []
     for number, case in enumerate(plan.cases):
         report(number / len(plan.cases), case.name)
-        work = _Model(case) if case.model else _Operator(case, plan.seed)
+        work = _ModelCase(case) if case.model else _OperatorCase(case, plan.seed)
         for precision, backend in itertools.product(case.precision_modes, plan.backends):
             row = CaseRow(
                 name=case.name,
@@ -95,11 +113,12 @@ def _rows(plan: Plan, energy: bool, report: Report) -> list[CaseRow]:
             except Exception as error:  # one case that fails must not cost the others
                 status, reason = outcome_of(error)
                 row = dataclasses.replace(row, status=status, reason=reason, out_of_memory=is_out_of_memory(error))
-            rows.append(row)
-    return rows
+            yield row
 
 
-class _Operator:
+class _OperatorCase:
+    """Makes the runtimes of a case that is one operator. Its `reference` output is NumPy's in fp32."""
+
     def __init__(self, case: cases.Case, seed: int) -> None:
         self._case, self._seed, self.arithmetic = case, seed, cases.arithmetic(case)
 
@@ -115,7 +134,9 @@ class _Operator:
         return runtime_for(backends.prepare(self._case, self._operands, precision, backend), None)
 
 
-class _Model:
+class _ModelCase:
+    """Makes the runtimes of a case that is an ONNX file. Its `reference` output is the CPU's in fp32."""
+
     arithmetic = None  # the benchmark counts it
 
     def __init__(self, case: cases.Case) -> None:
@@ -137,11 +158,12 @@ class _Model:
 
 def _measured(
     row: CaseRow,
-    work: _Operator | _Model,
+    work: _OperatorCase | _ModelCase,
     options: BenchmarkOptions,
     periods: UpdatePeriods,
     trials: kept_memory.Trials,
 ) -> CaseRow:
+    """Benchmarks one row's case, and fills in its time, error, memory and energy."""
     trials.begin()
     runtime = work.runtime(row.precision, row.backend)
     result, timer = measured(runtime, dataclasses.replace(options, energy=False), "case")

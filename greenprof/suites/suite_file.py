@@ -1,8 +1,10 @@
-"""A suite file as a plan, checked in full before anything runs."""
+"""Parses a suite file, and checks all of it before anything runs. Nothing in a file is ever constructed or run."""
+
+from __future__ import annotations
 
 import dataclasses
 import re
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
@@ -10,7 +12,6 @@ from pathlib import Path
 
 import psutil
 import yaml
-from yaml.constructor import SafeConstructor
 
 from greenprof._util.names import distinct
 from greenprof.errors import FileError, suggestion
@@ -19,15 +20,144 @@ from greenprof.suites import cases, presets
 from greenprof.suites.backends import BACKENDS
 from greenprof.suites.cases import PRECISIONS, SIMULATED, Case, CaseError, Setting
 
-# YAML as nodes that know their lines. Nothing in a file is ever constructed or run.
-
 MOST_BYTES = 1 << 20
-MOST_VALUES = 100_000
+_MOST_VALUES = 100_000
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _TAGS = ("map", "seq", "str", "int", "float", "bool", "null", "merge", "timestamp", "value", "python/tuple")
+_TOP_KEYS = ("output_dir", "warmup", "runs", "seed", "backend", "backends", "benchmarks", "network_presets")
+_CASE_KEYS = [field.name for field in dataclasses.fields(Case)]
+_MOST_RUNS = 1_000_000
+_MOST_CASES = 2000
 
 
-class Document:
+@dataclass(frozen=True)
+class SuiteFile:
+    """The cases and settings of a suite file, with its presets expanded."""
+
+    cases: list[Case]
+    backends: tuple[str, ...] = ("cpu",)
+    output_dir: str | None = None
+    warmup: int = 2
+    runs: int = 5
+    seed: int = 42
+
+
+def parse(text: str, source: str, folder: Path) -> SuiteFile:
+    """Parses a suite's text. `source` names it in errors, and `folder` is where the paths of model files start."""
+    document = _Document(text, source)
+    top = document.mapping(document.root, _TOP_KEYS, "a suite")
+    plan = _with_settings(document, top)
+    preset_nodes = document.items(top["network_presets"]) if "network_presets" in top else []
+    case_nodes = document.items(top["benchmarks"]) if "benchmarks" in top else []
+    found = [case for node in preset_nodes[:_MOST_CASES] for case in _preset(document, node)]
+    found += [_case(document, node, number, folder) for number, node in enumerate(case_nodes, 1)]
+    if not 0 < len(found) <= _MOST_CASES:
+        problem = f"a suite needs from one to {_MOST_CASES:,} cases, listed under benchmarks or network_presets"
+        raise document.error(document.root, problem)
+    names = distinct(case.name for case in found)
+    renamed = [dataclasses.replace(case, name=name) for case, name in zip(found, names, strict=True)]
+    return dataclasses.replace(plan, cases=renamed)
+
+
+def _with_settings(document: _Document, top: dict[str, yaml.Node]) -> SuiteFile:
+    """Reads the file's top-level settings, and leaves the cases empty."""
+
+    def count(key: str, least: int, default: int) -> int:
+        if key not in top:
+            return default
+        number = document.whole(top[key], key, least)
+        if number > _MOST_RUNS:
+            raise document.error(top[key], f"{key} can be at most {_MOST_RUNS:,}")
+        return number
+
+    warmup = count("warmup", least=0, default=SuiteFile.warmup)
+    runs = count("runs", least=1, default=SuiteFile.runs)
+    seed = document.whole(top["seed"], "seed", least=0) if "seed" in top else SuiteFile.seed
+    output_dir = document.text(top["output_dir"], "output_dir") if "output_dir" in top else ""
+    named = top.get("backends", top.get("backend"))
+    backends = document.choices(named, BACKENDS, "backend") if named else SuiteFile.backends
+    return SuiteFile([], backends, output_dir or None, warmup, runs, seed)
+
+
+def _preset(document: _Document, node: yaml.Node) -> list[Case]:
+    """Expands one entry of `network_presets` into its cases."""
+    if isinstance(node, yaml.MappingNode):
+        given = document.mapping(node, ("name", "precision_modes"), "a preset")
+    else:
+        given = {"name": node}
+    if "name" not in given:
+        raise document.error(node, "a preset needs a name")
+    modes = given.get("precision_modes")
+    precisions = document.choices(modes, PRECISIONS, "precision") if modes else ("fp32", *SIMULATED)
+    names = document.choices(given["name"], presets.PRESETS, "preset")
+    return [case for name in names for case in presets.expand(name, precisions)]
+
+
+def _case(document: _Document, node: yaml.Node, number: int, folder: Path) -> Case:
+    """Reads one entry of `benchmarks`, and refuses it if it cannot fit in memory."""
+    nodes = document.mapping(node, _CASE_KEYS, "a case")
+    given = {key: _value(document, key, value) for key, value in nodes.items()}
+    if ("operator" in given) == ("model" in given):
+        raise document.error(node, "a case needs either an operator or a model, but not both")
+    if "model" in given:
+        path = _model_path(document, nodes["model"], folder)
+        name = str(given.pop("name", path.stem))
+        given["model"] = path
+        case = Case(name, "model", **given)
+        size = cases.needed_bytes(cases.make("", "identity", input_shape=case.input_shape or (1,)))
+    else:
+        operator = str(given.pop("operator"))
+        name = str(given.pop("name", f"{operator}_{number}"))
+        try:
+            case = cases.make(name, operator, **given)
+        except CaseError as error:
+            raise document.error(nodes.get(error.key, node), str(error)) from None
+        size = cases.needed_bytes(case)
+    if size > (free := psutil.virtual_memory().available):
+        needs = f"about {quantity(size, 'B')}" if size < 1e18 else "more than an exabyte"
+        problem = f"{case.name} needs {needs} of memory, but only {quantity(free, 'B')} is free"
+        raise document.error(node, problem, "Use smaller sizes.")
+    return case
+
+
+def _model_path(document: _Document, node: yaml.Node, folder: Path) -> Path:
+    written = document.text(node, "model")
+    path = folder / Path(written.replace("\\", "/")).expanduser()
+    if path.suffix.lower() != ".onnx":
+        hint = "A suite loads no other format, because formats such as PyTorch's can run code. Export it to ONNX."
+        raise document.error(node, f"the model {written!r:.80} must be an .onnx file", hint)
+    if not path.is_file():
+        hint = "A relative path starts from the folder of the suite file."
+        raise document.error(node, f"the model {written!r:.80} was not found", hint)
+    return path
+
+
+def _value(document: _Document, key: str, node: yaml.Node) -> Setting:
+    """Reads one of a case's settings, as the type that its key calls for."""
+    if key in ("name", "model"):
+        return document.text(node, key)
+    if key == "precision_modes":
+        return document.choices(node, PRECISIONS, "precision")
+    if key == "operator":
+        operators = document.choices(node, cases.FAMILY, key)
+        if len(operators) > 1:
+            raise document.error(node, "a case can have only one operator", "Write a separate case for each.")
+        return operators[0]
+    if key in ("input_shape", "target_shape"):
+        return document.shape(node, key)
+    if key == "kernel_size":
+        sizes = document.shape(node, key)
+        if len(sizes) > 2:
+            raise document.error(node, "kernel_size must be one number, or two for the height and the width")
+        return sizes if len(sizes) == 2 else (sizes[0], sizes[0])
+    if key == "axis":  # a negative one counts from the end
+        return document.whole(node, key, least=None)
+    return document.whole(node, key, least=0 if key == "padding" else 1)
+
+
+class _Document:
+    """A YAML file, as a tree of nodes. Its methods read a node as one type, or name its line in an error."""
+
     def __init__(self, text: str, source: str) -> None:
         self._source = source
         self._uses: Counter[int] = Counter()
@@ -42,9 +172,9 @@ class Document:
             raise self._syntax_error(error, text) from error
         except RecursionError:
             raise FileError(f"{source} is nested too deeply to be a suite.") from None
-        if size > MOST_VALUES:
+        if size > _MOST_VALUES:
             raise FileError(
-                f"{source} holds more than {MOST_VALUES:,} values once its YAML aliases are expanded, which is the "
+                f"{source} holds more than {_MOST_VALUES:,} values once its YAML aliases are expanded, which is the "
                 "limit for a suite file."
             )
         if not roots:
@@ -55,6 +185,7 @@ class Document:
         self.root: yaml.Node = roots[0]
 
     def _size(self, node: yaml.Node) -> float:
+        """Counts a node's values with its aliases expanded, and refuses any tag that is not plain data."""
         self._uses[id(node)] += 1
         if id(node) not in self._sizes:
             if node.tag.removeprefix(_TAG_PREFIX) not in _TAGS:
@@ -75,7 +206,7 @@ class Document:
         return FileError(f"{self._source}, line {node.start_mark.line + 1}: {problem}. {hint}".strip())
 
     def mapping(self, node: yaml.Node, keys: Collection[str], what: str) -> dict[str, yaml.Node]:
-        """Empty values are left out. So is an unknown top-level key that only holds an anchor for others to use."""
+        """Reads a mapping, without its empty values. Its own keys win, and then those of the earliest merge."""
         if not isinstance(node, yaml.MappingNode):
             raise self.error(node, f"{what} must be a mapping, written as `key: value` pairs")
         own: dict[str, yaml.Node] = {}
@@ -83,15 +214,14 @@ class Document:
         for key, value in node.value:
             name = self.text(key, "a key")
             if name == "<<":
-                for source in self._merge_sources(value):
-                    sources.append(self.mapping(source, keys, what))
+                sources += [self.mapping(source, keys, what) for source in self._merge_sources(value)]
             elif name in own:
                 raise self.error(key, f"{name} is given twice")
             elif name in keys:
                 own[name] = value
             elif not self._is_for_reuse(node, name, value):
                 raise self.error(key, f"{name!r:.60} is not a valid key for {what}", suggestion(name, keys))
-        return {name: value for name, value in _merged(own, sources).items() if not _is_empty(value)}
+        return {name: value for name, value in ChainMap(own, *sources).items() if not _is_empty(value)}
 
     def _merge_sources(self, value: yaml.Node) -> list[yaml.Node]:
         sources = value.value if isinstance(value, yaml.SequenceNode) else [value]
@@ -102,21 +232,24 @@ class Document:
         return sources
 
     def _is_for_reuse(self, parent: yaml.Node, name: str, value: yaml.Node) -> bool:
+        """Tells whether an unknown top-level key only holds an anchor for others to use."""
         has_alias = self._uses[id(value)] > 1
         return parent is self.root and (has_alias or name.startswith("x-"))
 
     def items(self, node: yaml.Node) -> list[yaml.Node]:
+        """Reads a list. A single value counts as a list of one."""
         if isinstance(node, yaml.SequenceNode):
             return [item for item in node.value if not _is_empty(item)]
         return [node]
 
     def text(self, node: yaml.Node, what: str) -> str:
-        """As it was typed: YAML would turn the names `no` and `1.10` into other things."""
+        """Reads a value as it was typed. YAML would turn the names `no` and `1.10` into other things."""
         if not isinstance(node, yaml.ScalarNode):
             raise self.error(node, f"{what} must be a single value, not a list or a mapping")
         return str(node.value).strip()
 
     def choices(self, node: yaml.Node, known: Collection[str], what: str) -> tuple[str, ...]:
+        """Reads one or more of the `known` names, from a list or from text with commas."""
         found = []
         for item in self.items(node):
             for word in filter(None, map(str.strip, self.text(item, what).split(","))):
@@ -128,6 +261,7 @@ class Document:
         return tuple(dict.fromkeys(found))
 
     def whole(self, node: yaml.Node, what: str, least: int | None = 1, text: str | None = None) -> int:
+        """Reads a whole number from the node, or from `text` if that is a part of it."""
         text = self.text(node, what) if text is None else text
         number = _whole_number(text)
         if number is None or (least is not None and number < least):
@@ -136,7 +270,7 @@ class Document:
         return number
 
     def shape(self, node: yaml.Node, what: str) -> tuple[int, ...]:
-        """A list, or text such as 1x3x32x32."""
+        """Reads a shape, from a list or from text such as 1x3x32x32."""
         words = []
         for item in self.items(node):
             text = self.text(item, what).strip("(), ")
@@ -147,7 +281,7 @@ class Document:
 
 
 def _tidied(text: str) -> str:
-    """Text pasted from a web page brings other spaces, and some editors indent with tabs."""
+    """Replaces the odd spaces that text from a web page brings, and the tabs that some editors indent with."""
     text = re.sub("[\u00a0\u202f]", " ", text).replace("\u200b", "").rstrip("\x1a\0")
     if not re.search(r"^ +\S", text, re.MULTILINE):  # indented by tabs alone, it can be read only one way
         text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
@@ -160,27 +294,8 @@ def _children(node: yaml.Node) -> list[yaml.Node]:
     return node.value if isinstance(node, yaml.SequenceNode) else []
 
 
-def _merged(own: dict[str, yaml.Node], sources: list[dict[str, yaml.Node]]) -> dict[str, yaml.Node]:
-    """A mapping's own entries and those that it merges, with PyYAML deciding which value each key gets.
-
-    PyYAML works on new nodes, not the document's. It flattens in place, so an aliased mapping would afterwards seem to
-    repeat its keys. It also lets a later source win if `<<` is written twice, or if two sources share a key node.
-    """
-    node = _mapping_node(own)
-    merge_key = yaml.ScalarNode(f"{_TAG_PREFIX}merge", "<<")
-    merge_value = yaml.SequenceNode(f"{_TAG_PREFIX}seq", [_mapping_node(source) for source in sources])
-    node.value.append((merge_key, merge_value))
-    SafeConstructor().flatten_mapping(node)
-    return {key.value: value for key, value in node.value}  # the winning entry comes last
-
-
-def _mapping_node(entries: dict[str, yaml.Node]) -> yaml.MappingNode:
-    pairs = [(yaml.ScalarNode(f"{_TAG_PREFIX}str", name), value) for name, value in entries.items()]
-    return yaml.MappingNode(f"{_TAG_PREFIX}map", pairs)
-
-
 def _whole_number(text: str) -> int | None:
-    """Accepts forms such as 2.0 and 1e3. The bound keeps a huge exponent from being worked out."""
+    """Parses a whole number, also in forms such as 2.0 and 1e3. The bound stops a huge exponent early."""
     try:
         number = Decimal(text)
         is_whole = number.copy_abs() < 10**30 and number == number.to_integral_value()
@@ -191,132 +306,3 @@ def _whole_number(text: str) -> int | None:
 
 def _is_empty(node: yaml.Node) -> bool:
     return node.tag.endswith(":null")
-
-
-# A suite file as a plan, checked in full before anything runs.
-
-_TOP_KEYS = ("output_dir", "warmup", "runs", "seed", "backend", "backends", "benchmarks", "network_presets")
-_CASE_KEYS = [field.name for field in dataclasses.fields(Case)]
-_MOST_RUNS = 1_000_000
-_MOST_CASES = 2000
-
-
-@dataclass(frozen=True)
-class Plan:
-    cases: list[Case]
-    backends: tuple[str, ...] = ("cpu",)
-    output_dir: str | None = None
-    warmup: int = 2
-    runs: int = 5
-    seed: int = 42
-
-
-def parse(text: str, source: str, folder: Path) -> Plan:
-    """`folder` is where the paths of model files start."""
-    document = Document(text, source)
-    top = document.mapping(document.root, _TOP_KEYS, "a suite")
-    plan = _with_settings(document, top)
-    preset_nodes = document.items(top["network_presets"]) if "network_presets" in top else []
-    case_nodes = document.items(top["benchmarks"]) if "benchmarks" in top else []
-    found = [case for node in preset_nodes[:_MOST_CASES] for case in _preset(document, node)]
-    found += [_case(document, node, number, folder) for number, node in enumerate(case_nodes, 1)]
-    if not 0 < len(found) <= _MOST_CASES:
-        raise document.error(
-            document.root,
-            f"a suite needs from one to {_MOST_CASES:,} cases, listed under benchmarks or network_presets",
-        )
-    names = distinct(case.name for case in found)
-    renamed = [dataclasses.replace(case, name=name) for case, name in zip(found, names, strict=True)]
-    return dataclasses.replace(plan, cases=renamed)
-
-
-def _with_settings(document: Document, top: dict[str, yaml.Node]) -> Plan:
-    """A plan with the file's top-level settings, and no cases yet."""
-
-    def count(key: str, least: int, default: int) -> int:
-        if key not in top:
-            return default
-        number = document.whole(top[key], key, least)
-        if number > _MOST_RUNS:
-            raise document.error(top[key], f"{key} can be at most {_MOST_RUNS:,}")
-        return number
-
-    warmup = count("warmup", least=0, default=Plan.warmup)
-    runs = count("runs", least=1, default=Plan.runs)
-    seed = document.whole(top["seed"], "seed", least=0) if "seed" in top else Plan.seed
-    output_dir = document.text(top["output_dir"], "output_dir") if "output_dir" in top else ""
-    named = top.get("backends", top.get("backend"))
-    backends = document.choices(named, BACKENDS, "backend") if named else Plan.backends
-    return Plan([], backends, output_dir or None, warmup, runs, seed)
-
-
-def _preset(document: Document, node: yaml.Node) -> list[Case]:
-    if isinstance(node, yaml.MappingNode):
-        given = document.mapping(node, ("name", "precision_modes"), "a preset")
-    else:
-        given = {"name": node}
-    if "name" not in given:
-        raise document.error(node, "a preset needs a name")
-    modes = given.get("precision_modes")
-    precisions = document.choices(modes, PRECISIONS, "precision") if modes else ("fp32", *SIMULATED)
-    names = document.choices(given["name"], presets.PRESETS, "preset")
-    return [case for name in names for case in presets.expand(name, precisions)]
-
-
-def _case(document: Document, node: yaml.Node, number: int, folder: Path) -> Case:
-    nodes = document.mapping(node, _CASE_KEYS, "a case")
-    given = {key: _value(document, key, value) for key, value in nodes.items()}
-    if ("operator" in given) == ("model" in given):
-        raise document.error(node, "a case needs either an operator or a model, but not both")
-    if "model" in given:
-        path = _model_path(document, nodes["model"], folder)
-        name = str(given.pop("name", path.stem))
-        case = cases.unchecked(name, "model", given | {"model": path})
-        size = cases.needed_bytes(cases.make("", "identity", input_shape=case.input_shape or (1,)))
-    else:
-        operator = str(given.pop("operator"))
-        name = str(given.pop("name", f"{operator}_{number}"))
-        try:
-            case = cases.make(name, operator, **given)
-        except CaseError as error:
-            raise document.error(nodes.get(error.key, node), str(error)) from None
-        size = cases.needed_bytes(case)
-    if size > (free := psutil.virtual_memory().available):
-        needs = f"about {quantity(size, 'B')}" if size < 1e18 else "more than an exabyte"
-        problem = f"{case.name} needs {needs} of memory, but only {quantity(free, 'B')} is free"
-        raise document.error(node, problem, "Use smaller sizes.")
-    return case
-
-
-def _model_path(document: Document, node: yaml.Node, folder: Path) -> Path:
-    written = document.text(node, "model")
-    path = folder / Path(written.replace("\\", "/")).expanduser()
-    if path.suffix.lower() != ".onnx":
-        hint = "A suite loads no other format, because formats such as PyTorch's can run code. Export it to ONNX."
-        raise document.error(node, f"the model {written!r:.80} must be an .onnx file", hint)
-    if not path.is_file():
-        hint = "A relative path starts from the folder of the suite file."
-        raise document.error(node, f"the model {written!r:.80} was not found", hint)
-    return path
-
-
-def _value(document: Document, key: str, node: yaml.Node) -> Setting:
-    if key in ("name", "model"):
-        return document.text(node, key)
-    if key == "precision_modes":
-        return document.choices(node, PRECISIONS, "precision")
-    if key == "operator":
-        operators = document.choices(node, cases.FAMILY, key)
-        if len(operators) > 1:
-            raise document.error(node, "a case can have only one operator", "Write a separate case for each.")
-        return operators[0]
-    if key in ("input_shape", "target_shape"):
-        return document.shape(node, key)
-    if key == "kernel_size":
-        sizes = document.shape(node, key)
-        if len(sizes) > 2:
-            raise document.error(node, "kernel_size must be one number, or two for the height and the width")
-        return sizes if len(sizes) == 2 else (sizes[0], sizes[0])
-    if key == "axis":  # a negative one counts from the end
-        return document.whole(node, key, least=None)
-    return document.whole(node, key, least=0 if key == "padding" else 1)

@@ -1,4 +1,4 @@
-"""Every operator in torch, from the case `c` and its operands."""
+"""Computes every suite operator in torch, from the case `c` and its operands."""
 
 from collections.abc import Callable
 
@@ -50,29 +50,22 @@ def _rotary(c: Case, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 _IN_TORCH = """add sub mul div maximum minimum greater less not_equal abs neg square sqrt rsqrt exp log log1p sin cos
 reciprocal floor ceil round sign tanh sigmoid matmul squeeze"""
 _IN_FUNCTIONAL = "relu relu6 silu leaky_relu elu selu celu softplus softsign mish prelu linear embedding"
+_ALONG_AN_AXIS = "argmax argmin cumsum cumprod softmax log_softmax"
 _RENAMED: dict[str, Callable[..., Tensor]] = {
     "equal": torch.eq,
     "bias_add": torch.add,
     "batch_matmul": torch.bmm,
     "identity": torch.clone,
 }
-_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
-    "mean": torch.mean,
-    "sum": torch.sum,
-    "max": torch.amax,
-    "min": torch.amin,
-    "prod": torch.prod,
-}
 
 OPERATORS: dict[str, Operator] = {
     **{name: _plain(getattr(torch, name)) for name in _IN_TORCH.split()},
     **{name: _plain(getattr(F, name)) for name in _IN_FUNCTIONAL.split()},
     **{name: _plain(function) for name, function in _RENAMED.items()},
-    **{f"reduce_{name}": _along(function) for name, function in _REDUCTIONS.items()},
-    **{
-        name: _along(getattr(torch, name))
-        for name in ("argmax", "argmin", "cumsum", "cumprod", "softmax", "log_softmax")
-    },
+    **{name: _along(getattr(torch, name)) for name in _ALONG_AN_AXIS.split()},
+    **{f"reduce_{name}": _along(getattr(torch, name)) for name in ("mean", "sum", "prod")},
+    "reduce_max": _along(torch.amax),
+    "reduce_min": _along(torch.amin),
     **dict.fromkeys(
         ("conv2d", "depthwise_conv2d", "pointwise_conv2d"),
         lambda c, x, w: F.conv2d(x, w, None, c.stride, c.padding, 1, c.conv_groups),
@@ -127,9 +120,8 @@ OPERATORS: dict[str, Operator] = {
 
 
 def int8_product(case: Case, x: Tensor, w: Tensor) -> Tensor:
-    """In int32, from int8 operands. torch has such a kernel for matrices only."""
+    """Multiplies int8 operands into int32. torch has such a kernel for matrices only."""
+    multiply = compat.INT8_MATMUL.get()
     if case.operator == "batch_matmul":
-        return torch.stack([compat.INT8_MATMUL.get()(a, b) for a, b in zip(x, w, strict=True)])
-    return compat.INT8_MATMUL.get()(x.flatten(0, -2), w.T if case.operator == "linear" else w).unflatten(
-        0, x.shape[:-1]
-    )
+        return torch.stack([multiply(a, b) for a, b in zip(x, w, strict=True)])
+    return multiply(x.flatten(0, -2), w.T if case.operator == "linear" else w).unflatten(0, x.shape[:-1])

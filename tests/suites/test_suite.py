@@ -10,8 +10,7 @@ import torch
 
 import greenprof as gp
 from greenprof.analysis.output_error import outputs_of
-from greenprof.suites import backends, cases, presets
-from greenprof.suites import suite_file as plans
+from greenprof.suites import backends, cases, presets, suite_file
 from tests.support.basics import HOSTILE, ROOT
 from tests.support.onnx_models import onnx_model, saved, weight
 
@@ -106,7 +105,7 @@ def test_arithmetic_agrees_with_torchs_counter():
 def test_every_preset_has_four_to_seven_cases_that_run():
     assert (len(presets.PRESETS), len(cases.FAMILY)) == (36, 105)
     for name in presets.PRESETS:
-        found = plans.parse(f"network_presets: [{name}]", "", ROOT).cases
+        found = suite_file.parse(f"network_presets: [{name}]", "", ROOT).cases
         assert 4 <= len(found) <= 7 and found[0].precision_modes == ("fp32", "int8_sim", "shift_only")
         assert all(np.isfinite(output_of(case, "fp32", "cpu")).all() for case in found)
 
@@ -189,16 +188,18 @@ def test_own_keys_win_over_merged_ones_and_earlier_sources_over_later_ones(merge
     text = "two: &two {stride: 2}\nx-three: &three {stride: 3}\n"
     text += "x-inherits: &inherits {<<: *two}\nx-overrides: &overrides {<<: *two, stride: 4}\nbenchmarks:\n"
     text += "".join(f"- {{operator: relu, {merge}}}\n" for merge in merges)
-    assert [case.stride for case in plans.parse(text, "", ROOT).cases] == strides
+    assert [case.stride for case in suite_file.parse(text, "", ROOT).cases] == strides
 
 
 def test_a_case_that_merges_can_itself_be_merged_and_repeated():
     text = "benchmarks: [&a {<<: {operator: relu, axis: 1}, axis: 2}, {<<: *a}, *a]"
-    assert [case.axis for case in plans.parse(text, "", ROOT).cases] == [2, 2, 2]
+    assert [case.axis for case in suite_file.parse(text, "", ROOT).cases] == [2, 2, 2]
 
 
 def test_top_level_keys_can_be_merged_and_those_for_reuse_are_ignored():
-    plan = plans.parse("quick: &quick {runs: 1}\nx-unused: 3\n<<: *quick\nbenchmarks: [{operator: relu}]", "", ROOT)
+    plan = suite_file.parse(
+        "quick: &quick {runs: 1}\nx-unused: 3\n<<: *quick\nbenchmarks: [{operator: relu}]", "", ROOT
+    )
     assert plan.runs == 1
 
 

@@ -1,1 +1,1 @@
-"""The changes that `optimize()` and `transform()` make to a copy of a model."""
+"""Applies the changes that `optimize()` and `transform()` make to a copy of a model."""

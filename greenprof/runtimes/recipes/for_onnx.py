@@ -1,4 +1,4 @@
-"""The recipes for an ONNX model."""
+"""Applies recipes to an ONNX model: quantisation, and the number of threads."""
 
 import contextlib
 import io
@@ -20,6 +20,8 @@ _WEIGHTS = {"per_channel": True, "reduce_range": True}
 
 
 class OnnxRecipes:
+    """The `Recipes` of an ONNX model. Each gives a new session."""
+
     def __init__(
         self, source: Source, examples: Sequence[Example], device: str, is_list: bool, is_session: bool
     ) -> None:
@@ -54,7 +56,7 @@ class OnnxRecipes:
 def session_after(
     recipe: Sequence[protocol.RecipeStep], source: Source, feeds: Callable[[], list[Feeds]], device: str
 ) -> Session:
-    """`feeds` is called only where a step needs inputs to calibrate on."""
+    """Applies the steps, and opens a session. `feeds` is called only where a step needs inputs to calibrate on."""
     threads = None
     for step in recipe:
         if step.name in ("int8", "static_int8"):
@@ -65,8 +67,8 @@ def session_after(
 
 
 def quantised(source: Source, calibration: list[Feeds] | None) -> bytes:
-    """Dynamic INT8; or static INT8, with ranges taken from the feeds in `calibration`."""
-    ort_sessions.runtime()
+    """Quantises a model to dynamic INT8, or to static INT8 with ranges taken from the feeds in `calibration`."""
+    ort_sessions.library()
     import onnx
     from onnxruntime import quantization
 

@@ -1,15 +1,17 @@
-"""The recipes for a torch module, among them its export to ONNX."""
+"""Applies recipes to a torch module or to a model's `generate`, among them the export to ONNX."""
 
 import contextlib
 import copy
 import functools
 import importlib.util
 import io
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeGuard, TypeVar, cast
 
 import torch
 from torch.nn import Module
+from torch.nn.utils import prune
 
 from greenprof.errors import ArgumentError, NotApplicableError, require, warnings_ignored
 from greenprof.runtimes import ort_sessions
@@ -22,54 +24,62 @@ from greenprof.torch_utils import nested
 from greenprof.torch_utils.example_inputs import Arguments
 from greenprof.torch_utils.nested import tensors_in
 
+_WEIGHTED = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+_QUANTISABLE = {torch.nn.Linear, torch.nn.LSTM, torch.nn.GRU}
 
-class Export(NamedTuple):
+Tree = TypeVar("Tree")
+Steps = tuple[protocol.RecipeStep, ...]
+
+
+class _Export(NamedTuple):
+    """A module as an ONNX model."""
+
     source: bytes
     output: object  # an example of the module's
-    has_open_axes: bool
+    has_open_axes: bool  # whether the batch axis, and the length of integer inputs, stayed symbolic
 
 
 class TorchRecipes:
-    def __init__(self, model: torch.nn.Module, examples: Sequence[Example], *, is_list: bool) -> None:
+    """The `Recipes` of a torch module. Each gives a changed copy, or a module that wraps an ONNX session."""
+
+    def __init__(self, model: Module, examples: Sequence[Example], *, is_list: bool) -> None:
         self._model, self._examples, self._inputs = model, examples, examples[0].arguments
         self._given = printed_code.Given(examples[0], len(examples) if is_list else None)
-        self._home = device_of(model)
+        self._home = _device_of(model)
         self._onnx_device = str(self._home) if self._home.type == "cuda" else "cpu"
         # An export is slow, so it is kept for the next recipe, and so is its failure.
-        self._exports: dict[tuple[protocol.RecipeStep, ...], Export | Exception] = {}
+        self._exports: dict[Steps, _Export | Exception] = {}
 
     def check(self, recipe: str) -> None:
         protocol.parse(recipe, is_onnx=False)
 
     def apply(self, recipe: str) -> object:
-        parsed = self._parsed(recipe)
-        names = [step.name for step in parsed]
-        if "onnx" not in names:
-            return self._changed(parsed)
+        on_torch, on_onnx = self._parsed(recipe)
+        if not on_onnx:
+            return self._changed(on_torch)
         if self._inputs == ((), {}):
             raise ArgumentError("Exporting to ONNX needs example inputs: transform(model, recipe, inputs).")
-        source, output, _ = self._export(tuple(parsed[: names.index("onnx")]))
+        source, output, _ = self._export(on_torch)
 
         def feeds() -> list[ort_sessions.Feeds]:
-            exported = OnnxModule(ort_sessions.session_of(source, "cpu"), output)
-            return [exported.feeds(*args, **kwargs) for _, (args, kwargs) in self._examples]
+            module = OnnxModule(ort_sessions.session_of(source, "cpu"), output)
+            return [module.feeds(*args, **kwargs) for _, (args, kwargs) in self._examples]
 
-        return OnnxModule(session_after(parsed[names.index("onnx") :], source, feeds, self._onnx_device), output)
+        return OnnxModule(session_after(on_onnx, source, feeds, self._onnx_device), output)
 
     def code(self, recipe: str) -> str:
-        parsed, device = self._parsed(recipe), str(self._home)
-        names = [step.name for step in parsed]
-        if "onnx" not in names:
-            return printed_code.for_module(parsed, self._given, device)
-        export = self._export(tuple(parsed[: names.index("onnx")]))
-        return printed_code.for_export(parsed, self._given, device, export.output, has_open_axes=export.has_open_axes)
+        (on_torch, on_onnx), device = self._parsed(recipe), str(self._home)
+        if not on_onnx:
+            return printed_code.for_module(on_torch, self._given, device)
+        _, output, has_open_axes = self._export(on_torch)
+        return printed_code.for_export(on_torch, on_onnx, self._given, device, output, has_open_axes=has_open_axes)
 
     def usual(self) -> dict[str, str | None]:
         plan: dict[str, str | None] = dict.fromkeys([ORIGINAL, "channels_last", "int8"])
-        if has_torchao() and has_own_int8(self._home):  # otherwise `int8` is torchao's
+        if _has_torchao() and _has_own_int8(self._home):  # otherwise `int8` is torchao's
             plan["torchao_int8"] = None
         for kind in ("bf16", "fp16"):
-            is_native = has_native(kind, self._home)
+            is_native = _has_native(kind, self._home)
             plan[kind] = None if is_native else f"This device has no {kind} instructions, so it would be emulated."
         cores = usable_cores()
         counts = sorted({1, cores // 2, cores} - {0, torch.get_num_threads()}) if self._onnx_device == "cpu" else []
@@ -94,29 +104,25 @@ class TorchRecipes:
         order = [precision, "onnx"] if precision in ("fp16", "bf16") else ["onnx", precision]
         return "+".join(filter(None, [*order, f"threads={threads}" if threads else None]))
 
-    def _parsed(self, recipe: str) -> list[protocol.RecipeStep]:
-        """Where torch has no INT8 of its own, that step is torchao's."""
-        parsed = protocol.parse(recipe, is_onnx=False)
-        in_torch = next((place for place, step in enumerate(parsed) if step.name == "onnx"), len(parsed))
-        if has_own_int8(self._home) or not has_torchao():
-            return parsed
-        changed = [step._replace(name="torchao_int8") if step.name == "int8" else step for step in parsed[:in_torch]]
-        return changed + parsed[in_torch:]
+    def _parsed(self, recipe: str) -> tuple[Steps, Steps]:
+        """Splits a recipe where `onnx` begins. Where torch has no INT8 of its own, that step becomes torchao's."""
+        steps = tuple(protocol.parse(recipe, is_onnx=False))
+        on_torch = tuple(itertools.takewhile(lambda step: step.name != "onnx", steps))
+        if not _has_own_int8(self._home) and _has_torchao():
+            on_torch = tuple(step._replace(name="torchao_int8") if step.name == "int8" else step for step in on_torch)
+        return on_torch, steps[len(on_torch) :]
 
-    def _changed(self, recipe: Sequence[protocol.RecipeStep]) -> torch.nn.Module:
+    def _changed(self, recipe: Sequence[protocol.RecipeStep]) -> Module:
         model = copy.deepcopy(self._model).eval()
         for step in recipe:
-            model = STEPS[step.name](model, step.value)
+            model = _after_step(model, step)
         return model
 
-    def _export(self, before: tuple[protocol.RecipeStep, ...]) -> Export:
+    def _export(self, before: Steps) -> _Export:
+        """Exports the model as it is after the steps `before`."""
         if before not in self._exports:
             try:
-                module, (args, kwargs) = self._changed(before), copy.deepcopy(self._inputs)
-                with torch.no_grad():
-                    output = module(*args, **kwargs)
-                source, has_open_axes = exported(module, self._inputs)
-                self._exports[before] = Export(source, output, has_open_axes)
+                self._exports[before] = _exported(self._changed(before), self._inputs)
             except Exception as error:  # raised below
                 self._exports[before] = error
         if isinstance(export := self._exports[before], Exception):
@@ -124,31 +130,30 @@ class TorchRecipes:
         return export
 
 
-# The recipes for a transformers model's `generate`: those whose copy can still generate.
-
-
 class _Generate(functools.partial[Any]):
-    """Being a partial, it is still known for a model's `generate`."""
+    """A model's `generate` with its type and threads set. Being a partial, it is still recognised as a `generate`."""
 
     dtype: torch.dtype | None = None
     threads: int | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = cast_floats((args, kwargs), self.dtype) if self.dtype else (args, kwargs)
-        with threads_set(self.threads):
+        args, kwargs = _cast_floats((args, kwargs), self.dtype) if self.dtype else (args, kwargs)
+        with _threads_set(self.threads):
             return super().__call__(*args, **kwargs)
 
 
 class GenerationRecipes(TorchRecipes):
+    """The `Recipes` of a transformers model's `generate`, which are those whose copy can still generate."""
+
     def __init__(
-        self, model: torch.nn.Module, generate: Callable[..., object], examples: Sequence[Example], *, is_list: bool
+        self, model: Module, generate: Callable[..., object], examples: Sequence[Example], *, is_list: bool
     ) -> None:
         super().__init__(model, examples, is_list=is_list)
         self._bound = generate if isinstance(generate, functools.partial) else functools.partial(generate)
 
     def apply(self, recipe: str) -> Any:
-        parsed = self._parsed(recipe)
-        if any(step.name == "onnx" for step in parsed):
+        parsed, on_onnx = self._parsed(recipe)
+        if on_onnx:
             raise NotApplicableError("An ONNX export is one forward pass, so it cannot generate.")
         model: Any = self._changed([step for step in parsed if step.name != "compile"])
         dtype = threads = None
@@ -161,55 +166,69 @@ class GenerationRecipes(TorchRecipes):
         return generate
 
     def code(self, recipe: str) -> str:
-        has_settings = bool(self._bound.keywords)
-        return printed_code.for_generation(
-            self._parsed(recipe), self._given, str(self._home), has_settings=has_settings
-        )
+        steps, has_settings = self._parsed(recipe)[0], bool(self._bound.keywords)
+        return printed_code.for_generation(steps, self._given, str(self._home), has_settings=has_settings)
 
     def usual(self) -> dict[str, str | None]:
-        """Compiling is left out, since a growing cache makes it compile again and again."""
+        """Lists the recipes that suit generation. A growing cache would make `compile` compile again and again."""
         unfit = ("onnx", "compile", "channels_last")
         return {name: why for name, why in super().usual().items() if not any(word in name for word in unfit)}
 
 
-_WEIGHTED = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
-_QUANTISABLE = {torch.nn.Linear, torch.nn.LSTM, torch.nn.GRU}
+def _after_step(model: Module, step: protocol.RecipeStep) -> Module:
+    """Applies one step to a copy of the model, which it may alter."""
+    match step.name:
+        case "fp32":
+            return model.float()
+        case "bf16" | "fp16":
+            dtype = torch.bfloat16 if step.name == "bf16" else torch.float16
+            return Adapted(model.to(dtype), dtype=dtype)
+        case "channels_last":
+            _layers(model, [torch.nn.Conv2d], "2-D convolutions")
+            return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        case "int8":
+            return _dynamic_int8(model)
+        case "torchao_int8":
+            return _torchao_int8(model)
+        case "compile":
+            return cast(Module, torch.compile(model))
+        case "threads":
+            return Adapted(model, threads=int(step.value))
+        case "prune":
+            for layer in _layers(model, _WEIGHTED, "linear or convolution layers"):
+                prune.remove(prune.l1_unstructured(layer, "weight", step.value), "weight")
+    return model
+
+
+def _device_of(model: Module) -> torch.device:
+    return next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))
 
 
 def _layers(model: Module, kinds: Iterable[type], what: str) -> list[Module]:
+    """Finds the layers of these kinds. A step does not apply to a model that has none."""
     if not (found := [module for module in model.modules() if isinstance(module, tuple(kinds))]):
         raise NotApplicableError(f"The model has no {what}.")
     return found
 
 
-def device_of(model: Module) -> torch.device:
-    return next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))
-
-
-def has_native(name: str, device: torch.device) -> bool:
-    """Without instructions for it, a 16-bit type is emulated, at many times the cost."""
+def _has_native(name: str, device: torch.device) -> bool:
+    """Tells whether a device has instructions for a 16-bit type. Without them it is emulated, which is far slower."""
     if device.type == "cpu":
         check = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", None)
         return bool(check and torch.backends.mkldnn.is_available() and check())
     return name == "fp16" or device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def channels_last(model: Module) -> Module:
-    _layers(model, [torch.nn.Conv2d], "2-D convolutions")
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+def _has_own_int8(device: torch.device) -> bool:
+    quantization = getattr(getattr(torch, "ao", None), "quantization", None)
+    return device.type == "cpu" and hasattr(quantization, "quantize_dynamic")
 
 
-def has_own_int8(device: torch.device) -> bool:
-    return device.type == "cpu" and hasattr(
-        getattr(getattr(torch, "ao", None), "quantization", None), "quantize_dynamic"
-    )
-
-
-def has_torchao() -> bool:
+def _has_torchao() -> bool:
     return importlib.util.find_spec("torchao") is not None
 
 
-def torchao_int8(model: Module) -> Module:
+def _torchao_int8(model: Module) -> Module:
     _layers(model, [torch.nn.Linear], "linear layers")
     with quietly():
         quantization = require("torchao.quantization", "torchao")
@@ -218,19 +237,19 @@ def torchao_int8(model: Module) -> Module:
     return model
 
 
-def dynamic_int8(model: Module) -> Module:
-    """Deprecated in favour of torchao, but the only INT8 in torch itself, and the only one fast without compiling."""
+def _dynamic_int8(model: Module) -> Module:
+    """Applies torch's own INT8. It is deprecated in favour of torchao, but is the only one that is fast uncompiled."""
     _layers(model, _QUANTISABLE, "linear or recurrent layers")
-    if not has_own_int8(device_of(model)):
+    if not _has_own_int8(_device_of(model)):
         raise NotApplicableError("This torch has no dynamic INT8 for this device. Run: pip install torchao")
-    holder = torch.nn.Sequential(model)  # only children are swapped
+    parent = torch.nn.Sequential(model)  # only children are swapped
     with warnings_ignored(), _with_an_engine():
-        return torch.ao.quantization.quantize_dynamic(holder, _QUANTISABLE, inplace=True)[0]
+        return torch.ao.quantization.quantize_dynamic(parent, _QUANTISABLE, inplace=True)[0]
 
 
 @contextlib.contextmanager
 def _with_an_engine() -> Iterator[None]:
-    """On Apple silicon torch chooses none. Packing the weights needs one, and running the packed layers does not."""
+    """Chooses a quantisation engine where torch has none, as on Apple silicon. Only packing the weights needs one."""
     settings = torch.backends.quantized
     if settings.engine != "none" or "qnnpack" not in settings.supported_engines:
         yield
@@ -243,32 +262,13 @@ def _with_an_engine() -> Iterator[None]:
             settings.engine = "none"
 
 
-def prune(model: Module, amount: float) -> Module:
-    from torch.nn.utils import prune as pruning
-
-    for layer in _layers(model, _WEIGHTED, "linear or convolution layers"):
-        pruning.remove(pruning.l1_unstructured(layer, "weight", amount), "weight")
-    return model
-
-
-STEPS: dict[str, Callable[[Module, float], Module]] = {
-    ORIGINAL: lambda model, _: model,
-    "fp32": lambda model, _: model.float(),
-    "bf16": lambda model, _: Adapted(model.to(torch.bfloat16), dtype=torch.bfloat16),
-    "fp16": lambda model, _: Adapted(model.to(torch.float16), dtype=torch.float16),
-    "channels_last": lambda model, _: channels_last(model),
-    "int8": lambda model, _: dynamic_int8(model),
-    "torchao_int8": lambda model, _: torchao_int8(model),
-    "prune": prune,
-    "compile": lambda model, _: cast(Module, torch.compile(model)),
-    "threads": lambda model, count: Adapted(model, threads=int(count)),
-}
-
-
-def exported(model: Module, inputs: Arguments) -> tuple[bytes, bool]:
-    """The module as an ONNX model, and whether its batch axis and the length of its integer inputs stayed open."""
+def _exported(model: Module, inputs: Arguments) -> _Export:
+    """Exports a module to ONNX, with symbolic axes if it allows them."""
+    args, kwargs = copy.deepcopy(inputs)
+    with torch.no_grad():
+        output = model(*args, **kwargs)
     require("onnxscript", "greenprof[onnx]")
-    tensors, auto = tuple(tensors_in(in_fixed_order(inputs))), torch.export.Dim.AUTO
+    tensors, auto = tuple(tensors_in(_in_fixed_order(inputs))), torch.export.Dim.AUTO
     axes = tuple(dict.fromkeys(range(min(t.dim(), 1 if t.is_floating_point() else 2)), auto) for t in tensors)
     flat, names = Flattened(model, inputs).eval(), [f"input_{number}" for number in range(len(tensors))]
     export = functools.partial(torch.onnx.export, flat, tensors, dynamo=True, input_names=names, verbose=False)
@@ -280,32 +280,27 @@ def exported(model: Module, inputs: Arguments) -> tuple[bytes, bool]:
     assert program is not None  # only the legacy exporter gives nothing
     proto = program.model_proto
     del proto.graph.value_info[:]  # stale shapes stop the quantiser
-    return bytes(proto.SerializeToString()), has_open_axes
+    return _Export(bytes(proto.SerializeToString()), output, has_open_axes)
 
 
-# Modules that let a changed model take and give what the original did.
+class Adapted(Module):
+    """Wraps a model, to convert its inputs to `dtype` and its outputs back, or to set torch's threads for a call."""
 
-Tree = TypeVar("Tree")
-
-
-class Adapted(torch.nn.Module):
-    """Converts the inputs for a model, and its outputs back; or sets torch's threads for the call."""
-
-    def __init__(self, model: torch.nn.Module, *, dtype: torch.dtype | None = None, threads: int | None = None) -> None:
+    def __init__(self, model: Module, *, dtype: torch.dtype | None = None, threads: int | None = None) -> None:
         super().__init__()
         self.model, self.dtype, self.threads = model, dtype, threads
         self.training = model.training
 
     def forward(self, *args: object, **kwargs: object) -> object:
         if self.dtype:
-            args, kwargs = cast_floats((args, kwargs), self.dtype)
-            return cast_floats(self.model(*args, **kwargs), torch.float32)
-        with threads_set(self.threads):
+            args, kwargs = _cast_floats((args, kwargs), self.dtype)
+            return _cast_floats(self.model(*args, **kwargs), torch.float32)
+        with _threads_set(self.threads):
             return self.model(*args, **kwargs)
 
 
 @contextlib.contextmanager
-def threads_set(count: int | None) -> Iterator[None]:
+def _threads_set(count: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count or before)
     try:
@@ -314,30 +309,30 @@ def threads_set(count: int | None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def cast_floats(value: Tree, dtype: torch.dtype) -> Tree:
+def _cast_floats(value: Tree, dtype: torch.dtype) -> Tree:
     return nested.mapped(lambda t: t.to(dtype) if t.is_floating_point() else t, value, nested.is_tensor)
 
 
-def in_fixed_order(inputs: Arguments) -> Arguments:
-    """ONNX inputs are numbered, so the order in which keywords were written must not matter."""
+def _in_fixed_order(inputs: Arguments) -> Arguments:
+    """Sorts the keywords. ONNX inputs are numbered, so the order in which they were written must not matter."""
     return Arguments(inputs.args, dict(sorted(inputs.kwargs.items())))
 
 
-class Flattened(torch.nn.Module):
-    """Tensors in and tensors out, which is all that ONNX has. Other arguments stay as in the example."""
+class Flattened(Module):
+    """Wraps a model so that it takes and gives only tensors, as ONNX does. Other arguments stay as in the example."""
 
-    def __init__(self, model: torch.nn.Module, example: Arguments) -> None:
+    def __init__(self, model: Module, example: Arguments) -> None:
         super().__init__()
         self.model = model
-        self._template = nested.mapped(lambda _: _Slot(), in_fixed_order(example), nested.is_tensor)
+        self._template = nested.mapped(lambda _: _Slot(), _in_fixed_order(example), nested.is_tensor)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         given = iter(tensors)
         args, kwargs = nested.mapped(lambda _: next(given), self._template, _is_slot)
-        return tuple(nested.tensors_in(self.model(*args, **kwargs)))
+        return tuple(tensors_in(self.model(*args, **kwargs)))
 
 
-class OnnxModule(torch.nn.Module):
+class OnnxModule(Module):
     """An ONNX Runtime session that is called like the module that it was exported from."""
 
     def __init__(self, session: Session, example_output: object) -> None:
@@ -351,6 +346,7 @@ class OnnxModule(torch.nn.Module):
         self.eval()
 
     def feeds(self, *args: object, **kwargs: object) -> Feeds:
+        """Converts a call's arguments to the arrays that the session takes."""
         return {name: tensor.cpu().numpy() for name, tensor in self._tensors(args, kwargs).items()}
 
     def forward(self, *args: object, **kwargs: object) -> object:
@@ -362,7 +358,7 @@ class OnnxModule(torch.nn.Module):
         return nested.mapped(lambda old: next(results).to(old.device), self._template, nested.is_tensor)[0]
 
     def run_in_place(self, tensors: dict[str, torch.Tensor]) -> list[torch.Tensor]:
-        """The session reads the tensors where they are, and its outputs stay on that device."""
+        """Runs the session on tensors where they are. Its outputs stay on that device."""
         tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
         home, binding = next(iter(tensors.values())).device, self.session.io_binding()
         device = home.type, home.index or 0
@@ -379,13 +375,13 @@ class OnnxModule(torch.nn.Module):
         ]
 
     def _tensors(self, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, torch.Tensor]:
-        tensors = nested.tensors_in(in_fixed_order(Arguments(args, kwargs)))
+        tensors = tensors_in(_in_fixed_order(Arguments(args, kwargs)))
         by_name = {f"input_{number}": tensor for number, tensor in enumerate(tensors)}
         return {name: by_name[name].detach() for name in self._names}
 
 
 class _Slot:
-    """Where a tensor stood."""
+    """Marks the place of a tensor in a template of arguments."""
 
 
 def _is_slot(value: object) -> TypeGuard[_Slot]:

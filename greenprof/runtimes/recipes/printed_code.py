@@ -1,4 +1,8 @@
-"""Code that does a recipe without greenprof. Given `model` and `inputs`, it changes neither, and ends with a call."""
+"""Writes code that applies a recipe without greenprof.
+
+That code is given `model` and `inputs`, changes neither, and ends with a call. It keeps one example in the variable
+`batch`, in the form in which the user gave it.
+"""
 
 import keyword
 import textwrap
@@ -10,11 +14,11 @@ from greenprof.runtimes.recipes.protocol import ORIGINAL, Example, RecipeStep
 from greenprof.static.input_shapes import by_name, is_shape
 from greenprof.torch_utils import nested
 
-DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
+_DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
 
 _ON_TORCH = {
     ORIGINAL: "",
-    **{name: f"fast = fast.to({dtype})" for name, dtype in DTYPES.items()},
+    **{name: f"fast = fast.to({dtype})" for name, dtype in _DTYPES.items()},
     "channels_last": "fast = fast.to(memory_format=torch.channels_last)",
     "int8": """
         if torch.backends.quantized.engine == "none":  # as on Apple silicon
@@ -54,8 +58,12 @@ _STATIC = """
     )"""
 
 
+Steps = Sequence[RecipeStep]
+Leaf = Callable[[str, Any, nested.Path], str]  # a tensor's source, from its plain source, its value and its path
+
+
 class Given(NamedTuple):
-    """What the variable `inputs` holds."""
+    """What the variable `inputs` of the printed code holds."""
 
     example: Example
     calibrated_on: int | None  # how many of its examples, if it is a list of several
@@ -67,13 +75,14 @@ class Given(NamedTuple):
         return "[inputs]" if self.calibrated_on is None else f"inputs[:{self.calibrated_on}]"
 
 
-def for_module(recipe: Sequence[RecipeStep], given: Given, device: str) -> str:
+def for_module(recipe: Steps, given: Given, device: str) -> str:
+    """Writes the code for a recipe that leaves a torch module a torch module."""
     call = f"outputs = fast({_cast_arguments(recipe, given)})"
     return _lines([*_changed_copy(recipe, given, device, "model"), "with torch.inference_mode():", f"    {call}"])
 
 
-def for_generation(recipe: Sequence[RecipeStep], given: Given, device: str, *, has_settings: bool) -> str:
-    """`model` may be the `generate` that was given, or the model that has it."""
+def for_generation(recipe: Steps, given: Given, device: str, *, has_settings: bool) -> str:
+    """Writes the code for a `generate`. Its `model` may be the method that was given, or the model that has it."""
     method = 'getattr(model, "func", model)' if has_settings else "model"
     steps = _changed_copy(recipe, given, device, f'getattr({method}, "__self__", model)')
     steps = [_COMPILE_FORWARD if line == _ON_TORCH["compile"] else line for line in steps]
@@ -81,16 +90,15 @@ def for_generation(recipe: Sequence[RecipeStep], given: Given, device: str, *, h
     return _lines([*steps, f"outputs = fast.generate({_cast_arguments(recipe, given)}{settings})"])
 
 
-def for_export(recipe: Sequence[RecipeStep], given: Given, device: str, output: Any, *, has_open_axes: bool) -> str:
-    place = [step.name for step in recipe].index("onnx")
-    before, sources = recipe[:place], tensor_sources(given.example)
-    dtype = _dtype_after(before)
+def for_export(before: Steps, after: Steps, given: Given, device: str, output: Any, *, has_open_axes: bool) -> str:
+    """Writes the code that changes a module by the steps `before`, exports it, and applies the steps `after`."""
+    sources, dtype = _tensor_sources(given.example), _dtype_after(before)
 
     def variable(_: str, tensor: Any, path: nested.Path) -> str:
-        return name_of(path) + f".to({dtype})" * bool(dtype and tensor.is_floating_point())
+        return _cast(_name_of(path), tensor, dtype)
 
     results = {
-        name_of(path, "output"): reached_by("output", output, path)
+        _name_of(path, "output"): _reached_by("output", output, path)
         + ".float()" * bool(dtype and tensor.is_floating_point())
         for path, tensor in nested.leaves_with_paths(output, nested.is_tensor)
     }
@@ -104,7 +112,7 @@ def for_export(recipe: Sequence[RecipeStep], given: Given, device: str, output: 
                 self.model = model
 
             def forward(self, {", ".join(sources)}):
-                output = self.model({arguments(given.example, variable)})
+                output = self.model({_arguments(given.example, variable)})
                 return {", ".join(results.values())}
 
         def tensors_in(batch):
@@ -119,24 +127,26 @@ def for_export(recipe: Sequence[RecipeStep], given: Given, device: str, output: 
         program = torch.onnx.export(Exportable(fast).eval(), tensors, dynamo=True, dynamic_shapes=axes, **names)
         graph = program.model_proto
         del graph.graph.value_info[:]"""
-    return _lines([*_changed_copy(before, given, device, "model"), export, *_session(recipe[place:], given, device)])
+    return _lines([*_changed_copy(before, given, device, "model"), export, *_session(after, given, device)])
 
 
-def for_onnx(recipe: Sequence[RecipeStep], given: Given, device: str, *, is_session: bool) -> str:
+def for_onnx(recipe: Steps, given: Given, device: str, *, is_session: bool) -> str:
+    """Writes the code for an ONNX model, whose `model` is a path or a session."""
     source = "model._model_path or io.BytesIO(model._model_bytes)" if is_session else "model"
     start = f"""
         import numpy as np
         import onnx
 
         def feeds_for(batch):
-            return {feeds(given.example)}
+            return {_feeds(given.example)}
 
         batch = {given.first()}
         graph = onnx.load({source})"""
     return _lines(["import io" * is_session, start, *_session(recipe, given, device)])
 
 
-def _changed_copy(recipe: Sequence[RecipeStep], given: Given, device: str, model: str) -> list[str]:
+def _changed_copy(recipe: Steps, given: Given, device: str, model: str) -> list[str]:
+    """Writes the lines that copy the model to the variable `fast`, and apply the steps to it."""
     move = "" if device == "cpu" else f'.to("{device}")'
     imports, batch = "import copy", f"copy.deepcopy({given.first()})"
     if any(tensor.grad_fn for tensor in nested.tensors_in(given.example)):  # `deepcopy` refuses these
@@ -145,18 +155,21 @@ def _changed_copy(recipe: Sequence[RecipeStep], given: Given, device: str, model
     return [start, *(_ON_TORCH[name].replace("VALUE", str(value)) for name, value in recipe)]
 
 
-def _cast_arguments(recipe: Sequence[RecipeStep], given: Given) -> str:
+def _cast_arguments(recipe: Steps, given: Given) -> str:
     dtype = _dtype_after(recipe)
-    return arguments(
-        given.example, lambda source, tensor, _: source + f".to({dtype})" * bool(dtype and tensor.is_floating_point())
-    )
+    return _arguments(given.example, lambda source, tensor, _: _cast(source, tensor, dtype))
 
 
-def _dtype_after(recipe: Sequence[RecipeStep]) -> str | None:
-    return next((DTYPES[step.name] for step in reversed(recipe) if step.name in DTYPES), None)
+def _cast(source: str, tensor: Any, dtype: str | None) -> str:
+    return f"{source}.to({dtype})" if dtype and tensor.is_floating_point() else source
 
 
-def _session(recipe: Sequence[RecipeStep], given: Given, device: str) -> list[str]:
+def _dtype_after(recipe: Steps) -> str | None:
+    return next((_DTYPES[step.name] for step in reversed(recipe) if step.name in _DTYPES), None)
+
+
+def _session(recipe: Steps, given: Given, device: str) -> list[str]:
+    """Writes the lines that apply the steps to the ONNX model in the variable `graph`, and run it."""
     lines = []
     for step in recipe:
         if step.name in ("int8", "static_int8"):
@@ -174,27 +187,20 @@ def _session(recipe: Sequence[RecipeStep], given: Given, device: str) -> list[st
 
 
 def _lines(pieces: Sequence[str]) -> str:
-    """A piece that starts on a new line is a paragraph of its own."""
+    """Joins pieces of code. One that starts on a new line is dedented, and is a paragraph of its own."""
     return "\n".join(textwrap.dedent(one) if one.startswith("\n") else one for one in pieces if one).strip() + "\n"
 
 
-# The user's inputs as Python source, for the code that does a recipe without greenprof.
-#
-# That code has one example in the variable `batch`, in the form in which the user gave it.
-
-Leaf = Callable[[str, Any, nested.Path], str]  # a tensor's source, from its plain source, its value and its path
-
-
-def arguments(example: Example, leaf: Leaf = lambda source, *_: source) -> str:
-    """What goes between the brackets of a call of a torch module."""
+def _arguments(example: Example, leaf: Leaf) -> str:
+    """Writes what goes between the brackets of a call of a torch module. `leaf` writes each tensor."""
     given, (args, kwargs) = example
     is_keywords, is_positional = isinstance(given, Mapping), type(given) is tuple and not is_shape(given)
     origins = [(f"batch[{n}]", given[n]) if is_positional else ("batch", given) for n in range(len(args))]
     parts = [_source(value, *origins[n], (n,), leaf) for n, value in enumerate(args)]
     named = {
-        name: _source(value, f"batch[{_text(name)}]", given[name], (name,), leaf) for name, value in kwargs.items()
+        name: _source(value, f"batch[{_literal(name)}]", given[name], (name,), leaf) for name, value in kwargs.items()
     }
-    if is_keywords and all(source == f"batch[{_text(name)}]" for name, source in named.items()):
+    if is_keywords and all(source == f"batch[{_literal(name)}]" for name, source in named.items()):
         return "**batch"
     if is_positional and parts == [origin for origin, _ in origins]:
         return "*batch"
@@ -204,63 +210,67 @@ def arguments(example: Example, leaf: Leaf = lambda source, *_: source) -> str:
     return ", ".join([*parts, *keywords])
 
 
-def tensor_sources(example: Example) -> dict[str, str]:
-    """The source of each tensor, under a name that suits a variable and an ONNX input."""
+def _tensor_sources(example: Example) -> dict[str, str]:
+    """Gives the source of each tensor, under a name that suits a variable and an ONNX input."""
     sources: dict[str, str] = {}
 
     def note(source: str, _: object, path: nested.Path) -> str:
-        sources[name_of(path)] = source
+        sources[_name_of(path)] = source
         return source
 
-    arguments(example, note)
+    _arguments(example, note)
     return sources
 
 
-def name_of(path: nested.Path, fallback: str = "input") -> str:
+def _name_of(path: nested.Path, fallback: str = "input") -> str:
     name = "".join(letter if letter.isalnum() else "_" for letter in "_".join(map(str, path)))
     return name if _is_a_name(name) and name != "self" else f"{fallback}_{name or 0}"
 
 
-def feeds(example: Example) -> str:
-    """A dict of arrays for a session."""
+def _feeds(example: Example) -> str:
+    """Writes the dict of arrays that a session takes."""
     given = example.given
     values = by_name(given, list(example.arguments.kwargs))
     is_one = not isinstance(given, Mapping | tuple | list) or is_shape(given)
     entries = []
     for number, (name, array) in enumerate(example.arguments.kwargs.items()):
-        origin = "batch" if is_one else f"batch[{_text(name) if isinstance(given, Mapping) else number}]"
-        value, dtype = values.get(name), _text(str(getattr(array, "dtype", "")))
+        origin = "batch" if is_one else f"batch[{_literal(name) if isinstance(given, Mapping) else number}]"
+        value, dtype = values.get(name), _literal(str(getattr(array, "dtype", "")))
         if value is None or is_shape(value):
-            made = f"np.full({array.shape}, {array.flat[0] if array.size else 0}, {dtype})"
-            source = (
-                f"np.random.standard_normal({array.shape}).astype({dtype})" if "float" in dtype and array.ndim else made
-            )
+            source = f"np.full({array.shape}, {array.flat[0] if array.size else 0}, {dtype})"
+            if "float" in dtype and array.ndim:
+                source = f"np.random.standard_normal({array.shape}).astype({dtype})"
         elif not nested.is_array(array):
             source = origin
         else:
             source = f"np.asarray({origin}{'.detach().cpu()' * nested.is_tensor(value)}, {dtype})"
-        entries.append(f"{_text(name)}: {source}")
+        entries.append(f"{_literal(name)}: {source}")
     return "{" + ", ".join(entries) + "}"
 
 
-def reached_by(root: str, value: Any, path: nested.Path) -> str:
-    """The source of the item at `path`."""
+def _reached_by(root: str, value: Any, path: nested.Path) -> str:
+    """Writes the expression that reaches the item at `path` from the variable `root`."""
     for step in path:
         is_attribute = isinstance(step, str) and not isinstance(value, Mapping)
-        root += f".{step}" if is_attribute else f"[{_text(step)}]"
+        root += f".{step}" if is_attribute else f"[{_literal(step)}]"
         value = getattr(value, str(step)) if is_attribute else value[step]
     return root
 
 
 def _source(value: Any, origin: str, given: Any, path: nested.Path, leaf: Leaf) -> str:
+    """Writes one argument. `origin` is the expression for what the user gave, which is kept where nothing differs."""
     if nested.is_tensor(value):
         return leaf(_tensor(value, origin, given), value, path)
     if next(nested.tensors_in(value), None) is None:
         return origin
     if isinstance(value, Mapping):
-        inner = {key: _source(value[key], f"{origin}[{_text(key)}]", given[key], (*path, key), leaf) for key in value}
-        is_same = all(source == f"{origin}[{_text(key)}]" for key, source in inner.items())
-        return origin if is_same else "{" + ", ".join(f"{_text(key)}: {source}" for key, source in inner.items()) + "}"
+        inner = {
+            key: _source(value[key], f"{origin}[{_literal(key)}]", given[key], (*path, key), leaf) for key in value
+        }
+        is_same = all(source == f"{origin}[{_literal(key)}]" for key, source in inner.items())
+        return (
+            origin if is_same else "{" + ", ".join(f"{_literal(key)}: {source}" for key, source in inner.items()) + "}"
+        )
     if isinstance(value, tuple | list):
         items = [_source(item, f"{origin}[{n}]", given[n], (*path, n), leaf) for n, item in enumerate(value)]
         if items == [f"{origin}[{n}]" for n in range(len(items))]:
@@ -277,21 +287,22 @@ def _source(value: Any, origin: str, given: Any, path: nested.Path, leaf: Leaf) 
 
 
 def _tensor(tensor: Any, origin: str, given: object) -> str:
-    device = "" if tensor.device.type == "cpu" else f", device={_text(str(tensor.device))}"
+    """Writes the expression that turns what the user gave, which may be a shape or an array, into this tensor."""
+    device = "" if tensor.device.type == "cpu" else f", device={_literal(str(tensor.device))}"
     if is_shape(given):
         options = f"dtype={tensor.dtype}{device}"
         if tensor.is_floating_point():
             return f"torch.randn({origin}, {options})"
         return f"torch.full({origin}, {int(tensor.flatten()[0]) if tensor.numel() else 0}, {options})"
     if nested.is_tensor(given):
-        return origin if given.device == tensor.device else f"{origin}.to({_text(str(tensor.device))})"
+        return origin if given.device == tensor.device else f"{origin}.to({_literal(str(tensor.device))})"
     return f"torch.as_tensor({origin}{device})"
 
 
-def _text(value: object) -> str:
-    return (
-        f'"{value}"' if isinstance(value, str) and value.isprintable() and not set(value) & {'"', "\\"} else repr(value)
-    )
+def _literal(value: object) -> str:
+    """Writes a value as `repr` does, but plain text in double quotes."""
+    is_plain = isinstance(value, str) and value.isprintable() and not set(value) & {'"', "\\"}
+    return f'"{value}"' if is_plain else repr(value)
 
 
 def _is_a_name(text: object) -> bool:

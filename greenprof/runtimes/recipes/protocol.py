@@ -1,64 +1,54 @@
-"""A recipe is steps joined by `+`, such as `onnx+int8` or `channels_last+compile`."""
+"""Defines a recipe, which is steps joined by `+` such as `onnx+int8`, and what a model's recipes can be asked for."""
 
 from typing import Any, NamedTuple, Protocol
 
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.torch_utils.example_inputs import Arguments
 
-# What `optimize`, `transform` and `sweep` need in order to change one model.
-
 ORIGINAL = "original"
+_ON_BOTH = (ORIGINAL, "onnx", "fp32", "int8", "threads")
+_ON_TORCH = (*_ON_BOTH, "bf16", "fp16", "channels_last", "torchao_int8", "prune", "compile")
+_ON_ONNX = (*_ON_BOTH, "static_int8")
 
 
 class Example(NamedTuple):
+    """One example of a model's inputs, in two forms."""
+
     given: Any  # as the user wrote it
     arguments: Arguments  # as the model takes it
 
 
 class Recipes(Protocol):
+    """The recipes of one model, as `optimize`, `transform` and `sweep` use them."""
+
     def check(self, recipe: str) -> None:
-        """Raise an ArgumentError if this is not a recipe for this kind of model."""
+        """Raises an ArgumentError if this is not a recipe for this kind of model."""
 
     def apply(self, recipe: str) -> object:
-        """A changed copy that is called as the original is."""
+        """Makes a changed copy of the model, which is called as the original is."""
 
     def code(self, recipe: str) -> str:
-        """Code that does the same without greenprof."""
+        """Writes code that does the same without greenprof."""
 
     def usual(self) -> dict[str, str | None]:
-        """The recipes to try by default, cheapest first, each with the reason why it cannot work here, if any."""
+        """Lists the recipes to try by default, cheapest first, each with any reason why it cannot work here."""
 
     def likely_build_s(self, recipe: str) -> float:
-        """A rough time to apply it, since neither an export nor a compilation can be stopped halfway."""
+        """Guesses the time to apply a recipe, since neither an export nor a compilation can be stopped halfway."""
 
     def for_settings(self, backend: str | None, precision: str | None, threads: int | None) -> str:
-        """The recipe that gives a sweep's settings. It is empty where nothing has to change."""
-
-
-# A recipe is steps joined by `+`, such as `onnx+int8` or `channels_last+compile`.
-
-_ON_TORCH = (
-    ORIGINAL,
-    "fp32",
-    "bf16",
-    "fp16",
-    "channels_last",
-    "int8",
-    "torchao_int8",
-    "prune",
-    "compile",
-    "threads",
-    "onnx",
-)
-_ON_ONNX = (ORIGINAL, "onnx", "fp32", "int8", "static_int8", "threads")
+        """Gives the recipe for a sweep's settings. It is empty where nothing has to change."""
 
 
 class RecipeStep(NamedTuple):
+    """One step of a recipe, such as `int8` or `threads=4`."""
+
     name: str
     value: float  # the number of threads, or the share to prune
 
 
 def parse(recipe: str, *, is_onnx: bool) -> list[RecipeStep]:
+    """Splits a recipe into steps. Those after `onnx` must be steps for an ONNX model."""
     if not isinstance(recipe, str):
         raise ArgumentError(f'A recipe is text, such as "onnx+int8", not {recipe!r:.80}.')
     steps = []

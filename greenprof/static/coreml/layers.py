@@ -1,4 +1,4 @@
-"""For each layer of the older neural network form: its entry in the table of costs, and its output shape."""
+"""Gives each layer of Core ML's older neural network form its entry in the table of costs, and its output shape."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ _ACTIVATIONS = {"linear": "linear_activation", "parametricSoftplus": "softplus_p
 
 
 def weight_shapes(kind: str, p: Message) -> dict[str, Shape]:
-    """The shapes that the cost formulas read. Other weights are taken as flat."""
+    """Gives the shapes of the weights that the cost formulas read. Other weights are taken as flat."""
     if kind in ("convolution", "convolution3d"):
         groups = p.nGroups or 1
         if kind == "convolution":
@@ -37,6 +37,7 @@ def weight_shapes(kind: str, p: Message) -> dict[str, Shape]:
 
 
 def _with(shape: Sequence[int], axis: int, *sizes: int) -> Shape:
+    """Gives a shape with these sizes in the place of one axis."""
     axis %= len(shape)
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
@@ -46,7 +47,8 @@ def _inserted(shape: Sequence[int], axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis:])
 
 
-def _known(node: Node, slot: int) -> list[int]:
+def _known_values(node: Node, slot: int) -> list[int]:
+    """Gives the values of an operand that holds sizes or indices. They must be known."""
     value = node.inputs[slot].value
     if value is None:
         raise UnresolvedError
@@ -61,7 +63,7 @@ def _divided_up(size: int, step: int) -> int:
     return -(-size // step)
 
 
-def _slide(
+def _window_counts(
     sizes: Shape,
     kernel: Sequence[int],
     strides: Sequence[int],
@@ -69,7 +71,7 @@ def _slide(
     padding: Sequence[int] | None,
     is_transposed: bool,
 ) -> list[int]:
-    """`padding` is each axis's total, or None to keep the size."""
+    """Counts a sliding window's positions on each axis. `padding` is each axis's total, or None to keep the size."""
     found = []
     for axis, size in enumerate(sizes):
         stride = strides[axis] or 1
@@ -92,12 +94,12 @@ def _convolution(p: Message, shapes: list[Shape], node: Node) -> Shape:
         kernel = p.kernelSize or (3, 3)
         strides = p.stride or (1, 1)
         dilations = p.dilationFactor or (1, 1)
-        sizes = _slide(shapes[0][-2:], kernel, strides, dilations, padding, p.isDeconvolution)
+        sizes = _window_counts(shapes[0][-2:], kernel, strides, dilations, padding, p.isDeconvolution)
     return (*shapes[0][:-3], p.outputChannels, *sizes)
 
 
 def _window_3d(p: Message, shapes: list[Shape], node: Node) -> Shape:
-    """A convolution or a pool. A pool has no dilation or output channels, and is never transposed."""
+    """Shapes a 3-D convolution or pool. A pool has no dilation or output channels, and is never transposed."""
     kernel = [getattr(p, f"kernel{axis}") for axis in _AXES_3D]
     strides = [getattr(p, f"stride{axis}") for axis in _AXES_3D]
     dilations = [getattr(p, f"dilation{axis}", 1) for axis in _AXES_3D]
@@ -108,7 +110,7 @@ def _window_3d(p: Message, shapes: list[Shape], node: Node) -> Shape:
     if is_transposed and p.outputShape:
         sizes = p.outputShape
     else:
-        sizes = _slide(shapes[0][-3:], kernel, strides, dilations, padding, is_transposed)
+        sizes = _window_counts(shapes[0][-3:], kernel, strides, dilations, padding, is_transposed)
     return (*shapes[0][:-4], getattr(p, "outputChannels", shapes[0][-4]), *sizes)
 
 
@@ -119,7 +121,7 @@ def _pooling(p: Message, shapes: list[Shape], node: Node) -> Shape:
     strides = p.stride or (1, 1)
     if not p.HasField("includeLastPixel"):
         padding = None if p.HasField("same") else _borders(p.valid.paddingAmounts)
-        return (*shapes[0][:-2], *_slide(shapes[0][-2:], kernel, strides, (1, 1), padding, False))
+        return (*shapes[0][:-2], *_window_counts(shapes[0][-2:], kernel, strides, (1, 1), padding, False))
     pads = p.includeLastPixel.paddingAmounts or (0, 0)
     sizes = []
     for size, span, stride, pad in zip(shapes[0][-2:], kernel, strides, pads, strict=True):
@@ -131,7 +133,7 @@ def _pooling(p: Message, shapes: list[Shape], node: Node) -> Shape:
 
 
 def _inner_product(p: Message, shapes: list[Shape], node: Node) -> Shape:
-    """From rank 4, the last three axes are the features."""
+    """Shapes a dense layer. From rank 4, the last three axes are its features."""
     source = node.operand()
     kept = shapes[0][:-3] if len(shapes[0]) > 3 else shapes[0][:-1]
     features = math.prod(shapes[0][len(kept) :])
@@ -173,7 +175,7 @@ def _activation(p: Message, shapes: list[Shape], node: Node) -> Shape:
 
 
 def _reshaped(shape: Shape, target: Sequence[int]) -> Shape:
-    """A size of -1 takes what is left over. It also makes the product of `target` negative."""
+    """Fills in a size of -1 with what is left over. That size also makes the product of `target` negative."""
     return tuple(math.prod(shape) // -math.prod(target) if size == -1 else size for size in target)
 
 
@@ -192,9 +194,9 @@ def _split(p: Message, shapes: list[Shape], node: Node) -> list[Shape]:
 
 
 def _sliced(p: Message, shapes: list[Shape], node: Node) -> Shape:
-    begins = p.beginIds if node.op == "sliceStatic" else _known(node, 1)
-    ends = _known(node, 2) if 2 in node.inputs else p.endIds
-    strides = _known(node, 3) if 3 in node.inputs else p.strides
+    begins = p.beginIds if node.op == "sliceStatic" else _known_values(node, 1)
+    ends = _known_values(node, 2) if 2 in node.inputs else p.endIds
+    strides = _known_values(node, 3) if 3 in node.inputs else p.strides
     sizes = []
     for axis, size in enumerate(shapes[0]):
         if p.squeezeMasks and p.squeezeMasks[axis]:
@@ -203,6 +205,11 @@ def _sliced(p: Message, shapes: list[Shape], node: Node) -> Shape:
         end = None if p.endMasks[axis] else ends[axis]
         sizes.append(len(range(size)[begin : end : strides[axis]]))
     return tuple(sizes) or (1,)
+
+
+def _squeezed(p: Message, shapes: list[Shape], node: Node) -> Shape:
+    axes = [axis for axis, size in enumerate(shapes[0]) if size == 1] if p.squeezeAll else p.axes
+    return _reduced(shapes[0], axes, keep=False)
 
 
 def _expanded(p: Message, shapes: list[Shape], node: Node) -> Shape:
@@ -224,7 +231,7 @@ def _bordered(shape: Shape, amounts: Message, sign: int) -> Shape:
 
 
 def _padded(p: Message, shapes: list[Shape], node: Node) -> Shape:
-    amounts = _known(node, 1) if 1 in node.inputs else p.padAmounts
+    amounts = _known_values(node, 1) if 1 in node.inputs else p.padAmounts
     totals = [sum(amounts[2 * axis : 2 * axis + 2]) for axis in range(len(shapes[0]))]
     if p.padToGivenOutputSizeMode:
         return tuple(max(size, total) for size, total in zip(shapes[0], totals, strict=True))
@@ -240,12 +247,12 @@ def _reorganised(p: Message, shapes: list[Shape], node: Node) -> Shape:
 
 
 def _tiled(p: Message, shapes: list[Shape], node: Node) -> Shape:
-    repeats = [1] * len(shapes[0]) + list(_known(node, 1) if 1 in node.inputs else p.reps)
+    repeats = [1] * len(shapes[0]) + list(_known_values(node, 1) if 1 in node.inputs else p.reps)
     return tuple(size * count for size, count in zip(shapes[0], repeats[-len(shapes[0]) :], strict=True))
 
 
 def _range(p: Message, shapes: list[Shape], node: Node) -> Shape:
-    given = [_known(node, int(slot))[0] for slot in node.inputs]
+    given = [_known_values(node, int(slot))[0] for slot in node.inputs]
     settings = [getattr(p, "endValue", 0), p.startValue, p.stepSizeValue]
     end, start, step = given + settings[len(given) :]  # inputs override the settings, in this order
     return (max(0, math.ceil((end - start) / step)),)
@@ -259,7 +266,7 @@ def _broadcast(p: Message, shapes: list[Shape], node: Node) -> Shape:
     return np.broadcast_shapes(*shapes)
 
 
-def _open(p: Message, shapes: list[Shape], node: Node) -> Shape:
+def _depends_on_data(p: Message, shapes: list[Shape], node: Node) -> Shape:
     raise UnresolvedError
 
 
@@ -301,7 +308,7 @@ _GROUPS: list[tuple[str, str, ShapeRule]] = [
     ),
     ("argMin argMax", "argmax", lambda p, s, n: _reduced(s[0], [p.axis], not p.removeDim)),
     ("argSort", "argsort", _same),
-    ("topK", "topk", lambda p, s, n: _with(s[0], p.axis, _known(n, 1)[0] if len(s) > 1 else p.K)),
+    ("topK", "topk", lambda p, s, n: _with(s[0], p.axis, _known_values(n, 1)[0] if len(s) > 1 else p.K)),
     ("upsample", "Upsample", _upsampled),
     ("resizeBilinear", "resize_bilinear", lambda p, s, n: (*s[0][:-2], *(p.targetSize or (1, 1)))),
     ("cropResize", "crop_resize", lambda p, s, n: (s[1][0], 1, s[0][-3], *p.targetSize)),
@@ -319,20 +326,14 @@ _GROUPS: list[tuple[str, str, ShapeRule]] = [
     ("flatten", "reshape", lambda p, s, n: (*s[0][:-3], math.prod(s[0][-3:]), 1, 1)),
     ("flattenTo2D", "reshape", lambda p, s, n: (math.prod(s[0][: p.axis]), math.prod(s[0][p.axis :]))),
     ("reshapeStatic", "reshape", lambda p, s, n: _reshaped(s[0], p.targetShape)),
-    ("reshapeDynamic", "reshape", lambda p, s, n: _reshaped(s[0], _known(n, 1))),
+    ("reshapeDynamic", "reshape", lambda p, s, n: _reshaped(s[0], _known_values(n, 1))),
     ("reshapeLike", "reshape", lambda p, s, n: s[1]),
     (
         "rankPreservingReshape",
         "reshape",
         lambda p, s, n: _reshaped(s[0], [size or s[0][axis] for axis, size in enumerate(p.targetShape)]),
     ),
-    (
-        "squeeze",
-        "reshape",
-        lambda p, s, n: _reduced(
-            s[0], [a for a, size in enumerate(s[0]) if size == 1] if p.squeezeAll else p.axes, False
-        ),
-    ),
+    ("squeeze", "reshape", _squeezed),
     ("expandDims", "reshape", _expanded),
     ("transpose", "transpose", lambda p, s, n: tuple(s[0][axis] for axis in p.axes)),
     ("permute", "transpose", lambda p, s, n: _inserted([_with(s[0], 1)[a] for a in p.axis or range(4)], 1, s[0][1])),
@@ -361,7 +362,11 @@ _GROUPS: list[tuple[str, str, ShapeRule]] = [
     ("gatherAlongAxis", "gather", lambda p, s, n: s[1]),
     ("scatter scatterND scatterAlongAxis reverse reverseSeq", "scatter", _same),
     ("matrixBandPart lowerTriangular upperTriangular", "Trilu", _same),
-    ("oneHot", "one_hot", lambda p, s, n: _inserted(s[0], p.axis, _known(n, 1)[0] if s[1:] else p.oneHotVectorSize)),
+    (
+        "oneHot",
+        "one_hot",
+        lambda p, s, n: _inserted(s[0], p.axis, _known_values(n, 1)[0] if s[1:] else p.oneHotVectorSize),
+    ),
     ("getShape", "shape", lambda p, s, n: (len(s[0]),)),
     ("fillLike randomNormalLike randomUniformLike randomBernoulliLike", "fill", _same),
     ("fillStatic", "fill", lambda p, s, n: tuple(p.targetShape)),
@@ -369,13 +374,13 @@ _GROUPS: list[tuple[str, str, ShapeRule]] = [
     (
         "fillDynamic randomNormalDynamic randomUniformDynamic randomBernoulliDynamic",
         "fill",
-        lambda p, s, n: tuple(_known(n, 0)),
+        lambda p, s, n: tuple(_known_values(n, 0)),
     ),
     ("rangeStatic rangeDynamic", "range", _range),
     ("broadcastToLike", "expand", _broadcast),
     ("broadcastToStatic", "expand", lambda p, s, n: tuple(p.targetShape)),
-    ("broadcastToDynamic", "expand", lambda p, s, n: tuple(_known(n, 1))),
-    ("whereNonZero", "nonzero", _open),
+    ("broadcastToDynamic", "expand", lambda p, s, n: tuple(_known_values(n, 1))),
+    ("whereNonZero", "nonzero", _depends_on_data),
 ]
 
 LAYERS = {kind: (op, rule) for kinds, op, rule in _GROUPS for kind in kinds.split()}

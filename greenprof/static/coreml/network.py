@@ -1,4 +1,4 @@
-"""The layers of Core ML's older neural network form as nodes."""
+"""Reads the layers of Core ML's older neural network form as nodes."""
 
 import functools
 import math
@@ -28,6 +28,7 @@ _SLOTS = {"weights": "weight", "scale": "gamma"}
 def walk(
     graph: Graph, network: Message, description: Message, given: dict[str, Tensor], prefix: str
 ) -> dict[str, Tensor]:
+    """Adds a network's nodes, and gives its outputs by name."""
     tensors = {}
     for feature in description.input:
         source = tensors[feature.name] = given.get(feature.name, Tensor())
@@ -42,6 +43,8 @@ def walk(
 
 
 class _NetworkWalker:
+    """Walks a network's layers. It stores each layer's weights once, however often a loop repeats it."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._weights: dict[str, dict[Slot, Tensor]] = {}
@@ -95,7 +98,7 @@ class _NetworkWalker:
         accounting.add_or_fold(self._graph, node)
 
     def _stored(self, settings: Message, node: Node) -> dict[Slot, Tensor]:
-        """Every WeightParams in a layer's settings, at its stored width."""
+        """Stores every WeightParams in a layer's settings at its width, and gives them as operands."""
         found: dict[Slot, Tensor] = {}
         shapes = weight_shapes(node.op, settings)
         for number, (field, params) in enumerate(_weight_params(settings)):
@@ -110,7 +113,7 @@ class _NetworkWalker:
         return found
 
     def _control_flow(self, settings: Message, node: Node, tensors: dict[str, Tensor], nesting: int) -> None:
-        """Inner networks write to the outer one's names."""
+        """Counts a branch or a loop layer, whose inner networks write to the outer one's names."""
 
         def inner(network: Message, label: str, names: list[str], values: list[Tensor]) -> list[Tensor]:
             scope = tensors | dict(zip(names, values, strict=False))
@@ -120,13 +123,13 @@ class _NetworkWalker:
         if node.op == "branch":
             networks = {"then": settings.ifBranch, "else": settings.elseBranch}
             names = list(dict.fromkeys(n for net in networks.values() for layer in net.layers for n in layer.output))
-            ways = [functools.partial(inner, network, label, names, []) for label, network in networks.items()]
-            outputs = control_flow.branch(self._graph, node.name, control_flow.truth_of(node.find(0)), ways)
+            branches = [functools.partial(inner, network, label, names, []) for label, network in networks.items()]
+            outputs = control_flow.branch(self._graph, node.name, control_flow.truth_of(node.find(0)), branches)
         else:
             names = [name for layer in settings.bodyNetwork.layers for name in layer.output if name in tensors]
             going_on = None if settings.conditionVar else True
 
-            def body(trip: int | None, values: list[Tensor]) -> tuple[bool | None, list[Tensor], list[Tensor]]:
+            def body(trip: int | None, values: list[Tensor]) -> control_flow.Trip:
                 return going_on, inner(settings.bodyNetwork, "body", names, values), []
 
             node.key = "controlflow"
@@ -136,7 +139,7 @@ class _NetworkWalker:
 
 
 def _trip_limit(settings: Message, node: Node) -> int | None:
-    """A loop layer's input, if it has one, overrides its setting."""
+    """Gives the most trips of a loop layer. Its input, if it has one, overrides its setting."""
     if not node.inputs:
         return settings.maxLoopIterations or None
     limit = node.inputs[0].value
@@ -144,7 +147,7 @@ def _trip_limit(settings: Message, node: Node) -> int | None:
 
 
 def _bits_and_bytes(params: Message) -> tuple[int, int]:
-    """The bits of each weight in a WeightParams, and the bytes of them all."""
+    """Gives the bits of each weight in a WeightParams, and the bytes of them all."""
     if params.floatValue:
         return 32, 4 * len(params.floatValue)
     if params.float16Value:
@@ -153,6 +156,7 @@ def _bits_and_bytes(params: Message) -> tuple[int, int]:
 
 
 def _weight_params(message: Message) -> list[tuple[str, Message]]:
+    """Finds every WeightParams inside a message, each with the name of its field."""
     found: list[tuple[str, Message]] = []
     for field, value in message.ListFields():
         if field.message_type is None or field.name == "parameters":
@@ -167,7 +171,7 @@ def _weight_params(message: Message) -> list[tuple[str, Message]]:
 
 
 def _value(node: Node, settings: Message, values: list[NDArray]) -> NDArray | None:
-    """The few steps with which converters build a shape from another."""
+    """Computes a small output, for the few layers with which converters build one shape from another."""
     arithmetic = {"add": np.add, "subtract": np.subtract, "multiply": np.multiply, "floorDiv": np.floor_divide}
     if not values or math.prod(node.output.dims) > 16:
         return None

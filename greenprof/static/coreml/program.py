@@ -1,4 +1,4 @@
-"""An ML Program's operations as nodes."""
+"""Reads the operations of a Core ML model's ML Program as nodes."""
 
 from __future__ import annotations
 
@@ -16,16 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from greenprof.errors import FileError, require, warnings_ignored
-from greenprof.flops.graph import (
-    Graph,
-    Node,
-    Slot,
-    Tensor,
-    check_limits,
-    inference_problem,
-    key_of,
-    look_up,
-)
+from greenprof.flops.graph import Graph, Node, Slot, Tensor, check_limits, inference_problem, key_of, look_up
 from greenprof.static import accounting, control_flow
 from greenprof.static.file_formats import Message
 
@@ -39,6 +30,7 @@ _DATA_OPERANDS = (*_FIRST_OPERANDS, "y", "indices")
 
 
 def walk(graph: Graph, program: Message, name: str, given: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Adds the nodes of the program's function `name`, and gives its outputs by name."""
     function = program.functions.get(name)
     if function is None or function.opset not in function.block_specializations:
         raise FileError(f"The model is damaged: its ML Program has no function {name!r}. Convert the model again.")
@@ -64,6 +56,8 @@ def walk(graph: Graph, program: Message, name: str, given: dict[str, Tensor], pr
 
 
 class _ProgramWalker:
+    """Walks a function's blocks. The file's shapes are used, unless a flexible input or a loop leaves them open."""
+
     def __init__(self, graph: Graph, opset: str, is_flexible: bool) -> None:
         self._graph = graph
         self._opset = opset
@@ -113,7 +107,7 @@ class _ProgramWalker:
             if tensor.stored and tensor.stored[0].is_index and tensor.value is not None
         }
         if self._is_flexible or self._has_loop:
-            resolve(node, arguments, self._opset)
+            _infer_outputs(node, arguments, self._opset)
         node.inputs = {
             slot: tensor
             for slot, tensor in operands.items()
@@ -127,10 +121,10 @@ class _ProgramWalker:
             return self.block(operation.blocks[number], scope, operands, f"{node.name}/{label}/", nesting)
 
         if operation.type == "cond":
-            ways = [functools.partial(inner, number, label, []) for number, label in enumerate(("then", "else"))]
-            return control_flow.branch(self._graph, node.name, control_flow.truth_of(node.find("pred")), ways)
+            branches = [functools.partial(inner, number, label, []) for number, label in enumerate(("then", "else"))]
+            return control_flow.branch(self._graph, node.name, control_flow.truth_of(node.find("pred")), branches)
 
-        def body(trip: int | None, carried: list[Tensor]) -> tuple[bool | None, list[Tensor], list[Tensor]]:
+        def body(trip: int | None, carried: list[Tensor]) -> control_flow.Trip:
             carried = inner(1, "body", carried)
             return control_flow.truth_of(inner(0, "condition", carried)[0]), carried, []
 
@@ -142,7 +136,7 @@ class _ProgramWalker:
         return node.outputs
 
     def _constant(self, value: Message, place: Hashable) -> Tensor:
-        """Constants that point to one place in the weight file are one weight."""
+        """Stores a constant. Those that point to one place in the weight file are one weight."""
         if value.HasField("blobFileValue"):
             place = (value.blobFileValue.fileName, value.blobFileValue.offset)
         tensor = _of_type(value.type)
@@ -158,13 +152,13 @@ class _ProgramWalker:
 
 
 def _operand_order(slot: str) -> tuple[int, str]:
-    """A file keeps operands in no order, and the cost formulas expect the main one first."""
+    """Sorts the main operand first, as the cost formulas expect. A file keeps operands in no order."""
     place = _FIRST_OPERANDS.index(slot) if slot in _FIRST_OPERANDS else len(_FIRST_OPERANDS)
     return place, slot
 
 
 def _decompress(node: Node) -> None:
-    """A compressed weight has the elements of its output, and the bytes of its indices or codes."""
+    """Counts a compressed weight with the elements of its output, and the bytes of its indices or codes."""
     slots = ("indices", "quantized_data", "data", "source_val", "nonzero_data", "indices_nonzero_data")
     source = node.find(*slots)
     masks = [tensor for slot, tensor in node.inputs.items() if str(slot).endswith("mask")]
@@ -197,6 +191,7 @@ def _of_type(kind: Message) -> Tensor:
 
 
 def _array(values: Message, tensor: Tensor) -> NDArray | None:
+    """Reads the values of a small constant, or gives None if NumPy cannot hold them."""
     field = values.WhichOneof("value")
     if field is None:
         return None
@@ -209,24 +204,8 @@ def _array(values: Message, tensor: Tensor) -> NDArray | None:
         return None
 
 
-# Sizes that an ML Program leaves open, from coremltools' own type inference for one operation at a time.
-
-# What coremltools raises on an operation that it does not know or accept. It has no error class of its own for this.
-_REFUSED = (
-    ArithmeticError,
-    AssertionError,
-    AttributeError,
-    ImportError,
-    LookupError,
-    MemoryError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
-
-
-def resolve(node: Node, arguments: dict[str, list[Tensor]], opset: str) -> None:
-    """Fill in the node's open output shapes, and the values of small outputs, which may become shapes."""
+def _infer_outputs(node: Node, arguments: dict[str, list[Tensor]], opset: str) -> None:
+    """Fills in a node's open output shapes, and the values of small outputs, which may become shapes."""
     if not all(tensor.shape is not None for tensor in node.inputs.values()) or not node.outputs:
         return
     if node.op == "shape":
@@ -239,7 +218,7 @@ def resolve(node: Node, arguments: dict[str, list[Tensor]], opset: str) -> None:
     try:
         with warnings_ignored():
             results = _inferred(mil, node, arguments, opset)
-    except _REFUSED as error:
+    except Exception as error:  # coremltools has no error class for an operation that it refuses
         if not node.output.is_resolved:  # with a known shape, only the output's values are lost
             node.problem = inference_problem(error)
         return
@@ -252,7 +231,7 @@ def resolve(node: Node, arguments: dict[str, list[Tensor]], opset: str) -> None:
 
 @functools.cache
 def _mil() -> ModuleType:
-    """The import logs about every framework and native library that it does not find."""
+    """Imports coremltools' MIL package quietly. It would log about every framework and library that is missing."""
     logger = logging.getLogger("coremltools")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
@@ -264,6 +243,7 @@ def _mil() -> ModuleType:
 
 
 def _inferred(mil: ModuleType, node: Node, arguments: dict[str, list[Tensor]], opset: str) -> list[Var]:
+    """Builds one operation in coremltools, whose type inference gives the shapes and values of the results."""
     from coremltools import target
     from coremltools.converters.mil.mil.input_type import TupleInputType
     from coremltools.converters.mil.mil.ops.registry import SSAOpRegistry

@@ -1,4 +1,4 @@
-"""A Core ML model of any kind as a `Graph`: its inputs, its functions, and pipelines of models."""
+"""Opens a Core ML model, and reads it as a `Graph`: a program, a network, a pipeline or a classical model."""
 
 import functools
 import importlib.util
@@ -10,17 +10,39 @@ from types import ModuleType
 
 from greenprof._util.files import FileKind, opened, read_text
 from greenprof.errors import ArgumentError, FileError, require, suggestion
-from greenprof.flops.graph import Graph, Node, Slot, Tensor, check_limits, nesting_error
+from greenprof.flops.graph import Graph, Node, Slot, Tensor, check_limits
 from greenprof.results.records import Shape
-from greenprof.static.coreml import network as coreml_network
-from greenprof.static.coreml import program as coreml_program
-from greenprof.static.file_formats import Message, check_format
+from greenprof.static.coreml import network, program
+from greenprof.static.file_formats import Message, check_format, parse_errors_explained
 from greenprof.static.input_shapes import bind, by_name
 
 _GREY_SPACES = (10, 40)  # ImageFeatureType.ColorSpace
+_MANIFEST = FileKind("a package's manifest", 10_000_000, lambda start: '"itemInfoEntries"' in start)
+# The learned fields of each kind of classical model. The first is that of a product with the input, if there is one.
+_LEARNED = {
+    "glm": ("weights", "offset"),
+    "supportVector": ("SupportVectors", "coefficients", "rho", "probA", "probB"),
+    "treeEnsemble": (None, "treeEnsemble"),
+    "kNearestNeighbors": ("nearestNeighborsIndex",),
+}
+_PREPARES_FEATURES = """scaler imputer normalizer oneHotEncoder featureVectorizer dictVectorizer categoricalMapping
+arrayFeatureExtractor identity nonMaximumSuppression"""
+
+
+def load(path: Path) -> Message:
+    """Parses the specification in an .mlmodel or an .mlpackage. An ML Program's weights stay unread."""
+    source = _root_model(path) if path.is_dir() else path
+    schema = _schema()
+    check_format(source)
+    with parse_errors_explained(source, "a Core ML model", "convert"), opened(source) as file:
+        spec = schema.Model.FromString(file.read())
+    if spec.WhichOneof("Type") is None:
+        raise FileError(f"{source} is not a Core ML model, or is cut short: it holds no network or program.")
+    return spec
 
 
 def read(spec: Message, inputs: object, dims: Mapping[str, int] | None, function: str | None) -> Graph:
+    """Walks one function of a model. A flexible input that is given no shape takes its default one."""
     graph = Graph("Core ML")
     description, function = _chosen_function(graph, spec, function)
     features = {feature.name: feature for feature in description.input}
@@ -55,6 +77,7 @@ def read(spec: Message, inputs: object, dims: Mapping[str, int] | None, function
 
 
 def _chosen_function(graph: Graph, spec: Message, wanted: str | None) -> tuple[Message, str]:
+    """Gives the description and name of the wanted function, or else of the model's default one."""
     functions = {entry.name: entry for entry in spec.description.functions} or {"main": spec.description}
     name = wanted or spec.description.defaultFunctionName or next(iter(functions))
     if name not in functions:
@@ -74,13 +97,13 @@ def _chosen_function(graph: Graph, spec: Message, wanted: str | None) -> tuple[M
 def _walk(
     graph: Graph, spec: Message, function: str, tensors: dict[str, Tensor], prefix: str, nesting: int
 ) -> dict[str, Tensor]:
+    """Adds the nodes of one model or pipeline stage, and gives `tensors` with its outputs added."""
     check_limits(nesting=nesting)
     kind = spec.WhichOneof("Type") or "nothing"
     if kind == "mlProgram":
-        return tensors | coreml_program.walk(graph, spec.mlProgram, function, tensors, prefix)
+        return tensors | program.walk(graph, spec.mlProgram, function, tensors, prefix)
     if kind.startswith("neuralNetwork"):
-        made = coreml_network.walk(graph, getattr(spec, kind), spec.description, tensors, prefix)
-        return tensors | made
+        return tensors | network.walk(graph, getattr(spec, kind), spec.description, tensors, prefix)
     if kind.startswith("pipeline"):
         pipeline = spec.pipeline if kind == "pipeline" else getattr(spec, kind).pipeline
         for number, stage in enumerate(pipeline.models):
@@ -91,7 +114,7 @@ def _walk(
     made = {f.name: Tensor(_default_shape(f.type), _bits(f.type)) for f in spec.description.output}
     node = Node(prefix.rstrip("/") or kind, kind, f"model:{kind}", operands, list(made.values()))
     if kind != "nothing":
-        add_weights(graph, getattr(spec, kind), kind, node)
+        _add_classical_weights(graph, getattr(spec, kind), kind, node)
     graph.nodes.append(node)
     return tensors | made
 
@@ -121,26 +144,13 @@ def _flexible_axes(kind: Message) -> set[int]:
 
 
 def _bits(kind: Message) -> int:
-    """The low bits of an ArrayDataType are its width. Core ML computes in at most 32."""
+    """Gives a feature's width, which is in the low bits of its ArrayDataType. Core ML computes in at most 32."""
     width = kind.multiArrayType.dataType & 0xFF
     return min(width, 32) if width else 32
 
 
-# Core ML's models other than networks: linear models, trees, support vectors and steps that prepare features.
-
-# For each kind, the fields that are learned. The first is that of a product with the input, where it has one.
-_LEARNED = {
-    "glm": ("weights", "offset"),
-    "supportVector": ("SupportVectors", "coefficients", "rho", "probA", "probB"),
-    "treeEnsemble": (None, "treeEnsemble"),
-    "kNearestNeighbors": ("nearestNeighborsIndex",),
-}
-_PREPARES_FEATURES = """scaler imputer normalizer oneHotEncoder featureVectorizer dictVectorizer categoricalMapping
-arrayFeatureExtractor identity nonMaximumSuppression"""
-
-
-def add_weights(graph: Graph, model: Message, kind: str, node: Node) -> None:
-    """Whatever else the model stores is a constant. A kind that is not known here keeps its missing cost rule."""
+def _add_classical_weights(graph: Graph, model: Message, kind: str, node: Node) -> None:
+    """Stores the weights of a linear model, a tree ensemble or the like. Whatever else it holds is a constant."""
     learned_bytes = 0
     family = next((family for family in _LEARNED if kind.startswith(family)), None)
     for number, name in enumerate(_LEARNED[family] if family else ()):
@@ -156,7 +166,7 @@ def add_weights(graph: Graph, model: Message, kind: str, node: Node) -> None:
 
 
 def _widths_in(fields: list[tuple[Message, Message]]) -> Iterator[tuple[int, int]]:
-    """How many floating-point numbers there are, and of how many bits."""
+    """Yields, for each field of floating-point numbers, how many there are and of how many bits."""
     for field, value in fields:
         items = [value] if hasattr(value, "ListFields") or not hasattr(value, "__len__") else value
         if field.type in (field.TYPE_DOUBLE, field.TYPE_FLOAT) and field.name != "relativeHitRate":
@@ -166,33 +176,8 @@ def _widths_in(fields: list[tuple[Message, Message]]) -> Iterator[tuple[int, int
                 yield from _widths_in(item.ListFields())
 
 
-_MANIFEST = FileKind("a package's manifest", 10_000_000, lambda start: '"itemInfoEntries"' in start)
-
-
-def load(path: Path) -> Message:
-    source = _root_model(path) if path.is_dir() else path
-    schema = _schema()
-    from google.protobuf.message import DecodeError
-
-    check_format(source)
-    with opened(source) as file:
-        content = file.read()
-    try:
-        spec = schema.Model.FromString(content)
-    except DecodeError as error:
-        if "depth" in str(error).lower():  # protobuf has no exception type for its own nesting limit
-            raise nesting_error() from error
-        if not content.startswith(b"\x08"):  # the specification version, which every writer puts first
-            raise FileError(f"{source} is not a Core ML model.") from error
-        raise FileError(
-            f"{source} is cut short or damaged: it does not parse as a Core ML model. Download or convert it again."
-        ) from error
-    if spec.WhichOneof("Type") is None:
-        raise FileError(f"{source} is not a Core ML model, or is cut short: it holds no network or program.")
-    return spec
-
-
 def _root_model(package: Path) -> Path:
+    """Finds the model file that a package's manifest names."""
     manifest = package / "Manifest.json"
     if not manifest.exists():
         raise FileError(
@@ -215,7 +200,7 @@ def _root_model(package: Path) -> Path:
 
 @functools.cache
 def _schema() -> ModuleType:
-    """coremltools' protobuf classes, without its `__init__`, which takes seconds and imports torch."""
+    """Imports coremltools' protobuf classes without its `__init__`, which takes seconds and imports torch."""
     found = None if "coremltools" in sys.modules else importlib.util.find_spec("coremltools")
     if found is None:
         return require("coremltools.proto.Model_pb2", "greenprof[coreml]")

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from greenprof._util.files import opened
 from greenprof.errors import FileError, require
-from greenprof.flops.graph import check_limits, nesting_error
+from greenprof.flops.graph import check_limits
+from greenprof.static.file_formats import parse_errors_explained
 
 if TYPE_CHECKING:
     from onnx import ModelProto, TensorProto
@@ -36,24 +37,10 @@ _OFFSET_MARK = "greenprof offset "
 
 
 def load(path: Path) -> ModelProto:
-    """The model without its large tensors' data. External data is never opened."""
+    """Parses a model without the data of its large tensors. External data is never opened."""
     onnx = require("onnx", "greenprof[onnx]")
-    from google.protobuf.message import DecodeError
-
-    with opened(path) as file:
-        starts_well = file.read(1) == b"\x08"  # the IR version, which every writer puts first
-        file.seek(0)
-        try:
-            content = _without_weights(file, os.fstat(file.fileno()).st_size, "model", 0)
-            model = onnx.ModelProto.FromString(content)
-        except (DecodeError, EOFError) as error:
-            if "depth" in str(error).lower():  # protobuf has no exception type for its own nesting limit
-                raise nesting_error() from error
-            if not starts_well:
-                raise FileError(f"{path} is not an ONNX model.") from error
-            raise FileError(
-                f"{path} is cut short or damaged: it does not parse as an ONNX model. Download or export it again."
-            ) from error
+    with parse_errors_explained(path, "an ONNX model", "export"), opened(path) as file:
+        model = onnx.ModelProto.FromString(_without_weights(file, os.fstat(file.fileno()).st_size, "model", 0))
     if not model.HasField("graph") or not model.graph.output:
         raise FileError(f"{path} is not an ONNX model, or is cut short: it holds no graph with outputs.")
     if not model.opset_import and model.ir_version > 2:
@@ -63,16 +50,22 @@ def load(path: Path) -> ModelProto:
     return model
 
 
-def offset_of(tensor: TensorProto) -> int | None:
-    """Where in the file `load` skipped this tensor's raw data."""
-    text = tensor.doc_string
-    if text.startswith(_OFFSET_MARK) and text[-1].isdigit():
-        return int(text.removeprefix(_OFFSET_MARK))
-    return None
+def elements_at(tensor: TensorProto, positions: list[int], width: int, path: Path | None) -> list[bytes]:
+    """Reads elements of a tensor's raw data, each of `width` bytes. Those that `load` skipped are in `path`."""
+    offset = tensor.doc_string.removeprefix(_OFFSET_MARK)
+    if path is None or offset == tensor.doc_string or not offset.isdecimal():
+        content = tensor.raw_data
+        return [content[position * width : (position + 1) * width] for position in positions]
+    elements = []
+    with opened(path) as file:
+        for position in positions:
+            file.seek(int(offset) + position * width)
+            elements.append(file.read(width))
+    return elements
 
 
 def _without_weights(file: BinaryIO, end: int, message: str, nesting: int) -> bytes:
-    """Copy a message field by field, seeking past tensor data."""
+    """Copies a protobuf message field by field, and seeks past the data of large tensors."""
     check_limits(nesting=nesting - 1)
     parts: list[bytes] = []
     nodes = 0
@@ -85,7 +78,7 @@ def _without_weights(file: BinaryIO, end: int, message: str, nesting: int) -> by
             nodes += 1
             check_limits(nodes=nodes)
         if wire_type != _LENGTH_PREFIXED:
-            parts += (_encoded(tag), file.read(size))
+            parts += (_as_varint(tag), file.read(size))
         elif size >= _LARGE and message == "tensor" and number in (_RAW_DATA, *_TYPED_DATA):
             file.seek(size, os.SEEK_CUR)
             mark = _offset_field(start) if number == _RAW_DATA else b""
@@ -98,22 +91,22 @@ def _without_weights(file: BinaryIO, end: int, message: str, nesting: int) -> by
 
 
 def _offset_field(offset: int) -> bytes:
-    """A doc_string for `offset_of` to read."""
+    """Makes a `doc_string` field that tells `elements_at` where the skipped data is."""
     return _field(_DOC_STRING << 3 | _LENGTH_PREFIXED, f"{_OFFSET_MARK}{offset}".encode())
 
 
 def _fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int]]:
-    """Each field's tag and size, with the file at its content."""
+    """Yields each field's tag and size, with the file at that field's content."""
     while file.tell() < end:
-        tag = _varint(file)
+        tag = _read_varint(file)
         number, wire_type = divmod(tag, 8)
         if wire_type == _VARINT:
             start = file.tell()
-            _varint(file)
+            _read_varint(file)
             size = file.tell() - start
             file.seek(start)
         elif wire_type == _LENGTH_PREFIXED:
-            size = _varint(file)
+            size = _read_varint(file)
         elif wire_type in _FIXED_SIZES:
             size = _FIXED_SIZES[wire_type]
         else:
@@ -123,7 +116,7 @@ def _fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int]]:
         yield tag, size
 
 
-def _varint(file: BinaryIO) -> int:
+def _read_varint(file: BinaryIO) -> int:
     value = 0
     for shift in range(0, 70, 7):
         if not (byte := file.read(1)):
@@ -134,9 +127,9 @@ def _varint(file: BinaryIO) -> int:
     raise EOFError
 
 
-def _encoded(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _encoded(value >> 7)
+def _as_varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _as_varint(value >> 7)
 
 
 def _field(tag: int, content: bytes) -> bytes:
-    return _encoded(tag) + _encoded(len(content)) + content
+    return _as_varint(tag) + _as_varint(len(content)) + content

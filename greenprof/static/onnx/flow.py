@@ -1,4 +1,4 @@
-"""ONNX's operators that hold graphs: If, Loop, Scan and SequenceMap."""
+"""Follows the ONNX operators that shape inference cannot: those with subgraphs, sequences or optionals."""
 
 import functools
 import itertools
@@ -10,15 +10,16 @@ from onnx import GraphProto, TensorProto
 from greenprof.errors import FileError
 from greenprof.flops.graph import Graph, Node, Tensor, UnresolvedError
 from greenprof.static import control_flow
-from greenprof.static.onnx.shapes import of_array, tensor
+from greenprof.static.onnx.shapes import make_tensor, tensor_of_array
 
 Walk = Callable[[GraphProto, list[Tensor], str], list[Tensor]]
 
 
-def walk(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_graph: Walk) -> list[Tensor]:
+def walk_subgraphs(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_graph: Walk) -> list[Tensor]:
+    """Counts an If, Loop, Scan or SequenceMap node, and gives its outputs. `walk_graph` adds one subgraph's nodes."""
     node.key = "controlflow"
     try:
-        return OPERATORS[node.op](graph, node, graphs, walk_graph)
+        return WITH_SUBGRAPHS[node.op](graph, node, graphs, walk_graph)
     except (LookupError, ValueError, ZeroDivisionError) as error:
         raise FileError(
             f"The model is damaged: the inputs, outputs or attributes of the {node.op} node {node.name!r:.80} do not "
@@ -27,8 +28,8 @@ def walk(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_graph: Wa
 
 
 def _if(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_graph: Walk) -> list[Tensor]:
-    ways = [functools.partial(walk_graph, graphs[f"{w}_branch"], [], f"{node.name}/{w}/") for w in ("then", "else")]
-    return control_flow.branch(graph, node.name, control_flow.truth_of(node.inputs[0]), ways)
+    branches = [functools.partial(walk_graph, graphs[f"{w}_branch"], [], f"{node.name}/{w}/") for w in ("then", "else")]
+    return control_flow.branch(graph, node.name, control_flow.truth_of(node.inputs[0]), branches)
 
 
 def _loop(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_graph: Walk) -> list[Tensor]:
@@ -36,9 +37,11 @@ def _loop(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_graph: W
     has_condition = 1 in node.inputs
     carried = [operand for slot, operand in node.inputs.items() if slot not in (0, 1)]
 
-    def body(trip: int | None, values: list[Tensor]) -> tuple[bool | None, list[Tensor], list[Tensor]]:
-        counter = tensor((), TensorProto.INT64) if trip is None else of_array(np.array(trip, np.int64))
-        going_on, *outputs = walk_graph(graphs["body"], [counter, of_array(np.array(True)), *values], f"{node.name}/")
+    def body(trip: int | None, values: list[Tensor]) -> control_flow.Trip:
+        counter = make_tensor((), TensorProto.INT64) if trip is None else tensor_of_array(np.array(trip, np.int64))
+        going_on, *outputs = walk_graph(
+            graphs["body"], [counter, tensor_of_array(np.array(True)), *values], f"{node.name}/"
+        )
         condition = control_flow.truth_of(going_on) if has_condition else True
         if limit is not None and limit.value is None:
             condition = None
@@ -57,9 +60,7 @@ def _scan(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_graph: W
     count = node.attributes["num_scan_inputs"]
     carried, scanned = operands[:-count], operands[-count:]
     if not all(operand.is_resolved for operand in operands):
-        node.outputs = [Tensor() for _ in graphs["body"].output]
-        graph.nodes.append(node)
-        return node.outputs
+        return _add_unresolved(graph, node, graphs["body"])
     batch = scanned[0].dims[0] if 0 not in node.inputs else None  # before opset 9, Scan had a batch axis
     if batch is not None:
         carried = [_sliced(operand, 0) for operand in carried]
@@ -67,7 +68,7 @@ def _scan(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_graph: W
     axes = node.attributes.get("scan_input_axes", [0] * count)
     slices = [_sliced(operand, axis) for operand, axis in zip(scanned, axes, strict=True)]
 
-    def body(trip: int | None, values: list[Tensor]) -> tuple[bool | None, list[Tensor], list[Tensor]]:
+    def body(trip: int | None, values: list[Tensor]) -> control_flow.Trip:
         outputs = walk_graph(graphs["body"], [*values, *slices], f"{node.name}/")
         return True, outputs[: len(values)], outputs[len(values) :]
 
@@ -84,9 +85,7 @@ def _sequence_map(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_
     operands = list(node.inputs.values())
     count = len(graphs["body"].output)
     if operands[0].items is None or not all(operand.is_resolved for operand in operands):
-        node.outputs = [Tensor() for _ in range(count)]
-        graph.nodes.append(node)
-        return node.outputs
+        return _add_unresolved(graph, node, graphs["body"])
     results = [
         walk_graph(graphs["body"], [o if o.items is None else o.items[number] for o in operands], f"{node.name}/")
         for number in range(len(operands[0].items))
@@ -94,23 +93,28 @@ def _sequence_map(graph: Graph, node: Node, graphs: dict[str, GraphProto], walk_
     return [Tensor(items=[result[number] for result in results]) for number in range(count)]
 
 
+def _add_unresolved(graph: Graph, node: Node, body: GraphProto) -> list[Tensor]:
+    node.outputs = [Tensor() for _ in body.output]
+    graph.nodes.append(node)
+    return node.outputs
+
+
 def _sliced(whole: Tensor, axis: int) -> Tensor:
+    """Makes a view of one slice along an axis, without that axis."""
     shape = list(whole.dims)
     del shape[axis]
     return Tensor(tuple(shape), whole.bits, whole.dtype, stored=whole.stored, base=whole)
 
 
 def _stacked(part: Tensor, count: int | None, axis: int) -> Tensor:
+    """Makes the tensor that `count` such parts give when they are stacked along a new axis."""
     if part.shape is None or count is None:
-        return tensor(None, part.dtype)
+        return make_tensor(None, part.dtype)
     axis %= len(part.shape) + 1
-    return tensor((*part.shape[:axis], count, *part.shape[axis:]), part.dtype)
+    return make_tensor((*part.shape[:axis], count, *part.shape[axis:]), part.dtype)
 
 
-OPERATORS = {"If": _if, "Loop": _loop, "Scan": _scan, "SequenceMap": _sequence_map}
-
-
-# ONNX's sequences and optionals, whose contents shape inference does not follow.
+WITH_SUBGRAPHS = {"If": _if, "Loop": _loop, "Scan": _scan, "SequenceMap": _sequence_map}
 
 
 def _items(node: Node) -> list[Tensor]:
@@ -121,6 +125,7 @@ def _items(node: Node) -> list[Tensor]:
 
 
 def _position(node: Node, slot: int, default: int) -> int:
+    """Gives the place in a sequence that a node works on. It need not be known if all items have one shape."""
     if slot not in node.inputs:
         return default
     position = node.inputs[slot].value
@@ -166,7 +171,9 @@ def _split(node: Node) -> Tensor:
     else:
         edges = [*range(0, length, int(split.value)), length]
         sizes = [(end - start,) for start, end in itertools.pairwise(edges)]
-    return Tensor(items=[tensor((*whole.dims[:axis], *size, *whole.dims[axis + 1 :]), whole.dtype) for size in sizes])
+    return Tensor(
+        items=[make_tensor((*whole.dims[:axis], *size, *whole.dims[axis + 1 :]), whole.dtype) for size in sizes]
+    )
 
 
 def _concatenate(node: Node) -> Tensor:
@@ -177,7 +184,7 @@ def _concatenate(node: Node) -> Tensor:
     else:
         axis = node.attributes["axis"] % len(shape)
         shape[axis] = sum(item.dims[axis] for item in items)
-    return tensor(shape, items[0].dtype)
+    return make_tensor(shape, items[0].dtype)
 
 
 def _same(node: Node) -> Tensor:
@@ -185,17 +192,17 @@ def _same(node: Node) -> Tensor:
     return Tensor(source.shape, source.bits, source.dtype, source.value, items=source.items)
 
 
-RULES: dict[str, Callable[[Node], Tensor]] = {
+ON_SEQUENCES: dict[str, Callable[[Node], Tensor]] = {
     "SequenceEmpty": lambda node: Tensor(items=[]),
     "SequenceConstruct": lambda node: Tensor(items=list(node.inputs.values())),
     "SequenceAt": _at,
     "SequenceInsert": _insert,
     "SequenceErase": _erase,
-    "SequenceLength": lambda node: of_array(np.array(len(_items(node)), np.int64)),
+    "SequenceLength": lambda node: tensor_of_array(np.array(len(_items(node)), np.int64)),
     "SplitToSequence": _split,
     "ConcatFromSequence": _concatenate,
     "Identity": _same,
     "Optional": _same,
     "OptionalGetElement": _same,
-    "OptionalHasElement": lambda node: tensor((), TensorProto.BOOL),
+    "OptionalHasElement": lambda node: make_tensor((), TensorProto.BOOL),
 }

@@ -1,4 +1,4 @@
-"""Finds constants that an exporter worked out and stored, which look like weights and are not."""
+"""Tells an ONNX model's parameters from its other constants, where their use alone does not show which they are."""
 
 from pathlib import Path
 
@@ -6,21 +6,29 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import AttributeProto, NodeProto, TensorProto, helper
 
-from greenprof._util.files import opened
 from greenprof.flops.graph import Graph, Node, Slot, Stored, Tensor
 from greenprof.flops.operators import RULES
-from greenprof.static.onnx import file as onnx_file
-from greenprof.static.onnx import shapes as onnx_shapes
+from greenprof.static.onnx.file import elements_at
+from greenprof.static.onnx.shapes import make_tensor
 
 _SAMPLES = 256
+_COMPARED_VALUES = 64
+_LEARNED_ATTRIBUTES = {
+    *("coefficients", "intercepts", "support_vectors", "rho", "prob_a", "prob_b"),
+    *("nodes_values", "nodes_splits", "class_weights", "target_weights", "leaf_weights", "base_values"),
+}
 _STATE_SLOTS = {"lstm": (5, 6), "gru": (5,), "rnn": (5,), "ms.dynamicquantizelstm": (5, 6)}
 _OF_AN_UNROLLED_CELL = ("gemm", "matmul", "mul", "sub")
 _MOVES = ("expand", "tile", "slice", "split", "concat", "gather", "transpose", "cast")
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 
+Uses = dict[Tensor | Stored, list[tuple[Node, Slot]]]  # where each tensor or constant is an operand
+
+
 def mark_folded(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path: Path | None) -> None:
-    uses: dict[Tensor | Stored, list[tuple[Node, Slot]]] = {}
+    """Marks the constants that an exporter computed and stored as not learned: zero states and rotary tables."""
+    uses: Uses = {}
     for node in graph.nodes:
         for slot, tensor in node.inputs.items():
             sources: list[Tensor | Stored] = [tensor, *(tensor.stored or ())]
@@ -31,26 +39,24 @@ def mark_folded(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], pa
         if not tensor.stored or tensor.size < 2 or proto.data_type not in _FLOATS:
             continue
         (stored,), own_uses = tensor.stored, uses.get(tensor.stored[0], [])
-        is_as_a_state = bool(own_uses) and all(_is_as_a_state(node, slot, uses) for node, slot in own_uses)
-        is_as_a_table = all(node.key in ("mul", "rotaryembedding", *_MOVES) for node, _ in own_uses)
-        values = _sampled(proto, tensor, path) if is_as_a_state or is_as_a_table else None
+        is_state = bool(own_uses) and all(_is_used_as_state(node, slot, uses) for node, slot in own_uses)
+        is_table = all(node.key in ("mul", "rotaryembedding", *_MOVES) for node, _ in own_uses)
+        values = _sampled(proto, tensor, path) if is_state or is_table else None
         is_recurrent = all(node.key not in _OF_AN_UNROLLED_CELL for node, _ in own_uses)
         if values is None:  # its data is in another file, and only a recurrent layer's state can be told without it
-            stored.is_learned = False if is_as_a_state and is_recurrent else stored.is_learned
-        elif is_as_a_state and not values.any():
+            stored.is_learned = False if is_state and is_recurrent else stored.is_learned
+        elif is_state and not values.any():
             stored.is_learned = False
-        elif is_as_a_state and is_recurrent:
+        elif is_state and is_recurrent:
             stored.is_learned = True
-        elif is_as_a_table and sum(size > 1 for size in tensor.dims) > 1 and np.abs(values).max() <= 1:
+        elif is_table and sum(size > 1 for size in tensor.dims) > 1 and np.abs(values).max() <= 1:
             tables.setdefault(tensor.dims, []).append((stored, values))
     for alike in tables.values():
         _mark_sines_and_cosines(alike)
 
 
-def _is_as_a_state(
-    node: Node, slot: Slot, uses: dict[Tensor | Stored, list[tuple[Node, Slot]]], depth: int = 0
-) -> bool:
-    """A recurrent layer's first state; or in an unrolled cell, an operand that has a row for each of the batch."""
+def _is_used_as_state(node: Node, slot: Slot, uses: Uses, depth: int = 0) -> bool:
+    """Tells whether an operand is a recurrent layer's first state, or has the batch's rows in an unrolled cell."""
     if slot in _STATE_SLOTS.get(node.key, ()):
         return True
     if node.key in ("gemm", "matmul"):
@@ -59,41 +65,31 @@ def _is_as_a_state(
         return len(node.inputs[slot].shape or ()) > 1 and node.inputs[slot].shape == node.output.shape
     is_passed_on = node.key in _MOVES or (node.key in RULES and RULES[node.key].reads == "view")
     later = [use for output in node.outputs for use in uses.get(output, [])]
-    is_recurrent = (one.key not in _OF_AN_UNROLLED_CELL for one, _ in later)
-    return (
-        is_passed_on
-        and depth < 8
-        and bool(later)
-        and all(is_recurrent)
-        and all(_is_as_a_state(*use, uses, depth + 1) for use in later)
-    )
+    if not is_passed_on or not later or depth >= 8 or any(one.key in _OF_AN_UNROLLED_CELL for one, _ in later):
+        return False
+    return all(_is_used_as_state(*use, uses, depth + 1) for use in later)
 
 
 def _mark_sines_and_cosines(alike: list[tuple[Stored, NDArray]]) -> None:
-    """Rotary position tables come in pairs whose squares add up to 1."""
+    """Marks rotary position tables, which come in pairs whose squares add up to 1."""
     for stored, values in alike:
         if np.ptp(values) > 0 and any(np.allclose(values**2 + other**2, 1, atol=5e-3) for _, other in alike):
             stored.is_learned = False
 
 
 def _sampled(proto: TensorProto, tensor: Tensor, path: Path | None) -> NDArray | None:
-    """None if its data is in another file."""
+    """Reads a sample of a constant's values, or gives None if its data is in another file."""
     positions = [number * 7919 % tensor.size for number in range(min(_SAMPLES, tensor.size))]
     if typed := proto.float_data or proto.double_data:
         return np.array([typed[position] for position in positions if position < len(typed)])
-    content = b"".join(elements_at(proto, tensor, positions, path))
+    content = b"".join(elements_at(proto, positions, tensor.bits // 8, path))
     if len(content) != len(positions) * tensor.bits // 8:
         return None
     return np.frombuffer(content, helper.tensor_dtype_to_np_dtype(proto.data_type)).astype(np.float64)
 
 
-# Finds tied weights that an exporter stored twice, once transposed.
-
-_COMPARED_VALUES = 64
-
-
 def mark_ties(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path: Path | None) -> None:
-    """Compare each embedding table with the matrices of its transposed shape, at a few places."""
+    """Finds tied weights that were stored twice, by comparing samples of embedding tables and transposed matrices."""
     looked_up = {node.inputs.get(0) for node in graph.nodes if node.key == "gather"}
     matrices = [(proto, t) for proto, t in initializers if t.stored and len(t.dims) == 2 and t.bits >= 8 and t.size > 1]
     for table_proto, table in matrices:
@@ -107,9 +103,9 @@ def mark_ties(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path
         for proto, other in matrices:
             if other in looked_up or other.shape != (columns, rows) or other.dtype != table.dtype:
                 continue
-            own = elements_at(table_proto, table, positions, path)
+            own = elements_at(table_proto, positions, table.bits // 8, path)
             is_varied = len(set(own)) > 1  # two tables of zeros are equal without being tied
-            if is_varied and own == elements_at(proto, other, transposed_positions, path):
+            if is_varied and own == elements_at(proto, transposed_positions, table.bits // 8, path):
                 for copy, original in zip(other.stored or (), table.stored or (), strict=True):
                     copy.same_as = original
                 graph.note(
@@ -119,42 +115,23 @@ def mark_ties(graph: Graph, initializers: list[tuple[TensorProto, Tensor]], path
                 )
 
 
-def elements_at(proto: TensorProto, tensor: Tensor, positions: list[int], path: Path | None) -> list[bytes]:
-    width = tensor.bits // 8
-    offset = onnx_file.offset_of(proto)
-    if offset is None or path is None:
-        content = proto.raw_data
-        return [content[position * width : (position + 1) * width] for position in positions]
-    elements = []
-    with opened(path) as file:
-        for position in positions:
-            file.seek(offset + position * width)
-            elements.append(file.read(width))
-    return elements
+def add_attribute_weights(graph: Graph, proto: NodeProto, node: Node) -> None:
+    """Stores the attributes in which a classical model, such as scikit-learn's, keeps its weights.
 
-
-# Classical models, such as scikit-learn's, keep their weights in their nodes' attributes.
-
-_LEARNED = {
-    *("coefficients", "intercepts", "support_vectors", "rho", "prob_a", "prob_b"),
-    *("nodes_values", "nodes_splits", "class_weights", "target_weights", "leaf_weights", "base_values"),
-}
-
-
-def add(graph: Graph, proto: NodeProto, node: Node) -> None:
-    """The tables that say how a tree is built, or what its classes are called, are constants but not parameters."""
+    The tables that say how a tree is built, or what its classes are called, are constants but not parameters.
+    """
     for attribute in proto.attribute:
         if attribute.type == AttributeProto.TENSOR:
-            tensor = onnx_shapes.tensor(attribute.t.dims, attribute.t.data_type)
+            tensor = make_tensor(attribute.t.dims, attribute.t.data_type)
         elif attribute.floats:
-            tensor = onnx_shapes.tensor([len(attribute.floats)], TensorProto.FLOAT)
+            tensor = make_tensor([len(attribute.floats)], TensorProto.FLOAT)
         elif attribute.ints:
-            tensor = onnx_shapes.tensor([len(attribute.ints)], TensorProto.INT64)
+            tensor = make_tensor([len(attribute.ints)], TensorProto.INT64)
         elif attribute.strings:
-            tensor = onnx_shapes.tensor([sum(map(len, attribute.strings))], TensorProto.UINT8)
+            tensor = make_tensor([sum(map(len, attribute.strings))], TensorProto.UINT8)
         else:
             continue
-        is_learned = attribute.name.removesuffix("_as_tensor") in _LEARNED
+        is_learned = attribute.name.removesuffix("_as_tensor") in _LEARNED_ATTRIBUTES
         graph.store(tensor, is_learned=is_learned)
         if is_learned:
             node.inputs[attribute.name] = tensor
