@@ -6,12 +6,15 @@ Besides MACs, one arithmetic step, comparison or elementary function on one elem
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from greenprof.flops import formulas
 from greenprof.flops.formulas import Formula
 from greenprof.flops.graph import Node, Slot, Tensor, key_of
+
+# The operands where a constant is a learned weight. With "maybe", its type and size decide.
+Weights = tuple[Slot, ...] | Literal["maybe"] | None
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,7 @@ class CostRule:
 
     macs: Formula | None = None
     others: Formula | None = None  # the operations besides MACs
-    # The operands where a constant is a learned weight. With "maybe", its type and size decide.
-    weights: tuple[Slot, ...] | Literal["maybe"] | None = None
+    weights: Weights = None
     # "view" shares its input's memory; "part" reads only as much as it writes; "none" reads only shapes.
     reads: Literal["all", "part", "view", "none"] = "all"
     # How many weights an operand stands for, where it packs several in an element.
@@ -53,12 +55,14 @@ def _bytes_read(tensor: Tensor) -> int:
     return tensor.bytes
 
 
-def per_output(count: int) -> Formula:
-    return lambda node: count * node.output.size
+def _per_output(count: int, weights: Weights = None, *, macs: Formula | None = None) -> CostRule:
+    """Makes the rule of an operator that takes `count` operations for each element of its output."""
+    return CostRule(macs, lambda node: count * node.output.size, weights)
 
 
-def per_input(count: int) -> Formula:
-    return lambda node: count * node.operand().size
+def _per_input(count: int) -> CostRule:
+    """Makes the rule of a reduction that takes `count` operations for each element of its input."""
+    return CostRule(others=lambda node: count * node.operand().size)
 
 
 def _added(*slots: Slot) -> Formula:
@@ -185,9 +189,9 @@ _FAMILIES: list[tuple[str, CostRule]] = [
     ("MatMulInteger ms.MatMulInteger16 ms.FusedMatMul ms.TransposeMatMul ms.FusedMatMulActivation", _product(1)),
     ("transformers.grouped_mm_fallback sparse_sparse_matmul hspmm", _product(1)),
     ("grouped_mm", CostRule(formulas.grouped_product, _added("bias"))),
-    ("sparse_sampled_addmm", CostRule(formulas.sampled_product, per_output(1))),
-    ("LinearRegressor LinearClassifier", CostRule(formulas.classical("coefficients"), per_output(1))),
-    ("SVMRegressor SVMClassifier", CostRule(formulas.classical("support_vectors", "coefficients"), per_output(1))),
+    ("sparse_sampled_addmm", _per_output(1, macs=formulas.sampled_product)),
+    ("LinearRegressor LinearClassifier", _per_output(1, macs=formulas.classical("coefficients"))),
+    ("SVMRegressor SVMClassifier", _per_output(1, macs=formulas.classical("support_vectors", "coefficients"))),
     ("classical", CostRule(formulas.classical("matrix"))),
     ("addmm addmm_activation addmv baddbmm sparse_addmm sspaddmm", _product(1, "self")),
     ("Gemm ms.FusedGemm ms.GemmFastGelu ms.GemmFloat8", _product(1, 2)),
@@ -197,10 +201,10 @@ _FAMILIES: list[tuple[str, CostRule]] = [
     ("QLinearMatMul", _product(3)),
     ("ms.QGemm", _product(3, 6)),
     ("ms.MatMulNBits ms.MatMulBnb4", _product(1, 5, _matrix_weights)),
-    ("addbmm", CostRule(formulas.summed_products, per_output(1))),
+    ("addbmm", _per_output(1, macs=formulas.summed_products)),
     ("bilinear", CostRule(formulas.bilinear, _added("bias"))),
     ("einsum", CostRule(lambda n: formulas.einsum_costs(n)[0], lambda n: formulas.einsum_costs(n)[1], "maybe")),
-    ("ms.MoE", CostRule(formulas.experts(2, 4, 6), None, (2, 3, 4, 5, 6, 7))),
+    ("ms.MoE", CostRule(formulas.experts(2, 4, 6), weights=(2, 3, 4, 5, 6, 7))),
     (
         "ms.QMoE",
         CostRule(
@@ -232,29 +236,29 @@ _FAMILIES: list[tuple[str, CostRule]] = [
     # Norms. Running statistics are not learned.
     (
         "batch_norm BatchNormalization native_batch_norm native_batch_norm_legit_no_training",
-        CostRule(None, per_output(2), (1, 2, *_AFFINE)),
+        _per_output(2, (1, 2, *_AFFINE)),
     ),
     (
         """layer_norm LayerNormalization native_layer_norm instance_norm InstanceNormalization group_norm
         GroupNormalization native_group_norm MeanVarianceNormalization ms.GroupNorm""",
-        CostRule(None, per_output(7), (1, 2, *_AFFINE)),
+        _per_output(7, (1, 2, *_AFFINE)),
     ),
-    ("rms_norm fused_rms_norm RMSNormalization SimplifiedLayerNormalization", CostRule(None, per_output(4), (1,))),
-    ("ms.SkipLayerNormalization", CostRule(None, per_output(8), (1, 2, 3, 4))),
-    ("ms.SkipSimplifiedLayerNormalization", CostRule(None, per_output(5), (2, 3))),
-    ("ms.SkipGroupNorm", CostRule(None, per_output(8), (1, 2, 4))),
-    ("ms.EmbedLayerNormalization ms.QEmbedLayerNormalization", CostRule(None, per_output(9), (2, 3, 4, 5, 6), "part")),
-    ("LpNormalization l2_norm weight_norm_interface", CostRule(None, per_output(3))),
+    ("rms_norm fused_rms_norm RMSNormalization SimplifiedLayerNormalization", _per_output(4, (1,))),
+    ("ms.SkipLayerNormalization", _per_output(8, (1, 2, 3, 4))),
+    ("ms.SkipSimplifiedLayerNormalization", _per_output(5, (2, 3))),
+    ("ms.SkipGroupNorm", _per_output(8, (1, 2, 4))),
+    ("ms.EmbedLayerNormalization ms.QEmbedLayerNormalization", replace(_per_output(9, (2, 3, 4, 5, 6)), reads="part")),
+    ("LpNormalization l2_norm weight_norm_interface", _per_output(3)),
     (
         "LRN local_response_norm",
-        CostRule(None, lambda node: node.output.size * (2 * node.attributes.get("size", 1) + 3)),
+        CostRule(others=lambda node: node.output.size * (2 * node.attributes.get("size", 1) + 3)),
     ),
-    ("softmax log_softmax safe_softmax ms.BiasSoftmax ms.QLinearSoftmax LogCumSumExp", CostRule(None, per_output(5))),
+    ("softmax log_softmax safe_softmax ms.BiasSoftmax ms.QLinearSoftmax LogCumSumExp", _per_output(5)),
     # Element by element
-    ("add mul multiply ms.QLinearAdd ms.QLinearMul ms.BiasAdd", CostRule(None, per_output(1), "maybe")),
-    ("quantized.add quantized.add_relu quantized.mul", CostRule(None, per_output(1))),
-    ("sum", CostRule(None, _extreme, "maybe")),
-    ("max min mean", CostRule(None, _extreme)),
+    ("add mul multiply ms.QLinearAdd ms.QLinearMul ms.BiasAdd", _per_output(1, "maybe")),
+    ("quantized.add quantized.add_relu quantized.mul", _per_output(1)),
+    ("sum", CostRule(others=_extreme, weights="maybe")),
+    ("max min mean", CostRule(others=_extreme)),
     (
         """abs acos acosh and asin asinh atan atanh BitShift bitwise_and bitwise_not bitwise_or bitwise_xor ceil cos
         cosh cumprod cumsum div equal erf exp exp2 expm1 floor floor_div floor_divide greater greater_equal
@@ -262,77 +266,77 @@ _FAMILIES: list[tuple[str, CostRule]] = [
         logical_xor masked_fill maximum minimum mod neg not not_equal or pointwise pow real_div reciprocal relu round
         rsqrt select sigmoid sign sin sinh sqrt square sub tan tanh threshold ThresholdedRelu where xor
         ms.QLinearSigmoid ms.QLinearWhere""",
-        CostRule(None, per_output(1)),
+        _per_output(1),
     ),
     (
         """clamp clamped_relu clip hardtanh leaky_relu linear_activation log_sigmoid_forward relu6 shrink silu swish
         softplus glu ms.QLinearLeakyRelu native_dropout""",
-        CostRule(None, per_output(2)),
+        _per_output(2),
     ),
-    ("prelu prelu_kernel softplus_parametric", CostRule(None, per_output(2), (1, "alpha", "beta"))),
-    ("celu elu selu softsign scaled_tanh SwiGLU ms.QuickGelu RotaryEmbedding", CostRule(None, per_output(3))),
-    ("hard_sigmoid sigmoid_hard mish", CostRule(None, per_output(4))),
-    ("gelu hard_swish GeGLU", CostRule(None, per_output(5))),
-    ("ms.BiasGelu ms.FastGelu ms.BiasSplitGelu", CostRule(None, per_output(6), (1,))),
+    ("prelu prelu_kernel softplus_parametric", _per_output(2, (1, "alpha", "beta"))),
+    ("celu elu selu softsign scaled_tanh SwiGLU ms.QuickGelu RotaryEmbedding", _per_output(3)),
+    ("hard_sigmoid sigmoid_hard mish", _per_output(4)),
+    ("gelu hard_swish GeGLU", _per_output(5)),
+    ("ms.BiasGelu ms.FastGelu ms.BiasSplitGelu", _per_output(6, (1,))),
     # Quantisation. Scales, zero points and palettes are not weights.
     (
         """QuantizeLinear DequantizeLinear quantize dequantize quantize_per_tensor constexpr_affine_dequantize
         constexpr_blockwise_shift_scale constexpr_cast constexpr_lut_to_dense constexpr_sparse_to_dense
         DequantizePacked Pack Unpack""",
-        CostRule(None, per_output(2), (0, "input", "quantized_data", "data", "source_val", "indices", "nonzero_data")),
+        _per_output(2, (0, "input", "quantized_data", "data", "source_val", "indices", "nonzero_data")),
     ),
-    ("DynamicQuantizeLinear", CostRule(None, per_output(4), (0,))),
+    ("DynamicQuantizeLinear", _per_output(4, (0,))),
     # Pools, reductions and resampling
     (
         """AveragePool LpPool MaxPool avg_pool l2_pool avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d
         max_pool3d max_pool2d_with_indices max_pool3d_with_indices ms.NhwcMaxPool ms.QLinearAveragePool""",
-        CostRule(None, _pooling),
+        CostRule(others=_pooling),
     ),
     (
         """GlobalAveragePool GlobalLpPool GlobalMaxPool adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
         adaptive_max_pool2d adaptive_max_pool3d ms.QLinearGlobalAveragePool ms.QLinearReduceMean all amax amin any
         argmax argmin Col2Im Hardmax prod reduce reduce_argmax reduce_argmin ReduceLogSum ReduceMax ReduceMean
         ReduceMin ReduceProd ReduceSum ms.ReduceSumInteger""",
-        CostRule(None, per_input(1)),
+        _per_input(1),
     ),
     (
         """ReduceL1 ReduceL2 reduce_l1_norm reduce_l2_norm ReduceLogSumExp ReduceSumSquare linalg_vector_norm
         logsumexp""",
-        CostRule(None, per_input(2)),
+        _per_input(2),
     ),
-    ("var std var_mean std_mean mse_loss", CostRule(None, per_input(4))),
-    ("SoftmaxCrossEntropyLoss", CostRule(None, per_input(5))),
+    ("var std var_mean std_mean mse_loss", _per_input(4)),
+    ("SoftmaxCrossEntropyLoss", _per_input(5)),
     (
         "NegativeLogLikelihoodLoss nll_loss_forward nll_loss2d_forward",
-        CostRule(None, lambda n: n.operand(1, "target").size),
+        CostRule(others=lambda n: n.operand(1, "target").size),
     ),
     (
         """Resize Upsample resize_bilinear resize_nearest_neighbor upsample_bilinear upsample_nearest_neighbor
         upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_nearest_exact2d upsample_linear1d
         upsample_bilinear2d upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d upsample_bicubic2d_aa""",
-        CostRule(None, _resizing),
+        CostRule(others=_resizing),
     ),
     (
         """GridSample grid_sampler_2d grid_sampler_3d resample affine AffineGrid affine_grid_generator RoiAlign
         MaxRoiPool crop_resize ms.CropAndResize torchvision.roi_align""",
-        CostRule(None, per_output(8)),
+        _per_output(8),
     ),
-    ("topk sort argsort Unique unique2 NonMaxSuppression non_maximum_suppression", CostRule(None, _sorting)),
-    ("DFT STFT fft_r2c fft_c2r fft_c2c", CostRule(None, _fourier)),
-    ("Det", CostRule(None, lambda node: 2 * node.operand().size * node.operand().dims[-1] // 3)),
+    ("topk sort argsort Unique unique2 NonMaxSuppression non_maximum_suppression", CostRule(others=_sorting)),
+    ("DFT STFT fft_r2c fft_c2r fft_c2c", CostRule(others=_fourier)),
+    ("Det", CostRule(others=lambda node: 2 * node.operand().size * node.operand().dims[-1] // 3)),
     (
         "embedding_bag embedding_bag_forward_only",
-        CostRule(None, lambda n: n.operand("indices").size * n.output.dims[-1]),
+        CostRule(others=lambda n: n.operand("indices").size * n.output.dims[-1]),
     ),
-    ("TreeEnsemble", CostRule(None, lambda node: node.output.dims[0] * len(node.attributes["nodes_featureids"]))),
-    ("TreeEnsembleRegressor TreeEnsembleClassifier", CostRule(None, _tree_comparisons)),
+    ("TreeEnsemble", CostRule(others=lambda node: node.output.dims[0] * len(node.attributes["nodes_featureids"]))),
+    ("TreeEnsembleRegressor TreeEnsembleClassifier", CostRule(others=_tree_comparisons)),
     ("ZipMap DictVectorizer FeatureVectorizer CastMap", CostRule(reads="none")),
     (
         "without_products",
-        CostRule(None, lambda n: max((one.size for one in (*n.inputs.values(), *n.outputs)), default=0)),
+        CostRule(others=lambda n: max((one.size for one in (*n.inputs.values(), *n.outputs)), default=0)),
     ),
-    ("Binarizer Imputer Normalizer Scaler", CostRule(None, per_output(1))),
-    ("Adagrad Adam Momentum", CostRule(None, lambda node: 4 * sum(tensor.size for tensor in node.outputs))),
+    ("Binarizer Imputer Normalizer Scaler", _per_output(1)),
+    ("Adagrad Adam Momentum", CostRule(others=lambda node: 4 * sum(tensor.size for tensor in node.outputs))),
     # Moving data
     ("reshape reshape_like flatten flatten2d squeeze unsqueeze expand_dims identity dropout", CostRule(reads="view")),
     ("read_state BitCast Optional OptionalGetElement", CostRule(reads="view")),
@@ -366,7 +370,7 @@ _FAMILIES: list[tuple[str, CostRule]] = [
     (
         """bernoulli multinomial normal rand rand_like randint randn randn_like randperm uniform random_bernoulli
         random_categorical RandomNormal RandomNormalLike RandomUniform RandomUniformLike""",
-        CostRule(None, per_output(1), ()),
+        _per_output(1, ()),
     ),
 ]
 

@@ -85,17 +85,17 @@ class Case:
 
     @property
     def length(self) -> int:
-        """The size of the axis that the operator works along."""
+        """Gives the size of the axis that the operator works along."""
         return self.input_shape[self.axis]
 
     @property
     def top(self) -> int:
-        """The number of values that `topk` keeps."""
+        """Gives the number of values that `topk` keeps."""
         return min(5, self.length)
 
     @property
     def half(self) -> int:
-        """The number of elements that `slice` and `gather` take along the axis."""
+        """Gives the number of elements that `slice` and `gather` take along the axis."""
         return max(1, self.length // 2)
 
     @property
@@ -112,7 +112,7 @@ class Case:
 
     @property
     def has_weights(self) -> bool:
-        """Whether the operands after the first belong to the model, and not to its input."""
+        """Tells whether the operands after the first belong to the model, and not to its input."""
         is_pair = self.family in ("attention", "two operands") or self.operator in ("concat", "batch_matmul")
         return not is_pair or self.operator in ("bias_add", "masked_fill")
 
