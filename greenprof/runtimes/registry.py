@@ -1,14 +1,13 @@
-"""Picks the runtime for a model."""
+"""Picks the runtime for a model, and sorts out whether its inputs are one example or several."""
 
 import math
 from typing import NamedTuple
 
 from greenprof.errors import ArgumentError
-from greenprof.runtimes.module_layers import PythonCallable
 from greenprof.runtimes.onnx_session import OnnxSession
 from greenprof.runtimes.protocol import Runtime
 from greenprof.runtimes.recipes.protocol import Example, Recipes
-from greenprof.runtimes.torch_module import ExportedModule, TorchModule, TransformersGenerate
+from greenprof.runtimes.torch_module import ExportedModule, PythonCallable, TorchModule, TransformersGenerate
 from greenprof.torch_utils import nested
 
 # The first that accepts a model runs it, so a special case comes before the general one.
@@ -25,10 +24,9 @@ def runtime_for(model: object, inputs: object, device: str | None = None) -> Run
     )
 
 
-# Several example inputs for one model. Some calibrate a recipe, and the rest only check it.
-
-
 class Examples(NamedTuple):
+    """The example inputs for one model. The first half calibrate a recipe, and the rest only check it."""
+
     runtime: Runtime  # on the first of them
     every: list[Example]
     is_list: bool
@@ -42,7 +40,7 @@ class Examples(NamedTuple):
 
 
 def examples_for(model: object, inputs: object, device: str | None = None) -> Examples:
-    """A list is several examples, unless the model takes the list itself, as some take a list of images."""
+    """Reads a list as several examples, unless the model takes the list itself, as some take a list of images."""
     may_be_several = (
         isinstance(inputs, list)
         and inputs

@@ -1,19 +1,48 @@
-"""A Core ML model of any kind as a `Graph`: its inputs, its functions, and pipelines of models."""
+"""Opens a Core ML model, and reads it as a `Graph`: a program, a network, a pipeline or a classical model."""
 
+import functools
+import importlib.util
+import json
+import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
 
-from greenprof.errors import ArgumentError, FileError, suggestion
+from greenprof._util.files import FileKind, opened, read_text
+from greenprof.errors import ArgumentError, FileError, require, suggestion
 from greenprof.flops.graph import Graph, Node, Slot, Tensor, check_limits
 from greenprof.results.records import Shape
-from greenprof.static.coreml import network as coreml_network
-from greenprof.static.coreml import program as coreml_program
-from greenprof.static.coreml.file import Message
+from greenprof.static.coreml import network, program
+from greenprof.static.file_formats import Message, check_format, parse_errors_explained
 from greenprof.static.input_shapes import bind, by_name
 
 _GREY_SPACES = (10, 40)  # ImageFeatureType.ColorSpace
+_MANIFEST = FileKind("a package's manifest", 10_000_000, lambda start: '"itemInfoEntries"' in start)
+# The learned fields of each kind of classical model. The first is that of a product with the input, if there is one.
+_LEARNED = {
+    "glm": ("weights", "offset"),
+    "supportVector": ("SupportVectors", "coefficients", "rho", "probA", "probB"),
+    "treeEnsemble": (None, "treeEnsemble"),
+    "kNearestNeighbors": ("nearestNeighborsIndex",),
+}
+_PREPARES_FEATURES = """scaler imputer normalizer oneHotEncoder featureVectorizer dictVectorizer categoricalMapping
+arrayFeatureExtractor identity nonMaximumSuppression"""
+
+
+def load(path: Path) -> Message:
+    """Parses the specification in an .mlmodel or an .mlpackage. An ML Program's weights stay unread."""
+    source = _root_model(path) if path.is_dir() else path
+    schema = _schema()
+    check_format(source)
+    with parse_errors_explained(source, "a Core ML model", "convert"), opened(source) as file:
+        spec = schema.Model.FromString(file.read())
+    if spec.WhichOneof("Type") is None:
+        raise FileError(f"{source} is not a Core ML model, or is cut short: it holds no network or program.")
+    return spec
 
 
 def read(spec: Message, inputs: object, dims: Mapping[str, int] | None, function: str | None) -> Graph:
+    """Walks one function of a model. A flexible input that is given no shape takes its default one."""
     graph = Graph("Core ML")
     description, function = _chosen_function(graph, spec, function)
     features = {feature.name: feature for feature in description.input}
@@ -48,6 +77,7 @@ def read(spec: Message, inputs: object, dims: Mapping[str, int] | None, function
 
 
 def _chosen_function(graph: Graph, spec: Message, wanted: str | None) -> tuple[Message, str]:
+    """Gives the description and name of the wanted function, or else of the model's default one."""
     functions = {entry.name: entry for entry in spec.description.functions} or {"main": spec.description}
     name = wanted or spec.description.defaultFunctionName or next(iter(functions))
     if name not in functions:
@@ -67,13 +97,13 @@ def _chosen_function(graph: Graph, spec: Message, wanted: str | None) -> tuple[M
 def _walk(
     graph: Graph, spec: Message, function: str, tensors: dict[str, Tensor], prefix: str, nesting: int
 ) -> dict[str, Tensor]:
+    """Adds the nodes of one model or pipeline stage, and gives `tensors` with its outputs added."""
     check_limits(nesting=nesting)
     kind = spec.WhichOneof("Type") or "nothing"
     if kind == "mlProgram":
-        return tensors | coreml_program.walk(graph, spec.mlProgram, function, tensors, prefix)
+        return tensors | program.walk(graph, spec.mlProgram, function, tensors, prefix)
     if kind.startswith("neuralNetwork"):
-        made = coreml_network.walk(graph, getattr(spec, kind), spec.description, tensors, prefix)
-        return tensors | made
+        return tensors | network.walk(graph, getattr(spec, kind), spec.description, tensors, prefix)
     if kind.startswith("pipeline"):
         pipeline = spec.pipeline if kind == "pipeline" else getattr(spec, kind).pipeline
         for number, stage in enumerate(pipeline.models):
@@ -84,7 +114,7 @@ def _walk(
     made = {f.name: Tensor(_default_shape(f.type), _bits(f.type)) for f in spec.description.output}
     node = Node(prefix.rstrip("/") or kind, kind, f"model:{kind}", operands, list(made.values()))
     if kind != "nothing":
-        add_weights(graph, getattr(spec, kind), kind, node)
+        _add_classical_weights(graph, getattr(spec, kind), kind, node)
     graph.nodes.append(node)
     return tensors | made
 
@@ -114,26 +144,13 @@ def _flexible_axes(kind: Message) -> set[int]:
 
 
 def _bits(kind: Message) -> int:
-    """The low bits of an ArrayDataType are its width. Core ML computes in at most 32."""
+    """Gives a feature's width, which is in the low bits of its ArrayDataType. Core ML computes in at most 32."""
     width = kind.multiArrayType.dataType & 0xFF
     return min(width, 32) if width else 32
 
 
-# Core ML's models other than networks: linear models, trees, support vectors and steps that prepare features.
-
-# For each kind, the fields that are learned. The first is that of a product with the input, where it has one.
-_LEARNED = {
-    "glm": ("weights", "offset"),
-    "supportVector": ("SupportVectors", "coefficients", "rho", "probA", "probB"),
-    "treeEnsemble": (None, "treeEnsemble"),
-    "kNearestNeighbors": ("nearestNeighborsIndex",),
-}
-_PREPARES_FEATURES = """scaler imputer normalizer oneHotEncoder featureVectorizer dictVectorizer categoricalMapping
-arrayFeatureExtractor identity nonMaximumSuppression"""
-
-
-def add_weights(graph: Graph, model: Message, kind: str, node: Node) -> None:
-    """Whatever else the model stores is a constant. A kind that is not known here keeps its missing cost rule."""
+def _add_classical_weights(graph: Graph, model: Message, kind: str, node: Node) -> None:
+    """Stores the weights of a linear model, a tree ensemble or the like. Whatever else it holds is a constant."""
     learned_bytes = 0
     family = next((family for family in _LEARNED if kind.startswith(family)), None)
     for number, name in enumerate(_LEARNED[family] if family else ()):
@@ -149,7 +166,7 @@ def add_weights(graph: Graph, model: Message, kind: str, node: Node) -> None:
 
 
 def _widths_in(fields: list[tuple[Message, Message]]) -> Iterator[tuple[int, int]]:
-    """How many floating-point numbers there are, and of how many bits."""
+    """Yields, for each field of floating-point numbers, how many there are and of how many bits."""
     for field, value in fields:
         items = [value] if hasattr(value, "ListFields") or not hasattr(value, "__len__") else value
         if field.type in (field.TYPE_DOUBLE, field.TYPE_FLOAT) and field.name != "relativeHitRate":
@@ -157,3 +174,39 @@ def _widths_in(fields: list[tuple[Message, Message]]) -> Iterator[tuple[int, int
         elif field.type == field.TYPE_MESSAGE:
             for item in items:
                 yield from _widths_in(item.ListFields())
+
+
+def _root_model(package: Path) -> Path:
+    """Finds the model file that a package's manifest names."""
+    manifest = package / "Manifest.json"
+    if not manifest.exists():
+        raise FileError(
+            f"{package} has no Manifest.json, so it is not a complete .mlpackage. Copy or download the whole folder."
+        )
+    try:
+        entries = json.loads(read_text(manifest, _MANIFEST))
+        root = package / "Data" / entries["itemInfoEntries"][entries["rootModelIdentifier"]]["path"]
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise FileError(
+            f"{manifest} is damaged: it does not say which file holds the model. Download or convert the model again."
+        ) from error
+    if not root.is_relative_to(package) or ".." in root.relative_to(package).parts:
+        raise FileError(
+            f"{manifest} is damaged: the model file that it names is outside the package. "
+            "Download or convert the model again."
+        )
+    return root
+
+
+@functools.cache
+def _schema() -> ModuleType:
+    """Imports coremltools' protobuf classes without its `__init__`, which takes seconds and imports torch."""
+    found = None if "coremltools" in sys.modules else importlib.util.find_spec("coremltools")
+    if found is None:
+        return require("coremltools.proto.Model_pb2", "greenprof[coreml]")
+    # Under their real names, so that a later `import coremltools` shares these classes.
+    sys.modules["coremltools"] = importlib.util.module_from_spec(found)
+    try:
+        return require("coremltools.proto.Model_pb2", "greenprof[coreml]")
+    finally:
+        del sys.modules["coremltools"]
