@@ -12,13 +12,12 @@ from typing import Any
 from greenprof.analysis import differences, latency, output_error, verdicts
 from greenprof.analysis.output_error import OutputError
 from greenprof.analysis.verdicts import Candidate
-from greenprof.benchmarking import cost_per_call, kept_memory
+from greenprof.benchmarking import kept_memory
 from greenprof.benchmarking.acceptance import USUAL_ACCURACY_TOLERANCE, AcceptanceRule
-from greenprof.benchmarking.assembly import Measurements, benchmark_from
-from greenprof.benchmarking.cost_per_call import RepeatedUsage
+from greenprof.benchmarking.benchmark import Measurements, benchmark_from
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import Report, progress
-from greenprof.benchmarking.rounds import sensor_periods, take_rounds, timer_for
+from greenprof.benchmarking.rounds import RepeatedUsage, sensor_periods, take_rounds, timer_for, usage_alone
 from greenprof.benchmarking.timer import Timer
 from greenprof.benchmarking.workload import Workload
 from greenprof.energy.update_periods import UpdatePeriods
@@ -157,7 +156,7 @@ class Interleaving:
                     alone = self._first_level + self._own_memory[name]
                     self._others_memory[name] = kept_memory.growth(alone, kept_memory.level_now())
                 with self._dropped_on_failure(name):
-                    windows[name].append(cost_per_call.usage_alone(self.timers[name], self._options, periods))
+                    windows[name].append(usage_alone(self.timers[name], self._options, periods))
         return windows
 
     @contextlib.contextmanager

@@ -1,21 +1,30 @@
 """Takes samples from one or more timers, in rounds, until the answer is tight."""
 
 import contextlib
+import ctypes
+import gc
 import itertools
 import math
 import random
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
 from greenprof._util import clocks
 from greenprof.analysis.statistics import median_interval, paired_ratio
-from greenprof.benchmarking import cost_per_call
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import Report
 from greenprof.benchmarking.timer import ConcurrentTimer, Timer
 from greenprof.benchmarking.workload import Workload
+from greenprof.energy import update_periods
+from greenprof.energy.summary import IdlePowers
 from greenprof.energy.update_periods import UpdatePeriods
+from greenprof.profiling.window import EnergyOptions, open_window
+from greenprof.results.records.energy import TICK_TO_TICK
 from greenprof.results.records.notes import Failures
+from greenprof.results.records.usage import Usage
 from greenprof.runtimes.protocol import Runtime
 
 _TIGHT = 0.01  # half the width of an interval, relative to its middle
@@ -26,7 +35,7 @@ _WANTED_ROUNDS = 60
 def sensor_periods(options: BenchmarkOptions, failures: Failures) -> UpdatePeriods:
     """How slow the sensors are, which sets how long the calls must go on."""
     with failures.contained("Timing the energy sensors"):
-        return cost_per_call.sensor_periods(options)
+        return update_periods.probe(clocks.current) if options.energy else UpdatePeriods()
     return UpdatePeriods()
 
 
@@ -77,3 +86,87 @@ def _is_tight(timers: Sequence[Timer]) -> bool:
     intervals = [paired_ratio(first.times_s, other.times_s)[1] for other in others] or [median_interval(first.times_s)]
     width = _TIGHT if others else 2 * _TIGHT
     return all(interval is not None and interval[1] / interval[0] <= 1 + width for interval in intervals)
+
+
+_LONGEST_REST_S = 0.4
+_NEGLIGIBLE = 0.02
+
+
+@dataclass(frozen=True)
+class RepeatedUsage:
+    usage: Usage
+    calls: int
+    work_share: float = 1.0  # of the window's time. The rest was greenprof's, such as copying inputs.
+
+    @property
+    def calls_worth(self) -> float:
+        """How many calls would have filled the window. Its energy is divided by this."""
+        return self.calls / self.work_share
+
+    @property
+    def edge_doubt(self) -> float:
+        """The share of the energy that a slow counter may have put outside the window, alike in every window."""
+        rows = [row for row in self.usage.energy.domains if row.counted and row.method != TICK_TO_TICK]
+        share = sum(row.uncertainty_j or 0.0 for row in rows) / (self.usage.energy.energy_j or math.inf)
+        return share if share > _NEGLIGIBLE else 0.0
+
+    @property
+    def energy_per_call_j(self) -> float | None:
+        energy_j = self.usage.energy.energy_j
+        return None if energy_j is None else energy_j / self.calls_worth
+
+
+def let_threads_rest() -> None:
+    """A BLAS library's idle threads spin on after its work, and can make another library's fifty times slower."""
+    give_up_at = time.perf_counter() + _LONGEST_REST_S
+    while (began := time.perf_counter()) < give_up_at:
+        cpu_s = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - cpu_s < 0.2 * (time.perf_counter() - began):
+            return
+
+
+def usage_during(
+    make_calls: Callable[[], int],
+    timer: Timer,
+    options: BenchmarkOptions,
+    periods: UpdatePeriods,
+    idle_w: IdlePowers | None = None,
+) -> RepeatedUsage:
+    """`make_calls` does the work, and says how many calls it made."""
+    timer.workload.runtime.release_memory()
+    gc.collect(1)
+    if sys.platform == "linux":  # the allocator keeps what earlier calls freed, which would hide what a call needs
+        getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
+    energy = (
+        EnergyOptions(options.estimate, idle_w, periods.for_next_window(timer.clock, timer.usual_s))
+        if options.energy
+        else None
+    )
+    work_s, work_cpu_s = timer.work_s, timer.work_cpu_s
+    with open_window(timer.clock, energy) as window:
+        calls = make_calls()
+    usage = window.usage()
+    share = min(1.0, (timer.work_s - work_s) / usage.wall_s) if timer.work_s > work_s and usage.wall_s else 1.0
+    cpu_s = min(usage.cpu_s, timer.work_cpu_s - work_cpu_s + (usage.children_cpu_s or 0.0))
+    return RepeatedUsage(_of_the_calls(usage, cpu_s, share * usage.wall_s), calls, share)
+
+
+def _of_the_calls(usage: Usage, cpu_s: float, wall_s: float) -> Usage:
+    """With only the CPU time of the calls themselves, and the estimate of energy that follows from their times."""
+    if estimate := usage.energy.estimate:
+        busy_j = estimate.busy_j(usage.wall_s).times(cpu_s / usage.cpu_s if usage.cpu_s else 0.0)
+        estimate = replace(estimate, energy_j=busy_j.plus(estimate.idle_w.times(wall_s)))
+    return replace(usage, cpu_s=cpu_s, energy=replace(usage.energy, estimate=estimate))
+
+
+def usage_alone(timer: Timer, options: BenchmarkOptions, periods: UpdatePeriods) -> RepeatedUsage:
+    """From calls that are not among the samples, for just as long as the sensors need."""
+
+    def make_calls() -> int:
+        calls, end = 0, timer.clock.now() + periods.window_s(timer.usual_s)
+        while not calls or timer.clock.now() < end:
+            calls += timer.take().calls
+        return calls
+
+    return usage_during(make_calls, timer, options, periods)

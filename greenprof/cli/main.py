@@ -64,9 +64,9 @@ def system_info(
 ) -> None:
     """Hardware, versions, providers, and each sensor's state with its fix."""
     if check or replay:
-        from greenprof.cli import sensor_check
+        from greenprof.cli import system_info as machine
 
-        raise typer.Exit(0 if sensor_check.check(output, replay, form) else 1)
+        raise typer.Exit(0 if machine.check(output, replay, form) else 1)
     if output:
         raise typer.BadParameter("--output saves the readings of a check, so it needs --check.")
     from greenprof.cli import system_info as machine

@@ -8,8 +8,10 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import nbformat
+from traitlets.config import Config
 
 from greenprof.cli.output import say
 from greenprof.errors import ArgumentError, require
@@ -30,7 +32,7 @@ def serve(port: int, folder: Path | None, *, opens_browser: bool) -> int:
     with tempfile.TemporaryDirectory(prefix="greenprof-") as home:
         nbformat.write(_notebook(folder), f"{home}/form.ipynb")
         options = ["form.ipynb", "--token", *([] if opens_browser else ["--no-browser"])]
-        command = [sys.executable, "-m", "greenprof.cli.web_server", _HOST, str(port), *options]
+        command = [sys.executable, "-m", "greenprof.cli.web", _HOST, str(port), *options]
         say(f"Serving the form at http://{_HOST}:{port}/?token={token}  (Ctrl-C stops it)")
         with subprocess.Popen(command, cwd=home, env=os.environ | {"JUPYTER_TOKEN": token}) as server:
             try:
@@ -48,3 +50,33 @@ def _notebook(folder: Path | None) -> nbformat.NotebookNode:
         cells=[nbformat.v4.new_code_cell(source) for source in (style, form)],
         metadata={"kernelspec": kernel, "title": "Run a suite · greenprof"},
     )
+
+
+# For a page that could not say goodbye, as after a crash. A kernel that is connected or busy is never ended.
+_ABANDONED_AFTER_S = 120
+
+
+def _set_xsrf_cookie(request: Any, notebook: Any, cwd: str) -> Any:
+    """A closing page asks for its kernel's end, and is refused without this cookie. Reading the token sets it."""
+    request.xsrf_token  # noqa: B018
+    return notebook
+
+
+def _configuration(host: str, port: int) -> Config:
+    # Voilà's page would fetch icons from elsewhere.
+    policy = f"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob: ws://{host}:{port} ws://localhost:{port}"
+    config = Config()
+    config.Application.log_level = "ERROR"
+    config.Voila.ip, config.Voila.port, config.Voila.port_retries = host, port, 0
+    config.Voila.tornado_settings = {"headers": {"Content-Security-Policy": policy}}
+    config.VoilaConfiguration.prelaunch_hook = _set_xsrf_cookie
+    config.MappingKernelManager.cull_idle_timeout = _ABANDONED_AFTER_S
+    config.MappingKernelManager.cull_interval = _ABANDONED_AFTER_S // 4
+    return config
+
+
+if __name__ == "__main__":
+    from voila.app import Voila
+
+    host, port, *options = sys.argv[1:]
+    Voila.launch_instance(options, config=_configuration(host, int(port)))

@@ -9,8 +9,7 @@ from typing import Any
 
 from greenprof._util.patching import Function, Patch
 from greenprof.errors import require
-from greenprof.integrations.callback import CHECKPOINT_KEY, ProfilingCallback
-from greenprof.integrations.training_profile import StepTimer, TrainingProfile
+from greenprof.integrations.callback import CHECKPOINT_KEY, ProfilingCallback, StepTimer, TrainingProfile
 from greenprof.results.metrics import Numbers
 
 # Lightning puts these methods of the model on every callback, whenever a trainer starts.

@@ -16,8 +16,7 @@ from greenprof._util.patching import Function, Patch, hide_this_frame
 from greenprof._util.stacks import locals_of, stack_of
 from greenprof._util.threads import BackgroundThread
 from greenprof.errors import require
-from greenprof.integrations.callback import CHECKPOINT_KEY, ProfilingCallback
-from greenprof.integrations.training_profile import TrainingProfile
+from greenprof.integrations.callback import CHECKPOINT_KEY, ProfilingCallback, TrainingProfile
 from greenprof.results.metrics import Numbers
 from greenprof.results.run import Run
 

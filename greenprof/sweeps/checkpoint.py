@@ -21,7 +21,7 @@ from greenprof.results.records.notes import UNCODED, Note, warning
 from greenprof.results.records.spending import Spending
 from greenprof.results.result import notes_of, now
 from greenprof.results.sweep import Sweep, SweepRecords, Trial
-from greenprof.sweeps.space import Position, Space
+from greenprof.sweeps.search import Position, Space
 from greenprof.system.machine import describe_system
 from greenprof.torch_utils import nested
 from greenprof.torch_utils.example_inputs import is_module

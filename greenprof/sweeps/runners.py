@@ -21,7 +21,7 @@ import psutil
 
 from greenprof.errors import ArgumentError, GreenprofError, describe, require
 from greenprof.results.sweep import Trial
-from greenprof.sweeps.space import Position
+from greenprof.sweeps.search import Position
 from greenprof.sweeps.trials import Outcome, failure
 
 Job = Callable[[], Outcome]
@@ -140,7 +140,7 @@ Runner = Local | Cluster
 
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
-    "from greenprof.sweeps import isolation; isolation.serve(sys.argv[1], int(sys.argv[3]))"
+    "from greenprof.sweeps import runners; runners.serve(sys.argv[1], int(sys.argv[3]))"
 )
 _PR_SET_PDEATHSIG = 1
 

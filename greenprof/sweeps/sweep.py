@@ -17,12 +17,11 @@ from greenprof.results.history import remember
 from greenprof.results.metrics import is_energy, is_time
 from greenprof.results.records.notes import warning
 from greenprof.results.sweep import Sweep, Trial
-from greenprof.sweeps import runners, strategies
+from greenprof.sweeps import runners
 from greenprof.sweeps.checkpoint import FINAL, Checkpoint
-from greenprof.sweeps.parameters import Builder, Items
 from greenprof.sweeps.runners import Runner
-from greenprof.sweeps.space import Space
-from greenprof.sweeps.trials import FinalRound, Outcome, TrialJobs
+from greenprof.sweeps.search import Space, Strategy, choose
+from greenprof.sweeps.trials import Builder, FinalRound, Items, Outcome, TrialJobs
 from greenprof.totals import ledger
 from greenprof.totals.job_meter import JobMeter
 from greenprof.views.display import Live
@@ -80,7 +79,7 @@ def sweep(
     goal, parameters = Goal(objective, constraints), Space(space)
     options = BenchmarkOptions(1, warmup, iterations, seconds, device, "macs" in goal.tags, energy)
     jobs = TrialJobs(Builder(build, parameters, items), options, accuracy)
-    search = strategies.choose(strategy, parameters, goal, trials)
+    search = choose(strategy, parameters, goal, trials)
     limit_s = (timeout_s or _DEFAULT_TIMEOUT_S) if isolate else None
     runner = runners.Local(limit_s) if cluster is None else runners.Cluster(cluster, limit_s)
     settings = {
@@ -138,7 +137,7 @@ def _as_saved(setting: object) -> str | float | None:
 
 
 def _search(
-    search: strategies.Strategy,
+    search: Strategy,
     space: Space,
     jobs: TrialJobs,
     runner: Runner,

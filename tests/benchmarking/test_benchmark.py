@@ -97,6 +97,6 @@ def test_timing_waits_for_spinning_threads_to_rest(monkeypatch):
     clock, overlaps = WorkClock(), []
     rests_at = clock.now() + 0.1
     times = {"perf_counter": clock.now, "sleep": clock.sleep, "process_time": lambda: min(clock.now(), rests_at)}
-    monkeypatch.setattr("greenprof.benchmarking.cost_per_call.time", types.SimpleNamespace(**times))
+    monkeypatch.setattr("greenprof.benchmarking.rounds.time", types.SimpleNamespace(**times))
     gp.benchmark(lambda: overlaps.append(clock.now() < rests_at), iterations=3)
     assert not any(overlaps)

@@ -9,10 +9,9 @@ import time
 import pytest
 
 import greenprof as gp
-from greenprof.cli import sensor_check
-from greenprof.energy.self_test import recording
-from greenprof.energy.self_test.judging import lines_of
-from greenprof.energy.self_test.trace import CheckTrace, CrossCheck
+from greenprof.cli import system_info
+from greenprof.energy import self_test
+from greenprof.energy.self_test import CheckTrace, CrossCheck, lines_of
 from tests.fakes.nvml import NOT_SUPPORTED
 from tests.fakes.replay import Replayed
 from tests.support.basics import ROOT, run_python, sleep_profiled
@@ -33,12 +32,12 @@ def check(cli, nvml, clock, monkeypatch):
             card.watts = load_w
             yield
 
-        monkeypatch.setattr(recording, "running", running)
-        monkeypatch.setattr(recording, "cuda_devices", lambda: ["cuda:0"])
-        monkeypatch.setattr(recording, "on_gpu", lambda device: object)
-        monkeypatch.setattr(sensor_check, "on_device", lambda device: [])
-        monkeypatch.setattr(recording, "IDLE_S", 2.5)
-        monkeypatch.setattr(recording, "LOAD_S", 4)
+        monkeypatch.setattr(self_test, "running", running)
+        monkeypatch.setattr(self_test, "cuda_devices", lambda: ["cuda:0"])
+        monkeypatch.setattr(self_test, "on_gpu", lambda device: object)
+        monkeypatch.setattr(system_info, "on_device", lambda device: [])
+        monkeypatch.setattr(self_test, "IDLE_S", 2.5)
+        monkeypatch.setattr(self_test, "LOAD_S", 4)
         status, printed, _ = cli("system-info --check --format json", *more)
         lines = [line for line in json.loads(printed) if line["subject"] == "nvml gpu0"]
         return status, {line["check"]: (line["outcome"], line["reason"]) for line in lines}
@@ -110,8 +109,8 @@ def test_the_real_load_raises_a_meter_that_follows_cpu_time(monkeypatch, cli):
             time.sleep(0.025)
             return time.perf_counter() + 100 * time.process_time()
 
-    monkeypatch.setattr(recording, "IDLE_S", 3)
-    monkeypatch.setattr(recording, "LOAD_S", 3)
+    monkeypatch.setattr(self_test, "IDLE_S", 3)
+    monkeypatch.setattr(self_test, "LOAD_S", 3)
     remove = gp.register_sensor(Meter())
     try:
         outcomes = {line["check"]: line["outcome"] for line in json.loads(cli("system-info --check --format json")[1])}
@@ -121,7 +120,7 @@ def test_the_real_load_raises_a_meter_that_follows_cpu_time(monkeypatch, cli):
 
 
 def test_cross_checks_compare_with_independent_readings():
-    first, second, memory = sensor_check.on_device("cpu", width=256)
+    first, second, memory = system_info.on_device("cpu", width=256)
     assert min(first.ours, first.theirs, second.ours, second.theirs) > 0
     assert memory.ours == memory.theirs == 512 << 20
     wrong = [
@@ -133,7 +132,7 @@ def test_cross_checks_compare_with_independent_readings():
         load_from_s=0,
         load_until_s=0,
         sensors=[],
-        cross_checks=[*wrong, *sensor_check.on_device("cuda:99")],
+        cross_checks=[*wrong, *system_info.on_device("cuda:99")],
     )
     assert [line.outcome for line in lines_of(trace)] == ["pass", "fail", "fail", "fail"]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from greenprof.energy import estimate
-from greenprof.integrations.training_profile import TrainingProfile
+from greenprof.integrations.callback import TrainingProfile
 from greenprof.profiling.instruments import ProfileOptions
 from tests.fakes.cuda import FakeGpu, Kernel
 from tests.support.basics import MIB, fresh_pages, linux_only, spike, spin

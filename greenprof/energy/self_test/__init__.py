@@ -1,1 +1,0 @@
-"""`greenprof system-info --check`: reads every sensor at rest and under load, and judges the readings."""
