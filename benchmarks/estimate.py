@@ -13,14 +13,14 @@ import specpower
 from harness import Targets
 
 from greenprof.energy import estimate
-from greenprof.energy.estimate import UNKNOWN, kind_of
+from greenprof.energy.estimate import UNKNOWN_KIND, kind_of
 from greenprof.energy.settings import CpuWatts
 from greenprof.system.machine import Processor
 
 
 def power_without(results, kind, model):
     table = specpower.fit(results[results.model != model])
-    return estimate.power_in(table.loc[kind if kind in table.index else UNKNOWN].to_dict())
+    return estimate.power_from_row(table.loc[kind if kind in table.index else UNKNOWN_KIND].to_dict())
 
 
 def outcome(power, threads, load, true_w):
@@ -48,7 +48,7 @@ def on_rapl(results, points, targets):
     for name, own in points.groupby("cpu"):
         power = power_without(results, kind_of(Processor(name)), specpower.model_of(name.split("@")[0]))
         given = CpuWatts(own.idle_w.median(), own.rapl_w[own.load_percent > 95].median())
-        known = estimate.from_given(given, own.threads.iloc[0], power)
+        known = estimate.power_from_watts(given, own.threads.iloc[0], power)
         loads = list(zip(own.threads, own.load_percent / 100, own.rapl_w, strict=True))
         outcomes = [outcome(power, *point) for point in loads]
         summed_up(f"  {name}", outcomes)

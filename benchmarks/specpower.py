@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from greenprof.energy.estimate import UNKNOWN, kind_of
+from greenprof.energy.estimate import UNKNOWN_KIND, kind_of
 from greenprof.system.machine import Processor
 
 LOADS = {"idle": "avg. watts @ active idle", "full": "avg. watts @ 100%"}
@@ -35,20 +35,20 @@ def read(path):
     results["kind"] = [kind_of(Processor(name)) for name in names]
     results["model"] = names.map(model_of)
     results["year"] = raw["Published"].str[-4:].astype(int)
-    return results[results.year >= results.kind.map(lambda kind: 2017 if kind == UNKNOWN else 2011)]
+    return results[results.year >= results.kind.map(lambda kind: 2017 if kind == UNKNOWN_KIND else 2011)]
 
 
 def fit(results):
     """Each model of CPU has one vote, however many results it has."""
     loads = list(LOADS)
     models = results.groupby(["kind", "model"], as_index=False)[[*loads, "year"]].median()
-    known, recent = models[models.kind != UNKNOWN], models[models.year >= 2017][loads]
+    known, recent = models[models.kind != UNKNOWN_KIND], models[models.year >= 2017][loads]
     table = known.groupby("kind")[loads].median()
-    table.loc[UNKNOWN] = recent.median()
+    table.loc[UNKNOWN_KIND] = recent.median()
     table["models"] = known.groupby("kind").size()
-    table.loc[UNKNOWN, "models"] = len(recent)
+    table.loc[UNKNOWN_KIND, "models"] = len(recent)
     within_kinds = pd.DataFrame([_against_the_others(row, known) for row in known.itertuples()]).dropna()
-    is_vague = (table.models < FEW_MODELS) | (table.index == UNKNOWN)
+    is_vague = (table.models < FEW_MODELS) | (table.index == UNKNOWN_KIND)
     for load in loads:
         for end, percentile in PERCENTILES.items():
             usual, vague = (

@@ -1,4 +1,4 @@
-"""Checks of the public functions' options."""
+"""Checks the options of the public functions, and raises an `ArgumentError` that names the option."""
 
 import math
 import numbers

@@ -53,6 +53,7 @@ def as_path(path: PathLike) -> Path:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file to read. A folder, an empty file, a Git LFS pointer or a failure becomes a `FileError`."""
     try:
         if path.is_dir():
             raise FileError(f"{path} is a folder, not a file.")
@@ -78,7 +79,7 @@ class FileKind:
 
 
 def read_text(path: Path, *kinds: FileKind) -> str:
-    """Of a large file, it reads the rest only if the start is of one of these kinds, and the size within its limit."""
+    """Reads a text file. A large one must begin as one of these kinds does, and be within that kind's limit."""
     with opened(path) as file:
         head = file.read(_SMALL_BYTES)
         if len(head) < _SMALL_BYTES:  # whatever parses it can say more exactly what is wrong
@@ -101,7 +102,7 @@ def too_large(source: object, kind: str, most_bytes: int) -> FileError:
 
 @contextlib.contextmanager
 def within_memory(source: object) -> Iterator[None]:
-    """A file that is within its limit may still not fit, as under a `ulimit`."""
+    """Turns a `MemoryError` into a `FileError`. A file within its limit may still not fit, as under a `ulimit`."""
     try:
         yield
     except MemoryError as error:
@@ -110,7 +111,7 @@ def within_memory(source: object) -> Iterator[None]:
 
 
 def decoded(content: bytes) -> str:
-    """Text as editors and spreadsheets save it: UTF-8 or UTF-16, with or without a BOM, or else Windows-1252."""
+    """Decodes text as editors and spreadsheets save it: UTF-8 or UTF-16, with or without a BOM, or Windows-1252."""
     from bs4.dammit import UnicodeDammit
 
     # Unlike a statistical detector, this tries the encodings in order, so valid UTF-8 is always read as UTF-8.
@@ -128,7 +129,7 @@ class Destination:
     is_vouched_for: bool = False  # another file shows that greenprof wrote this one
 
     def obstacle(self, content: bytes = b"") -> str | None:
-        """Why what is at the path must stay, and what to do about it. `content` is the new one, if that is known."""
+        """Says why what is at the path must stay, and what to do. `content` is the new content, if that is known."""
         path = self.path
         if not os.path.exists(path) or is_a_stream(path):
             return None
@@ -150,10 +151,10 @@ class Destination:
         return "it holds something that greenprof did not write. Give another path, or delete the file first."
 
     def check(self) -> None:
-        """Call it before long work, whose result would otherwise be lost. It makes the file's folder, and no file."""
+        """Raises now if the write would fail, so call it before long work. It makes the file's folder, and no file."""
         with self._allowed():
             if not is_a_stream(self.path):
-                tempfile.TemporaryFile(dir=_with_its_folder(self.path).parent).close()
+                tempfile.TemporaryFile(dir=_real_path_in_folder(self.path).parent).close()
 
     def write(self, text: str | bytes) -> None:
         """Replaces the file whole or not at all."""
@@ -163,7 +164,7 @@ class Destination:
                 with self.path.open("ab") as stream:
                     stream.write(content)
             else:
-                _replace(_with_its_folder(self.path), content)
+                _replace(_real_path_in_folder(self.path), content)
 
     @contextlib.contextmanager
     def _allowed(self, content: bytes = b"") -> Iterator[None]:
@@ -175,7 +176,7 @@ class Destination:
             raise FileError(f"Cannot write {self.path}: {error.strerror}.") from error
 
     def _is_ours(self, content: bytes) -> bool:
-        """A CSV has no room for a mark, so one with the very headings that are about to be written is ours too."""
+        """Says whether greenprof wrote the file. A CSV has no mark, so it counts if its headings are the new ones."""
         if not os.access(self.path, os.R_OK):
             return False
         with self.path.open("rb") as file:
@@ -189,20 +190,20 @@ def write_atomically(path: PathLike, text: str | bytes) -> None:
 
 
 def numbered(path: Path) -> Iterator[Path]:
-    """The names to try in turn where greenprof chooses one: report.html, report-2.html, and so on."""
+    """Gives the names to try in turn where greenprof chooses one: report.html, report-2.html, and so on."""
     yield path
     for number in itertools.count(2):
         yield path.with_stem(f"{path.stem}-{number}")
 
 
 def free_destination(path: Path, inputs: Sequence[Path] = ()) -> Destination:
-    """For a name of greenprof's own choosing. If that is taken, it gets a number."""
+    """Gives a destination for a name of greenprof's own choosing, with a number added if that name is taken."""
     candidates = (Destination(name, inputs=inputs) for name in numbered(path))
     return next(one for one in candidates if not one.obstacle())
 
 
 def is_a_stream(path: Path) -> bool:
-    """A pipe, a terminal or standard output, which is added to and never replaced."""
+    """Says whether a path is a pipe, a terminal or standard output, which is added to and never replaced."""
     if not os.path.exists(path):
         return False
     return path.is_fifo() or path.is_char_device() or bool(_DESCRIPTOR.fullmatch(os.path.abspath(path)))
@@ -212,8 +213,9 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _with_its_folder(path: Path) -> Path:
-    target = Path(os.path.realpath(path))  # write through a symlink, not over it
+def _real_path_in_folder(path: Path) -> Path:
+    """Resolves symlinks, so that a write goes through them and not over them, and makes the folder."""
+    target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
     return target
 
@@ -222,9 +224,9 @@ def _replace(target: Path, content: bytes) -> None:
     _remove_abandoned_drafts(target.parent)
     draft = target.parent / f".greenprof-{_machine_tag()}-{os.getpid()}-{os.urandom(6).hex()}.tmp"
     try:
-        if not _written_unseen(draft, content):
+        if not _write_without_name(draft, content):
             with draft.open("xb") as file:
-                _fill(file, content)
+                _write_to_disk(file, content)
         if target.exists():
             shutil.copymode(target, draft)
         os.replace(draft, target)
@@ -232,19 +234,19 @@ def _replace(target: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _written_unseen(draft: Path, content: bytes) -> bool:
-    """Most of Linux's file systems can fill a file before it has a name, so that a kill leaves nothing behind."""
+def _write_without_name(draft: Path, content: bytes) -> bool:
+    """Fills a file before naming it, so that a kill leaves nothing behind. Gives False where Linux cannot."""
     if sys.platform == "linux":
         flags = os.O_TMPFILE | os.O_WRONLY
         with contextlib.suppress(OSError), os.fdopen(os.open(draft.parent, flags, 0o666), "wb") as file:
-            _fill(file, content)
+            _write_to_disk(file, content)
             # Python follows the link only if it is given a descriptor, which Linux ignores beside an absolute path.
             os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
             return True
     return False
 
 
-def _fill(file: BinaryIO, content: bytes) -> None:
+def _write_to_disk(file: BinaryIO, content: bytes) -> None:
     file.write(content)
     file.flush()
     os.fsync(file.fileno())
@@ -252,7 +254,7 @@ def _fill(file: BinaryIO, content: bytes) -> None:
 
 @functools.lru_cache(maxsize=256)  # listing a large folder for every file would be slow
 def _remove_abandoned_drafts(folder: Path) -> None:
-    """Where a draft needs a name while it is being filled, a process that was killed may have left one."""
+    """Deletes the temporary files that killed processes have left in a folder."""
     import psutil
 
     with contextlib.suppress(OSError):
@@ -263,5 +265,5 @@ def _remove_abandoned_drafts(folder: Path) -> None:
 
 
 def _machine_tag() -> str:
-    """Machines may share a folder, and a process id means something on only one of them."""
+    """Identifies this machine in a draft's name. A process id means nothing on another that shares the folder."""
     return f"{zlib.crc32(os.fsencode(platform.node())):08x}"

@@ -29,7 +29,7 @@ def _swap_handler(number: int, handler: Handler) -> None:
 
 
 class HeldInterrupts:
-    """A context manager. The interrupt is raised when its block ends."""
+    """A context manager that holds back SIGINT, SIGALRM and SIGTERM, and delivers them when its block ends."""
 
     def __init__(self) -> None:
         self._handlers: dict[int, Handler] = {}
@@ -59,7 +59,7 @@ class HeldInterrupts:
         self._deliver(None)
 
     def _deliver(self, frame: FrameType | None) -> None:
-        """Each held signal reaches its handler, even if an earlier one's handler raises."""
+        """Calls the handler of each held signal, even if an earlier one raises."""
         if self._held:
             del self._held[number := next(iter(self._held))]
             try:

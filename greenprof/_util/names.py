@@ -13,7 +13,7 @@ def default_name(model: object) -> str:
 
 
 def distinct(names: Iterable[str]) -> list[str]:
-    """A name that is repeated gets a number, as in "model #2"."""
+    """Numbers each name that is repeated, as in "model #2"."""
     found: dict[str, None] = {}
     for name in names:
         candidate, number = name, 1
@@ -25,7 +25,7 @@ def distinct(names: Iterable[str]) -> list[str]:
 
 
 def is_automatic(name: str) -> bool:
-    """Whether a profile got this name because the user gave none."""
+    """Says whether a profile got this name because the user gave none."""
     return re.fullmatch(r"(cell|run) \d+", name) is not None
 
 

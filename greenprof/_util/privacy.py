@@ -32,7 +32,7 @@ _HOME = re.compile(r"(\w:)?/(home|Users)/[^/]+(?=/|$)")
 
 @functools.cache
 def host_key() -> str:
-    """What this machine mixes into the id of a host, so that nobody can find the name by trying likely ones."""
+    """Gives the secret that this machine mixes into a host's id, so that nobody can find the name by guessing."""
     for place in _SECRETS:
         with contextlib.suppress(OSError):
             if len(secret := Path(place).read_bytes().strip()) >= 32:  # a container's may be empty
@@ -43,7 +43,7 @@ def host_key() -> str:
 
 
 def machine_id(host: str, key: str | None = None) -> str:
-    """What stands for a host's name in public. `key` is that machine's `host_key`, if it is known."""
+    """Gives the id that replaces a host's name in public. `key` is that machine's `host_key`, if it is known."""
     if is_machine_id(host):
         return host
     secret, name = (text.encode("utf-8", "replace") for text in (key or host_key(), host))
@@ -55,15 +55,18 @@ def is_machine_id(host: str) -> bool:
 
 
 def masked(text: str) -> str:
-    """For a message. A result is masked as a whole, since it knows the names of other hosts."""
+    """Masks one message. A result is masked as a whole instead, since it knows the names of other hosts."""
     return Mask().text(text)
 
 
 class Mask:
-    """It keeps paths that differ apart, so use one for all the texts that belong together."""
+    """Replaces names of hosts and of the user, and shortens absolute paths.
+
+    Paths that differ stay different, so use one mask for all the texts that belong together. `hosts` has the key of
+    each host, where it is known, and `layers` are names that only look like paths.
+    """
 
     def __init__(self, hosts: Mapping[str, str | None] | None = None, layers: Iterable[str] = ()) -> None:
-        """`hosts` has the key of each host, where it is known. `layers` are names that only look like paths."""
         self._keys = {platform.node(): None, **(hosts or {})}
         self._layers = set(layers)
         self._home, self._folder = _with_slashes(os.path.expanduser("~")), ""
@@ -72,12 +75,12 @@ class Mask:
         if _is_under(self._home, self._folder) and self._home != self._folder:
             self._folder = ""  # a path from there would spell the home folder out
 
-        self._stand_ins = dict.fromkeys(_user_names(self._home), "<user>")
+        self._replacements = dict.fromkeys(_user_names(self._home), "<user>")
         for host in self._keys:
             name = host.partition(" (")[0]  # a trial on a cluster has its address after the name
             short = name if name[:1].isdigit() else name.partition(".")[0]
-            self._stand_ins |= dict.fromkeys([name, name.lower(), short], self.host(host))
-        longest_first = sorted(filter(None, self._stand_ins), key=len, reverse=True)
+            self._replacements |= dict.fromkeys([name, name.lower(), short], self.host(host))
+        longest_first = sorted(filter(None, self._replacements), key=len, reverse=True)
         self._names = re.compile(_as_word("|".join(map(re.escape, longest_first)) or "(?!)"))
 
         # Only a folder that we know can be told from prose if it has spaces.
@@ -94,17 +97,17 @@ class Mask:
     def text(self, text: str) -> str:
         if "/" in text or "\\" in text:
             text = self._paths.sub(lambda match: self._path(match[0]), text)
-        return self._names.sub(self._stand_in, text)
+        return self._names.sub(self._replacement, text)
 
     def file(self, name: str) -> str:
-        """For a text that is all one path, whatever spaces it has."""
+        """Masks a text that is all one path, whatever spaces it has."""
         return self.text(self._path(name) if re.match(_ROOT, name) else name)
 
-    def _stand_in(self, match: re.Match[str]) -> str:
+    def _replacement(self, match: re.Match[str]) -> str:
         start, end = match.span()
         name, before, after = match[0], match.string[max(0, start - 9) : start], match.string[end : end + 2]
         is_a_name = _PLACE_OF_A_NAME.search(f"{before}\0{after}") or not _is_ordinary(name)
-        return self._stand_ins[name] if is_a_name else name
+        return self._replacements[name] if is_a_name else name
 
     def _path(self, written: str) -> str:
         path = _with_slashes(written)
@@ -126,9 +129,9 @@ class Mask:
         return self._shortened[path]
 
     def _last_names(self, path: str) -> str:
-        """The file's name; with its folder or a number, if another path ends alike."""
+        """Shortens a path to its file's name, with its folder or a number if another path ends alike."""
         home = self._home if _is_under(path, self._home) else found[0] if (found := _HOME.match(path)) else ""
-        names = [self._stand_ins.get(name, name) for name in path.removeprefix(home).split("/")[1:]]
+        names = [self._replacements.get(name, name) for name in path.removeprefix(home).split("/")[1:]]
         if not names:
             return "~"
         choices = [f".../{names[-1]}", f".../{'/'.join(names[-2:])}", f"...{len(self._taken) + 1}/{names[-1]}"]
@@ -156,7 +159,7 @@ def _as_word(pattern: str) -> str:
 
 @functools.cache
 def _is_ordinary(name: str) -> bool:
-    """Whether greenprof itself uses the word, as with a user called max or a host called gpu0.
+    """Says whether greenprof itself uses the word, as with a user called max or a host called gpu0.
 
     Hiding such a word would garble our own labels and sentences, and the gaps in them would give the name away.
     """

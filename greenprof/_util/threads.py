@@ -53,7 +53,7 @@ class BackgroundThread:
 
 
 def stay_unlisted() -> None:
-    """Call it in a background thread after foreign code. Logging, for one, adds its thread to `threading`'s list."""
+    """Takes this background thread off `threading`'s list, where foreign code such as logging may have put it."""
     getattr(threading, "_active", {}).pop(threading.get_ident(), None)
 
 

@@ -1,4 +1,4 @@
-"""The one rule of which candidates may win: those whose answers are near enough to the baseline's."""
+"""Decides which candidates may be `best`: those whose outputs or accuracy are near enough to the baseline's."""
 
 import copy
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ USUAL_ACCURACY_TOLERANCE = 0.01
 
 @dataclass(frozen=True)
 class AcceptanceRule:
-    """With an `accuracy_tolerance`, the user's accuracy function judges in place of the outputs."""
+    """The limit on a candidate's output error or, with an `accuracy_tolerance`, on its loss of accuracy."""
 
     tolerance: float = USUAL_TOLERANCE
     accuracy_tolerance: float | None = None
     # A recipe is lossy by design, so it must pass a check even where the baseline gives nothing to check against.
-    needs_proof: bool = False
+    needs_reference: bool = False
 
     def __str__(self) -> str:
         if self.accuracy_tolerance is not None:
@@ -29,41 +29,42 @@ class AcceptanceRule:
         return rule + f", or the same answers at a cosine of {LEAST_COSINE}" * (self.tolerance >= USUAL_TOLERANCE)
 
     def apply(self, candidates: Sequence[Candidate]) -> None:
-        """Marks those that may not win. Each one's own result says so too, so that it wins no later comparison."""
+        """Marks the candidates that may not win, and their own results too, so that they win no later comparison."""
         baseline, *others = (candidate for candidate in candidates if candidate.result is not None)
         for candidate in others:
-            candidate.is_acceptable, reason = self._judged(candidate, baseline)
+            candidate.is_acceptable, reason = self._judge(candidate, baseline)
             candidate.reason = " ".join(filter(None, [candidate.reason, candidate.error.problem, reason])) or None
             if candidate.result and not candidate.is_acceptable:
-                add_notes(candidate.result, [_rejection(baseline.name, candidate.reason)])
+                add_notes(candidate.result, [_rejection_note(baseline.name, candidate.reason)])
 
-    def _judged(self, candidate: Candidate, baseline: Candidate) -> tuple[bool, str | None]:
+    def _judge(self, candidate: Candidate, baseline: Candidate) -> tuple[bool, str | None]:
+        """Says whether a candidate is acceptable, and gives a reason where the reader needs one."""
         if candidate.error.is_broken:
             return False, None
         if self.accuracy_tolerance is not None:
-            return _by_accuracy(baseline.accuracy, candidate.accuracy, self.accuracy_tolerance)
-        if candidate.error.has_no_reference and not self.needs_proof:
+            return _judge_accuracy(baseline.accuracy, candidate.accuracy, self.accuracy_tolerance)
+        if candidate.error.has_no_reference and not self.needs_reference:
             return True, None
-        return _by_output(candidate.error, self.tolerance)
+        return _judge_output(candidate.error, self.tolerance)
 
 
 def members_of(comparison: Comparison) -> list[Comparable]:
-    """Its results, to be compared anew. In a file from an earlier release, only the table says which were rejected."""
+    """Gives a comparison's results, to be compared anew. In old files, only the table says which were rejected."""
     members = comparison.results
     for row in comparison.records.table:
         result = members.get(row.name)
         was_rejected = result is not None and comparison.rounds and not row.acceptable
         if was_rejected and all(note.code != REJECTED for note in notes_of(members[row.name])):
             members[row.name] = copy.copy(result)
-            add_notes(members[row.name], [_rejection(comparison.baseline, row.reason)])
+            add_notes(members[row.name], [_rejection_note(comparison.baseline, row.reason)])
     return list(members.values())
 
 
-def _rejection(baseline: str, reason: str | None) -> Note:
+def _rejection_note(baseline: str, reason: str | None) -> Note:
     return warning(REJECTED, f"It was not acceptable in place of {baseline}. {reason or ''}".strip())
 
 
-def _by_output(error: OutputError, tolerance: float) -> tuple[bool, str | None]:
+def _judge_output(error: OutputError, tolerance: float) -> tuple[bool, str | None]:
     if error.relative is None or error.unexcused is None:
         return False, None if error.problem else "Its output error is unknown."
     if error.relative <= tolerance:
@@ -82,7 +83,7 @@ def _by_output(error: OutputError, tolerance: float) -> tuple[bool, str | None]:
     return False, f"{reason} Its {measured}." if measured else reason
 
 
-def _by_accuracy(before: float | None, after: float | None, tolerance: float) -> tuple[bool, str | None]:
+def _judge_accuracy(before: float | None, after: float | None, tolerance: float) -> tuple[bool, str | None]:
     if before is None or after is None:
         return False, "Its loss of accuracy is unknown."
     if before - after > tolerance + 1e-12:

@@ -1,4 +1,4 @@
-"""`benchmark()`."""
+"""`benchmark()` times repeated calls, and builds a `Benchmark` from the timings and a further pass for layers."""
 
 import contextlib
 import dataclasses
@@ -10,12 +10,18 @@ from greenprof._util.names import default_name
 from greenprof.analysis import latency
 from greenprof.analysis.advice.hardware import unused_gpus
 from greenprof.analysis.latency import TokenRates
-from greenprof.benchmarking import layer_energy, rounds
+from greenprof.benchmarking.layer_energy import DEFAULT_BUDGET_S, measure_layers
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.progress_bar import Report, progress
-from greenprof.benchmarking.rounds import RepeatedUsage, sensor_periods, take_rounds, timer_for
-from greenprof.benchmarking.timer import Timer
-from greenprof.energy import summary as idle_power
+from greenprof.benchmarking.rounds import (
+    RepeatedUsage,
+    sensor_periods,
+    take_rounds,
+    usage_during,
+    wait_for_idle_threads,
+)
+from greenprof.benchmarking.timer import Timer, warm_timer
+from greenprof.energy import summary
 from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.errors import describe
 from greenprof.results.benchmark import Benchmark, BenchmarkRecords
@@ -32,6 +38,9 @@ from greenprof.system.ceilings import Ceilings, ceilings_of, with_bounds
 from greenprof.torch_utils.restoring import random_state_kept
 from greenprof.totals.job_meter import JobMeter
 from greenprof.totals.spending import of_benchmarks_calls
+
+_LAYER_PASS_S, _MOST_LAYER_CALLS = 0.3, 20
+_MOST_COPIES = 3  # of inputs that the work changes
 
 
 def benchmark(
@@ -77,37 +86,28 @@ def benchmark(
 
 
 def measured(runtime: Runtime, options: BenchmarkOptions, name: str) -> tuple[Benchmark, Timer]:
-    """The benchmark, and its timer, which holds the output of the first call."""
-    with contextlib.ExitStack() as undo:
-        report = undo.enter_context(progress(name))
-        undo.enter_context(random_state_kept())
-        rounds.let_threads_rest()
-        idle_w = None
-        with runtime.failures.contained("Measuring idle power"):  # first: a GPU is slow to come to rest
-            idle_w = idle_power.measure(clocks.current) if options.idle else None
-        periods = sensor_periods(options, runtime.failures)
-        timer = timer_for(runtime, options, undo)
-        timer.warm_up(options)
+    """Benchmarks a loaded model. Also gives its timer, which holds the output of the first call."""
+    failures, idle_w = runtime.failures, None
+    with progress(name) as report, random_state_kept(), contextlib.ExitStack() as undo:
+        wait_for_idle_threads()
+        if options.idle:  # this comes first, since a GPU is slow to come to rest
+            idle_w = failures.attempt("Measuring idle power", summary.measure, clocks.current)
+        periods = sensor_periods(options, failures)
+        timer = warm_timer(runtime, options, undo)
 
         def make_calls() -> int:
-            take_rounds(
-                [timer], options, report, least_s=max(0.25, periods.ample_window_s, periods.window_s(timer.usual_s))
-            )
+            take_rounds([timer], options, report, max(periods.ample_window_s, periods.window_s(timer.usual_s)))
             return sum(sample.calls for sample in timer.samples)
 
-        repeated = rounds.usage_during(make_calls, timer, options, periods, idle_w)
+        repeated = usage_during(make_calls, timer, options, periods, idle_w)
         report(1, "layers")
         measurements = Measurements(timer, periods, repeated, repeated.energy_per_call_j, timer.token_rates())
         return benchmark_from(measurements, name, options, report), timer
 
 
-_LAYER_PASS_S, _MOST_LAYER_CALLS = 0.3, 20
-_MOST_COPIES = 3  # of inputs that the work changes
-
-
 @dataclass(frozen=True)
 class Measurements:
-    """What is known once the timed calls are over."""
+    """All that is known of a model once its timed calls are over."""
 
     timer: Timer
     periods: UpdatePeriods
@@ -118,6 +118,7 @@ class Measurements:
 
 
 def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions, report: Report) -> Benchmark:
+    """Builds the result, and makes the further calls that its layers, their energy and the roofline need."""
     timer, tokens, energy_j = measured.timer, measured.tokens, measured.energy_per_call_j
     runtime, usage, calls = timer.workload.runtime, measured.repeated.usage, measured.repeated.calls
     latencies, facts, inputs = timer.latencies(options.items), ModelFacts(), None
@@ -127,17 +128,16 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
     table = _layer_table(timer, name, options) if options.layers else RuntimeLayers()
     rows, layers_j, ceilings = table.rows, None, None
     if options.layer_energy:
-        budget_s = layer_energy.DEFAULT_BUDGET_S if options.layer_energy is True else options.layer_energy
+        budget_s = DEFAULT_BUDGET_S if options.layer_energy is True else options.layer_energy
         with runtime.failures.contained("Measuring energy by layer"):
-            periods = measured.periods
-            rows, layers_j = layer_energy.measure(timer.workload, table, usage.energy, periods, budget_s, report)
+            rows, layers_j = measure_layers(timer.workload, table, usage.energy, measured.periods, budget_s, report)
     with runtime.failures.contained("Measuring the roofline"):
-        if options.roofline and (ceilings := ceilings_for(facts, table, runtime.notes)):
+        if options.roofline and (ceilings := _model_ceilings(facts, table, runtime.notes)):
             rows = with_bounds(rows, ceilings, runs_from_python=facts.runs_layers_from_python)
     records = BenchmarkRecords(
         samples=latencies.samples,
         layers=with_attributed_energy(rows, energy_j, table.call_s),
-        energy=[_with_energy_per_call(row, measured.repeated.calls_worth) for row in usage.energy.domains],
+        energy=[_with_energy_per_call(row, measured.repeated.equivalent_calls) for row in usage.energy.domains],
         grid=usage.energy.grid,
         estimate_idle_w=usage.energy.estimate.idle_w if usage.energy.estimate else None,
         symptoms=table.symptoms,
@@ -149,7 +149,7 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
     result = Benchmark(
         name=name,
         calls=latencies.calls,
-        items=float(options.items),
+        items=options.items,
         items_per_s=latencies.items_per_s,
         first_call_s=timer.first_call_s,
         warmup_calls=timer.warmup_calls,
@@ -169,7 +169,7 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
         macs=facts.macs,
         accuracy=measured.accuracy,
         energy_per_call_j=energy_j,
-        energy_per_item_j=energy_j / float(options.items) if energy_j else None,
+        energy_per_item_j=energy_j / options.items if energy_j else None,
         energy_per_token_j=energy_j / tokens.tokens_per_call if energy_j and tokens else None,
         energy_delay_js=energy_j * latencies.distribution["mean_s"] if energy_j else None,
         power_w=None if usage.energy.energy_j is None else usage.energy.energy_j / usage.wall_s,
@@ -194,6 +194,7 @@ def benchmark_from(measured: Measurements, name: str, options: BenchmarkOptions,
 
 
 def _layer_table(timer: Timer, name: str, options: BenchmarkOptions) -> RuntimeLayers:
+    """Traces a few more calls. If that fails, the table is empty and a note says why."""
     workload = timer.workload
     calls = max(1, min(_MOST_LAYER_CALLS, int(_LAYER_PASS_S / timer.usual_s)))
     calls = min(calls, _MOST_COPIES) if workload.changes_inputs else calls
@@ -217,11 +218,8 @@ def _with_energy_per_call(row: EnergyRow, calls: float) -> EnergyRow:
     return dataclasses.replace(row, energy_per_call_j=None if row.energy_j is None else row.energy_j / calls)
 
 
-# The ceilings for a benchmark's model.
-
-
-def ceilings_for(facts: ModelFacts, table: RuntimeLayers, notes: list[Note]) -> Ceilings | None:
-    """A function has no weights to show its device and its type, so its operators do."""
+def _model_ceilings(facts: ModelFacts, table: RuntimeLayers, notes: list[Note]) -> Ceilings | None:
+    """Gives the roofline of the model's device and dtype. For a function, its operators show which those are."""
     of_convolutions = sum(row.flops or 0 for row in table.rows if "conv" in row.type.lower())
     is_convolutional = 2 * of_convolutions > sum(row.flops or 0 for row in table.rows)
     device, dtype = "cuda" if facts.device == "tensorrt" else facts.device or "cpu", facts.dtype

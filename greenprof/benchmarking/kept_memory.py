@@ -1,4 +1,4 @@
-"""The memory that other trials or candidates have kept in this process, which is left out of a benchmark's peaks."""
+"""Leaves the memory that other trials or candidates have kept in this process out of a benchmark's peaks."""
 
 from __future__ import annotations
 
@@ -27,15 +27,15 @@ if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage
 
 # Bytes by device and measure. Subtracting one from another leaves only what has grown.
-Level = Counter[tuple[str, str]]
+MemoryLevel = Counter[tuple[str, str]]
 
-RSS = ("cpu", "resident")
+_RSS = ("cpu", "resident")
 _NEGLIGIBLE_BYTES = 8 << 20  # Python's own heap moves by this much
 
 
-def level_now() -> Level:
-    """What the process holds once the allocators have given back all that they can. What cannot be read is missing."""
-    level: Level = Counter()
+def level_now() -> MemoryLevel:
+    """Reads what the process holds once the allocators have given back all they can. What fails is left out."""
+    level: MemoryLevel = Counter()
     with contextlib.suppress(Exception):
         devices.release_cache()
         for index in devices.cuda_devices_in_use():
@@ -43,34 +43,42 @@ def level_now() -> Level:
             for measure in ("allocated", "reserved"):
                 level[f"cuda:{index}", measure] = stats[f"{measure}_bytes"]["all"]["current"]
     with contextlib.suppress(Exception):
-        if sys.platform == "linux":
-            getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
-        level[RSS] = psutil.Process().memory_info().rss - _code_bytes()
+        trim_heap()
+        level[_RSS] = psutil.Process().memory_info().rss - _code_bytes()
     return level
 
 
+def trim_heap() -> None:
+    """Makes glibc give back freed memory, which would otherwise hide what the next call needs."""
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
+
+
 def _code_bytes() -> int:
-    """The pages of shared libraries are read in by whichever work comes first, and all the rest needs them too."""
+    """Gives the resident size of shared libraries. The first work reads them in, but all work needs them."""
     maps = psutil.Process().memory_maps() if sys.platform == "linux" else ()
     return sum(one.rss for one in maps if one.path.endswith(".so") or ".so." in one.path)
 
 
-def growth(before: Level, after: Level) -> Level:
-    """A GPU that had no level before was not yet in use. An RSS that had none could not be read."""
+def growth(before: MemoryLevel, after: MemoryLevel) -> MemoryLevel:
+    """Gives the increase between two levels. A GPU with no earlier level was unused, but such an RSS is unknown."""
     grown = (after - before).items()
-    return Counter({key: size for key, size in grown if size > _NEGLIGIBLE_BYTES and (key != RSS or RSS in before)})
+    return Counter({key: size for key, size in grown if size > _NEGLIGIBLE_BYTES and (key != _RSS or _RSS in before)})
 
 
-def leave_out(result: Benchmark, kept: Level) -> None:
-    if result.peak_rss_bytes and kept[RSS]:
-        result.peak_rss_bytes = max(result.peak_rss_bytes - kept[RSS], result.peak_rss_delta_bytes or 0)
-        left_out = f"It leaves out {quantity(kept[RSS], 'B')} that other work had kept in the process."
+def leave_out(result: Benchmark, kept: MemoryLevel) -> None:
+    """Subtracts the memory that other work has kept from a result's peaks, in place."""
+    if result.peak_rss_bytes and kept[_RSS]:
+        result.peak_rss_bytes = max(result.peak_rss_bytes - kept[_RSS], result.peak_rss_delta_bytes or 0)
+        left_out = f"It leaves out {quantity(kept[_RSS], 'B')} that other work had kept in the process."
         result.peak_rss_method = f"{result.peak_rss_method} {left_out}"
-    if kept.keys() - {RSS}:
-        result.records = dataclasses.replace(result.records, gpus=[_without(row, kept) for row in result.records.gpus])
+    if kept.keys() - {_RSS}:
+        result.records = dataclasses.replace(
+            result.records, gpus=[_gpu_without(row, kept) for row in result.records.gpus]
+        )
 
 
-def _without(row: GpuRow, kept: Level) -> GpuRow:
+def _gpu_without(row: GpuRow, kept: MemoryLevel) -> GpuRow:
     indices = {uuid: index for index, uuid in enumerate(devices.cuda_uuids())}
     index = indices.get((row.uuid or "").partition("-")[2])
     device = row.gpu if index is None else f"cuda:{index}"
@@ -85,18 +93,18 @@ def _without(row: GpuRow, kept: Level) -> GpuRow:
 
 
 class Trials:
-    """Follows the process through trials that are built and measured one after another. Make it before the first."""
+    """Follows the memory that each of a series of trials leaves behind. Make it before the first trial."""
 
     def __init__(self) -> None:
         gc.collect()
         self._first_storages = weakref.WeakValueDictionary(_live_storages())
         self._first_level = level_now()
-        self._level, self._kept = self._first_level, Level()
-        self._kept_storages: list[tuple[weakref.ref[UntypedStorage], Level]] = []
+        self._level, self._kept = self._first_level, MemoryLevel()
+        self._kept_storages: list[tuple[weakref.ref[UntypedStorage], MemoryLevel]] = []
         self._is_first = True
 
     def begin(self) -> None:
-        """Call it before a trial is built, once nothing refers to the last one."""
+        """Notes what earlier trials have kept. Call it before a trial is built, once nothing refers to the last."""
         if self._is_first:
             self._is_first = False
             return
@@ -108,21 +116,21 @@ class Trials:
             self._level = level_now()
         self._kept = growth(self._first_level, self._level)
 
-    def kept_by_earlier(self, runtime: Runtime) -> Level:
-        """Call it after the trial. What it has taken over, as from a cache of models, or has freed does not count."""
+    def kept_by_earlier(self, runtime: Runtime) -> MemoryLevel:
+        """Gives what earlier trials have kept, less what the finished trial has freed or has used as its own."""
         if not self._kept:
             return self._kept
         own = _storages_in([*_weights_of(runtime.model), *tensors_in(tuple(runtime.inputs))])
-        gone = sum((size for ref, size in self._kept_storages if ref() is None or id(ref()) in own), Level())
+        gone = sum((size for ref, size in self._kept_storages if ref() is None or id(ref()) in own), MemoryLevel())
         # A fall shows that a cache has dropped an earlier trial's entry for this one's, whose size is then unknown.
         fallen = growth(level_now(), self._level).keys() - gone.keys()
         left = (self._kept - gone).items()
         return Counter({key: size for key, size in left if key not in fallen and size > _NEGLIGIBLE_BYTES})
 
 
-def _size_of(storage: UntypedStorage) -> Level:
+def _size_of(storage: UntypedStorage) -> MemoryLevel:
     device = str(storage.device)
-    keys = [RSS] if device == "cpu" else [(device, "allocated"), (device, "reserved")]
+    keys = [_RSS] if device == "cpu" else [(device, "allocated"), (device, "reserved")]
     return Counter(dict.fromkeys(keys, storage.nbytes()))
 
 
@@ -137,7 +145,7 @@ def _storages_in(tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:
 
 
 def _weights_of(work: object) -> list[Tensor]:
-    """Those of a module, or of the modules that a function, a method or a partial holds."""
+    """Finds the weights of a module, or of the modules that a function, a method or a partial holds."""
     held, modules = [work], list[Any]()
     for _ in range(4):  # a function, its closure, a cell, and what is in that
         modules += filter(is_module, held)
@@ -146,5 +154,5 @@ def _weights_of(work: object) -> list[Tensor]:
 
 
 def _may_hold_others(value: object) -> bool:
-    """Globals, a class or a cache may hold other trials' models too."""
+    """Says whether a value could be globals, a class or a cache, which may hold other trials' models too."""
     return type(value) in (dict, list) or isinstance(value, type)

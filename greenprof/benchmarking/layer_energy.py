@@ -1,4 +1,4 @@
-"""Each layer's energy, measured by repeating it for long enough that a slow counter can see it."""
+"""Measures each layer's energy, by repeating its call for long enough that a slow counter can see it."""
 
 from __future__ import annotations
 
@@ -39,18 +39,21 @@ _BURST_S = 0.02  # of queued work, between waits for a GPU
 _MISSING = "layer_energy_missing"
 
 
-class _Cost(NamedTuple):
-    """Of one call."""
+_PLAIN = (bool, int, float, str, type(None))
+
+
+class _CallEnergy(NamedTuple):
+    """The energy and the time of one call of a layer."""
 
     energy_j: float
     uncertainty_j: float
     time_s: float
 
 
-def measure(
+def measure_layers(
     workload: Workload, table: RuntimeLayers, whole: EnergyUse, periods: UpdatePeriods, budget_s: float, report: Report
 ) -> tuple[Sequence[LayerRow], float | None]:
-    """The table's rows with their energies, and the sum of those. The slowest layers are measured first."""
+    """Gives the table's rows with their energies, and the sum of those. The slowest layers are measured first."""
     notes, now = workload.runtime.notes, workload.clock.now
     if table.trace is None or not whole.energy_j or periods.slowest_s is None:
         cause = "no sensor gave a reading" if table.trace else "only torch modules can be repeated on their own"
@@ -64,7 +67,7 @@ def measure(
     calls = sorted(recorder.calls.values(), key=lambda call: -sum(table.rows[row].self_s for row in call.uses))
     affordable_s = 0.8 * budget_s / max(1, len(calls)) - periods.slowest_s
     window_s = max(periods.shortest_window_s, min(periods.ample_window_s, affordable_s), 0.25)
-    costs: dict[LeafCall, _Cost] = {}
+    costs: dict[LeafCall, _CallEnergy] = {}
     problems: Counter[str] = Counter()
     for number, call in enumerate(calls):
         report(number / len(calls), "energy by layer")
@@ -72,7 +75,7 @@ def measure(
             problems[f"the budget of {budget_s:g} s ran out; set layer_energy to a larger number of seconds"] += 1
             continue
         try:
-            costs[call] = _replayed(call, workload, window_s, periods, whole)
+            costs[call] = _measure_call(call, workload, window_s, periods, whole)
         except Exception as error:  # the user's layer may not bear being called on its own
             problems[f"{type(call.module).__name__}: {describe(error)}"] += 1
     for problem, count in problems.most_common(3):
@@ -81,19 +84,21 @@ def measure(
     return _with_energies(table.rows, calls, costs)
 
 
-def _replayed(call: LeafCall, workload: Workload, window_s: float, periods: UpdatePeriods, whole: EnergyUse) -> _Cost:
+def _measure_call(
+    call: LeafCall, workload: Workload, window_s: float, periods: UpdatePeriods, whole: EnergyUse
+) -> _CallEnergy:
     clock = workload.clock
     steady = periods.for_next_window(clock)
     with sys.modules["torch"].no_grad(), workload.calling(), call.replaying() as replay:
         settling_s = max(periods.slowest_s or 0.0, _BURST_S)  # power takes a moment to follow the work
-        count, elapsed_s = _repeated(replay, 1, settling_s, clock)
+        count, elapsed_s = _repeat(replay, 1, settling_s, clock)
         with open_window(clock, EnergyOptions(estimate=False, steady=steady)) as window:
-            count, _ = _repeated(replay, max(1, int(_BURST_S * count / elapsed_s)), window_s, clock)
+            count, _ = _repeat(replay, max(1, int(_BURST_S * count / elapsed_s)), window_s, clock)
     usage = window.usage()
     if usage.energy.energy_j is None or not _covers_as_much(usage.energy, whole):
         raise RuntimeError("not every sensor gave a reading")
     uncertainty_j = sum(row.uncertainty_j or 0.0 for row in usage.energy.domains if row.counted)
-    return _Cost(usage.energy.energy_j / count, uncertainty_j / count, usage.wall_s / count)
+    return _CallEnergy(usage.energy.energy_j / count, uncertainty_j / count, usage.wall_s / count)
 
 
 def _covers_as_much(layer: EnergyUse, whole: EnergyUse) -> bool:
@@ -102,7 +107,8 @@ def _covers_as_much(layer: EnergyUse, whole: EnergyUse) -> bool:
     return complete == {(row.sensor, row.domain) for row in whole.domains if row.counted}
 
 
-def _repeated(replay: Callable[[], object], burst: int, least_s: float, clock: Clock) -> tuple[int, float]:
+def _repeat(replay: Callable[[], object], burst: int, least_s: float, clock: Clock) -> tuple[int, float]:
+    """Replays a call in bursts for at least `least_s`, and gives the number of calls and their time."""
     began, count = clock.now(), 0
     while (elapsed_s := clock.now() - began) < least_s or not count:
         for _ in range(burst):
@@ -113,9 +119,9 @@ def _repeated(replay: Callable[[], object], burst: int, least_s: float, clock: C
 
 
 def _with_energies(
-    rows: Sequence[LayerRow], calls: Sequence[LeafCall], costs: Mapping[LeafCall, _Cost]
+    rows: Sequence[LayerRow], calls: Sequence[LeafCall], costs: Mapping[LeafCall, _CallEnergy]
 ) -> tuple[Sequence[LayerRow], float | None]:
-    """A layer gets a figure only if every one of its distinct calls was measured."""
+    """Fills in the rows. A layer gets a figure only if every one of its distinct calls was measured."""
     calls_by_row: dict[int, list[LeafCall]] = defaultdict(list)
     for call in calls:
         for number in call.uses:
@@ -134,40 +140,10 @@ def _with_energies(
     return filled, sum(energies_j) if energies_j else None
 
 
-# The distinct calls of modules that call no others, each with a copy of its real inputs, to be made again.
-
-_PLAIN = (bool, int, float, str, type(None))
-
-
-def _likeness(named: Mapping[Any, object]) -> object:
-    """Equal for values that cost the same to work on."""
-    return tuple((name, *map(_likeness_of_leaf, leaves(value, is_leaf))) for name, value in named.items())
-
-
-def _likeness_of_leaf(value: object) -> object:
-    torch = sys.modules["torch"]
-    if is_tensor(value):
-        is_dense = value.layout == torch.strided and not value.is_nested
-        return (value.shape, value.stride(), value.dtype, value.device) if is_dense else id(value)
-    if isinstance(value, (*_PLAIN, torch.dtype)):
-        return value
-    return getattr(value, "__code__", None) or (id(value) if callable(value) else type(value))
-
-
-def _likeness_of_module(module: Module, base: set[str]) -> object:
-    settings = {name: value for name, value in vars(module).items() if name not in base}
-    children = tuple(_likeness_of_module(child, base) for child in module.children())
-    tensors = [*learned_tensors(module).values(), *module.buffers(recurse=False)]
-    return type(module), module.training, _likeness(settings), tuple(map(_likeness_of_leaf, tensors)), children
-
-
-def _copied(value: Any) -> Any:
-    copies: dict[int, Any] = {}  # one tensor given twice stays one
-    return mapped(lambda tensor: copies.setdefault(id(tensor), tensor.detach().clone()), value, is_tensor)
-
-
 @dataclass(eq=False)
 class LeafCall:
+    """One distinct call of a module that calls no others, with a copy of its inputs. `uses` counts it by row."""
+
     module: Module
     inputs: tuple[tuple[Any, ...], dict[str, Any]]
     autocast: dict[str, Any]
@@ -199,14 +175,8 @@ class LeafCall:
             yield renewed if drifting else call
 
 
-class _OpenCalls(threading.local):
-    def __init__(self) -> None:
-        self.modules: list[Module] = []
-        self.latest: Module | None = None
-
-
 class LeafRecorder(Listener):
-    """Listens from when it is made until `close`. `row_of` gives the row of the last in a chain of calls."""
+    """Collects the distinct `LeafCall`s until `close`. `row_of` gives the row of the last in a chain of calls."""
 
     def __init__(self, row_of: Callable[[list[Module]], int | None]) -> None:
         self.calls: dict[object, LeafCall] = {}
@@ -220,7 +190,7 @@ class LeafRecorder(Listener):
 
     def failed(self, error: Exception) -> None:
         text = f"Some layers' inputs could not be kept, so their energy is unknown ({describe_failure(error)})."
-        self.notes = [warning("layer_energy_missing", text)]
+        self.notes = [warning(_MISSING, text)]
 
     def before(self, module: Module) -> None:
         self._open.modules.append(module)
@@ -234,7 +204,42 @@ class LeafRecorder(Listener):
             return
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
         args, kwargs = call.args, call.kwargs
-        key = _likeness_of_module(module, self._base), _likeness(dict(enumerate(args)) | kwargs), _likeness(autocast)
+        key = _module_signature(module, self._base), _signature(dict(enumerate(args)) | kwargs), _signature(autocast)
         if key not in self.calls:
             self.calls[key] = LeafCall(module, _copied((args, copy.copy(kwargs))), autocast)
         self.calls[key].uses[layer] += 1
+
+
+class _OpenCalls(threading.local):
+    """The modules whose calls have begun and not ended in this thread, and the last layer to be called."""
+
+    def __init__(self) -> None:
+        self.modules: list[Module] = []
+        self.latest: Module | None = None
+
+
+def _signature(named: Mapping[Any, object]) -> object:
+    """Gives a key that is equal for values that cost the same to work on, such as tensors of one shape and dtype."""
+    return tuple((name, *map(_leaf_signature, leaves(value, is_leaf))) for name, value in named.items())
+
+
+def _leaf_signature(value: object) -> object:
+    torch = sys.modules["torch"]
+    if is_tensor(value):
+        is_dense = value.layout == torch.strided and not value.is_nested
+        return (value.shape, value.stride(), value.dtype, value.device) if is_dense else id(value)
+    if isinstance(value, (*_PLAIN, torch.dtype)):
+        return value
+    return getattr(value, "__code__", None) or (id(value) if callable(value) else type(value))
+
+
+def _module_signature(module: Module, base: set[str]) -> object:
+    settings = {name: value for name, value in vars(module).items() if name not in base}
+    children = tuple(_module_signature(child, base) for child in module.children())
+    tensors = [*learned_tensors(module).values(), *module.buffers(recurse=False)]
+    return type(module), module.training, _signature(settings), tuple(map(_leaf_signature, tensors)), children
+
+
+def _copied(value: Any) -> Any:
+    copies: dict[int, Any] = {}  # one tensor given twice stays one
+    return mapped(lambda tensor: copies.setdefault(id(tensor), tensor.detach().clone()), value, is_tensor)

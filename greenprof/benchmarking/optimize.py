@@ -1,6 +1,5 @@
-"""`optimize()` and `transform()`."""
+"""`optimize()` compares the recipes that may make a model faster, and `transform()` applies one."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
@@ -29,16 +28,6 @@ from greenprof.torch_utils.restoring import random_state_kept
 from greenprof.totals.job_meter import JobMeter
 
 _BUILDING_SHARE = 0.75  # of the budget; the rest is for timing
-
-
-def transform(model: object, recipe: str, inputs: object = None) -> Any:
-    """A copy of a module, changed by a recipe such as "onnx+int8", that is called as the original is.
-
-    For an ONNX file or session, a new session, and for a model's `generate`, that of the copy.
-    Export and calibration need example `inputs`.
-    """
-    with random_state_kept():
-        return examples_for(model, inputs).recipes().apply(recipe)
 
 
 def optimize(
@@ -90,16 +79,13 @@ def optimize(
         )
     with random_state_kept():
         examples = examples_for(model, inputs, options.device)
-    original, book = examples.runtime, examples.recipes()
-    plan = _plan(book, recipes)
+    original, available = examples.runtime, examples.recipes()
+    plan = _recipes_to_try(available, recipes)
     energy_s = ENERGY_ROUNDS * periods.shortest_window_s  # for each candidate
     title = name or f"Optimising {default_name(model)}"
 
-    with contextlib.ExitStack() as undo:
-        job = undo.enter_context(JobMeter(title, "comparison", energy=energy))
-        report = undo.enter_context(progress("Optimising"))
-        undo.enter_context(random_state_kept())
-        interleaving = Interleaving(options, accuracy, undo)
+    meter = JobMeter(title, "comparison", energy=energy)
+    with meter as job, progress("Optimising") as report, Interleaving(options, accuracy) as interleaving:
         timers = interleaving.timers
 
         def committed_s() -> float:
@@ -108,14 +94,14 @@ def optimize(
         for recipe, obstacle in plan.items():
             report(committed_s() / seconds, recipe)
             if recipe != ORIGINAL and not obstacle:
-                needed_s = book.likely_build_s(recipe) + 12 * timers[ORIGINAL].usual_s + energy_s
+                needed_s = available.likely_build_s(recipe) + 12 * timers[ORIGINAL].usual_s + energy_s
                 if committed_s() + needed_s > _BUILDING_SHARE * seconds:
                     obstacle = f"It would take about {needed_s:.0f} s, which is more than is left of the time budget. "
                     obstacle += "Raise seconds= to try it."
             if obstacle:
                 interleaving.skip(recipe, obstacle)
             else:
-                interleaving.add(recipe, functools.partial(_changed, original, book, recipe))
+                interleaving.add(recipe, functools.partial(_transformed_runtime, original, available, recipe))
             if ORIGINAL not in timers:
                 raise GreenprofError(f"The model itself fails: {interleaving.candidates[ORIGINAL].reason}")
         report(committed_s() / seconds, "checking outputs")
@@ -124,12 +110,12 @@ def optimize(
         timing_s = max(0.05, min(0.8 * (seconds - committed_s()) - 2 * round_s, max(2.0, 50 * round_s)))
         candidates = interleaving.run(report, options if iterations else dataclasses.replace(options, seconds=timing_s))
 
-    rule = AcceptanceRule(float(tolerance), float(accuracy_tolerance) if accuracy else None, needs_proof=True)
+    rule = AcceptanceRule(float(tolerance), float(accuracy_tolerance) if accuracy else None, needs_reference=True)
     rule.apply(candidates)
     measured = [candidate for candidate in candidates if candidate.result]
     for candidate in measured:
         with interleaving.failures.contained(f"Writing the code of {candidate.name}"):
-            candidate.code = book.code(candidate.name)
+            candidate.code = available.code(candidate.name)
     notes = notes_on(candidates) + interleaving.failures.notes
     if any("static_int8" in candidate.name for candidate in measured) and not accuracy and len(examples.every) == 1:
         text = "Static INT8 was calibrated and checked on the same inputs. Give a list of inputs to check it on others."
@@ -146,15 +132,25 @@ def optimize(
     return comparison
 
 
-def _plan(book: Recipes, chosen: Sequence[str] | None) -> dict[str, str | None]:
-    """Each recipe to try, and the reason why it cannot work here if that is known."""
+def transform(model: object, recipe: str, inputs: object = None) -> Any:
+    """Apply a recipe such as "onnx+int8" to a copy of a module. The copy is called as the original is.
+
+    An ONNX file or session gives a new session, and a model's `generate` gives that of the copy.
+    Export and calibration need example `inputs`.
+    """
+    with random_state_kept():
+        return examples_for(model, inputs).recipes().apply(recipe)
+
+
+def _recipes_to_try(available: Recipes, chosen: Sequence[str] | None) -> dict[str, str | None]:
+    """Gives each recipe to try, with the reason why it cannot work here if that is known."""
     if chosen is None:
-        return book.usual()
+        return available.usual()
     chosen = [chosen] if isinstance(chosen, str) else list(chosen)
     for recipe in chosen:
-        book.check(recipe)
+        available.check(recipe)
     return dict.fromkeys([ORIGINAL, *chosen])
 
 
-def _changed(original: Runtime, book: Recipes, recipe: str) -> Runtime:
-    return runtime_for(book.apply(recipe), original.inputs)
+def _transformed_runtime(original: Runtime, available: Recipes, recipe: str) -> Runtime:
+    return runtime_for(available.apply(recipe), original.inputs)

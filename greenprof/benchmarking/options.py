@@ -6,8 +6,10 @@ from greenprof._util.arguments import check_count, check_flag, check_idle, check
 from greenprof.errors import ArgumentError
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class BenchmarkOptions:
+    """The arguments of `benchmark()`, and the `threads` and `concurrency` that only a sweep sets."""
+
     items: float = 1
     warmup: int | None = None
     iterations: int | None = None
@@ -24,7 +26,7 @@ class BenchmarkOptions:
 
     def __post_init__(self) -> None:
         check_positive("items", self.items)
-        object.__setattr__(self, "items", float(self.items))
+        self.items = float(self.items)
         for name in ("layers", "energy", "estimate", "roofline"):
             check_flag(name, getattr(self, name))
         check_idle(self.idle, self.energy)
@@ -36,19 +38,19 @@ class BenchmarkOptions:
             raise ArgumentError("roofline and layer_energy need the layer table, so layers cannot be False.")
         if self.warmup is not None:
             check_count("warmup", self.warmup, least=0)
-            object.__setattr__(self, "warmup", int(self.warmup))  # JSON cannot hold a NumPy integer
+            self.warmup = int(self.warmup)  # JSON cannot hold a NumPy integer
         if self.iterations is not None:
             check_count("iterations", self.iterations)
-            object.__setattr__(self, "iterations", int(self.iterations))
+            self.iterations = int(self.iterations)
         if self.seconds is not None:
             check_positive("seconds", self.seconds)
-            object.__setattr__(self, "seconds", float(self.seconds))
+            self.seconds = float(self.seconds)
         if self.device is not None and not isinstance(self.device, str):
             if not hasattr(self.device, "type"):
                 raise ArgumentError(f'device must be text, such as "cuda", not {self.device!r:.80}.')
-            object.__setattr__(self, "device", str(self.device))
+            self.device = str(self.device)
 
     def with_rounds_for(self, candidates: int) -> "BenchmarkOptions":
-        """For candidates that share one budget, and need an interval."""
+        """Gives the options for this many candidates together, with enough rounds for an interval."""
         iterations = self.iterations and max(self.iterations, 12)
         return dataclasses.replace(self, iterations=iterations, seconds=self.seconds and self.seconds * candidates)

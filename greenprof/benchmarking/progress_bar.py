@@ -17,8 +17,39 @@ Report = Callable[[float, str], None]  # the share that is done, and what is und
 _outermost = threading.Lock()
 
 
+@contextlib.contextmanager
+def progress(title: str) -> Iterator[Report]:
+    """Gives a function to report progress to. Only the outermost bar shows, and a failure to draw is ignored."""
+    bar: _NotebookBar | _TerminalBar | None = None
+    with contextlib.suppress(Exception):
+        if getattr(shell := running_shell(), "kernel", None) is not None:
+            bar = _NotebookBar(title, shell)
+        elif sys.stderr and sys.stderr.isatty():
+            bar = _TerminalBar(title)
+    if bar is None or not _outermost.acquire(blocking=False):
+        yield lambda share, step: None
+        return
+    shown_step: str | None = None
+    next_at = time.perf_counter() + SHOW_AFTER_S
+
+    def report(share: float, step: str) -> None:
+        nonlocal shown_step, next_at
+        if time.perf_counter() < next_at and shown_step in (None, step):
+            return
+        with contextlib.suppress(Exception):
+            bar.draw(min(1.0, share), step)
+        shown_step, next_at = step, time.perf_counter() + UPDATE_EVERY_S
+
+    try:
+        yield report
+    finally:
+        _outermost.release()
+        with contextlib.suppress(Exception):
+            bar.close()
+
+
 class _NotebookBar:
-    """An output that is emptied at the end. A widget's first text would stay in the saved notebook."""
+    """Draws in an output that is emptied at the end. A widget's first text would stay in the saved notebook."""
 
     def __init__(self, title: str, shell: Any) -> None:
         self._title, self._publisher = title, shell.display_pub
@@ -42,6 +73,8 @@ class _NotebookBar:
 
 
 class _TerminalBar:
+    """Draws with tqdm, which is imported only when the bar first shows."""
+
     def __init__(self, title: str) -> None:
         self._title = title
         self._bar: Any = None
@@ -61,38 +94,3 @@ class _TerminalBar:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-
-
-def _bar_for_the_audience(title: str) -> _NotebookBar | _TerminalBar | None:
-    shell = running_shell()
-    if getattr(shell, "kernel", None) is not None:
-        return _NotebookBar(title, shell)
-    return _TerminalBar(title) if sys.stderr and sys.stderr.isatty() else None
-
-
-@contextlib.contextmanager
-def progress(title: str) -> Iterator[Report]:
-    """A bar that cannot be drawn costs nothing but itself."""
-    bar = None
-    with contextlib.suppress(Exception):
-        bar = _bar_for_the_audience(title)
-    if bar is None or not _outermost.acquire(blocking=False):
-        yield lambda share, step: None
-        return
-    shown_step: str | None = None
-    next_at = time.perf_counter() + SHOW_AFTER_S
-
-    def report(share: float, step: str) -> None:
-        nonlocal shown_step, next_at
-        if time.perf_counter() < next_at and shown_step in (None, step):
-            return
-        with contextlib.suppress(Exception):
-            bar.draw(min(1.0, share), step)
-        shown_step, next_at = step, time.perf_counter() + UPDATE_EVERY_S
-
-    try:
-        yield report
-    finally:
-        _outermost.release()
-        with contextlib.suppress(Exception):
-            bar.close()

@@ -1,5 +1,6 @@
 """Times a workload: its first call, its warm-up, and one sample at a time."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -8,18 +9,25 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from greenprof._util import clocks
 from greenprof.analysis import latency
 from greenprof.analysis.latency import Latencies, Timing, TokenRates
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.workload import Workload
+from greenprof.runtimes.protocol import Runtime
 from greenprof.torch_utils import devices
 
-MOST_SAMPLES = 5000
+_MOST_SAMPLES = 5000
 _SHORTEST_SAMPLE_S = 2e-4  # faster calls are timed in batches
 _LONGEST_WARM_UP_S = 1.5
 
 
+_ROUND_S = 0.03  # long enough that the callers overlap, even where they take turns at the GIL
+
+
 class Timer:
+    """Times a workload's calls and keeps the samples. Making a timer makes the first call."""
+
     def __init__(self, workload: Workload) -> None:
         self.workload, self.clock = workload, workload.clock
         self.output, self.first_call_s = workload.first_call()
@@ -37,11 +45,12 @@ class Timer:
         return latency.summarised(self.samples, items)
 
     def token_rates(self) -> TokenRates | None:
-        """Call it straight after the samples have been taken."""
+        """Gives the rates of generation in the samples. Call it before any further call is made."""
         log = self.workload.token_log
         return latency.token_rates(log.generations, log.tokens(), sum(sample.calls for sample in self.samples))
 
     def take(self) -> Timing:
+        """Takes one sample: the mean time of `batch` calls in a row, with the GPU's queue awaited."""
         if self.workload.changes_inputs:
             self.workload.renew_inputs()
         call, wait, now = self.workload.call, self._wait, self.clock.now
@@ -57,6 +66,7 @@ class Timer:
         return Timing(began, max(elapsed_s, 1e-9) / self.batch, self.batch)
 
     def warm_up(self, options: BenchmarkOptions) -> None:
+        """Makes the warm-up calls, which give the usual time of a call and the calls per sample."""
         if options.warmup is None:
             self._call_until_settled(options.seconds / 4 if options.seconds else _LONGEST_WARM_UP_S)
         else:
@@ -64,12 +74,12 @@ class Timer:
             self.warmup_calls = max(1, options.warmup)
             self.usual_s = min(times_s, default=self.first_call_s)
         if options.iterations is None and not self.workload.changes_inputs:
-            shortest_s = max(_SHORTEST_SAMPLE_S, (options.seconds or 0) / MOST_SAMPLES)
+            shortest_s = max(_SHORTEST_SAMPLE_S, (options.seconds or 0) / _MOST_SAMPLES)
             self.batch = max(1, int(shortest_s / self.usual_s))
         self.workload.token_log.clear()
 
     def _call_until_settled(self, longest_s: float) -> None:
-        """Until a few calls are no faster than the few before them."""
+        """Calls until a few calls are no faster than the few before them."""
         now = self.clock.now
         give_up_at, before_s = now() + longest_s, math.inf
         while True:
@@ -83,26 +93,19 @@ class Timer:
             before_s = self.usual_s
 
 
-# Times a workload that several threads call at once.
-
-_ROUND_S = 0.03  # long enough that the callers overlap, even where they take turns at the GIL
-
-
 class ConcurrentTimer(Timer):
-    """A sample is the wall time over all the threads' calls, and each call has its own latency."""
+    """Times calls from several threads at once. A sample gives the throughput, and each call its own latency."""
 
-    def __init__(self, workload: Workload, callers: int, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, workload: Workload, callers: int, undo: contextlib.ExitStack) -> None:
         super().__init__(workload)
-        self._callers, self._pool = callers, pool
+        self._callers, self._pool = callers, undo.enter_context(ThreadPoolExecutor(callers, "greenprof-caller"))
         self._calls_of_sample: dict[float, list[Timing]] = {}
 
     def latencies(self, items: float) -> Latencies:
         calls = [call for sample in self.samples for call in self._calls_of_sample[sample.began_at]]
-        kept = sorted(calls[:: math.ceil(len(calls) / MOST_SAMPLES)])
-        overall = super().latencies(items)
-        return dataclasses.replace(
-            latency.summarised(kept, items), items_per_s=overall.items_per_s, calls=overall.calls
-        )
+        kept = sorted(calls[:: math.ceil(len(calls) / _MOST_SAMPLES)])
+        each, overall = latency.summarised(kept, items), super().latencies(items)
+        return dataclasses.replace(each, items_per_s=overall.items_per_s, calls=overall.calls)
 
     def take(self) -> Timing:
         ready, began_cpu_s = threading.Barrier(self._callers), time.process_time()
@@ -132,3 +135,12 @@ class ConcurrentTimer(Timer):
                 calls.append(Timing(began, max(now - began, 1e-9), 1))
                 began = now
         return calls
+
+
+def warm_timer(runtime: Runtime, options: BenchmarkOptions, undo: contextlib.ExitStack) -> Timer:
+    """Gives a timer that has warmed up. Closing `undo` leaves the user's model as it was found."""
+    undo.enter_context(runtime.borrowed())
+    workload = Workload(runtime, clocks.current, options.threads)
+    timer = Timer(workload) if options.concurrency == 1 else ConcurrentTimer(workload, options.concurrency, undo)
+    timer.warm_up(options)
+    return timer

@@ -1,4 +1,4 @@
-"""A runtime and its inputs as one call without arguments, which can be made again and again."""
+"""Turns a loaded model and its inputs into one call without arguments, which can be made again and again."""
 
 import contextlib
 import copy
@@ -22,11 +22,11 @@ from greenprof.torch_utils.devices import loaded_torch, synchronize
 from greenprof.torch_utils.example_inputs import Arguments
 from greenprof.torch_utils.restoring import random_state_kept
 
-_LIMITING = "Limiting the threads of BLAS and OpenMP"
+_LIMITING_THREADS = "Limiting the threads of BLAS and OpenMP"
 
 
 class Workload:
-    """Calls get a copy of the inputs, so that no candidate can spoil another's."""
+    """The call that a benchmark repeats. It gets a copy of the inputs, so that no candidate spoils another's."""
 
     call: functools.partial[object]
 
@@ -37,9 +37,9 @@ class Workload:
         self._function: Callable[..., object] = runtime.function
         self._threads = threads
         self._thread_pools = None
-        with runtime.failures.contained(_LIMITING):
+        with runtime.failures.contained(_LIMITING_THREADS):
             self._thread_pools = require("threadpoolctl", "threadpoolctl").ThreadpoolController() if threads else None
-        self._original = Snapshot(runtime.inputs)
+        self._original = _InputCopier(runtime.inputs)
         self.renew_inputs()
 
     def fresh_call(self) -> functools.partial[object]:
@@ -51,19 +51,20 @@ class Workload:
         self.call = self.fresh_call()
 
     def prepared_calls(self, count: int) -> Callable[[], object]:
-        """A call whose first `count` copies of the inputs, if it needs any, are made now."""
+        """Gives a call whose first `count` copies of the inputs, if it needs any, are made beforehand."""
         if not self.changes_inputs:
             return self.call
         ready = [self.fresh_call() for _ in range(count)]
         return lambda: (ready.pop() if ready else self.fresh_call())()
 
     def first_call(self) -> tuple[list[Output], float]:
-        """Its output and its time. It shows whether the work is a generator, is asynchronous or changes its inputs.
+        """Makes the first call, and gives its output and its time.
 
-        Each candidate's begins from the same random state, so that their outputs can be compared.
+        The call shows whether the work is a generator, is asynchronous or changes its inputs. It leaves the random
+        state as it was, so that all candidates draw the same numbers and their outputs can be compared.
         """
         inputs = Arguments(self.call.args, self.call.keywords)
-        before = Snapshot(inputs).frozen()
+        before = _InputCopier(inputs).frozen()
         with self.calling(), random_state_kept(), self.runtime.failures_explained():
             began = self.clock.now()
             output = self.call()
@@ -72,7 +73,7 @@ class Workload:
                 raise ArgumentError("An async function cannot be benchmarked. Wrap it in a function that waits for it.")
             if inspect.isgenerator(output):
                 output, self._function = self._drained(output, began), self._call_and_drain
-            if wait := waiter_for(output, inputs):
+            if wait := _waiter_for(output, inputs):
                 wait(output)
                 self._function = functools.partial(_call_and_wait, self._function, wait)
             synchronize()
@@ -80,7 +81,7 @@ class Workload:
         self.token_log.is_first_call = False
         with self.runtime.failures.contained("Checking whether the inputs change"):
             self.changes_inputs = True  # fresh copies are right either way
-            self.changes_inputs = not before.equals(Snapshot(inputs))
+            self.changes_inputs = not before.equals(_InputCopier(inputs))
         if self.changes_inputs:
             text = (
                 "It changes its input in place, so each call got a fresh copy. The copying was not timed. "
@@ -92,13 +93,13 @@ class Workload:
         return found, elapsed_s
 
     def outputs_for(self, inputs: Arguments) -> list[Output]:
-        """Of one call on other inputs."""
-        args, kwargs = Snapshot(inputs).fresh()
+        """Gives the outputs of one call on other inputs."""
+        args, kwargs = _InputCopier(inputs).fresh()
         with self.calling(), random_state_kept():
             return self._outputs_of(self._function(*args, **kwargs), inputs)
 
     def outputs_again(self) -> list[Output]:
-        """Of one more call on its own inputs, from whatever the random state is by now."""
+        """Gives the outputs of one more call on the usual inputs, from whatever the random state is by now."""
         with self.calling():
             return self._outputs_of(self.fresh_call()(), self.runtime.inputs)
 
@@ -109,19 +110,20 @@ class Workload:
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
-        """The runtime's mode, and any limit on the threads of torch and of the BLAS and OpenMP libraries."""
+        """Enters the runtime's mode, limits the threads of torch, BLAS and OpenMP, and listens for tokens."""
         with contextlib.ExitStack() as undo:
             if self._threads and (torch := loaded_torch()):
                 undo.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(self._threads)
             if self._thread_pools:
-                with self.runtime.failures.contained(_LIMITING):
+                with self.runtime.failures.contained(_LIMITING_THREADS):
                     undo.enter_context(self._thread_pools.limit(limits=self._threads))
             undo.enter_context(self.runtime.calling())
             undo.enter_context(self.token_log.listening())
             yield
 
     def input_shapes(self) -> str | None:
+        """Describes the inputs in a line, such as "8×128, 3 items", so that results on unlike inputs show it."""
         arrays = nested.leaves(self.runtime.inputs, nested.is_array)
         shapes = ["×".join(map(str, array.shape)) or "scalar" for array in arrays]
         values = (*self.runtime.inputs.args, *self.runtime.inputs.kwargs.values())
@@ -148,11 +150,8 @@ def _call_and_wait(
     return output
 
 
-# Waits for the libraries, other than torch, that return before their work is done.
-
-
-def waiter_for(output: object, inputs: object) -> Callable[[object], object] | None:
-    """What to call with each output, going by the first call's. None if no such library is at work."""
+def _waiter_for(output: object, inputs: object) -> Callable[[object], object] | None:
+    """Gives a function that waits for an output of JAX or CuPy, which return before their work is done."""
     jax, cupy = sys.modules.get("jax"), sys.modules.get("cupy")
     results = jax.tree_util.tree_leaves(output) if hasattr(jax, "tree_util") and jax else []
     if jax and any(hasattr(leaf, "block_until_ready") for leaf in results):
@@ -170,10 +169,10 @@ def _pending_in(value: object) -> list:
     return list(nested.leaves(value, lambda leaf: hasattr(type(leaf), "block_until_ready")))  # type: ignore[arg-type]
 
 
-def _has_live_arrays(jax: object) -> bool:
-    """Asking before JAX has started would start it, and it then takes most of a GPU's memory."""
+def _has_live_arrays(jax: Any) -> bool:
+    """Says whether JAX holds any array, without starting JAX, which would take most of a GPU's memory."""
     has_started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", bool)
-    return bool(has_started() and jax.live_arrays())  # type: ignore[attr-defined]
+    return bool(has_started() and jax.live_arrays())
 
 
 def _uses_cupy(cupy: object, values: object) -> bool:
@@ -182,26 +181,11 @@ def _uses_cupy(cupy: object, values: object) -> bool:
     return hasattr(cupy, "get_default_memory_pool") and cupy.get_default_memory_pool().total_bytes() > 0
 
 
-# Copies of a call's inputs, and whether a call has changed its copy.
+class _InputCopier:
+    """Makes deep copies of a call's inputs by pickling, and tells whether a call has changed them.
 
-
-class _Pickler(pickle.Pickler):
-    """Pickling reaches into any object. Arrays are set aside to be copied, and models and functions to be shared."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.set_aside: dict[int, tuple[int, object]] = {}
-
-    def persistent_id(self, value: object) -> int | None:
-        is_shared = callable(value) or isinstance(value, types.ModuleType) or hasattr(type(value), "get_providers")
-        is_sentinel = type(value) is object
-        if not is_shared and not is_sentinel and not _is_array_of_numbers(value):
-            return None
-        return self.set_aside.setdefault(id(value), (len(self.set_aside), value))[0]
-
-
-class Snapshot:
-    """Of inputs that cannot be pickled, such as an open file, only the containers and arrays are copied."""
+    Of inputs that cannot be pickled, such as an open file, only the containers and arrays are copied.
+    """
 
     def __init__(self, inputs: Arguments) -> None:
         self._inputs, file = inputs, io.BytesIO()
@@ -220,15 +204,30 @@ class Snapshot:
         parts = [nested.with_copied_arrays(part) if _is_array_of_numbers(part) else part for part in self._parts]
         return _unpickled(self._pickled, parts)
 
-    def frozen(self) -> "Snapshot":
-        """One that later changes to the arrays do not reach."""
+    def frozen(self) -> "_InputCopier":
+        """Gives a copier that later changes to the arrays do not reach."""
         frozen = copy.copy(self)
         frozen._parts = [nested.with_copied_arrays(part) if nested.is_array(part) else part for part in self._parts]
         return frozen
 
-    def equals(self, other: "Snapshot") -> bool:
+    def equals(self, other: "_InputCopier") -> bool:
         is_alike = self._pickled == other._pickled and len(self._parts) == len(other._parts)
         return is_alike and all(map(_are_equal, self._parts, other._parts))
+
+
+class _Pickler(pickle.Pickler):
+    """Pickles all but arrays, which are set aside to be copied, and models and functions, which are shared."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.set_aside: dict[int, tuple[int, object]] = {}
+
+    def persistent_id(self, value: object) -> int | None:
+        is_shared = callable(value) or isinstance(value, types.ModuleType) or hasattr(type(value), "get_providers")
+        is_sentinel = type(value) is object
+        if not is_shared and not is_sentinel and not _is_array_of_numbers(value):
+            return None
+        return self.set_aside.setdefault(id(value), (len(self.set_aside), value))[0]
 
 
 def _unpickled(pickled: bytes, parts: list[Any]) -> Arguments:

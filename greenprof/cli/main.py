@@ -8,22 +8,15 @@ import typer
 from typer import Argument, Option
 
 import greenprof as gp
-from greenprof.cli.output import Delivery, Format, data_only, say
+from greenprof.cli.output import Format, ResultWriter, prints_to_stderr, say
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, help="Time, memory and energy of ML code.")
 
-Model = Annotated[
-    str,
-    Argument(
-        help=".onnx, .mlpackage, .mlmodel, .pt2, TorchScript, package.module:factory, a Hugging Face folder or hf:NAME."
-    ),
-]
-Shapes = Annotated[
-    list[str] | None,
-    Option(
-        "--input-shape", help="Without the batch axis: 3,224,224 or 3x224x224. Repeat as NAME=128:int64 for several."
-    ),
-]
+_MODELS = ".onnx, .mlpackage, .mlmodel, .pt2, TorchScript, package.module:factory, a Hugging Face folder or hf:NAME."
+_SHAPES = "Without the batch axis: 3,224,224 or 3x224x224. Repeat as NAME=128:int64 for several."
+
+Model = Annotated[str, Argument(help=_MODELS)]
+Shapes = Annotated[list[str] | None, Option("--input-shape", help=_SHAPES)]
 Batch = Annotated[int | None, Option("--batch-size", min=1, help="The first axis of every input. By default 1.")]
 Weights = Annotated[Path | None, Option(help="A safetensors file or a state dict, for a factory's model.")]
 Pickle = Annotated[bool, Option("--allow-pickle", help="Load a file that can run code. Only for files that you trust.")]
@@ -63,15 +56,13 @@ def system_info(
     replay: Annotated[Path | None, Option(help="Judge the readings that --output saved, and read no sensor.")] = None,
 ) -> None:
     """Hardware, versions, providers, and each sensor's state with its fix."""
-    if check or replay:
-        from greenprof.cli import system_info as machine
+    from greenprof.cli.system_info import check_sensors, show_system
 
-        raise typer.Exit(0 if machine.check(output, replay, form) else 1)
+    if check or replay:
+        raise typer.Exit(0 if check_sensors(output, replay, form) else 1)
     if output:
         raise typer.BadParameter("--output saves the readings of a check, so it needs --check.")
-    from greenprof.cli import system_info as machine
-
-    machine.show(form)
+    show_system(form)
 
 
 @app.command()
@@ -93,20 +84,20 @@ def inspect(
     """Count MACs, parameters and activation memory, without running the model."""
     from greenprof.cli import models
 
-    delivery = Delivery(output, form, model, weights)
-    with data_only(form):
+    writer = ResultWriter(output, form, model, weights)
+    with prints_to_stderr(form):
+        result: gp.Analysis | gp.MemoryPlan
         if train:
-            from greenprof.cli.models import plan
-
-            result: gp.Analysis | gp.MemoryPlan
-            result = plan(model, input_shape, batch_size, allow_pickle, optimizer=optimizer, limit=limit, device=device)
+            result = models.plan_training(model, input_shape, batch_size, allow_pickle, optimizer, limit, device)
         else:
             job = models.prepare(model, input_shape, batch_size, weights, allow_pickle, dims=dim, to_run=False)
             result = gp.analyze(job.model, job.inputs, dims=job.dims, function=function, name=job.name)
-    delivery.deliver(result)
+    writer.write(result)
 
 
 def _timing_command(name: str, summary: str, *, with_layers: bool, table: str) -> None:
+    """Registers one of the three commands that run a benchmark, and differ only in what they show."""
+
     @app.command(name, help=summary)
     def command(
         model: Model,
@@ -127,8 +118,8 @@ def _timing_command(name: str, summary: str, *, with_layers: bool, table: str) -
     ) -> None:
         from greenprof.cli import models
 
-        delivery = Delivery(output, form, model, weights)
-        with data_only(form):
+        writer = ResultWriter(output, form, model, weights)
+        with prints_to_stderr(form):
             job = models.prepare(model, input_shape, batch_size, weights, allow_pickle, dims=dim)
             with models.failures_named():
                 result = gp.benchmark(
@@ -145,7 +136,7 @@ def _timing_command(name: str, summary: str, *, with_layers: bool, table: str) -
                     idle=idle,
                 )
         job.add_notes_to(result)
-        delivery.deliver(result, table=table)
+        writer.write(result, table=table)
 
 
 _timing_command("benchmark", "Time a model, with its memory and energy.", with_layers=False, table="summary")
@@ -174,8 +165,8 @@ def optimize(
     """Try faster forms of a model, and say which is best."""
     from greenprof.cli import models
 
-    delivery = Delivery(output, form, model, weights)
-    with data_only(form):
+    writer = ResultWriter(output, form, model, weights)
+    with prints_to_stderr(form):
         job = models.prepare(model, input_shape, batch_size, weights, allow_pickle, dims=dim)
         result = gp.optimize(
             job.model,
@@ -191,7 +182,7 @@ def optimize(
             seconds=seconds,
         )
     job.add_notes_to(result)
-    delivery.deliver(result, table="table")
+    writer.write(result, table="table")
 
 
 @app.command(
@@ -209,17 +200,17 @@ def run(
 ) -> None:
     """Profile a script, and exit with its status. A JSON --output is also saved while the script runs."""
     from greenprof._util.files import is_a_stream
-    from greenprof.cli import run_script as scripts
+    from greenprof.cli.run_script import end_if_terminated, profile_script
     from greenprof.profiling.instruments import ProfileOptions
 
     # Any of the script's arguments may name a file that it reads, as in --data=train.csv.
-    delivery = Delivery(output, form, script, *context.args, *(text.partition("=")[2] for text in context.args))
-    autosave = output if output and delivery.file_format == "json" and not is_a_stream(output) else None
+    writer = ResultWriter(output, form, script, *context.args, *(text.partition("=")[2] for text in context.args))
+    autosave = output if output and writer.file_format == "json" and not is_a_stream(output) else None
     options = ProfileOptions(layers=layers, energy=energy, roofline=roofline, memory=memory, autosave=autosave)
-    with data_only(None if output else form):
-        result, status = scripts.profile(script, context.args, options)
-    delivery.deliver(result)
-    scripts.end_if_terminated(status)
+    with prints_to_stderr(None if output else form):
+        result, status = profile_script(script, context.args, options)
+    writer.write(result)
+    end_if_terminated(status)
     raise typer.Exit(status)
 
 
@@ -243,11 +234,11 @@ def compare(
     from greenprof.suites.output_folder import files_read_in, write_comparison
 
     parsed = [limits.parse(text, may_be_relative=True) for text in budget or ()]
-    delivery = Delivery(output, form, *results, *(file for folder in results for file in files_read_in(folder)))
-    with data_only(form):
+    writer = ResultWriter(output, form, *results, *(file for folder in results for file in files_read_in(folder)))
+    with prints_to_stderr(form):
         saved = gp.load(results[0]) if len(results) == 1 and results[0].is_file() else None
         comparison = saved if isinstance(saved, gp.Comparison) else gp.compare(results)  # it keeps its paired rounds
-    delivery.deliver(comparison, table="table")
+    writer.write(comparison, table="table")
     if isinstance(comparison, gp.Suite):
         folder = output_dir or results[1]
         say(f"Wrote {write_comparison(comparison, folder)} in {folder}", to_errors=True)
@@ -269,7 +260,7 @@ def report(
         say(f"Wrote {gp.report(sources, html, execute=execute, profile_all=profile_all)}")
         return
     for result in [gp.load(source) for source in sources]:
-        Delivery(None, None).deliver(result)
+        ResultWriter(None, None).write(result)
 
 
 @app.command()
@@ -281,9 +272,9 @@ def suite(
     form: AsFormat = None,
 ) -> None:
     """Run a suite of operators, and write its summary, report and plots."""
-    with data_only(form):
+    with prints_to_stderr(form):
         result = gp.suite(file, output_dir=output_dir, history=history, energy=energy)
-    Delivery(None, form).deliver(result, table="table")
+    ResultWriter(None, form).write(result, table="table")
     say(f"Wrote summary.csv, report.md and the plots in {result.output_dir}", to_errors=True)
 
 
@@ -308,6 +299,7 @@ def web(
 
 
 def main() -> None:
+    """Runs the command line. An error that the user can mend is one line on standard error, and status 2."""
     try:
         status = app(standalone_mode=False)
     except typer.Abort:

@@ -1,4 +1,7 @@
-"""A command's MODEL and --input-shape, as a model and its inputs."""
+"""Turns a command's MODEL and --input-shape into a model and its inputs.
+
+A file that could run code when it is loaded is refused, unless the user gives --allow-pickle.
+"""
 
 from __future__ import annotations
 
@@ -29,15 +32,21 @@ from greenprof.static.input_shapes import bind
 from greenprof.torch_utils.example_inputs import Arguments, arguments_for, is_module
 
 if TYPE_CHECKING:
-    import torch
+    from torch.nn import Module
 
 
+_GRAPH_SUFFIXES = (".onnx", ".mlpackage", ".mlmodel", ".mlmodelc")
 _SPEC = re.compile(
     r"(?:(?P<name>.+?)\s*[=:]\s*)?[(\[]?(?P<sizes>\d+(?:\s*[,x×X ]\s*\d+)*),?[)\]]?(?::(?P<type>[a-z]\w*))?"
 )
 
 
-class _Spec(NamedTuple):
+_SAFE_WAY = "The safe way is an .onnx file, or package.module:factory with --weights in safetensors or a state dict."
+
+
+class _InputSpec(NamedTuple):
+    """One parsed --input-shape, with the batch axis in front."""
+
     name: str | None
     shape: tuple[int, ...]
     dtype: str | None
@@ -45,6 +54,8 @@ class _Spec(NamedTuple):
 
 @dataclass
 class ModelAndInputs:
+    """What a command passes to the library, and notes for its result."""
+
     name: str
     model: object
     inputs: object = None
@@ -54,16 +65,6 @@ class ModelAndInputs:
 
     def add_notes_to(self, result: Result) -> None:
         add_notes(result, self.notes)
-
-
-@contextlib.contextmanager
-def failures_named(action: str = "The model fails on these inputs; check --input-shape") -> Iterator[None]:
-    try:
-        yield
-    except GreenprofError:
-        raise
-    except Exception as error:
-        raise GreenprofError(f"{action} ({describe(error)}).") from error
 
 
 def prepare(
@@ -77,49 +78,98 @@ def prepare(
     to_run: bool = True,
     needs_values: bool = True,
 ) -> ModelAndInputs:
-    specs, path = [_parsed(text, batch or 1) for text in shapes or ()], Path(model).expanduser()
+    """Loads MODEL and makes its inputs. `to_run` is False for static analysis, and `needs_values` for a plan."""
+    specs, path = [_parse_shape(text, batch or 1) for text in shapes or ()], Path(model).expanduser()
     if len({spec.name is None for spec in specs}) > 1:
         raise ArgumentError("Name every --input-shape, or none.")
-    job = ModelAndInputs(path.name, path, items=batch or 1, dims=_dims(dims))
+    job = ModelAndInputs(path.name, path, items=batch or 1, dims=_parse_dims(dims))
     if specs:
         job.inputs = {s.name: s.shape for s in specs} if specs[0].name else tuple(s.shape for s in specs)
-    if path.suffix.lower() in (".onnx", ".mlpackage", ".mlmodel", ".mlmodelc"):
+    if path.suffix.lower() in _GRAPH_SUFFIXES:
         if weights:
             raise ArgumentError("--weights is for a model that package.module:factory builds.")
-        return _onnx(job, path, batch, to_run) if path.suffix.lower() == ".onnx" else _coreml(job) if to_run else job
+        return (
+            _prepare_onnx(job, path, batch, to_run)
+            if path.suffix.lower() == ".onnx"
+            else _prepare_coreml(job)
+            if to_run
+            else job
+        )
     if dims:
         raise ArgumentError("--dim is for the symbolic dimensions of an ONNX model. Use --input-shape.")
     with failures_named(f"Cannot load {model}"):
-        module, example = load(model, weights, allow_pickle=allow_pickle, batch=batch or 1, needs_values=needs_values)
+        module, example = _load_module(model, allow_pickle, batch or 1, needs_values)
+        if weights:
+            _load_weights(module, weights, allow_pickle)
     job.model = module
     if specs:
-        job.inputs = _typed(module, job.inputs, specs)
+        job.inputs = _make_tensors(module, job.inputs, specs)
     elif example is None or (isinstance(example, Arguments) and batch):
         raise ArgumentError("Give the input's shape without its batch axis, as in --input-shape 3,224,224.")
     else:
         job.inputs = example
     if isinstance(example, Arguments) and not specs:
-        job.notes.append(
-            warning("example_inputs", "It ran on the example inputs in its file, which count as one item.")
-        )
+        text = "It ran on the example inputs in its file, which count as one item."
+        job.notes.append(warning("example_inputs", text))
     return job
 
 
-def _parsed(text: str, batch: int) -> _Spec:
+def plan_training(
+    model: str,
+    shapes: list[str] | None,
+    batch: int | None,
+    allow_pickle: bool,
+    optimizer: str,
+    limit: str | None,
+    device: str | None,
+) -> gp.MemoryPlan:
+    """Plans the memory of a training step, for `greenprof inspect --train`."""
+    if Path(model).suffix.lower() in _GRAPH_SUFFIXES:
+        raise ArgumentError("--train needs a torch model. An ONNX or Core ML graph has no backward pass.")
+    torch = require("torch", "greenprof[torch]")
+    classes = {name.lower(): kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
+    if optimizer.lower() not in classes:
+        names = [kind.__name__ for kind in classes.values()]
+        raise ArgumentError(f"torch.optim has no {optimizer!r}. {suggestion(optimizer, names)}")
+    job = prepare(model, shapes, batch, None, allow_pickle, to_run=False, needs_values=False)
+    assert is_module(job.model)
+    inputs = arguments_for(job.model, job.inputs, torch.device("cpu"), has_values=False)
+    # A language model's loss keeps a second copy of its logits, which is often what sets the peak.
+    tokens = inputs.kwargs.get("decoder_input_ids", inputs.kwargs.get("input_ids", next(iter(inputs.args), None)))
+    predicts_tokens = type(job.model).__name__.endswith(("LM", "LMHeadModel", "ConditionalGeneration"))
+    if predicts_tokens and "labels" in inspect.signature(job.model.forward).parameters:
+        inputs.kwargs.setdefault("labels", tokens)
+    return gp.plan_memory(
+        job.model, inputs, optimizer=classes[optimizer.lower()], limit=limit, device=device, name=f"Training {job.name}"
+    )
+
+
+@contextlib.contextmanager
+def failures_named(action: str = "The model fails on these inputs; check --input-shape") -> Iterator[None]:
+    """Turns any other library's error into a one-line error of the command."""
+    try:
+        yield
+    except GreenprofError:
+        raise
+    except Exception as error:
+        raise GreenprofError(f"{action} ({describe(error)}).") from error
+
+
+def _parse_shape(text: str, batch: int) -> _InputSpec:
     if not (match := _SPEC.fullmatch(text.strip())):
         raise ArgumentError(f"Cannot read --input-shape {text!r:.60}. Write 3,224,224 or 3x224x224 or NAME=128:int64.")
-    return _Spec(match["name"], (batch, *map(int, re.findall(r"\d+", match["sizes"]))), match["type"])
+    return _InputSpec(match["name"], (batch, *map(int, re.findall(r"\d+", match["sizes"]))), match["type"])
 
 
-def _dims(texts: list[str] | None) -> dict[str, int] | None:
+def _parse_dims(texts: list[str] | None) -> dict[str, int] | None:
     pairs = [text.rpartition("=")[::2] for text in texts or ()]
     if not all(name and size.isdecimal() for name, size in pairs):
         raise ArgumentError("Write each --dim as NAME=SIZE.")
     return {name: int(size) for name, size in pairs} or None
 
 
-def _onnx(job: ModelAndInputs, path: Path, batch: int | None, to_run: bool) -> ModelAndInputs:
-    """The file gives the types. --batch-size goes to the first axis of inputs that no shape was given for."""
+def _prepare_onnx(job: ModelAndInputs, path: Path, batch: int | None, to_run: bool) -> ModelAndInputs:
+    """Binds an ONNX model's shapes. --batch-size goes to the first axis of inputs that no shape was given for."""
     from greenprof.static.onnx import file as onnx_file
 
     check_format(path)
@@ -141,7 +191,7 @@ def _onnx(job: ModelAndInputs, path: Path, batch: int | None, to_run: bool) -> M
     return job
 
 
-def _coreml(job: ModelAndInputs) -> ModelAndInputs:
+def _prepare_coreml(job: ModelAndInputs) -> ModelAndInputs:
     if sys.platform != "darwin":
         raise ArgumentError("Core ML models run only on macOS. Here, use `greenprof inspect`.")
     import numpy as np
@@ -158,13 +208,13 @@ def _coreml(job: ModelAndInputs) -> ModelAndInputs:
     return ModelAndInputs(job.name, model.predict, (feeds,), job.items)
 
 
-def _typed(model: torch.nn.Module, shapes: object, specs: list[_Spec]) -> Arguments:
+def _make_tensors(model: Module, shapes: object, specs: list[_InputSpec]) -> Arguments:
     import torch
 
     is_empty = any(weight.is_meta for weight in model.parameters())
     args, kwargs = arguments_for(model, shapes, torch.device("cpu") if is_empty else None)
 
-    def converted(tensor: torch.Tensor, spec: _Spec) -> torch.Tensor:
+    def converted(tensor: torch.Tensor, spec: _InputSpec) -> torch.Tensor:
         dtype = getattr(torch, spec.dtype, None) if spec.dtype else tensor.dtype
         if not isinstance(dtype, torch.dtype):
             raise ArgumentError(f"torch has no type {spec.dtype!r}. Use float32, float16, int64 or bool, for example.")
@@ -175,59 +225,14 @@ def _typed(model: torch.nn.Module, shapes: object, specs: list[_Spec]) -> Argume
     )
 
 
-# `greenprof inspect --train`.
-
-
-def plan(
-    model: str,
-    shapes: list[str] | None,
-    batch: int | None,
-    allow_pickle: bool,
-    *,
-    optimizer: str,
-    limit: str | None,
-    device: str | None,
-) -> gp.MemoryPlan:
-    if Path(model).suffix.lower() in (".onnx", ".mlpackage", ".mlmodel", ".mlmodelc"):
-        raise ArgumentError("--train needs a torch model. An ONNX or Core ML graph has no backward pass.")
-    torch = require("torch", "greenprof[torch]")
-    classes = {name.lower(): kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
-    if optimizer.lower() not in classes:
-        names = [kind.__name__ for kind in classes.values()]
-        raise ArgumentError(f"torch.optim has no {optimizer!r}. {suggestion(optimizer, names)}")
-    job = prepare(model, shapes, batch, None, allow_pickle, to_run=False, needs_values=False)
-    assert is_module(job.model)
-    inputs = arguments_for(job.model, job.inputs, torch.device("cpu"), has_values=False)
-    # A language model's loss keeps a second copy of its logits, which is often what sets the peak.
-    tokens = inputs.kwargs.get("decoder_input_ids", inputs.kwargs.get("input_ids", next(iter(inputs.args), None)))
-    predicts_tokens = type(job.model).__name__.endswith(("LM", "LMHeadModel", "ConditionalGeneration"))
-    if predicts_tokens and "labels" in inspect.signature(job.model.forward).parameters:
-        inputs.kwargs.setdefault("labels", tokens)
-    return gp.plan_memory(
-        job.model, inputs, optimizer=classes[optimizer.lower()], limit=limit, device=device, name=f"Training {job.name}"
-    )
-
-
-if TYPE_CHECKING:
-    from torch.nn import Module
-
-_SAFE_WAY = "The safe way is an .onnx file, or package.module:factory with --weights in safetensors or a state dict."
-
-
-def load(
-    text: str, weights: Path | None, *, allow_pickle: bool, batch: int, needs_values: bool = True
-) -> tuple[Module, object]:
-    """The module, and inputs for it where its source suggests any. Without `needs_values`, it may be on meta."""
-    path, example = Path(text).expanduser(), None
+def _load_module(text: str, allow_pickle: bool, batch: int, needs_values: bool) -> tuple[Module, object]:
+    """Gives a torch module, and any inputs that its source suggests. Without `needs_values`, it may be on meta."""
+    path = Path(text).expanduser()
     if text.startswith("hf:") or (path / "config.json").is_file():
-        model, example = _from_hub(text.removeprefix("hf:"), allow_pickle, batch, needs_values)
-    elif not path.exists() and re.fullmatch(r".+:[A-Za-z_][\w.]*", text):
-        model = _from_factory(*text.rsplit(":", 1), needs_values=needs_values)
-    else:
-        model, example = _from_file(path, allow_pickle)
-    if weights:
-        _load_weights(model, weights, allow_pickle)
-    return model, example
+        return _from_hub(text.removeprefix("hf:"), allow_pickle, batch, needs_values)
+    if not path.exists() and re.fullmatch(r".+:[A-Za-z_][\w.]*", text):
+        return _from_factory(*text.rsplit(":", 1), needs_values=needs_values), None
+    return _from_file(path, allow_pickle)
 
 
 def _refusal(what: str) -> FileError:
@@ -237,9 +242,8 @@ def _refusal(what: str) -> FileError:
 def _from_file(path: Path, allow_pickle: bool) -> tuple[Module, object]:
     with opened(path) as file:
         head = file.read(16)
-        names = (
-            [name.partition("/")[2] or name for name in zipfile.ZipFile(file).namelist()] if head[:2] == b"PK" else []
-        )
+        members = zipfile.ZipFile(file).namelist() if head[:2] == b"PK" else []
+    names = [member.partition("/")[2] or member for member in members]
     only_weights = FileError(f"{path} holds weights and no model. Give package.module:factory, with --weights {path}.")
     if head[8:9] == b"{":
         raise only_weights
@@ -265,7 +269,7 @@ def _from_file(path: Path, allow_pickle: bool) -> tuple[Module, object]:
 
 
 def _unpickled(path: Path, allow_pickle: bool) -> Any:
-    """Whatever the file holds."""
+    """Loads a torch pickle: only weights, unless `allow_pickle` is set."""
     if allow_pickle:
         sys.path.insert(0, os.getcwd())  # for the classes that it names
     try:
@@ -294,7 +298,7 @@ def _from_factory(home: str, name: str, *, needs_values: bool) -> Module:
 
 
 def _built_without_values(factory: Callable[[], Any]) -> Any:
-    """A factory that loads or reads weights fails on the meta device, and is then called as usual."""
+    """Calls a factory on the meta device. One that loads or reads weights fails there, and is called as usual."""
     with contextlib.suppress(Exception), sys.modules["torch"].device("meta"), warnings_ignored():
         return factory()
     return factory()
@@ -321,10 +325,8 @@ def _from_hub(name: str, allow_pickle: bool, batch: int, needs_values: bool) -> 
     kind = getattr(transformers, str((settings.get("architectures") or [""])[0]), None)
     is_built_in = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
     # A configuration can also name an attention kernel to download.
-    names_code = ("auto_map" in settings and not is_built_in) or re.search(
-        r'implementation\w*": "[^"]*/', json.dumps(settings)
-    )
-    if names_code and not allow_pickle:
+    names_kernel = re.search(r'implementation\w*": "[^"]*/', json.dumps(settings))
+    if (names_kernel or ("auto_map" in settings and not is_built_in)) and not allow_pickle:
         raise _refusal(f"{name} brings Python code of its own")
     loader: Any = kind if is_built_in else transformers.AutoModel
     if needs_values or not is_built_in:

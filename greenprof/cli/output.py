@@ -1,4 +1,4 @@
-"""What a command prints or writes."""
+"""Prints a command's messages, and writes its result to the terminal or a file."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ if TYPE_CHECKING:
 
 
 class Format(enum.StrEnum):
+    """The values of `--format`."""
+
     json = "json"
     csv = "csv"
 
 
 def say(text: str, *, style: str | None = None, to_errors: bool = False) -> None:
+    """Prints text for a person, in colour on a terminal, and without any control characters that it holds."""
     from rich.console import Console
     from rich.text import Text
 
@@ -35,8 +38,8 @@ def say(text: str, *, style: str | None = None, to_errors: bool = False) -> None
 
 
 @contextlib.contextmanager
-def data_only(form: Format | None) -> Iterator[None]:
-    """While a format is asked for, whatever a model or a script prints goes to standard error."""
+def prints_to_stderr(form: Format | None) -> Iterator[None]:
+    """Sends what a model or a script prints to standard error if a format is asked for, so that the data stay clean."""
     if form is None:
         yield
         return
@@ -57,8 +60,8 @@ def write_data(text: str) -> None:
     sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
 
 
-class Delivery:
-    """Where a command's result goes. Make it before the work, so that a file that cannot be written costs none."""
+class ResultWriter:
+    """Shows or saves a command's result. Make it before the work, so that a path that cannot be written costs none."""
 
     def __init__(self, path: Path | None, form: Format | None, *inputs: Path | str | None) -> None:
         from greenprof._util.files import Destination, as_path
@@ -74,7 +77,7 @@ class Delivery:
             # A script or a model's factory may change the working folder.
             self._destination = Destination(as_path(path).absolute(), self.file_format, sources)
 
-    def deliver(self, result: Result, *, table: str = "summary") -> None:
+    def write(self, result: Result, *, table: str = "summary") -> None:
         from greenprof.views.export import EXPORTERS
 
         if not self._form:
@@ -90,24 +93,11 @@ def _all_layers(result: Result) -> str:
     from greenprof.results.result import plain_rows
     from greenprof.views.page import Table, known_columns
     from greenprof.views.renderers import text
-    from greenprof.views.sections import layers as layer_blocks
+    from greenprof.views.sections.layers import labelled
 
     layers = plain_rows(result, "layers")
-    rows = layer_blocks.labelled(
-        layers,
-        getattr(result, "traced_call_s", None) or sum(row["self_s"] + (row["backward_s"] or 0) for row in layers),
-    )
-    wanted = [
-        "name",
-        "type",
-        "calls",
-        "self_s",
-        "backward_s",
-        "share",
-        "energy_per_call_j",
-        "params",
-        "macs",
-        "output_shape",
-    ]
-    columns = known_columns(wanted, rows)
+    call_s = getattr(result, "traced_call_s", None) or sum(row["self_s"] + (row["backward_s"] or 0) for row in layers)
+    rows = labelled(layers, call_s)
+    costs = ["self_s", "backward_s", "share", "energy_per_call_j", "params", "macs"]
+    columns = known_columns(["name", "type", "calls", *costs, "output_shape"], rows)
     return text.table(Table("All layers", columns, rows, {"name": "Layer"})) if rows else "There are no layers."

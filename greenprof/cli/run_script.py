@@ -1,4 +1,4 @@
-"""`greenprof run`: a script, as `python` would run it."""
+"""`greenprof run` profiles a script, which runs as it would under `python`."""
 
 import contextlib
 import os
@@ -20,11 +20,11 @@ _MOST_BYTES = 100_000_000
 
 
 class Terminated(BaseException):
-    """The process was asked to end."""
+    """Raised in the script when the process gets SIGTERM."""
 
 
-def profile(script: Path, arguments: list[str], options: ProfileOptions) -> tuple[Run, int]:
-    """The working folder stays where the script left it, for its daemon threads and its exit handlers."""
+def profile_script(script: Path, arguments: list[str], options: ProfileOptions) -> tuple[Run, int]:
+    """Runs a script and gives its run and its exit status. The working folder stays where the script left it."""
     _check(script)
     sys.argv, sys.path[0] = [str(script), *arguments], str(script.resolve().parent)
     path, failure, status = str(script.absolute()), None, None
@@ -33,7 +33,7 @@ def profile(script: Path, arguments: list[str], options: ProfileOptions) -> tupl
     terminations: list[Terminated] = []
 
     def terminate(number: int, _: object) -> None:
-        """A scheduler sends this when a job's time is up. A forked worker still dies of it at once."""
+        """Handles the SIGTERM that a scheduler sends when time is up. A forked worker still dies of it at once."""
         signal.signal(number, signal.SIG_DFL)
         if os.getpid() == parent:
             terminations.append(Terminated("SIGTERM"))
@@ -74,7 +74,7 @@ def _check(script: Path) -> None:
 
 
 def end_if_terminated(status: int) -> None:
-    """SIGTERM would have ended the script's threads too, but an ordinary exit waits for them."""
+    """Exits at once after a SIGTERM, since an ordinary exit would wait for the script's threads."""
     if status == 128 + signal.SIGTERM and _lasting_threads():
         sys.stdout.flush()
         os._exit(status)
@@ -85,7 +85,7 @@ def _lasting_threads() -> set[threading.Thread]:
 
 
 def _wait_for_threads() -> None:
-    """Python's own last step. Joining would hang on an idle pool, or on a thread that waits for the main one."""
+    """Waits as Python does at exit. Joining would hang on an idle pool, or a thread that waits for the main one."""
     try:
         vars(threading)["_shutdown"]()
     finally:
@@ -93,6 +93,7 @@ def _wait_for_threads() -> None:
 
 
 def _status(error: BaseException | None, path: str) -> int:
+    """Prints a script's error as Python would, and gives the exit status that goes with it."""
     if error is None:
         return 0
     if isinstance(error, SystemExit):

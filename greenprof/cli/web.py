@@ -1,4 +1,4 @@
-"""`greenprof web`: the suite form, served on this machine by Voilà."""
+"""`greenprof web` serves the suite form on localhost. Run as a program, this module is the Voilà server."""
 
 import os
 import secrets
@@ -20,7 +20,12 @@ from greenprof.views.renderers import html
 _HOST = "127.0.0.1"
 
 
+# For a page that could not say goodbye, as after a crash. A kernel that is connected or busy is never ended.
+_ABANDONED_AFTER_S = 120
+
+
 def serve(port: int, folder: Path | None, *, opens_browser: bool) -> int:
+    """Serves the form from a child process until it is interrupted, and gives the exit status."""
     require("voila", "greenprof[web]")
     try:
         with socket.create_server((_HOST, port)) as trial:
@@ -32,7 +37,7 @@ def serve(port: int, folder: Path | None, *, opens_browser: bool) -> int:
     with tempfile.TemporaryDirectory(prefix="greenprof-") as home:
         nbformat.write(_notebook(folder), f"{home}/form.ipynb")
         options = ["form.ipynb", "--token", *([] if opens_browser else ["--no-browser"])]
-        command = [sys.executable, "-m", "greenprof.cli.web", _HOST, str(port), *options]
+        command = [sys.executable, "-m", __name__, str(port), *options]
         say(f"Serving the form at http://{_HOST}:{port}/?token={token}  (Ctrl-C stops it)")
         with subprocess.Popen(command, cwd=home, env=os.environ | {"JUPYTER_TOKEN": token}) as server:
             try:
@@ -52,22 +57,18 @@ def _notebook(folder: Path | None) -> nbformat.NotebookNode:
     )
 
 
-# For a page that could not say goodbye, as after a crash. A kernel that is connected or busy is never ended.
-_ABANDONED_AFTER_S = 120
-
-
 def _set_xsrf_cookie(request: Any, notebook: Any, cwd: str) -> Any:
-    """A closing page asks for its kernel's end, and is refused without this cookie. Reading the token sets it."""
+    """Sets the cookie without which a closing page cannot end its kernel. Reading the token sets it."""
     request.xsrf_token  # noqa: B018
     return notebook
 
 
-def _configuration(host: str, port: int) -> Config:
+def _configuration(port: int) -> Config:
     # Voilà's page would fetch icons from elsewhere.
-    policy = f"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob: ws://{host}:{port} ws://localhost:{port}"
+    policy = f"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob: ws://{_HOST}:{port} ws://localhost:{port}"
     config = Config()
     config.Application.log_level = "ERROR"
-    config.Voila.ip, config.Voila.port, config.Voila.port_retries = host, port, 0
+    config.Voila.ip, config.Voila.port, config.Voila.port_retries = _HOST, port, 0
     config.Voila.tornado_settings = {"headers": {"Content-Security-Policy": policy}}
     config.VoilaConfiguration.prelaunch_hook = _set_xsrf_cookie
     config.MappingKernelManager.cull_idle_timeout = _ABANDONED_AFTER_S
@@ -78,5 +79,5 @@ def _configuration(host: str, port: int) -> Config:
 if __name__ == "__main__":
     from voila.app import Voila
 
-    host, port, *options = sys.argv[1:]
-    Voila.launch_instance(options, config=_configuration(host, int(port)))
+    port, *options = sys.argv[1:]
+    Voila.launch_instance(options, config=_configuration(int(port)))

@@ -1,4 +1,4 @@
-"""`greenprof wizard`: a few questions, and a suite file."""
+"""`greenprof wizard` asks a few questions, and writes a suite file from the answers."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -9,8 +9,7 @@ import typer
 from greenprof._util.files import Destination, as_path, free_destination
 from greenprof.cli.output import say
 from greenprof.errors import ArgumentError, GreenprofError, suggestion
-from greenprof.suites import output_folder, presets
-from greenprof.suites import suite_file as plans
+from greenprof.suites import output_folder, presets, suite_file
 from greenprof.suites.backends import BACKENDS, RUNNABLE
 from greenprof.suites.cases import FAMILY, PRECISIONS
 from greenprof.suites.presets import PRESETS
@@ -18,7 +17,20 @@ from greenprof.suites.presets import PRESETS
 Answer = TypeVar("Answer")
 
 
+def write_suite() -> Path:
+    chosen = _ask("Presets or operators, such as resnet_basic_block or matmul", "tiny_cnn", _among([*PRESETS, *FAMILY]))
+    cases = [_case(name) for name in chosen if name in FAMILY]
+    precisions = _ask(f"Precisions ({', '.join(PRECISIONS)})", "fp32, int8_sim", _among(PRECISIONS))
+    backends = _ask(f"Backends ({', '.join(RUNNABLE)})", "cpu", _among(BACKENDS))
+    runs = _ask("Timed runs", "5", _count)
+    folder = _ask("Folder for the results", str(output_folder.usual()), _folder)
+    target = _ask("Save the suite as", str(free_destination(Path("suite.yaml")).path), _destination)
+    target.write(presets.text_of([n for n in chosen if n in PRESETS], cases, precisions, backends, runs, folder))
+    return target.path
+
+
 def _ask(question: str, default: str, read: Callable[[str], Answer]) -> Answer:
+    """Asks until `read` accepts the answer."""
     while True:
         try:
             return read(typer.prompt(question, default))
@@ -27,6 +39,8 @@ def _ask(question: str, default: str, read: Callable[[str], Answer]) -> Answer:
 
 
 def _among(known: Collection[str]) -> Callable[[str], list[str]]:
+    """Makes a reader for a list of words, each of which must be known."""
+
     def read(text: str) -> list[str]:
         words = text.lower().replace(",", " ").split() or [""]
         for word in (word for word in words if word not in known):
@@ -45,7 +59,7 @@ def _count(text: str) -> int:
 def _case(operator: str) -> dict[str, object]:
     def read(text: str) -> dict[str, object]:
         case = presets.case_of(operator, text)
-        plans.parse(presets.text_of([], [case], ["fp32"], ["cpu"], 1, "."), "The suite", Path())
+        suite_file.parse(presets.text_of([], [case], ["fp32"], ["cpu"], 1, "."), "The suite", Path())
         return case
 
     meaning, usual = presets.usual_sizes(operator)
@@ -60,15 +74,3 @@ def _destination(text: str) -> Destination:
 def _folder(text: str) -> str:
     output_folder.check(as_path(text))
     return text
-
-
-def write_suite() -> Path:
-    chosen = _ask("Presets or operators, such as resnet_basic_block or matmul", "tiny_cnn", _among([*PRESETS, *FAMILY]))
-    cases = [_case(name) for name in chosen if name in FAMILY]
-    precisions = _ask(f"Precisions ({', '.join(PRECISIONS)})", "fp32, int8_sim", _among(PRECISIONS))
-    backends = _ask(f"Backends ({', '.join(RUNNABLE)})", "cpu", _among(BACKENDS))
-    runs = _ask("Timed runs", "5", _count)
-    folder = _ask("Folder for the results", str(output_folder.usual()), _folder)
-    target = _ask("Save the suite as", str(free_destination(Path("suite.yaml")).path), _destination)
-    target.write(presets.text_of([n for n in chosen if n in PRESETS], cases, precisions, backends, runs, folder))
-    return target.path

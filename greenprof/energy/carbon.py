@@ -6,14 +6,19 @@ import functools
 import math
 import numbers
 import os
+from collections.abc import Callable
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.results.records.energy import GRID_CREDIT, WORLD, PowerGrid
 
+Value = TypeVar("Value")
+
 
 class Settings(NamedTuple):
+    """What a user has said about the grid. None leaves a setting as it is."""
+
     country: str | None = None
     intensity: float | None = None
     pue: float | None = None
@@ -24,7 +29,7 @@ _configured = Settings()
 
 
 def configure(given: dict[str, Any]) -> None:
-    """None removes a setting."""
+    """Checks these settings and keeps them for later measurements. None removes a setting."""
     global _configured
     changed(WORLD, Settings(**given))  # checks them
     if given.get("country") is not None or given.get("intensity") is not None:
@@ -33,17 +38,17 @@ def configure(given: dict[str, Any]) -> None:
 
 
 def current() -> PowerGrid:
-    """`configure` wins over the environment."""
+    """Gives the grid now in force. `configure` wins over the environment."""
     has_grid = _configured.country is not None or _configured.intensity is not None
     grid = WORLD
     for name, value in _configured._asdict().items():
         if value is None and not (has_grid and name in ("country", "intensity")):
-            grid = _changed_by_environment(grid, name)
+            grid = from_environment(name, functools.partial(_with_setting, grid, name)) or grid
     return changed(grid, _configured)
 
 
 def changed(grid: PowerGrid, settings: Settings) -> PowerGrid:
-    """`grid` with the settings that are not None. An intensity wins over a country."""
+    """Gives `grid` with the settings that are not None. An intensity wins over a country."""
     if settings.country is not None:
         grid = dataclasses.replace(_grid_of(settings.country), pue=grid.pue, price=grid.price)
     if settings.intensity is not None:
@@ -56,15 +61,20 @@ def changed(grid: PowerGrid, settings: Settings) -> PowerGrid:
     return grid
 
 
-def _changed_by_environment(grid: PowerGrid, name: str) -> PowerGrid:
+def from_environment(name: str, parse: Callable[[str], Value]) -> Value | None:
+    """Parses a setting's variable, such as GREENPROF_PUE, or gives None if that is not set."""
     variable = f"GREENPROF_{name.upper()}"
     if not (text := os.environ.get(variable, "").strip()):
-        return grid
+        return None
     try:
-        setting: dict[str, Any] = {name: text if name == "country" else float(text)}
-        return changed(grid, Settings(**setting))
+        return parse(text)
     except ValueError as error:
         raise ArgumentError(f"{variable} cannot be {text!r:.40}: {error}") from None
+
+
+def _with_setting(grid: PowerGrid, name: str, text: str) -> PowerGrid:
+    setting: dict[str, Any] = {name: text if name == "country" else float(text)}
+    return changed(grid, Settings(**setting))
 
 
 def _checked(name: str, value: object, *, least: float) -> float:
@@ -75,7 +85,7 @@ def _checked(name: str, value: object, *, least: float) -> float:
 
 @functools.cache
 def _countries() -> dict[str, dict[str, str]]:
-    found = {row[key].upper(): row for row in rows_of("grid_intensity.csv") for key in ("code", "code3", "name")}
+    found = {row[key].upper(): row for row in read_table("grid_intensity.csv") for key in ("code", "code3", "name")}
     return found | {"UK": found["GB"]}
 
 
@@ -88,10 +98,7 @@ def _grid_of(country: object) -> PowerGrid:
     return PowerGrid(country=row["code"], intensity=float(row["g_per_kwh"]), source=source, pue=1.0)
 
 
-# The tables that ship with this package.
-
-
-def rows_of(file_name: str) -> list[dict[str, str]]:
-    """Without the comments that give the table's source and licence."""
+def read_table(file_name: str) -> list[dict[str, str]]:
+    """Reads a CSV file that ships with this package, without the comments on its source and licence."""
     text = resources.files("greenprof.energy").joinpath(file_name).read_text(encoding="utf-8")
     return list(csv.DictReader(line for line in text.splitlines() if not line.startswith("#")))

@@ -205,7 +205,7 @@ class _LevelStretch:
         self._latest = (now, counted_j)
 
     def shortfall_j(self, period_s: float) -> float:
-        """Bursts under a mean power put the counter both behind and ahead, and a stall puts it only behind."""
+        """Gives the energy lost here. Bursts put the counter both behind and ahead, and a stall only behind."""
         net_j = self._most_behind_j - self._most_ahead_j
         is_long = self._latest[0] - self._began_at > _AVERAGED_OVER_S  # a shorter one can be the mean of an old burst
         return net_j if is_long and net_j > _STALL_PERIODS * period_s * self.watts else 0.0

@@ -137,6 +137,7 @@ class DomainMeter:
         return counter.period_s() if counter else self.domain.period_s
 
     def is_too_short(self, wall_s: float) -> bool:
+        """Says whether a window held too few of the sensor's updates to give a figure."""
         counter = self._timing_counter()
         changes = counter.changes if counter else 0
         # The time of a tick is known only to within a reading, so the period can seem a little longer than it is.
@@ -156,6 +157,7 @@ class DomainMeter:
         return (counter.energy_j - shown_j) / elapsed_s or None
 
     def row(self, wall_s: float) -> EnergyRow:
+        """Gives the domain's energy over the window, from the better source, or the reason why there is none."""
         domain = self.domain
         row = EnergyRow(
             sensor=domain.sensor, domain=domain.name, scope=domain.scope, counted=False, status="unavailable"
@@ -171,11 +173,12 @@ class DomainMeter:
         return dataclasses.replace(row, counted=domain.overlap is None, reason=reason)
 
     def _timing_counter(self) -> EnergyCounter | None:
+        """Gives the counter that shows this domain's period: its own, or that of the part it ticks with."""
         other = self._ticks_with.counter if self._ticks_with else None
         return other if other and other.changes else self.counter
 
     def _has_counted(self, counter: EnergyCounter) -> bool:
-        """Standing still is rest, and so 0 J, only while another part of the chip ticks."""
+        """Says whether the counter has a figure. Standing still is 0 J only while another part of the chip ticks."""
         is_resting = self._timing_counter() is not counter and counter.readings > 1 and not counter.fault
         return counter.energy_j > 0 or is_resting
 

@@ -1,10 +1,10 @@
-"""A marked estimate for a CPU that no sensor covers: its idle power over the wall time, and more while it is busy."""
+"""Estimates the energy of a CPU that no sensor covers: its idle power over the wall time, and more while busy."""
 
 import functools
 import re
 from typing import NamedTuple
 
-from greenprof.energy.carbon import rows_of
+from greenprof.energy.carbon import read_table
 from greenprof.energy.settings import CpuWatts, cpu_watts
 from greenprof.results.records.energy import CpuEstimate, Range
 from greenprof.system.machine import Processor, logical_cores, this_processor, usable_cores
@@ -15,17 +15,18 @@ _CREDIT = "SPECpower results collected by Cloud Carbon Footprint, Apache-2.0"
 
 
 class ThreadPower(NamedTuple):
-    """Of one hardware thread."""
+    """The power of one hardware thread, at rest and at full load."""
 
     idle_w: Range
     full_w: Range
 
 
 def cpu_estimate(cpu_s: float, wall_s: float) -> CpuEstimate:
+    """Estimates the energy of this process's CPU time on this machine, and says how."""
     kind, threads = kind_of(this_processor()), usable_cores()
     power, source = _table()[kind], f"which is usual for this kind of CPU ({kind}; {_CREDIT})"
     if given := cpu_watts():
-        power, source = from_given(given, logical_cores(), power), "from the watts that were given"
+        power, source = power_from_watts(given, logical_cores(), power), "from the watts that were given"
     method = (
         "The estimate is for the CPU package, idle power included, and not for the whole machine at the wall. "
         f"Each hardware thread that the process may use ({threads} here) is taken to draw {power.idle_w.value:.2g} W "
@@ -42,8 +43,8 @@ def estimate_from(power: ThreadPower, threads: int, cpu_s: float, wall_s: float,
     )
 
 
-def from_given(given: CpuWatts, threads: int, usual: ThreadPower) -> ThreadPower:
-    """Without a figure for idle power, it is the share of full power that is usual for this kind of CPU."""
+def power_from_watts(given: CpuWatts, threads: int, usual: ThreadPower) -> ThreadPower:
+    """Divides the user's watts among the threads. Idle power, if not given, is the usual share of full power."""
     spread = Range(value=1.0, low=GIVEN_LOW, high=GIVEN_HIGH)
     full_w = spread.times(given.full_w / threads)
     if given.idle_w is None:
@@ -51,7 +52,7 @@ def from_given(given: CpuWatts, threads: int, usual: ThreadPower) -> ThreadPower
     return ThreadPower(spread.times(given.idle_w / threads), full_w)
 
 
-def power_in(row: dict[str, str]) -> ThreadPower:
+def power_from_row(row: dict[str, str]) -> ThreadPower:
     def watts(load: str) -> Range:
         return Range(value=float(row[load]), low=float(row[f"{load}_low"]), high=float(row[f"{load}_high"]))
 
@@ -60,12 +61,10 @@ def power_in(row: dict[str, str]) -> ThreadPower:
 
 @functools.cache
 def _table() -> dict[str, ThreadPower]:
-    return {row["kind"]: power_in(row) for row in rows_of("cpu_power.csv")}
+    return {row["kind"]: power_from_row(row) for row in read_table("cpu_power.csv")}
 
 
-# Sorts a CPU into a generation and class, which is a row of cpu_power.csv.
-
-UNKNOWN = "CPU of unknown kind"
+UNKNOWN_KIND = "CPU of unknown kind"
 
 # A class is known from the name alone. The first pattern that matches wins.
 _CLASSES = {
@@ -107,6 +106,7 @@ _SERVERS = {
 
 @functools.cache
 def kind_of(processor: Processor) -> str:
+    """Sorts a CPU into a generation and class, which is a row of cpu_power.csv."""
     name = re.sub(r"\((R|TM)\)|®|\w+-Core", "", processor.name, flags=re.IGNORECASE)
     numbers = (processor.family, processor.model)
     matches = [
@@ -114,4 +114,4 @@ def kind_of(processor: Processor) -> str:
         *(kind for kind, (known, _) in _SERVERS.items() if numbers in known),
         *(kind for kind, (_, pattern) in _SERVERS.items() if re.search(pattern, name, re.IGNORECASE)),
     ]
-    return next(iter(matches), UNKNOWN)
+    return next(iter(matches), UNKNOWN_KIND)

@@ -87,12 +87,14 @@ class EnergyMeter:
         return {meter.domain.name: watts for meter, watts in known.items()}, total_power_w(known)
 
     def use(self, wall_s: float) -> EnergyUse:
+        """Gives each domain's energy and their total."""
         return total_energy({meter: meter.row(wall_s) for meter in self.meters}, self._mirrors.originals())
 
     def domain_called(self, sensor: str, name: str) -> Domain:
         return next(meter.domain for meter in self.meters if (meter.domain.sensor, meter.domain.name) == (sensor, name))
 
     def covers_cpu(self, wall_s: float) -> bool:
+        """Says whether a sensor measures the CPU, or would in a longer window, so that no estimate is needed."""
         return any(
             meter.is_too_short(wall_s) or meter.row(wall_s).counted
             for meter in self.meters
@@ -100,7 +102,7 @@ class EnergyMeter:
         )
 
     def _confirm_periods(self) -> None:
-        """Work that holds the GIL keeps a counter from being read. How it ticks can still be seen afterwards."""
+        """Watches counters a little longer, if work that held the GIL kept them from showing their period."""
         for _ in range(2):
             if unsure := [one for one in self.readers if one.thread.is_free and one.meters[0].is_period_unconfirmed()]:
                 expected_s = max(reader.meters[0].domain.period_s for reader in unsure)
@@ -135,7 +137,7 @@ class DeviceReader:
         self._is_started = True
 
     def poll(self) -> None:
-        if self.thread.is_free and not self._follower() and self.pace.has_waited(self._gap_s()):
+        if self.thread.is_free and not self._aligned_meter() and self.pace.has_waited(self._gap_s()):
             self.ask(DomainMeter.poll)
 
     def poll_counters_now(self) -> None:
@@ -170,10 +172,10 @@ class DeviceReader:
             job(meter)
 
     def _poll_if_due(self) -> None:
-        if self._follower() or self.pace.has_waited(self._gap_s()):
+        if self._aligned_meter() or self.pace.has_waited(self._gap_s()):
             self._timed(DomainMeter.poll)
 
-    def _follower(self) -> DomainMeter | None:
+    def _aligned_meter(self) -> DomainMeter | None:
         """Gives the meter whose counter is read between its ticks."""
         return next((meter for meter in self.meters if meter.follows_ticks), None)
 
@@ -182,7 +184,7 @@ class DeviceReader:
         if not self._is_started:
             return None
         now, gap_s = self._clock.now(), self._gap_s()
-        if (meter := self._follower()) and meter.aligned:
+        if (meter := self._aligned_meter()) and meter.aligned:
             return meter.aligned.next_time(now, min(gap_s, self._longest_gap_s)) - now
         if self._is_attended and not any(meter.domain.watts for meter in self.meters):
             return None  # each waking takes the GIL, so the sampling thread's are enough
@@ -204,11 +206,8 @@ def _run_on_each(readers: list[DeviceReader], job: Callable[[DeviceReader], None
         reader.thread.wait()
 
 
-# Decides which domains go into the total, so that no joule is counted twice.
-
-
 class Mirrors:
-    """Some CPUs show one counter under several names. Names cannot tell, but equal values at every poll can."""
+    """Finds counters that a CPU shows under several names. Names cannot tell, but equal values at every poll can."""
 
     def __init__(self, meters: Sequence[DomainMeter]) -> None:
         self.suspects = [
@@ -227,7 +226,7 @@ class Mirrors:
                 self._votes[pair] += 1 if abs(first.value - second.value) <= tolerance_j else -1
 
     def originals(self) -> dict[DomainMeter, DomainMeter]:
-        """Each mirror, and the meter that it repeats."""
+        """Maps each mirror to the meter that it repeats."""
         return {second: first for (first, second), votes in reversed(self._votes.items()) if votes > 0}
 
 
@@ -239,6 +238,7 @@ def total_power_w(powers_w: Mapping[DomainMeter, float]) -> float | None:
 
 
 def total_energy(read: Mapping[DomainMeter, EnergyRow], originals: Mapping[DomainMeter, DomainMeter]) -> EnergyUse:
+    """Adds up the domains so that no joule is counted twice, and says of each why it is left out."""
     rows = dict(read)
     left_out = {
         meter: f"It is left out of the total, because it mirrors {original.domain.name}."
@@ -264,7 +264,7 @@ def total_energy(read: Mapping[DomainMeter, EnergyRow], originals: Mapping[Domai
 
 
 def _whole_machine(meters: Sequence[DomainMeter], rows: Mapping[DomainMeter, EnergyRow]) -> DomainMeter | None:
-    """The meter that stands for all the parts: one without a gap, or any where no part was read."""
+    """Gives the meter that stands for all the parts: one without a gap, or any where no part was read."""
     read = [meter for meter in meters if rows[meter].counted]
     has_parts = any(meter.domain.part not in ("machine", "extra") for meter in read)
     whole = [m for m in read if m.domain.part == "machine" and (rows[m].status == "measured" or not has_parts)]

@@ -1,4 +1,7 @@
-"""The raw readings of a check, and their file."""
+"""The sensors' self-test: it records every sensor at rest and under load, and then judges that trace.
+
+Judging reads no sensor, so a saved trace gives the same lines on any machine.
+"""
 
 import contextlib
 import functools
@@ -32,9 +35,25 @@ _FORMAT, _VERSION = "greenprof sensor trace", 1
 _FILE = FileKind("a trace from `system-info --check --output`", 20_000_000, lambda start: f'"{_FORMAT}"' in start)
 
 
+IDLE_S, LOAD_S = 7.0, 9.0  # each holds three ticks of the slowest counters that are known
+_GAP_UNDER_LOAD_S = 0.05
+
+
+_HASHED_BYTES = 1 << 22  # hashing loads a core without holding the GIL, which the sensors' threads need
+
+
+_Outcome = Literal["pass", "fail", "skip"]
+_Finding = tuple[_Outcome, str]
+
+_SETTLING_S = 1.5  # power may be a mean over a second, and a device takes a moment to follow its load
+_SLOWEST_READ_S = 0.02
+_LEAST_RISE, _AGREEMENT = 1.1, 0.1
+_MOST_FAILURES = 0.01
+
+
 @record
 class Readings:
-    """Of a counter in joules, or of power in watts. Times count from the start of the check."""
+    """The readings of a counter in joules, or of power in watts. Times count from the start of the check."""
 
     times_s: Sequence[float] = ()
     costs_s: Sequence[float] = ()
@@ -47,9 +66,14 @@ class Readings:
         if not len(self.times_s) == len(self.costs_s) == len(self.values):
             raise ValueError("a sensor's times, costs and values differ in number")
 
+    def pairs(self) -> Iterator[tuple[float, float]]:
+        return zip(self.times_s, self.values, strict=True)
+
 
 @record
 class SensorTrace:
+    """All that was read from one domain."""
+
     sensor: str
     domain: str
     part: str
@@ -76,6 +100,8 @@ class CrossCheck:
 
 @record
 class CheckTrace:
+    """The raw readings of a whole self-test, as `--output` saves them."""
+
     system: Facts
     load_from_s: float
     load_until_s: float
@@ -83,11 +109,20 @@ class CheckTrace:
     cross_checks: Sequence[CrossCheck] = ()
 
 
-def as_json(trace: CheckTrace) -> str:
+class CheckLine(NamedTuple):
+    """The outcome of one check of one sensor or device."""
+
+    subject: str
+    check: str
+    outcome: _Outcome
+    reason: str
+
+
+def trace_as_json(trace: CheckTrace) -> str:
     return json.dumps({"format": _FORMAT, "format_version": _VERSION} | plain(trace)) + "\n"
 
 
-def read(path: Path) -> CheckTrace:
+def read_trace(path: Path) -> CheckTrace:
     import pydantic
 
     text = read_text(path, _FILE)
@@ -102,14 +137,12 @@ def read(path: Path) -> CheckTrace:
     raise FileError(f"{path} is not a trace from `system-info --check --output`, or is from a newer greenprof.")
 
 
-IDLE_S, LOAD_S = 7.0, 9.0  # each holds three ticks of the slowest counters that are known
-_GAP_UNDER_LOAD_S = 0.05
+class _SensorLog:
+    """Takes and keeps the readings of one counter, or of one power sensor."""
 
-
-class _Tape:
     def __init__(self, read: Callable[[], float] | None, problem: ReadError | None, now: Callable[[], float]) -> None:
         self._read, self._now, self._problem = read, now, problem
-        self._rows: list[tuple[float, float, float]] = []
+        self.rows: list[tuple[float, float, float]] = []  # each reading's time, cost and value
         self._failures = 0
 
     def take(self) -> None:
@@ -120,14 +153,14 @@ class _Tape:
         if isinstance(value, ReadError):
             self.fail(value.reason, value.fix)
         else:
-            self._rows.append((asked_s, self._now() - asked_s, value))
+            self.rows.append((asked_s, self._now() - asked_s, value))
 
     def fail(self, reason: str, fix: str | None = None) -> None:
         self._problem = ReadError(reason, fix)
         self._failures += 1
 
     def readings(self) -> Readings:
-        rows, problem = self._rows[:], self._problem
+        rows, problem = self.rows[:], self._problem
         return Readings(
             times_s=[round(row[0], 6) for row in rows],
             costs_s=[round(row[1], 7) for row in rows],
@@ -137,22 +170,18 @@ class _Tape:
             fix=problem.fix if problem else None,
         )
 
-    @property
-    def has_worked(self) -> bool:
-        return bool(self._rows)
 
-
-def record(clock: Clock, gpu_loads: Sequence[Callable[[], object]]) -> CheckTrace:
-    """With no sensor to read, it does not wait."""
+def record_trace(clock: Clock, gpu_loads: Sequence[Callable[[], object]]) -> CheckTrace:
+    """Reads every sensor at rest and then under load. With no sensor to read, it does not wait."""
     began, domains = clock.now(), all_domains()
 
     def now() -> float:
         return clock.now() - began
 
-    tapes = [(_Tape(one.joules, one.problem, now), _Tape(one.watts, one.problem, now)) for one in domains]
-    by_device: dict[object, list[_Tape]] = defaultdict(list)
+    logs = [(_SensorLog(one.joules, one.problem, now), _SensorLog(one.watts, one.problem, now)) for one in domains]
+    by_device: dict[object, list[_SensorLog]] = defaultdict(list)
     for number, domain in enumerate(domains):
-        by_device[domain.read_with or number] += tapes[number]
+        by_device[domain.read_with or number] += logs[number]
     threads = {DeviceThread("check", clock): own for own in by_device.values()}
 
     def read_for(seconds: float, gap_s: float) -> float:
@@ -169,14 +198,15 @@ def record(clock: Clock, gpu_loads: Sequence[Callable[[], object]]) -> CheckTrac
         load_from_s = load_until_s = read_for(0, 0)
         for thread in threads:
             thread.wait()
-        if any(tape.has_worked for pair in tapes for tape in pair):
+        if any(log.rows for pair in logs for log in pair):
             load_from_s = read_for(IDLE_S, WATCH_S)
-            with running([*on_cpu(), *gpu_loads]):
+            cpu_loads = [functools.partial(hashlib.sha256, bytes(_HASHED_BYTES))] * usable_cores()
+            with _running([*cpu_loads, *gpu_loads]):
                 load_until_s = read_for(LOAD_S, _GAP_UNDER_LOAD_S)
         for thread, own in threads.items():
             if not thread.wait():
-                for tape in own:
-                    tape.fail(HUNG, "Check the device's driver.")
+                for log in own:
+                    log.fail(HUNG, "Check the device's driver.")
     finally:
         for thread in threads:
             thread.close()
@@ -184,16 +214,16 @@ def record(clock: Clock, gpu_loads: Sequence[Callable[[], object]]) -> CheckTrac
         system=describe_system(),
         load_from_s=load_from_s,
         load_until_s=load_until_s,
-        sensors=[_trace_of(one, *pair, bool(gpu_loads)) for one, pair in zip(domains, tapes, strict=True)],
+        sensors=[_trace_of(one, *pair, bool(gpu_loads)) for one, pair in zip(domains, logs, strict=True)],
     )
 
 
-def _take_each(tapes: list[_Tape]) -> None:
-    for tape in tapes:
-        tape.take()
+def _take_each(logs: list[_SensorLog]) -> None:
+    for log in logs:
+        log.take()
 
 
-def _trace_of(domain: Domain, joules: _Tape, watts: _Tape, has_gpu_load: bool) -> SensorTrace:
+def _trace_of(domain: Domain, joules: _SensorLog, watts: _SensorLog, has_gpu_load: bool) -> SensorTrace:
     is_card = domain.part == "gpu" and domain.sensor in ("nvml", "amdsmi")
     return SensorTrace(
         sensor=domain.sensor,
@@ -208,11 +238,6 @@ def _trace_of(domain: Domain, joules: _Tape, watts: _Tape, has_gpu_load: bool) -
     )
 
 
-# A known load on every core and every CUDA device. Neither keeps the GIL from the threads that read sensors.
-
-_BLOCK = 1 << 22
-
-
 def cuda_devices() -> list[str]:
     if importlib.util.find_spec("torch") is None:
         return []
@@ -221,12 +246,8 @@ def cuda_devices() -> list[str]:
     return [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
 
 
-def on_cpu() -> list[Callable[[], object]]:
-    return [functools.partial(hashlib.sha256, bytes(_BLOCK))] * usable_cores()
-
-
-def on_gpu(device: str) -> Callable[[], object]:
-    """It runs once here, so that a failure shows now, and the start of CUDA is over before the rest is measured."""
+def gpu_load(device: str) -> Callable[[], object]:
+    """Gives a load for a GPU. It runs once here, so that a failure and CUDA's start-up come before the test."""
     import torch
 
     matrix = torch.randn(4096, 4096, device=device)
@@ -241,7 +262,8 @@ def on_gpu(device: str) -> Callable[[], object]:
 
 
 @contextlib.contextmanager
-def running(loads: list[Callable[[], object]]) -> Iterator[None]:
+def _running(loads: list[Callable[[], object]]) -> Iterator[None]:
+    """Repeats each load in a thread of its own until the block ends."""
     done = threading.Event()
 
     def repeat(load: Callable[[], object]) -> None:
@@ -259,34 +281,19 @@ def running(loads: list[Callable[[], object]]) -> Iterator[None]:
             thread.join()
 
 
-Outcome = Literal["pass", "fail", "skip"]
-Verdict = tuple[Outcome, str]
-
-_SETTLING_S = 1.5  # power may be a mean over a second, and a device takes a moment to follow its load
-_DEAREST_READ_S = 0.02
-_LEAST_RISE, _AGREEMENT = 1.1, 0.1
-_MOST_FAILURES = 0.01
-
-
-class CheckLine(NamedTuple):
-    subject: str
-    check: str
-    outcome: Outcome
-    reason: str
-
-
-def lines_of(trace: CheckTrace) -> list[CheckLine]:
+def judge(trace: CheckTrace) -> list[CheckLine]:
+    """Gives a line for each check of each sensor that goes into the total, and for each cross-check."""
     counted = [sensor for sensor in trace.sensors if sensor.is_counted]
     any_works = any(sensor.joules.values or sensor.watts.values for sensor in counted)
     lines = [
-        CheckLine(f"{sensor.sensor} {sensor.domain}", check, *verdict)
+        CheckLine(f"{sensor.sensor} {sensor.domain}", check, *finding)
         for sensor in counted
-        for check, verdict in _verdicts(sensor, trace, any_works)
+        for check, finding in _findings(sensor, trace, any_works)
     ]
-    return lines + [CheckLine(one.device, one.what, *_against_another(one)) for one in trace.cross_checks]
+    return lines + [CheckLine(one.device, one.what, *_check_against_other(one)) for one in trace.cross_checks]
 
 
-def _verdicts(sensor: SensorTrace, trace: CheckTrace, any_works: bool) -> Iterator[tuple[str, Verdict]]:
+def _findings(sensor: SensorTrace, trace: CheckTrace, any_works: bool) -> Iterator[tuple[str, _Finding]]:
     readings = sensor.joules if sensor.joules.values else sensor.watts
     if not readings.values:
         # Hardware that has no sensor is no fault, unless that leaves nothing to measure with.
@@ -294,27 +301,25 @@ def _verdicts(sensor: SensorTrace, trace: CheckTrace, any_works: bool) -> Iterat
         told = failed or readings
         yield "reads", ("skip" if any_works and not failed else "fail", f"{told.reason} {told.fix or ''}".strip())
         return
-    yield "reads", _reads(sensor, readings)
-    yield "period", _period(sensor, trace)
-    yield "cost", _cost(sensor, trace)
-    yield "responds", _responds(sensor, trace)
-    yield "agrees", _agrees(sensor, trace)
+    yield "reads", _check_reads(sensor, readings)
+    yield "period", _check_period(sensor, trace)
+    yield "cost", _check_cost(sensor, trace)
+    yield "responds", _check_responds(sensor, trace)
+    yield "agrees", _check_agrees(sensor, trace)
 
 
-def _reads(sensor: SensorTrace, readings: Readings) -> Verdict:
+def _check_reads(sensor: SensorTrace, readings: Readings) -> _Finding:
     count = len(readings.values) + readings.failures
     if readings.failures > _MOST_FAILURES * count or (readings.failures and readings.fix):
-        return (
-            "fail",
-            f"{readings.failures:,} of {count:,} readings failed. {readings.reason} {readings.fix or ''}".strip(),
-        )
+        cause = f"{readings.reason} {readings.fix or ''}".strip()
+        return "fail", f"{readings.failures:,} of {count:,} readings failed. {cause}"
     if any(step_j < 0 for _, step_j in _steps(sensor)):
         return "fail", "The counter stepped back, so it was reset or its range is unknown."
     what = "the counter" if sensor.joules.values else "power, which is integrated because there is no counter,"
     return "pass", f"{len(readings.values):,} readings of {what} worked."
 
 
-def _period(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
+def _check_period(sensor: SensorTrace, trace: CheckTrace) -> _Finding:
     if not sensor.joules.values:
         return "skip", "There is no counter, and steady power need not change."
     ticks = [tick for tick, _ in _steps(sensor)]
@@ -323,11 +328,8 @@ def _period(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
     if sensor.may_rest:
         return "skip", "This part powers down, so its counter may stand still."
     if found is None:
-        seconds = quantity(trace.load_until_s, "s")
-        return (
-            "fail",
-            f"The counter changed {len(ticks)} times in {seconds}, so it is stuck. Check the device's driver.",
-        )
+        changes = f"{len(ticks)} times in {quantity(trace.load_until_s, 's')}"
+        return "fail", f"The counter changed {changes}, so it is stuck. Check the device's driver."
     if stalled_s := _stalled_s(sensor, found.period_s):
         return "fail", f"The counter stood still for {quantity(stalled_s, 's')}, and did not make up for that."
     period = quantity(found.period_s, "s")
@@ -337,10 +339,10 @@ def _period(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
     return "pass", f"The counter updates every {period}, so a block must last {shortest} to get a figure."
 
 
-def _cost(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
+def _check_cost(sensor: SensorTrace, trace: CheckTrace) -> _Finding:
     cost_s = sum(_cost_at_rest_s(readings, trace) for readings in (sensor.joules, sensor.watts))
     cost, gap = quantity(cost_s, "s"), quantity(100 * cost_s, "s")
-    if cost_s > _DEAREST_READ_S:
+    if cost_s > _SLOWEST_READ_S:
         return "fail", f"A reading takes {cost}, so it can be read only every {gap} within 1% of the time."
     return "pass", f"A reading takes {cost}, so one every {gap} is 1% of the time."
 
@@ -350,15 +352,13 @@ def _cost_at_rest_s(readings: Readings, trace: CheckTrace) -> float:
     return statistics.median(costs_s) if costs_s else 0.0
 
 
-def _responds(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
+def _check_responds(sensor: SensorTrace, trace: CheckTrace) -> _Finding:
     if not sensor.is_loaded:
         fix = " Install torch with CUDA or ROCm to load it." if sensor.sensor in ("nvml", "amdsmi") else ""
         return "skip", f"The check puts no known load on this part.{fix}"
     mean_w = _counted_w if sensor.joules.values else _read_w
-    idle_w, load_w = (
-        mean_w(sensor, -_SETTLING_S, trace.load_from_s),
-        mean_w(sensor, trace.load_from_s, trace.load_until_s),
-    )
+    idle_w = mean_w(sensor, -_SETTLING_S, trace.load_from_s)
+    load_w = mean_w(sensor, trace.load_from_s, trace.load_until_s)
     if idle_w is None or load_w is None:
         return "fail", "It changed too seldom to give the power at rest and under load."
     figures = f"It read {quantity(idle_w, 'W')} at rest and {quantity(load_w, 'W')} under load"
@@ -367,7 +367,7 @@ def _responds(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
     return "fail", f"{figures}, which is no clear rise. Stop other work on this machine, and check again."
 
 
-def _agrees(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
+def _check_agrees(sensor: SensorTrace, trace: CheckTrace) -> _Finding:
     if not sensor.joules.values or not sensor.watts.values:
         return "skip", f"It has no {'power reading' if sensor.joules.values else 'counter'} to compare with."
     counted_w, read_w = (mean_w(sensor, trace.load_from_s, trace.load_until_s) for mean_w in (_counted_w, _read_w))
@@ -380,7 +380,7 @@ def _agrees(sensor: SensorTrace, trace: CheckTrace) -> Verdict:
     return "fail", f"{figures}, which is {quantity(apart, 'share')} apart. One is wrong; a newer driver may mend it."
 
 
-def _against_another(one: CrossCheck) -> Verdict:
+def _check_against_other(one: CrossCheck) -> _Finding:
     if not one.theirs:
         return "fail", one.method
     ours = "no figure" if one.ours is None else quantity(one.ours, one.unit)
@@ -391,9 +391,9 @@ def _against_another(one: CrossCheck) -> Verdict:
 
 
 def _steps(sensor: SensorTrace) -> list[tuple[Tick, float]]:
-    """Each change of the counter, and its joules."""
+    """Gives each change of the counter, with its joules."""
     steps = []
-    for (before_s, before_j), (after_s, after_j) in itertools.pairwise(_pairs(sensor.joules)):
+    for (before_s, before_j), (after_s, after_j) in itertools.pairwise(sensor.joules.pairs()):
         if step_j := after_j - before_j:
             has_wrapped = sensor.wrap_j and step_j < -sensor.wrap_j / 2
             tick = Tick((before_s + after_s) / 2, (after_s - before_s) / 2)
@@ -405,13 +405,13 @@ def _stalled_s(sensor: SensorTrace, period_s: float) -> float:
     """Gives the time for which the meter would take the counter to have stalled."""
     domain = Domain(sensor.sensor, sensor.domain, "other", "", wrap_j=sensor.wrap_j, max_w=math.inf)
     counter = EnergyCounter(domain, sensor.joules.times_s[0], period_s)
-    for time_s, joules in _pairs(sensor.joules):
+    for time_s, joules in sensor.joules.pairs():
         counter.add(time_s, joules)
     return counter.stalled_s()
 
 
 def _counted_w(sensor: SensorTrace, since_s: float, until_s: float) -> float | None:
-    """From one tick to a later one."""
+    """Gives the counter's mean power from one tick to a later one, once the device has settled."""
     steps = [(tick, step_j) for tick, step_j in _steps(sensor) if since_s + _SETTLING_S <= tick.at <= until_s]
     if len(steps) < 2 or (span_s := steps[-1][0].at - steps[0][0].at) <= 0:
         return None
@@ -419,9 +419,5 @@ def _counted_w(sensor: SensorTrace, since_s: float, until_s: float) -> float | N
 
 
 def _read_w(sensor: SensorTrace, since_s: float, until_s: float) -> float | None:
-    powers_w = [watts for at, watts in _pairs(sensor.watts) if since_s + _SETTLING_S <= at <= until_s]
+    powers_w = [watts for at, watts in sensor.watts.pairs() if since_s + _SETTLING_S <= at <= until_s]
     return statistics.fmean(powers_w) if powers_w else None
-
-
-def _pairs(readings: Readings) -> Iterator[tuple[float, float]]:
-    return zip(readings.times_s, readings.values, strict=True)

@@ -1,7 +1,6 @@
-"""`configure()`: what users know of their grid and their CPU."""
+"""`configure()` takes what users know of their grid and their CPU."""
 
 import dataclasses
-import os
 from typing import Any, NamedTuple
 
 from greenprof._util.arguments import check_not_negative, check_positive
@@ -9,11 +8,10 @@ from greenprof.energy import carbon
 from greenprof.errors import ArgumentError
 
 _UNSET: Any = object()  # the default of a setting that the caller leaves as it is
-_WATTS_VARIABLE = "GREENPROF_CPU_WATTS"
 
 
 class CpuWatts(NamedTuple):
-    """Of all this machine's CPUs together."""
+    """The power of all this machine's CPUs together, at rest and at full load."""
 
     idle_w: float | None
     full_w: float
@@ -55,13 +53,12 @@ def _in_force() -> dict[str, Any]:
 
 
 def cpu_watts() -> CpuWatts | None:
-    """`configure` wins over the environment."""
-    if _cpu_watts or not (text := os.environ.get(_WATTS_VARIABLE, "").strip()):
-        return _cpu_watts
-    try:
-        return _checked([float(number) for number in text.split(",")] if "," in text else float(text))
-    except ValueError as error:
-        raise ArgumentError(f"{_WATTS_VARIABLE} cannot be {text!r:.40}: {error}") from None
+    """Gives the watts that the user has given, if any. `configure` wins over the environment."""
+    return _cpu_watts or carbon.from_environment("cpu_watts", _parsed)
+
+
+def _parsed(text: str) -> CpuWatts:
+    return _checked([float(number) for number in text.split(",")] if "," in text else float(text))
 
 
 def _checked(watts: Any) -> CpuWatts:

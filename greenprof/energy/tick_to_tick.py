@@ -44,13 +44,17 @@ def fit_schedule(ticks: Sequence[Tick]) -> TickSchedule | None:
 
 
 class SteadyPower(NamedTuple):
+    """The mean power of repeated work, measured from tick to tick."""
+
     power_w: float
     uncertainty_w: float
     is_even: bool  # several readings show that the power did not change
 
 
 class _TickReading(NamedTuple):
-    tick: int  # the number of the tick that it shows
+    """A counter's value, and the number of the tick that it shows."""
+
+    tick: int
     energy_j: float
 
 
@@ -81,9 +85,8 @@ class AlignedReadings:
             self._readings[_MOST_READINGS:] = [_TickReading(int(tick), energy_j)]
             self._unaligned = None
         elif self._readings and energy_j > self._readings[-1].energy_j:
-            self._unaligned = _TickReading(
-                math.floor(self._schedule.periods_at(answered_at) + 1 - _SAFE_UNTIL), energy_j
-            )
+            latest_tick = math.floor(self._schedule.periods_at(answered_at) + 1 - _SAFE_UNTIL)
+            self._unaligned = _TickReading(latest_tick, energy_j)
 
     def power(self, least_s: float) -> SteadyPower | None:
         """Gives the power between the first reading and the last, or None if they span less than `least_s`."""

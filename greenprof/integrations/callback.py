@@ -1,4 +1,4 @@
-"""What the callbacks share: their options, their run, and a base class that is found only when one is made."""
+"""What both trainers' callbacks share: their base class, and the profile whose figures they log."""
 
 from __future__ import annotations
 
@@ -27,26 +27,38 @@ from greenprof.results.run import Run
 CHECKPOINT_KEY = "greenprof"  # under which a trainer's checkpoint keeps the totals so far
 
 
+_PREFIX = "greenprof/"
+# What goes on from a checkpoint. Rates and means are those of the present run.
+_SUMS = ("wall_s", "energy_j", "process_energy_j", "carbon_g", "cost", "energy_estimate_j", "carbon_estimate_g")
+_PEAKS = ("peak_rss_bytes", "peak_allocated_bytes", "peak_tensor_bytes")
+_TOTALS = (*_SUMS, "step_s", "items_per_s", "mfu", "energy_per_item_j", "peak_rss_bytes", "peak_tensor_bytes")
+# Until the sensors have answered one sample, a CPU that they cover looks like one that needs an estimate.
+_SAMPLES_BEFORE_ESTIMATE = 2
+
+# Not `warnings`, which a filter can turn into an exception.
+_logger = logging.getLogger("greenprof")
+
+
 class ProfilingCallback:
-    """An instance also derives from its framework's callback class. The class itself needs no framework."""
+    """The base of both callbacks. An instance also derives from its framework's class, which is imported only then."""
 
     _declared_class: type[ProfilingCallback]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         declared = vars(cls).get("_declared_class", cls)
-        return object.__new__(_joined(declared, cls._framework_classes()))
+        return object.__new__(_with_bases(declared, cls._framework_classes()))
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
         check_name(name)
-        self._name, self._options = name, _checked(options)
+        self._name, self._options = name, _checked_options(options)
         self._profile: TrainingProfile | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        """pickle could not find the joined class by its name."""
+        """Pickles by the declared class, since the class that `__new__` made cannot be found by its name."""
         return _blank, (self._declared_class,), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the settings and no run."""
+        """Gives a copy the settings, and no run."""
         return vars(self) | {"_profile": None}
 
     @property
@@ -59,7 +71,7 @@ class ProfilingCallback:
         raise NotImplementedError
 
     def _start_profile(self, earlier: object, *, is_first_rank: bool) -> TrainingProfile:
-        """`earlier` is what the checkpoint that training resumes from holds under `CHECKPOINT_KEY`."""
+        """Starts a new profile. `earlier` is what a resumed checkpoint holds under `CHECKPOINT_KEY`."""
         if self._profile:  # it is still open only if nothing told us that the last training had stopped
             self._profile.finish(KeyboardInterrupt("Training began again before it had ended"))
         # The ranks would overwrite each other's file.
@@ -70,7 +82,8 @@ class ProfilingCallback:
 
 
 @functools.cache
-def _joined(declared: type, framework_classes: tuple[type, ...]) -> Any:
+def _with_bases(declared: type, framework_classes: tuple[type, ...]) -> Any:
+    """Makes a subclass of `declared`, under the same name, that also derives from the framework's classes."""
     names = {"__module__": declared.__module__, "__qualname__": declared.__qualname__, "__doc__": declared.__doc__}
     missing = [base for base in framework_classes if not issubclass(declared, base)]
     return type(declared.__name__, (declared, *missing), names | {"_declared_class": declared})
@@ -80,8 +93,8 @@ def _blank(declared: type[ProfilingCallback]) -> ProfilingCallback:
     return declared.__new__(declared)
 
 
-def _checked(given: dict[str, Any]) -> ProfileOptions:
-    """A mistake must be raised now, because nothing of ours may raise once training has begun."""
+def _checked_options(given: dict[str, Any]) -> ProfileOptions:
+    """Checks the options of `profile()` now, because nothing of ours may raise once training has begun."""
     known = [field.name for field in dataclasses.fields(ProfileOptions)]
     for name in given:
         if name not in known:
@@ -92,38 +105,18 @@ def _checked(given: dict[str, Any]) -> ProfileOptions:
     return options
 
 
-_PREFIX = "greenprof/"
-_TOTALS = (
-    *("wall_s", "step_s", "items_per_s", "mfu", "peak_rss_bytes", "peak_tensor_bytes"),
-    *(
-        "energy_j",
-        "process_energy_j",
-        "energy_per_item_j",
-        "carbon_g",
-        "cost",
-        "energy_estimate_j",
-        "carbon_estimate_g",
-    ),
-)
-# What goes on from a checkpoint. Rates and means are those of the present run.
-_SUMS = ("wall_s", "energy_j", "process_energy_j", "carbon_g", "cost", "energy_estimate_j", "carbon_estimate_g")
-_PEAKS = ("peak_rss_bytes", "peak_allocated_bytes", "peak_tensor_bytes")
-# Until the sensors have answered one sample, a CPU that they cover looks like one that needs an estimate.
-_SAMPLES_BEFORE_ESTIMATE = 2
-
-# Not `warnings`, which a filter can turn into an exception.
-_logger = logging.getLogger("greenprof")
-
-
 class TrainingProfile:
-    """No method raises an `Exception`: a failure costs its figures, and training goes on. It holds no model."""
+    """The profile of one training run, which gives the figures to log. It holds no model.
+
+    No method raises an `Exception`: a failure costs its figures, and training goes on. `earlier` is what
+    `totals_to_carry` gave for the checkpoint that this run resumes from.
+    """
 
     def __init__(self, earlier: object = None) -> None:
-        """`earlier` is what `totals_to_carry` gave for the checkpoint that this run resumes from."""
-        self._earlier = _carried(earlier if isinstance(earlier, Mapping) else {})
+        self._earlier = _resumable(earlier if isinstance(earlier, Mapping) else {})
         self.run: Run | None = None
         self.steps = StepTimer(clocks.current)
-        self._samples = Samples()
+        self._samples = _LiveSamples()
         self._recording: Recording | None = None
         self._usage: Usage | None = None
         self._samples_in_usage = 0
@@ -144,7 +137,7 @@ class TrainingProfile:
         self.steps.skip_time()
 
     def figures_so_far(self) -> Numbers:
-        """What to log now. It begins a new interval for the step time and the power."""
+        """Gives what to log now, and begins a new interval for the step time and the power."""
         with self.contained("Reading the profile"):
             if usage := self._recent_usage():
                 means = {"step_s": self.steps.take_mean_s(), "power_w": self._samples.take_power_w()}
@@ -155,7 +148,7 @@ class TrainingProfile:
         return {}
 
     def totals_to_carry(self) -> Numbers:
-        """The totals so far, for a checkpoint to keep."""
+        """Gives the totals so far, for a checkpoint to keep."""
         figures: dict[str, float | None] = {}
         with self.contained("Reading the profile"):
             if self.run:
@@ -167,7 +160,7 @@ class TrainingProfile:
                     "peak_rss_bytes": usage.memory.peak_bytes if usage.memory else None,
                     "peak_allocated_bytes": _fullest_gpus_peak(usage.gpus),
                 }
-        return self._earlier | _carried(self._with_earlier(figures))
+        return self._earlier | _resumable(self._with_earlier(figures))
 
     def finish(self, error: BaseException | None = None) -> Numbers:
         """Closes the profile, and gives the figures of the whole run. Later calls give none."""
@@ -188,6 +181,7 @@ class TrainingProfile:
 
     @contextlib.contextmanager
     def contained(self, action: str) -> Iterator[None]:
+        """Turns an exception in the block into one logged warning."""
         try:
             yield
         except Exception as error:
@@ -196,7 +190,7 @@ class TrainingProfile:
                 _logger.warning("%s failed, so greenprof's figures may be missing (%s).", action, describe(error))
 
     def _with_earlier(self, figures: Mapping[str, object]) -> Numbers:
-        """A figure that this run does not know stays unknown."""
+        """Adds the checkpoint's totals to the figures. A figure that this run does not know stays unknown."""
         known = known_numbers(figures)
         for tag in known.keys() & self._earlier.keys():
             both = known[tag], self._earlier[tag]
@@ -204,7 +198,7 @@ class TrainingProfile:
         return known
 
     def _recent_usage(self) -> Usage | None:
-        """The readings change only with a sample, so logging at every step of a quick model stays cheap."""
+        """Gives the usage as of the last sample. Caching it keeps logging at every step of a quick model cheap."""
         count = self._samples.count
         if self._recording and (self._usage is None or count > self._samples_in_usage):
             self._usage, self._samples_in_usage = self._recording.usage_so_far(), count
@@ -244,7 +238,7 @@ def _fullest_gpus_peak(gpus: Sequence[GpuRow]) -> int | None:
     return max((gpu.peak_allocated_bytes for gpu in gpus if gpu.peak_allocated_bytes), default=None)
 
 
-def _carried(figures: Mapping[str, object]) -> Numbers:
+def _resumable(figures: Mapping[str, object]) -> Numbers:
     return {tag: value for tag, value in known_numbers(figures).items() if tag in _SUMS + _PEAKS}
 
 
@@ -252,11 +246,8 @@ def _prefixed(figures: Mapping[str, object]) -> Numbers:
     return {_PREFIX + tag: value for tag, value in known_numbers(figures).items()}
 
 
-# Means over the time since the last log.
-
-
 class StepTimer:
-    """It reads only the host's clock, so it never waits for a GPU."""
+    """Times the steps between two logs, without evaluation and saving. It never waits for a GPU."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -267,19 +258,19 @@ class StepTimer:
         self.was_paused_between_steps = False
 
     def count_time(self) -> None:
-        """The time since the last call went into training."""
+        """Counts the time since the last call as training."""
         now = self._clock.now()
         self._seconds += now - self._counted_until
         self._this_step_s += now - self._counted_until
         self._counted_until = now
 
     def skip_time(self) -> None:
-        """The time since the last call went into something else, such as evaluation."""
+        """Leaves out the time since the last call, which went into something else, such as evaluation."""
         self._counted_until, self._has_just_paused = self._clock.now(), False
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """The time in this block goes into something else, and that before it may still be counted."""
+        """Leaves out the time in this block. The time before it may still be counted."""
         uncounted_s = self._clock.now() - self._counted_until
         try:
             yield
@@ -305,8 +296,8 @@ class StepTimer:
         return mean_s
 
 
-class Samples:
-    """The sampling thread adds to these, and the training thread reads them."""
+class _LiveSamples:
+    """Keeps the latest sample, and the mean power since the last log. The sampling thread calls `add`."""
 
     def __init__(self) -> None:
         self.count = 0

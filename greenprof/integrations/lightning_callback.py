@@ -33,7 +33,7 @@ class LightningCallback(ProfilingCallback):
 
     @staticmethod
     def _framework_classes() -> tuple[type, ...]:
-        """Lightning comes as two packages, each with its own classes."""
+        """Finds `Callback` in whichever of Lightning's two packages is imported, or else installed."""
         if imported := [name for name in ("lightning.pytorch", "pytorch_lightning") if sys.modules.get(name)]:
             return tuple(sys.modules[name].Callback for name in imported)
         if not importlib.util.find_spec("lightning") and importlib.util.find_spec("pytorch_lightning"):
@@ -55,7 +55,7 @@ class LightningCallback(ProfilingCallback):
                 patch.apply()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """With a `state_dict` instead, Lightning would warn whoever loads the checkpoint without this callback."""
+        """Adds the totals. With a `state_dict`, Lightning would warn whoever loads them without this callback."""
         if totals := self._loaded_totals or (self._profile and self._profile.totals_to_carry()):
             checkpoint[CHECKPOINT_KEY] = totals
 
@@ -97,7 +97,7 @@ class LightningCallback(ProfilingCallback):
         self._release_model()
 
     def _release_model(self) -> None:
-        """What was loaded for this stage goes too, so that a later `fit` from nothing starts at zero."""
+        """Drops the model's methods, and any loaded totals, so that a later `fit` from nothing starts at zero."""
         for name in (*_LENT_BY_MODEL, "_loaded_totals"):
             vars(self).pop(name, None)
 
@@ -121,7 +121,7 @@ def _untimed(steps: StepTimer, original: Function, is_active: Callable[[], bool]
 
 
 def _logged_step(trainer: Any) -> int:
-    """Where Lightning plots the loss. `global_step` is ahead of that, and counts each of several optimizers."""
+    """Gives the step at which Lightning plots the loss. `global_step` is ahead of it, and counts each optimizer."""
     return getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
 
 
@@ -131,7 +131,7 @@ def _is_time_to_log(trainer: Any) -> bool:
 
 
 def _log(trainer: Any, profile: TrainingProfile, figures: Numbers) -> None:
-    """Straight to the loggers: `LightningModule.log` would round each figure to a float32 on the model's device."""
+    """Sends figures straight to the loggers. `LightningModule.log` would round each to a float32 on the device."""
     if not figures or not trainer.is_global_zero:
         return
     for logger in trainer.loggers:

@@ -20,6 +20,9 @@ from greenprof.integrations.callback import CHECKPOINT_KEY, ProfilingCallback, T
 from greenprof.results.metrics import Numbers
 from greenprof.results.run import Run
 
+_CHECK_EVERY_S = 0.1
+_OnError = Callable[[BaseException], object]
+
 
 class TrainerCallback(ProfilingCallback):
     """Profiles each `train()` of a transformers `Trainer`, and adds step time, memory, energy and carbon to its logs.
@@ -29,16 +32,16 @@ class TrainerCallback(ProfilingCallback):
     It takes the name and the options of `profile()`. When training has ended, `run` is its `Run`.
     """
 
-    _relay: "_Relay | None" = None
+    _logging: "_LoggingCallback | None" = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_relay": None}
+        return super().__getstate__() | {"_logging": None}
 
     @property
     def run(self) -> Run | None:
         """The profile of the latest training. It is None until that has ended."""
-        if self._relay:
-            self._relay.close_if_over()
+        if self._logging:
+            self._logging.close_if_over()
         return super().run
 
     @staticmethod
@@ -46,49 +49,49 @@ class TrainerCallback(ProfilingCallback):
         return (require("transformers", "transformers").TrainerCallback,)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._relay:
-            self._relay.close_if_over()
+        if self._logging:
+            self._logging.close_if_over()
         if args.auto_find_batch_size and self._profile and self._profile.is_open:
             self._profile.steps.take_mean_s()  # the run goes on with a smaller batch, whose steps are timed afresh
             return
-        if self._relay:
-            self._relay.close(KeyboardInterrupt("Training began again before it had ended"))
+        if self._logging:
+            self._logging.close(KeyboardInterrupt("Training began again before it had ended"))
         earlier = getattr(state, "stateful_callbacks", {}).get(CHECKPOINT_KEY)
         profile = self._start_profile(earlier, is_first_rank=state.is_world_process_zero)
         with profile.contained("Joining the Trainer's callbacks"):
             trainer, frames = _calling_trainer()
-            self._relay = _Relay(profile, trainer)
-            self._relay.join(frames)
+            self._logging = _LoggingCallback(profile, trainer)
+            self._logging.join(frames)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """The relay has normally closed the profile by now."""
+        """Ends the profile, if `_LoggingCallback` could not join the trainer and so has not ended it."""
         if self._profile:
             self._profile.finish()
 
 
-class _Relay:
-    """The first of a trainer's callbacks while it trains, so that the reporters find our figures in `logs`."""
+class _LoggingCallback:
+    """A callback that goes first in a trainer's list while it trains, so that reporters find our figures in `logs`."""
 
     def __init__(self, profile: TrainingProfile, trainer: Any) -> None:
         self._profile, self._trainer = profile, trainer
-        self._watch: LoopWatch | None = None
+        self._watcher: _FailureWatcher | None = None
         self._saving = Patch(type(trainer.state), "save_to_json", self._with_totals)
         self._closing = threading.RLock()
 
     def __getattr__(self, name: str) -> Any:
-        """The handler calls every event on every callback, and each release of transformers may add events."""
+        """Ignores other events. The handler calls each on every callback, and a new release may add some."""
         if not name.startswith("on_"):
             raise AttributeError(name)
         return lambda *args, **kwargs: None
 
     def join(self, frames: list[FrameType]) -> None:
-        """`frames` are those of the trainer's running methods, from its loop outwards."""
+        """Joins the trainer's callbacks. `frames` are those of its running methods, from its loop outwards."""
         trainer, handler = self._trainer, self._trainer.callback_handler
         # This is a new list, because the handler is in the middle of a loop over the old one.
         handler.callbacks = [self, *handler.callbacks]
-        self._watch = LoopWatch(next((one for one in frames if one.f_code.co_name == "train"), frames[-1]), self.close)
-        owners = [trainer, handler, trainer.accelerator, trainer.optimizer]
-        self._watch.start(frames[0].f_code, owners, self._is_retried)
+        training = next((frame for frame in frames if frame.f_code.co_name == "train"), frames[-1])
+        self._watcher = _FailureWatcher(training, frames[0].f_code, self.close, self._is_retried)
+        self._watcher.start([trainer, handler, trainer.accelerator, trainer.optimizer])
         self._saving.apply()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
@@ -100,7 +103,7 @@ class _Relay:
     on_epoch_begin = on_evaluate = on_save = _after_other_work
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
-        """An evaluation's log is left alone, since its keys become columns of the notebook's table and model card."""
+        """Adds our figures to a training log. An evaluation's keys become columns of a table, so it is left alone."""
         with self._profile.contained("Logging"):
             if "train_runtime" in logs:  # the last log, after which the reporters close their writers
                 figures = self._profile.finish()
@@ -117,47 +120,47 @@ class _Relay:
         self.close(None)
 
     def close_if_over(self) -> None:
-        if watch := self._watch:
-            watch.check()
+        if watcher := self._watcher:
+            watcher.check()
 
     def close(self, error: BaseException | None) -> None:
         """Undoes all that `join` did, and lets go of the trainer. Later calls do nothing."""
         with self._closing:
             if (trainer := self._trainer) is None:
                 return
-            self._trainer, watch, handler = None, self._watch, trainer.callback_handler
+            self._trainer, watcher, handler = None, self._watcher, trainer.callback_handler
             try:
                 handler.callbacks = [callback for callback in handler.callbacks if callback is not self]
                 self._saving.undo()
-                if watch:
-                    watch.stop()
+                if watcher:
+                    watcher.stop()
                 totals = self._profile.finish(error)
             finally:
-                self._watch = None
+                self._watcher = None
         with self._profile.contained("Logging"):
             trainer.state.stateful_callbacks[CHECKPOINT_KEY] = self._profile.totals_to_carry()
             # After an error or a pruned trial there has been no last log. MLflow ties its run to the training thread.
-            if totals and watch and watch.thread_id == threading.get_ident():
+            if totals and watcher and watcher.thread_id == threading.get_ident():
                 self._report(totals, trainer)
-        if watch:
-            watch.join()
+        if watcher:
+            watcher.join()
 
     def _report(self, totals: Numbers, trainer: Any) -> None:
-        """Only transformers' own reporters are told. Another callback might wait for the other ranks."""
+        """Logs the totals to transformers' own reporters. Another callback might wait for the other ranks."""
         state, handler = trainer.state, trainer.callback_handler
         for reporter in filter(_is_reporter, handler.callbacks if state.is_world_process_zero else ()):
             with self._profile.contained(f"Logging to {type(reporter).__name__}"):
                 reporter.on_log(trainer.args, state, trainer.control, logs=dict(totals), model=handler.model)
 
     def _is_retried(self, error: BaseException) -> bool:
-        """Whether `auto_find_batch_size` will begin the loop again, with a smaller batch."""
+        """Says whether `auto_find_batch_size` will begin the loop again, with a smaller batch."""
         with self._profile.contained("Following auto_find_batch_size"):
             if self._trainer.args.auto_find_batch_size and getattr(self._trainer, "_train_batch_size", None) != 1:
                 return bool(sys.modules["accelerate.utils.memory"].should_reduce_batch_size(error))
         return False
 
     def _with_totals(self, save: Function, is_active: Callable[[], bool]) -> Function:
-        """No event comes just before a checkpoint. And a stateful callback is replaced by a copy when it is loaded."""
+        """Wraps `save_to_json` to add the totals. No event precedes it, and a stateful callback loads as a copy."""
 
         @functools.wraps(save)
         def save_with_totals(state: Any, *args: Any, **kwargs: Any) -> Any:
@@ -174,7 +177,7 @@ def _is_reporter(callback: object) -> bool:
 
 
 def _calling_trainer() -> tuple[Any, list[FrameType]]:
-    """No event is given the trainer. Also gives the frames of its running methods, innermost first."""
+    """Finds the trainer, which no event is given, and the frames of its running methods, innermost first."""
     trainer_class = sys.modules["transformers"].Trainer
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_varnames[:1] == ("self",))
     owned = [(locals_of(frame).get("self"), frame) for frame in frames]
@@ -183,34 +186,30 @@ def _calling_trainer() -> tuple[Any, list[FrameType]]:
     return trainer, [frame for owner, frame in owned if owner is trainer]
 
 
-# Learns that a training loop which is already running has failed, where its framework has no event for that.
+class _FailureWatcher:
+    """Calls `on_error` when a running training loop fails, for which transformers has no event.
 
-_CHECK_EVERY_S = 0.1
-
-
-class LoopWatch:
-    """A running function cannot be wrapped, but the methods that it calls can, until `stop`.
-
-    An exception that passes from one of those to the loop is reported at once. For any other, such as an interrupt
-    in the loop's own lines, a thread notices that the call of the whole training is over.
+    A running function cannot be wrapped, but the methods that it calls can. An exception that passes from one of
+    those to `loop` is reported at once, unless it `is_retried`. For any other, such as an interrupt in the loop's
+    own lines, a thread notices that the frame of the whole `training` has gone.
     """
 
-    def __init__(self, training: FrameType, on_error: Callable[[BaseException], None]) -> None:
+    def __init__(self, training: FrameType, loop: CodeType, on_error: _OnError, is_retried: _OnError) -> None:
         self.thread_id = threading.get_ident()
-        self._training, self._on_error = training, on_error
+        self._training, self._loop, self._on_error, self._is_retried = training, loop, on_error, is_retried
         self._patches = contextlib.ExitStack()
         self._stopped = threading.Event()
-        self._watcher = BackgroundThread("greenprof-training", self._watch)
+        self._thread = BackgroundThread("greenprof-training", self._keep_checking)
 
-    def start(self, loop: CodeType, owners: Iterable[object], is_retried: Callable[[BaseException], bool]) -> None:
-        """`owners` are the objects whose methods the loop calls. After an error that `is_retried`, it begins again."""
-        self._watcher.start()
-        if _has_try_statement(loop):  # it may handle an exception and go on
+    def start(self, owners: Iterable[object]) -> None:
+        """Starts the thread, and wraps the methods of `owners` that the loop calls."""
+        self._thread.start()
+        if _has_try_statement(self._loop):  # it may handle an exception and go on
             return
         for kind in set(map(type, owners)):
-            for name in loop.co_names:
+            for name in self._loop.co_names:
                 if inspect.isfunction(inspect.getattr_static(kind, name, None)):
-                    self._patches.enter_context(Patch(kind, name, functools.partial(self._wrap, loop, is_retried)))
+                    self._patches.enter_context(Patch(kind, name, self._wrap))
 
     def check(self) -> None:
         """Reports an error if the training is over, and nobody has called `stop`."""
@@ -222,27 +221,21 @@ class LoopWatch:
         self._patches.close()
 
     def join(self) -> None:
-        if threading.get_ident() != self._watcher.ident:
-            self._watcher.join(1)
+        if threading.get_ident() != self._thread.ident:
+            self._thread.join(1)
 
-    def _watch(self) -> None:
+    def _keep_checking(self) -> None:
         while not self._stopped.wait(_CHECK_EVERY_S):
             self.check()
 
     def _error_that_ended_it(self) -> BaseException:
-        """It can be found while it is being handled, and after a notebook has shown it."""
+        """Finds the exception, which works while it is being handled and after a notebook has shown it."""
         for error in (sys.exception(), getattr(sys, "last_value", None)):
             if error and any(frame is self._training for frame, _ in traceback.walk_tb(error.__traceback__)):
                 return error
         return KeyboardInterrupt("Training stopped before its end")
 
-    def _wrap(
-        self,
-        loop: CodeType,
-        is_retried: Callable[[BaseException], bool],
-        original: Function,
-        is_active: Callable[[], bool],
-    ) -> Function:
+    def _wrap(self, original: Function, is_active: Callable[[], bool]) -> Function:
         @functools.wraps(original)
         def watched(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -251,7 +244,7 @@ class LoopWatch:
                 hide_this_frame(error)
                 # Not `is_active`: undoing another callback's patch below this one retires it in mid-call.
                 is_ours = not self._stopped.is_set() and threading.get_ident() == self.thread_id
-                if is_ours and _callers_code() is loop and not is_retried(error):
+                if is_ours and _callers_code() is self._loop and not self._is_retried(error):
                     self._on_error(error)
                 raise
 
@@ -259,12 +252,12 @@ class LoopWatch:
 
 
 def _callers_code() -> CodeType | None:
-    """That which called a wrapper. Another callback's wrappers may lie in between."""
+    """Gives the code that called a wrapper. Another callback's wrappers may lie in between."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return next((frame.f_code for frame in frames if frame.f_globals is not globals()), None)
 
 
 def _has_try_statement(code: CodeType) -> bool:
-    """Each handler of exceptions begins with the first of these instructions. That of a `with` has the second too."""
+    """Says whether code has an exception handler that is not that of a `with` statement."""
     counts = Counter(instruction.opname for instruction in dis.get_instructions(code))
     return counts["PUSH_EXC_INFO"] > counts["WITH_EXCEPT_START"]

@@ -1,4 +1,4 @@
-"""A sweep's trials so far, and the file from which it resumes."""
+"""Keeps a sweep's trials so far, and the file from which the sweep can resume."""
 
 import contextlib
 import dataclasses
@@ -33,7 +33,7 @@ _LEFT_ALONE = "It was left as it is. Give another path, or delete it."
 
 
 class Checkpoint:
-    """Without a path, it only keeps the trials in memory."""
+    """The state of a sweep. With a path, it resumes from that file, and adds each trial to it."""
 
     def __init__(
         self, name: str, build: object, space: Space, goal: Goal, settings: Mapping[str, object], path: PathLike | None
@@ -46,28 +46,29 @@ class Checkpoint:
         self.is_complete = False
         self._resumed: set[Position] = set()
         self._name, self._space, self._goal, self._settings = name, space, goal, dict(settings)
-        self._created, self._system, self._code = now(), describe_system(), of_code(build)
-        self._models = of_models(build)
-        self._file: CheckpointFile | None = None
+        self._created, self._system, self._code = now(), describe_system(), _code_digest(build)
+        self._models = _model_digest(build)
+        self._file: _AppendOnlyFile | None = None
         self._path = None if path is None else as_path(path)
         if self._path and self._path.exists() and (self._path.is_dir() or self._path.stat().st_size):
             self._resume(self._path)
         if self.is_complete:
             self._path = None  # there is nothing to add, and the file may be read-only
         if self._path:  # a checkpoint that cannot be written shows before any trial
-            self._file = CheckpointFile(self._path, self.result())
+            self._file = _AppendOnlyFile(self._path, self.result())
             self._path = self._path.absolute()  # a trial may change the working folder
 
-    def is_hopeless(self, position: Position) -> bool:
+    def has_crashed_twice(self, position: Position) -> bool:
         return self.attempts.get(position, 0) >= _ATTEMPTS
 
     def begin(self, position: Position) -> None:
+        """Records that a trial has begun, so that one which kills the process is not tried for ever."""
         self.attempts[position] = self.attempts.get(position, 0) + 1
         if self._file:
             self._file.append(sweep_checkpoint.begun_line(position), settles=False)
 
     def withdraw(self, position: Position) -> None:
-        """An interrupt is not the trial's fault."""
+        """Takes back an attempt that was interrupted, since that is not the trial's fault."""
         if self.attempts.get(position):  # it may have come before `begin`
             self.attempts[position] -= 1
 
@@ -78,13 +79,13 @@ class Checkpoint:
             self._file.append(sweep_checkpoint.trial_line(self.done[position]), settles=True)
 
     def spent_elsewhere(self) -> list[Spending]:
-        """The new trials on a cluster's other machines, which this one's sensors did not see."""
+        """Gives the cost of the new trials on a cluster's other machines, which this one's sensors did not see."""
         new = [trial for position, trial in self.done.items() if position not in self._resumed]
         here = self._system.get("host")
         return of_trials(self._name, [trial for trial in new if (trial.machine or "").partition(" (")[0] != here])
 
     def close(self) -> None:
-        """Leaves an ordinary saved sweep. If that fails, the lines so far stay."""
+        """Replaces the file with an ordinary saved sweep. If that fails, the lines so far stay."""
         file, self._file = self._file, None
         if file and self._path:
             file.forget_unsettled()  # the process has not died
@@ -94,11 +95,7 @@ class Checkpoint:
     def result(self) -> Sweep:
         goal, space = self._goal, self._space
         trials = ranking.judged([self.done[position] for position in sorted(self.done)], goal, self.tied)
-        notes = [
-            *ranking.nothing_feasible(trials, goal, space.labels),
-            *self.notes,
-            *ranking.caveats(trials, goal),
-        ]
+        notes = [*ranking.nothing_feasible(trials, goal, space.labels), *self.notes, *ranking.caveats(trials, goal)]
         progress = {
             "settings": self._settings,
             "code": self._code,
@@ -147,6 +144,8 @@ class Checkpoint:
 
 
 def _first_difference(ours: Sweep, theirs: Sweep) -> str | None:
+    """Names the first argument in which two sweeps differ."""
+
     def asked(sweep: Sweep) -> dict[str, object]:
         head = {"space": sweep.space, "objective": sweep.objective, "constraints": sweep.constraints}
         return head | sweep.progress["settings"]
@@ -157,10 +156,9 @@ def _first_difference(ours: Sweep, theirs: Sweep) -> str | None:
     return next((key for key, value in asked(ours).items() if json.dumps(value) != json.dumps(saved.get(key))), None)
 
 
-# Appends to a running sweep's checkpoint, so that each trial costs the same however many came before.
+class _AppendOnlyFile:
+    """A running sweep's file. It grows by lines, so that each trial costs the same however many came before."""
 
-
-class CheckpointFile:
     def __init__(self, path: Path, so_far: Sweep) -> None:
         write_atomically(path, sweep_checkpoint.first_line(so_far))
         self._path = path
@@ -171,7 +169,7 @@ class CheckpointFile:
         self._settled_size = os.fstat(self._file).st_size
 
     def append(self, line: str, *, settles: bool) -> None:
-        """A line that says that a trial has begun is not settled until another says that one has ended."""
+        """Writes a line to disk. One that says that a trial has begun is unsettled until a trial ends."""
         try:
             content = line.encode()
             while content:
@@ -183,7 +181,7 @@ class CheckpointFile:
             raise FileError(f"Cannot write {self._path}: {error.strerror}.") from error
 
     def forget_unsettled(self) -> None:
-        """A trial that has begun and never ended would look like one that killed the process. This needs no room."""
+        """Cuts off the trials that have not ended, which would look like crashes. This works on a full disk too."""
         with contextlib.suppress(OSError):
             os.ftruncate(self._file, self._settled_size)
 
@@ -191,10 +189,9 @@ class CheckpointFile:
         os.close(self._file)
 
 
-# What tells one sweep's model from another's, so that a checkpoint is resumed only by its own sweep.
+def _code_digest(function: object) -> str:
+    """Hashes a function's bytecode, to tell whether it has been edited."""
 
-
-def of_code(function: object) -> str:
     def parts(code: CodeType) -> list[object]:
         constants = [constant for constant in code.co_consts if not isinstance(constant, frozenset)]
         return [code.co_code, code.co_names, [parts(c) if isinstance(c, CodeType) else c for c in constants]]
@@ -203,13 +200,11 @@ def of_code(function: object) -> str:
     return _digest(parts(code)) if code else ""
 
 
-def of_models(build: object) -> str:
-    """Of a (model, inputs) pair, or of the modules that a build function refers to. Weights' values do not count."""
+def _model_digest(build: object) -> str:
+    """Hashes the structure of a (model, inputs) pair, or of the modules that a build function refers to."""
     if isinstance(build, tuple):
         model, inputs = build
-        return _digest(
-            [_described(model), [_described(leaf) for leaf in nested.leaves(inputs, nested.is_array_or_leaf)]]
-        )
+        return _digest([_described(model), list(map(_described, nested.leaves(inputs, nested.is_array_or_leaf)))])
     modules = [_described(value) for value in _referred_to(build) if is_module(value)]
     return _digest(modules) if modules else ""
 
@@ -225,11 +220,12 @@ def _described(value: object) -> object:
     if isinstance(value, functools.partial):
         return _described(value.func), [_described(one) for one in (*value.args, *value.keywords.values())]
     if callable(value):
-        return of_code(value), [_described(one) for one in _referred_to(value) if is_module(one)]
+        return _code_digest(value), [_described(one) for one in _referred_to(value) if is_module(one)]
     return value if isinstance(value, bool | int | float) else type(value).__name__
 
 
 def _referred_to(function: object) -> list[object]:
+    """Gives the globals, the closure's values and the bound arguments that a function uses."""
     if isinstance(function, functools.partial):
         return [*_referred_to(function.func), *function.args, *function.keywords.values()]
     code = getattr(function, "__code__", None)
@@ -237,10 +233,8 @@ def _referred_to(function: object) -> list[object]:
     names = dict.fromkeys(one.argval for one in instructions if one.opname == "LOAD_GLOBAL")
     found = [getattr(function, "__self__", None), *map(getattr(function, "__globals__", {}).get, names)]
     for cell in getattr(function, "__closure__", None) or ():
-        try:
+        with contextlib.suppress(ValueError):  # its variable has no value yet
             found.append(cell.cell_contents)
-        except ValueError:  # its variable has no value yet
-            continue
     return found
 
 

@@ -1,4 +1,4 @@
-"""Where a sweep's jobs run: here, one at a time; or on a Dask cluster, one at a time on each host."""
+"""Runs a sweep's jobs: in this process, each in a process of its own, or on a Dask cluster."""
 
 import contextlib
 import ctypes
@@ -22,18 +22,25 @@ import psutil
 from greenprof.errors import ArgumentError, GreenprofError, describe, require
 from greenprof.results.sweep import Trial
 from greenprof.sweeps.search import Position
-from greenprof.sweeps.trials import Outcome, failure
+from greenprof.sweeps.trials import Outcome, failed_trial
 
 Job = Callable[[], Outcome]
 
 HOST_LOST_S, CLUSTER_LOST_S = 10.0, 60.0  # a worker that crashed takes a few seconds to come back
 _POLL_S = 0.1
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
+    f"from {__name__} import run_in_child; run_in_child(sys.argv[1], int(sys.argv[3]))"
+)
+_PR_SET_PDEATHSIG = 1
 
 
-class Local:
+class LocalRunner:
+    """Runs one job at a time on this machine. With a time limit, each job gets a process of its own."""
+
     def __init__(self, timeout_s: float | None) -> None:
         self._timeout_s = timeout_s
-        self.running: dict[Position, Callable[[], Outcome]] = {}
+        self.running: dict[Position, Job] = {}
 
     def has_room(self) -> bool:
         return not self.running
@@ -42,8 +49,8 @@ class Local:
         if self._timeout_s is None:
             self.running[key] = job
         else:
-            packed, limit_s = pickled_job(job), self._timeout_s * trials
-            self.running[key] = lambda: run(packed, limit_s)
+            packed, limit_s = _pickled(job), self._timeout_s * trials
+            self.running[key] = lambda: _run_pickled(packed, limit_s)
 
     def wait(self) -> tuple[Position, Outcome] | None:
         key, outcome = next((key, job()) for key, job in self.running.items())
@@ -55,7 +62,9 @@ class Local:
 
 
 @dataclass
-class _Task:
+class _ClusterJob:
+    """A job that waits for a host, or runs on one."""
+
     job: bytes
     limit_s: float | None
     near: str | None
@@ -64,13 +73,15 @@ class _Task:
     seen_at: float = field(default_factory=time.monotonic)  # when its host last had a worker
 
 
-class Cluster:
+class ClusterRunner:
+    """Runs one job at a time on each host of a Dask cluster, and moves a job whose host is lost."""
+
     def __init__(self, client: Any, timeout_s: float | None) -> None:
         if not all(hasattr(client, method) for method in ("submit", "nthreads")):
             raise ArgumentError(f"cluster must be a dask.distributed.Client, not {client!r:.60}.")
         self._client, self._timeout_s = client, timeout_s
         self._host_of: dict[str, str] = {}  # by hardware
-        self.running: dict[Position, _Task] = {}
+        self.running: dict[Position, _ClusterJob] = {}
 
     def _hosts(self) -> list[str]:
         from distributed.comm import get_address_host
@@ -81,11 +92,11 @@ class Cluster:
         return len(self.running) < max(1, len(self._hosts()))
 
     def start(self, key: Position, job: Job, *, trials: int = 1, near: str | None = None) -> None:
-        """`near` is the hardware to prefer."""
-        self.running[key] = _Task(pickled_job(job), self._timeout_s and self._timeout_s * trials, near)
+        """Queues a job. `near` is the hardware to prefer, and the time limit is for each of its `trials`."""
+        self.running[key] = _ClusterJob(_pickled(job), self._timeout_s and self._timeout_s * trials, near)
 
     def wait(self) -> tuple[Position, Outcome] | None:
-        """A job that has finished, if one has by now."""
+        """Gives a job that has finished, or else None after a short wait."""
         hosts, now = self._hosts(), time.monotonic()
         for key, task in self.running.items():
             if task.future is not None and task.future.done() and (outcome := self._result(task)) is not None:
@@ -101,23 +112,22 @@ class Cluster:
         time.sleep(_POLL_S)
         return None
 
-    def _place(self, task: _Task, hosts: list[str], now: float) -> None:
+    def _place(self, task: _ClusterJob, hosts: list[str], now: float) -> None:
         free = [host for host in hosts if all(other.host != host for other in self.running.values())]
         if free:
             task.host = self._host_of[task.near] if task.near and self._host_of.get(task.near) in free else free[0]
-            task.future = self._client.submit(run, task.job, task.limit_s, workers=[task.host], pure=False)
+            task.future = self._client.submit(_run_pickled, task.job, task.limit_s, workers=[task.host], pure=False)
         elif now - task.seen_at > CLUSTER_LOST_S:
             raise GreenprofError(f"The cluster has had no worker for {CLUSTER_LOST_S:g} s. Finished trials are kept.")
 
-    def _result(self, task: _Task) -> Outcome | None:
+    def _result(self, task: _ClusterJob) -> Outcome | None:
         try:
             outcome: Outcome = task.future.result(timeout=5)
         except TimeoutError:  # its worker went with the result, and Dask runs it again
             return None
         except Exception as error:
-            hint = (
-                " It keeps killing its worker, so use isolate=True." if type(error).__name__ == "KilledWorker" else ""
-            )
+            kills_workers = type(error).__name__ == "KilledWorker"
+            hint = " It keeps killing its worker, so use isolate=True." if kills_workers else ""
             outcome = Trial(status="failed", reason=describe(error) + hint)
         if not isinstance(outcome, Trial):
             return outcome
@@ -133,20 +143,11 @@ class Cluster:
         self.running.clear()
 
 
-Runner = Local | Cluster
+Runner = LocalRunner | ClusterRunner
 
 
-# Runs a job in a process of its own, so that a crash, a hang or running out of memory is one failed row.
-
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[2]); "
-    "from greenprof.sweeps import runners; runners.serve(sys.argv[1], int(sys.argv[3]))"
-)
-_PR_SET_PDEATHSIG = 1
-
-
-def pickled_job(job: Callable[[], Outcome]) -> bytes:
-    """cloudpickle takes a notebook's functions by value."""
+def _pickled(job: Job) -> bytes:
+    """Pickles a job with cloudpickle, which takes a notebook's functions by value."""
     cloudpickle = require("cloudpickle", "cloudpickle")
     try:
         return bytes(cloudpickle.dumps(job))
@@ -157,13 +158,13 @@ def pickled_job(job: Callable[[], Outcome]) -> bytes:
         ) from error
 
 
-def run(job: bytes, timeout_s: float | None) -> Outcome:
-    """In a new process if there is a time limit, else in this one."""
+def _run_pickled(job: bytes, timeout_s: float | None) -> Outcome:
+    """Runs a job. With a time limit it gets a new process, so that a crash or a hang is one failed trial."""
     if timeout_s is None:
         try:
             return pickle.loads(job)()
         except Exception as error:
-            return failure(error)
+            return failed_trial(error)
     with tempfile.TemporaryDirectory(prefix="greenprof-") as name:
         folder = Path(name)
         (folder / "job").write_bytes(job)
@@ -175,14 +176,13 @@ def run(job: bytes, timeout_s: float | None) -> Outcome:
         except subprocess.TimeoutExpired:
             status = None
         finally:
-            _end(process)
+            _kill_with_children(process)
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):  # it died before it had written this
             return pickle.loads((folder / "outcome").read_bytes())
-        return _lost(status, timeout_s, folder / "log")
+        return _lost_trial(status, timeout_s, folder / "log")
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    """With whatever it started."""
+def _kill_with_children(process: "subprocess.Popen[bytes]") -> None:
     with contextlib.suppress(Exception):
         if sys.platform == "win32":
             for child in psutil.Process(process.pid).children(recursive=True):
@@ -193,7 +193,8 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
     process.communicate()
 
 
-def _lost(status: int | None, timeout_s: float, log: Path) -> Trial:
+def _lost_trial(status: int | None, timeout_s: float, log: Path) -> Trial:
+    """Gives the failed trial of a process that left no outcome, with the likely cause."""
     was_killed = status == -9
     if status is None:
         reason = f"It did not finish within the time limit of {timeout_s:g} s."
@@ -208,14 +209,14 @@ def _lost(status: int | None, timeout_s: float, log: Path) -> Trial:
     return Trial(status="failed", reason=reason, out_of_memory=was_killed, machine=platform.node())
 
 
-def serve(folder: str, parent: int) -> None:
-    """The new process. It ends with its parent, and offers itself first when memory runs out."""
+def run_in_child(folder: str, parent: int) -> None:
+    """Runs the job in `folder` as the new process, which ends with its parent and goes first if memory runs out."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-    Path(folder, "outcome").write_bytes(pickle.dumps(run(Path(folder, "job").read_bytes(), None)))
+    Path(folder, "outcome").write_bytes(pickle.dumps(_run_pickled(Path(folder, "job").read_bytes(), None)))
     os._exit(0)  # threads that the trial left behind must not hold it up
 
 

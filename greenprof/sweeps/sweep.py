@@ -1,4 +1,4 @@
-"""`sweep()`."""
+"""`sweep()` searches a space of configurations, and then measures the best ones again."""
 
 import contextlib
 import dataclasses
@@ -17,16 +17,19 @@ from greenprof.results.history import remember
 from greenprof.results.metrics import is_energy, is_time
 from greenprof.results.records.notes import warning
 from greenprof.results.sweep import Sweep, Trial
-from greenprof.sweeps import runners
 from greenprof.sweeps.checkpoint import FINAL, Checkpoint
-from greenprof.sweeps.runners import Runner
-from greenprof.sweeps.search import Space, Strategy, choose
-from greenprof.sweeps.trials import Builder, FinalRound, Items, Outcome, TrialJobs
+from greenprof.sweeps.runners import ClusterRunner, LocalRunner, Runner
+from greenprof.sweeps.search import Space, Strategy, choose_strategy
+from greenprof.sweeps.trials import FinalRound, Items, Outcome, TrialBuilder, TrialJobs
 from greenprof.totals import ledger
 from greenprof.totals.job_meter import JobMeter
 from greenprof.views.display import Live
 
 _DEFAULT_TIMEOUT_S = 600.0
+
+
+_FINALISTS, _MOST_FINALISTS = 3, 6
+_NEAR = 0.1  # in the log of the objective
 
 
 def sweep(
@@ -78,10 +81,10 @@ def sweep(
     check_accuracy(accuracy)
     goal, parameters = Goal(objective, constraints), Space(space)
     options = BenchmarkOptions(1, warmup, iterations, seconds, device, "macs" in goal.tags, energy)
-    jobs = TrialJobs(Builder(build, parameters, items), options, accuracy)
-    search = choose(strategy, parameters, goal, trials)
+    jobs = TrialJobs(TrialBuilder(build, parameters, items), options, accuracy)
+    search = choose_strategy(strategy, parameters, goal, trials)
     limit_s = (timeout_s or _DEFAULT_TIMEOUT_S) if isolate else None
-    runner = runners.Local(limit_s) if cluster is None else runners.Cluster(cluster, limit_s)
+    runner = LocalRunner(limit_s) if cluster is None else ClusterRunner(cluster, limit_s)
     settings = {
         "build": build,
         "strategy": strategy,
@@ -108,10 +111,10 @@ def sweep(
             if not state.is_complete:
                 _search(search, parameters, jobs, runner, state, show)
                 report(1, "measuring the best trials again")
-                run(parameters, goal, jobs, runner, state)
+                _measure_finalists(parameters, goal, jobs, runner, state)
                 state.is_complete = True
         except KeyboardInterrupt as interrupt:
-            explain(interrupt, state.result(), checkpoint)
+            _explain_interrupt(interrupt, state.result(), checkpoint)
             raise
         finally:
             for position in runner.running:
@@ -126,16 +129,6 @@ def sweep(
     return result
 
 
-def _as_saved(setting: object) -> str | float | None:
-    """What a checkpoint keeps of a setting, to tell whether a later call is the same sweep."""
-    if setting is None or isinstance(setting, str | bool):
-        return setting
-    if isinstance(setting, SupportsFloat):
-        return float(setting)
-    subject = setting[0] if isinstance(setting, tuple) else setting
-    return subject if isinstance(subject, str) else getattr(subject, "__name__", type(subject).__name__)
-
-
 def _search(
     search: Strategy,
     space: Space,
@@ -144,13 +137,14 @@ def _search(
     state: Checkpoint,
     show: Callable[[], None],
 ) -> None:
+    """Runs trials until the strategy has no more. Those that an earlier process left unfinished come first."""
     unfinished = [position for position in state.attempts if position != FINAL]
     while True:
         while len(state.done) + len(runner.running) < search.most and runner.has_room():
             position = unfinished.pop(0) if unfinished else search.next(state.done, runner.running)
             if position is None:
                 break
-            if state.is_hopeless(position):
+            if state.has_crashed_twice(position):
                 reason = "The process died twice during this trial. Run the sweep with isolate=True to see why."
                 state.finish(position, Trial(status="failed", reason=reason))
             else:
@@ -165,35 +159,11 @@ def _search(
             show()
 
 
-# What an interrupted sweep tells its user.
-
-
-def explain(interrupt: KeyboardInterrupt, so_far: Sweep, checkpoint: PathLike | None) -> None:
-    """It stays a KeyboardInterrupt, so that a script or Run All still stops."""
-    count = len(so_far.records.trials)
-    text = f"The sweep was interrupted after {count} {'trial' if count == 1 else 'trials'}.\n"
-    if checkpoint is None:
-        text += (
-            f"To resume it, run greenprof.runs({so_far.name!r}).save('sweep.json') in this session, "
-            "then the same call with checkpoint='sweep.json'."
-        )
-    else:
-        text += f"To resume it from {as_path(checkpoint)}, run the same call again."
-    interrupt.add_note(text)
-    # IPython shows these lines in place of the traceback. Unlike a lambda, a partial can be pickled.
-    interrupt._render_traceback_ = functools.partial(list, text.splitlines())  # type: ignore[attr-defined]
-
-
-# Measures the best trials again, interleaved, so that one lucky measurement cannot win.
-
-_FINALISTS, _MOST_FINALISTS = 3, 6
-_NEAR = 0.1  # in the log of the objective
-
-
-def run(space: Space, goal: Goal, jobs: TrialJobs, runner: Runner, checkpoint: Checkpoint) -> None:
+def _measure_finalists(space: Space, goal: Goal, jobs: TrialJobs, runner: Runner, checkpoint: Checkpoint) -> None:
+    """Measures the best trials again, interleaved, so that one lucky measurement cannot win, and notes any tie."""
     ranked = goal.ranked(checkpoint.done.values())
     ranked = [trial for trial in ranked if trial.hardware == ranked[0].hardware]
-    if not any(map(_varies, goal.weights)):  # a second measurement would be the same
+    if not any(map(_is_noisy, goal.weights)):  # a second measurement would be the same
         checkpoint.tied = [trial.position for trial in ranked if goal.are_tied(ranked[0], trial, 0, 0)]
         return
     near = [one for one in ranked[:_MOST_FINALISTS] if (goal.cost(one) or 0) < (goal.cost(ranked[0]) or 0) + _NEAR]
@@ -201,7 +171,7 @@ def run(space: Space, goal: Goal, jobs: TrialJobs, runner: Runner, checkpoint: C
     if len(finalists) < 2:
         return
     outcome: Outcome = Trial(status="failed", reason="The process died twice during that round.")
-    if not checkpoint.is_hopeless(FINAL):
+    if not checkpoint.has_crashed_twice(FINAL):
         job = functools.partial(jobs.final_round, [space.at(trial.position) for trial in finalists])
         runner.start(FINAL, job, trials=len(finalists), near=finalists[0].hardware)
         checkpoint.begin(FINAL)
@@ -216,16 +186,42 @@ def run(space: Space, goal: Goal, jobs: TrialJobs, runner: Runner, checkpoint: C
     finalists = [_updated(first, again) for first, again in zip(finalists, outcome.trials, strict=True)]
     checkpoint.done |= {tuple(trial.position): trial for trial in finalists}
     if standing := goal.ranked(finalists):
-        doubts = outcome.doubts[finalists.index(standing[0])]
-        tied = (trial for trial in standing if goal.are_tied(standing[0], trial, *doubts[finalists.index(trial)]))
+        errors = outcome.uncertainties[finalists.index(standing[0])]
+        tied = (trial for trial in standing if goal.are_tied(standing[0], trial, *errors[finalists.index(trial)]))
         checkpoint.tied = [trial.position for trial in tied]
 
 
-def _varies(tag: str) -> bool:
+def _is_noisy(tag: str) -> bool:
     return is_time(tag) or is_energy(tag)
 
 
 def _updated(first: Trial, again: Trial) -> Trial:
-    """Memory is left as it was first measured, because in the final round the finalists share a process."""
-    newer = {tag: value for tag, value in again.metrics.items() if value is not None and _varies(tag)}
+    """Gives a trial its second times and energies. Its memory stays, because the finalists shared a process."""
+    newer = {tag: value for tag, value in again.metrics.items() if value is not None and _is_noisy(tag)}
     return dataclasses.replace(first, metrics=first.metrics | newer, energy_status=again.energy_status, remeasured=True)
+
+
+def _as_saved(setting: object) -> str | float | None:
+    """Gives what a checkpoint keeps of a setting, to tell whether a later call is the same sweep."""
+    if setting is None or isinstance(setting, str | bool):
+        return setting
+    if isinstance(setting, SupportsFloat):
+        return float(setting)
+    subject = setting[0] if isinstance(setting, tuple) else setting
+    return subject if isinstance(subject, str) else getattr(subject, "__name__", type(subject).__name__)
+
+
+def _explain_interrupt(interrupt: KeyboardInterrupt, so_far: Sweep, checkpoint: PathLike | None) -> None:
+    """Adds how to resume to the interrupt. It is still raised, so that a script or Run All stops."""
+    count = len(so_far.records.trials)
+    text = f"The sweep was interrupted after {count} {'trial' if count == 1 else 'trials'}.\n"
+    if checkpoint is None:
+        text += (
+            f"To resume it, run greenprof.runs({so_far.name!r}).save('sweep.json') in this session, "
+            "then the same call with checkpoint='sweep.json'."
+        )
+    else:
+        text += f"To resume it from {as_path(checkpoint)}, run the same call again."
+    interrupt.add_note(text)
+    # IPython shows these lines in place of the traceback. Unlike a lambda, a partial can be pickled.
+    interrupt._render_traceback_ = functools.partial(list, text.splitlines())  # type: ignore[attr-defined]

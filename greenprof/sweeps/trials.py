@@ -1,9 +1,7 @@
-"""The work of a sweep, in a form that can be sent to another process: one trial, and the final round."""
+"""Builds and measures a sweep's trials, in jobs that can be sent to another process."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import functools
 import gc
 import inspect
@@ -12,7 +10,7 @@ import platform
 import statistics
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from greenprof._util import clocks
@@ -36,80 +34,85 @@ from greenprof.torch_utils import devices, nested
 from greenprof.torch_utils.example_inputs import Arguments, is_module
 from greenprof.torch_utils.restoring import random_state_kept
 
-Doubts = tuple[float, float]  # in the ratio of two finalists' times, and of their energies
+Uncertainties = tuple[float, float]  # in the ratio of two finalists' times, and of their energies
+
+
+Parameters = Mapping[str, Any]  # the user's own values, by name
+Items = float | str | Callable[..., float] | None
+
+_COUNTS = ("batch_size", "threads", "concurrency")
+_CHOICES = {
+    "precision": ("fp32", "bf16", "fp16", "int8", "static_int8"),
+    "backend": ("torch", "compile", "onnx", "onnxruntime"),
+}
 
 
 @dataclass(frozen=True)
 class FinalRound:
+    """The best trials, measured again in interleaved rounds."""
+
     trials: Sequence[Trial]
-    doubts: Sequence[Sequence[Doubts]]  # for each pair
+    uncertainties: Sequence[Sequence[Uncertainties]]  # for each pair
 
 
 Outcome = Trial | FinalRound  # a final round that fails gives one failed trial
 
 
-def failure(error: BaseException) -> Trial:
-    status, reason = outcome_of(error)
-    return Trial(status=status, reason=reason, out_of_memory=is_out_of_memory(error), machine=platform.node())
-
-
 @dataclass(frozen=True)
 class TrialJobs:
-    builder: Builder
+    """The two jobs that a runner can be given: one trial, and the final round. Each gives a failure as a trial."""
+
+    builder: TrialBuilder
     options: BenchmarkOptions
     accuracy: Accuracy | None
-    sweep_id: uuid.UUID = dataclasses.field(default_factory=uuid.uuid4)
+    sweep_id: uuid.UUID = field(default_factory=uuid.uuid4)
 
     def trial(self, parameters: Parameters) -> Trial:
-        earlier = _trials_here(self.sweep_id)
+        earlier = _memory_of_trials(self.sweep_id)
         earlier.begin()
         try:
             with random_state_kept():
                 trial = self._measured(self.builder.prepare(parameters, self.options), earlier)
         except (Exception, SystemExit) as error:
-            trial = failure(error)
+            trial = failed_trial(error)
         if trial.out_of_memory:
             gc.collect()
         devices.release_cache()
         return trial
 
     def final_round(self, finalists: Sequence[Parameters]) -> Outcome:
-        """Their times and energies again, interleaved."""
+        """Measures the finalists' times and energies again, interleaved."""
         try:
-            with contextlib.ExitStack() as undo:
-                undo.enter_context(random_state_kept())
-                interleaving = Interleaving(self.options, None, undo)
+            with Interleaving(self.options, None) as interleaving:
                 for number, parameters in enumerate(finalists):
                     prepared = self.builder.prepare(parameters, self.options)
                     interleaving.add(str(number), lambda: prepared.runtime, prepared.options)  # noqa: B023
                 candidates = interleaving.run(lambda share, step: None, self.options.with_rounds_for(len(finalists)))
         except (Exception, SystemExit) as error:
-            return failure(error)
+            return failed_trial(error)
         trials = []
         for candidate in candidates:
             if not isinstance(candidate.result, Benchmark):
                 return Trial(status=candidate.status, reason=candidate.reason)
             trials.append(_trial_of(candidate.result))
-        return FinalRound(trials, [[_doubts(first, second) for second in candidates] for first in candidates])
+        return FinalRound(trials, [[_uncertainties(one, other) for other in candidates] for one in candidates])
 
-    def _measured(self, prepared: Prepared, earlier: kept_memory.Trials) -> Trial:
+    def _measured(self, prepared: _TrialModel, earlier: kept_memory.Trials) -> Trial:
         result, timer = measured(prepared.runtime, prepared.options, "trial")
         kept_memory.leave_out(result, kept := earlier.kept_by_earlier(prepared.runtime))
-        trial = dataclasses.replace(_trial_of(result), left_out_bytes=max(kept.values(), default=None))
+        trial = replace(_trial_of(result), left_out_bytes=max(kept.values(), default=None))
         if notes := prepared.runtime.failures.notes:
-            trial = dataclasses.replace(trial, reason=notes[0].text)
+            trial = replace(trial, reason=notes[0].text)
         if self.accuracy:
             with prepared.runtime.borrowed():
                 accuracy, reason = accuracy_of(self.accuracy, Workload(prepared.runtime, clocks.current))
-            trial = dataclasses.replace(
-                trial, metrics=trial.metrics | {"accuracy": accuracy}, reason=reason or trial.reason
-            )
+            trial = replace(trial, metrics=trial.metrics | {"accuracy": accuracy}, reason=reason or trial.reason)
         if prepared.original is None:
             return trial
         with prepared.original.borrowed():
             reference, _ = Workload(prepared.original, clocks.current).first_call()
         error = output_error.between(reference, timer.output)
-        return dataclasses.replace(
+        return replace(
             trial,
             status="failed" if error.is_broken else "ok",
             reason=error.problem or trial.reason,
@@ -117,9 +120,14 @@ class TrialJobs:
         )
 
 
+def failed_trial(error: BaseException) -> Trial:
+    status, reason = outcome_of(error)
+    return Trial(status=status, reason=reason, out_of_memory=is_out_of_memory(error), machine=platform.node())
+
+
 @functools.lru_cache(maxsize=4)
-def _trials_here(sweep_id: uuid.UUID) -> kept_memory.Trials:
-    """Each process has its own, such as a cluster's worker, which is sent a new copy of the job for every trial."""
+def _memory_of_trials(sweep_id: uuid.UUID) -> kept_memory.Trials:
+    """Gives this process's record of a sweep's memory. A cluster's worker gets a new `TrialJobs` for each trial."""
     return kept_memory.Trials()
 
 
@@ -140,34 +148,32 @@ def _trial_of(result: Benchmark) -> Trial:
     )
 
 
-def _doubts(first: Candidate, second: Candidate) -> Doubts:
-    """What the rounds cannot settle, and how far the means that are ranked stray from the paired median."""
+def _uncertainties(first: Candidate, second: Candidate) -> Uncertainties:
+    """Gives the uncertainty in the log of two finalists' ratio of times, and of energies.
+
+    The first includes how far the means, which are ranked, stray from the paired median.
+    """
     ratio, times = paired_ratio(first.times_s, second.times_s)
     stray = abs(math.log(statistics.fmean(first.times_s) / statistics.fmean(second.times_s) / ratio))
-    time_doubt = max(math.log(times[1] / ratio), math.log(ratio / times[0])) + stray if times else 0.1
+    time_error = max(math.log(times[1] / ratio), math.log(ratio / times[0])) + stray if times else 0.1
     energies = mean_interval([math.log(a / b) for a, b in zip(first.energies_j, second.energies_j, strict=False)])
-    return time_doubt, (energies[1] - energies[0]) / 2 if energies else 0.1
-
-
-Parameters = Mapping[str, Any]  # the user's own values, by name
-Items = float | str | Callable[..., float] | None
-
-_COUNTS = ("batch_size", "threads", "concurrency")
-_CHOICES = {
-    "precision": ("fp32", "bf16", "fp16", "int8", "static_int8"),
-    "backend": ("torch", "compile", "onnx", "onnxruntime"),
-}
+    return time_error, (energies[1] - energies[0]) / 2 if energies else 0.1
 
 
 @dataclass(frozen=True)
-class Prepared:
+class _TrialModel:
+    """A trial's model, loaded and with the sweep's own parameters applied."""
+
     runtime: Runtime
     options: BenchmarkOptions
     original: Runtime | None = None  # before its precision or backend was changed
 
 
-class Builder:
-    """A parameter that `build` names is its own business. The others above are applied to what it returns."""
+class TrialBuilder:
+    """Calls the user's `build` with the parameters that it names.
+
+    Any other batch_size, threads, concurrency, precision or backend is applied to what `build` returns.
+    """
 
     def __init__(self, build: object, space: Space, items: Items) -> None:
         is_pair = isinstance(build, tuple) and len(build) == 2
@@ -189,7 +195,7 @@ class Builder:
         if isinstance(items, str) and items not in space.values:
             raise ArgumentError(f"items must name a parameter of the space. {suggestion(items, space.values)}")
 
-    def prepare(self, parameters: Parameters, options: BenchmarkOptions) -> Prepared:
+    def prepare(self, parameters: Parameters, options: BenchmarkOptions) -> _TrialModel:
         made = self._build
         if callable(made):
             made = made(**{name: parameters[name] for name in self._passed})
@@ -199,24 +205,21 @@ class Builder:
         if "batch_size" in applied:
             is_needed = "batch_size" not in self._passed
             runtime = runtime_for(runtime.model, _rebatched(runtime.inputs, applied["batch_size"], is_needed=is_needed))
-        options = dataclasses.replace(
-            options,
-            items=self._items_of(parameters),
-            concurrency=applied.get("concurrency", 1),
-            threads=applied.get("threads"),
-        )
+        concurrency, threads = applied.get("concurrency", 1), applied.get("threads")
+        options = replace(options, items=self._items_of(parameters), concurrency=concurrency, threads=threads)
         try:
-            book = runtime.recipes()
+            recipes = runtime.recipes()
         except ArgumentError:
             for name in (applied.keys() & _CHOICES) - set(self._passed):
                 text = f"To change its {name}, build must return a module or an ONNX model, with inputs."
                 raise ArgumentError(text) from None
-            return Prepared(runtime, options)
-        if recipe := book.for_settings(applied.get("backend"), applied.get("precision"), options.threads):
-            return Prepared(runtime_for(book.apply(recipe), runtime.inputs), options, runtime)
-        return Prepared(runtime, options)
+            return _TrialModel(runtime, options)
+        if recipe := recipes.for_settings(applied.get("backend"), applied.get("precision"), options.threads):
+            return _TrialModel(runtime_for(recipes.apply(recipe), runtime.inputs), options, runtime)
+        return _TrialModel(runtime, options)
 
     def _can_apply(self, name: str, values: Sequence[object]) -> bool:
+        """Says whether the sweep knows these values. Unknown ones are an error, unless `build` gets them."""
         try:
             for value in values:
                 if name in _COUNTS:
@@ -239,7 +242,7 @@ class Builder:
 
 
 def _rebatched(inputs: Arguments, size: int, *, is_needed: bool) -> Arguments:
-    """The examples, cut or repeated along their first axis."""
+    """Cuts or repeats the example inputs along their first axis."""
     arrays: list[nested.Array] = []
     nested.with_loose_arrays_mapped(arrays.append, inputs)
     lengths = [len(array) for array in arrays if array.shape]

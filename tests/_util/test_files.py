@@ -179,7 +179,7 @@ def test_long_work_does_not_start_if_its_file_is_taken(cli, here, monkeypatch):
         gp.sweep(lambda n: pytest.fail("a trial ran"), {"n": [1]}, checkpoint="config.json")
     with pytest.raises(gp.GreenprofError, match="did not write"):
         gp.report("work.ipynb", "config.json", execute=True)
-    monkeypatch.setattr("greenprof.cli.system_info._recorded", lambda: pytest.fail("the check ran"))
+    monkeypatch.setattr("greenprof.cli.system_info._record", lambda: pytest.fail("the check ran"))
     assert cli("system-info --check -o config.json")[0] == 2
     assert sorted(os.listdir()) == ["config.json", "work.ipynb"]
 

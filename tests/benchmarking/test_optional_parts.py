@@ -24,8 +24,8 @@ def fail(*args, **kwargs):
     [
         ("energy.update_periods.probe", {}),
         ("energy.summary.measure", {"idle": True}),
-        ("benchmarking.layer_energy.measure", {"layer_energy": True}),
-        ("benchmarking.assembly.ceilings_of", {"roofline": True}),
+        ("benchmarking.benchmark.measure_layers", {"layer_energy": True}),
+        ("benchmarking.benchmark.ceilings_of", {"roofline": True}),
         ("analysis.output_error.as_array", {}),
         ("benchmarking.workload.as_array", {}),
         ("runtimes.torch_module.facts_of", {}),
@@ -81,7 +81,7 @@ def test_a_terminals_bar_neither_fails_the_work_nor_settles_the_start_method(bre
 
 
 @pytest.mark.parametrize("stub", [mock.MagicMock(), types.ModuleType("torch")], ids=["mock", "stub"])
-def test_a_stand_in_for_torch_counts_as_no_torch(stub, monkeypatch):
+def test_a_mock_of_torch_counts_as_no_torch(stub, monkeypatch):
     with monkeypatch.context() as patches:
         patches.setitem(sys.modules, "torch", stub)
         alone = gp.benchmark(sum, range(9), iterations=3)

@@ -6,13 +6,13 @@ import pytest
 
 import greenprof as gp
 from greenprof.energy import estimate
-from greenprof.energy.carbon import rows_of
-from greenprof.energy.estimate import UNKNOWN, kind_of
+from greenprof.energy.carbon import read_table
+from greenprof.energy.estimate import UNKNOWN_KIND, kind_of
 from greenprof.results.units import rough
 from greenprof.system.machine import Processor
 from tests.support.basics import sleep_profiled, spin
 
-TABLE = {row["kind"]: row for row in rows_of("cpu_power.csv")}
+TABLE = {row["kind"]: row for row in read_table("cpu_power.csv")}
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def expected_j(idle_w, full_w, wall_s, cpu_s):
         (("AMD Ryzen 7 7840HS w/ Radeon 780M Graphics", 25, 116), "laptop"),
         (("Apple M2 (Virtual)",), "laptop"),
         (("aarch64",), "Arm"),
-        (("QEMU Virtual CPU version 2.5+", 15, 107), UNKNOWN),
+        (("QEMU Virtual CPU version 2.5+", 15, 107), UNKNOWN_KIND),
     ],
 )
 def test_a_cpu_is_known_by_its_name_or_else_its_numbers(processor, kind):

@@ -11,7 +11,7 @@ import pytest
 import greenprof as gp
 from greenprof.cli import system_info
 from greenprof.energy import self_test
-from greenprof.energy.self_test import CheckTrace, CrossCheck, lines_of
+from greenprof.energy.self_test import CheckTrace, CrossCheck, judge
 from tests.fakes.nvml import NOT_SUPPORTED
 from tests.fakes.replay import Replayed
 from tests.support.basics import ROOT, run_python, sleep_profiled
@@ -32,10 +32,10 @@ def check(cli, nvml, clock, monkeypatch):
             card.watts = load_w
             yield
 
-        monkeypatch.setattr(self_test, "running", running)
+        monkeypatch.setattr(self_test, "_running", running)
         monkeypatch.setattr(self_test, "cuda_devices", lambda: ["cuda:0"])
-        monkeypatch.setattr(self_test, "on_gpu", lambda device: object)
-        monkeypatch.setattr(system_info, "on_device", lambda device: [])
+        monkeypatch.setattr(self_test, "gpu_load", lambda device: object)
+        monkeypatch.setattr(system_info, "cross_checks", lambda device: [])
         monkeypatch.setattr(self_test, "IDLE_S", 2.5)
         monkeypatch.setattr(self_test, "LOAD_S", 4)
         status, printed, _ = cli("system-info --check --format json", *more)
@@ -120,7 +120,7 @@ def test_the_real_load_raises_a_meter_that_follows_cpu_time(monkeypatch, cli):
 
 
 def test_cross_checks_compare_with_independent_readings():
-    first, second, memory = system_info.on_device("cpu", width=256)
+    first, second, memory = system_info.cross_checks("cpu", width=256)
     assert min(first.ours, first.theirs, second.ours, second.theirs) > 0
     assert memory.ours == memory.theirs == 512 << 20
     wrong = [
@@ -132,9 +132,9 @@ def test_cross_checks_compare_with_independent_readings():
         load_from_s=0,
         load_until_s=0,
         sensors=[],
-        cross_checks=[*wrong, *system_info.on_device("cuda:99")],
+        cross_checks=[*wrong, *system_info.cross_checks("cuda:99")],
     )
-    assert [line.outcome for line in lines_of(trace)] == ["pass", "fail", "fail", "fail"]
+    assert [line.outcome for line in judge(trace)] == ["pass", "fail", "fail", "fail"]
 
 
 @pytest.mark.slow

@@ -164,7 +164,7 @@ def test_a_notebook_of_the_second_release_gives_its_results_and_its_record_of_wo
 
 def test_a_sensor_trace_of_the_second_release_opens_whole_and_passes(cli):
     path = SECOND / "sensor-trace.json"
-    assert lost(json.loads(path.read_text()), json.loads(self_test.as_json(self_test.read(path)))) == []
+    assert lost(json.loads(path.read_text()), json.loads(self_test.trace_as_json(self_test.read_trace(path)))) == []
     lines = json.loads(cli(f"system-info --format json --replay {path}")[1])
     assert [line["outcome"] for line in lines if line["subject"] == "nvml gpu0"] == ["pass"] * 5
 

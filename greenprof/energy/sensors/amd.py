@@ -29,6 +29,8 @@ _APU_METRICS_FORMATS = (2, 3)  # of the kernel's gpu_metrics table, which tells 
 
 
 class _AmdGpu(NamedTuple):
+    """One GPU, or one die of a card, as amdsmi describes it."""
+
     handle: object
     hip_id: int  # its place before any GPU is hidden
     uuid: str | None
@@ -39,6 +41,8 @@ class _AmdGpu(NamedTuple):
 
 
 class Amd:
+    """The sensor of the AMD GPUs that this process can see, numbered as HIP numbers them."""
+
     name = "amdsmi"
 
     def __init__(self) -> None:
@@ -59,11 +63,8 @@ class Amd:
             # Integrated graphics have the driver without ROCm, and are inside the CPU's figure.
             if amdsmi is None and not getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None):
                 return []
-            problem = ReadError(
-                f"amdsmi does not start ({describe(error)}).",
-                "Install the amdsmi package that comes with your ROCm version.",
-            )
-            return [_missing("amd0", problem)]
+            fix = "Install the amdsmi package that comes with your ROCm version."
+            return [_missing("amd0", ReadError(f"amdsmi does not start ({describe(error)}).", fix))]
         try:
             return _domains(amdsmi, gpus, _visible(gpus))
         except ReadError as problem:
@@ -113,7 +114,7 @@ def _is_apu(amdsmi: ModuleType, handle: object, target: str) -> bool | None:
 
 
 def _uuid(serial: str) -> str | None:
-    """As ROCm's runtime spells it, in capitals."""
+    """Spells a serial number as ROCm's runtime spells a GPU's UUID."""
     try:
         return f"GPU-{int(serial.removeprefix('GPU-'), 16):016X}"
     except ValueError:
@@ -121,7 +122,7 @@ def _uuid(serial: str) -> str | None:
 
 
 def _visible(gpus: list[_AmdGpu]) -> list[_AmdGpu]:
-    """ROCm's runtime hides GPUs first, and HIP then numbers those that are left."""
+    """Applies the *_VISIBLE_DEVICES variables. ROCm's runtime hides GPUs first, and HIP numbers those left."""
     visible, settings = gpus, []
     if (setting := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:
         visible = _chosen(visible, setting, stops_at_repeat=True)
@@ -149,7 +150,7 @@ def _chosen(gpus: list[_AmdGpu], setting: str, *, stops_at_repeat: bool) -> list
 
 
 def _named(gpus: list[_AmdGpu], entry: str) -> _AmdGpu | None:
-    """An entry is an index, or a UUID, or a start of one that fits one GPU alone."""
+    """Finds the GPU that an entry names: by its index, its UUID, or a start of a UUID that fits one alone."""
     if entry.isdecimal():
         return gpus[int(entry)] if int(entry) < len(gpus) else None
     if not _UUID.fullmatch(entry):
@@ -182,7 +183,7 @@ def _domains(amdsmi: ModuleType, gpus: list[_AmdGpu], visible: list[_AmdGpu]) ->
 
 
 def _reporting_die(amdsmi: ModuleType, gpus: list[_AmdGpu], die: _AmdGpu) -> _AmdGpu | None:
-    """An MI250's first die reports the whole card, and its second, which comes next in order, reports nothing.
+    """Finds an MI250's first die, which reports the whole card. The second comes next, and reports nothing.
 
     Even and odd ids cannot tell them apart, since a container may number its share of the dies from 0.
     """
@@ -205,7 +206,7 @@ def _both_dies(first: _AmdGpu, visible: list[_AmdGpu]) -> str:
 
 
 def _adjusted_for_apu(domain: Domain, gpu: _AmdGpu) -> Domain:
-    """An APU's figure includes its CPU. The registry settles whether it or RAPL goes into the total."""
+    """Marks an APU's figure as including its CPU. The registry settles whether it or RAPL goes into the total."""
     if gpu.device_id == _MI300A_ID:  # RAPL is not known to include its GPU
         return dataclasses.replace(domain, part="cpu", scope=_APU_SCOPE)
     if gpu.target == _DESKTOP_RYZEN_TARGET:  # its figure does not always follow the CPU, so it cannot stand for it
@@ -216,16 +217,8 @@ def _adjusted_for_apu(domain: Domain, gpu: _AmdGpu) -> Domain:
 
 
 def _domain(amdsmi: ModuleType, name: str, gpu: _AmdGpu, remark: str | None = None) -> Domain:
-    return Domain(
-        "amdsmi",
-        name,
-        "gpu",
-        _SCOPE,
-        functools.partial(_joules, amdsmi, gpu.handle),
-        functools.partial(_watts, amdsmi, gpu.handle),
-        remark=remark,
-        source=gpu.hip_id,
-    )
+    joules, watts = (functools.partial(read, amdsmi, gpu.handle) for read in (_joules, _watts))
+    return Domain("amdsmi", name, "gpu", _SCOPE, joules, watts, remark=remark, source=gpu.hip_id)
 
 
 def _missing(name: str, problem: ReadError) -> Domain:

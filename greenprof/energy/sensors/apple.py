@@ -21,20 +21,9 @@ _FIELDS: dict[str, tuple[str, Part]] = {
 }
 
 
-def _is_apple_silicon() -> bool:
-    return sys.platform == "darwin" and platform.machine() == "arm64"
-
-
-@functools.cache
-def _is_virtual() -> bool:
-    """There, opening the counters can crash the process."""
-    try:
-        return subprocess.check_output(["/usr/sbin/sysctl", "-n", "kern.hv_vmm_present"], text=True).strip() == "1"
-    except (OSError, subprocess.SubprocessError):
-        return False
-
-
 class Apple:
+    """The sensor of an Apple chip's CPU, GPU, memory and Neural Engine."""
+
     name = "apple"
 
     def __init__(self) -> None:
@@ -47,8 +36,7 @@ class Apple:
         if not _is_apple_silicon():
             return []
         if _is_virtual():
-            problem = ReadError("A virtual machine cannot read the chip's counters.", "Measure on macOS itself.")
-            return [Domain("apple", "cpu", "cpu", _SCOPE, problem=problem)]
+            return [_missing("A virtual machine cannot read the chip's counters.", "Measure on macOS itself.")]
         try:
             if self._monitor is None:
                 import zeus_apple_silicon
@@ -58,31 +46,19 @@ class Apple:
                 self._present = [name for name, (field, _) in _FIELDS.items() if getattr(reading, field, None)]
                 self._monitor = monitor
         except (ImportError, RuntimeError) as error:
-            fix = (
-                "Run `pip install zeus-apple-silicon`. On Python 3.14, that needs a C++ compiler."
-                if isinstance(error, ImportError)
-                else "They cannot be read inside a virtual machine."
-            )
-            problem = ReadError(f"The chip's counters cannot be opened ({describe(error)}).", fix)
-            return [Domain("apple", "cpu", "cpu", _SCOPE, problem=problem)]
+            fix = "They cannot be read inside a virtual machine."
+            if isinstance(error, ImportError):
+                fix = "Run `pip install zeus-apple-silicon`. On Python 3.14, that needs a C++ compiler."
+            return [_missing(f"The chip's counters cannot be opened ({describe(error)}).", fix)]
+        on_chip = functools.partial(Domain, "apple", scope=_SCOPE, max_w=500, read_with="apple", source=self)
         return [
-            Domain(
-                "apple",
-                name,
-                part,
-                _SCOPE,
-                functools.partial(self._joules, field),
-                max_w=500,
-                read_with="apple",
-                may_rest=part == "gpu",
-                source=self,
-            )
+            on_chip(name, part, joules=functools.partial(self._joules, field), may_rest=part == "gpu")
             for name, (field, part) in _FIELDS.items()
             if name in self._present or name == "cpu"
         ]
 
     def _joules(self, field: str) -> float:
-        """A reading holds the GIL for milliseconds, so it serves each field once before the next is taken."""
+        """Gives one field. A reading holds the GIL for milliseconds, so each serves every field once."""
         unused = vars(self._latest)
         if field not in unused:
             unused.clear()
@@ -93,3 +69,20 @@ class Apple:
         if millijoules is None:
             raise ReadError("This chip does not report it.", "Upgrade zeus-apple-silicon.")
         return float(millijoules / 1e3)
+
+
+def _is_apple_silicon() -> bool:
+    return sys.platform == "darwin" and platform.machine() == "arm64"
+
+
+@functools.cache
+def _is_virtual() -> bool:
+    """Says whether this is a virtual machine, where opening the counters can crash the process."""
+    try:
+        return subprocess.check_output(["/usr/sbin/sysctl", "-n", "kern.hv_vmm_present"], text=True).strip() == "1"
+    except (OSError, subprocess.SubprocessError):
+        return False
+
+
+def _missing(reason: str, fix: str) -> Domain:
+    return Domain("apple", "cpu", "cpu", _SCOPE, problem=ReadError(reason, fix))

@@ -1,6 +1,4 @@
-"""`register_sensor()`: the user's own meters."""
-
-from __future__ import annotations
+"""`register_sensor()` adds a user's own meter to the sensors."""
 
 import functools
 import numbers
@@ -14,13 +12,6 @@ from greenprof.system.device_thread import HANG_S, HUNG
 
 _SCOPES = {"machine": "the whole machine, not this process alone", "extra": "a device of its own"}
 _domains: dict[str, Domain] = {}
-
-
-class Custom:
-    name = "registered"
-
-    def domains(self) -> list[Domain]:
-        return list(_domains.values())
 
 
 def register_sensor(sensor: object) -> Callable[[], None]:
@@ -56,8 +47,17 @@ def register_sensor(sensor: object) -> Callable[[], None]:
     return remove
 
 
+class Custom:
+    """The sensor that stands for all the meters that the user has registered."""
+
+    name = "registered"
+
+    def domains(self) -> list[Domain]:
+        return list(_domains.values())
+
+
 def _in_turn(read: Callable[[], float], locks: dict[int, threading.Lock]) -> float:
-    """Profiles may nest, and a meter on a serial port cannot answer two at once."""
+    """Takes one reading at a time. Profiles may nest, and a meter on a serial port cannot answer two at once."""
     lock = locks.setdefault(os.getpid(), threading.Lock())
     if not lock.acquire(timeout=HANG_S):
         raise ReadError(HUNG)

@@ -15,11 +15,9 @@ _INSIDE_5V = "VDDQ_VDD2_1V8AO"  # on AGX Orin
 _SCOPE = "that rail of the whole module, not this process alone"
 
 
-def _is_jetson() -> bool:
-    return os.access(f"{ROOT}/etc/nv_tegra_release", os.F_OK)
-
-
 class Jetson:
+    """The sensor of a Jetson's power rails. The input rail, if there is one, is the total."""
+
     name = "jetson"
 
     def domains(self) -> list[Domain]:
@@ -34,17 +32,21 @@ class Jetson:
         total = next((name for name in rails if name in _INPUTS), None)
         domains = []
         for name, files in rails.items():
-            holder = total if name != total else None
-            holder = holder or ("VIN_SYS_5V0" if name == _INSIDE_5V and "VIN_SYS_5V0" in rails else None)
+            parent = total if name != total else None
+            parent = parent or ("VIN_SYS_5V0" if name == _INSIDE_5V and "VIN_SYS_5V0" in rails else None)
             part: Part = "machine" if name == total else "cpu" if "CPU" in name else "gpu" if "GPU" in name else "other"
-            overlap = holder and f"It is left out of the total, because it is part of {holder}."
+            overlap = parent and f"It is left out of the total, because it is part of {parent}."
             watts = functools.partial(_watts, files)
             domains.append(Domain("jetson", name, part, _SCOPE, watts=watts, max_w=500, overlap=overlap))
         return domains
 
 
+def _is_jetson() -> bool:
+    return os.access(f"{ROOT}/etc/nv_tegra_release", os.F_OK)
+
+
 def _rails(drivers: Path) -> dict[str, list[Path]]:
-    """For each rail, the files whose product is its power: millivolts and milliamps, or milliwatts."""
+    """Maps each rail to the files whose product is its power: millivolts and milliamps, or milliwatts."""
     rails = {}
     for pattern, values in [
         ("ina3221/*/hwmon/hwmon*/in*_label", ["in{}_input", "curr{}_input"]),

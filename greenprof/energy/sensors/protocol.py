@@ -58,12 +58,14 @@ class Domain:
 
     @property
     def key(self) -> DomainKey:
-        """What has been learned about a counter is kept under this."""
+        """The key under which what has been learned about a counter is kept."""
         return self.sensor, self.name, self.source
 
 
 class Sensor(Protocol):
+    """One vendor's way of reading energy. To add one, write a file beside this and list it in `registry`."""
+
     name: str
 
     def domains(self) -> list[Domain]:
-        """Called at the start of each measurement. Empty where the machine has no such hardware."""
+        """Lists what can be read, at the start of each measurement. It is empty without such hardware."""

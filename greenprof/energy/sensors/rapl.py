@@ -37,6 +37,8 @@ _folder = functools.lru_cache(maxsize=1)(Path)
 
 
 class Rapl:
+    """The sensor of the powercap zones: each CPU package, its parts and its memory."""
+
     name = "rapl"
 
     def domains(self) -> list[Domain]:
@@ -72,7 +74,7 @@ def _domains(root: Path, entries: list[re.Match[str]]) -> list[Domain]:
 
 
 def _identify(zone: Path, is_child: bool) -> tuple[str, str]:
-    """A zone's full name and its family, such as "package-0/dram" and "dram"."""
+    """Gives a zone's full name and its family, such as "package-0/dram" and "dram"."""
     name = _zone_name(zone)
     family = name.partition("-")[0]
     if is_child:

@@ -1,4 +1,4 @@
-"""The energy sensors that a measurement reads."""
+"""Lists the energy sensors, and settles which one counts where two measure the same part."""
 
 import dataclasses
 import functools
@@ -13,12 +13,12 @@ from greenprof.energy.sensors.rapl import Rapl
 from greenprof.errors import describe
 from greenprof.system import nvidia
 
-# Energy and power of NVIDIA GPUs, through NVML.
-
 _SCOPE = "the whole GPU, not this process alone"
 
 
 class Nvml:
+    """The sensor of NVIDIA GPUs. `system/nvidia.py` makes the calls to NVML, since it reads their memory too."""
+
     name = "nvml"
 
     def domains(self) -> list[Domain]:
@@ -29,8 +29,6 @@ class Nvml:
             for gpu in nvidia.visible_gpus()
         ]
 
-
-# The energy sensors that a measurement reads.
 
 SENSORS: list[Sensor] = [Rapl(), Emi(), Nvml(), Amd(), Apple(), Jetson(), Custom()]
 _MAY_BE_AN_APU = ReadError(
@@ -62,7 +60,7 @@ def _without_repeats(domains: list[Domain]) -> list[Domain]:
 
 
 def _with_apus_counted_once(domains: list[Domain]) -> list[Domain]:
-    """amdsmi and RAPL both measure an APU's CPU. An APU that gives way to RAPL stands in where RAPL cannot be read."""
+    """Counts an APU's CPU once, though amdsmi and RAPL both measure it. RAPL is preferred if it has the GPU too."""
     packages = [domain for domain in domains if domain.sensor == "rapl" and domain.part == "cpu" and not domain.overlap]
     if any(domain.may_be_an_apu for domain in domains) and any(map(_is_readable, packages)):
         unread = functools.partial(dataclasses.replace, joules=None, watts=None, problem=_MAY_BE_AN_APU)
