@@ -6,10 +6,12 @@ import contextlib
 import ctypes
 import dataclasses
 import gc
+import re
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -31,6 +33,8 @@ MemoryLevel = Counter[tuple[str, str]]
 
 _RSS = ("cpu", "resident")
 _NEGLIGIBLE_BYTES = 8 << 20  # Python's own heap moves by this much
+# psutil's `memory_maps` gives the same, but takes over twice as long, and a comparison asks three times a candidate.
+_LIBRARY_RSS = re.compile(rb"\.so(?:\..*)?\n(?:.*\n){1,3}?Rss: +(\d+) kB")
 
 
 def level_now() -> MemoryLevel:
@@ -56,8 +60,8 @@ def trim_heap() -> None:
 
 def _code_bytes() -> int:
     """Gives the resident size of shared libraries. The first work reads them in, but all work needs them."""
-    maps = psutil.Process().memory_maps() if sys.platform == "linux" else ()
-    return sum(one.rss for one in maps if one.path.endswith(".so") or ".so." in one.path)
+    maps = Path("/proc/self/smaps").read_bytes() if sys.platform == "linux" else b""
+    return 1024 * sum(map(int, _LIBRARY_RSS.findall(maps)))
 
 
 def growth(before: MemoryLevel, after: MemoryLevel) -> MemoryLevel:
