@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -16,6 +17,10 @@ from tests.support.simulated_work import WorkClock
 # On busy cores, OpenMP threads that spin make every torch operator last a scheduler's slice, however small it is.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+# Without cached bytecode, each of the hundreds of processes that the tests start would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
 # A shell starts a background job with SIGINT ignored, and the tests of interrupts would never get one.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -26,6 +31,13 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The longest file starts first, or one worker would finish it alone."""
     items.sort(key=lambda item: item.path.name != "test_tutorials.py")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Hides the imported libraries' objects from the collector. Each full collection would take half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

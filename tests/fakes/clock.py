@@ -2,10 +2,22 @@
 
 import contextlib
 import math
+import queue
 import threading
+from typing import NamedTuple
 
 from greenprof._util import threads
 from greenprof._util.clocks import Clock
+
+_POLL_S = 0.001  # nothing tells the clock of a message, or of a thread's end
+
+
+class _Wait(NamedTuple):
+    """What a background thread is waiting for."""
+
+    inbox: queue.SimpleQueue
+    deadline: float
+    woken: threading.Condition
 
 
 class SimulatedClock(Clock):
@@ -15,8 +27,9 @@ class SimulatedClock(Clock):
         self._owner = threading.get_ident()
         self._earlier_threads = _greenprofs_threads()
         self._followers = []
-        self._waiting = {}  # the inbox and deadline of each blocked thread, by its ident
-        self._changed = threading.Condition()
+        self._waiting = {}  # by each thread's ident
+        self._lock = threading.RLock()
+        self._began_waiting = threading.Condition(self._lock)
 
     def now(self):
         if self.tick_s and threading.get_ident() == self._owner:
@@ -26,24 +39,22 @@ class SimulatedClock(Clock):
     def sleep(self, seconds):
         """Stops at each background thread's deadline, and goes on once that thread has done its work."""
         end = self.time + seconds
-        with self._changed:
+        with self._lock:
             while True:
-                self._changed.notify_all()
-                while not self._are_all_blocked():
-                    self._changed.wait(0.001)
+                self._let_threads_work()
                 if self.time >= end:
                     return
-                self.time = min([end, *(deadline for _, deadline in self._waiting.values())])
+                self.time = min([end, *(wait.deadline for wait in self._waiting.values())])
                 for update in self._followers:
                     update()
 
     def receive(self, inbox, timeout_s):
-        thread = threading.get_ident()
-        with self._changed:
-            self._waiting[thread] = (inbox, math.inf if timeout_s is None else self.time + timeout_s)
-            self._changed.notify_all()
+        thread, deadline = threading.get_ident(), math.inf if timeout_s is None else self.time + timeout_s
+        with self._lock:
+            wait = self._waiting[thread] = _Wait(inbox, deadline, threading.Condition(self._lock))
+            self._began_waiting.notify_all()
             while self._is_blocked(thread):
-                self._changed.wait(0.001)  # a message does not notify
+                wait.woken.wait(_POLL_S)
             del self._waiting[thread]
         return None if inbox.empty() else inbox.get()
 
@@ -55,12 +66,17 @@ class SimulatedClock(Clock):
         undo.callback(self._followers.remove, update)
         return undo
 
-    def _are_all_blocked(self):
-        return all(self._is_blocked(thread.ident) for thread in _greenprofs_threads() - self._earlier_threads)
+    def _let_threads_work(self):
+        """Wakes only the threads that have something to do, until none has."""
+        while busy := [one for one in _greenprofs_threads() - self._earlier_threads if not self._is_blocked(one.ident)]:
+            for thread in busy:
+                if wait := self._waiting.get(thread.ident):
+                    wait.woken.notify()
+            self._began_waiting.wait(_POLL_S)
 
     def _is_blocked(self, thread):
-        inbox, deadline = self._waiting.get(thread, (None, 0))
-        return inbox is not None and inbox.empty() and self.time < deadline
+        wait = self._waiting.get(thread)
+        return wait is not None and wait.inbox.empty() and self.time < wait.deadline
 
 
 def _greenprofs_threads():

@@ -1,6 +1,7 @@
 """A powercap tree in a folder."""
 
 import contextlib
+import os
 import threading
 import time
 
@@ -16,10 +17,16 @@ class Zone:
             (folder / "max_energy_range_uj").write_text(f"{range_uj}\n")
         self.set(energy_uj)
 
-    def set(self, energy_uj):
-        draft = self.folder / "draft"
-        draft.write_text(f"{energy_uj}\n")
-        draft.replace(self.folder / "energy_uj")
+    def set(self, energy_uj, *, may_be_read=True):
+        """While no thread can be reading, the file is changed in place, which is many times quicker."""
+        counter, content = f"{self.folder}/energy_uj", f"{energy_uj}\n".encode()
+        if may_be_read:
+            (self.folder / "draft").write_bytes(content)
+            os.replace(self.folder / "draft", counter)
+        else:
+            descriptor = os.open(counter, os.O_WRONLY | os.O_CREAT, 0o666)
+            os.ftruncate(descriptor, os.write(descriptor, content))
+            os.close(descriptor)
         self.energy_uj = energy_uj
 
     def add(self, joules):
@@ -42,14 +49,16 @@ class Powercap:
         def update():
             elapsed = now() - began
             for zone, watts in watts_by_zone.items():
-                zone.set(starts[zone] + round(watts * elapsed * 1e6))
+                zone.set(starts[zone] + round(watts * elapsed * 1e6), may_be_read=not self._clock)
 
         return self._updating(update)
 
     def following(self, read_uj):
         """A package whose counter is what `read_uj` gives."""
         zone = self.zone("intel-rapl:0", "package-0", read_uj())
-        return self._updating(lambda: (now := read_uj()) != zone.energy_uj and zone.set(now))
+        return self._updating(
+            lambda: (now := read_uj()) != zone.energy_uj and zone.set(now, may_be_read=not self._clock)
+        )
 
     def _updating(self, update):
         return self._clock.follow(update) if self._clock else _in_a_thread(update)
