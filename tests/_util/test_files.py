@@ -240,7 +240,7 @@ def test_output_that_a_shell_appends_to_a_log_is_appended(here, run):
 
 KILLED = """
     import os, psutil, sys
-    from greenprof.files import write_atomically
+    from greenprof._util.files import write_atomically
     sys.platform = {platform!r}
     os.fsync = lambda _: os.kill(os.getpid(), 9)
     write_atomically("run.json", "half")

@@ -27,15 +27,24 @@ CASES = {
 # Under any dispatch mode, torch takes another route through these, which rounds differently.
 # `lstsq` differs from call to call anyway.
 ROUNDED = ("prod", "masked_fill", "matmul", "__rmatmul__", "cond", "eigvalsh", "svdvals", "norm", "lstsq")
+_samples = {}
 
 
 def samples(op, dtype, has_backward, most):
-    torch.manual_seed(0)
     needs_grad = has_backward and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    with contextlib.suppress(Exception):  # a few generators need torch's test runner
-        every = list(op.sample_inputs("cpu", dtype, requires_grad=needs_grad))
-        return every[:: -(-len(every) // most) or 1]
-    return []
+    key = id(op), dtype, needs_grad
+    if key not in _samples:  # making them takes longer than running them, so the modes share them
+        seed()
+        _samples[key] = []
+        with contextlib.suppress(Exception):  # a few generators need torch's test runner
+            every = list(op.sample_inputs("cpu", dtype, requires_grad=needs_grad, set_seed=False))
+            _samples[key] = every[:: -(-len(every) // most) or 1]
+    return _samples[key]
+
+
+def seed():
+    """`torch.manual_seed` would also format a stack trace for each kind of GPU, which takes a millisecond."""
+    torch.default_generator.manual_seed(0)
 
 
 def outcome(op, sample, mode):
@@ -45,7 +54,7 @@ def outcome(op, sample, mode):
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
     source, args, kwargs = inputs = tree_map_only(torch.Tensor, copied, (sample.input, sample.args, sample.kwargs))
-    torch.manual_seed(0)
+    seed()
     try:
         with mode():
             results = tree_leaves(op.op(source, *args, **kwargs))
