@@ -3,7 +3,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 OWN_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test quick check lab benchmarks gpu
+.PHONY: demo test quick coverage check hooks lab benchmarks gpu
 
 demo: .venv/ready
 	$(BIN)/python scripts/demo.py
@@ -14,11 +14,17 @@ test: .venv/ready
 quick: .venv/ready
 	$(BIN)/python -m pytest -n 2 -m "not slow and not browser and not pretrained"
 
+coverage: .venv/ready
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder --cov --cov-report term --cov-report html $(TESTS)
+
 check: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+hooks: .venv/ready
+	$(BIN)/pre-commit install
 
 lab: .venv/ready
 	$(BIN)/jupyter lab notebooks/quickstart.ipynb
