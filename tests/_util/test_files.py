@@ -179,7 +179,7 @@ def test_long_work_does_not_start_if_its_file_is_taken(cli, here, monkeypatch):
         gp.sweep(lambda n: pytest.fail("a trial ran"), {"n": [1]}, checkpoint="config.json")
     with pytest.raises(gp.GreenprofError, match="did not write"):
         gp.report("work.ipynb", "config.json", execute=True)
-    monkeypatch.setattr("greenprof.cli.sensor_check._recorded", lambda: pytest.fail("the check ran"))
+    monkeypatch.setattr("greenprof.cli.system_info._record", lambda: pytest.fail("the check ran"))
     assert cli("system-info --check -o config.json")[0] == 2
     assert sorted(os.listdir()) == ["config.json", "work.ipynb"]
 
@@ -240,7 +240,7 @@ def test_output_that_a_shell_appends_to_a_log_is_appended(here, run):
 
 KILLED = """
     import os, psutil, sys
-    from greenprof.files import write_atomically
+    from greenprof._util.files import write_atomically
     sys.platform = {platform!r}
     os.fsync = lambda _: os.kill(os.getpid(), 9)
     write_atomically("run.json", "half")
