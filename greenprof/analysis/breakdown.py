@@ -1,147 +1,89 @@
-"""Works out where the time of a run or a call went."""
+"""The one account of a run's time, which the headline, the forecast, comparisons, budgets and advice all read."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
 
-from greenprof.analysis.blocks import BlockParts
-from greenprof.results.records.layers import CallPath, FunctionRow, LayerRow, LineRow
+from greenprof.analysis.steps import count_of, main_steps, mean_s
+from greenprof.results.records.steps import PartRow, Pause, StepRow
 from greenprof.results.run import Run
 
-PHASES = ("forward_s", "backward_s", "optimizer_s", "data_s", "other_s")
-MOST_PARTS = 5
-
-_MOST_LINES = 4
-_LEAST_SHARE = 0.01  # a smaller part joins the rest
-_FEWEST_SAMPLES = 10  # with fewer, no function is named
+PHASES = ("data", "forward", "backward", "optimizer")
+_ORDER = ("setup", *PHASES, "rollout", "evaluation", "other")
 
 
-Key = TypeVar("Key")
+def parts_of(run: Run) -> list[PartRow]:
+    """Gives each second of the run to one part. The phases leave out what is in set-up, rollouts and evaluation."""
+    pauses = run.records.pauses
+    setup_s, in_warm_up = _setup_s(run)
+    seconds: dict[str, float | None] = {"setup": setup_s}
+    for phase in PHASES:
+        whole_s = getattr(run, f"{phase}_s")
+        elsewhere_s = in_warm_up[phase] + sum(getattr(pause, f"{phase}_s", 0.0) for pause in pauses)
+        seconds[phase] = None if whole_s is None else max(0.0, whole_s - elsewhere_s)
+    for kind in ("rollout", "evaluation"):
+        seconds[kind] = None if run.forward_s is None else sum(pause.wall_s for pause in pauses if pause.kind == kind)
+    known_s = sum(filter(None, seconds.values()))
+    seconds["other"] = max(0.0, run.wall_s - known_s)
+    scale = min(1.0, run.wall_s / known_s) if known_s else 1.0  # an evaluation in another thread overlaps training
+    times_s = [seconds[part] and (seconds[part] or 0.0) * scale for part in _ORDER]
+    return [
+        PartRow(part=part, wall_s=time_s, share=time_s and time_s / run.wall_s)
+        for part, time_s in zip(_ORDER, times_s, strict=True)
+    ]
 
 
-class ModelTime(NamedTuple):
-    """Splits the time of a run or a call into a model's largest parts, its other layers, and the time outside it."""
-
-    parts_s: dict[str, float]
-    model_s: float
-    whole_s: float  # the wall time, or more if layers ran on several threads
-
-    @property
-    def other_layers_s(self) -> float:
-        return self.model_s - sum(self.parts_s.values())
-
-    @property
-    def outside_s(self) -> float:
-        return self.whole_s - self.model_s
+def seconds_by_part(run: Run) -> dict[str, float]:
+    """Gives the parts that are known."""
+    return {row.part: row.wall_s for row in parts_of(run) if row.wall_s is not None}
 
 
-def split_by_type(layers: Sequence[LayerRow], wall_s: float) -> ModelTime:
-    """Splits the time by the types of the layers, costliest first."""
-    times_s = time_by_type(layers)
-    model_s = sum(times_s.values())
-    whole_s = max(wall_s, model_s)
-    ranked = list(times_s.items())[:MOST_PARTS]
-    large = ranked[:1] + [(kind, time_s) for kind, time_s in ranked[1:] if time_s >= _LEAST_SHARE * whole_s]
-    return ModelTime(dict(large), model_s, whole_s)
+def step_by_part(steps: Sequence[StepRow]) -> dict[str, float]:
+    """Splits the mean time of these steps by phase."""
+    phases = {phase: sum(getattr(row, f"{phase}_s") or 0.0 for row in steps) / count_of(steps) for phase in PHASES}
+    return phases | {"other": max(0.0, (mean_s(steps) or 0.0) - sum(phases.values()))}
 
 
-def split_by_block_part(blocks: BlockParts, layers: Sequence[LayerRow], wall_s: float) -> ModelTime:
-    """Splits the time by the parts of the repeated blocks. A large layer outside them, such as a head, is one too."""
-    model_s = sum(row.time_s for row in layers)
-    whole_s = max(wall_s, model_s)
-    parts_s = dict(list(blocks.times_s.items())[:MOST_PARTS])
-    for row in sorted(blocks.rest, key=lambda row: -row.time_s)[:2]:
-        if row.time_s >= 0.05 * whole_s:
-            parts_s.setdefault(row.layer or row.model, row.time_s)
-    return ModelTime(parts_s, model_s, whole_s)
+def rollouts_of(run: Run) -> list[Pause]:
+    return [pause for pause in run.records.pauses if pause.kind == "rollout"]
 
 
-def time_by_type(layers: Sequence[LayerRow]) -> dict[str, float]:
-    """Sums the layers' own time by their type, costliest first."""
-    return _ranked_sums((row.type, row.time_s) for row in layers)
+def round_s(run: Run) -> float | None:
+    """Gives the time of one rollout and of the updates that follow it, where updates come in such rounds."""
+    # The first step of a round holds the work on the rollout, such as its advantages, and may be an outlier for that.
+    step_s = mean_s([row for row in main_steps(run.records.steps) if row.reason in (None, "outlier")])
+    if not (rollouts := rollouts_of(run)) or step_s is None:
+        return None
+    return usual_cost_s(rollouts) + step_s * steps_per_round(run)
 
 
-def time_by_bound(layers: Sequence[LayerRow]) -> dict[str | None, float]:
-    """Sums the layers' own time by what bounds them on the roofline, costliest first. None has the unclassified."""
-    return _ranked_sums((row.bound or None, row.time_s) for row in layers)
+def steps_per_round(run: Run) -> float:
+    rollouts = rollouts_of(run)
+    if (rounds := sum(pause.count for pause in rollouts)) == 1:
+        return count_of(main_steps(run.records.steps)) - rollouts[0].after_step
+    return (rollouts[-1].after_step - rollouts[0].after_step) / (rounds - 1)
 
 
-def _ranked_sums(times_s: Iterable[tuple[Key, float]]) -> dict[Key, float]:
-    sums_s: dict[Key, float] = defaultdict(float)
-    for key, time_s in times_s:
-        sums_s[key] += time_s
-    return dict(sorted(sums_s.items(), key=lambda pair: -pair[1]))
+def usual_cost_s(pauses: Sequence[Pause]) -> float:
+    """Gives the mean time of one of these pauses. A first one that is unlike the rest was cold, or only a check."""
+    first, *later = pauses
+    later_s = sum(pause.wall_s for pause in later) / sum(pause.count for pause in later) if later else first.wall_s
+    if later and not 0.8 < first.wall_s / (later_s or 1) < 1.25:
+        return later_s
+    return sum(pause.wall_s for pause in pauses) / sum(pause.count for pause in pauses)
 
 
-def time_by_phase(run: Run) -> dict[str, float]:
-    """Gives the time of each phase that took any. It is empty for a run that neither trained nor loaded data."""
-    if not (run.backward_s or run.optimizer_s or run.data_s):
-        return {}
-    return {phase: time_s for phase in PHASES if (time_s := getattr(run, phase))}
-
-
-def time_by_line(run: Run) -> tuple[list[tuple[LineRow, float]], float]:
-    """Gives the costliest few lines with their times, and the whole time that they are parts of."""
-    ranked = sorted(((row, row.wall_s) for row in run.records.lines if row.wall_s), key=lambda pair: -pair[1])
-    whole_s = max(run.wall_s, sum(time_s for _, time_s in ranked))
-    return ranked[:1] + [pair for pair in ranked[1:_MOST_LINES] if pair[1] >= _LEAST_SHARE * whole_s], whole_s
-
-
-def was_mostly_idle(run: Run) -> bool:
-    """Says whether the CPU waited for most of a run that was long enough to tell."""
-    return run.wall_s >= 0.02 and run.cpu_s + (run.children_cpu_s or 0) < 0.3 * run.wall_s
-
-
-def slowest_rank_layers(run: Run) -> Sequence[LayerRow]:
-    """Gives the layers that a run's times belong to: in a merged run the slowest rank's, and otherwise all."""
-    if not run.records.ranks:
-        return run.records.layers
-    slowest = max(run.records.ranks, key=lambda rank: rank.wall_s)
-    return [row for row in run.records.layers if row.rank == slowest.rank]
-
-
-class Hotspot(NamedTuple):
-    """Holds the time outside any model that is put down to one function."""
-
-    function: FunctionRow
-    time_s: float
-
-
-def hotspots_outside_models(run: Run) -> list[Hotspot]:
-    """Puts the time that is in no phase down to the functions that say most about it. The largest is first."""
-    functions, paths = run.records.functions, run.records.call_paths
-    if (run.records.stack_samples or 0) < _FEWEST_SAMPLES:
-        return []
-    children: dict[int | None, list[int]] = defaultdict(list)
-    for number, path in enumerate(paths):
-        children[path.parent].append(number)
-    times_s: dict[int, float] = defaultdict(float)
-    labels: dict[int | None, int | None] = {None: None}
-    for number, path in enumerate(paths):
-        label = labels[path.parent]
-        if path.parent is not None and functions[path.function].package is None and path.other_s > path.total_s / 2:
-            label = path.function  # the user's own innermost function
-        elif path.parent is not None and label is None and path.other_s >= 0.9 * path.total_s:
-            label = paths[_past_thin_callers(number, paths, functions, children)].function
-        labels[number] = label
-        own_s = path.other_s - sum(paths[child].other_s for child in children[number])
-        times_s[path.function if label is None else label] += own_s
-    roots = {paths[number].function for number in children[None]}
-    hotspots = [Hotspot(functions[number], time_s) for number, time_s in times_s.items() if number not in roots]
-    return sorted(
-        (hotspot for hotspot in hotspots if hotspot.time_s >= 0.002 * run.wall_s), key=lambda hotspot: -hotspot.time_s
-    )
-
-
-def _past_thin_callers(
-    number: int, paths: Sequence[CallPath], functions: Sequence[FunctionRow], children: dict[int | None, list[int]]
-) -> int:
-    """Skips a library function that only passes its time on: `_save_checkpoint` says more than its caller."""
-    parent = paths[number].parent
-    package = functions[paths[number].function].package
-    if parent is None or functions[paths[parent].function].package != package:
-        return number
-    callee = max(children[number], key=lambda child: paths[child].other_s, default=None)
-    if callee is None or paths[callee].other_s < 0.8 * paths[number].other_s:
-        return number
-    return callee if functions[paths[callee].function].package == package else number
+def _setup_s(run: Run) -> tuple[float, dict[str, float]]:
+    """Gives what came once before the steady steps, and how much of each phase the warm-up added to that."""
+    main = main_steps(run.records.steps)
+    added = dict.fromkeys(PHASES, 0.0)
+    if not main or (count_of(main) < 2 and main[0].kind != "train"):  # with no loop, nothing is set-up for one
+        return 0.0, added
+    generates = main[0].kind == "decode"
+    first_s = min(row.start_s for row in (main if main[0].kind in ("train", "marked") else run.records.steps))
+    before_s = first_s - sum(one.wall_s for one in run.records.pauses if one.start_s < first_s and one.kind != "setup")
+    warm_up, steady = [row for row in main if row.reason == "warm-up"], [row for row in main if row.steady]
+    if not warm_up or not steady or generates:  # a generation's first tokens are part of its answer
+        return max(0.0, before_s), added
+    cold, usual = step_by_part(warm_up), step_by_part(steady)
+    excess = {part: (cold[part] - usual[part]) * count_of(warm_up) for part in usual}
+    added = {phase: max(0.0, excess[phase]) for phase in PHASES}
+    return max(0.0, before_s + excess["other"]) + sum(added.values()), added

@@ -1,13 +1,12 @@
 """Predicts what a job of more steps would cost, from the steps that were seen."""
 
-import bisect
-import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from greenprof.analysis.statistics import mean_margin
-from greenprof.analysis.steps import count_of, drift, in_parts, main_steps, mean_during, mean_s
+from greenprof.analysis.recurring import Recurring, recurring_work
+from greenprof.analysis.steps import count_of, drift, main_steps, mean_during, mean_s, step_error_s
+from greenprof.errors import ArgumentError, NotApplicableError
 from greenprof.results.metered import estimate_of
 from greenprof.results.records.energy import energy_caveat
 from greenprof.results.records.steps import Forecast, ForecastRow, StepRow
@@ -16,8 +15,31 @@ from greenprof.results.units import quantity
 
 FEWEST_STEPS = 5
 LATER_TOKENS = "It holds for sequences as long as these. In longer ones, each token takes more time."
-_GROUPS = 5  # of neighbouring steps, whose means give the error
 _WANDER = 0.05  # a machine's speed wanders by about this much over minutes, which a short run cannot show
+
+
+_NOTABLE = 0.01  # of the job's time
+_STEP_NAMES = {
+    "train": "training steps",
+    "eval": "model calls",
+    "prefill": "prompts",
+    "decode": "decoding steps",
+    "marked": "steps",
+}
+_WORK_NAMES = {
+    "evaluation": "evaluations",
+    "rollout": "rollouts",
+    "interruption": "slow interruptions, such as checkpoints,",
+}
+_BOTH = "so the interval covers both that and its coming again."
+_UNSURE = {
+    "evaluation": f"An evaluation of {{}} may have been the only one, {_BOTH} To settle it, pass evaluations=.",
+    "rollout": f"A rollout of {{}} may have been the only one, {_BOTH} To settle it, profile two rounds.",
+    "interruption": f"A step was slow by {{}} only once, {_BOTH}",
+    "ending": f"The {{}} after the last step may come only once, {_BOTH}",
+}
+
+Further = dict[Recurring, list[float]]
 
 
 class _Estimate(NamedTuple):
@@ -28,35 +50,86 @@ class _Estimate(NamedTuple):
     high: float | None
 
 
-def forecast_of(run: Run, steps: int) -> Forecast:
-    """Adds the steps that a run lacks to the run as it was, so that whatever happened once is counted once."""
+def forecast_of(
+    run: Run, steps: int | None = None, epochs: int | None = None, evaluations: int | None = None
+) -> Forecast:
+    """Adds the steps and the recurring work that a run lacks to the run as it was, so that set-up is counted once."""
     main = main_steps(run.records.steps)
+    steps = _steps_of_job(run, steps, epochs)
     usual = [row for row in main if row.steady] or main[-1:]
-    added_s, doubts = _added_time(run, main, usual, steps - count_of(main)), _doubts(main, usual)
-    method = (
-        f"The run's own {count_of(main):,} {main[0].kind} steps and one-off costs, and each further step at the "
-        f"{quantity(mean_s(usual), 's')} of a steady one."
-    )
-    method += f" {LATER_TOKENS}" if main[0].kind == "decode" else ""
-    wall = _row("wall_s", _scaled(run.wall_s, 1.0, added_s), " ".join([*doubts, method]))
-    return Forecast([wall, *_energy_rows(run, usual, added_s, doubts)], doubts)
+    work = recurring_work(run, by_epochs=epochs is not None)
+    if evaluations and not any(one.kind == "evaluation" for one in work):
+        raise NotApplicableError(
+            "This run made no evaluation, so the time of one is unknown. Profile one with the steps."
+        )
+
+    # For each kind of work: how many more the job has on the likely, the rarest and the commonest reading.
+    further = {
+        one: [one.further(period, count_of(main), steps) for period in (one.period, one.rarest, one.commonest)]
+        if evaluations is None or one.kind != "evaluation"
+        else [float(evaluations - one.seen)] * 3
+        for one in work
+    }
+    added_s, doubts = _added_time(main, usual, steps, further), _doubts(main, usual)
+    wall_s = _scaled(run.wall_s, 1.0, added_s)
+    assumptions = _assumptions(run, usual, steps, wall_s.value, further)
+    wall = _row("wall_s", wall_s, " ".join([*doubts, *assumptions]))
+    job = f"{epochs:,} {'epoch' if epochs == 1 else 'epochs'} ({steps:,} steps)" if epochs else f"{steps:,} steps"
+    interval = f" ({quantity(wall.low, 's')} to {quantity(wall.high, 's')})" if wall.low is not None else ""
+    sentence = f"A job of {job} will take about {quantity(wall.value, 's')}{interval}."
+    return Forecast([wall, *_energy_rows(run, usual, added_s, doubts)], doubts, sentence, assumptions)
 
 
-def _added_time(run: Run, main: list[StepRow], usual: list[StepRow], further: int) -> _Estimate:
+def _steps_of_job(run: Run, steps: int | None, epochs: int | None) -> int:
+    if not run.records.steps:
+        raise NotApplicableError(
+            "This run has no steps to forecast from. They are found from backward passes, from calls of a model "
+            "and from `generate`. In any other loop, call `gp.step()` at the end of each pass."
+        )
+    if (steps is None) == (epochs is None):
+        raise ArgumentError("Give the length of the whole job as either steps= or epochs=.")
+    if epochs and not run.records.steps_per_epoch:
+        raise NotApplicableError(
+            "The length of an epoch is unknown, because the steps took their batches from no DataLoader that has "
+            "a length. Give steps= instead."
+        )
+    return steps or (epochs or 0) * (run.records.steps_per_epoch or 0)
+
+
+def _added_time(main: list[StepRow], usual: list[StepRow], steps: int, further: Further) -> _Estimate:
+    """Gives the time that the job has beyond the run's. Its interval covers every reading of the recurring work."""
+    more_steps, overlap = steps - count_of(main), _overlap(main, usual)
+    step_s = (mean_s(usual) or 0.0) / overlap
+    value_s = more_steps * step_s + sum(one.cost_s * counts[0] for one, counts in further.items())
+    if (error_s := step_error_s(usual)) is None:
+        return _Estimate(value_s, None, None)
+    unsure = more_steps if more_steps >= 0 else min(-more_steps, steps)  # a shorter job has only its own
+    error_s *= unsure * math.sqrt(1 + count_of(usual) / max(1, unsure)) / overlap  # the further steps scatter too
+    margin_s = math.hypot(error_s, _WANDER * abs(value_s) * unsure / max(1, abs(more_steps)))
+    less_s = sum(max(one.cost_s * (counts[0] - count) for count in counts) for one, counts in further.items())
+    more_s = sum(max(one.cost_s * (count - counts[0]) for count in counts) for one, counts in further.items())
+    return _Estimate(value_s, value_s - min(margin_s, unsure * step_s) - less_s, value_s + margin_s + more_s)
+
+
+def _assumptions(run: Run, usual: list[StepRow], steps: int, wall_s: float, further: Further) -> list[str]:
+    """Says what the forecast is made of, in a sentence for each part."""
     step_s = mean_s(usual) or 0.0
-    recurring_s, doubtful_s = _interruptions_s(run, main, step_s)
-    overlap = _overlap(main, usual)
-    each_s = (step_s + recurring_s / count_of(main)) / overlap
-    means_s = [mean_s(group) or 0.0 for group in in_parts(usual, _GROUPS)]
-    if len(means_s) < 2:
-        return _Estimate(further * each_s, None, None)
-    # Neighbouring steps are alike, so the error comes from the means of groups. The further steps scatter too.
-    error_s = mean_margin(means_s)
-    unsure = further if further >= 0 else min(-further, count_of(main) + further)  # a shorter job has only its own
-    error_s *= math.sqrt(1 + count_of(usual) / max(1, unsure)) / overlap
-    margin_s = math.hypot(error_s, _WANDER * each_s, recurring_s / count_of(main) / 2)
-    less_s, more_s = min(margin_s, each_s), margin_s + doubtful_s / count_of(main) * (further > 0)
-    return _Estimate(further * each_s, further * each_s - unsure * less_s, further * each_s + unsure * more_s)
+    sentences = [f"It has {steps:,} {_STEP_NAMES[usual[0].kind]} at {quantity(step_s, 's')} each."]
+    once_s = wall_s - steps * step_s / _overlap(main_steps(run.records.steps), usual)
+    for one, (likely, rarest, commonest) in further.items():
+        if one.kind in _WORK_NAMES and (one.period or likely):
+            count = one.seen + likely
+            once_s -= count * one.cost_s
+            if count * one.cost_s >= _NOTABLE * wall_s or one.kind != "interruption":
+                sentences.append(f"It has {count:,.0f} {_WORK_NAMES[one.kind]} at {quantity(one.cost_s, 's')} each.")
+        elif one.kind == "between":
+            once_s -= steps * one.cost_s
+            sentences.append(f"Between those, other calls such as prefills take {quantity(steps * one.cost_s, 's')}.")
+        if not one.is_certain and abs(commonest - rarest) * one.cost_s >= _NOTABLE * wall_s:
+            sentences.append(_UNSURE[one.kind].format(quantity(one.cost_s, "s")))
+    if once_s >= _NOTABLE * wall_s:
+        sentences.append(f"Set-up and other one-off work take {quantity(once_s, 's')}.")
+    return sentences + [LATER_TOKENS] * (usual[0].kind == "decode")
 
 
 def _overlap(main: list[StepRow], usual: list[StepRow]) -> float:
@@ -66,46 +139,6 @@ def _overlap(main: list[StepRow], usual: list[StepRow]) -> float:
     else:  # a row of many steps does not tell when the last of them ended
         rows, span_s = usual[:-1], usual[-1].start_s - usual[0].start_s
     return max(1.0, sum(row.wall_s for row in rows) / (span_s or math.inf))
-
-
-def _outlier_after_the_last_step_s(run: Run, main: list[StepRow], step_s: float) -> float:
-    """Gives the time of a checkpoint that was due after the last step. Others count in the step that follows."""
-    numbers = itertools.accumulate((row.count for row in main), initial=0)
-    excesses_s = {n: row.max_s - step_s for n, row in zip(numbers, main, strict=False) if row.reason == "outlier"}
-    worst_s = max(excesses_s.values(), default=0.0)
-    if worst_s <= 0:
-        return 0.0
-    *_, before, last = [0, *(number for number, excess_s in excesses_s.items() if excess_s > worst_s / 3)]
-    tail_s = run.wall_s - max(row.start_s + row.wall_s for row in run.records.steps)
-    is_due = count_of(main) - last == last - before
-    return min(tail_s, excesses_s[last]) if is_due and tail_s > excesses_s[last] / 3 else 0.0
-
-
-def _interruptions_s(run: Run, main: list[StepRow], step_s: float) -> tuple[float, float]:
-    """Gives the time of outliers and of other work between the steps: what came again and again, and what came once."""
-    outliers = [row for row in main if row.reason == "outlier"]
-    unseen_s = _outlier_after_the_last_step_s(run, main, step_s)
-    excesses_s = sorted([row.wall_s - row.count * step_s for row in outliers] + [unseen_s] * bool(unseen_s))
-    count = count_of(outliers) + bool(unseen_s)
-    # The worst outlier is of a recurring sort only if another comes near it.
-    is_unique = count == len(excesses_s) > 0 and excesses_s[-1] > 3 * max([0.0, *excesses_s[:-1]])
-    once_s = excesses_s.pop() if is_unique else 0.0
-    again_s = sum(excesses_s) if count - is_unique > 1 else 0.0
-
-    steps = run.records.steps
-    starts_s, others = [row.start_s for row in main], [row for row in steps if row.kind != main[0].kind]
-    places = {bisect.bisect(starts_s, row.start_s) for row in others}
-    if not places - {0, len(main)}:
-        return again_s, once_s
-    first_s = min(row.start_s for row in (main if main[0].kind != "decode" else steps))
-    end_s = max(max(row.start_s + row.wall_s for row in steps), first_s + sum(row.wall_s for row in steps))
-    between_s = max(0.0, end_s - first_s - sum(row.wall_s for row in main))
-    if len(main) in places:  # what follows an evaluation, such as a checkpoint, may also follow the last
-        pairs = itertools.pairwise(row for row in steps if row.start_s >= first_s)
-        gaps_s = (later.start_s - row.start_s - row.wall_s for row, later in pairs if row.kind != main[0].kind)
-        between_s += max(0.0, min(run.wall_s - end_s, max(gaps_s, default=0.0)))
-    is_recurring = len(places - {0}) > 1 or main[0].kind == "decode"
-    return (again_s + between_s, once_s) if is_recurring else (again_s, once_s + between_s)
 
 
 def _doubts(main: list[StepRow], usual: list[StepRow]) -> list[str]:

@@ -4,9 +4,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from greenprof.analysis.statistics import mean_margin
 from greenprof.results.records.steps import StepKind, StepRow
 from greenprof.results.records.usage import TimelinePoint
 
+_GROUPS = 5
 _DRIFT = 0.15
 _FEWEST_FOR_DRIFT = 9
 
@@ -49,6 +51,12 @@ def in_parts(steps: Sequence[StepRow], parts: int) -> list[list[StepRow]]:
     for row, before in zip(steps, itertools.accumulate((row.count for row in steps), initial=0), strict=False):
         groups[before * parts // whole].append(row)
     return list(groups.values())
+
+
+def step_error_s(steady: Sequence[StepRow]) -> float | None:
+    """Gives the 95% error of the mean step time. Neighbouring steps are alike, so it comes from the means of groups."""
+    means_s = [mean_s(group) or 0.0 for group in in_parts(steady, _GROUPS)]
+    return mean_margin(means_s) if len(means_s) > 1 else None
 
 
 def drift(steady: Sequence[StepRow]) -> tuple[float, float] | None:

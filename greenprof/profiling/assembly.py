@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from greenprof.analysis import steps as step_summary
+from greenprof.analysis.breakdown import round_s
 from greenprof.analysis.forecast import energy_per_token_j
 from greenprof.errors import describe, is_out_of_memory
 from greenprof.memory import allocations
@@ -28,6 +29,7 @@ from greenprof.system.ceilings import Ceilings, ceilings_of, with_bounds
 from greenprof.system.machine import parent_ids
 from greenprof.tracing.layer_table import FlopCount, LayerTrace, name_without_table
 from greenprof.tracing.stacks.functions import function_tables
+from greenprof.tracing.steps.table import StepTable
 
 
 def finished(unfinished: Run, parts: Instruments, window: Window, error: BaseException | None) -> Run:
@@ -35,7 +37,6 @@ def finished(unfinished: Run, parts: Instruments, window: Window, error: BaseExc
     began_at = parts.clock.now()
     with window.failures.contained("Reading the GPU's times"):  # the block may have left CUDA in an error state
         parts.gpu.read(wait=True)
-    window.failures.attempt("Finding the steps", parts.steps.close)
     if parts.state:
         with window.failures.contained("Counting the weights"):
             parts.state.block_ended()
@@ -75,7 +76,10 @@ def _assembled(
     energy_j = usage.energy.energy_j
     items = None if options.items is None else float(options.items)
     handled = items if status == "ok" else None  # a block that stopped early did not handle them all
-    steps = parts.steps.rows(has_phases=trace is not None, has_flops=options.roofline)
+    table = (
+        failures.attempt("Finding the steps", parts.steps.finished if has_ended else parts.steps.so_far) or StepTable()
+    )
+    steps = table.rows(window.started_at, has_phases=trace is not None, has_flops=options.roofline)
     use, operator_rows, parents = _HardwareUse(), [], failures.attempt("Describing the machine", parent_ids)
     with failures.contained("Counting FLOPs"):
         use = _hardware_use(trace, steps, may_measure=status == "ok") if trace else use
@@ -88,12 +92,14 @@ def _assembled(
         failure = _out_of_memory(parts, trace, error)
     if has_ended:
         with failures.contained("Reading the counts of tokens and padding"):  # they may be on a GPU
-            generation, symptoms = parts.generation.totals(), _symptoms(parts)
+            generation, symptoms = parts.generation.totals(), _symptoms(parts, table)
     usage = dataclasses.replace(usage, notes=list(dict.fromkeys([*usage.notes, *failures.notes])))
     tables = functools.cache(functools.partial(function_tables, parts.stacks))
     records = RunRecords(
         layers=Deferred(functools.partial(_layer_rows, trace, use, usage)) if trace else (),
         steps=steps,
+        pauses=table.pauses(window.started_at),
+        steps_per_epoch=table.steps_per_epoch(step_summary.main_kind(steps)),
         functions=Deferred(lambda: tables()[0]),
         call_paths=Deferred(lambda: tables()[1]),
         stack_samples=parts.stacks.count,
@@ -157,17 +163,12 @@ def _assembled(
         records=records,
         **metered_fields(usage),
     )
+    run.round_s = round_s(run)
     return _with_token_figures(run, generation, parts) if generation else run
 
 
 def _notes_on(steps: list[StepRow], parts: Instruments) -> list[Note]:
     notes, kinds = [], {row.kind for row in steps}
-    if parts.steps.has_training_in_no_step and kinds and kinds.isdisjoint(("train", "marked")):
-        text = (
-            "The steps leave out the training, because no optimizer's step followed its backward passes. "
-            "To count it, call `gp.step()` after each update of the weights."
-        )
-        notes.append(warning("training_in_no_step", text))
     if any(row.reason == "counted" for row in steps if row.kind in ("prefill", "decode")):
         text = "Counting FLOPs slowed the generation. For its true speed, profile it without the roofline."
         notes.append(warning("tokens_slowed", text))
@@ -192,7 +193,7 @@ def _with_token_figures(run: Run, generation: Generation, parts: Instruments) ->
     )
 
 
-def _symptoms(parts: Instruments) -> Symptoms | None:
+def _symptoms(parts: Instruments, table: StepTable) -> Symptoms | None:
     """Gathers the counts that the advice rests on."""
     if parts.tracer is None:
         return None
@@ -200,8 +201,8 @@ def _symptoms(parts: Instruments) -> Symptoms | None:
         positions=parts.inputs.positions,
         padded_positions=parts.inputs.padded_positions(),
         cached_calls=parts.inputs.cached_calls,
-        evaluations_with_graph=parts.steps.evaluations_with_graph,
-        evaluation_with_graph_s=parts.steps.evaluation_with_graph_s,
+        evaluations_with_graph=table.unused_graphs,
+        evaluation_with_graph_s=table.unused_graph_s,
         worker_starts=parts.inputs.worker_starts,
         worker_start_s=parts.inputs.worker_start_s,
     )

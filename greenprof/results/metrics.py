@@ -43,6 +43,8 @@ METRICS = {
         Metric("other_s", "Everything else", "s"),
         # Steps and functions
         Metric("step_s", "Time per step", "s", aggregation="mean"),
+        Metric("round_s", "Time per round", "s", aggregation="mean"),
+        Metric("samples", "Samples", "count", None, source="counted"),
         Metric("count", "Steps", "count", None, source="counted"),
         Metric("mfu", "MFU", "share", "higher", "mean"),
         Metric("error_s", "Sampling error (±)", "s", source="estimated"),

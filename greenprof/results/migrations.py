@@ -5,6 +5,7 @@ The texts and codes here are those of the time, and must not follow later change
 """
 
 import contextlib
+import itertools
 import re
 from typing import Any, Literal
 
@@ -23,7 +24,7 @@ _TABS_OR_PROGRESS = re.compile(r"\(Tabs in a running notebook.*|[^|]* {2,}00:00"
 def migrated(saved: Saved) -> Saved:
     """Gives a saved result in today's form. Each migration gives the keys to replace."""
     saved = saved | {name: [] for name in _ADDED_TABLES if saved.get(name) is None}
-    for migration in (_mark_sampled_peak, _note_scaled_layers, _unquote_cells, _note_rejections):
+    for migration in (_mark_sampled_peak, _note_scaled_layers, _unquote_cells, _note_rejections, _list_pauses):
         # A damaged file stays as it is, for the checks that follow to say what is wrong.
         with contextlib.suppress(AttributeError, LookupError, TypeError):
             saved = saved | migration(saved)
@@ -65,6 +66,22 @@ def _note_rejections(saved: Saved) -> Saved:
             text = f"It was not acceptable in place of {saved['baseline']}. {row.get('reason') or ''}".strip()
             results[row["name"]] = result | _with_note(result, "not_acceptable", "warning", text)
     return {"results": results}
+
+
+def _list_pauses(saved: Saved) -> Saved:
+    """Gives a training run its evaluations as pauses. Release 0.2 had only their steps."""
+    steps, pauses, trained = saved["steps"], [], 0
+    if "pauses" in saved or not any(row["kind"] == "train" for row in steps):
+        return {}
+    for is_training, group in itertools.groupby(steps, lambda row: row["kind"] == "train"):
+        rows = list(group)
+        if is_training:
+            trained += sum(row["count"] for row in rows)
+        else:
+            times_s = {name: sum(row[name] or 0.0 for row in rows) for name in ("wall_s", "forward_s", "data_s")}
+            pause = {"kind": "evaluation", "count": 1, "after_step": trained, "start_s": rows[0]["start_s"]}
+            pauses.append(pause | times_s)
+    return {"pauses": pauses}
 
 
 def _with_note(saved: Saved, code: str, severity: str, text: str) -> Saved:

@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Literal
 
 from greenprof._util.arguments import check_count
 from greenprof._util.files import PathLike
-from greenprof.errors import NotApplicableError
 from greenprof.results import upward
 from greenprof.results.metered import Metered, MeteredRecords
 from greenprof.results.records import record
 from greenprof.results.records.energy import EnergyRow, energy_caveat, is_shared_by_time
 from greenprof.results.records.layers import CallPath, Exactness, FunctionRow, LayerRow, LineRow, OperatorRow, Span
 from greenprof.results.records.memory import MemoryRow, OutOfMemory, Peak
-from greenprof.results.records.steps import ForecastRow, Generation, StepRow
+from greenprof.results.records.steps import Generation, PartRow, Pause, StepRow
 from greenprof.results.records.usage import GpuRow, TimelinePoint
 from greenprof.results.result import Frame, SummaryRow, now, result_class, with_sources
 
@@ -59,6 +58,8 @@ class RunRecords(MeteredRecords):
     functions: Sequence[FunctionRow] = ()
     memory: Sequence[MemoryRow] = ()
     # These have no frame.
+    pauses: Sequence[Pause] = ()
+    steps_per_epoch: int | None = None
     peak: Peak | None = None
     out_of_memory: OutOfMemory | None = None
     call_paths: Sequence[CallPath] = ()
@@ -100,6 +101,7 @@ class Run(Metered):
     process_energy_j: float | None = None
     energy_per_item_j: float | None = None
     step_s: float | None = None
+    round_s: float | None = None
     first_token_s: float | None = None
     inter_token_s: float | None = None
     prefill_s: float | None = None
@@ -128,25 +130,40 @@ class Run(Metered):
     gpus = Frame(GpuRow)
     timeline = Frame(TimelinePoint)
 
-    def forecast(self, *, steps: int) -> "pd.DataFrame":
-        """Gives the time, energy, carbon and cost of the same job with this many steps in all, with intervals.
+    @property
+    def breakdown(self) -> "pd.DataFrame":
+        """Gives each second of the run to one part. Its `wall_s` adds up to the wall time, and its `share` to 1."""
+        return Frame(PartRow, index="part").of(upward.breakdown(self))
+
+    def forecast(
+        self, steps: int | None = None, *, epochs: int | None = None, evaluations: int | None = None
+    ) -> "pd.DataFrame":
+        """Gives the time, energy, carbon and cost of the same job at its full length, each with an interval.
+
+        steps: how many steps the whole job has.
+        epochs: in place of `steps`, where the steps took their batches from a DataLoader.
+        evaluations: how many evaluation passes the whole job makes, if not at the rate that the run showed.
 
         It warns if the run had too few steady steps, or if they had not settled.
         """
-        check_count("steps", steps)
-        if not self.records.steps:
-            raise NotApplicableError(
-                "This run has no steps to forecast from. They are found from optimizer steps, from calls of a model "
-                "and from `generate`. In any other loop, call `gp.step()` at the end of each pass."
-            )
-        forecast = upward.forecast(self, int(steps))
+        from greenprof.results.forecast_frame import frame_of
+
+        for name, count, least in [("steps", steps, 1), ("epochs", epochs, 1), ("evaluations", evaluations, 0)]:
+            if count is not None:
+                check_count(name, count, least=least)
+        forecast = upward.forecast(
+            self, *(None if count is None else int(count) for count in (steps, epochs, evaluations))
+        )
         for doubt in forecast.doubts:
             warnings.warn(doubt, stacklevel=2)
-        return Frame(ForecastRow, index="metric").of(forecast.rows)
+        return frame_of(forecast)
 
     def to_trace(self, path: PathLike | None = None) -> str:
         """Gives layer calls, memory and power as JSON that Perfetto opens, and also writes it to `path` if given."""
         return upward.export(self, "trace", path)
+
+    def _frame_names(self) -> list[str]:
+        return [*super()._frame_names(), "breakdown"]
 
     def _measured_j(self) -> float | None:
         return self.energy_j

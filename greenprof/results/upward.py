@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from greenprof.results.records.energy import PowerGrid
     from greenprof.results.records.layers import BlockRow
     from greenprof.results.records.notes import Finding
-    from greenprof.results.records.steps import Forecast
+    from greenprof.results.records.steps import Forecast, PartRow
     from greenprof.results.result import Result
     from greenprof.results.run import Run
     from greenprof.results.total import Total
@@ -58,10 +58,16 @@ def findings(result: Result) -> list[Finding]:
     return findings_of(result)
 
 
-def forecast(run: Run, steps: int) -> Forecast:
+def forecast(run: Run, steps: int | None, epochs: int | None, evaluations: int | None) -> Forecast:
     from greenprof.analysis import forecast
 
-    return forecast.forecast_of(run, steps)
+    return forecast.forecast_of(run, steps, epochs, evaluations)
+
+
+def breakdown(run: Run) -> list[PartRow]:
+    from greenprof.analysis.breakdown import parts_of
+
+    return parts_of(run)
 
 
 def score_parts(benchmark: Benchmark) -> list[ScorePart]:

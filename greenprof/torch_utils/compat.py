@@ -127,6 +127,24 @@ def call_without_hooks(module: Module) -> Callable[..., object]:
     return getattr(module, COMPILED_CALL, None) or module.forward
 
 
+# DataLoaders
+
+
+def progress_of(iterator: Any) -> tuple[int, int] | None:
+    """Gives the `id` of the data set behind a DataLoader's iterator, and how many batches this epoch has given."""
+    return (id(iterator._dataset), iterator._num_yielded) if hasattr(iterator, "_num_yielded") else None
+
+
+def sizes_of(iterator: Any) -> tuple[int | None, int | None]:
+    """Gives the batches in an epoch and the batch size, where they are known. `len` of the loader has side effects."""
+    sampler, length = iterator._index_sampler, None
+    batch_size = getattr(sampler, "batch_size", None)
+    with contextlib.suppress(TypeError, NotImplementedError):  # a stream has no length
+        is_stream = isinstance(iterator._dataset, sys.modules["torch"].utils.data.IterableDataset)
+        length = -(-len(iterator._dataset) // (batch_size or 1)) if is_stream else len(sampler)
+    return length, batch_size if isinstance(batch_size, int) else None
+
+
 # The compiler
 
 DYNAMO = "torch._dynamo"

@@ -78,6 +78,7 @@ class PhaseLog:
 
     def __init__(self) -> None:
         self.repeating: Hashable = None
+        self.is_training = False  # the mode of that model
         self.repeats: list[float] = []
 
     def phases_change(self, phases: int, at: float) -> None:

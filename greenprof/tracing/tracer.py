@@ -143,7 +143,9 @@ class LayerTracer(Listener):
                 if site.read_inputs:
                     site.read_inputs(site, args, kwargs)
                 is_plain = not (records_graph or thread.phases or self._timeline.is_in_use)
-                if not (is_repeat := is_plain and thread.log.repeating is site.member):
+                log = thread.log
+                is_same = log.repeating is site.member and log.is_training == getattr(module, "training", False)
+                if not (is_repeat := is_plain and is_same):
                     call = ModelCall(site, module, args, kwargs, records_graph)
                     thread.endings = self._tell("call_begins", thread, call) or [bool]  # only a repeat has none
             elif thread.events is not None and thread.events.weight:
@@ -417,4 +419,5 @@ def _cost_per_call_s() -> float:
     with torch.no_grad():
         call(module, value)
         tracer.home.log.repeating = tracer.calls.sites[0].member  # it stands for a layer, which has no events
+        tracer.home.log.is_training = True
         return min(timeit.repeat(lambda: call(module, value), number=10, repeat=5)) / 10

@@ -1,12 +1,16 @@
 """A forecast from a short run, against the arithmetic of the long one."""
 
 import dataclasses
+import math
 
+import pandas as pd
 import pytest
 import torch
 
 import greenprof as gp
+from greenprof.results.units import quantity
 from greenprof.tracing.steps.table import Amounts, StepTable
+from tests.support.loops import Loop
 from tests.support.simulated_work import Timed, TimedOptimizer, batch, marked_run
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -120,3 +124,56 @@ def test_bad_requests(work):
     for steps in (0, 2.5, "10", True):
         with pytest.raises(gp.GreenprofError, match="steps must be a whole number"):
             marked_run(work, [1]).forecast(steps=steps)
+
+
+LOOP = Loop(1, 2, 1, 1, 0, steps_per_epoch=10, evaluation_batches=15, setup_s=50)  # a step takes 5, an evaluation 30
+
+
+def test_it_shows_one_sentence_and_what_it_assumed(work):
+    forecast = LOOP.profiled(work, 1)[0].forecast(epochs=3)
+    assert forecast.value["wall_s"] == 50 + 30 * 5 + 3 * 30
+    first, *assumed = repr(forecast).split("\n  ")
+    assert first.startswith(f"A job of 3 epochs (30 steps) will take about {quantity(290, 's')} (")
+    assert assumed[:2] == ["It has 30 training steps at 5.00 s each.", "It has 3 evaluations at 30.0 s each."]
+    assert "<li>It has 30 training steps" in forecast._repr_html_() and type(forecast[["value"]]) is pd.DataFrame
+
+
+def test_an_evaluation_that_came_once_is_covered_both_ways_unless_the_user_says(work):
+    run, _ = LOOP.profiled(work, 1)
+    forecast = wall(run, 100)
+    assert forecast.low < forecast.value == 50 + 500 + 30 and forecast.high > 50 + 500 + 10 * 30
+    assert "pass evaluations=" in forecast.note
+    assert [run.forecast(100, evaluations=count).value["wall_s"] for count in (0, 4)] == [550, 550 + 4 * 30]
+
+
+def test_one_rollout_is_covered_both_ways(work):
+    run, _ = Loop(1, 2, 1, 0, 0, steps_per_epoch=10, rollout_calls=20, has_loader=False).profiled(work, 1)
+    forecast = wall(run, 100)
+    assert forecast.low < 400 + 60 and forecast.value == 400 + 10 * 60
+
+
+def test_an_epoch_that_was_cut_short_still_tells_its_length(work):
+    model, optimizer = Timed(work, 1), TimedOptimizer(work, 1)
+    with gp.profile() as run:
+        for number, rows in zip(range(1, 31), torch.utils.data.DataLoader(batch(1001), 2), strict=False):
+            model(rows).sum().backward()
+            if not number % 3:
+                optimizer.step()
+    assert run.forecast(epochs=2).value["wall_s"] == 2 * math.ceil(501 / 3) * 10
+
+
+def test_a_job_needs_one_length_that_the_run_can_tell(work):
+    run = marked_run(work, [1] * 10)
+    for arguments, message in [
+        ({}, "either steps= or epochs="),
+        ({"steps": 5, "epochs": 5}, "either steps= or epochs="),
+        ({"epochs": 2}, "length of an epoch is unknown"),
+        ({"steps": 5, "evaluations": 2}, "made no evaluation"),
+    ]:
+        with pytest.raises(gp.GreenprofError, match=message):
+            run.forecast(**arguments)
+
+
+def test_the_headline_names_the_largest_part(work):
+    run, _ = dataclasses.replace(LOOP, evaluation_batches=75, setup_s=0).profiled(work, 2)
+    assert "Evaluation takes 75.0% of the time" in repr(run)

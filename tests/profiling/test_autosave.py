@@ -40,7 +40,7 @@ def test_a_partial_run_has_the_work_so_far_and_saving_changes_no_figure(tmp_path
         for _ in range(5):
             model(batch()).sum().backward()
             optimizer.step()
-        partial = saved_once(tmp_path / "runs/job.json", lambda run: run.wall_s == 35 and len(run.steps) == 4)
+        partial = saved_once(tmp_path / "runs/job.json", lambda run: run.wall_s == 35 and len(run.steps) == 5)
     assert (partial.name, partial.status, partial.backward_s, set(partial.layers.calls)) == ("job", "running", 10, {5})
     assert partial.peak_tensor_bytes and "Saved before the block ended" in repr(partial)
     assert "partial = saved_once" in " ".join(partial.notes)

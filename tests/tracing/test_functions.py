@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import greenprof as gp
-from greenprof.analysis.breakdown import hotspots_outside_models
+from greenprof.analysis.time_split import hotspots_outside_models
 from greenprof.views.pages.registry import page_of
 from tests.fakes.layers import Sleep
 from tests.support.basics import spin

@@ -185,12 +185,108 @@ def test_a_skipped_batch_joins_the_next_step(work):
     assert "Evaluation records gradients" not in set(run.advice.finding)
 
 
-def test_training_without_an_optimizer_is_named_where_other_steps_would_mislead(work):
+def test_weights_that_are_updated_by_hand_make_training_steps(work):
     model = Timed(work, 1)
     with gp.profile() as run:
-        model(batch()).sum().backward()
+        for _ in range(4):
+            model(batch()).sum().backward()
         evaluate(model.eval(), 8)
-    assert any("leave out the training" in note for note in run.notes)
+    assert kinds_and_times(run) == [("train", 3)] * 4 + [("eval", 1)] * 8
+
+
+def test_a_loop_that_takes_the_gradients_of_its_inputs_has_steps(work):
+    denoiser, classifier = Timed(work, 10).eval(), Timed(work, 1).eval()
+    with gp.profile() as run:
+        for _ in range(6):
+            evaluate(denoiser, 1)
+            torch.autograd.grad(classifier(image := batch()).sum(), image)
+    assert kinds_and_times(run) == [("eval", 13)] * 6
+
+
+@pytest.mark.parametrize("calls", [1, 4, 300], ids=["a reference pass", "acting", "an episode"])
+def test_calls_without_gradients_that_come_with_every_update_are_in_the_step(work, calls):
+    model, optimizer = Timed(work, 1), TimedOptimizer(work, 4)
+    with gp.profile() as run:
+        for number in range(1, 11):
+            evaluate(model.train(), calls)
+            train(model, optimizer)
+            evaluate(model.train(calls < 10), 700 * (number == 5))
+    assert kinds_and_times(run) == [("train", calls + 7)] * 5 + [("eval", 1)] * 700 + [("train", calls + 7)] * 5
+
+
+def test_acting_before_the_first_update_is_set_up(work):
+    model, optimizer = Timed(work, 1), TimedOptimizer(work, 4)
+    with gp.profile() as run:
+        evaluate(model, 100)
+        for _ in range(10):
+            evaluate(model, 4)
+            train(model, optimizer)
+    assert kinds_and_times(run) == [("train", 11)] * 10 and run.breakdown.wall_s["setup"] == 100
+
+
+def test_a_rollout_before_each_round_of_updates(work):
+    model, optimizer = Timed(work, 1), TimedOptimizer(work, 4)
+    with gp.profile() as run:
+        for _ in range(3):
+            for _ in range(20):
+                evaluate(model.eval(), 1)
+                work.sleep(2)
+            train(model.train(), optimizer, steps=4)
+    assert kinds_and_times(run) == [("rollout", 60), *[("train", 7)] * 4] * 3
+    assert (run.step_s, run.round_s) == (7, 60 + 4 * 7)
+
+
+def test_generating_before_every_update_is_in_the_step(work):
+    model, optimizer = gpt2(), TimedOptimizer(work, 4)
+    charge(work, model.lm_head, 1)
+    with gp.profile() as run:
+        for _ in range(4):
+            ids = model.eval().generate(prompt(2), max_new_tokens=5, min_new_tokens=5, pad_token_id=0)
+            model.train()(ids).logits.sum().backward()
+            optimizer.step()
+    assert kinds_and_times(run) == [("train", 5 + 1 + 4)] * 4 and run.tokens == 4 * 2 * 5
+
+
+@pytest.mark.parametrize(("every", "times"), [(2, 2), (5, 1)], ids=["SAC", "Wasserstein GAN"])
+def test_delayed_updates_belong_to_the_leading_optimizers_steps(work, every, times):
+    critic, actor = ((Timed(work, 1), TimedOptimizer(work, 4)) for _ in range(2))
+    with gp.profile() as run:
+        for number in range(1, 21):
+            train(*critic)
+            train(*actor, steps=0 if number % every else times)
+    assert (len(run.steps), run.step_s) == (20, pytest.approx(7 + 7 * times / every))
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_a_part_that_is_called_twice_for_a_batch_makes_one_step(work, has_loader):
+    first, activation, second = (Timed(work, cost) for cost in (1, 2, 4))
+    with gp.profile() as run, torch.no_grad():
+        for rows in torch.utils.data.DataLoader(batch(24), 2) if has_loader else batch(24).split(2):
+            activation(second(activation(first(rows))))
+    assert kinds_and_times(run) == [("eval", 9)] * 12
+
+
+def test_a_short_last_batch_is_no_outlier(work):
+    model, optimizer = Timed(work, len), TimedOptimizer(work, 0)
+    with gp.profile() as run:
+        for rows in [*batch(81).split(8)] * 2:
+            model(rows).sum().backward()
+            optimizer.step()
+    assert run.steps.steady.all()
+
+
+def test_a_long_training_run_is_cut_alike_in_every_window(work, monkeypatch):
+    monkeypatch.setattr("greenprof.tracing.steps.loops._WINDOW", 50)
+    monkeypatch.setattr("greenprof.tracing.steps.loops._OVERLAP", 12)
+    model, optimizer = Timed(work, 1), TimedOptimizer(work, 4)
+    with gp.profile() as run:
+        for _ in range(20):
+            for _ in range(10):
+                evaluate(model.train(), 2)
+                model(batch()).sum().backward()
+                train(model, optimizer)
+            evaluate(model.eval(), 5)
+    assert kinds_and_times(run) == ([("train", 12)] * 10 + [("eval", 1)] * 5) * 20
 
 
 @pytest.mark.slow
@@ -211,7 +307,8 @@ def test_a_trainer_with_accumulation_evaluation_and_checkpoints(work, tmp_path):
         return run
 
     run = trained(20)
-    assert kinds_and_times(run) == ([("train", 2)] * 5 + [("eval", 1)] * 2) * 4
+    assert list(run.steps.kind) == (["train"] * 5 + ["eval"] * 2) * 4
+    assert (run.step_s, run.breakdown.wall_s["evaluation"], run.breakdown.wall_s["other"]) == (2, 8, 60)
     assert run.forecast(steps=200).value["wall_s"] == pytest.approx(200 * 2 + 40 * 2 + 20 * 30, rel=0.1)
 
 

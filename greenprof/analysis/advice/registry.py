@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from greenprof.analysis import steps
-from greenprof.analysis.breakdown import slowest_rank_layers
+from greenprof.analysis.time_split import slowest_rank_layers
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.graph_analysis import Analysis
 from greenprof.results.records.notes import Finding

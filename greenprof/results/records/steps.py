@@ -4,7 +4,8 @@ from typing import Literal, NamedTuple
 
 from greenprof.results.records import record
 
-StepKind = Literal["train", "eval", "prefill", "decode", "marked"]
+StepKind = Literal["train", "eval", "prefill", "decode", "marked", "rollout"]
+PauseKind = Literal["evaluation", "rollout", "setup"]
 Reason = Literal["warm-up", "outlier", "counted"]  # the last is a step that counting FLOPs slowed down
 
 
@@ -26,6 +27,30 @@ class StepRow:
     flops: int | None = None
     steady: bool
     reason: Reason | None = None
+    samples: int | None = None  # the rows of its batches
+
+
+@record
+class Pause:
+    """Work with a model that comes between training steps, or before the first. Several may share a record."""
+
+    kind: PauseKind
+    count: int
+    after_step: int  # how many steps came before it, or before the last of several
+    start_s: float
+    wall_s: float
+    forward_s: float = 0.0
+    backward_s: float = 0.0
+    data_s: float = 0.0
+
+
+@record
+class PartRow:
+    """One part of a run's time."""
+
+    part: str
+    wall_s: float | None
+    share: float | None
 
 
 @record
@@ -70,3 +95,5 @@ class Forecast(NamedTuple):
 
     rows: list[ForecastRow]
     doubts: list[str]  # why it should not be trusted yet
+    sentence: str
+    assumptions: list[str]

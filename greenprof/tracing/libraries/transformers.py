@@ -32,7 +32,7 @@ class Token:
 
     def __init__(self, frame: FrameType, input_ids: Any, length_before: int | None) -> None:
         self._variables = locals_of(frame)
-        self.length = int(input_ids.shape[1])
+        self.batch_size, self.length = map(int, input_ids.shape[:2])
         # With an assistant, one round may accept several tokens. Beam search has no count of unfinished sequences.
         each = self.length - (length_before or _prompt_length(frame) or self.length - 1)
         sequences = self._variables.get("unfinished_sequences", self._variables.get("batch_size", len(input_ids)))

@@ -1,19 +1,22 @@
 """The steps of one profile, from all of its threads."""
 
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable
+from typing import Any, cast
 
 from greenprof._util.clocks import Clock
-from greenprof.results.records.steps import StepRow
 from greenprof.torch_utils import compat
+from greenprof.torch_utils.nested import tensors_in
 from greenprof.tracing.events import BackwardStart, ModelCall, ThreadState, TracerListener
 from greenprof.tracing.gpu.timeline import GpuTimeline
-from greenprof.tracing.modules.phase_hooks import Ending, Phase
+from greenprof.tracing.modules.phase_hooks import Ending, HookedCall, Phase
 from greenprof.tracing.phases import OPTIMIZER
-from greenprof.tracing.steps.finder import EndedModelCall, StepFinder
-from greenprof.tracing.steps.table import StepTable
+from greenprof.tracing.steps.finder import StepFinder
+from greenprof.tracing.steps.table import Fetch, StepTable
+from greenprof.tracing.steps.untrained import Call
 
 _MANY_THREADS = 64
 
@@ -25,10 +28,10 @@ class StepRecorder(TracerListener):
     """
 
     def __init__(self, clock: Clock, timeline: GpuTimeline) -> None:
-        self.evaluations_with_graph, self.evaluation_with_graph_s = 0, 0.0
-        self.has_training_in_no_step = False
         self._timeline = timeline
         self._table = StepTable()
+        self._loaders: weakref.WeakKeyDictionary[object, tuple[int | None, int | None]] = weakref.WeakKeyDictionary()
+        self._loader_batch_size: int | None = None
         self._finders: dict[threading.Thread, StepFinder] = {}
         self._started_at = clock.now()
 
@@ -45,7 +48,8 @@ class StepRecorder(TracerListener):
             # When this thread began is not known. One that takes over from others began after their last steps.
             since = max([self._started_at, *(finder.last_marked_at for finder in ended.values())])
             for other in ended if len(self._finders) >= _MANY_THREADS else ():  # a server may start one per request
-                self._timeline.then(functools.partial(self._close, self._finders.pop(other, None)))
+                if finder := self._finders.pop(other, None):
+                    self._timeline.then(finder.close)
             self._finders[thread] = StepFinder(self._table, since)
         return self._finders[thread]
 
@@ -62,29 +66,53 @@ class StepRecorder(TracerListener):
         if thread.phases or thread.is_in_backward or is_helper:
             return None
         model, is_in_eval_mode = call.site.member, not getattr(call.module, "training", False)
+        batch_size = self._batch_size_of(call)
         first_node = self._next_node() if call.records_graph else None
 
         def end() -> None:
             last_node = None if first_node is None or (node := self._next_node()) == first_node else node
-            self._tell(thread, StepFinder.call_ended, EndedModelCall(model, is_in_eval_mode, last_node))
+            self._tell(thread, StepFinder.call_ended, Call(model, is_in_eval_mode, last_node, batch_size))
 
         return end
 
     def foreign_call_begins(self, thread: ThreadState, model: Hashable) -> Ending | None:
-        call = EndedModelCall(model, True, None)
+        call = Call(model, True, None, None)
         return None if thread.phases else functools.partial(self._tell, thread, StepFinder.call_ended, call)
 
     def backward_begins(self, thread: ThreadState, start: BackwardStart) -> Ending | None:
         if start.is_in_backward or start.is_in_forward:
             return None
         first_node = next((node.number for node in reversed(start.nodes) if node.owner), None)
-        self._tell(thread, StepFinder.backward_begins, {site.member for site in start.models}, first_node)
+        # Without an optimizer, this tells training from a loop that wants the gradients of its inputs.
+        trains = any(map(compat.is_weight, tensors_in(start.wanted))) if start.wanted else bool(start.models)
+        begins = functools.partial(StepFinder.backward_begins, trains=trains)
+        self._tell(thread, begins, {site.member for site in start.models}, first_node)
         return functools.partial(self._tell, thread, StepFinder.backward_ended)
 
     def phase_begins(self, thread: ThreadState, phase: Phase, subject: object) -> Ending | None:
-        if phase != "optimizer" or thread.phases & OPTIMIZER:  # one that wraps another makes one step
+        if phase == "data" and not thread.phases:
+            if fetch := self._fetch_from(cast(HookedCall, subject).args[0]):
+                handled = sys.exception()
+                return lambda: self._tell(thread, StepFinder.fetched, fetch if sys.exception() is handled else None)
+        elif phase == "optimizer" and not thread.phases & OPTIMIZER:  # one that wraps another makes one update
+            return functools.partial(self._tell, thread, StepFinder.update_ended, _identity_of(subject))
+        return None
+
+    def _fetch_from(self, iterator: object) -> Fetch | None:
+        """Describes a request for a batch. It gives None for a DataLoader that is only making its iterator."""
+        if (progress := compat.progress_of(iterator)) is None:
             return None
-        return functools.partial(self._tell, thread, StepFinder.optimizer_ended, weakref.ref(subject), id(subject))
+        if iterator not in self._loaders:
+            self._loaders[iterator] = compat.sizes_of(iterator)
+        length, self._loader_batch_size = self._loaders[iterator]
+        return Fetch(progress[0], length, progress[1] + 1)
+
+    def _batch_size_of(self, call: ModelCall) -> int | None:
+        """Gives the first axis of the first input, or the second where a DataLoader shows that to be the batch."""
+        first = next((one for one in tensors_in((call.args, call.kwargs)) if one.dim()), None)
+        if first is None or first.is_nested:
+            return None
+        return self._loader_batch_size if self._loader_batch_size in first.shape[:2] else int(first.shape[0])
 
     def add_flops(self, flops: int, was_counted: bool) -> None:
         self._timeline.then(functools.partial(self.finder().add_flops, flops, was_counted=was_counted))
@@ -92,17 +120,21 @@ class StepRecorder(TracerListener):
     def _tell(self, thread: ThreadState, event: Callable[..., None], *details: object) -> None:
         self._timeline.then(functools.partial(event, thread.log, *details))
 
-    def close(self) -> None:
-        """Call it after the GPU timeline has been read. Until then, the latest steps have no rows."""
+    def finished(self) -> StepTable:
+        """Gives all the steps. Call it after the GPU timeline has been read."""
         while self._finders:
-            self._close(self._finders.popitem()[1])
+            self._finders.popitem()[1].close()
+        return self._table
 
-    def rows(self, *, has_phases: bool, has_flops: bool) -> list[StepRow]:
-        return self._table.rows(self._started_at, has_phases=has_phases, has_flops=has_flops)
+    def so_far(self) -> StepTable:
+        """Gives the steps up to now, while the work goes on."""
+        table = self._table.copy()
+        for finder in list(self._finders.values()):
+            finder.add_steps_so_far(table)
+        return table
 
-    def _close(self, finder: StepFinder | None) -> None:
-        if finder is not None:
-            finder.close()
-            self.has_training_in_no_step |= finder.has_open_training
-            self.evaluations_with_graph += finder.evaluations_with_graph
-            self.evaluation_with_graph_s += finder.evaluation_with_graph_s
+
+def _identity_of(optimizer: Any) -> Hashable:
+    """An optimizer that is made anew for the same weights counts as the same one."""
+    weights = (weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"])
+    return id(next(weights, optimizer))

@@ -1,19 +1,22 @@
-"""Keeps the steps. A long run's are merged into rows that keep their count, their sums and their extremes."""
+"""Keeps the steps and the pauses between them. A long run's are merged into rows that keep counts and sums."""
 
 import copy
 import dataclasses
 import itertools
+import math
+import operator
 import threading
 from array import array
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
-from greenprof.results.records.steps import Reason, StepKind, StepRow
+from greenprof.results.records.steps import Pause, PauseKind, Reason, StepKind, StepRow
 
 MOST_SINGLE_STEPS = 1000
 _BATCH = 8192  # steps wait in arrays, so that merging them costs little for each
 _ROWS_PER_KIND = 200
 _WORST_KEPT = 40
+_MOST_PAUSES = 400
 
 
 class Amounts(NamedTuple):
@@ -26,6 +29,61 @@ class Amounts(NamedTuple):
     data_s: float = 0.0
     flops: float = 0.0
     counted_calls: float = 0.0
+    samples: float = 0.0
+    updates: float = 0.0
+
+    def since(self, earlier: "Amounts") -> "Amounts":
+        return Amounts(*map(operator.sub, self, earlier))
+
+
+Moment = Amounts
+
+
+class Fetch(NamedTuple):
+    """A request for a batch from a DataLoader."""
+
+    loader: Hashable
+    length: int | None  # in batches
+    position: int  # counting from 1 in each epoch
+
+
+class _Epochs:
+    """Learns how many steps an epoch has, from the batch that each step had reached."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._first: tuple[int, Fetch] | None = None  # in this epoch, each with its step's number
+        self._last: tuple[int, Fetch] | None = None
+        self._began_at_step: int | None = None
+        self._seen_steps = 0  # of the longest epoch that was seen whole
+
+    def add(self, fetch: Fetch | None, count: int = 1) -> None:
+        step, self._steps = self._steps, self._steps + count
+        if fetch is None or (self._last and fetch is self._last[1]):
+            return
+        if self._first and self._last and fetch.loader == self._last[1].loader:
+            if fetch.position > self._last[1].position:
+                self._last = step, fetch
+                return
+            # The first epoch was seen whole if its first step was no more than a prefetched batch ahead.
+            if self._began_at_step or self._first[1].position <= self._stride() + 1:
+                self._seen_steps = max(self._seen_steps, step - self._first[0])
+        self._first = self._last = step, fetch
+        self._began_at_step = step
+
+    def steps(self) -> int | None:
+        if self._seen_steps or not self._last or not (length := self._last[1].length):
+            return self._seen_steps or None
+        return math.ceil(length / self._stride() - 1e-9)
+
+    def _stride(self) -> float:
+        """Gives the batches that a step takes. The last step of an epoch may have fewer."""
+        assert self._first and self._last
+        (first_step, first), (last_step, last) = self._first, self._last
+        if last_step == first_step:
+            return first.position
+        stride = (last.position - first.position) / (last_step - first_step)
+        return math.ceil(stride - 0.05) if stride >= 1 else stride
 
 
 @dataclasses.dataclass
@@ -48,6 +106,7 @@ class _StepSeries:
 
     def __init__(self) -> None:
         self.rows: list[_Row] = []
+        self.epochs = _Epochs()
         self.starts = array("d")
         self.columns = [array("d") for _ in Amounts._fields]
 
@@ -66,13 +125,18 @@ class _StepSeries:
             self.rows = _thinned(self.rows, width)
 
     def _reasons(self) -> dict[int, Reason]:
-        walls_s, counted = self.columns[0], self.columns[-1]
-        if not any(counted):
-            return unsteady(walls_s, is_start=not self.rows)
-        others = [place for place, calls in enumerate(counted) if not calls]
+        """Finds the steps that are not steady. A short last batch, or a second optimizer's turn, is no outlier."""
+        columns = dict(zip(Amounts._fields, self.columns, strict=True))
+        walls_s, counted = columns["wall_s"], columns["counted_calls"]
+        reasons: dict[int, Reason] = dict.fromkeys(itertools.compress(itertools.count(), counted), "counted")
+        others = [place for place in range(len(walls_s)) if place not in reasons]
         found = unsteady([walls_s[place] for place in others], is_start=not self.rows)
-        reasons: dict[int, Reason] = {place: "counted" for place, calls in enumerate(counted) if calls}
-        return reasons | {others[place]: reason for place, reason in found.items()}
+        usual = {name: _quartiles(columns[name])[1] for name in ("wall_s", "samples", "updates") if found}
+        for place, reason in ((others[number], reason) for number, reason in found.items()):
+            is_short = columns["samples"][place] < usual["samples"] and walls_s[place] < usual["wall_s"]
+            if reason != "outlier" or not (is_short or columns["updates"][place] > usual["updates"]):
+                reasons[place] = reason
+        return reasons
 
     def _row(self, first: int, end: int, reason: Reason | None) -> _Row:
         walls_s, sums = self.columns[0][first:end], [sum(column[first:end]) for column in self.columns]
@@ -97,47 +161,107 @@ def _thinned(rows: list[_Row], width: int) -> list[_Row]:
 
 
 class StepTable:
-    """Any thread may add to it."""
+    """The steps of each kind, and the pauses between training steps. Any thread may add to it."""
 
     def __init__(self) -> None:
+        self.unused_graphs, self.unused_graph_s = 0, 0.0  # evaluation steps that recorded a graph, and their time
         self._series: dict[StepKind, _StepSeries] = {}
+        self._pauses: list[Pause] = []
         self._lock = threading.RLock()
 
-    def add(self, kind: StepKind, start: float, amounts: Sequence[float]) -> None:
+    def add(self, kind: StepKind, start: float, amounts: Sequence[float], fetch: Fetch | None = None) -> None:
         with self._lock:
             series = self._series.get(kind) or self._series.setdefault(kind, _StepSeries())
             series.starts.append(start)
+            series.epochs.add(fetch)
             for column, amount in zip(series.columns, amounts, strict=True):
                 column.append(amount)
             if len(series.starts) >= _BATCH:
                 series.make_rows(is_thinned=True)
 
-    def add_plain_calls(self, starts: list[float], walls_s: list[float], forwards_s: list[float]) -> None:
-        """Evaluation steps in which nothing but one call of a model had a phase."""
+    def add_plain_calls(self, starts: list[float], walls_s: list[float], forwards_s: list[float], samples: int) -> None:
+        """Adds evaluation steps in which nothing but one call of a model had a phase."""
+        known = {"wall_s": walls_s, "forward_s": forwards_s, "samples": [float(samples)] * len(starts)}
         with self._lock:
             series = self._series.setdefault("eval", _StepSeries())
-            walls, forwards, *others = series.columns
             series.starts.fromlist(starts)
-            walls.fromlist(walls_s)
-            forwards.fromlist(forwards_s)
-            for column in others:
-                column.frombytes(bytes(column.itemsize * len(starts)))
+            series.epochs.add(None, len(starts))
+            for name, column in zip(Amounts._fields, series.columns, strict=True):
+                column.extend(array("d", known.get(name) or bytes(column.itemsize * len(starts))))
             if len(series.starts) >= _BATCH:
                 series.make_rows(is_thinned=True)
 
+    def add_pause(self, kind: PauseKind, after_step: int, start: float, amounts: Amounts) -> None:
+        phases = {name: _rounded(getattr(amounts, name)) for name in ("wall_s", "forward_s", "backward_s", "data_s")}
+        with self._lock:
+            self._pauses.append(Pause(kind=kind, count=1, after_step=after_step, start_s=start, **phases))
+            if len(self._pauses) > _MOST_PAUSES:
+                self._pauses = _merged_pauses(self._pauses)
+
+    def note_unused_graph(self, forward_s: float) -> None:
+        self.unused_graphs, self.unused_graph_s = self.unused_graphs + 1, self.unused_graph_s + forward_s
+
+    def absorb(self, other: "StepTable") -> None:
+        """Takes over the steps of a table that nobody adds to any more."""
+        with self._lock:
+            self.unused_graphs += other.unused_graphs
+            self.unused_graph_s += other.unused_graph_s
+            for kind, theirs in other._series.items():
+                if (own := self._series.setdefault(kind, theirs)) is theirs:
+                    continue
+                if theirs.rows or len(own.starts) >= _BATCH:
+                    own.make_rows(is_thinned=True)
+                own.rows += theirs.rows
+                for column, added in zip((own.starts, *own.columns), (theirs.starts, *theirs.columns), strict=True):
+                    column.extend(added)
+
+    def copy(self) -> "StepTable":
+        twin = StepTable()
+        with self._lock:
+            vars(twin).update(copy.deepcopy({name: value for name, value in vars(self).items() if name != "_lock"}))
+        return twin
+
     def keep_only_marked(self) -> None:
         with self._lock:
-            if len(self._series) > 1:
-                self._series = {"marked": self._series["marked"]}
+            if "marked" not in self._series:
+                self._series, self._pauses = {}, []
+
+    def steps_per_epoch(self, kind: StepKind | None) -> int | None:
+        return self._series[kind].epochs.steps() if kind in self._series else None
+
+    def pauses(self, started_at: float) -> list[Pause]:
+        with self._lock:
+            return [dataclasses.replace(one, start_s=_rounded(one.start_s - started_at)) for one in self._pauses]
 
     def rows(self, started_at: float, *, has_phases: bool, has_flops: bool) -> list[StepRow]:
+        """Gives the rows in the order of their starts. Call it once, after the last step."""
         with self._lock:
-            is_long = sum(series.count() for series in self._series.values()) > MOST_SINGLE_STEPS
+            kinds = ["marked"] if "marked" in self._series and not self._pauses else self._series
+            kept = {kind: series for kind, series in self._series.items() if kind in kinds}
+            is_long = sum(series.count() for series in kept.values()) > MOST_SINGLE_STEPS
             rows = []
-            for kind, series in copy.deepcopy(self._series).items():  # the run may go on
+            for kind, series in kept.items():
                 series.make_rows(is_thinned=is_long)
                 rows += [_as_record(row, kind, started_at, has_phases, has_flops) for row in series.rows]
+        prefills = [place for place, row in enumerate(rows) if row.kind == "prefill"]
+        if (
+            len(prefills) == 1 and rows[prefills[0]].count == 1 and "decode" in kept
+        ):  # it ran everything for the first time
+            rows[prefills[0]] = dataclasses.replace(rows[prefills[0]], steady=False, reason="warm-up")
         return sorted(rows, key=lambda row: row.start_s)
+
+
+def _merged_pauses(pauses: list[Pause]) -> list[Pause]:
+    """Joins the middle pauses of each kind in one record. The first and the last still tell how often they come."""
+    merged = []
+    for kind in dict.fromkeys(pause.kind for pause in pauses):
+        alike = [pause for pause in pauses if pause.kind == kind]
+        if middle := alike[2:-2]:
+            fields = ("count", "wall_s", "forward_s", "backward_s", "data_s")
+            sums: dict[str, Any] = {name: sum(getattr(pause, name) for pause in middle) for name in fields}
+            alike[2:-2] = [dataclasses.replace(middle[0], after_step=middle[-1].after_step, **sums)]
+        merged += alike
+    return merged
 
 
 def _as_record(row: _Row, kind: StepKind, started_at: float, has_phases: bool, has_flops: bool) -> StepRow:
@@ -161,6 +285,7 @@ def _as_record(row: _Row, kind: StepKind, started_at: float, has_phases: bool, h
         flops=round(sums.flops) if has_flops else None,
         steady=row.reason is None,
         reason=row.reason,
+        samples=round(sums.samples) or None,
     )
 
 
@@ -168,8 +293,6 @@ def _rounded(time_s: float) -> float:
     """To the clock's nanosecond. Further digits would only make a notebook larger."""
     return max(0.0, round(time_s, 9))
 
-
-# Tells warm-up and outliers from steady steps.
 
 _WARM_UP_RATIO, _MILD_WARM_UP_RATIO = 1.25, 1.1  # to the median
 _ENOUGH_TO_KNOW_THE_SLOWEST = 8
@@ -194,9 +317,10 @@ def _warm_up_length(walls_s: Sequence[float]) -> int:
     fence_s = max(_WARM_UP_RATIO * median, high + 1.5 * (high - low))
     if half >= _ENOUGH_TO_KNOW_THE_SLOWEST:  # the allocator goes on growing for a few steps, which slows them a little
         fence_s = min(fence_s, max(_MILD_WARM_UP_RATIO * median, *walls_s[half:]))
-    if walls_s[0] < min(median / _WARM_UP_RATIO, low - 1.5 * (high - low)) and walls_s[0] < walls_s[1] / _WARM_UP_RATIO:
-        return 1  # the first step begins at its first call, so it lacks the code that runs between two steps
-    return next((place for place in range(half) if walls_s[place] <= fence_s), half)
+    # The first step begins at its first call, so it lacks the code that runs between two steps.
+    is_first_short = walls_s[0] < min(median / _WARM_UP_RATIO, low - 1.5 * (high - low), walls_s[1] / _WARM_UP_RATIO)
+    first = int(is_first_short or walls_s[0] <= fence_s < min(walls_s[1:3]))
+    return next((place for place in range(first, half) if walls_s[place] <= fence_s), half)
 
 
 def _outliers(walls_s: Sequence[float]) -> list[int]:

@@ -69,7 +69,7 @@ class TokenLog:
         times, count = latest
         if not devices.cuda_devices_in_use():  # other devices have no events, and `generate` is about to wait anyway
             devices.synchronize()
-        self._add_time(times)
+        self._add_time(times, token.batch_size)
         count.add(token)
         if self.is_first_call and (size := token.cache_bytes()) is not None:
             self.cache_bytes = max(size, self.cache_bytes or 0)
@@ -107,7 +107,7 @@ class TokenLog:
             decode_steps=sum(len(times) - 2 for times in generations),
         )
 
-    def _add_time(self, times: MutableSequence[float]) -> None:
+    def _add_time(self, times: MutableSequence[float], batch_size: int = 0) -> None:
         finder = self._steps.finder() if self._steps else None
 
         def add(at: float) -> None:
@@ -115,6 +115,6 @@ class TokenLog:
             if finder and len(times) == 1:
                 finder.generation_begins(at)
             elif finder:
-                finder.token_came("prefill" if len(times) == 2 else "decode", at)
+                finder.token_came("prefill" if len(times) == 2 else "decode", at, batch_size)
 
         self._timeline.at_this_point(add)

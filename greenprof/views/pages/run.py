@@ -3,8 +3,8 @@
 import dataclasses
 from functools import partial
 
-from greenprof.analysis.breakdown import Hotspot, hotspots_outside_models, slowest_rank_layers
 from greenprof.analysis.forecast import energy_per_token_j
+from greenprof.analysis.time_split import Hotspot, hotspots_outside_models, slowest_rank_layers
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import notes_of
 from greenprof.results.run import Run

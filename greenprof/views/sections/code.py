@@ -3,7 +3,7 @@
 import re
 from pathlib import PureWindowsPath
 
-from greenprof.analysis.breakdown import Hotspot
+from greenprof.analysis.time_split import Hotspot
 from greenprof.results.records.layers import CallPath, FunctionRow
 from greenprof.results.records.memory import as_code
 from greenprof.results.result import PlainRow as Row

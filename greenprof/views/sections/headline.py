@@ -3,47 +3,66 @@
 import math
 from collections.abc import Sequence
 
-from greenprof.analysis import breakdown
+from greenprof.analysis import time_split
 from greenprof.analysis.advice import findings_of
 from greenprof.analysis.blocks import ATTENTION, MLP, BlockParts, block_parts
-from greenprof.analysis.breakdown import ModelTime
-from greenprof.results.metrics import label_of
+from greenprof.analysis.breakdown import seconds_by_part
+from greenprof.analysis.time_split import ModelTime
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.memory import as_code, quoted
 from greenprof.results.records.notes import Finding
 from greenprof.results.result import Result
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
-from greenprof.views.page import BLUE, GREEN, GREY, PALETTE, PHASE_COLOURS, SAND, Paragraph, Slice, Split, capitalised
+from greenprof.views.page import (
+    BLUE,
+    GREEN,
+    GREY,
+    PALETTE,
+    PART_COLOURS,
+    PHASE_COLOURS,
+    SAND,
+    Paragraph,
+    Slice,
+    Split,
+    capitalised,
+)
 from greenprof.views.sections.layers import sampling_mark
 
 _TITLE = "Where the time went"
+_NOTABLE_SETUP = 0.1  # of the time
 _ROLE_COLOURS = {ATTENTION: BLUE, MLP: GREEN}
 _ROLE_WORDS = {ATTENTION: "attention", MLP: "the MLP"}
-_PHASE_SUBJECTS = {
-    "forward_s": "The forward pass",
-    "backward_s": "The backward pass",
-    "optimizer_s": "The optimizer step",
-    "data_s": "Waiting for data",
-    "other_s": "Code outside the model",
+# Each part's label, and its name as the subject of a sentence.
+PART_NAMES = {
+    "setup": ("Set-up", "Set-up, before the steady steps,"),
+    "data": ("Waiting for data", "Waiting for data"),
+    "forward": ("Forward", "The forward pass"),
+    "backward": ("Backward", "The backward pass"),
+    "optimizer": ("Optimizer step", "The optimizer step"),
+    "rollout": ("Rollouts", "Collecting rollouts"),
+    "evaluation": ("Evaluation", "Evaluation"),
+    "other": ("Other code", "Other code, outside the model,"),
 }
 
 
 def time_of_run(run: Run) -> tuple[Split | None, str]:
-    """Gives a run's bar and sentence: by phase if it trained, by layer if it called a model, and otherwise by line."""
-    layers = breakdown.slowest_rank_layers(run)
-    if phases_s := breakdown.time_by_phase(run):
-        return _by_phase(phases_s, layers, run.wall_s)
+    """Gives a run's bar and sentence: by the parts of its loop, or else by layer, or else by line."""
+    layers = time_split.slowest_rank_layers(run)
+    parts_s = {part: time_s for part, time_s in seconds_by_part(run).items() if time_s}
+    has_phases = run.backward_s or run.optimizer_s or run.data_s
+    if has_phases or (layers and parts_s.get("setup", 0.0) > _NOTABLE_SETUP * run.wall_s):
+        return _by_part(parts_s, layers, run.wall_s)
     return time_of_model(layers, run.wall_s) if layers else _by_line(run)
 
 
 def time_of_model(layers: Sequence[LayerRow], wall_s: float) -> tuple[Split | None, str]:
     """Gives a model's bar and sentence: by the parts of its repeated blocks, or else by type of layer."""
-    times, blocks, mark = breakdown.split_by_type(layers, wall_s), block_parts(layers), sampling_mark(layers)
+    times, blocks, mark = time_split.split_by_type(layers, wall_s), block_parts(layers), sampling_mark(layers)
     if not times.model_s:
         return None, ""
     if blocks and blocks.times_s:
-        split = _model_split(breakdown.split_by_block_part(blocks, layers, wall_s), _ROLE_COLOURS, mark)
+        split = _model_split(time_split.split_by_block_part(blocks, layers, wall_s), _ROLE_COLOURS, mark)
     else:
         split = _model_split(times, {}, mark)
     if times.outside_s > times.model_s:
@@ -60,21 +79,24 @@ def _model_split(times: ModelTime, fixed_colours: dict[str, str], mark: str) -> 
     return Split(_TITLE + mark, "time_s", [part for part in parts if part.value > 1e-9 * times.whole_s])
 
 
-def _by_phase(phases_s: dict[str, float], layers: Sequence[LayerRow], wall_s: float) -> tuple[Split, str]:
-    parts = [Slice(label_of(phase), time_s, PHASE_COLOURS[phase]) for phase, time_s in phases_s.items()]
-    top = max(phases_s, key=phases_s.__getitem__)
-    sentence = f"{_PHASE_SUBJECTS[top]} takes {_share(phases_s[top], sum(phases_s.values()))} of the time"
+def _by_part(parts_s: dict[str, float], layers: Sequence[LayerRow], wall_s: float) -> tuple[Split, str]:
+    parts = [
+        Slice(PART_NAMES[part][0], time_s, PART_COLOURS.get(part) or PHASE_COLOURS[f"{part}_s"])
+        for part, time_s in parts_s.items()
+    ]
+    top = max(parts_s, key=parts_s.__getitem__)
+    sentence = f"{PART_NAMES[top][1]} takes {_share(parts_s[top], wall_s)} of the time"
     model_s, whole, mark = sum(row.time_s for row in layers), "the model's time", sampling_mark(layers)
     if model_s >= 0.2 * wall_s and (blocks := block_parts(layers)):
         sentence += f". {capitalised(_blocks_take(blocks, layers, model_s, whole))}{mark}"
-    elif top in ("forward_s", "backward_s") and model_s:
+    elif top in ("forward", "backward") and model_s:
         sentence += f", and {_top_type_takes(layers, model_s, whole)}{mark}"
     return Split(_TITLE, "time_s", parts), sentence + "."
 
 
 def _by_line(run: Run) -> tuple[Split | None, str]:
-    lines, whole_s = breakdown.time_by_line(run)
-    idle = ", and the CPU was idle for most of it" if breakdown.was_mostly_idle(run) else ""
+    lines, whole_s = time_split.time_by_line(run)
+    idle = ", and the CPU was idle for most of it" if time_split.was_mostly_idle(run) else ""
     if len(run.records.lines) < 2 or not lines:
         return None, f"This took {quantity(run.wall_s, 's')}{idle}."
     parts = [Slice(f"Line {row.line}", time_s, colour) for (row, time_s), colour in zip(lines, PALETTE, strict=False)]
@@ -110,7 +132,7 @@ def _top_type_takes(layers: Sequence[LayerRow], whole_s: float, whole: str = "th
 
 def _top_type(layers: Sequence[LayerRow]) -> tuple[str, str, float]:
     """Gives the layers of the costliest type as a subject, the verb that agrees with it, and their time."""
-    kind, time_s = next(iter(breakdown.time_by_type(layers).items()))
+    kind, time_s = next(iter(time_split.time_by_type(layers).items()))
     count = sum(row.type == kind for row in layers)
     return (f"the {count:,} {kind} layers", "take", time_s) if count > 1 else (f"the {kind} layer", "takes", time_s)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from greenprof.analysis.blocks import block_parts, blocks_of, composite_blocks, paths_down_to, pattern_of
-from greenprof.analysis.breakdown import MOST_PARTS, time_by_bound, time_by_type
+from greenprof.analysis.time_split import MOST_PARTS, time_by_bound, time_by_type
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.records.layers import SESSION, BlockRow, LayerRow
 from greenprof.results.result import PlainRow as Row

@@ -2,9 +2,10 @@
 
 from functools import partial
 
-from greenprof.analysis.breakdown import PHASES
-from greenprof.analysis.forecast import FEWEST_STEPS, LATER_TOKENS, forecast_of
+from greenprof.analysis.forecast import FEWEST_STEPS, forecast_of
+from greenprof.analysis.recurring import recurring_work
 from greenprof.analysis.steps import count_of, main_steps, mean_s, steady_steps
+from greenprof.analysis.time_split import PHASES
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.metrics import label_of
 from greenprof.results.records.steps import ForecastRow, StepRow
@@ -15,7 +16,15 @@ from greenprof.views.charts import bars
 from greenprof.views.page import Block, Chart, Figure, Paragraph, Table, metric_figure
 
 _PER = 1000
-_KINDS = {"train": "Training", "eval": "Evaluation", "prefill": "Prefill", "decode": "Decode", "marked": "Marked"}
+_PLURALS = {"evaluation": "evaluations", "rollout": "rollouts"}
+_KINDS = {
+    "train": "Training",
+    "eval": "Evaluation",
+    "prefill": "Prefill",
+    "decode": "Decode",
+    "marked": "Marked",
+    "rollout": "Rollout",
+}
 _REASONS = {None: "steady", "warm-up": "warm-up", "outlier": "outliers", "counted": "slowed by counting"}
 _LABELS = {"wall_s": "Total", "step_s": "Each", "optimizer_s": "Optimizer", "data_s": "Data", "other_s": "Other"}
 
@@ -32,13 +41,17 @@ def step_figures(run: Run) -> list[Figure]:
     label = {"train": "Training step", "eval": "Model call"}.get(main[0].kind, "Step")
     detail = f"{count_of(steady):,} steady of {count_of(main):,}"
     found = [Figure(label, quantity(run.step_s, "s"), "measured", detail, key=f"{main[0].kind}_step")]
+    if run.round_s:
+        found.append(metric_figure("round_s", run.round_s, "a rollout and its updates"))
     if count_of(steady) >= FEWEST_STEPS:
-        (wall, *others), doubts = forecast_of(run, _PER)
+        (wall, *others), doubts, *_ = forecast_of(run, _PER)
         energy = next((row for row in others if row.value is not None), None)
         detail = _interval(wall, run) + (
             f" · ≈\N{NO-BREAK SPACE}{_amount(energy.metric, energy.value, run)}" if energy else ""
         )
         per = f"{_PER:,} calls" if main[0].kind == "eval" else f"{_PER:,} steps"
+        if extras := [_PLURALS[one.kind] for one in recurring_work(run) if one.kind in _PLURALS and one.period]:
+            per += f", with {' and '.join(extras)}"
         found.append(Figure(per, f"≈ {quantity(wall.value, 's')}", "estimated", detail, tuple(doubts)))
     return found
 
@@ -103,8 +116,7 @@ def _forecast(run: Run) -> list[Block]:
     ]
     kind = main_steps(run.records.steps)[0].kind
     title = f"Forecast for {_PER:,} {_KINDS[kind].lower()} steps (estimated)"
-    footer = "One-off costs are counted once. For your own number of steps, call .forecast(steps=N) on the run."
-    footer += f" {LATER_TOKENS}" if kind == "decode" else ""
+    footer = " ".join([*forecast.assumptions, "For your own job, call .forecast(steps=N) or .forecast(epochs=N)."])
     table = Table(title, ["metric", "value", "interval"], rows, {"metric": "Figure"}, footer, formats={"value": str})
     return [table, *(Paragraph(doubt, is_warning=True) for doubt in forecast.doubts)]
 
