@@ -8,7 +8,6 @@ from greenprof._util.arguments import check_name
 from greenprof._util.files import PathLike, as_path
 from greenprof._util.names import default_name, distinct
 from greenprof.analysis import verdicts
-from greenprof.benchmarking import acceptance
 from greenprof.benchmarking.interleaving import Accuracy, compare_models
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.errors import ArgumentError
@@ -103,7 +102,7 @@ def _named(candidates: object) -> dict[str, object]:
         return dict(zip(distinct(map(str, candidates)), map(_loaded, candidates.values()), strict=True))
     values: list[object] = []
     for value in map(_loaded, candidates):
-        values += acceptance.members_of(value) if isinstance(value, Comparison) else [value]
+        values += list(value.results.values()) if isinstance(value, Comparison) else [value]
     names = (value.name if isinstance(value, Result) else default_name(value) for value in values)
     return dict(zip(distinct(names), values, strict=True))
 

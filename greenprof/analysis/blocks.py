@@ -140,6 +140,11 @@ def _role(path: str, kind: str) -> str | None:
     return MLP if _MLP.search(name) or _MLP.search(kind) or _MLP_PIECE.fullmatch(name) else None
 
 
+def is_attention(row: LayerRow) -> bool:
+    """Says whether a layer is attention itself, and not one of the projections inside it."""
+    return _role(row.layer, row.type) == ATTENTION
+
+
 def _child_of_unit(chain: list[tuple[str, str]], unit_type: str, composite: set[str]) -> str | None:
     """Names the block's own part that holds a layer, if that part is more than a lone layer."""
     kinds = [kind for _, kind in chain]

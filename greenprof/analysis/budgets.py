@@ -1,19 +1,25 @@
 """Judges whether a comparison's candidates keep their budgets."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from greenprof.analysis.basis import basis_of
 from greenprof.analysis.differences import UNPAIRED_ALLOWANCE, unlike_inputs
 from greenprof.analysis.limits import Limit
 from greenprof.analysis.statistics import Interval
+from greenprof.analysis.verdicts import compare_results
+from greenprof.errors import ArgumentError
 from greenprof.results.comparison import CandidateRow, Comparable, Comparison
 from greenprof.results.graph_analysis import Analysis
 from greenprof.results.metered import Metered, sensors_of
 from greenprof.results.metrics import METRICS, is_energy
 from greenprof.results.result import summary_of
+from greenprof.results.run import Run
 from greenprof.results.suite import CaseRow, Suite
 from greenprof.results.units import shown
 
+_ON_THE_BASIS = ("median_s", "mean_s", "p95_s", "p99_s", "energy_per_call_j")
 _WITHIN_THE_NOISE = "; that is within the noise, so it is unclear"
 _RSS_NOISE_BYTES = 8 << 20  # the allocator and the libraries' own caches differ by this much between processes
 
@@ -27,15 +33,21 @@ class BudgetOutcome(NamedTuple):
 
 
 def judge(
-    comparison: Comparison | Suite, budgets: Sequence[Limit], *, allow_unclear: bool = False
+    judged: Comparison | Suite | Comparable, budgets: Sequence[Limit], *, allow_unclear: bool = True
 ) -> list[BudgetOutcome]:
-    """Judges each budget for each candidate, or for a suite as a whole."""
-    if isinstance(comparison, Suite):
-        outcomes = [_of_suite(comparison, budget) for budget in budgets]
+    """Judges each budget for each candidate, for a suite as a whole, or for one result, which has no baseline."""
+    if isinstance(judged, Suite):
+        outcomes = [_of_suite(judged, budget) for budget in budgets]
+    elif isinstance(judged, Comparison):
+        rows = {row.name: row for row in judged.records.table}
+        baseline = rows.pop(judged.baseline)
+        outcomes = [_of_candidate(judged, row, baseline, budget) for row in rows.values() for budget in budgets]
     else:
-        rows = {row.name: row for row in comparison.records.table}
-        baseline = rows.pop(comparison.baseline)
-        outcomes = [_of_candidate(comparison, row, baseline, budget) for row in rows.values() for budget in budgets]
+        if relative := next((budget for budget in budgets if budget.is_relative), None):
+            raise ArgumentError(f"{relative.text!r} is a change from a baseline, so give two results.")
+        alone = compare_results({judged.name: judged})
+        (row,) = alone.records.table
+        outcomes = [_of_candidate(alone, row, row, budget) for budget in budgets]
     return [_worded(outcome, allow_unclear) for outcome in outcomes]
 
 
@@ -44,7 +56,7 @@ def _worded(outcome: BudgetOutcome, allow_unclear: bool) -> BudgetOutcome:
         return outcome._replace(text=f"{'kept' if outcome.holds else 'BROKEN'}: {outcome.text}")
     if allow_unclear:
         return outcome._replace(holds=True, text=f"unclear, and allowed: {outcome.text}")
-    return outcome._replace(text=f"BROKEN: {outcome.text}. --allow-unclear would let it pass")
+    return outcome._replace(text=f"BROKEN: {outcome.text}")
 
 
 def _of_candidate(comparison: Comparison, row: CandidateRow, baseline: CandidateRow, budget: Limit) -> BudgetOutcome:
@@ -52,28 +64,44 @@ def _of_candidate(comparison: Comparison, row: CandidateRow, baseline: Candidate
         return BudgetOutcome(holds, f"{budget.text} ({row.name}: {found})", is_unclear)
 
     result, reference = (comparison.records.results.get(one.name) for one in (row, baseline))
+    basis = comparison.basis
+    if not budget.is_relative and result is not None and basis != (own := basis_of([result])):
+        # An absolute limit must not change its meaning with the baseline.
+        row, basis = dataclasses.replace(row, **_times_alone(result)), own
     value, before = _figure(row, result, budget.tag), _figure(baseline, reference, budget.tag)
     if value is None or result is None:
         return outcome(False, "it was not measured, or not in full")
-    found = shown(budget.tag, value)
+    is_on_basis = budget.tag in _ON_THE_BASIS
+    found = shown(budget.tag, value) + f" per {basis}" * (is_on_basis and basis in ("item", "sample", "step"))
     if budget.is_upper and _is_lower_bound(result, budget.tag):
         return outcome(False, f"{found} is only a lower bound, because it was not measured in full")
     if not budget.is_relative:
         return outcome(budget.holds(value), found)
     if before is None or reference is None or not _are_comparable(reference, result, budget):
         return outcome(False, f"{found}, but the baseline has no comparable figure")
-    if evidence := unlike_inputs(reference, result) or _unlike_items(reference, result):
+    is_a_rate = is_on_basis or budget.tag == "items_per_s" or (budget.tag, basis) == ("step_s", "step")
+    evidence = unlike_inputs(reference, result, basis if is_a_rate else None)
+    if evidence := evidence or (None if is_a_rate and basis == "item" else _unlike_items(reference, result)):
         return outcome(False, f"{found}, but the inputs differ from the baseline's: {evidence}")
     holds = budget.holds(value, before)
     if not before:
         return outcome(holds, f"{found}, against 0")
-    low, high = _noise(row, budget.tag, value, before)
+    # The interval of runs is that of their steady steps, and says nothing of their other times.
+    low, high = _noise(
+        row, budget.tag, value, before, has_interval=not isinstance(result, Run) or budget.tag in ("median_s", "step_s")
+    )
     found += f", {value / before - 1:+.1%}"
     if budget.holds(low, 1.0) == budget.holds(high, 1.0):
         return outcome(holds, found)
     return outcome(
         holds, f"{found}; that is within the noise, {low - 1:+.1%} to {high - 1:+.1%}, so it is unclear", True
     )
+
+
+def _times_alone(result: Comparable) -> dict[str, Any]:
+    """Gives the figures that follow the basis, on the basis that a result has by itself."""
+    (row,) = compare_results({result.name: result}).records.table
+    return {tag: getattr(row, tag) for tag in _ON_THE_BASIS}
 
 
 def _figure(row: CandidateRow, result: Comparable | None, tag: str) -> float | None:
@@ -103,7 +131,7 @@ def _unlike_items(reference: Comparable, result: Comparable) -> str | None:
     return f"{before:g} items against {after:g}" if before and after and before != after else None
 
 
-def _noise(row: CandidateRow, tag: str, value: float, before: float) -> Interval:
+def _noise(row: CandidateRow, tag: str, value: float, before: float, *, has_interval: bool) -> Interval:
     """Gives the ratios to the baseline that the measurements cannot tell from the one that was found."""
     ratio, unit = value / before, METRICS[tag].unit
     if "rss" in tag:
@@ -112,7 +140,7 @@ def _noise(row: CandidateRow, tag: str, value: float, before: float) -> Interval
         return ratio * row.energy_ratio_low / row.energy_ratio, ratio * row.energy_ratio_high / row.energy_ratio
     if not is_energy(tag) and unit not in ("s", "items/s", "tokens/s"):
         return ratio, ratio
-    if is_energy(tag) or not (row.speedup and row.speedup_low and row.speedup_high):
+    if is_energy(tag) or not (has_interval and row.speedup and row.speedup_low and row.speedup_high):
         return ratio / UNPAIRED_ALLOWANCE, ratio * UNPAIRED_ALLOWANCE
     if unit != "s":
         return ratio * row.speedup_low / row.speedup, ratio * row.speedup_high / row.speedup

@@ -4,8 +4,9 @@ import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 
+from greenprof.analysis.basis import UnitCost, layer_scales
 from greenprof.results.benchmark import Benchmark, InputSizes
-from greenprof.results.comparison import Comparable, LayerChange
+from greenprof.results.comparison import Basis, Comparable, LayerChange
 from greenprof.results.graph_analysis import Analysis
 from greenprof.results.metered import sensors_of
 from greenprof.results.publishing import on_named_hosts
@@ -20,7 +21,7 @@ _MACHINE = ("cpu", "gpus", "usable_cores", "architecture", "host")
 UNPAIRED_ALLOWANCE = 1.2
 
 
-def warnings(results: Mapping[str, Comparable]) -> list[Note]:
+def warnings(results: Mapping[str, Comparable], basis: Basis | None = None) -> list[Note]:
     """Gives a note for each difference in machine, inputs or sensors that makes comparing these results unfair."""
     (first, baseline), *others = zip(results, on_named_hosts(list(results.values())), strict=True)
     notes = []
@@ -31,12 +32,8 @@ def warnings(results: Mapping[str, Comparable]) -> list[Note]:
             notes.append(
                 warning("machines_differ", f"{first} and {name} were measured on different machines ({facts}).")
             )
-        if evidence := unlike_inputs(baseline, result):
+        if evidence := unlike_inputs(baseline, result, basis):
             notes.append(warning("inputs_differ", f"{first} and {name} had different inputs ({evidence})."))
-        items = [getattr(one, "items", None) for one in (baseline, result)]
-        if all(items) and items[0] != items[1]:
-            text = f"{first} and {name} handle different numbers of items, so compare their throughput, not their time."
-            notes.append(warning("items_differ", text))
         if sensors_of(baseline) != sensors_of(result):
             text = f"{name} has no energy verdict, because its sensors or methods differ from those of {first}."
             notes.append(warning(SENSORS_DIFFER, text))
@@ -50,14 +47,19 @@ def warnings(results: Mapping[str, Comparable]) -> list[Note]:
     return notes
 
 
-def layer_changes(name: str, baseline: Comparable, result: Comparable) -> list[LayerChange]:
-    """Gives each layer's change from the baseline's layer of the same path. The largest comes first."""
+def layer_changes(
+    name: str, baseline: Comparable, result: Comparable, costs: Sequence[UnitCost | None]
+) -> list[LayerChange]:
+    """Gives each layer's change from the baseline's layer of the same path. The largest comes first.
+
+    `costs` are those of the baseline and of the result, which put the layers' times on the comparison's basis.
+    """
     rows = [row for one in (baseline, result) if not isinstance(one, Analysis) for row in one.records.layers]
     has_backward = any(row.backward_s for row in rows)
     metric = "flops" if isinstance(result, Analysis) else "time_s" if has_backward else "self_s"
     is_sampled = any(row.time_source == "sampled" for row in rows)
     source = "counted" if metric == "flops" else "sampled" if is_sampled else "measured"
-    before, after = _by_path(baseline), _by_path(result)
+    before, after = _by_path(baseline, costs[0]), _by_path(result, costs[1])
     if not before.keys() & after.keys() and metric != "flops":
         return []
     changes = []
@@ -80,16 +82,22 @@ def layer_changes(name: str, baseline: Comparable, result: Comparable) -> list[L
     return sorted(changes, key=lambda row: -abs(row.change))
 
 
-def _by_path(result: Comparable) -> dict[str, tuple[str, float]]:
+def _by_path(result: Comparable, cost: UnitCost | None) -> dict[str, tuple[str, float]]:
     """Gives each path's type, and its FLOPs in an analysis or else its own time, forward and backward."""
     if isinstance(result, Analysis):
         entries = [(node.layer, node.op, float(node.flops or 0)) for node in result.records.layers]
+    elif cost is None:  # a run that did not finish
+        entries = []
     else:
+        forward, backward = layer_scales(result, cost)
         # Variables' names differ between variants, so several models are told apart by their order.
         layers = _without_adapter(result.records.layers)
         models = list(dict.fromkeys(row.model for row in layers))
         prefixes = {model: f"model {number}: " if number > 1 else "" for number, model in enumerate(models, 1)}
-        entries = [(prefixes[row.model] + row.layer, row.type, row.time_s) for row in layers]
+        entries = [
+            (prefixes[row.model] + row.layer, row.type, forward * row.self_s + backward * (row.backward_s or 0.0))
+            for row in layers
+        ]
     found: dict[str, tuple[str, float]] = {}
     for path, kind, value in entries:
         first_kind, so_far = found.get(path, (kind, 0.0))
@@ -105,10 +113,12 @@ def _without_adapter(rows: Sequence[LayerRow]) -> list[LayerRow]:
     return _without_adapter(inner)
 
 
-def unlike_inputs(baseline: Comparable, result: Comparable) -> str | None:
-    """Gives the evidence that two results had different inputs, or None if there is none."""
+def unlike_inputs(baseline: Comparable, result: Comparable, basis: Basis | None = None) -> str | None:
+    """Gives the evidence that two results had different inputs, or None. The `basis` may allow for some differences."""
+    if basis == "item":  # the user has said what an equal amount of work is
+        return None
     tokens = [getattr(one, "tokens", None) for one in (baseline, result)]
-    if all(tokens) and tokens[0] != tokens[1]:
+    if all(tokens) and tokens[0] != tokens[1] and basis not in ("step", "sample"):
         return f"they generated {tokens[0]:g} tokens against {tokens[1]:g}"
     if isinstance(baseline, Analysis) and isinstance(result, Analysis):
         before, after = list(baseline.input_shapes.values()), list(result.input_shapes.values())
@@ -117,7 +127,9 @@ def unlike_inputs(baseline: Comparable, result: Comparable) -> str | None:
         first, second = baseline.records.input_sizes, result.records.input_sizes
         if first and second:
             return f"{baseline.inputs} against {result.inputs}" if _sizes_differ(first, second) else None
-    return _unlike_first_layers(_first_layer_of(baseline), _first_layer_of(result))
+    # Steps count their samples, so their batches may differ, as they also do with accumulation.
+    first_axis = 1 if basis in ("step", "sample") else 0
+    return _unlike_first_layers(_first_layer_of(baseline), _first_layer_of(result), first_axis)
 
 
 def _sizes_differ(first: InputSizes, second: InputSizes) -> bool:
@@ -127,13 +139,13 @@ def _sizes_differ(first: InputSizes, second: InputSizes) -> bool:
     return not shared or any(sorted(before) != sorted(after) for before, after in shared)
 
 
-def _unlike_first_layers(old: LayerRow | None, new: LayerRow | None) -> str | None:
+def _unlike_first_layers(old: LayerRow | None, new: LayerRow | None, first_axis: int) -> str | None:
     """Compares the outputs of two first layers. A run does not record its inputs, but those outputs follow them."""
     if not (old and new and old.output_shape and new.output_shape):
         return None
     is_same_layer = (old.layer, old.type, old.params) == (new.layer, new.type, new.params)
     axes = None if is_same_layer else 1  # unlike layers have only the batch in common
-    if old.output_shape[:axes] == new.output_shape[:axes]:
+    if old.output_shape[first_axis:axes] == new.output_shape[first_axis:axes]:
         return None
     shapes = (shown("output_shape", row.output_shape) for row in (old, new))
     return f"their first layers gave {' against '.join(shapes)}"

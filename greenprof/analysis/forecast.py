@@ -152,7 +152,7 @@ def _doubts(main: list[StepRow], usual: list[StepRow]) -> list[str]:
     return []
 
 
-def _power_during(run: Run, steps: Sequence[StepRow]) -> tuple[float | None, float | None]:
+def power_during(run: Run, steps: Sequence[StepRow]) -> tuple[float | None, float | None]:
     """Gives the measured and the estimated power in these steps, or the run's mean if the timeline cannot tell."""
     timeline, measured_w, estimated_w = run.records.timeline, None, None
     if run.energy_j is not None and run.wall_s:
@@ -173,13 +173,13 @@ def energy_per_token_j(run: Run) -> tuple[float | None, float | None]:
     if generation is None or not generation.tokens or not run.records.steps:
         return None, None
     generated = [row for row in run.records.steps if row.kind in ("prefill", "decode")]
-    measured_w, estimated_w = _power_during(run, generated or run.records.steps)
+    measured_w, estimated_w = power_during(run, generated or run.records.steps)
     token_s = generation.wall_s / generation.tokens
     return measured_w and measured_w * token_s, estimated_w and estimated_w * token_s
 
 
 def _energy_rows(run: Run, usual: list[StepRow], added_s: _Estimate, doubts: list[str]) -> list[ForecastRow]:
-    measured_w, estimated_w = _power_during(run, usual)
+    measured_w, estimated_w = power_during(run, usual)
     measured = estimated = None
     if run.energy_j is not None and measured_w is not None:
         measured = _scaled(run.energy_j, measured_w, added_s)

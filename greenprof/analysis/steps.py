@@ -1,8 +1,9 @@
 """Works out what a run's steps add up to: their main kind, their steady time, and whether that has settled."""
 
+import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from greenprof.analysis.statistics import mean_margin
 from greenprof.results.records.steps import StepKind, StepRow
@@ -33,6 +34,20 @@ def main_steps(steps: Sequence[StepRow]) -> list[StepRow]:
 def steady_steps(steps: Sequence[StepRow]) -> list[StepRow]:
     """Gives the steady steps of the main kind."""
     return [row for row in main_steps(steps) if row.steady]
+
+
+def steady_moments(steps: Sequence[StepRow], started_at: float) -> Callable[[float], bool]:
+    """Gives a function that says whether a time on the clock is in a steady step of the main kind."""
+    kind, starts = main_kind(steps), [started_at + row.start_s for row in steps]
+
+    def is_steady(moment: float) -> bool:
+        if (place := bisect.bisect(starts, moment) - 1) < 0:
+            return False
+        row = steps[place]
+        is_inside = row.count > 1 or moment <= starts[place] + row.wall_s  # many steps in a row may have gaps
+        return row.steady and row.kind == kind and is_inside
+
+    return is_steady
 
 
 def count_of(steps: Sequence[StepRow]) -> int:

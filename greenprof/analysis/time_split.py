@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from greenprof.analysis.blocks import BlockParts
-from greenprof.results.records.layers import CallPath, FunctionRow, LayerRow, LineRow
+from greenprof.results.records.layers import FunctionRow, LayerRow, LineRow
+from greenprof.results.result import Result, notes_of
 from greenprof.results.run import Run
 
 PHASES = ("forward_s", "backward_s", "optimizer_s", "data_s", "other_s")
 MOST_PARTS = 5
+BUSY_MACHINE = ("cpu_starved", "gpu_shared", "gpu_throttled")  # the codes of the notes that say so
 
 _MOST_LINES = 4
 _LEAST_SHARE = 0.01  # a smaller part joins the rest
@@ -82,7 +84,14 @@ def time_by_line(run: Run) -> tuple[list[tuple[LineRow, float]], float]:
 
 def was_mostly_idle(run: Run) -> bool:
     """Says whether the CPU waited for most of a run that was long enough to tell."""
+    if has_busy_neighbours(run):  # it was ready to run, and other processes had the cores
+        return False
     return run.wall_s >= 0.02 and run.cpu_s + (run.children_cpu_s or 0) < 0.3 * run.wall_s
+
+
+def has_busy_neighbours(result: Result) -> bool:
+    """Says whether other processes, or throttling, were found to slow the work."""
+    return any(note.code in BUSY_MACHINE for note in notes_of(result))
 
 
 def slowest_rank_layers(run: Run) -> Sequence[LayerRow]:
@@ -94,47 +103,50 @@ def slowest_rank_layers(run: Run) -> Sequence[LayerRow]:
 
 
 class Hotspot(NamedTuple):
-    """Holds the time outside any model that is put down to one function."""
+    """Holds the time that is put down to one function."""
 
     function: FunctionRow
     time_s: float
 
 
-def hotspots_outside_models(run: Run) -> list[Hotspot]:
-    """Puts the time that is in no phase down to the functions that say most about it. The largest is first."""
+def hotspots(run: Run, time: Literal["total_s", "steady_s", "other_s", "data_s"]) -> list[Hotspot]:
+    """Puts one kind of time down to the functions that say most about it. The largest is first.
+
+    That is the user's innermost function, or else the library's function that the block called.
+    """
     functions, paths = run.records.functions, run.records.call_paths
     if (run.records.stack_samples or 0) < _FEWEST_SAMPLES:
         return []
+    times_s = [getattr(path, time) for path in paths]
     children: dict[int | None, list[int]] = defaultdict(list)
     for number, path in enumerate(paths):
         children[path.parent].append(number)
-    times_s: dict[int, float] = defaultdict(float)
-    labels: dict[int | None, int | None] = {None: None}
+    owned_s: dict[int, float] = defaultdict(float)
+    owners: dict[int | None, int | None] = {None: None}
     for number, path in enumerate(paths):
-        label = labels[path.parent]
-        if path.parent is not None and functions[path.function].package is None and path.other_s > path.total_s / 2:
-            label = path.function  # the user's own innermost function
-        elif path.parent is not None and label is None and path.other_s >= 0.9 * path.total_s:
-            label = paths[_past_thin_callers(number, paths, functions, children)].function
-        labels[number] = label
-        own_s = path.other_s - sum(paths[child].other_s for child in children[number])
-        times_s[path.function if label is None else label] += own_s
+        # A function says something about a phase only if most of its own time is in that phase.
+        share = times_s[number] / path.total_s if time in ("other_s", "data_s") and path.total_s else 1.0
+        owner = owners[path.parent]
+        if path.parent is not None and functions[path.function].package is None and share > 0.5:
+            owner = path.function
+        elif path.parent is not None and owner is None and share >= 0.9:
+            owner = paths[_past_thin_callers(number, run, times_s, children)].function
+        owners[number] = owner
+        own_s = times_s[number] - sum(times_s[child] for child in children[number])
+        owned_s[path.function if owner is None else owner] += own_s
     roots = {paths[number].function for number in children[None]}
-    hotspots = [Hotspot(functions[number], time_s) for number, time_s in times_s.items() if number not in roots]
-    return sorted(
-        (hotspot for hotspot in hotspots if hotspot.time_s >= 0.002 * run.wall_s), key=lambda hotspot: -hotspot.time_s
-    )
+    found = [Hotspot(functions[number], time_s) for number, time_s in owned_s.items() if number not in roots]
+    return sorted((one for one in found if one.time_s >= 0.002 * run.wall_s), key=lambda one: -one.time_s)
 
 
-def _past_thin_callers(
-    number: int, paths: Sequence[CallPath], functions: Sequence[FunctionRow], children: dict[int | None, list[int]]
-) -> int:
+def _past_thin_callers(number: int, run: Run, times_s: list[float], children: dict[int | None, list[int]]) -> int:
     """Skips a library function that only passes its time on: `_save_checkpoint` says more than its caller."""
+    functions, paths = run.records.functions, run.records.call_paths
     parent = paths[number].parent
     package = functions[paths[number].function].package
     if parent is None or functions[paths[parent].function].package != package:
         return number
-    callee = max(children[number], key=lambda child: paths[child].other_s, default=None)
-    if callee is None or paths[callee].other_s < 0.8 * paths[number].other_s:
+    callee = max(children[number], key=times_s.__getitem__, default=None)
+    if callee is None or times_s[callee] < 0.8 * times_s[number]:
         return number
     return callee if functions[paths[callee].function].package == package else number

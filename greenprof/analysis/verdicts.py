@@ -8,9 +8,18 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from greenprof.analysis import differences
+from greenprof.analysis.basis import (
+    DRIFT_BETWEEN_RUNS,
+    UnitCost,
+    basis_of,
+    changes,
+    speedup_interval,
+    unit_costs,
+)
 from greenprof.analysis.differences import UNPAIRED_ALLOWANCE
 from greenprof.analysis.output_error import USUAL_TOLERANCE, OutputError
 from greenprof.analysis.statistics import Interval, Judgement, judge, mean_interval, paired_ratio
+from greenprof.analysis.time_split import BUSY_MACHINE
 from greenprof.errors import ArgumentError
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.comparison import (
@@ -24,8 +33,8 @@ from greenprof.results.comparison import (
     Verdict,
 )
 from greenprof.results.graph_analysis import Analysis
-from greenprof.results.metered import measured_energy_j, sensors_of
-from greenprof.results.records.notes import Note, warning
+from greenprof.results.metered import sensors_of
+from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.result import Result, notes_of
 from greenprof.results.run import Run
 
@@ -49,6 +58,7 @@ class Candidate:
     accuracy: float | None = None
     error: OutputError = dataclasses.field(default_factory=OutputError)
     code: str | None = None
+    cost: UnitCost | None = None  # on the comparison's basis
     times_s: Sequence[float] = ()  # by round
     energies_j: Sequence[float] = ()  # per call, by round
     energy_doubt: float = 0.0  # a share by which all the rounds may be wrong alike
@@ -60,16 +70,25 @@ def compare_results(results: Mapping[str, Result], name: str | None = None) -> C
     kinds = {result.kind for result in results.values()}
     if len(members) < len(results) or ("analysis" in kinds and len(kinds) > 1):
         raise ArgumentError(f"Compare runs and benchmarks, or analyses; these are: {', '.join(sorted(kinds))}.")
-    notes = differences.warnings(members)
-    if "run" in kinds:
-        text = (
-            "Each run was measured once, so there is no interval and no verdict. "
-            "To get both, pass the functions themselves to gp.compare."
-        )
-        notes.insert(0, warning("single_runs", text))
-    elif "benchmark" in kinds:
+    notes = differences.warnings(members, basis := basis_of(list(members.values())))
+    costs = [cost for cost in unit_costs(list(members.values()), basis) if cost]
+    if kinds == {"benchmark"}:
         text = "These were measured at different times, so each interval is widened by 20% to allow for drift."
         notes.insert(0, warning("not_interleaved", text))
+    elif any(cost.error is None for cost in costs):
+        text = (
+            "Each run was measured once and has too few like steps, so there is no interval and no verdict. "
+            "To get both, call gp.step() in its loop, or pass the functions themselves to gp.compare."
+        )
+        notes.insert(0, warning("single_runs", text))
+    elif costs:
+        text = (
+            "Times come from the steady steps, without set-up, evaluation or checkpoints. "
+            f"Intervals allow {DRIFT_BETWEEN_RUNS:.0%} for the machine's drift between runs."
+        )
+        notes.insert(0, info("steady_steps", text))
+    for label, result in members.items():
+        notes += [note.about(label) for note in notes_of(result) if note.code in BUSY_MACHINE]
     if len(kinds) > 1:
         notes.append(
             warning("mixed_kinds", "A run's figures are for a whole block, and a benchmark's are for one call.")
@@ -95,23 +114,28 @@ def build(
     goal: str | None = None,
     aim: Aim = "time",
 ) -> Comparison:
-    """Builds a comparison, whose baseline is the first candidate that has a result."""
+    """Builds a comparison, whose baseline is the first candidate that has a result and ran to its end."""
+    measured = [one for one in candidates if one.result is not None]
     results = {one.name: one.result for one in candidates if one.result is not None}
-    baseline = next(one for one in candidates if one.result is not None)
+    basis = basis_of(list(results.values()))
+    for candidate, cost in zip(measured, unit_costs(list(results.values()), basis), strict=True):
+        candidate.cost = cost
+    baseline = next((one for one in measured if one.cost), measured[0])
     rows = [_row(one, baseline) for one in candidates]
-    changes = [
-        change
-        for label, result in list(results.items())[1:]
-        for change in differences.layer_changes(label, results[baseline.name], result)
-    ]
+    by_layer, by_subject, reference = [], [], results[baseline.name]
+    for one in (one for one in measured if one is not baseline):
+        by_layer += differences.layer_changes(one.name, reference, results[one.name], [baseline.cost, one.cost])
+        if baseline.cost and one.cost:
+            by_subject += changes(one.name, (reference, baseline.cost), (results[one.name], one.cost))
     names = [one.name for one in candidates[:3]] + (["…"] if candidates[3:] else [])
     return Comparison(
         name=name or " vs ".join(names),
         baseline=baseline.name,
         best=_best([row for row in rows if not _is_lower_bound(results.get(row.name))], baseline.name, aim),
+        basis=basis,
         rounds=len(baseline.times_s) or None,
         goal=goal,
-        records=ComparisonRecords(table=rows, layers=changes, results=results, note_details=notes),
+        records=ComparisonRecords(table=rows, layers=by_layer, changes=by_subject, results=results, note_details=notes),
     )
 
 
@@ -124,7 +148,7 @@ def _row(candidate: Candidate, baseline: Candidate) -> CandidateRow:
         row = dataclasses.replace(row, verdict="baseline", speedup=1.0 if row.median_s else None)
         return dataclasses.replace(row, energy_verdict="baseline", energy_ratio=1.0) if row.energy_per_call_j else row
     if row.median_s and reference.median_s:
-        ratio, interval = reference.median_s / row.median_s, _unpaired_interval(baseline.result, candidate.result)
+        ratio, interval = reference.median_s / row.median_s, _unpaired_interval(baseline, candidate)
         if candidate.times_s:
             ratio, interval = paired_ratio(baseline.times_s, candidate.times_s)
         low, high = interval or (None, None)
@@ -157,22 +181,24 @@ def _own_figures(candidate: Candidate) -> CandidateRow:
         top1_agreement=candidate.error.agreement,
         output_check=_output_check(candidate),
         code=candidate.code,
-        **(_figures_of(candidate.result) if candidate.result else {}),
+        **(_figures_of(candidate.result, candidate.cost) if candidate.result else {}),
     )
 
 
-def _figures_of(result: Comparable) -> dict[str, Any]:
+def _figures_of(result: Comparable, cost: UnitCost | None) -> dict[str, Any]:
     """Gives the columns of a candidate's row that come from its result."""
     if isinstance(result, Analysis):
         counts = {tag: getattr(result, tag) for tag in ("params", "macs", "flops", "peak_activation_bytes")}
         return counts | {"model_bytes": result.param_bytes}
     figures = {tag: getattr(result, tag) for tag in ("items_per_s", "peak_rss_bytes", "peak_rss_delta_bytes")}
     figures["peak_allocated_bytes"] = sum(gpu.peak_allocated_bytes or 0 for gpu in result.records.gpus) or None
-    figures["energy_per_call_j"] = measured_energy_j(result)
+    figures["energy_per_call_j"] = cost.energy_j if cost else None
     if isinstance(result, Run):
-        return figures | {"median_s": result.wall_s}
-    copied = ("median_s", "mean_s", "p95_s", "p99_s", "accuracy", "params", "model_bytes", "macs")
-    return figures | {tag: getattr(result, tag) for tag in copied}
+        return figures | {"median_s": cost.time_s if cost else None, "peak_tensor_bytes": result.peak_tensor_bytes}
+    units = round(result.median_s / cost.time_s, 9) if cost and cost.time_s else 1
+    times_s = {tag: getattr(result, tag) for tag in ("median_s", "mean_s", "p95_s", "p99_s")}
+    figures |= {tag: time_s and time_s / units for tag, time_s in times_s.items()}
+    return figures | {tag: getattr(result, tag) for tag in ("accuracy", "params", "model_bytes", "macs")}
 
 
 def _output_check(candidate: Candidate) -> OutputCheck | None:
@@ -187,13 +213,18 @@ def _output_check(candidate: Candidate) -> OutputCheck | None:
     return "close" if error.relative > USUAL_TOLERANCE or error.changes_answers else "same"
 
 
-def _unpaired_interval(baseline: Comparable, result: Comparable) -> Interval | None:
-    if not isinstance(baseline, Benchmark) or not isinstance(result, Benchmark):
+def _unpaired_interval(baseline: Candidate, candidate: Candidate) -> Interval | None:
+    """Gives the interval of the speed-up between two results that were measured at different times."""
+    old, new = baseline.result, candidate.result
+    if not (baseline.cost and candidate.cost):
         return None
-    if not (baseline.median_low_s and baseline.median_high_s and result.median_low_s and result.median_high_s):
+    if not isinstance(old, Benchmark) or not isinstance(new, Benchmark):
+        return speedup_interval(baseline.cost, candidate.cost)
+    if not (old.median_low_s and old.median_high_s and new.median_low_s and new.median_high_s):
         return None
-    low, high = baseline.median_low_s / result.median_high_s, baseline.median_high_s / result.median_low_s
-    return low / UNPAIRED_ALLOWANCE, high * UNPAIRED_ALLOWANCE
+    to_basis = (baseline.cost.time_s / old.median_s) / (candidate.cost.time_s / new.median_s)
+    low, high = old.median_low_s / new.median_high_s, old.median_high_s / new.median_low_s
+    return to_basis * low / UNPAIRED_ALLOWANCE, to_basis * high * UNPAIRED_ALLOWANCE
 
 
 def _is_lower_bound(result: Comparable | None) -> bool:

@@ -1,14 +1,12 @@
 """Decides which candidates may be `best`: those whose outputs or accuracy are near enough to the baseline's."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from greenprof.analysis.output_error import LEAST_COSINE, USUAL_TOLERANCE, OutputError
 from greenprof.analysis.verdicts import REJECTED, Candidate
-from greenprof.results.comparison import Comparable, Comparison
 from greenprof.results.records.notes import Note, warning
-from greenprof.results.result import add_notes, notes_of
+from greenprof.results.result import add_notes
 
 USUAL_ACCURACY_TOLERANCE = 0.01
 
@@ -46,18 +44,6 @@ class AcceptanceRule:
         if candidate.error.has_no_reference and not self.needs_reference:
             return True, None
         return _judge_output(candidate.error, self.tolerance)
-
-
-def members_of(comparison: Comparison) -> list[Comparable]:
-    """Gives a comparison's results, to be compared anew. In old files, only the table says which were rejected."""
-    members = comparison.results
-    for row in comparison.records.table:
-        result = members.get(row.name)
-        was_rejected = result is not None and comparison.rounds and not row.acceptable
-        if was_rejected and all(note.code != REJECTED for note in notes_of(members[row.name])):
-            members[row.name] = copy.copy(result)
-            add_notes(members[row.name], [_rejection_note(comparison.baseline, row.reason)])
-    return list(members.values())
 
 
 def _rejection_note(baseline: str, reason: str | None) -> Note:

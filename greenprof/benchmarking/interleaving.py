@@ -35,8 +35,7 @@ Accuracy = Callable[[Any], float]  # it is given the user's own model
 
 ENERGY_ROUNDS = 4
 _MOST_REPEATS, _LONGEST_REPEATING_S = 20, 1.0  # of the baseline, to see whether its answers vary
-
-
+_TRAINS = "Its output was not checked, because it trains, and so changes with every call."
 _NOT_REPEATED = (latency.NOISY, latency.DRIFTING, verdicts.REJECTED)  # of the notes on the candidates' own results
 
 
@@ -134,9 +133,20 @@ class Interleaving(contextlib.ExitStack):
         differing = [
             name for name, one in errors.items() if not (one.is_close or one.is_broken or one.has_no_reference)
         ]
-        if differing and (varying := self._varying_outputs()):
+        if differing and self._is_training():
+            for name in (name for name in differing if getattr(self.candidates[name].result, "backward_s", None)):
+                self.candidates[name].error = OutputError(problem=_TRAINS, has_no_reference=True)
+        elif differing and (varying := self._varying_outputs()):
             for name in differing:
                 self.candidates[name].error = self._output_error(name, varying)
+
+    def _is_training(self) -> bool:
+        """Says whether the baseline makes a backward pass and then gives another output, as a falling loss is."""
+        name, baseline = next(iter(self.timers.items()))
+        with contextlib.suppress(Exception):  # it has been measured, and one more call of it must not cost that
+            if getattr(self.candidates[name].result, "backward_s", None):
+                return bool(output_error.between(baseline.output, baseline.workload.outputs_again()).max_abs)
+        return False
 
     def _varying_outputs(self) -> set[Path]:
         baseline, varying = next(iter(self.timers.values())), set[Path]()

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 from typer import Argument, Option
@@ -221,28 +221,32 @@ def compare(
         list[str] | None, Option(help='Exit 1 unless it holds: "median_s < +5%", "peak_rss_bytes < 2 GB".')
     ] = None,
     allow_unclear: Annotated[
-        bool, Option("--allow-unclear", help="Let a relative budget pass where its outcome is within the noise.")
-    ] = False,
+        bool,
+        Option("--allow-unclear/--strict", help="Whether a relative budget may be missed within the noise."),
+    ] = True,
     output_dir: Annotated[
         Path | None, Option(help="Where two suite folders' comparison goes. By default, in the second.")
     ] = None,
     output: Output = None,
     form: AsFormat = None,
 ) -> None:
-    """Set results side by side, and check budgets."""
+    """Set results side by side, and check budgets. One result can be held to absolute budgets."""
     from greenprof.analysis import budgets, limits
+    from greenprof.results.comparison import Comparable
     from greenprof.suites.output_folder import files_read_in, write_comparison
 
     parsed = [limits.parse(text, may_be_relative=True) for text in budget or ()]
     writer = ResultWriter(output, form, *results, *(file for folder in results for file in files_read_in(folder)))
     with prints_to_stderr(form):
         saved = gp.load(results[0]) if len(results) == 1 and results[0].is_file() else None
-        comparison = saved if isinstance(saved, gp.Comparison) else gp.compare(results)  # it keeps its paired rounds
-    writer.write(comparison, table="table")
+        # A saved comparison keeps its paired rounds.
+        is_judged_alone = isinstance(saved, gp.Comparison) or (parsed and isinstance(saved, Comparable))
+        comparison = cast("gp.Comparison | Comparable", saved) if is_judged_alone else gp.compare(results)
+    verdicts = budgets.judge(comparison, parsed, allow_unclear=allow_unclear)
+    writer.write(comparison, table="table" if isinstance(comparison, gp.Comparison | gp.Suite) else "summary")
     if isinstance(comparison, gp.Suite):
         folder = output_dir or results[1]
         say(f"Wrote {write_comparison(comparison, folder)} in {folder}", to_errors=True)
-    verdicts = budgets.judge(comparison, parsed, allow_unclear=allow_unclear)
     for holds, line, _ in verdicts:
         say(line, style="green" if holds else "bold red", to_errors=form is not None)
     raise typer.Exit(0 if all(verdict.holds for verdict in verdicts) else 1)

@@ -12,7 +12,6 @@ from greenprof._util.files import write_atomically
 from greenprof._util.names import distinct
 from greenprof._util.privacy import masked
 from greenprof.analysis import verdicts
-from greenprof.benchmarking import acceptance
 from greenprof.errors import GreenprofError
 from greenprof.formats.load import load, parse
 from greenprof.results.benchmark import Benchmark
@@ -179,7 +178,7 @@ class Picker(controls.TitledForm):
 
 def _members_of(result: Result) -> list[Comparable]:
     if isinstance(result, Comparison):
-        return acceptance.members_of(result)
+        return list(result.results.values())
     return [result] if isinstance(result, Comparable) else []
 
 
@@ -206,6 +205,8 @@ def _option(name: str, result: Comparable) -> dict[str, object]:
     elif isinstance(result, Benchmark):
         cost = f"{shown('median_s', result.median_s)} per call"
     else:
-        cost = shown("wall_s", result.wall_s)
+        cost = shown("wall_s", result.wall_s) + (
+            f", {shown('step_s', result.step_s)} per step" if result.step_s else ""
+        )
         kind += "" if result.status == "ok" else f" ({result.status})"
     return controls.option(name, kind, cost, created=result.created)

@@ -94,7 +94,8 @@ def _assembled(
         with failures.contained("Reading the counts of tokens and padding"):  # they may be on a GPU
             generation, symptoms = parts.generation.totals(), _symptoms(parts, table)
     usage = dataclasses.replace(usage, notes=list(dict.fromkeys([*usage.notes, *failures.notes])))
-    tables = functools.cache(functools.partial(function_tables, parts.stacks))
+    is_steady = step_summary.steady_moments(steps, window.started_at)
+    tables = functools.cache(functools.partial(function_tables, parts.stacks, is_steady))
     records = RunRecords(
         layers=Deferred(functools.partial(_layer_rows, trace, use, usage)) if trace else (),
         steps=steps,
@@ -204,6 +205,9 @@ def _symptoms(parts: Instruments, table: StepTable) -> Symptoms | None:
         evaluations_with_graph=table.unused_graphs,
         evaluation_with_graph_s=table.unused_graph_s,
         worker_starts=parts.inputs.worker_starts,
+        workers=parts.inputs.workers,
+        has_unfused_adam=parts.inputs.has_unfused_adam,
+        state_shape=parts.inputs.state_shape,
         worker_start_s=parts.inputs.worker_start_s,
     )
 

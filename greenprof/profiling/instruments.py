@@ -17,6 +17,7 @@ from greenprof.tracing.gpu.timeline import GpuTimeline
 from greenprof.tracing.inputs import InputWatch
 from greenprof.tracing.layer_table import LayerTrace
 from greenprof.tracing.operators import OperatorTracer
+from greenprof.tracing.phases import leading_phase
 from greenprof.tracing.stacks.sampler import StackSampler
 from greenprof.tracing.stacks.source import Source
 from greenprof.tracing.steps.recorder import StepRecorder
@@ -73,7 +74,7 @@ class Instruments:
         tracer = self.tracer
         current_site = (lambda: tracer.local.thread.site) if tracer else None
         self.operators = OperatorTracer(current_site) if options.ops else None
-        self.stacks = StackSampler(clock, (lambda: bool(tracer.home.phases)) if tracer else bool)
+        self.stacks = StackSampler(clock, lambda: leading_phase(tracer.home.phases if tracer else 0))
 
     def _trace_layers(self) -> None:
         options = self.options

@@ -11,6 +11,8 @@ from greenprof.results.result import Frame, Records, SummaryRow, Tabular, conten
 from greenprof.results.run import Run
 
 Comparable = Run | Benchmark | Analysis
+Basis = Literal["item", "sample", "step", "call", "run"]
+ChangeKind = Literal["part", "function", "block"]
 Status = Literal["ok", "failed", "skipped"]
 Verdict = Literal["baseline", "faster", "slower", "same", "unclear"]
 OutputCheck = Literal["same", "close", "different", "unchecked"]
@@ -33,6 +35,7 @@ class CandidateRow:
     items_per_s: float | None = None
     peak_rss_bytes: int | None = None
     peak_rss_delta_bytes: int | None = None
+    peak_tensor_bytes: int | None = None
     peak_allocated_bytes: int | None = None
     model_bytes: int | None = None
     params: int | None = None
@@ -71,11 +74,25 @@ class LayerChange:
 
 
 @record
+class Change:
+    """Holds how the time of one part, function or block of the candidate `name` differs from the baseline's."""
+
+    name: str
+    kind: ChangeKind
+    subject: str
+    baseline_s: float
+    value_s: float
+    change_s: float
+    source: str
+
+
+@record
 class ComparisonRecords(Records):
     """Holds a comparison's tables, and each candidate's own result."""
 
     table: Sequence[CandidateRow]
     layers: Sequence[LayerChange] = ()
+    changes: Sequence[Change] = ()
     results: dict[str, Comparable]
 
 
@@ -87,12 +104,14 @@ class Comparison(Tabular):
 
     baseline: str
     best: str
+    basis: Basis | None = None
     rounds: int | None = None
     goal: str | None = None
     records: ComparisonRecords
 
     table = Frame(CandidateRow, index="name")
     layers = Frame(LayerChange)
+    changes = Frame(Change)
 
     @property
     def fastest(self) -> str | None:

@@ -14,7 +14,7 @@ from greenprof.results.units import quantity
 Saved = dict[str, Any]  # a result as JSON holds it, before any of its values has been checked
 
 # A table that is added to a result goes here, since earlier files do not have it.
-_ADDED_TABLES = ("lines", "ops", "spans", "ranks", "steps", "functions", "memory")
+_ADDED_TABLES = ("lines", "ops", "spans", "ranks", "steps", "functions", "memory", "changes")
 
 _SAMPLED_PEAK = "Sampled, so a short spike may be missed: only Linux can reset the high-water mark."
 _QUOTED_CELL = re.compile(r"(cell \d+) `[^`]*`")
@@ -24,7 +24,8 @@ _TABS_OR_PROGRESS = re.compile(r"\(Tabs in a running notebook.*|[^|]* {2,}00:00"
 def migrated(saved: Saved) -> Saved:
     """Gives a saved result in today's form. Each migration gives the keys to replace."""
     saved = saved | {name: [] for name in _ADDED_TABLES if saved.get(name) is None}
-    for migration in (_mark_sampled_peak, _note_scaled_layers, _unquote_cells, _note_rejections, _list_pauses):
+    migrations = (_mark_sampled_peak, _note_scaled_layers, _unquote_cells, _note_rejections, _list_pauses, _name_basis)
+    for migration in migrations:
         # A damaged file stays as it is, for the checks that follow to say what is wrong.
         with contextlib.suppress(AttributeError, LookupError, TypeError):
             saved = saved | migration(saved)
@@ -82,6 +83,14 @@ def _list_pauses(saved: Saved) -> Saved:
             pause = {"kind": "evaluation", "count": 1, "after_step": trained, "start_s": rows[0]["start_s"]}
             pauses.append(pause | times_s)
     return {"pauses": pauses}
+
+
+def _name_basis(saved: Saved) -> Saved:
+    """Says what a comparison's times are per. Releases 0.1 and 0.2 compared whole runs, or else calls."""
+    if saved["kind"] != "comparison" or "basis" in saved:
+        return {}
+    kinds = {result["kind"] for result in saved["results"].values()}
+    return {"basis": "call" if "benchmark" in kinds else "run" if "run" in kinds else None}
 
 
 def _with_note(saved: Saved, code: str, severity: str, text: str) -> Saved:

@@ -197,6 +197,8 @@ class Run(Metered):
             sources |= dict.fromkeys(("energy_j", "energy_per_item_j", "above_idle_j"), "attributed")
         if (exactness := self.records.flops_exactness) in ("lower bound", "estimated"):
             sources |= {"flops": exactness, "mfu": exactness}
+        if self._note_text("peak_disturbed"):
+            sources |= dict.fromkeys(("peak_flops_per_s", "peak_bytes_per_s", "mfu"), "estimated")
         if self._note_text("memory_incomplete"):
             sources["peak_tensor_bytes"] = "lower bound"
         return with_sources(super()._summary_rows(), sources)

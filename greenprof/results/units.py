@@ -91,6 +91,11 @@ def shown(tag: str, value: object, source: object = None) -> str:
     return str(value)
 
 
+def signed(change: float, unit: str) -> str:
+    """Words a change with its sign, such as "+3.2 ms"."""
+    return ("+" if change > 0 else "−" if change else "") + quantity(abs(change), unit)
+
+
 def speed_in_words(speedup: float) -> str:
     """Words a speed-up. A slowdown reads better as "11.4× slower" than as "0.0877×"."""
     return f"{speed_factor(speedup)} {'faster' if speedup >= 1 else 'slower'}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import torch
 
 _SLOW_PRODUCT_S = 0.01
+_LEAST_ON_A_CORE = 0.85  # of a trial's time, for it to count as undisturbed
 
 
 class Ceilings(NamedTuple):
@@ -25,6 +27,7 @@ class Ceilings(NamedTuple):
     flops_per_s: float
     bytes_per_s: float
     dispatch_s: float
+    was_disturbed: bool = False  # other processes had the cores, so the figures come from CPU time
 
 
 def ceilings_of(
@@ -39,7 +42,12 @@ def ceilings_of(
         if torch and is_convolutional and device.startswith("cuda") and dtype in (None, torch.float32):
             ceilings = _measured(device, dtype, torch.get_num_threads())
             return ceilings._replace(flops_per_s=max(ceilings.flops_per_s, _convolution_flops_per_s(device)))
-        return _measured(device, dtype, torch.get_num_threads() if torch else None)
+        ceilings = _measured(device, dtype, torch.get_num_threads() if torch else None)
+        if ceilings.was_disturbed:
+            _measured.cache_clear()
+            text = "Other processes kept the cores busy while the peak was measured, so it and the MFU are estimates."
+            notes.append(warning("peak_disturbed", text))
+        return ceilings
     except (RuntimeError, MemoryError, AssertionError) as error:  # torch asserts that it was built with CUDA
         notes.append(warning("roofline_missing", f"The roofline is missing ({describe(error)})."))
         return None
@@ -73,15 +81,18 @@ def _measured(device: str, dtype: torch.dtype | None, threads: int | None) -> Ce
 
         library, make = numpy, functools.partial(numpy.ones, dtype="float32")
     small = make((side // 4, side // 4))
-    if _best_s(lambda: library.matmul(small, small), 0.0) > _SLOW_PRODUCT_S:  # the processor emulates this type
+    if (
+        _best_s(lambda: library.matmul(small, small), 0.0, device)[0] > _SLOW_PRODUCT_S
+    ):  # the processor emulates this type
         side //= 4
     square, product = make((side, side)), make((side, side))
     source, target = make((elements,)), make((elements,))
     tiny_call = functools.partial(torch.nn.ReLU() if torch else library.abs, make((1,)))
+    product_s, was_disturbed = _best_s(lambda: library.matmul(square, square, out=product), 0.3, device)
+    copy_s, was_copy_disturbed = _best_s(lambda: library.negative(source, out=target), 0.3, device)
+    dispatch_s = _best_s(lambda: [tiny_call() for _ in range(100)], 0.3, device)[0] / 100
     return Ceilings(
-        flops_per_s=2 * side**3 / _best_s(lambda: library.matmul(square, square, out=product)),
-        bytes_per_s=2 * source.nbytes / _best_s(lambda: library.negative(source, out=target)),
-        dispatch_s=_best_s(lambda: [tiny_call() for _ in range(100)]) / 100,
+        2 * side**3 / product_s, 2 * source.nbytes / copy_s, dispatch_s, was_disturbed or was_copy_disturbed
     )
 
 
@@ -93,16 +104,24 @@ def _convolution_flops_per_s(device: str, channels: int = 512) -> float:
         torch.ones(shape, device=device).contiguous(memory_format=torch.channels_last)
         for shape in [(channels // 8, channels, 32, 32), (channels, channels, 3, 3)]
     )
-    return 2 * images.numel() * channels * 9 / _best_s(lambda: torch.conv2d(images, filters, padding=1))
+    return 2 * images.numel() * channels * 9 / _best_s(lambda: torch.conv2d(images, filters, padding=1), 0.3, device)[0]
 
 
-def _best_s(work: Callable[[], object], least_s: float = 0.3) -> float:
-    """Gives the shortest time of the work, from at least three runs that last at least `least_s` together."""
-    times: list[float] = []
+def _best_s(work: Callable[[], object], least_s: float, device: str) -> tuple[float, bool]:
+    """Gives the shortest time of the work, from at least three trials that last at least `least_s` together.
+
+    If every trial on the CPU had to wait for its core, this gives the time that it ran for, and True.
+    """
+    walls_s: list[float] = []
+    on_core_s: list[float] = []
     end = time.perf_counter() + least_s
-    while len(times) < 3 or time.perf_counter() < end:
-        began = time.perf_counter()
+    while len(walls_s) < 3 or time.perf_counter() < end:
+        began, cpu_before_s = time.perf_counter(), time.thread_time()
         work()
         devices.synchronize()
-        times.append(time.perf_counter() - began)
-    return min(times)
+        walls_s.append(time.perf_counter() - began)
+        on_core_s.append(time.thread_time() - cpu_before_s)
+    can_tell = device == "cpu" and sys.platform != "win32"  # whose CPU time moves in steps of 16 ms
+    if can_tell and 0 < min(on_core_s) < _LEAST_ON_A_CORE * min(walls_s):
+        return min(on_core_s), True
+    return min(walls_s), False

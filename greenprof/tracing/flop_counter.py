@@ -50,6 +50,7 @@ class FlopCounter(TracerListener):
         self._thread = _CountingState()
         self._known: dict[Hashable, _Tally] = {}
         self._rest = _Tally()  # of code outside any pass, and of passes whose signatures are not kept
+        self._counters: set[tuple[int, str]] = set()  # attributes that a call itself changes, and so are no settings
         self._uncounted: set[str] = set()
         self._has_varied = self._depends_on_values = False
         self._watch: OperatorWatch | None = None
@@ -78,11 +79,21 @@ class FlopCounter(TracerListener):
         own = self._thread
         if own.pass_watch or thread.is_in_backward or thread.phases & DATA:
             return None
-        signature = _signature_of_call(call.site, call.module, call.args, call.kwargs)
-        recorded = own.calls.add(signature)
+        settings, counters = _integer_attributes(call.module), self._counters
+        signature = (
+            _signature_of_call(call.site, call.module, call.args, call.kwargs),
+            tuple(value for key, value in settings.items() if key not in counters),
+        )
+        recorded, is_new = own.calls.add(signature), signature not in self._known
         own.outside_flops = 0 if own.calls.is_first_since_backward else own.outside_flops
         end_pass = self._pass_begins(signature, call.site)
-        return lambda: recorded.end(has_fixed_work=end_pass())
+
+        def end() -> None:
+            recorded.end(has_fixed_work=end_pass())
+            if is_new:
+                counters.update(key for key, _ in _integer_attributes(call.module).items() - settings.items())
+
+        return end
 
     def backward_begins(self, thread: ThreadState, start: BackwardStart) -> Ending | None:
         own = self._thread
@@ -296,6 +307,12 @@ def _signature_of_call(site: CallSite, module: Module, args: tuple[object, ...],
     autocast = tuple(torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
     inputs = tuple(map(_signature_of_value, leaves((args, kwargs), is_leaf)))
     return site, module.training, trainable, autocast, tuple(kwargs), inputs
+
+
+def _integer_attributes(model: Module) -> dict[tuple[int, str], int]:
+    """Gives the attributes that may set how much a model does, such as its number of iterations."""
+    attributes = (((id(one), name), value) for one in model.modules() for name, value in vars(one).items())
+    return {key: value for key, value in attributes if isinstance(value, int)}
 
 
 def _signature_of_value(value: object, depth: int = 3) -> Hashable:

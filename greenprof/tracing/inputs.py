@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from greenprof.torch_utils import compat, devices
+from greenprof.torch_utils.nested import is_tensor
 from greenprof.tracing.events import ModelCall, ThreadState, TracerListener
 from greenprof.tracing.modules.call_tree import CallSite
 from greenprof.tracing.modules.phase_hooks import Ending, HookedCall, Phase
@@ -22,6 +24,10 @@ class InputWatch(TracerListener):
     def __init__(self, now: Callable[[], float]) -> None:
         self.positions = self.cached_calls = 0
         self.worker_starts, self.worker_start_s = 0, 0.0
+        self.workers, self.has_unfused_adam = 0, False
+        self.state_shape: tuple[int, ...] | None = None
+        self._first_input: weakref.ref[Any] | None = None
+        self._has_compared_inputs = False
         self._now, self._awaits_first_batch = now, False
         self._padded: dict[object, Any] = {}  # on each device, since reading a count would wait for a GPU
         self._argument_names: dict[CallSite, tuple[str, ...]] = {}
@@ -29,6 +35,8 @@ class InputWatch(TracerListener):
     def call_begins(self, thread: ThreadState, call: ModelCall) -> None:
         """Asks to read a model's inputs in every call, if its first call shows that they may hold a mask or a cache."""
         site, module, args, kwargs, _ = call
+        if not self._has_compared_inputs and args and is_tensor(args[0]):
+            self._compare_with_first_input(args[0])
         if site in self._argument_names:
             return
         forward = inspect.getattr_static(type(compat.uncompiled(module)), "forward", None)
@@ -37,6 +45,15 @@ class InputWatch(TracerListener):
         if kwargs or (args and isinstance(args[0], Mapping)) or _MASK in names or _PADDING_MASK in names:
             site.read_inputs = self._read_inputs
         self._read_inputs(site, args, kwargs)
+
+    def _compare_with_first_input(self, given: Any) -> None:
+        """Notes a second input that is neither the first again nor a slice of a dataset, as a loop's state is."""
+        if self._first_input is None:
+            self._first_input = weakref.ref(given)
+            return
+        self._has_compared_inputs = True
+        if given is not self._first_input() and not given.is_nested and not _is_a_slice(given):
+            self.state_shape = tuple(given.shape)
 
     def _read_inputs(self, site: CallSite, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         named: dict[str, Any] = dict(zip(self._argument_names[site], args, strict=False)) | kwargs
@@ -51,9 +68,13 @@ class InputWatch(TracerListener):
 
     def phase_begins(self, thread: ThreadState, phase: Phase, subject: object) -> Ending | None:
         """Times the start of a DataLoader's worker processes, up to their first batch."""
+        if phase == "optimizer" and type(subject).__name__ in ("Adam", "AdamW"):
+            self.has_unfused_adam |= getattr(subject, "defaults", {}).get("fused", True) in (None, False)
         if phase != "data":
             return None
-        is_start = bool(getattr(cast(HookedCall, subject).args[0], "num_workers", 0))
+        self._has_compared_inputs = True  # a DataLoader's batches do not depend on the model
+        workers = getattr(cast(HookedCall, subject).args[0], "num_workers", 0)
+        self.workers, is_start = max(self.workers, workers), bool(workers)
         if not is_start and not self._awaits_first_batch:
             return None
         self.worker_starts += is_start
@@ -72,6 +93,11 @@ class InputWatch(TracerListener):
     def _add(self, mask: Any, padded: object) -> None:
         self.positions += mask.numel()
         self._padded[mask.device] = self._padded.get(mask.device, 0) + padded
+
+
+def _is_a_slice(tensor: Any) -> bool:
+    """Says whether a tensor is a later part of a larger one."""
+    return type(tensor) is sys.modules["torch"].Tensor and bool(tensor.storage_offset())
 
 
 def _is_readable(mask: Any) -> bool:

@@ -25,7 +25,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udf
 
 _ON_TIME = """unfinished cpu_shared cpu_starved gpu_shared gpu_throttled few_samples queue_times mps xla xpu
 cupti_loaded ranks_missing inputs_changed provider_fell_back single_runs not_interleaved mixed_kinds inputs_differ
-items_differ machines_differ one_forward_pass"""
+machines_differ one_forward_pass"""
 _ON_ENERGY = "energy_partial energy_includes_warm_up idle_unknown cpu_watts_invalid total_unmeasured"
 
 # By a note's code, the keys of the figures that it can stand beside. The first that the page has is taken.
@@ -33,7 +33,7 @@ _FIGURES_OF_NOTE: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_ON_TIME.split(), ("speedup", "wall_s", "median_s")),
     **dict.fromkeys(_ON_ENERGY.split(), ("energy_j", "energy_per_call_j", "energy_estimate_j")),
     **dict.fromkeys(["analysis_incomplete", "open_dims"], ("macs",)),
-    **dict.fromkeys(["flops_incomplete", "flops_estimated", "mfu_unknown"], ("mfu", "flops")),
+    **dict.fromkeys(["flops_incomplete", "flops_estimated", "mfu_unknown", "peak_disturbed"], ("mfu", "flops")),
     **dict.fromkeys(["memory_incomplete", "plan_depends_on_values"], ("peak_tensor_bytes",)),
     "total_uncovered": ("energy_estimate_j",),
     "carbon_settings_invalid": ("carbon_g", "energy_j", "energy_per_call_j", "energy_estimate_j"),

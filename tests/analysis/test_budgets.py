@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import greenprof as gp
+from tests.support.simulated_work import marked_run
 
 
 @pytest.fixture
@@ -26,12 +27,11 @@ def outcome(cli, clock, tmp_path):
     ("call_s", "strict", "lenient", "is_unclear"),
     [(0.8, 0, 0, False), (1.0, 0, 0, True), (1.1, 1, 0, True), (1.4, 1, 1, False)],
 )
-def test_an_outcome_within_the_noise_says_so_and_passes_only_with_the_flag(
-    outcome, call_s, strict, lenient, is_unclear
-):
-    status, line = outcome("median_s < +5%", call_s=call_s)
+def test_an_outcome_within_the_noise_says_so_and_fails_only_if_strict(outcome, call_s, strict, lenient, is_unclear):
+    status, line = outcome("median_s < +5%", "--strict", call_s=call_s)
     assert (status, "within the noise" in line) == (strict, is_unclear)
-    assert outcome("median_s < +5%", "--allow-unclear", call_s=call_s)[0] == lenient
+    for flags in ([], ["--allow-unclear"]):
+        assert outcome("median_s < +5%", *flags, call_s=call_s)[0] == lenient
 
 
 def test_unlike_inputs_cannot_keep_a_relative_budget(outcome):
@@ -67,3 +67,16 @@ def test_an_interleaved_comparison_is_a_tight_gate(cli, clock, tmp_path):
         tmp_path / "c.json"
     )
     assert cli("compare c.json --allow-unclear --budget", "median_s < +5%")[0] == 1
+
+
+def test_runs_are_held_to_their_steps_whatever_their_set_up_took(cli, clock, tmp_path):
+    marked_run(clock, [1] * 12, before_s=20).save(tmp_path / "before.json")
+    marked_run(clock, [1.58] * 12).save(tmp_path / "after.json")
+    status, printed, _ = cli("compare before.json after.json --budget", "median_s < +5%")
+    assert status == 1 and "1.58 s per step, +58.0%" in printed
+
+
+def test_one_file_is_held_to_an_absolute_budget(cli, clock, tmp_path):
+    marked_run(clock, [2] * 6).save(tmp_path / "run.json")
+    budgets = ["median_s < 3 s", "step_s < 1 s", "wall_s < 13 s", "median_s < +5%"]
+    assert [cli("compare run.json --budget", budget)[0] for budget in budgets] == [0, 1, 0, 2]

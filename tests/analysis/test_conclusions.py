@@ -1,7 +1,10 @@
 """What greenprof concludes from generated loops, against the truth that each of them knows."""
 
+import dataclasses
+
 import pytest
 
+import greenprof as gp
 from greenprof._util import clocks
 from tests.support.loops import Loop
 from tests.support.simulated_work import WorkClock
@@ -47,3 +50,32 @@ def test_a_forecast_by_epochs_has_an_evaluation_for_each_even_after_one(profiles
         if loop.has_loader and (epochs > 1 or not loop.checkpoint_s):
             value_s = run.forecast(epochs=JOB_EPOCHS).value["wall_s"]
             assert value_s == pytest.approx(loop.expected_s(JOB_EPOCHS), rel=0.1), loop
+
+
+@pytest.fixture(scope="module")
+def comparisons(profiles):
+    """Each loop's run beside one of the same code, and beside one whose steps take 15% longer, with no set-up."""
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(clocks, "current", clock := WorkClock())
+        found = []
+        for seed, (loop, _, run, _) in enumerate(profiles[:200]):
+            times_s = {name: 1.15 * value for name, value in vars(loop).items() if name.endswith("_s")}
+            slower = dataclasses.replace(loop, **times_s | {"setup_s": 0, "cold_steps": 0})
+            others = [one.profiled(clock, 2, LOOPS + seed)[0] for one in (loop, slower)]
+            found.append([gp.compare({"other": other, "first": run}) for other in others])
+        return found
+
+
+def test_a_true_change_of_15_percent_is_found_nine_times_in_ten(comparisons):
+    assert sum(changed.table.verdict["first"] == "faster" for _, changed in comparisons) >= 0.9 * len(comparisons)
+
+
+def test_the_wrong_winner_is_never_named(comparisons):
+    for same, changed in comparisons:
+        assert same.table.verdict["first"] == "unclear" and changed.table.verdict["first"] != "slower"
+
+
+def test_the_parts_add_up_to_the_whole_difference(comparisons):
+    for _, changed in comparisons:
+        parts, times_s = changed.changes.query("kind == 'part'"), changed.table.median_s
+        assert changed.basis == "step" and parts.change_s.sum() == pytest.approx(times_s["first"] - times_s["other"])

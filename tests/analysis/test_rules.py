@@ -53,7 +53,7 @@ def test_autograd_and_train_mode():
 
 
 def test_time_outside_the_model():
-    assert findings(lambda: (infer(), time.sleep(0.5))).saving_s["Most time is outside the model"] >= 0.5
+    assert findings(lambda: (infer(), time.sleep(0.5))).cost_s["Most time is outside the model"] >= 0.5
 
 
 def test_an_unused_gpu(nvml):

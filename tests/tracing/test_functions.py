@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import greenprof as gp
-from greenprof.analysis.time_split import hotspots_outside_models
+from greenprof.analysis.time_split import hotspots
 from greenprof.views.pages.registry import page_of
 from tests.fakes.layers import Sleep
 from tests.support.basics import spin
@@ -89,7 +89,7 @@ def test_time_outside_the_model_is_named_and_library_frames_fold(clock):
         for _ in range(10):
             model(torch.ones(1))
         json.dumps({1j}, default=save, indent=1)
-    assert sum(one.time_s for one in hotspots_outside_models(run)) == pytest.approx(0.3, abs=0.02)
+    assert sum(one.time_s for one in hotspots(run, "other_s")) == pytest.approx(0.3, abs=0.02)
     assert "of the time is in `" in page_of(run).answer
     graph = {run.records.functions[path.function].function for path in run.records.call_paths}
     assert {"dumps", "Sequential.forward", "Sleep.forward"} <= graph

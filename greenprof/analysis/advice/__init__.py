@@ -11,7 +11,7 @@ from greenprof.results.run import Run
 
 
 def findings_of(result: Result) -> list[Finding]:
-    """Gives the advice on a result. The largest possible saving comes first."""
+    """Gives the advice on a result. The largest saving comes first."""
     found: list[Finding | None] = []
     if isinstance(result, Analysis):
         found = [rule(result) for rule in GRAPH_RULES]
@@ -24,5 +24,5 @@ def findings_of(result: Result) -> list[Finding]:
 
 
 def largest_saving_first(finding: Finding) -> tuple[float, int]:
-    """Gives the key that sorts findings by the time, and then by the memory, that they could save."""
-    return -(finding.saving_s or 0), -(finding.saving_bytes or 0)
+    """Gives the key that sorts findings by the time that they would save or else are about, and then by memory."""
+    return -(finding.saving_s or finding.cost_s or 0), -(finding.saving_bytes or 0)

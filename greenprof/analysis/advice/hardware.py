@@ -16,7 +16,7 @@ def unused_gpu(work: ProfiledWork) -> Finding | None:
     return Finding(
         finding="A GPU is unused",
         evidence=f"The model ran on the CPU for {quantity(work.model_s, 's')}, and {', '.join(unused)} was not used.",
-        saving_s=work.model_s,
+        cost_s=work.model_s,
         action='Move the model and its inputs with `.to("cuda")`.',
     )
 
@@ -31,7 +31,7 @@ def too_many_threads(work: ProfiledWork) -> Finding | None:
     return Finding(
         finding="Too many threads",
         evidence=f"torch uses {threads} threads, but this process may use only {cores} cores.",
-        saving_s=work.model_s,
+        cost_s=work.model_s,
         action=f"Call `torch.set_num_threads({cores})`.",
     )
 

@@ -1,8 +1,14 @@
 """Holds the rules about how the steps of a run go, and about time outside the model."""
 
+import math
+import statistics
+from typing import Literal
+
 from greenprof.analysis import steps
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, rule
 from greenprof.analysis.steps import count_of
+from greenprof.analysis.time_split import Hotspot, hotspots
+from greenprof.results.records.memory import as_code
 from greenprof.results.records.notes import Finding
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
@@ -10,13 +16,15 @@ from greenprof.results.units import quantity
 _DOMINANT_SHARE = 0.3
 _SLOWER = 1.3
 _IDLE_GPU_PERCENT = 50
+_SAVED_BY_FUSING = 0.8  # of Adam's step on a CPU, for weights of any size
+_MOST_WORKERS = 16
 
 
 @rule
 def warm_up_dominates(work: ProfiledWork) -> Finding | None:
     main = steps.main_steps(work.steps)
     warm_up, step_s = [row for row in main if row.reason == "warm-up"], steps.mean_s(work.steady_steps)
-    if step_s is None:
+    if step_s is None or work.has_busy_neighbours:
         return None
     excess_s = sum(row.wall_s - row.count * step_s for row in warm_up)
     if excess_s - work.symptoms.worker_start_s <= max(_DOMINANT_SHARE * work.time_s, 2 * WORTH_TIME_S):
@@ -30,6 +38,7 @@ def warm_up_dominates(work: ProfiledWork) -> Finding | None:
             f"{first} took {quantity(excess_s, 's')} longer than steady ones, which is {work.share(excess_s)} of the "
             f"time. A steady step takes {quantity(step_s, 's')}."
         ),
+        cost_s=excess_s,
         saving_s=excess_s,
         action=f"A long job pays this once. {remedy} before you profile, or read `step_s` and `forecast` instead.",
     )
@@ -51,7 +60,8 @@ def worker_start_dominates(work: ProfiledWork) -> Finding | None:
             f"They were started {'once' if starts == 1 else f'{starts:,} times'}, and the wait for their first batch "
             f"took {quantity(start_s, 's')}, which is {work.share(start_s)} of the time."
         ),
-        saving_s=start_s,
+        cost_s=start_s,
+        saving_s=start_s * (starts - 1) / starts or None,
         action=action if starts > 1 else once,
     )
 
@@ -60,15 +70,19 @@ def worker_start_dominates(work: ProfiledWork) -> Finding | None:
 def steps_slow_down(work: ProfiledWork) -> Finding | None:
     """Finds steps that grow slower. Decoding is left out, since each token attends to all before it."""
     steady = work.steady_steps
-    if not steady or steady[0].kind in ("prefill", "decode") or not (drift := steps.drift(steady)):
+    if not steady or steady[0].kind in ("prefill", "decode") or work.has_busy_neighbours:
+        return None
+    if not (drift := steps.drift(steady)):
         return None
     early_s, late_s = drift
-    lost_s = sum(row.wall_s - row.count * early_s for row in steady)
+    first_s = min(early_s, statistics.median(row.wall_s / row.count for row in steady[:3]))
+    lost_s = sum(row.wall_s - row.count * first_s for row in steady)
     if late_s < _SLOWER * early_s or lost_s < max(0.1 * work.time_s, 5 * WORTH_TIME_S):
         return None
     return Finding(
         finding="The steps slow down",
         evidence=f"A step took {quantity(early_s, 's')} in the first third, and {quantity(late_s, 's')} in the last.",
+        cost_s=lost_s,
         saving_s=lost_s,
         action=(
             "Look for something that grows with each step: a list or a tensor that you add to, a graph that is never "
@@ -89,12 +103,12 @@ def gpu_waits_for_host(work: ProfiledWork) -> Finding | None:
     if percent is None or percent >= _IDLE_GPU_PERCENT or steps_s < 1:  # NVML averages over as much as a second
         return None
     idle_s = steps_s * (1 - percent / 100)
-    if data_s > idle_s / 2:  # another rule covers that
+    if data_s > idle_s / 2 or work.has_busy_neighbours:  # another rule, or a note, covers that
         return None
     return Finding(
         finding="The GPU waits for the host",
         evidence=f"{used[0]} was busy for only {percent:.0f}% of the steady steps (sampled).",
-        saving_s=idle_s,
+        cost_s=idle_s,
         action=(
             "Give it more work for each launch: use larger batches, or `torch.compile`. Move `.item()`, `.cpu()` and "
             "`print` of tensors out of the loop, since each makes the host and the GPU take turns."
@@ -104,35 +118,87 @@ def gpu_waits_for_host(work: ProfiledWork) -> Finding | None:
 
 @rule
 def waiting_for_data(work: ProfiledWork) -> Finding | None:
-    data_s = work.result.data_s if isinstance(work.result, Run) else None
-    data_s = data_s and data_s - work.symptoms.worker_start_s  # another rule covers that
-    workers = "more `num_workers`" if work.symptoms.worker_starts else "`num_workers`"
-    action = f"Give the DataLoader {workers}, or prepare the data once before the loop."
-    return _if_large(work, data_s, 0.25, "The model waits for data", action)
+    """Finds a slow DataLoader, names the function that makes it so, and says whether more workers would help."""
+    data_s = (getattr(work.result, "data_s", None) or 0.0) - work.symptoms.worker_start_s  # another rule covers that
+    if not isinstance(work.result, Run) or not _is_large(work, data_s, 0.25):
+        return None
+    evidence, cause = _evidence(work, data_s), _main_function(work, "data_s", data_s)
+    if cause:
+        share = quantity(min(1.0, cause.time_s / data_s), "share")
+        evidence += f" {as_code(cause.function.name)} takes {share} of it (sampled)."
+    subject = as_code(cause.function.name) if cause else "the loading"
+    workers, saving_s = _with_more_workers(work.result, work, data_s)
+    if saving_s >= 0.4 * data_s:
+        action = f"Give the DataLoader `num_workers={workers}`, or else make {subject} faster."
+    else:
+        saving_s = min(data_s, cause.time_s) if cause else data_s
+        action = f"Do the work of {subject} once, before the loop, or make it faster."
+        action += " This machine has no free cores for more workers."
+    return Finding(
+        finding="The model waits for data", evidence=evidence, cost_s=data_s, saving_s=saving_s, action=action
+    )
+
+
+def _with_more_workers(run: Run, work: ProfiledWork, data_s: float) -> tuple[int, float]:
+    """Gives how many workers would keep up with the model, and the time that they would save on these cores."""
+    span_s = run.wall_s - work.parts_s["setup"]
+    model_s, present = max(span_s - data_s, 1e-9), work.symptoms.workers
+    loading_s = present * span_s or data_s  # workers that the model waits for are always busy
+    cores = run.system.get("usable_cores")
+    on_all_cores_s = run.cpu_s * span_s / run.wall_s / (cores if isinstance(cores, int) else 1)
+    floor_s = max(model_s, on_all_cores_s)
+    workers = min(max(math.ceil(loading_s / floor_s - 0.1), present + 1), _MOST_WORKERS)
+    first_batch_s = loading_s / max(1, count_of(work.steps))  # nothing hides the wait for it
+    return workers, span_s - max(floor_s, loading_s / workers) - first_batch_s
 
 
 @rule
 def costly_optimizer(work: ProfiledWork) -> Finding | None:
-    optimizer_s = work.result.optimizer_s if isinstance(work.result, Run) else None
-    action = "Pass `fused=True` to the optimizer, or use larger batches."
-    return _if_large(work, optimizer_s, 0.3, "The optimizer step is costly", action)
+    if not _is_large(work, optimizer_s := work.parts_s.get("optimizer", 0.0), 0.3):
+        return None
+    can_fuse = work.symptoms.has_unfused_adam
+    return Finding(
+        finding="The optimizer step is costly",
+        evidence=_evidence(work, optimizer_s),
+        cost_s=optimizer_s,
+        saving_s=_SAVED_BY_FUSING * optimizer_s if can_fuse and work.layers[0].device == "cpu" else None,
+        action="Pass `fused=True` to the optimizer." if can_fuse else "Use larger batches, or accumulate gradients.",
+    )
 
 
 @rule
 def time_outside_the_model(work: ProfiledWork) -> Finding | None:
+    """Finds a run that is mostly other code. Set-up, rollouts and evaluation are parts of their own."""
     result = work.result
-    other_s = (result.outside_s or 0.0) - (result.backward_s or 0.0)
-    if isinstance(result, Run):
-        other_s -= (result.data_s or 0.0) + (result.optimizer_s or 0.0)
-    action = "A faster model cannot help much. Look at which functions and lines take the time."
-    return _if_large(work, other_s, 0.5, "Most time is outside the model", action)
-
-
-def _if_large(
-    work: ProfiledWork, time_s: float | None, least_share: float, finding: str, action: str
-) -> Finding | None:
-    least_s = max(least_share * work.time_s, 1e-3 if work.is_repeated else WORTH_TIME_S)
-    if not work.has_model or time_s is None or time_s <= least_s:
+    other_s = work.parts_s.get("other", (result.outside_s or 0.0) - (result.backward_s or 0.0))
+    if not _is_large(work, other_s, 0.5):
         return None
-    evidence = f"That takes {quantity(time_s, 's')}, which is {work.share(time_s)} of the time."
-    return Finding(finding=finding, evidence=evidence, saving_s=time_s, action=action)
+    action = "A faster model cannot help much. Look at which functions and lines take the time."
+    if cause := _main_function(work, "other_s", other_s):
+        action = f"Start with {as_code(cause.function.name)}: cache its result, or move it out of the loop."
+    return Finding(
+        finding="Most time is outside the model",
+        evidence=_evidence(work, other_s),
+        cost_s=other_s,
+        saving_s=min(other_s, cause.time_s) if cause else other_s,
+        action=action,
+    )
+
+
+def _main_function(work: ProfiledWork, time: Literal["other_s", "data_s"], whole_s: float) -> Hotspot | None:
+    """Gives the function that takes much of this time, if one does. In a loop, it must be in the steady steps."""
+    if not isinstance(work.result, Run):
+        return None
+    found = hotspots(work.result, time)
+    if work.parts_s["setup"] > whole_s / 4:
+        in_loop = {one.function for one in hotspots(work.result, "steady_s")}
+        found = [one for one in found if one.function in in_loop]
+    return found[0] if found and found[0].time_s >= 0.3 * whole_s else None
+
+
+def _is_large(work: ProfiledWork, time_s: float, least_share: float) -> bool:
+    return work.has_model and time_s > max(least_share * work.time_s, 1e-3 if work.is_repeated else WORTH_TIME_S)
+
+
+def _evidence(work: ProfiledWork, time_s: float) -> str:
+    return f"That takes {quantity(time_s, 's')}, which is {work.share(time_s)} of the time."

@@ -59,7 +59,7 @@ def _if_fp32(params: int | None, size: int | None) -> Finding | None:
         finding="The weights are fp32",
         evidence=f"{quantity(params, 'count')} parameters take {quantity(size, 'B')}.",
         saving_bytes=size - params,
-        action="16-bit weights take half of that, and INT8 a quarter. gp.optimize measures their speed and error.",
+        action="Quantise them to INT8, which takes a quarter of that. `gp.optimize` measures its speed and its error.",
     )
 
 

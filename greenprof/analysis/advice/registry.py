@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from greenprof.analysis import steps
-from greenprof.analysis.time_split import slowest_rank_layers
+from greenprof.analysis.breakdown import seconds_by_part
+from greenprof.analysis.time_split import has_busy_neighbours, slowest_rank_layers
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.graph_analysis import Analysis
 from greenprof.results.records.notes import Finding
@@ -28,6 +29,8 @@ class ProfiledWork:
             self.time_s, self.layers = result.wall_s, slowest_rank_layers(result)
         self.steps = result.records.steps if isinstance(result, Run) else ()
         self.steady_steps = steps.steady_steps(self.steps)
+        self.parts_s = seconds_by_part(result) if isinstance(result, Run) else {}
+        self.has_busy_neighbours = has_busy_neighbours(result)  # so a slow step may not be the code's fault
         self.symptoms = result.records.symptoms or Symptoms()
         self.model_s = sum(row.time_s for row in self.layers)
         # Advice on a model is given only where one ran, and took long enough to care about.

@@ -129,6 +129,11 @@ class FunctionRow:
     total_s: float
     error_s: float  # of `total_s`, at 95%
 
+    @property
+    def name(self) -> str:
+        """Gives the name that its author knows it by, without the functions that it is nested in."""
+        return self.function.rpartition(".<locals>.")[2] if self.package is None else self.function
+
 
 @record
 class CallPath:
@@ -138,4 +143,6 @@ class CallPath:
     function: int  # the number of its row in the table of functions
     total_s: float
     other_s: float  # the part that is in no phase of a model's work
+    data_s: float = 0.0  # the part that is in waiting for a DataLoader
+    steady_s: float = 0.0  # the part that is in the steady steps
     folded: int = 0  # how many library frames just above it are left out

@@ -74,10 +74,14 @@ class Failures:
 
 @record
 class Finding:
-    """Holds one piece of advice: what was found, the evidence, the most that it could save, and what to do."""
+    """Holds one piece of advice: what was found, the evidence, and what to do.
+
+    `cost_s` is the time that the finding is about. A saving is an estimate, or None where it cannot be foreseen.
+    """
 
     finding: str
     evidence: str
+    cost_s: float | None = None
     saving_s: float | None = None
     saving_bytes: int | None = None
     action: str

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from greenprof.results.records import record
+from greenprof.results.records import Shape, record
 
 StepKind = Literal["train", "eval", "prefill", "decode", "marked", "rollout"]
 PauseKind = Literal["evaluation", "rollout", "setup"]
@@ -76,6 +76,9 @@ class Symptoms:
     evaluation_with_graph_s: float = 0.0
     worker_starts: int = 0  # how often a DataLoader started its worker processes
     worker_start_s: float = 0.0
+    workers: int = 0  # the most that a DataLoader had
+    has_unfused_adam: bool = False
+    state_shape: Shape | None = None  # of an input that is made anew for each call, and so may come from the last
 
 
 @record

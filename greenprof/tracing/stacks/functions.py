@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from greenprof._util.origins import is_ours, is_plumbing, package_of
@@ -14,19 +15,24 @@ _PASSES_ON = 0.97  # a library frame that gives this share of its time to one ca
 _Z_95 = 1.96
 
 
-def function_tables(sampler: StackSampler) -> tuple[list[FunctionRow], list[CallPath]]:
-    """Makes the table of functions and the flame graph's boxes from a sampler's tree."""
+def function_tables(
+    sampler: StackSampler, is_steady: Callable[[float], bool]
+) -> tuple[list[FunctionRow], list[CallPath]]:
+    """Makes the table of functions and the flame graph's boxes. `is_steady` says if a moment is in a steady step."""
     stacks = _stacks(sampler)
-    whole_s = sum(node.self_s for _, node in stacks)
+    whole_s = sum(sum(node.phases_s.values()) for _, node in stacks)
     if not whole_s:
         return [], []
     self_s: dict[Function, float] = defaultdict(float)
     total_s: dict[Function, float] = defaultdict(float)
     for path, node in stacks:
-        self_s[path[-1]] += node.self_s
+        self_s[path[-1]] += (time_s := sum(node.phases_s.values()))
         for function in dict.fromkeys(path):
-            total_s[function] += node.self_s
-    boxes = _boxes(_folded_tree(stacks))
+            total_s[function] += time_s
+    steady_s: dict[StackNode, float] = defaultdict(float)
+    for at, node, time_s in sampler.history:
+        steady_s[node] += time_s * is_steady(at)
+    boxes = _boxes(_folded_tree(stacks, steady_s))
     # The user's own functions come before a library's where not all can be kept.
     ranked = sorted(total_s, key=lambda one: -total_s[one] * (1 if package_of(one.file) else 100))
     kept = sorted(
@@ -51,6 +57,8 @@ def function_tables(sampler: StackSampler) -> tuple[list[FunctionRow], list[Call
             function=numbers[call.function],
             total_s=round(call.total_s, 6),
             other_s=round(call.other_s, 6),
+            data_s=round(call.data_s, 6),
+            steady_s=round(call.steady_s, 6),
             folded=call.folded,
         )
         for parent, call in boxes
@@ -77,7 +85,7 @@ def _stacks(sampler: StackSampler) -> list[tuple[list[Function], StackNode]]:
     queue: list[tuple[list[Function], StackNode]] = [([], sampler.root)]
     while queue:
         path, node = queue.pop()
-        if node.self_s and path:
+        if node.phases_s and path:
             stacks.append((_trimmed_to_block(path, entry), node))
         queue += [
             (path if _counts_as_its_caller(one, path) else [*path, one], child) for one, child in node.children.items()
@@ -106,11 +114,13 @@ class _FlameNode:
     function: Function
     total_s: float = 0.0
     other_s: float = 0.0
+    data_s: float = 0.0
+    steady_s: float = 0.0
     folded: int = 0  # how many frames were left out above it
     children: dict[Function, "_FlameNode"] = field(default_factory=dict)
 
 
-def _folded_tree(stacks: list[tuple[list[Function], StackNode]]) -> _FlameNode:
+def _folded_tree(stacks: list[tuple[list[Function], StackNode]], steady_s: dict[StackNode, float]) -> _FlameNode:
     """Merges the stacks into a tree, without plumbing and without library frames that only pass a call on."""
     root = _FlameNode(Function("", "", 0))
     for path, node in stacks:
@@ -120,7 +130,11 @@ def _folded_tree(stacks: list[tuple[list[Function], StackNode]]) -> _FlameNode:
                 skipped += 1
                 continue
             call = call.children.setdefault(function, _FlameNode(function, folded=skipped))
-            call.total_s, call.other_s, skipped = call.total_s + node.self_s, call.other_s + node.other_s, 0
+            call.total_s += sum(node.phases_s.values())
+            call.other_s += node.phases_s.get("other", 0.0)
+            call.data_s += node.phases_s.get("data", 0.0)
+            call.steady_s += steady_s.get(node, 0.0)
+            skipped = 0
     queue = [root]
     for call in queue:
         call.children = {one: _past_library_frames(child, call) for one, child in call.children.items()}

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from greenprof._util import stacks
 from greenprof._util.clocks import Clock
+from greenprof.results.records.memory import PhaseName
 from greenprof.tracing.stacks.lines import LineTimes
 
 _SHORTEST_S, _LONGEST_S = 0.003, 0.1
@@ -23,6 +24,7 @@ _RECENT_SAMPLES = 16
 _LATE_S = 5e-4  # a sample that comes this long after its time is late
 _SMOOTHING = 0.8  # of the average over recent samples
 _MOST_NODES = 30_000
+_LONGEST_HISTORY = 20_000
 _DEEPEST = 400
 _SWITCH_INTERVAL_S = 2e-5
 _CODE = operator.attrgetter("f_code")
@@ -37,14 +39,17 @@ class Function(NamedTuple):
 
 
 class StackNode:
-    """A function, as called by one chain of others. `other_s` is the part of its time that is in no phase."""
+    """A function, as called by one chain of others. `phases_s` has its own time in each phase."""
 
-    __slots__ = ("children", "function", "other_s", "self_s")
+    __slots__ = ("children", "function", "phases_s")
 
     def __init__(self, function: Function) -> None:
         self.function = function
         self.children: dict[Function, StackNode] = {}
-        self.self_s = self.other_s = 0.0
+        self.phases_s: dict[PhaseName, float] = {}
+
+
+Sample = tuple[StackNode, PhaseName]
 
 
 class StackSampler:
@@ -53,17 +58,18 @@ class StackSampler:
     Each sample stands for the time around it, so the rate may vary freely.
     """
 
-    def __init__(self, clock: Clock, is_in_a_phase: Callable[[], bool]) -> None:
+    def __init__(self, clock: Clock, phase_now: Callable[[], PhaseName]) -> None:
         self.root = StackNode(Function("", "", 0))
         self.lines: LineTimes | None = None
         self.count = 0
+        self.history: list[tuple[float, StackNode, float]] = []  # when each stack was met, and for how long
         self.squares = self.squares_at_changes = 0.0  # of the intervals, which the sampling error follows from
         self.late_s = 0.0  # the time of the samples that came so late that they may have met other code
         self._now, self._owner = clock.now, threading.get_ident()
-        self._is_in_a_phase: Callable[[], bool] | None = is_in_a_phase
+        self._phase_now: Callable[[], PhaseName] | None = phase_now
         self._functions: dict[int, tuple[Function, CodeType]] = {}  # the code is kept so that its id stays its own
         self._nodes = 0
-        self._latest: tuple[StackNode, bool] | None = None
+        self._latest: Sample | None = None
         self._changes = 0  # a bit for each recent sample, set if the stack had changed
         self._in_models = 0  # likewise, set if it was in a model or another phase
         self._contention = self._jitter = self._planned_s = 0.0
@@ -106,16 +112,16 @@ class StackSampler:
     def sample(self) -> None:
         """Takes one sample. The sampling thread calls it."""
         with self._lock:
-            if self._is_in_a_phase is None:
+            if self._phase_now is None:
                 return
             taken_at = self._now()
-            frames, is_other, now = stacks.other_threads(), not self._is_in_a_phase(), self._now()
+            frames, phase, now = stacks.other_threads(), self._phase_now(), self._now()
             if (frame := frames.pop(self._owner, None)) is None:
                 return
             stack = stacks.outward_from(frame)
             # On average the stack changed halfway. Any delay was a call that kept the GIL, and is the new stack's.
             changed_at = self._sampled_at + min(now - self._sampled_at, self._planned_s) / 2
-            self._credit((self._node_of(stack), is_other), changed_at, now)
+            self._credit((self._node_of(stack), phase), changed_at, now)
             if self.count % 4 == 0:
                 self._yield_to_busy_threads(frames)
             if self.lines:
@@ -126,30 +132,33 @@ class StackSampler:
     def end(self, now: float) -> None:
         with self._lock:
             _restore_switch_interval(self)
-            if self._is_in_a_phase is not None and self._latest is not None:
+            if self._phase_now is not None and self._latest is not None:
                 self._add(self._latest, now - self._sampled_at)
-            self._is_in_a_phase, self._functions, self.lines = None, {}, None
+            self._phase_now, self._functions, self.lines = None, {}, None
 
-    def _credit(self, latest: tuple[StackNode, bool], changed_at: float, now: float) -> None:
+    def _credit(self, latest: Sample, changed_at: float, now: float) -> None:
         """Splits the time since the last sample between the two stacks, and updates the sums for the error."""
         elapsed_s = now - self._sampled_at
         interval_s, has_changed = min(elapsed_s, self._planned_s), latest != self._latest
         earlier_s = changed_at - self._sampled_at if self._latest else 0.0
         self._add(self._latest or latest, earlier_s)
         self._add(latest, elapsed_s - earlier_s)
+        self.history.append((now, latest[0], elapsed_s))
+        if len(self.history) > _LONGEST_HISTORY:  # every second sample then stands for its neighbour too
+            pairs = zip(self.history[::2], self.history[1::2], strict=False)
+            self.history = [(at, node, first[2] + time_s) for first, (at, node, time_s) in pairs]
         self.count += 1
         self.squares += interval_s**2
         self.squares_at_changes += interval_s**2 if has_changed else 0.0
         self.late_s += interval_s if has_changed and elapsed_s > self._planned_s + _LATE_S else 0.0
         self._changes = (self._changes << 1 | (has_changed and self._latest is not None)) % (1 << _RECENT_SAMPLES)
-        self._in_models = (self._in_models << 1 | (not latest[1])) % (1 << _RECENT_SAMPLES)
+        self._in_models = (self._in_models << 1 | (latest[1] != "other")) % (1 << _RECENT_SAMPLES)
         self._latest, self._sampled_at = latest, now
 
     @staticmethod
-    def _add(sample: tuple[StackNode, bool], time_s: float) -> None:
-        node, is_other = sample
-        node.self_s += time_s
-        node.other_s += time_s if is_other else 0.0
+    def _add(sample: Sample, time_s: float) -> None:
+        node, phase = sample
+        node.phases_s[phase] = node.phases_s.get(phase, 0.0) + time_s
 
     def _node_of(self, stack: list[FrameType]) -> StackNode:
         node = self.root

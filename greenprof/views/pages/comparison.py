@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from functools import partial
 
+from greenprof.analysis.differences import UNPAIRED_ALLOWANCE
+from greenprof.results.benchmark import Benchmark
 from greenprof.results.comparison import Comparison
 from greenprof.results.metrics import METRICS, label_of
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
-from greenprof.results.units import quantity, shown, speed_factor, speed_in_words
+from greenprof.results.run import Run
+from greenprof.results.units import quantity, shown, signed, speed_factor, speed_in_words
 from greenprof.views.charts import scatter, series
 from greenprof.views.charts.bars import Bar, bars
 from greenprof.views.page import (
@@ -28,16 +31,18 @@ from greenprof.views.page import (
     metric_figure,
     place_notes,
 )
-from greenprof.views.sections import machine
+from greenprof.views.sections import changes, machine
 
 _COLOURS = {"faster": GREEN, "less": GREEN, "slower": RED, "more": RED, "baseline": BLUE}
-_CHOICES = """speedup median_s p95_s items_per_s energy_per_call_j flops macs peak_rss_delta_bytes peak_allocated_bytes
-peak_activation_bytes model_bytes params accuracy relative_error"""
+_CHOICES = """speedup median_s p95_s items_per_s energy_per_call_j flops macs peak_tensor_bytes peak_rss_delta_bytes
+peak_allocated_bytes peak_activation_bytes model_bytes params accuracy relative_error"""
 _LABELS = {
     "name": "Candidate",
     "interval": "95% interval",
     "words": "Verdict",
     "peak_rss_delta_bytes": "Memory",
+    "peak_tensor_bytes": "Peak of tensors",
+    "wall_s": "Whole run",
     "peak_allocated_bytes": "GPU memory",
     "model_bytes": "Size",
     "relative_error": "Output error",
@@ -49,7 +54,7 @@ _CODE = " The Result tab has its code."
 
 def comparison_page(comparison: Comparison, metric: str | None = None, axes: tuple[str, str] | None = None) -> Page:
     """Lays out a comparison. The picker chooses the `metric` of the bars, and the `axes` of the trade-offs."""
-    rows, metrics = plain_rows(comparison, "table"), metrics_of(comparison)
+    rows, metrics = _rows_of(comparison), metrics_of(comparison)
     measured = [row for row in rows if row["status"] == "ok"]
     measured.sort(key=lambda row: (-(row["speedup"] or 0), row["flops"] or 0))  # every part expects this order
     first = next(iter(comparison.results.values()), None)
@@ -62,30 +67,46 @@ def comparison_page(comparison: Comparison, metric: str | None = None, axes: tup
     ]
     tabs = [
         Tab("Result", lambda: [*_bars(comparison, measured, metric or metrics[0]), *_code(comparison, rows)]),
-        Tab("Distributions", lambda: _distributions(comparison)),
         Tab("Layers", lambda: _layer_changes(comparison)),
         Tab("Trade-offs", lambda: _trade_offs(measured, x, y, comparison.best)),
     ]
+    if any(plain_rows(result, "samples") for result in comparison.results.values()):
+        tabs.insert(1, Tab("Distributions", lambda: _distributions(comparison)))
+    if comparison.records.changes:
+        # Between runs, the user wants to know what their change did.
+        tabs.insert(len(tabs) - 2 if comparison.rounds else 0, Tab("Changes", partial(changes.changes_tab, comparison)))
     return Page(
         title=comparison.name,
         subtitle=" · ".join(filter(None, [rounds, hardware])),
-        answer=_answer(comparison, measured),
+        answer=" ".join(filter(None, [_answer(comparison, measured), *changes.sentences(comparison)])),
         figures=figures,
         notes=notes,
         lead=[_candidate_table(comparison, measured)],
-        tabs=tabs[:1] + tabs[2:] if "median_s" not in metrics else tabs,
+        tabs=tabs,
     )
+
+
+def _rows_of(comparison: Comparison) -> list[Row]:
+    """Gives the candidates' rows. A run has its whole time, and not its rise of RSS, which depends on earlier cells."""
+    rows = plain_rows(comparison, "table")
+    for row in rows:
+        if isinstance(run := comparison.results.get(row["name"]), Run):
+            row |= {
+                "peak_rss_delta_bytes": None,
+                "wall_s": None if comparison.basis == "run" and row["median_s"] else run.wall_s,
+            }
+    return rows
 
 
 def metrics_of(comparison: Comparison) -> list[str]:
     """Gives the metrics of a comparison that can be plotted, the most useful first."""
-    return known_columns(_CHOICES.split(), plain_rows(comparison, "table"))
+    return known_columns(_CHOICES.split(), _rows_of(comparison)) or ["median_s"]
 
 
 def default_axes(metrics: list[str]) -> tuple[str, str]:
     """Picks a cost in time, and another metric to trade against it."""
     x = next(tag for tag in ("median_s", "flops", *metrics) if tag in metrics)
-    wanted = ("accuracy", "energy_per_call_j", "model_bytes", "peak_rss_delta_bytes", *metrics)
+    wanted = ("accuracy", "energy_per_call_j", "model_bytes", "peak_tensor_bytes", "peak_rss_delta_bytes", *metrics)
     return x, next(tag for tag in wanted if tag in metrics)
 
 
@@ -103,7 +124,8 @@ def _bars(comparison: Comparison, rows: list[Row], tag: str) -> list[Block]:
             label = "baseline" if verdict == "baseline" else speed_in_words(row[tag])
         elif tag == "median_s":
             result = comparison.results.get(row["name"])
-            low, high = (getattr(result, f"median_{end}_s", None) for end in ("low", "high"))
+            if isinstance(result, Benchmark) and comparison.basis == "call":
+                low, high = result.median_low_s, result.median_high_s
         elif tag == "energy_per_call_j":
             verdict = row["energy_verdict"]
             if row["energy_ratio_low"]:
@@ -114,10 +136,17 @@ def _bars(comparison: Comparison, rows: list[Row], tag: str) -> list[Block]:
             return Bar(row["name"], row[tag], f"{label} (not acceptable)", low, high, GREY)
         return Bar(row["name"], row[tag], label, low, high, _COLOURS.get(verdict, GREY))
 
-    items = [bar(row) for row in rows if row[tag] is not None]
+    if not (items := [bar(row) for row in rows if row[tag] is not None]):
+        return [Paragraph("No candidate ran to its end.")]
     caption = f"{str(METRICS[tag].better).capitalize()} is better."
     caption += " Lines are 95% intervals." if any(item.low for item in items) else ""
-    return [Chart(label_of(tag), partial(bars, items, tag, reference=1 if tag == "speedup" else None), caption)]
+    return [
+        Chart(
+            _labels(comparison).get(tag) or label_of(tag),
+            partial(bars, items, tag, reference=1 if tag == "speedup" else None),
+            caption,
+        )
+    ]
 
 
 def _code(comparison: Comparison, rows: list[Row]) -> list[Block]:
@@ -132,8 +161,6 @@ def _distributions(comparison: Comparison) -> list[Block]:
         for name, result in comparison.results.items()
         if (times := [row["latency_s"] for row in plain_rows(result, "samples")])
     }
-    if not samples:
-        return [Paragraph("Single runs have no distribution. Benchmarks do.")]
     caption = series.outliers_caption(list(samples.values()))
     return [Chart("Time per call", partial(series.distributions, samples), caption)]
 
@@ -150,21 +177,20 @@ def _layer_changes(comparison: Comparison) -> list[Block]:
     metric = rows[0]["metric"] if rows[0]["metric"] in METRICS else "time_s"
     unit = METRICS[metric].unit
 
-    def signed(change: float) -> str:
-        return ("+" if change > 0 else "−" if change else "") + quantity(abs(change), unit)
-
     def bar(row: Row) -> Bar:
         name = f"{row['name']} {row['type']}" if row["name"].rpartition(".")[2].isdecimal() else row["name"]
-        return Bar(name, row["change"], signed(row["change"]), colour=RED if row["change"] > 0 else GREEN)
+        return Bar(name, row["change"], signed(row["change"], unit), colour=RED if row["change"] > 0 else GREEN)
 
     measure = "Forward and backward time" if metric == "time_s" else label_of(metric)
     mark = " (sampled)" if any(row["source"] == "sampled" for row in rows) else ""
-    caption = f"{measure}{mark} against {comparison.baseline}."
+    caption = f"{measure}{mark}{changes.per(comparison)} against {comparison.baseline}."
     blocks: list[Block] = []
     for name in list(dict.fromkeys(row["candidate"] for row in rows))[:4]:
         if changed := [row for row in rows if row["candidate"] == name and row["change"]][:6]:
             blocks.append(Chart(f"Largest changes in {name}", partial(bars, list(map(bar, changed)), metric), caption))
-    formats = dict.fromkeys(["before", "after"], lambda value: quantity(value, unit)) | {"change": signed}
+    formats = dict.fromkeys(["before", "after"], lambda value: quantity(value, unit)) | {
+        "change": partial(signed, unit=unit)
+    }
     columns = ["name", "type", "candidate", *formats]
     return [*blocks, Explorer(Table(f"All layers{mark}", columns, rows, {"name": "Layer"}, caption, formats=formats))]
 
@@ -191,7 +217,7 @@ def _answer(comparison: Comparison, rows: list[Row]) -> str:
             f"{fastest['name']} is the fastest{speed}, but {_objection(fastest, baseline)}.",
         ]
     else:
-        sentences = [_on_speed(best, baseline, rows)]
+        sentences = [_on_speed(best, baseline, rows, changes.per(comparison))]
         sentences += [f"{fastest['name']} is the fastest."] if fastest and best is not baseline else []
     return " ".join(filter(None, [*sentences, _on_output(best, baseline)]))
 
@@ -232,11 +258,13 @@ def _evidence(row: Row) -> str:
     return ", ".join(measures) or "NaN or infinity"
 
 
-def _on_speed(best: Row, baseline: Row, rows: list[Row]) -> str:
+def _on_speed(best: Row, baseline: Row, rows: list[Row], per: str) -> str:
     """Says how the best candidate, or else its nearest rival, stands to the baseline in time."""
     rival = _rival(best, baseline, rows)
     if rival is None:
         return f"Only {best['name']} could be measured."
+    if best["median_s"] and not rival["median_s"]:
+        return f"Only {best['name']} ran to its end, so there is nothing to compare it with."
     if not best["median_s"] and None in (best["flops"], rival["flops"], baseline["flops"]):
         return "Their FLOPs could not all be counted. To compare times, benchmark them."
     if not best["median_s"]:
@@ -245,9 +273,10 @@ def _on_speed(best: Row, baseline: Row, rows: list[Row]) -> str:
         return f"{best['name']} needs the fewest FLOPs: {flops}. To compare times, benchmark them."
     if not rival["speedup"]:
         return ""
-    claim = f"{speed_in_words(rival['speedup'])} than {baseline['name']}"
+    claim = f"{speed_in_words(rival['speedup'])}{per} than {baseline['name']}"
     if not rival["speedup_low"]:
-        return f"{rival['name']} was {claim} this once, which may be noise."
+        is_small = 1 / UNPAIRED_ALLOWANCE < rival["speedup"] < UNPAIRED_ALLOWANCE
+        return f"{rival['name']} was {claim} this once{', which may be noise' * is_small}."
     if best is not baseline and best["energy_verdict"] == "less" and best["verdict"] != "faster":
         return f"{best['name']} uses {quantity(1 - best['energy_ratio'], 'share')} less energy than {baseline['name']}."
     if best is not baseline:
@@ -256,7 +285,11 @@ def _on_speed(best: Row, baseline: Row, rows: list[Row]) -> str:
         "same": "takes the same time, within 2%",
         "unclear": "cannot be told apart from it in these measurements",
     }
-    outcome = outcomes.get(rival["verdict"], f"is {speed_in_words(rival['speedup'])}")
+    if len(rows) == 2 and rival["acceptable"] and rival["verdict"] == "slower":
+        return f"{rival['name']} is {claim}."
+    outcome = outcomes.get(rival["verdict"], f"is {speed_in_words(rival['speedup'])}") + per * (
+        rival["verdict"] == "slower"
+    )
     outcome += "" if rival["acceptable"] else ", and is not acceptable"
     return f"Nothing was shown to beat {baseline['name']}. {rival['name']} {outcome}."
 
@@ -291,8 +324,15 @@ def _figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
         if best[tag]:
             other = rival if rival and best is baseline else baseline
             detail = f"{other['name']}: {shown(tag, other[tag])}" if other is not best and other[tag] else ""
-            found.append(metric_figure(tag, best[tag], detail, METRICS[tag].source, _LABELS.get(tag, "")))
+            found.append(metric_figure(tag, best[tag], detail, METRICS[tag].source, _labels(comparison).get(tag, "")))
     return found
+
+
+def _labels(comparison: Comparison) -> dict[str, str]:
+    """Gives the headings of the columns, which say what a time is per."""
+    if per := changes.per(comparison):
+        return _LABELS | {"median_s": f"Time{per}", "energy_per_call_j": f"Energy{per}"}
+    return _LABELS | {"median_s": "Wall time"} if comparison.basis == "run" else _LABELS
 
 
 def _candidate_table(comparison: Comparison, rows: list[Row]) -> Table:
@@ -300,8 +340,9 @@ def _candidate_table(comparison: Comparison, rows: list[Row]) -> Table:
         row | {"interval": _speed_interval(row, 1), "energy_words": _energy_words(row), "words": _verdict(row)}
         for row in rows
     ]
-    columns = ["name", "median_s", "words", "interval", "peak_rss_delta_bytes", "peak_allocated_bytes"]
-    if not rows[0]["median_s"]:
+    columns = ["name", "median_s", "words", "interval", "wall_s", "peak_tensor_bytes", "peak_rss_delta_bytes"]
+    columns.append("peak_allocated_bytes")
+    if comparison.basis is None:
         columns = ["name", "macs", "flops", "params", "peak_activation_bytes"]
     columns += ["model_bytes", "energy_per_call_j", "energy_words", "relative_error"]
     columns += ["cosine", "top1_agreement"] * any((row["relative_error"] or 0) > 1e-3 for row in rows) + ["accuracy"]
@@ -309,10 +350,12 @@ def _candidate_table(comparison: Comparison, rows: list[Row]) -> Table:
     explanations = []
     if comparison.rounds:
         explanations.append("A verdict compares times round by round, so it can differ from the ratio of the medians.")
+    if isinstance(comparison.results.get(comparison.baseline), Run) and not any("bytes" in tag for tag in columns):
+        explanations.append("To compare their memory too, profile both with memory=True.")
     if "relative_error" in columns:
         explanations.append("Output error is the largest difference from the baseline, over its largest value.")
     formats = {"relative_error": _percent, "cosine": "{:.3f}".format}
-    return Table("Candidates", columns, rows, _LABELS, " ".join(explanations), formats=formats)
+    return Table("Candidates", columns, rows, _labels(comparison), " ".join(explanations), formats=formats)
 
 
 def _best_and_baseline(comparison: Comparison, rows: list[Row]) -> tuple[Row, Row]:
@@ -342,7 +385,7 @@ def _verdict(row: Row) -> str | None:
         words = speed_in_words(row["speedup"])
     elif row["verdict"] == "unclear" and row["speedup"] and not row["speedup_low"]:
         words = f"{speed_in_words(row['speedup'])} this once"
-    return words + ("" if row["acceptable"] else ", not acceptable") or None
+    return ", ".join(filter(None, [words, "" if row["acceptable"] else "not acceptable"])) or None
 
 
 def _energy_words(row: Row) -> str | None:

@@ -4,7 +4,7 @@ import dataclasses
 from functools import partial
 
 from greenprof.analysis.forecast import energy_per_token_j
-from greenprof.analysis.time_split import Hotspot, hotspots_outside_models, slowest_rank_layers
+from greenprof.analysis.time_split import Hotspot, hotspots, slowest_rank_layers
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import notes_of
 from greenprof.results.run import Run
@@ -15,19 +15,19 @@ from greenprof.views.sections import code, energy, headline, layers, machine, me
 
 def run_page(run: Run) -> Page:
     """Lays out a run. Its answer is about time, unless the run followed its tensors or ran out of memory."""
-    records, hotspots = run.records, hotspots_outside_models(run)
+    records, outside = run.records, hotspots(run, "other_s")
     figures, notes = place_notes(_figures(run), _notes(run))
     split, dominant = headline.time_of_run(run)
-    next_step, advice = headline.next_step_and_notes(run, split, _usual_next_step(run, hotspots))
+    next_step, advice = headline.next_step_and_notes(run, split, _usual_next_step(run, outside))
     sentences = [dominant]
     if (generation := records.generation) and generation.wall_s >= run.wall_s / 4:
         sentences.append(steps.prefill_against_decode(generation.prefill_s, generation.decode_s))
-    sentences += [code.hotspot_sentence(run, hotspots), layers.bound_sentence(records.layers)]
+    sentences += [code.hotspot_sentence(run, outside), layers.bound_sentence(records.layers)]
     lead = code.rank_table(run)
     if records.layers:
         blocks = layers.top_blocks(slowest_rank_layers(run), run.wall_s)
         lead.append(blocks or layers.top_layers(records.layers, run.wall_s))
-    lead += code.hotspot_table(run, hotspots)
+    lead += code.hotspot_table(run, outside)
     if on_memory := memory.memory_headline(run):
         sentences, split, lead = [on_memory.sentence], on_memory.split, on_memory.lead
         next_step = next_step if records.out_of_memory else "To learn what would fit, try `gp.plan_memory`."
@@ -64,7 +64,7 @@ def _tabs(run: Run, *, is_about_memory: bool) -> list[Tab]:
     return [*tabs, Tab("Energy", partial(energy.energy_tab, run)), Tab("System", partial(machine.system_tab, run))]
 
 
-def _usual_next_step(run: Run, hotspots: list[Hotspot]) -> str:
+def _usual_next_step(run: Run, outside: list[Hotspot]) -> str:
     """Suggests where to look next, for a run in which no rule found anything."""
     if run.tokens:
         return "The time of each token is in the Steps tab and in `.steps`."
@@ -72,9 +72,9 @@ def _usual_next_step(run: Run, hotspots: list[Hotspot]) -> str:
         return "Each module's forward and backward time is in the Layers tab and in `.layers`."
     if sum(row.time_s for row in run.records.layers) > run.wall_s / 2:
         return "To learn which speed-ups pay on this machine, try `gp.optimize(model, inputs)`."
-    if hotspots:
+    if outside:
         return (
-            "The Functions tab shows what calls it, and what it calls." if code.hotspot_sentence(run, hotspots) else ""
+            "The Functions tab shows what calls it, and what it calls." if code.hotspot_sentence(run, outside) else ""
         )
     return "The time of each line is in the Lines tab and in `.lines`." if len(run.records.lines) > 1 else ""
 

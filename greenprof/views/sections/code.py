@@ -64,7 +64,7 @@ def _node(path: CallPath, function: FunctionRow, run: Run) -> Row:
 
 def _function_name(function: FunctionRow) -> str:
     if function.function != "<module>":
-        return function.function.rpartition(".<locals>.")[2] if function.package is None else function.function
+        return function.name
     return "(the cell)" if _CELL_FILE.search(function.file) else f"({PureWindowsPath(function.file).name})"
 
 

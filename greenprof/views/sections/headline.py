@@ -142,9 +142,9 @@ def _share(part: float, whole: float) -> str:
 
 
 def saving(finding: Finding) -> str:
-    """Words the most that a finding could save."""
+    """Words what following a finding would save."""
     parts = [quantity(value, unit) for value, unit in [(finding.saving_s, "s"), (finding.saving_bytes, "B")] if value]
-    return f"Could save at most {' and '.join(parts)}." if parts else ""
+    return f"This would save about {' and '.join(parts)}." if parts else ""
 
 
 def next_step_and_notes(result: Result, split: Split | None, otherwise: str) -> tuple[str, list[Paragraph]]:
@@ -152,7 +152,7 @@ def next_step_and_notes(result: Result, split: Split | None, otherwise: str) -> 
     found = findings_of(result)
     if getattr(result.records, "out_of_memory", None) and found:
         return found[0].action, [Paragraph(_as_remedy(row), lead=row.finding) for row in found]
-    top = found[0] if found and found[0].saving_s else None
+    top = found[0] if found and found[0].cost_s else None
     notes = [
         Paragraph(
             " ".join(filter(None, [row.evidence, saving(row), "" if row is top else row.action])), lead=row.finding
@@ -163,7 +163,7 @@ def next_step_and_notes(result: Result, split: Split | None, otherwise: str) -> 
         return otherwise, notes
     # A finding about the largest part needs no introduction, since the answer has just named that part.
     largest_s = max(part.value for part in split.parts) if split else 0.0
-    is_named = math.isclose(top.saving_s or 0.0, largest_s, rel_tol=0.01)
+    is_named = math.isclose(top.cost_s or 0.0, largest_s, rel_tol=0.01)
     return top.action if is_named else f"{top.finding}. {top.action}", notes
 
 
