@@ -38,6 +38,7 @@ benchmarks: .venv/ready
 	$(BIN)/python benchmarks/static.py
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/budgets.py
+	$(BIN)/python benchmarks/loops.py
 	$(BIN)/python benchmarks/energy.py
 
 # It uses the machine's own Python, since the virtual environment may have a torch without CUDA.

@@ -1,4 +1,4 @@
-"""How often does a relative budget with `--allow-unclear` fail on noise, and how often on a true slowdown?"""
+"""How often does a relative budget fail on noise, and how often on a true slowdown?"""
 
 import itertools
 import statistics
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import torch
 from harness import Targets
 from onnx import helper, numpy_helper
 from typer.testing import CliRunner
@@ -43,7 +44,30 @@ def failures(pairs, *flags):
     return sum(statuses)
 
 
+def training_run(path, depth):
+    model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(depth)))
+    optimizer, rows = torch.optim.SGD(model.parameters(), lr=0), torch.ones(ROWS, WIDTH)
+    with gp.profile() as run:
+        for _ in range(40):
+            model(rows).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    run.save(path)
+    return path
+
+
+def gate_on_runs(folder, targets):
+    same, slow = [training_run(folder / "run.json", 20)], []
+    for trial in range(TRIALS):
+        slow.append(training_run(folder / f"slow-run-{trial}.json", 26))
+        same.append(training_run(folder / f"same-run-{trial}.json", 20))
+    targets.at_most("one training loop failing against itself", failures(itertools.pairwise(same)), 0.02 * TRIALS)
+    targets.at_least("a loop with 30% more layers failing", failures(zip(same, slow, strict=False)), 0.9 * TRIALS)
+
+
 def main(folder):
+    targets = Targets()
+    gate_on_runs(folder, targets)
     model, slower = write_model(folder / "model.onnx", 20), write_model(folder / "slower.onnx", 28)
     same, slow = [fresh(model, folder / "first.json")], []
     for trial in range(TRIALS):
@@ -51,10 +75,10 @@ def main(folder):
         same.append(fresh(model, folder / f"same-{trial}.json"))
     alike, unlike = list(itertools.pairwise(same)), list(zip(same, slow, strict=False))
     slowdown = statistics.median(gp.load(after).median_s / gp.load(before).median_s for before, after in unlike)
-    print(f"The slower model took {slowdown - 1:.0%} longer. Without the flag, {failures(alike)} like pairs failed.")
-    targets = Targets()
-    targets.at_most("one model failing against itself", failures(alike, "--allow-unclear"), 0.02 * TRIALS)
-    targets.at_least("a 40% slowdown failing", failures(unlike, "--allow-unclear"), 0.95 * TRIALS)
+    print(f"The slower model took {slowdown - 1:.0%} longer.")
+    print(f"With --strict, {failures(alike, '--strict')} like pairs failed.")
+    targets.at_most("one model failing against itself", failures(alike), 0.02 * TRIALS)
+    targets.at_least("a 40% slowdown failing", failures(unlike), 0.95 * TRIALS)
     targets.exit()
 
 

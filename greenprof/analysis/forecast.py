@@ -26,6 +26,7 @@ _STEP_NAMES = {
     "decode": "decoding steps",
     "marked": "steps",
 }
+_NOTABLE_OVERHEAD = 0.03  # of the time
 _WORK_NAMES = {
     "evaluation": "evaluations",
     "rollout": "rollouts",
@@ -71,8 +72,11 @@ def forecast_of(
         for one in work
     }
     added_s, doubts = _added_time(main, usual, steps, further), _doubts(main, usual)
+    assumptions = _assumptions(run, usual, steps, run.wall_s + added_s.value, further)
+    if (share := run.records.recurring_overhead_s / run.wall_s) > _NOTABLE_OVERHEAD:
+        added_s = _without_overhead(run, added_s, share)
+        assumptions.append(f"Profiling took about {share:.0%} of those times, which a job without a profile saves.")
     wall_s = _scaled(run.wall_s, 1.0, added_s)
-    assumptions = _assumptions(run, usual, steps, wall_s.value, further)
     wall = _row("wall_s", wall_s, " ".join([*doubts, *assumptions]))
     job = f"{epochs:,} {'epoch' if epochs == 1 else 'epochs'} ({steps:,} steps)" if epochs else f"{steps:,} steps"
     interval = f" ({quantity(wall.low, 's')} to {quantity(wall.high, 's')})" if wall.low is not None else ""
@@ -109,6 +113,16 @@ def _added_time(main: list[StepRow], usual: list[StepRow], steps: int, further: 
     less_s = sum(max(one.cost_s * (counts[0] - count) for count in counts) for one, counts in further.items())
     more_s = sum(max(one.cost_s * (count - counts[0]) for count in counts) for one, counts in further.items())
     return _Estimate(value_s, value_s - min(margin_s, unsure * step_s) - less_s, value_s + margin_s + more_s)
+
+
+def _without_overhead(run: Run, added_s: _Estimate, share: float) -> _Estimate:
+    """Takes our own time out of the job. It may be twice what we timed, or a GPU's work may have hidden it all."""
+    is_on_cpu = all(row.device == "cpu" for row in run.records.layers)
+
+    def less(time_s: float, times: float) -> float:
+        return time_s - min(times * share, 0.75) * (run.wall_s + time_s)
+
+    return _Estimate(less(added_s.value, is_on_cpu), added_s.low and less(added_s.low, 2), added_s.high)
 
 
 def _assumptions(run: Run, usual: list[StepRow], steps: int, wall_s: float, further: Further) -> list[str]:

@@ -103,6 +103,7 @@ class EnergyCounter(Series):
         self.known_period_s = known_period_s
         self.changes = 0
         self.changed_at = began_at
+        self.at_last_change = (0.0, began_at)  # the energy and the time in one value, since another thread reads it
         self.longest_still_s = 0.0
         self.ticks: deque[Tick] = deque(maxlen=_KEPT)
         self._first_step: _Increment | None = None  # it began before the window did, so it says nothing of the period
@@ -158,7 +159,7 @@ class EnergyCounter(Series):
             self._lose_interval(now, "The counter went unread for so long that it may have wrapped twice.")
         else:
             self._count(step_j if step_j > 0 else step_j + (wrap_j or 0), now)
-        self.changed_at = now
+        self.changed_at, self.at_last_change = now, (self.energy_j, now)
 
     def _count(self, energy_j: float, now: float) -> None:
         step = _Increment(now - self.changed_at, self._still_s(), energy_j, self._recent_w())

@@ -150,11 +150,11 @@ class DomainMeter:
             return self.power.value if (self.power.value or 0) <= self.domain.max_w else None
         if (counter := self.counter) is None:
             return None
-        shown_j, shown_at = self._shown
-        if (elapsed_s := counter.changed_at - shown_at) < MIN_UPDATES * self.period_s():
+        (shown_j, shown_at), (energy_j, changed_at) = self._shown, counter.at_last_change
+        if (elapsed_s := changed_at - shown_at) < MIN_UPDATES * self.period_s():
             return None
-        self._shown = (counter.energy_j, counter.changed_at)
-        return (counter.energy_j - shown_j) / elapsed_s or None
+        self._shown = (energy_j, changed_at)
+        return (energy_j - shown_j) / elapsed_s or None
 
     def row(self, wall_s: float) -> EnergyRow:
         """Gives the domain's energy over the window, from the better source, or the reason why there is none."""

@@ -99,6 +99,7 @@ def _assembled(
     records = RunRecords(
         layers=Deferred(functools.partial(_layer_rows, trace, use, usage)) if trace else (),
         steps=steps,
+        recurring_overhead_s=trace.recurring_overhead_s if trace else 0.0,
         pauses=table.pauses(window.started_at),
         steps_per_epoch=table.steps_per_epoch(step_summary.main_kind(steps)),
         functions=Deferred(lambda: tables()[0]),

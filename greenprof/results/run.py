@@ -60,6 +60,7 @@ class RunRecords(MeteredRecords):
     # These have no frame.
     pauses: Sequence[Pause] = ()
     steps_per_epoch: int | None = None
+    recurring_overhead_s: float = 0.0
     peak: Peak | None = None
     out_of_memory: OutOfMemory | None = None
     call_paths: Sequence[CallPath] = ()

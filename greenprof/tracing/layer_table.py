@@ -31,6 +31,7 @@ class LayerTrace:
     phases: dict[str, float]
     traced_share: float
     overhead_s: float
+    recurring_overhead_s: float  # the part of it that every call pays, and not only the first
     notes: list[Note]
     calls: CallTree
     sites: Sequence[CallSite]

@@ -66,7 +66,7 @@ class LayerTracer(Listener):
         self._phases = PhaseClock(self.now())
         self._sessions = SessionTracer()
         self._notes: list[Note] = []
-        self._slow_path_s = 0.0
+        self._first_calls_s = self._events_s = 0.0  # our own time
 
     def attach(self) -> None:
         super().attach()
@@ -94,21 +94,24 @@ class LayerTracer(Listener):
 
     def _tell(self, event: str, *details: object) -> list[Ending]:
         """Calls this method of each listener, and gives their endings. One that fails keeps nothing from the others."""
-        endings = []
+        endings, began_at = [], self.now()
         for listener in self.listeners:
             try:
                 if ending := getattr(listener, event)(*details):
                     endings.append(ending)
             except Exception as error:
                 self.failed(error)
+        self._events_s += self.now() - began_at
         return endings
 
     def _end_all(self, endings: list[Ending]) -> None:
+        began_at = self.now()
         while endings:
             try:
                 endings.pop()()
             except Exception as error:
                 self.failed(error)
+        self._events_s += self.now() - began_at
 
     # Calls of modules
 
@@ -116,7 +119,7 @@ class LayerTracer(Listener):
         """Finds or makes the site of a call that the hot path has not met before."""
         began_at = self.now()
         site = self.calls.site_for(module, thread.site, thread.depths)
-        self._slow_path_s += self.now() - began_at
+        self._first_calls_s += self.now() - began_at
         return site
 
     def begin(
@@ -295,7 +298,7 @@ class LayerTracer(Listener):
         if is_on_gpu and self._gpu.backward_may_set_peak():
             this_pass.after_each(nodes, peaks.read_allocator)
         self.has_backward = thread.trains = True
-        self._slow_path_s += self.now() - began_at
+        self._events_s += self.now() - began_at
 
         # Inside a forward pass, as for a gradient penalty, this counts as a child of the calling layer.
         if events_before is not None:
@@ -373,11 +376,13 @@ class LayerTracer(Listener):
         on_gpu = [site for site in sites if site.outermost.caller is self.calls.gpu_top]
         phases = self._phases.stopped(stopped_at)
         calls = sum(site.calls for site in sites)
+        recurring_s = self._events_s + self._timeline.cost_s + (calls and calls * _cost_per_call_s())
         return LayerTrace(
             outside_s=None if self.failure and not calls else max(0.0, wall_s - phases.in_models_s()),
             phases=phases.totals(wall_s),
             traced_share=self._gpu.share_sampled(),
-            overhead_s=self._slow_path_s + self._timeline.cost_s + (calls and calls * _cost_per_call_s()),
+            overhead_s=self._first_calls_s + recurring_s,
+            recurring_overhead_s=recurring_s,
             notes=[*self._notes, *self._gpu.notes(), *self._notes_on({site.device for site in sites})],
             calls=self.calls,
             sites=sites,

@@ -177,3 +177,10 @@ def test_a_job_needs_one_length_that_the_run_can_tell(work):
 def test_the_headline_names_the_largest_part(work):
     run, _ = dataclasses.replace(LOOP, evaluation_batches=75, setup_s=0).profiled(work, 2)
     assert "Evaluation takes 75.0% of the time" in repr(run)
+
+
+def test_the_profiles_own_overhead_is_no_part_of_the_job(work):
+    run = marked_run(work, [1] * 10)
+    run.records = dataclasses.replace(run.records, recurring_overhead_s=2.0)
+    row = run.forecast(steps=1000).loc["wall_s"]
+    assert row.value == pytest.approx(800) and row.low < 600 and row.high > 1000 and "Profiling took" in row.note

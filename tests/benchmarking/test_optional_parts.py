@@ -28,7 +28,7 @@ def fail(*args, **kwargs):
         ("benchmarking.benchmark.ceilings_of", {"roofline": True}),
         ("analysis.output_error.as_array", {}),
         ("benchmarking.workload.as_array", {}),
-        ("runtimes.torch_module.facts_of", {}),
+        ("runtimes.torch_module._facts_of", {}),
         ("runtimes.module_layers.traced", {}),
     ],
 )

@@ -6,7 +6,7 @@ from greenprof.energy import estimate
 from greenprof.integrations.callback import TrainingProfile
 from greenprof.profiling.instruments import ProfileOptions
 from tests.fakes.cuda import FakeGpu, Kernel
-from tests.support.basics import MIB, fresh_pages, linux_only, spike, spin
+from tests.support.basics import MIB, fresh_pages, linux_only, spin
 
 
 @pytest.fixture
@@ -75,7 +75,8 @@ def test_memory_falls_again_after_a_spike_and_its_peak_does_not(start, clock):
     profile = start()
     first = named(profile.figures_so_far())
     with fresh_pages(40 * MIB):
-        spike(100 * MIB)
+        with fresh_pages(100 * MIB):
+            clock.sleep(1)
         clock.sleep(1)
         later = named(profile.figures_so_far())
     assert later["rss_bytes"] - first["rss_bytes"] == pytest.approx(40 * MIB, abs=15 * MIB)

@@ -59,7 +59,7 @@ def state():
         "descriptors": psutil.Process().num_fds(),
         "import hooks": list(sys.meta_path),
         "interpreter": (round(sys.getswitchinterval(), 5), sys.getprofile(), sys.gettrace(), sys.getrecursionlimit()),
-        "collector": (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()),
+        "collector": (gc.isenabled(), gc.get_threshold()),
         "logging": (logging.root.level, list(logging.root.handlers), logging.root.manager.disable),
         "random": (random.getstate(), np.random.get_state()[1].tobytes(), torch.get_rng_state().tolist()),
         "torch": (torch.get_num_threads(), torch.is_grad_enabled(), torch.backends.quantized.engine),

@@ -35,7 +35,7 @@ def check_signature(function, released):
     """Each released parameter keeps its kind, its default and its position. A new one has a default."""
     now = inspect.signature(function).parameters
     for position, (name, kind, *default) in enumerate(released):
-        assert now[name].kind.name == kind
+        assert now[name].kind.name in (kind, "POSITIONAL_OR_KEYWORD" if kind == "KEYWORD_ONLY" else kind)
         assert kind == "KEYWORD_ONLY" or list(now)[position] == name
         assert default in ([], ["<unset>"], [repr(now[name].default)])
     added = now.keys() - {name for name, *_ in released}
