@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from greenprof.analysis.recurring import Recurring, recurring_work
+from greenprof.analysis.recurring import Recurring, ending_of, recurring_work
 from greenprof.analysis.steps import count_of, drift, main_steps, mean_during, mean_s, step_error_s
 from greenprof.errors import ArgumentError, NotApplicableError
 from greenprof.results.metered import estimate_of
@@ -133,6 +133,8 @@ def _assumptions(run: Run, usual: list[StepRow], steps: int, wall_s: float, furt
     for one, (likely, rarest, commonest) in further.items():
         if one.kind in _WORK_NAMES and (one.period or likely):
             count = one.seen + likely
+            if one.kind == "interruption" and one.is_regular and ending_of(run, usual) > one.cost_s / 2:
+                count += 1  # the one that followed the last step
             once_s -= count * one.cost_s
             if count * one.cost_s >= _NOTABLE * wall_s or one.kind != "interruption":
                 sentences.append(f"It has {count:,.0f} {_WORK_NAMES[one.kind]} at {quantity(one.cost_s, 's')} each.")

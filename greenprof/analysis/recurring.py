@@ -1,5 +1,6 @@
 """The work that comes between a run's steps, and how often a longer job would have it."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -31,6 +32,7 @@ class Recurring:
     rarest: float | None
     commonest: float | None
     is_regular: bool = False  # it comes at whole periods, and not at random
+    part: str = "other"  # of the step, in which most of an interruption is
 
     @property
     def per_step_s(self) -> float:
@@ -64,10 +66,11 @@ def recurring_work(run: Run, *, by_epochs: bool = False) -> list[Recurring]:
             Recurring("rollout", usual_cost_s(rollouts), seen, period, period if seen > 1 else None, period, True)
         )
     periods = [period for period in (epoch, *(one.period for one in found if one.is_certain)) if period]
-    ending_s = _ending_s(run, usual)
-    found += _of_interruptions(main, mean_s(usual) or 0.0, periods, ending_s)
+    ending_s = ending_of(run, usual)
+    found += _of_interruptions(main, usual, periods, ending_s)
     # What followed the last step may follow every epoch, unless the run shows what does.
-    has_shown_a_cycle = any(one.is_certain and one.is_regular for one in found) or steps >= 2 * (epoch or steps)
+    has_shown_a_cycle = any(one.is_certain and one.is_regular and (one.period or steps) < steps for one in found)
+    has_shown_a_cycle |= steps >= 2 * (epoch or steps)
     if ending_s and not has_shown_a_cycle:
         found.append(Recurring("ending", ending_s, 1, None, None, epoch if by_epochs and epoch else steps, True))
     if between_s := _between_s(run, main):
@@ -95,10 +98,12 @@ def _of_evaluations(pauses: Sequence[Pause], steps: int, epoch: int | None, by_e
     return Recurring("evaluation", cost_s, seen, None, None, steps, True)
 
 
-def _of_interruptions(main: list[StepRow], step_s: float, periods: list[float], ending_s: float) -> list[Recurring]:
+def _of_interruptions(
+    main: list[StepRow], usual: list[StepRow], periods: list[float], ending_s: float
+) -> list[Recurring]:
     """Groups the outliers by size. A checkpoint counts in the step that follows it."""
-    steps, found = count_of(main), []
-    numbered = zip(itertools.accumulate((row.count for row in main), initial=0), main, strict=False)
+    steps, step_s, found = count_of(main), mean_s(usual) or 0.0, []
+    numbered = list(zip(itertools.accumulate((row.count for row in main), initial=0), main, strict=False))
     outliers = [
         (row.wall_s / row.count - step_s, place, row.count) for place, row in numbered if row.reason == "outlier"
     ]
@@ -116,6 +121,8 @@ def _of_interruptions(main: list[StepRow], step_s: float, periods: list[float], 
             found.append(_at_random("interruption", cost_s, seen, steps, seen))
         else:
             found.append(Recurring("interruption", cost_s, 1, None, None, max(places[0], steps - places[0] + 1)))
+        slow, parts_s = step_by_part([row for place, row in numbered if place in set(places)]), step_by_part(usual)
+        found[-1] = dataclasses.replace(found[-1], part=max(slow, key=lambda part: slow[part] - parts_s[part]))
     if fast := [(excess_s, count) for excess_s, _, count in outliers]:
         seen = sum(count for _, count in fast)
         found.append(
@@ -141,7 +148,7 @@ def _at_random(kind: WorkKind, cost_s: float, count: int, steps: int, seen: int)
     return Recurring(kind, cost_s, seen, steps / count, steps / fewest, steps / most)
 
 
-def _ending_s(run: Run, usual: list[StepRow]) -> float:
+def ending_of(run: Run, usual: list[StepRow]) -> float:
     """Gives the time after the last step or pause, less the code that follows any step."""
     ends_s = [row.start_s + row.wall_s for row in run.records.steps if row.count == 1]
     first_s = min(row.start_s for row in run.records.steps)

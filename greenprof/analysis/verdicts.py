@@ -75,6 +75,9 @@ def compare_results(results: Mapping[str, Result], name: str | None = None) -> C
     if kinds == {"benchmark"}:
         text = "These were measured at different times, so each interval is widened by 20% to allow for drift."
         notes.insert(0, warning("not_interleaved", text))
+    elif len(kinds) > 1:
+        text = "A benchmark's time is that of one call. A run's is that of one step, or without a loop of the whole."
+        notes.insert(0, warning("mixed_kinds", text))
     elif any(cost.error is None for cost in costs):
         text = (
             "Each run was measured once and has too few like steps, so there is no interval and no verdict. "
@@ -83,16 +86,12 @@ def compare_results(results: Mapping[str, Result], name: str | None = None) -> C
         notes.insert(0, warning("single_runs", text))
     elif costs:
         text = (
-            "Times come from the steady steps, without set-up, evaluation or checkpoints. "
+            "Times come from the steady steps, without set-up, evaluation or rare checkpoints. "
             f"Intervals allow {DRIFT_BETWEEN_RUNS:.0%} for the machine's drift between runs."
         )
         notes.insert(0, info("steady_steps", text))
     for label, result in members.items():
         notes += [note.about(label) for note in notes_of(result) if note.code in BUSY_MACHINE]
-    if len(kinds) > 1:
-        notes.append(
-            warning("mixed_kinds", "A run's figures are for a whole block, and a benchmark's are for one call.")
-        )
     candidates = [Candidate(label, result) for label, result in members.items()]
     for candidate in candidates:
         candidate.reason = _objection_to(members[candidate.name])

@@ -52,7 +52,7 @@ class SteadyPower(NamedTuple):
 
 
 class _TickReading(NamedTuple):
-    """A counter's value, and the number of the tick that it shows."""
+    """A reading of an energy counter, with how many times the counter had updated by then."""
 
     tick: int
     energy_j: float

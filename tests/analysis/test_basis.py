@@ -146,3 +146,30 @@ def test_the_losses_of_two_training_functions_are_not_answers_that_differ():
 
     row = gp.compare({"a": training(0), "b": training(1)}, iterations=5).table.loc["b"]
     assert row.acceptable and row.output_check == "unchecked" and "trains" in row.reason
+
+
+def test_logging_that_comes_every_few_steps_counts_in_them(clock):
+    comparison = gp.compare({"plain": marked_run(clock, [1] * 30), "logs": marked_run(clock, [1, 1, 1, 1, 11] * 6)})
+    assert comparison.table.verdict["logs"] == "slower" and comparison.table.median_s["logs"] == pytest.approx(3)
+
+
+def test_a_checkpoint_that_one_run_was_too_short_to_show_counts_in_neither(clock):
+    comparison = gp.compare({"short": marked_run(clock, [1] * 8), "long": marked_run(clock, ([1] * 9 + [11]) * 5)})
+    assert list(comparison.table.median_s) == pytest.approx([1, 1])
+
+
+def test_the_batch_of_a_sequence_first_model_is_its_second_axis(work_clock):
+    def job(batch_size):
+        model = Timed(work_clock, 1, nn.Linear(4, 4), nn.TransformerEncoderLayer(4, 1, 4))
+        with gp.profile() as run:
+            for _ in range(5):
+                model(torch.ones(35, batch_size, 4, requires_grad=True)).sum().backward()
+        return run
+
+    comparison = gp.compare({"small": job(2), "large": job(16)})
+    assert comparison.basis == "sample" and comparison.table.speedup["large"] == pytest.approx(8)
+
+
+def test_a_run_beside_a_benchmark_is_timed_per_step(clock):
+    step = gp.benchmark(lambda: clock.sleep(2), iterations=5)
+    assert list(gp.compare({"run": marked_run(clock, [2] * 20), "step": step}).table.median_s) == pytest.approx([2, 2])

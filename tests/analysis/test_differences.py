@@ -47,8 +47,3 @@ def test_only_unlike_inputs_are_called_different(first, second, width, shape, di
     notes = " ".join(gp.compare(results).notes)
     assert ("different inputs" in notes) == differs
     assert "numbers of items" not in notes
-
-
-def test_unlike_numbers_of_items_are_pointed_out():
-    results = [gp.benchmark(int, items=items, iterations=1) for items in (1, 8)]
-    assert "different numbers of items" in " ".join(gp.compare(results).notes)

@@ -1,5 +1,7 @@
 """Holds the rules about a model's settings, its inputs and its costliest layer."""
 
+import statistics
+
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, graph_rule, rule
 from greenprof.analysis.blocks import is_attention
 from greenprof.analysis.steps import count_of
@@ -90,8 +92,22 @@ def generation_without_cache(work: ProfiledWork) -> Finding | None:
         finding="Generation has no KV cache",
         evidence=f"Each token ran the whole sequence again, and took {quantity(result.inter_token_s, 's')}.",
         cost_s=max(0.0, decode_s),
+        saving_s=_time_on_earlier_tokens(work),
         action="Pass `use_cache=True` to `generate`. Gradient checkpointing in train mode also turns the cache off.",
     )
+
+
+def _time_on_earlier_tokens(work: ProfiledWork) -> float | None:
+    """Estimates the time that went into earlier tokens, from how each step was slower than the one before."""
+    steps = [row for row in work.steps if row.kind == "decode" and row.count == 1]
+    shape = next((row.output_shape for row in work.layers if row.type == "Embedding"), None)
+    has_one_prompt = count_of([row for row in work.steps if row.kind == "prefill"]) == 1
+    if not shape or len(shape) != 3 or not has_one_prompt or len(steps) < max(8, shape[1] / 3):
+        return None
+    earlier = range(shape[1] - len(steps), shape[1])  # the tokens before each step's own
+    per_token_s = statistics.linear_regression(earlier, [row.wall_s for row in steps]).slope
+    saving_s = per_token_s * sum(earlier)
+    return saving_s if 0 < saving_s < sum(row.wall_s for row in steps) else None
 
 
 @rule

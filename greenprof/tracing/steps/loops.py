@@ -22,6 +22,7 @@ _WINDOW, _OVERLAP = 2048, 128  # how many pieces are judged together, and how ma
 _MOST_CALLS = 40_000  # in a window, which holds them in memory
 _MOST_FOLLOWERS = 8  # more updates than these, with none by the leading optimizer, are steps of their own
 _AS_OFTEN = 0.75  # an optimizer with this share of another's updates may lead it
+_MOST_ACTING = 4
 _RARELY = 0.3  # work that this share of the steps lack does not come with every update
 _MOST_SKIPPED = 2  # batches in a row whose backward pass was left out, as after a loss of NaN
 _LONG_EVALUATION = 8  # calls, where there is no other step to compare with
@@ -196,7 +197,7 @@ class LoopCutter:
         amounts = stretch.ended.since(stretch.opened)
         is_in_train_mode = any(not kind.is_in_eval_mode and kind.model in self._trained for kind in kinds)
         is_unlike_evaluation = (
-            is_in_train_mode
+            (is_in_train_mode and amounts.forward_s < 0.9 * amounts.wall_s)
             or any(kind.model == "generate" for kind in kinds)
             or ((stretch.batch_size or 1) == 1 and amounts.forward_s < amounts.wall_s / 2)
             or (stretch.batch_size or first.samples) < first.samples
@@ -257,6 +258,8 @@ def _habits_of(steps: list[Step]) -> dict[int, _Habit]:
             if count := ordered[int(_RARELY * len(ordered))]:
                 is_fixed = 2 * ordered.count(count) >= len(ordered)  # or else it varies, as episodes do
                 usual[kind], most[kind] = count, count * (2 if is_fixed else 10)
+            elif ordered[-1] <= _MOST_ACTING and ordered[int(0.8 * len(ordered))] and len(gaps) >= 10:
+                most[kind] = ordered[-1]  # a few calls in many of the steps, as an agent's that often acts at random
         if len(gaps) > 1:
             habits[place] = _Habit(usual, most)
     return habits

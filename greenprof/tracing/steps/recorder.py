@@ -12,6 +12,7 @@ from greenprof.torch_utils import compat
 from greenprof.torch_utils.nested import tensors_in
 from greenprof.tracing.events import BackwardStart, ModelCall, ThreadState, TracerListener
 from greenprof.tracing.gpu.timeline import GpuTimeline
+from greenprof.tracing.modules.call_tree import CallSite
 from greenprof.tracing.modules.phase_hooks import Ending, HookedCall, Phase
 from greenprof.tracing.phases import OPTIMIZER
 from greenprof.tracing.steps.finder import StepFinder
@@ -32,6 +33,7 @@ class StepRecorder(TracerListener):
         self._table = StepTable()
         self._loaders: weakref.WeakKeyDictionary[object, tuple[int | None, int | None]] = weakref.WeakKeyDictionary()
         self._loader_batch_size: int | None = None
+        self._batch_axes: dict[CallSite, int] = {}
         self._finders: dict[threading.Thread, StepFinder] = {}
         self._started_at = clock.now()
 
@@ -66,11 +68,12 @@ class StepRecorder(TracerListener):
         if thread.phases or thread.is_in_backward or is_helper:
             return None
         model, is_in_eval_mode = call.site.member, not getattr(call.module, "training", False)
-        batch_size = self._batch_size_of(call)
+        sizes = _leading_sizes(call)
         first_node = self._next_node() if call.records_graph else None
 
         def end() -> None:
             last_node = None if first_node is None or (node := self._next_node()) == first_node else node
+            batch_size = self._batch_size_of(call.site, sizes)
             self._tell(thread, StepFinder.call_ended, Call(model, is_in_eval_mode, last_node, batch_size))
 
         return end
@@ -107,12 +110,13 @@ class StepRecorder(TracerListener):
         length, self._loader_batch_size = self._loaders[iterator]
         return Fetch(progress[0], length, progress[1] + 1)
 
-    def _batch_size_of(self, call: ModelCall) -> int | None:
-        """Gives the first axis of the first input, or the second where a DataLoader shows that to be the batch."""
-        first = next((one for one in tensors_in((call.args, call.kwargs)) if one.dim()), None)
-        if first is None or first.is_nested:
-            return None
-        return self._loader_batch_size if self._loader_batch_size in first.shape[:2] else int(first.shape[0])
+    def _batch_size_of(self, site: CallSite, sizes: tuple[int, ...]) -> int | None:
+        """Gives the first axis of a model's input, or the second where a DataLoader or a layer shows it to be so."""
+        if self._loader_batch_size in sizes:
+            return self._loader_batch_size
+        if len(sizes) == 2 and site not in self._batch_axes:
+            self._batch_axes[site] = int(_takes_sequences_first(site, sizes))
+        return sizes[self._batch_axes.get(site, 0) % len(sizes)] if sizes else None
 
     def add_flops(self, flops: int, was_counted: bool) -> None:
         self._timeline.then(functools.partial(self.finder().add_flops, flops, was_counted=was_counted))
@@ -132,6 +136,21 @@ class StepRecorder(TracerListener):
         for finder in list(self._finders.values()):
             finder.add_steps_so_far(table)
         return table
+
+
+def _leading_sizes(call: ModelCall) -> tuple[int, ...]:
+    first = next((one for one in tensors_in((call.args, call.kwargs)) if one.dim()), None)
+    return () if first is None or first.is_nested else tuple(first.shape[:2])
+
+
+def _takes_sequences_first(model: CallSite, sizes: tuple[int, ...]) -> bool:
+    """Says whether a layer without `batch_first`, such as a default LSTM, had the input's axes in their order."""
+    sites = [model]
+    for site in sites:
+        if getattr(site.module(), "__dict__", {}).get("batch_first") is False:
+            return (site.output_shape or sizes)[:2] == sizes
+        sites += (inner for inner in site.sites.values() if inner.caller is site)
+    return False
 
 
 def _identity_of(optimizer: Any) -> Hashable:
