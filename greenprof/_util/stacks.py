@@ -37,6 +37,11 @@ def outward_from(frame: FrameType) -> list[FrameType]:
     return _without_collecting(functools.partial(list, itertools.takewhile(bool, callers)))
 
 
+def frame_of(coroutine: object) -> FrameType | None:
+    """Gives the frame of a coroutine that another thread may resume, or None for anything else."""
+    return _without_collecting(functools.partial(getattr, coroutine, "cr_frame", None))
+
+
 def stack_of(thread: int) -> list[FrameType]:
     """Lists a thread's frames from the innermost outward. The list is empty if the thread has ended."""
     frame = sys._getframe(1) if thread == threading.get_ident() else other_threads().get(thread)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from greenprof.analysis import breakdown, steps
 from greenprof.analysis.blocks import blocks_of
 from greenprof.analysis.forecast import power_during
-from greenprof.analysis.recurring import recurring_work
+from greenprof.analysis.recurring import ending_of, recurring_work
 from greenprof.analysis.time_split import hotspots, slowest_rank_layers
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.comparison import Basis, Change, ChangeKind, Comparable
@@ -20,8 +20,6 @@ from greenprof.results.run import Run
 DRIFT_BETWEEN_RUNS = 0.09
 
 _FEWEST_FOR_A_LOOP = 4  # calls of a model without training. Fewer are only a part of some other work.
-_FEWEST_STALLS = 3
-_WORK_PER_STEP = {"rollout": "rollout", "between": "other"}  # recurring work that the steps need, and its part
 
 
 class UnitCost(NamedTuple):
@@ -55,13 +53,14 @@ def basis_of(results: Sequence[Comparable]) -> Basis | None:
 
 def unit_costs(results: Sequence[Comparable], basis: Basis | None) -> list[UnitCost | None]:
     """Gives each result's cost on the basis. It is None for an analysis, and for a run that did not finish."""
-    by_steps = basis != "call" and _have_like_loops(_finished([one for one in results if isinstance(one, Run)]))
+    runs = _finished([one for one in results if isinstance(one, Run)])
+    by_steps = _have_like_loops(runs)
     costs: list[UnitCost | None] = []
     for result in results:
         if isinstance(result, Benchmark):
             costs.append(_of_call(result, result.items if basis == "item" else 1))
         elif isinstance(result, Run) and result.status == "ok":
-            costs.append(_of_steps(result, basis) if by_steps else _of_whole(result, basis))
+            costs.append(_of_steps(result, basis, runs) if by_steps else _of_whole(result, basis))
         else:
             costs.append(None)
     return costs
@@ -117,39 +116,44 @@ def _of_whole(run: Run, basis: Basis | None) -> UnitCost:
     return UnitCost(parts_s, energy_j=run.energy_j and run.energy_j / units)
 
 
-def _of_steps(run: Run, basis: Basis | None) -> UnitCost:
-    """Gives the cost of the steady steps and of the work that they need, such as rollouts.
+def _of_steps(run: Run, basis: Basis | None, runs: Sequence[Run]) -> UnitCost:
+    """Gives the cost of the steady steps and of the work that comes with them, such as rollouts and logging.
 
-    Set-up, evaluation and checkpoints are left out, since how often they come depends on the length of the run.
+    Work that one of the `runs` may have been too short to show is left out, as set-up and evaluation are.
     """
     main, steady = steps.main_steps(run.records.steps), steps.steady_steps(run.records.steps)
-    parts_s = defaultdict(float, breakdown.step_by_part(steady))
-    parts_s["data"] += _stalls_s(main, parts_s["data"], sum(parts_s.values()))
+    parts_s, errors_s = defaultdict(float, breakdown.step_by_part(steady)), []
+    longest_period = min(steps.count_of(steps.main_steps(one.records.steps)) for one in runs) / 2
     for work in recurring_work(run):
-        if work.kind in _WORK_PER_STEP:
-            parts_s[_WORK_PER_STEP[work.kind]] += work.per_step_s
+        if work.kind == "rollout":
+            parts_s["rollout"] += work.per_step_s
+        elif work.kind == "interruption" and (work.period or math.inf) < longest_period and work.cost_s > 0:
+            parts_s[work.part] += work.per_step_s
+            errors_s += [] if work.is_regular else [2 * work.per_step_s / math.sqrt(work.seen)]
+    if main[0].kind == "decode" and all(steps.count_of(_later_prefills(one)) for one in runs):
+        prefills = _later_prefills(run)
+        parts_s["prefill"] = (steps.mean_s(prefills) or 0.0) * (steps.count_of(prefills) + 1) / steps.count_of(main)
+    if basis == "item" and main[0].kind != "train":  # what follows the loop works on its items too
+        parts_s["other"] += ending_of(run, steady) / steps.count_of(main)
     units_per_step = 1.0
     if basis == "item" and run.items:
         units_per_step = run.items / steps.count_of(main)
     elif basis == "sample":
         units_per_step = sum(_samples_in(run, row) or 0 for row in steady) / steps.count_of(steady)
-    time_s, error_s = sum(parts_s.values()) / units_per_step, steps.step_error_s(steady)
+    step_s = sum(parts_s.values())
+    error_s = steps.step_error_s(steady) if steps.count_of(steady) >= _FEWEST_FOR_A_LOOP else None
     power_w = power_during(run, steady)[0]
     return UnitCost(
         {part: part_s / units_per_step for part, part_s in parts_s.items()},
-        error=None if error_s is None else error_s / (steps.mean_s(steady) or math.inf),
-        energy_j=power_w and power_w * time_s,
+        error=None if error_s is None else math.hypot(error_s, *errors_s) / (step_s or math.inf),
+        energy_j=power_w and power_w * step_s / units_per_step,
         steady_units=units_per_step * steps.count_of(steady),
     )
 
 
-def _stalls_s(main: Sequence[StepRow], data_s: float, step_s: float) -> float:
-    """Gives each step's share of the waits for data that keep coming back, as when workers fall behind in turn."""
-    waits_s = [(row, (row.data_s or 0.0) - row.count * data_s) for row in main if row.reason == "outlier"]
-    stalls = [(row, wait_s) for row, wait_s in waits_s if wait_s > (row.wall_s - row.count * step_s) / 2 > 0]
-    if steps.count_of([row for row, _ in stalls]) < _FEWEST_STALLS:
-        return 0.0
-    return sum(wait_s for _, wait_s in stalls) / steps.count_of([row for row in main if row.reason != "warm-up"])
+def _later_prefills(run: Run) -> list[StepRow]:
+    """Gives the prefills but the first, which ran everything for the first time."""
+    return [row for row in run.records.steps if row.kind == "prefill"][1:]
 
 
 def changes(name: str, baseline: tuple[Comparable, UnitCost], candidate: tuple[Comparable, UnitCost]) -> list[Change]:
@@ -187,8 +191,8 @@ def _by_function(run: Run, cost: UnitCost) -> dict[str, float]:
     """Sums by name, since the same function has another file and line in another cell."""
     units = cost.steady_units or run.wall_s / cost.time_s
     times_s: dict[str, float] = defaultdict(float)
-    for function, time_s in hotspots(run, "steady_s" if cost.steady_units else "total_s"):
-        times_s[function.name] += time_s / units
+    for hotspot in hotspots(run, "steady_s" if cost.steady_units else "total_s"):
+        times_s[hotspot.name] += hotspot.time_s / units
     return times_s
 
 

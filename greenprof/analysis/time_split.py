@@ -1,11 +1,12 @@
 """Splits time by layer, by line and by function. breakdown.py splits it by the part of the loop."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 from greenprof.analysis.blocks import BlockParts
-from greenprof.results.records.layers import FunctionRow, LayerRow, LineRow
+from greenprof.results.records.layers import CallPath, FunctionRow, LayerRow, LineRow
 from greenprof.results.result import Result, notes_of
 from greenprof.results.run import Run
 
@@ -26,7 +27,7 @@ class ModelTime(NamedTuple):
 
     parts_s: dict[str, float]
     model_s: float
-    whole_s: float  # the wall time, or more if layers ran on several threads
+    whole_s: float  # what `layers_whole_s` gives
 
     @property
     def other_layers_s(self) -> float:
@@ -35,6 +36,16 @@ class ModelTime(NamedTuple):
     @property
     def outside_s(self) -> float:
         return self.whole_s - self.model_s
+
+
+def layers_whole_s(run: Run) -> float:
+    """Gives the time that a layer's time is a share of: the wall time, or more if threads ran layers at once.
+
+    The shares of all layers then add up to the share of the wall time in which any model ran.
+    """
+    layers_s = sum(row.time_s for row in slowest_rank_layers(run))
+    in_models_s = max(run.wall_s - (run.outside_s or 0.0), run.forward_s or 0.0) + (run.backward_s or 0.0)
+    return run.wall_s * max(1.0, layers_s / min(in_models_s or math.inf, run.wall_s)) if layers_s else run.wall_s
 
 
 def split_by_type(layers: Sequence[LayerRow], wall_s: float) -> ModelTime:
@@ -77,9 +88,19 @@ def _ranked_sums(times_s: Iterable[tuple[Key, float]]) -> dict[Key, float]:
 
 def time_by_line(run: Run) -> tuple[list[tuple[LineRow, float]], float]:
     """Gives the costliest few lines with their times, and the whole time that they are parts of."""
-    ranked = sorted(((row, row.wall_s) for row in run.records.lines if row.wall_s), key=lambda pair: -pair[1])
+    ranked = sorted(
+        ((row, row.wall_s) for row in run.records.lines if row.wall_s and not row.function), key=lambda pair: -pair[1]
+    )
     whole_s = max(run.wall_s, sum(time_s for _, time_s in ranked))
     return ranked[:1] + [pair for pair in ranked[1:_MOST_LINES] if pair[1] >= _LEAST_SHARE * whole_s], whole_s
+
+
+def costliest_called_line(run: Run) -> LineRow | None:
+    """Gives the line, in a function of the user's, that takes the most time without calling another such function."""
+    called = [row for row in run.records.lines if row.function and row.wall_s]
+    calls_another = [f"{row.function}(".rpartition(".")[2] for row in called]
+    innermost = [row for row in called if not any(call in row.source for call in calls_another)]
+    return max(innermost, key=lambda row: row.wall_s or 0.0, default=None)
 
 
 def was_mostly_idle(run: Run) -> bool:
@@ -103,40 +124,59 @@ def slowest_rank_layers(run: Run) -> Sequence[LayerRow]:
 
 
 class Hotspot(NamedTuple):
-    """Holds the time that is put down to one function."""
+    """Holds the time that is put down to one function, or to one line of the profiled block."""
 
     function: FunctionRow
     time_s: float
+    line: LineRow | None = None
+
+    @property
+    def name(self) -> str:
+        return self.line.source.strip() if self.line else self.function.name
 
 
-def hotspots(run: Run, time: Literal["total_s", "steady_s", "other_s", "data_s"]) -> list[Hotspot]:
-    """Puts one kind of time down to the functions that say most about it. The largest is first.
+def hotspots(
+    run: Run, time: Literal["total_s", "steady_s", "other_s", "data_s"], worker: str | None = None
+) -> list[Hotspot]:
+    """Puts one kind of a thread's or a worker's time down to what says most about it. The largest is first.
 
-    That is the user's innermost function, or else the library's function that the block called.
+    That is the user's innermost function or the block's own line, or else the library's function that they called.
     """
     functions, paths = run.records.functions, run.records.call_paths
     if (run.records.stack_samples or 0) < _FEWEST_SAMPLES:
         return []
     times_s = [getattr(path, time) for path in paths]
+    lines = {row.line: row for row in run.records.lines if row.function is None and row.source.strip()}
     children: dict[int | None, list[int]] = defaultdict(list)
     for number, path in enumerate(paths):
         children[path.parent].append(number)
-    owned_s: dict[int, float] = defaultdict(float)
-    owners: dict[int | None, int | None] = {None: None}
+    owned_s: dict[tuple[int, int | None], float] = defaultdict(float)  # by function and line
+    owners: dict[int | None, CallPath | None] = {None: None}
     for number, path in enumerate(paths):
-        # A function says something about a phase only if most of its own time is in that phase.
+        if (function := functions[path.function]).worker != worker:
+            continue
+        owner, is_block = owners[path.parent], path.parent is None and worker is None
+        # Code says something about a phase only if most of its own time is in that phase.
         share = times_s[number] / path.total_s if time in ("other_s", "data_s") and path.total_s else 1.0
-        owner = owners[path.parent]
-        if path.parent is not None and functions[path.function].package is None and share > 0.5:
-            owner = path.function
-        elif path.parent is not None and owner is None and share >= 0.9:
-            owner = paths[_past_thin_callers(number, run, times_s, children)].function
+        is_around_a_model = time in ("total_s", "steady_s") and path.other_s + path.data_s < path.total_s / 2
+        if function.package is None and not is_block and (path.line is None or path.line in lines):
+            owner = None if is_around_a_model else path if share > 0.5 else owner
+        elif function.package and owner is None and path.parent is not None and share >= 0.9:
+            owner = paths[_past_thin_callers(number, run, times_s, children)]
         owners[number] = owner
-        own_s = times_s[number] - sum(times_s[child] for child in children[number])
-        owned_s[path.function if owner is None else owner] += own_s
-    roots = {paths[number].function for number in children[None]}
-    found = [Hotspot(functions[number], time_s) for number, time_s in owned_s.items() if number not in roots]
+        if owner or not (is_block or (path.line and path.line not in lines)):
+            own_s = times_s[number] - sum(times_s[child] for child in children[number])
+            owned_s[(owner or path).function, (owner or path).line] += own_s
+    found = [Hotspot(functions[number], time_s, lines.get(line or 0)) for (number, line), time_s in owned_s.items()]
     return sorted((one for one in found if one.time_s >= 0.002 * run.wall_s), key=lambda one: -one.time_s)
+
+
+def time_by_worker(run: Run) -> dict[str, float]:
+    """Gives the busy time of each kind of thread or child process, the largest first."""
+    roots = (
+        (run.records.functions[path.function].worker, path) for path in run.records.call_paths if path.parent is None
+    )
+    return _ranked_sums((worker, path.total_s) for worker, path in roots if worker)
 
 
 def _past_thin_callers(number: int, run: Run, times_s: list[float], children: dict[int | None, list[int]]) -> int:

@@ -28,7 +28,7 @@ from greenprof.system import memory_limit
 from greenprof.system.ceilings import Ceilings, ceilings_of, with_bounds
 from greenprof.system.machine import parent_ids
 from greenprof.tracing.layer_table import FlopCount, LayerTrace, name_without_table
-from greenprof.tracing.stacks.functions import function_tables
+from greenprof.tracing.stacks.functions import called_lines, function_tables
 from greenprof.tracing.steps.table import StepTable
 
 
@@ -113,7 +113,7 @@ def _assembled(
         out_of_memory=failure,
         spans=Deferred(trace.spans) if trace and has_ended else (),
         ops=operator_rows,
-        lines=lines.rows() if lines else (),
+        lines=[*lines.rows(), *called_lines(parts.stacks, lines.file, usage.wall_s)] if lines else (),
         energy=usage.energy.domains,
         grid=usage.energy.grid,
         process_energy_note=usage.energy.process_note,

@@ -7,8 +7,9 @@ from typing import Literal
 from greenprof.analysis import steps
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, rule
 from greenprof.analysis.steps import count_of
-from greenprof.analysis.time_split import Hotspot, hotspots
-from greenprof.results.records.memory import as_code
+from greenprof.analysis.time_split import Hotspot, hotspots, time_by_worker
+from greenprof.results.records.layers import LOADER_WORKERS
+from greenprof.results.records.memory import quoted
 from greenprof.results.records.notes import Finding
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
@@ -109,6 +110,7 @@ def gpu_waits_for_host(work: ProfiledWork) -> Finding | None:
         finding="The GPU waits for the host",
         evidence=f"{used[0]} was busy for only {percent:.0f}% of the steady steps (sampled).",
         cost_s=idle_s,
+        saving_s=idle_s,
         action=(
             "Give it more work for each launch: use larger batches, or `torch.compile`. Move `.item()`, `.cpu()` and "
             "`print` of tensors out of the loop, since each makes the host and the GPU take turns."
@@ -123,15 +125,17 @@ def waiting_for_data(work: ProfiledWork) -> Finding | None:
     if not isinstance(work.result, Run) or not _is_large(work, data_s, 0.25):
         return None
     evidence, cause = _evidence(work, data_s), _main_function(work, "data_s", data_s)
+    whole, whole_s = "it", data_s
+    if in_workers := hotspots(work.result, "total_s", LOADER_WORKERS):
+        cause, whole, whole_s = in_workers[0], "the workers' time", time_by_worker(work.result)[LOADER_WORKERS]
     if cause:
-        share = quantity(min(1.0, cause.time_s / data_s), "share")
-        evidence += f" {as_code(cause.function.name)} takes {share} of it (sampled)."
-    subject = as_code(cause.function.name) if cause else "the loading"
+        evidence += f" {quoted(cause.name)} takes {min(1.0, cause.time_s / whole_s):.0%} of {whole} (sampled)."
+    subject = quoted(cause.name) if cause else "the loading"
     workers, saving_s = _with_more_workers(work.result, work, data_s)
     if saving_s >= 0.4 * data_s:
         action = f"Give the DataLoader `num_workers={workers}`, or else make {subject} faster."
     else:
-        saving_s = min(data_s, cause.time_s) if cause else data_s
+        saving_s = min(data_s, cause.time_s / max(1, work.symptoms.workers)) if cause else data_s
         action = f"Do the work of {subject} once, before the loop, or make it faster."
         action += " This machine has no free cores for more workers."
     return Finding(
@@ -175,7 +179,7 @@ def time_outside_the_model(work: ProfiledWork) -> Finding | None:
         return None
     action = "A faster model cannot help much. Look at which functions and lines take the time."
     if cause := _main_function(work, "other_s", other_s):
-        action = f"Start with {as_code(cause.function.name)}: cache its result, or move it out of the loop."
+        action = f"Start with {quoted(cause.name)}: cache its result, or move it out of the loop."
     return Finding(
         finding="Most time is outside the model",
         evidence=_evidence(work, other_s),
@@ -191,8 +195,8 @@ def _main_function(work: ProfiledWork, time: Literal["other_s", "data_s"], whole
         return None
     found = hotspots(work.result, time)
     if work.parts_s["setup"] > whole_s / 4:
-        in_loop = {one.function for one in hotspots(work.result, "steady_s")}
-        found = [one for one in found if one.function in in_loop]
+        in_loop = {one.name for one in hotspots(work.result, "steady_s")}
+        found = [one for one in found if one.name in in_loop]
     return found[0] if found and found[0].time_s >= 0.3 * whole_s else None
 
 

@@ -38,7 +38,7 @@ class ProfiledWork:
 
     def share(self, time_s: float) -> str:
         """Words a time as a share of the whole."""
-        return quantity(time_s / self.time_s, "share")
+        return quantity(min(1.0, time_s / self.time_s), "share")
 
 
 Rule = Callable[[ProfiledWork], Finding | None]

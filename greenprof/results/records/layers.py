@@ -1,12 +1,13 @@
 """Describes where the time went: by layer, by operator, by line and by Python function."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 from greenprof.results.records import Shape, record
 
 SESSION = "InferenceSession"  # the type of an ONNX Runtime session's row
+LOADER_WORKERS = "DataLoader workers"  # their name in the table of functions
 Exactness = Literal["counted", "lower bound", "estimated"]  # of a count of FLOPs
 
 
@@ -86,13 +87,14 @@ class OperatorRow:
 
 @record
 class LineRow:
-    """Holds the time and the memory growth of one line of the profiled block."""
+    """Holds the time and the memory growth of one line of the profiled block, or of a function that it calls."""
 
     line: int
     source: str
     wall_s: float | None
     share: float | None
     rss_growth_bytes: int | None
+    function: str | None = None  # None for a line of the block itself
 
 
 @record
@@ -128,6 +130,7 @@ class FunctionRow:
     self_s: float
     total_s: float
     error_s: float  # of `total_s`, at 95%
+    worker: str | None = None  # None for the profile's own thread
 
     @property
     def name(self) -> str:
@@ -141,8 +144,38 @@ class CallPath:
 
     parent: int | None  # the number of an earlier path
     function: int  # the number of its row in the table of functions
+    line: int | None = None  # set if the box is one line of the profiled block, inside that function
     total_s: float
     other_s: float  # the part that is in no phase of a model's work
     data_s: float = 0.0  # the part that is in waiting for a DataLoader
     steady_s: float = 0.0  # the part that is in the steady steps
     folded: int = 0  # how many library frames just above it are left out
+
+
+class FunctionTables(NamedTuple):
+    """Holds a table of functions, and the boxes of a flame graph that refer to it."""
+
+    functions: Sequence[FunctionRow]
+    paths: Sequence[CallPath]
+
+    def of_worker(self, name: str) -> "FunctionTables":
+        """Gives the same tables as those of a rank, in a run that holds several."""
+        names = {row.worker: f"{row.worker} of {name}" if row.worker else name for row in self.functions}
+        return self._replace(functions=[dataclasses.replace(row, worker=names[row.worker]) for row in self.functions])
+
+
+def joined_tables(tables: Iterable[FunctionTables]) -> FunctionTables:
+    """Puts several tables end to end, and renumbers their boxes."""
+    functions: list[FunctionRow] = []
+    paths: list[CallPath] = []
+    for table in tables:
+        paths += [
+            dataclasses.replace(
+                path,
+                parent=None if path.parent is None else path.parent + len(paths),
+                function=path.function + len(functions),
+            )
+            for path in table.paths
+        ]
+        functions += table.functions
+    return FunctionTables(functions, paths)

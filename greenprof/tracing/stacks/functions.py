@@ -1,43 +1,131 @@
-"""Turns the sampled tree into a row per function, and into the boxes of a flame graph with library frames folded."""
+"""Turns sampled trees into a row per function, and into the boxes of a flame graph with library frames folded."""
 
+import itertools
+import linecache
 import math
+import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from greenprof._util.origins import is_ours, is_plumbing, package_of
-from greenprof.results.records.layers import CallPath, FunctionRow
-from greenprof.tracing.stacks.sampler import Function, StackNode, StackSampler
+from greenprof._util.origins import is_in_a_cell, is_ours, is_plumbing, is_waiting, package_of
+from greenprof.results.records.layers import CallPath, FunctionRow, FunctionTables, LineRow, joined_tables
+from greenprof.results.records.memory import PhaseName
+from greenprof.tracing.stacks.sampler import LINE, Function, StackNode, StackSampler
 
 _MOST_FUNCTIONS = 500
 _MOST_BOXES = 150
+_MOST_CALLED_LINES = 200
+_LEAST_SHARE = 0.01  # of the run's time, for a thread or a worker to be listed
 _PASSES_ON = 0.97  # a library frame that gives this share of its time to one callee adds nothing to the picture
 _Z_95 = 1.96
+_LONGEST_WAIT_FOR_A_CORE_S = 0.01  # a sample that is later than this has waited for a call that kept the GIL
+_LATE_S = 5e-4
+_EVENT_LOOP = tuple(os.path.join("asyncio", f"{name}.py") for name in ("base_events", "events", "runners"))
+_DATA_LOADER = os.path.join("torch", "utils", "data", "")
+
+
+class StackTime(NamedTuple):
+    """One stack, from the outermost function that says something, with its own time in each phase."""
+
+    path: Sequence[Function]
+    phases_s: Mapping[PhaseName, float]
+    steady_s: float = 0.0
+
+    @property
+    def time_s(self) -> float:
+        return sum(self.phases_s.values())
+
+
+class WorkerStacks(NamedTuple):
+    """The stacks of some threads or child processes, and the usual time between their samples."""
+
+    name: str
+    stacks: list[StackTime]
+    interval_s: float
 
 
 def function_tables(
-    sampler: StackSampler, is_steady: Callable[[float], bool]
-) -> tuple[list[FunctionRow], list[CallPath]]:
+    sampler: StackSampler, is_steady: Callable[[float], bool], children: Sequence[WorkerStacks] = ()
+) -> FunctionTables:
     """Makes the table of functions and the flame graph's boxes. `is_steady` says if a moment is in a steady step."""
-    stacks = _stacks(sampler)
-    whole_s = sum(sum(node.phases_s.values()) for _, node in stacks)
+    paths = _own_paths(sampler)
+    steady_s: dict[StackNode, float] = defaultdict(float)
+    for past in sampler.history:
+        steady_s[past.sample.node] += past.elapsed_s * is_steady(past.at)
+    own = [StackTime(path, dict(node.phases_s), steady_s[node]) for node, path in paths.items()]
+    tables = [_tables(None, own, _own_errors(sampler, paths))]
+    by_name: dict[str, list[WorkerStacks]] = defaultdict(list)
+    for worker in (*thread_stacks(sampler), *children):
+        by_name[worker.name].append(worker)
+    for name, workers in by_name.items():
+        stacks = [stack for worker in workers for stack in worker.stacks]
+        if sum(stack.time_s for stack in stacks) >= _LEAST_SHARE * sum(stack.time_s for stack in own):
+            tables.append(_tables(name, stacks, _independent_errors(max(one.interval_s for one in workers))))
+    return joined_tables(tables)
+
+
+def thread_stacks(sampler: StackSampler) -> list[WorkerStacks]:
+    """Gives the stacks of the other threads, by their name."""
+    roots = list(sampler.thread_roots.items())
+    return [_as_worker(name, _paths_under(root), sampler) for name, root in roots]
+
+
+def stacks_as_a_worker(sampler: StackSampler, name: str) -> WorkerStacks:
+    """Gives the stacks of a child process's own thread, without its waits for work."""
+    return _as_worker(name, _own_paths(sampler), sampler)
+
+
+def _as_worker(name: str, paths: Mapping[StackNode, list[Function]], sampler: StackSampler) -> WorkerStacks:
+    busy = {node: path for node, path in paths.items() if path and not is_waiting(*node.function[:2])}
+    stacks = [StackTime(_without_start_up(path), dict(node.phases_s)) for node, path in busy.items()]
+    return WorkerStacks(name, stacks, sampler.history[-1].planned_s if sampler.history else 0.0)
+
+
+def called_lines(sampler: StackSampler, block_file: str, wall_s: float) -> list[LineRow]:
+    """Gives the sampled lines of the functions that the notebook, or the block's own file, defines."""
+    times_s: dict[tuple[str, int], tuple[str, float]] = {}
+    for (function, line), time_s in list(sampler.lines_s.items()):
+        if time_s and (function.file == block_file or is_in_a_cell(function.file)):
+            # A comprehension is a function of its own on its author's line, which holds its time already.
+            times_s[function.file, line] = max(
+                times_s.get((function.file, line), ("", 0.0)), (function.name, time_s), key=lambda pair: pair[1]
+            )
+    costliest = sorted(times_s, key=lambda place: -times_s[place][1])[:_MOST_CALLED_LINES]
+    return [
+        LineRow(
+            line=line,
+            source=linecache.getline(file, line).rstrip()[:500],
+            wall_s=times_s[file, line][1],
+            share=min(1.0, times_s[file, line][1] / wall_s),
+            rss_growth_bytes=None,
+            function=times_s[file, line][0].rpartition(".<locals>.")[2],
+        )
+        for file, line in sorted(costliest)
+    ]
+
+
+# Gives the 95% sampling error of a function's time, from that time and the whole.
+Errors = Callable[[Function, float, float], float]
+
+
+def _tables(worker: str | None, stacks: list[StackTime], error_s: Errors) -> FunctionTables:
+    whole_s = sum(stack.time_s for stack in stacks)
     if not whole_s:
-        return [], []
+        return FunctionTables([], [])
     self_s: dict[Function, float] = defaultdict(float)
     total_s: dict[Function, float] = defaultdict(float)
-    for path, node in stacks:
-        self_s[path[-1]] += (time_s := sum(node.phases_s.values()))
-        for function in dict.fromkeys(path):
-            total_s[function] += time_s
-    steady_s: dict[StackNode, float] = defaultdict(float)
-    for at, node, time_s in sampler.history:
-        steady_s[node] += time_s * is_steady(at)
-    boxes = _boxes(_folded_tree(stacks, steady_s))
+    for stack in stacks:
+        functions = [function for function in stack.path if function.name != LINE]
+        self_s[functions[-1]] += stack.time_s
+        for function in dict.fromkeys(functions):
+            total_s[function] += stack.time_s
+    boxes = _boxes(_folded_tree(stacks))
     # The user's own functions come before a library's where not all can be kept.
     ranked = sorted(total_s, key=lambda one: -total_s[one] * (1 if package_of(one.file) else 100))
-    kept = sorted(
-        {*ranked[:_MOST_FUNCTIONS], *(call.function for _, call in boxes)}, key=lambda one: (-total_s[one], one)
-    )
+    boxed = (call.function for _, call in boxes if call.function.name != LINE)
+    kept = sorted({*ranked[:_MOST_FUNCTIONS], *boxed}, key=lambda one: (-total_s[one], one))
     rows = [
         FunctionRow(
             function=function.name,
@@ -46,57 +134,82 @@ def function_tables(
             package=package_of(function.file),
             self_s=round(self_s[function], 6),
             total_s=round(total_s[function], 6),
-            error_s=round(_error_s(sampler, total_s[function] / whole_s, whole_s), 6),
+            error_s=round(min(whole_s, error_s(function, total_s[function], whole_s)), 6),
+            worker=worker,
         )
         for function in kept
     ]
     numbers = {function: number for number, function in enumerate(kept)}
-    paths = [
-        CallPath(
-            parent=parent,
-            function=numbers[call.function],
-            total_s=round(call.total_s, 6),
-            other_s=round(call.other_s, 6),
-            data_s=round(call.data_s, 6),
-            steady_s=round(call.steady_s, 6),
-            folded=call.folded,
-        )
-        for parent, call in boxes
-    ]
-    return rows, paths
+    paths: list[CallPath] = []
+    for parent, call in boxes:
+        is_line = call.function.name == LINE
+        times_s = {name: round(getattr(call, name), 6) for name in ("total_s", "other_s", "data_s", "steady_s")}
+        number = paths[parent].function if is_line and parent is not None else numbers[call.function]
+        line = call.function.line if is_line else None
+        paths.append(CallPath(parent=parent, function=number, line=line, folded=call.folded, **times_s))
+    return FunctionTables(rows, paths)
 
 
-def _error_s(sampler: StackSampler, share: float, whole_s: float) -> float:
-    """Gives the 95% sampling error of a function's time.
+def _independent_errors(interval_s: float) -> Errors:
+    """Gives the errors of samples that are independent and evenly spaced, by Agresti and Coull's interval."""
 
-    It is that of independent samples (Agresti and Coull), or less where the stack seldom changed from one to the next.
-    A sample that had to wait for a free core is biased towards code that gives one up, so such samples add to it.
+    def error_s(_: Function, time_s: float, whole_s: float) -> float:
+        share = (time_s + 2 * interval_s) / (whole_s + 4 * interval_s)
+        return _Z_95 * math.sqrt(share * (1 - share) * whole_s * interval_s)
+
+    return error_s
+
+
+def _own_errors(sampler: StackSampler, paths: Mapping[StackNode, list[Function]]) -> Errors:
+    """Gives the errors of the profile's own thread.
+
+    A function's time is unsure only where it came or went between two samples, so a long call is known better than
+    independent samples would tell. A sample that had to wait for a core is biased towards code that gives one up.
     """
-    samples = whole_s**2 / sampler.squares if sampler.squares else 1.0
-    share = (share * samples + 2) / (samples + 4)
-    variance = min(share * (1 - share) * sampler.squares, sampler.squares_at_changes / 2)
-    return min(whole_s, _Z_95 * math.sqrt(variance) + sampler.late_s * min(1.0, 4 * share * (1 - share)))
+    history = sampler.history[:]
+    intervals_s = [min(past.elapsed_s, past.planned_s + _LONGEST_WAIT_FOR_A_CORE_S) for past in history]
+    usual_s = sum(interval_s**2 for interval_s in intervals_s) / (sum(past.elapsed_s for past in history) or 1)
+    squares: dict[Function, float] = defaultdict(float)
+    late_s: dict[Function, float] = defaultdict(float)
+    for (before, past), interval_s in zip(itertools.pairwise(history), intervals_s[1:], strict=True):
+        if before.sample.node is not past.sample.node:
+            for function in set(paths.get(before.sample.node, ())) ^ set(paths.get(past.sample.node, ())):
+                squares[function] += interval_s**2
+                late_s[function] += max(0.0, interval_s - past.planned_s - _LATE_S)
+    independent_s = _independent_errors(usual_s)
+
+    def error_s(function: Function, time_s: float, whole_s: float) -> float:
+        at_changes_s = _Z_95 * math.sqrt(squares[function] / 2 + usual_s**2)
+        return min(independent_s(function, time_s, whole_s), at_changes_s) + late_s[function] / 2
+
+    return error_s
 
 
-def _stacks(sampler: StackSampler) -> list[tuple[list[Function], StackNode]]:
-    """Lists each sampled stack, from the profiled block inward, with the node that holds its time."""
-    entry = [function for function in sampler.entry if not is_ours(function.file)]
-    stacks = []
-    queue: list[tuple[list[Function], StackNode]] = [([], sampler.root)]
+def _own_paths(sampler: StackSampler) -> dict[StackNode, list[Function]]:
+    """Gives each sampled stack of the profile's own thread, from the profiled block inward."""
+    entry = [function for function in sampler.entry if not _counts_as_its_caller(function, [])]
+    return {node: _trimmed_to_block(path, entry) for node, path in _paths_under(sampler.root).items()}
+
+
+def _paths_under(root: StackNode) -> dict[StackNode, list[Function]]:
+    """Gives the path to each node that has time of its own."""
+    paths = {}
+    queue: list[tuple[list[Function], StackNode]] = [([], root)]
     while queue:
         path, node = queue.pop()
         if node.phases_s and path:
-            stacks.append((_trimmed_to_block(path, entry), node))
-        queue += [
-            (path if _counts_as_its_caller(one, path) else [*path, one], child) for one, child in node.children.items()
-        ]
-    return stacks
+            paths[node] = path
+        children = list(node.children.items())
+        queue += [(path if _counts_as_its_caller(one, path) else [*path, one], child) for one, child in children]
+    return paths
 
 
 def _counts_as_its_caller(function: Function, path: list[Function]) -> bool:
-    """Says whether a frame is one of greenprof's wrappers or a comprehension, whose time is its caller's."""
+    """Says whether a frame is one of our wrappers, an event loop or a comprehension, whose time is its caller's."""
     is_comprehension = function.name.endswith(("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>"))
-    return is_ours(function.file) or (is_comprehension and bool(path) and path[-1].file == function.file)
+    if is_comprehension and path and path[-1].file == function.file:
+        return True
+    return is_ours(function.file) or function.file.endswith(_EVENT_LOOP)
 
 
 def _trimmed_to_block(path: list[Function], entry: list[Function]) -> list[Function]:
@@ -105,6 +218,12 @@ def _trimmed_to_block(path: list[Function], entry: list[Function]) -> list[Funct
     start = max(0, (min(len(path), len(entry)) if shared is None else shared) - 1)
     first_own = next((depth for depth in range(start, len(path)) if package_of(path[depth].file) is None), start)
     return path[first_own:]
+
+
+def _without_start_up(path: list[Function]) -> list[Function]:
+    """Cuts from a worker's stack the frames that only start it and hand it its tasks."""
+    is_machinery = (package_of(one.file) == "python" or _DATA_LOADER in one.file for one in path)
+    return path[next((depth for depth, is_so in enumerate(is_machinery) if not is_so), len(path) - 1) :]
 
 
 @dataclass(eq=False)
@@ -120,20 +239,20 @@ class _FlameNode:
     children: dict[Function, "_FlameNode"] = field(default_factory=dict)
 
 
-def _folded_tree(stacks: list[tuple[list[Function], StackNode]], steady_s: dict[StackNode, float]) -> _FlameNode:
+def _folded_tree(stacks: list[StackTime]) -> _FlameNode:
     """Merges the stacks into a tree, without plumbing and without library frames that only pass a call on."""
     root = _FlameNode(Function("", "", 0))
-    for path, node in stacks:
+    for path, phases_s, steady_s in stacks:
         call, skipped = root, 0
         for function in path:
             if is_plumbing(function.name, function.file) and call is not root:
                 skipped += 1
                 continue
             call = call.children.setdefault(function, _FlameNode(function, folded=skipped))
-            call.total_s += sum(node.phases_s.values())
-            call.other_s += node.phases_s.get("other", 0.0)
-            call.data_s += node.phases_s.get("data", 0.0)
-            call.steady_s += steady_s.get(node, 0.0)
+            call.total_s += sum(phases_s.values())
+            call.other_s += phases_s.get("other", 0.0)
+            call.data_s += phases_s.get("data", 0.0)
+            call.steady_s += steady_s
             skipped = 0
     queue = [root]
     for call in queue:

@@ -31,6 +31,7 @@ class LineTimes:
         self._now, self._rss_reader, self._gpu = clock.now, read_rss, gpu
         self._has_memory = True
         self._source: Source | None = source
+        self.file = source.filename
         self._text = dict(enumerate(source.lines, source.first))
         self._owner = threading.get_ident()
         self._times_s: dict[int, float] = defaultdict(float)

@@ -1,18 +1,21 @@
-"""Samples one thread's stack into a tree of calls. It sets no trace function and no signal handler."""
+"""Samples the stacks of the busy threads into trees of calls. It sets no trace function and no signal handler."""
 
-import operator
 import os
 import sys
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from greenprof._util import stacks
 from greenprof._util.clocks import Clock
+from greenprof._util.origins import is_ours, is_users
 from greenprof.results.records.memory import PhaseName
+from greenprof.tracing.stacks.coroutines import Awaits
 from greenprof.tracing.stacks.lines import LineTimes
+from greenprof.tracing.stacks.threads import OtherThreads
 
 _SHORTEST_S, _LONGEST_S = 0.003, 0.1
 _SHORTEST_IN_MODELS_S = 0.012  # their stacks are deep, so a sample costs more, and their layers are timed anyway
@@ -21,13 +24,14 @@ _WAITING_S = (0.001, 0.02)  # the shortest and the longest interval while the pr
 _LOAD_S, _LONGEST_LOAD_S = 0.05, 0.5  # how often the process is judged busy or not, early and late
 _WANTED_SAMPLES = 400  # the interval grows with the run, since a longer one needs no more of them
 _RECENT_SAMPLES = 16
-_LATE_S = 5e-4  # a sample that comes this long after its time is late
-_SMOOTHING = 0.8  # of the average over recent samples
+_SMOOTHING = 0.93  # of the average over recent samples
 _MOST_NODES = 30_000
 _LONGEST_HISTORY = 20_000
 _DEEPEST = 400
 _SWITCH_INTERVAL_S = 2e-5
-_CODE = operator.attrgetter("f_code")
+_MOST_THREAD_NAMES = 20
+_MOST_THREADS_AT_ONCE = 8
+LINE = "<line>"  # the name of a node that stands for one line of the profiled block
 
 
 class Function(NamedTuple):
@@ -49,35 +53,51 @@ class StackNode:
         self.phases_s: dict[PhaseName, float] = {}
 
 
-Sample = tuple[StackNode, PhaseName]
+class Sample(NamedTuple):
+    """A stack of the profile's own thread, its phase, and the lines that the user's functions in it were on."""
+
+    node: StackNode
+    phase: PhaseName
+    lines: tuple[tuple[Function, int], ...]
+
+
+class PastSample(NamedTuple):
+    """A sample with its moment, the time since the one before, and the time that was planned between them."""
+
+    at: float
+    sample: Sample
+    elapsed_s: float
+    planned_s: float
 
 
 class StackSampler:
-    """Samples the stack of the thread that makes it, for the times of functions and of `lines`.
+    """Samples the stacks of the thread that makes it and of any busy ones, for the times of functions and lines.
 
     Each sample stands for the time around it, so the rate may vary freely.
     """
 
     def __init__(self, clock: Clock, phase_now: Callable[[], PhaseName]) -> None:
         self.root = StackNode(Function("", "", 0))
+        self.thread_roots: dict[str, StackNode] = {}  # by the threads' name
         self.lines: LineTimes | None = None
+        self.lines_s: dict[tuple[Function, int], float] = defaultdict(float)  # of the functions that the block calls
         self.count = 0
-        self.history: list[tuple[float, StackNode, float]] = []  # when each stack was met, and for how long
-        self.squares = self.squares_at_changes = 0.0  # of the intervals, which the sampling error follows from
-        self.late_s = 0.0  # the time of the samples that came so late that they may have met other code
+        self.history: list[PastSample] = []
         self._now, self._owner = clock.now, threading.get_ident()
         self._phase_now: Callable[[], PhaseName] | None = phase_now
-        self._functions: dict[int, tuple[Function, CodeType]] = {}  # the code is kept so that its id stays its own
+        # Each function, whether it is the user's, and its code, which is kept so that its id stays its own.
+        self._functions: dict[int, tuple[Function, bool, CodeType]] = {}
         self._nodes = 0
         self._latest: Sample | None = None
         self._changes = 0  # a bit for each recent sample, set if the stack had changed
         self._in_models = 0  # likewise, set if it was in a model or another phase
         self._contention = self._jitter = self._planned_s = 0.0
-        self._other_threads: dict[int, tuple[int, int]] = {}
+        self._threads = OtherThreads()
+        self._awaits: Awaits | None = Awaits()
         self._load = (0.0, time.process_time(), False)  # when it was last judged, the CPU time then, and the verdict
         self._lock = threading.Lock()
         self._sampled_at = self._now()
-        self.entry = self._path(stacks.outward_from(sys._getframe()))
+        self.entry = self._path(stacks.outward_from(sys._getframe()))[0]
 
     def begin(self, now: float) -> None:
         self._sampled_at = now
@@ -119,50 +139,69 @@ class StackSampler:
             if (frame := frames.pop(self._owner, None)) is None:
                 return
             stack = stacks.outward_from(frame)
+            stack = self._awaits.completed(stack, self.count) if self._awaits else stack
+            frame = self.lines.frame_in(stack) if self.lines else None
+            path, lines = self._path(stack, frame)
+            self._sample_other_threads(frames, now - self._sampled_at)
             # On average the stack changed halfway. Any delay was a call that kept the GIL, and is the new stack's.
             changed_at = self._sampled_at + min(now - self._sampled_at, self._planned_s) / 2
-            self._credit((self._node_of(stack), phase), changed_at, now)
-            if self.count % 4 == 0:
-                self._yield_to_busy_threads(frames)
+            self._credit(Sample(self._node_of(self.root, path), phase, lines), changed_at, now)
             if self.lines:
-                frame = self.lines.frame_in(stack)
                 del frames, stack  # the work goes on while memory is read, and these would keep its variables alive
                 self.lines.add_sample(frame, taken_at, changed_at)
+
+    def _sample_other_threads(self, frames: dict[int, FrameType], elapsed_s: float) -> None:
+        """Adds the busy threads' stacks. Of a large pool, a few stand for all, so that a sample stays cheap."""
+        busy = self._threads.busy(frames, elapsed_s)
+        stride = -(-len(busy) // _MOST_THREADS_AT_ONCE) or 1
+        for name, frame in busy[self.count % stride :: stride]:
+            if name not in self.thread_roots and len(self.thread_roots) >= _MOST_THREAD_NAMES:
+                name = "other threads"
+            root = self.thread_roots.get(name) or self.thread_roots.setdefault(name, StackNode(self.root.function))
+            path = self._path(stacks.outward_from(frame))[0]
+            phase: PhaseName = "forward" if any(is_ours(function.file) for function in path) else "other"
+            self._add(Sample(self._node_of(root, path), phase, ()), stride * elapsed_s)
+        # Switches slow threads that compete for the GIL, so they get the usual switch interval back.
+        self._contention = _SMOOTHING * self._contention + (1 - _SMOOTHING) * self._threads.has_moved
+        if self._contention > 0.3:
+            _restore_switch_interval(self)
+        elif self._contention < 0.05:
+            _shorten_switch_interval(self)
 
     def end(self, now: float) -> None:
         with self._lock:
             _restore_switch_interval(self)
             if self._phase_now is not None and self._latest is not None:
                 self._add(self._latest, now - self._sampled_at)
-            self._phase_now, self._functions, self.lines = None, {}, None
+            self._phase_now, self._functions, self.lines, self._awaits = None, {}, None, None
 
     def _credit(self, latest: Sample, changed_at: float, now: float) -> None:
-        """Splits the time since the last sample between the two stacks, and updates the sums for the error."""
+        """Splits the time since the last sample between the two stacks."""
         elapsed_s = now - self._sampled_at
-        interval_s, has_changed = min(elapsed_s, self._planned_s), latest != self._latest
         earlier_s = changed_at - self._sampled_at if self._latest else 0.0
         self._add(self._latest or latest, earlier_s)
         self._add(latest, elapsed_s - earlier_s)
-        self.history.append((now, latest[0], elapsed_s))
+        self.history.append(PastSample(now, latest, elapsed_s, self._planned_s))
         if len(self.history) > _LONGEST_HISTORY:  # every second sample then stands for its neighbour too
-            pairs = zip(self.history[::2], self.history[1::2], strict=False)
-            self.history = [(at, node, first[2] + time_s) for first, (at, node, time_s) in pairs]
+            self.history = [
+                PastSample(one.at, one.sample, before.elapsed_s + one.elapsed_s, before.planned_s + one.planned_s)
+                for before, one in zip(self.history[::2], self.history[1::2], strict=False)
+            ]
         self.count += 1
-        self.squares += interval_s**2
-        self.squares_at_changes += interval_s**2 if has_changed else 0.0
-        self.late_s += interval_s if has_changed and elapsed_s > self._planned_s + _LATE_S else 0.0
-        self._changes = (self._changes << 1 | (has_changed and self._latest is not None)) % (1 << _RECENT_SAMPLES)
-        self._in_models = (self._in_models << 1 | (latest[1] != "other")) % (1 << _RECENT_SAMPLES)
+        has_changed = self._latest is not None and latest != self._latest
+        self._changes = (self._changes << 1 | has_changed) % (1 << _RECENT_SAMPLES)
+        self._in_models = (self._in_models << 1 | (latest.phase != "other")) % (1 << _RECENT_SAMPLES)
         self._latest, self._sampled_at = latest, now
 
-    @staticmethod
-    def _add(sample: Sample, time_s: float) -> None:
-        node, phase = sample
-        node.phases_s[phase] = node.phases_s.get(phase, 0.0) + time_s
+    def _add(self, sample: Sample, time_s: float) -> None:
+        phases_s = sample.node.phases_s
+        phases_s[sample.phase] = phases_s.get(sample.phase, 0.0) + time_s
+        for line in sample.lines:
+            self.lines_s[line] += time_s
 
-    def _node_of(self, stack: list[FrameType]) -> StackNode:
-        node = self.root
-        for function in self._path(stack)[:_DEEPEST]:
+    def _node_of(self, root: StackNode, path: list[Function]) -> StackNode:
+        node = root
+        for function in path[:_DEEPEST]:
             child = node.children.get(function)
             if child is None:
                 if self._nodes >= _MOST_NODES:  # the time stays with the nearest caller that is known
@@ -172,39 +211,37 @@ class StackSampler:
             node = child
         return node
 
-    def _path(self, stack: list[FrameType]) -> list[Function]:
-        """Lists a stack's functions from the outermost. A function that calls itself appears once."""
-        path, functions, inner = [], self._functions, None
-        for code in map(_CODE, stack):
+    def _path(
+        self, stack: list[FrameType], block: FrameType | None = None
+    ) -> tuple[list[Function], tuple[tuple[Function, int], ...]]:
+        """Lists a stack's functions from the outermost, and the lines of the user's functions that `block` calls.
+
+        A function that calls itself appears once. The block's own line follows it as a node.
+        """
+        lines: dict[tuple[Function, int], None] = {}
+        path, functions, inner, is_inside = [], self._functions, None, block is not None
+        for frame in stack:
+            code = frame.f_code
+            function, is_own, _ = functions.get(id(code)) or self._describe(code)
+            if frame is block:
+                path.append(Function(LINE, function.file, frame.f_lineno or 0))
+                inner, is_inside = None, False
+            elif is_own and is_inside:
+                lines[function, frame.f_lineno or 0] = None
             if code is not inner:
-                known = functions.get(id(code)) or self._describe(code)
-                path.append(known[0])
+                path.append(function)
             inner = code
         path.reverse()
-        return path
+        return path, tuple(lines)
 
-    def _describe(self, code: CodeType) -> tuple[Function, CodeType]:
+    def _describe(self, code: CodeType) -> tuple[Function, bool, CodeType]:
         if len(self._functions) > _MOST_NODES:
             self._functions.clear()
         # A cell's statements are compiled one by one, and are all the same function here.
         line = 1 if code.co_name == "<module>" else code.co_firstlineno
-        known = self._functions[id(code)] = Function(code.co_qualname, code.co_filename, line), code
+        function = Function(code.co_qualname, code.co_filename, line)
+        known = self._functions[id(code)] = function, is_users(function.file), code
         return known
-
-    def _yield_to_busy_threads(self, frames: dict[int, FrameType]) -> None:
-        """Restores the usual switch interval while other threads compete for the GIL, since switches slow them."""
-        before = self._other_threads
-        self._other_threads = positions = {
-            thread: (id(frame.f_code), frame.f_lasti)
-            for thread, frame in frames.items()
-            if not str(frame.f_globals.get("__name__")).startswith("greenprof.")
-        }
-        has_moved = any(before.get(thread) != position for thread, position in positions.items()) and self.count > 4
-        self._contention = _SMOOTHING * self._contention + (1 - _SMOOTHING) * has_moved
-        if self._contention > 0.3:
-            _restore_switch_interval(self)
-        elif self._contention < 0.05:
-            _shorten_switch_interval(self)
 
 
 _samplers: set[object] = set()  # those that want the short interval

@@ -4,7 +4,7 @@ import dataclasses
 from functools import partial
 
 from greenprof.analysis.forecast import energy_per_token_j
-from greenprof.analysis.time_split import Hotspot, hotspots, slowest_rank_layers
+from greenprof.analysis.time_split import Hotspot, hotspots, layers_whole_s, slowest_rank_layers
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import notes_of
 from greenprof.results.run import Run
@@ -23,11 +23,12 @@ def run_page(run: Run) -> Page:
     if (generation := records.generation) and generation.wall_s >= run.wall_s / 4:
         sentences.append(steps.prefill_against_decode(generation.prefill_s, generation.decode_s))
     sentences += [code.hotspot_sentence(run, outside), layers.bound_sentence(records.layers)]
-    lead = code.rank_table(run)
+    sentences.append(code.worker_sentence(run))
+    lead, whole_s = code.rank_table(run), layers_whole_s(run)
     if records.layers:
-        blocks = layers.top_blocks(slowest_rank_layers(run), run.wall_s)
-        lead.append(blocks or layers.top_layers(records.layers, run.wall_s))
-    lead += code.hotspot_table(run, outside)
+        blocks = layers.top_blocks(slowest_rank_layers(run), whole_s)
+        lead.append(blocks or layers.top_layers(slowest_rank_layers(run), whole_s))
+    lead += code.hotspot_table(run, outside) + code.worker_table(run)
     if on_memory := memory.memory_headline(run):
         sentences, split, lead = [on_memory.sentence], on_memory.split, on_memory.lead
         next_step = next_step if records.out_of_memory else "To learn what would fit, try `gp.plan_memory`."
@@ -50,7 +51,7 @@ def _tabs(run: Run, *, is_about_memory: bool) -> list[Tab]:
     tabs = [Tab("Timeline", partial(machine.timeline_tab, run))]
     if len(records.steps) > 1:
         tabs.append(Tab("Steps", partial(steps.steps_tab, run)))
-    tabs.append(Tab("Layers", partial(layers.layers_tab, run, run.wall_s)))
+    tabs.append(Tab("Layers", partial(layers.layers_tab, run, layers_whole_s(run))))
     if records.memory or (records.out_of_memory and records.out_of_memory.alive):
         tabs.insert(0 if is_about_memory else len(tabs), Tab("Memory", partial(memory.memory_tab, run)))
     if records.layers and (flops_per_s := run.peak_flops_per_s) and (bytes_per_s := run.peak_bytes_per_s):

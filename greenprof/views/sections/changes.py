@@ -4,6 +4,7 @@ from functools import partial
 
 from greenprof.analysis.breakdown import seconds_by_part
 from greenprof.analysis.differences import UNPAIRED_ALLOWANCE
+from greenprof.analysis.steps import count_of, main_steps
 from greenprof.results.comparison import Change, ChangeKind, Comparison
 from greenprof.results.run import Run
 from greenprof.results.units import quantity, signed
@@ -40,11 +41,17 @@ def sentences(comparison: Comparison) -> list[str]:
             if top.change_s
             else None
         )
-        is_code = top.subject in ("data", "other", "setup")
+        is_code = top.subject in ("data", "other", "setup") and all(
+            abs(one.change_s) < abs(top.change_s) / 3 for one in parts[1:]
+        )
         found.append(f"{where}, mostly in {cause.subject}." if cause and is_code else f"{where}.")
     before, after = (comparison.results[name] for name in (comparison.baseline, row.name))
     if per(comparison) and isinstance(before, Run) and isinstance(after, Run):
         found += _on_work_left_out(row.name, before, after)
+        counts = [count_of(main_steps(run.records.steps)) for run in (after, before)]
+        is_reversed = row.verdict == ("slower" if after.wall_s < before.wall_s else "faster")
+        if is_reversed and comparison.basis == "step" and counts[0] != counts[1]:
+            found.append(f"It ran {counts[0]:,} steps against {counts[1]:,}. If both did one job, give each items=N.")
     return found
 
 
@@ -66,7 +73,11 @@ def changes_tab(comparison: Comparison) -> list[Block]:
     caption = f"The change in time{per(comparison)} from {comparison.baseline}. Green is less, and red is more."
     for name in list(dict.fromkeys(row.name for row in comparison.records.changes))[:_MOST_CANDIDATES]:
         least_s = _LEAST_SHARE * max(times_s[name], times_s[comparison.baseline])
+        parts = _of_kind(comparison, name, "part")
+        in_model_s = sum(abs(row.change_s) for row in parts if row.subject in ("forward", "backward"))
         for kind in ("part", "function", "block"):
+            if kind == "block" and in_model_s < sum(abs(row.change_s) for row in parts) / 4:  # it would show noise
+                continue
             rows = [row for row in _of_kind(comparison, name, kind) if abs(row.change_s) >= least_s]
             if rows := _innermost(rows)[:_MOST_BARS]:
                 mark = "" if rows[0].source == "measured" else f" ({rows[0].source})"

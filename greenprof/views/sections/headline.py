@@ -40,6 +40,7 @@ PART_NAMES = {
     "forward": ("Forward", "The forward pass"),
     "backward": ("Backward", "The backward pass"),
     "optimizer": ("Optimizer step", "The optimizer step"),
+    "prefill": ("Prefill", "The prefill"),
     "rollout": ("Rollouts", "Collecting rollouts"),
     "evaluation": ("Evaluation", "Evaluation"),
     "other": ("Other code", "Other code, outside the model,"),
@@ -53,11 +54,14 @@ def time_of_run(run: Run) -> tuple[Split | None, str]:
     has_phases = run.backward_s or run.optimizer_s or run.data_s
     if has_phases or (layers and parts_s.get("setup", 0.0) > _NOTABLE_SETUP * run.wall_s):
         return _by_part(parts_s, layers, run.wall_s)
-    return time_of_model(layers, run.wall_s) if layers else _by_line(run)
+    return time_of_model(layers, time_split.layers_whole_s(run), run.wall_s) if layers else _by_line(run)
 
 
-def time_of_model(layers: Sequence[LayerRow], wall_s: float) -> tuple[Split | None, str]:
-    """Gives a model's bar and sentence: by the parts of its repeated blocks, or else by type of layer."""
+def time_of_model(layers: Sequence[LayerRow], wall_s: float, shown_s: float | None = None) -> tuple[Split | None, str]:
+    """Gives a model's bar and sentence: by the parts of its repeated blocks, or else by type of layer.
+
+    Where threads overlap, `wall_s` is their time together, and the bar is scaled to add up to `shown_s`.
+    """
     times, blocks, mark = time_split.split_by_type(layers, wall_s), block_parts(layers), sampling_mark(layers)
     if not times.model_s:
         return None, ""
@@ -65,6 +69,9 @@ def time_of_model(layers: Sequence[LayerRow], wall_s: float) -> tuple[Split | No
         split = _model_split(time_split.split_by_block_part(blocks, layers, wall_s), _ROLE_COLOURS, mark)
     else:
         split = _model_split(times, {}, mark)
+    if shown_s:
+        parts = [Slice(part.name, part.value * shown_s / times.whole_s, part.colour) for part in split.parts]
+        split = Split(split.title, split.metric, parts)
     if times.outside_s > times.model_s:
         return split, f"Code outside any model takes {_share(times.outside_s, times.whole_s)} of the time."
     clause = _blocks_take(blocks, layers, times.whole_s) if blocks else _top_type_takes(layers, times.whole_s)
@@ -97,13 +104,20 @@ def _by_part(parts_s: dict[str, float], layers: Sequence[LayerRow], wall_s: floa
 def _by_line(run: Run) -> tuple[Split | None, str]:
     lines, whole_s = time_split.time_by_line(run)
     idle = ", and the CPU was idle for most of it" if time_split.was_mostly_idle(run) else ""
-    if len(run.records.lines) < 2 or not lines:
-        return None, f"This took {quantity(run.wall_s, 's')}{idle}."
+    inner = time_split.costliest_called_line(run)
+    inside = ""
+    if inner and (inner.wall_s or 0.0) >= 0.3 * run.wall_s:
+        place = f"Line {inner.line} of {as_code(inner.function or '')}, {quoted(inner.source.strip(), 50)},"
+        inside = f"{place} takes about {_share(inner.wall_s or 0.0, whole_s)} of the time{idle}."
+    if sum(not row.function for row in run.records.lines) < 2 or not lines:
+        return None, inside or f"This took {quantity(run.wall_s, 's')}{idle}."
     parts = [Slice(f"Line {row.line}", time_s, colour) for (row, time_s), colour in zip(lines, PALETTE, strict=False)]
     parts.append(Slice("The rest", whole_s - sum(part.value for part in parts), GREY))
     top, top_s = lines[0]
     sentence = f"Line {top.line}, {quoted(top.source.strip(), 50)}, takes about {_share(top_s, whole_s)} of the time"
-    return Split(f"{_TITLE} (sampled)", "time_s", [part for part in parts if part.value > 0]), f"{sentence}{idle}."
+    return Split(
+        f"{_TITLE} (sampled)", "time_s", [part for part in parts if part.value > 0]
+    ), inside or f"{sentence}{idle}."
 
 
 def _blocks_take(blocks: BlockParts, layers: Sequence[LayerRow], whole_s: float, whole: str = "the time") -> str:
