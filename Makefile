@@ -39,6 +39,7 @@ benchmarks: .venv/ready
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/budgets.py
 	$(BIN)/python benchmarks/loops.py
+	$(BIN)/python benchmarks/children.py
 	$(BIN)/python benchmarks/energy.py
 
 # It uses the machine's own Python, since the virtual environment may have a torch without CUDA.

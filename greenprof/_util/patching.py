@@ -142,7 +142,7 @@ class _HookListener(Protocol):
 
 
 Listener = TypeVar("Listener", bound=_HookListener)
-Wrappers = list[tuple[type, str, Wrap]]  # a class, a method's name, and what wraps that method
+Wrappers = list[tuple[object, str, Wrap]]  # a class or a module, the name of a function of it, and what wraps that
 
 
 class LibraryHooks(Generic[Listener]):

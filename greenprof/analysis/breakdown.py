@@ -1,5 +1,6 @@
 """The one account of a run's time, which the headline, the forecast, comparisons, budgets and advice all read."""
 
+import itertools
 from collections.abc import Sequence
 
 from greenprof.analysis.steps import count_of, main_steps, mean_s
@@ -7,17 +8,21 @@ from greenprof.results.records.steps import PartRow, Pause, StepRow
 from greenprof.results.run import Run
 
 PHASES = ("data", "forward", "backward", "optimizer")
-_ORDER = ("setup", *PHASES, "rollout", "evaluation", "other")
+_ORDER = ("setup", "compile", *PHASES, "wait", "rollout", "evaluation", "other")
 
 
 def parts_of(run: Run) -> list[PartRow]:
-    """Gives each second of the run to one part. The phases leave out what is in set-up, rollouts and evaluation."""
+    """Gives each second of the run to one part. The phases leave out what is in the other parts."""
     pauses = run.records.pauses
     setup_s, in_warm_up = _setup_s(run)
-    seconds: dict[str, float | None] = {"setup": setup_s}
+    seconds: dict[str, float | None] = {"setup": setup_s, "compile": run.compile_s}
+    waits_s = run.records.waits_s
+    seconds["wait"] = sum(waits_s.values())
     for phase in PHASES:
         whole_s = getattr(run, f"{phase}_s")
-        elsewhere_s = in_warm_up[phase] + sum(getattr(pause, f"{phase}_s", 0.0) for pause in pauses)
+        elsewhere_s = (
+            in_warm_up[phase] + waits_s.get(phase, 0.0) + sum(getattr(pause, f"{phase}_s", 0.0) for pause in pauses)
+        )
         seconds[phase] = None if whole_s is None else max(0.0, whole_s - elsewhere_s)
     for kind in ("rollout", "evaluation"):
         seconds[kind] = None if run.forward_s is None else sum(pause.wall_s for pause in pauses if pause.kind == kind)
@@ -39,7 +44,8 @@ def seconds_by_part(run: Run) -> dict[str, float]:
 def step_by_part(steps: Sequence[StepRow]) -> dict[str, float]:
     """Splits the mean time of these steps by phase."""
     phases = {phase: sum(getattr(row, f"{phase}_s") or 0.0 for row in steps) / count_of(steps) for phase in PHASES}
-    return phases | {"other": max(0.0, (mean_s(steps) or 0.0) - sum(phases.values()))}
+    compile_s = sum(row.compile_s or 0.0 for row in steps) / count_of(steps)
+    return phases | {"other": max(0.0, (mean_s(steps) or 0.0) - sum(phases.values()) - compile_s)}
 
 
 def rollouts_of(run: Run) -> list[Pause]:
@@ -77,9 +83,12 @@ def _setup_s(run: Run) -> tuple[float, dict[str, float]]:
     added = dict.fromkeys(PHASES, 0.0)
     if not main or (count_of(main) < 2 and main[0].kind != "train"):  # with no loop, nothing is set-up for one
         return 0.0, added
+    if any(later.start_s < row.start_s + row.wall_s / 2 for row, later in itertools.pairwise(main) if row.count == 1):
+        return 0.0, added  # threads make the steps at once, and what came before each is that thread's own work
     generates = main[0].kind == "decode"
     first_s = min(row.start_s for row in (main if main[0].kind in ("train", "marked") else run.records.steps))
     before_s = first_s - sum(one.wall_s for one in run.records.pauses if one.start_s < first_s and one.kind != "setup")
+    before_s -= sum(row.wall_s for row in run.records.compilations if row.start_s < first_s)
     warm_up, steady = [row for row in main if row.reason == "warm-up"], [row for row in main if row.steady]
     if not warm_up or not steady or generates:  # a generation's first tokens are part of its answer
         return max(0.0, before_s), added

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from greenprof.analysis.recurring import Recurring, ending_of, recurring_work
-from greenprof.analysis.steps import count_of, drift, main_steps, mean_during, mean_s, step_error_s
+from greenprof.analysis.steps import count_of, drift, main_steps, mean_during, mean_s, step_error_s, usual_steps
 from greenprof.errors import ArgumentError, NotApplicableError
 from greenprof.results.metered import estimate_of
 from greenprof.results.records.energy import energy_caveat
@@ -30,6 +30,7 @@ _NOTABLE_OVERHEAD = 0.03  # of the time
 _WORK_NAMES = {
     "evaluation": "evaluations",
     "rollout": "rollouts",
+    "compilation": "recompilations",
     "interruption": "slow interruptions, such as checkpoints,",
 }
 _BOTH = "so the interval covers both that and its coming again."
@@ -37,6 +38,7 @@ _UNSURE = {
     "evaluation": f"An evaluation of {{}} may have been the only one, {_BOTH} To settle it, pass evaluations=.",
     "rollout": f"A rollout of {{}} may have been the only one, {_BOTH} To settle it, profile two rounds.",
     "interruption": f"A step was slow by {{}} only once, {_BOTH}",
+    "compilation": "Recompilations of {} were still coming. The interval covers both their going on and their end.",
     "ending": f"The {{}} after the last step may come only once, {_BOTH}",
 }
 
@@ -57,7 +59,7 @@ def forecast_of(
     """Adds the steps and the recurring work that a run lacks to the run as it was, so that set-up is counted once."""
     main = main_steps(run.records.steps)
     steps = _steps_of_job(run, steps, epochs)
-    usual = [row for row in main if row.steady] or main[-1:]
+    usual = usual_steps(main)
     work = recurring_work(run, by_epochs=epochs is not None)
     if evaluations and not any(one.kind == "evaluation" for one in work):
         raise NotApplicableError(

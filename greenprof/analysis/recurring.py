@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from greenprof.analysis.breakdown import step_by_part, steps_per_round, usual_cost_s
-from greenprof.analysis.steps import count_of, main_steps, mean_s
+from greenprof.analysis.compiling import recompiling
+from greenprof.analysis.steps import count_of, main_steps, mean_s, usual_steps
 from greenprof.results.records.steps import Pause, StepRow
 from greenprof.results.run import Run
 
-WorkKind = Literal["evaluation", "rollout", "interruption", "ending", "between"]
+WorkKind = Literal["evaluation", "rollout", "interruption", "compilation", "ending", "between"]
 
 _NOTABLE = 0.01  # of the run's time
 _LIKE = 3  # interruptions within this factor of the longest are of one sort
@@ -32,6 +33,7 @@ class Recurring:
     rarest: float | None
     commonest: float | None
     is_regular: bool = False  # it comes at whole periods, and not at random
+    most_further: float | None = None
     part: str = "other"  # of the step, in which most of an interruption is
 
     @property
@@ -47,7 +49,7 @@ class Recurring:
         if period is None:
             return 0.0
         if not self.is_regular:
-            return (steps - steps_seen) / period
+            return min((steps - steps_seen) / period, math.inf if self.most_further is None else self.most_further)
         whole = math.ceil if self.kind == "rollout" else math.floor  # a rollout comes before its steps
         return whole(round(steps / period, 6)) - whole(round(steps_seen / period, 6))
 
@@ -56,7 +58,7 @@ def recurring_work(run: Run, *, by_epochs: bool = False) -> list[Recurring]:
     """Lists evaluations, rollouts, slow interruptions such as checkpoints, and what followed the last step."""
     main = main_steps(run.records.steps)
     steps, epoch = count_of(main), run.records.steps_per_epoch
-    usual = [row for row in main if row.steady] or main[-1:]
+    usual = usual_steps(main)
     found = []
     if evaluations := [pause for pause in run.records.pauses if pause.kind == "evaluation"]:
         found.append(_of_evaluations(evaluations, steps, epoch, by_epochs))
@@ -73,6 +75,11 @@ def recurring_work(run: Run, *, by_epochs: bool = False) -> list[Recurring]:
     has_shown_a_cycle |= steps >= 2 * (epoch or steps)
     if ending_s and not has_shown_a_cycle:
         found.append(Recurring("ending", ending_s, 1, None, None, epoch if by_epochs and epoch else steps, True))
+    if (again := recompiling(run)) and again.keeps_coming:
+        seen, period = len(again.rows), steps / (len(again.rows) + 1)
+        found.append(
+            Recurring("compilation", again.wall_s / seen, seen, period, None, period, False, again.most_further)
+        )
     if between_s := _between_s(run, main):
         found.append(Recurring("between", between_s, steps, 1, 1, 1))
     return found

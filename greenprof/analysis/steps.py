@@ -1,6 +1,7 @@
 """Works out what a run's steps add up to: their main kind, their steady time, and whether that has settled."""
 
 import bisect
+import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -34,6 +35,12 @@ def main_steps(steps: Sequence[StepRow]) -> list[StepRow]:
 def steady_steps(steps: Sequence[StepRow]) -> list[StepRow]:
     """Gives the steady steps of the main kind."""
     return [row for row in main_steps(steps) if row.steady]
+
+
+def usual_steps(main: Sequence[StepRow]) -> list[StepRow]:
+    """Gives the steps that later ones will be like: the steady ones, or else the last without its compile time."""
+    last = [dataclasses.replace(row, wall_s=row.wall_s - (row.compile_s or 0.0), compile_s=0.0) for row in main[-1:]]
+    return [row for row in main if row.steady] or last
 
 
 def steady_moments(steps: Sequence[StepRow], started_at: float) -> Callable[[float], bool]:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeVar
 from greenprof.analysis.blocks import BlockParts
 from greenprof.results.records.layers import CallPath, FunctionRow, LayerRow, LineRow
 from greenprof.results.result import Result, notes_of
-from greenprof.results.run import Run
+from greenprof.results.run import Run, critical_rank
 
 PHASES = ("forward_s", "backward_s", "optimizer_s", "data_s", "other_s")
 MOST_PARTS = 5
@@ -116,10 +116,10 @@ def has_busy_neighbours(result: Result) -> bool:
 
 
 def slowest_rank_layers(run: Run) -> Sequence[LayerRow]:
-    """Gives the layers that a run's times belong to: in a merged run the slowest rank's, and otherwise all."""
+    """Gives the layers that a run's times belong to. In a merged run, they are those of the rank that set the pace."""
     if not run.records.ranks:
         return run.records.layers
-    slowest = max(run.records.ranks, key=lambda rank: rank.wall_s)
+    slowest = critical_rank(run.records.ranks)
     return [row for row in run.records.layers if row.rank == slowest.rank]
 
 
@@ -145,6 +145,7 @@ def hotspots(
     functions, paths = run.records.functions, run.records.call_paths
     if (run.records.stack_samples or 0) < _FEWEST_SAMPLES:
         return []
+    worker = worker or own_worker(run)
     times_s = [getattr(path, time) for path in paths]
     lines = {row.line: row for row in run.records.lines if row.function is None and row.source.strip()}
     children: dict[int | None, list[int]] = defaultdict(list)
@@ -155,7 +156,10 @@ def hotspots(
     for number, path in enumerate(paths):
         if (function := functions[path.function]).worker != worker:
             continue
-        owner, is_block = owners[path.parent], path.parent is None and worker is None
+        owner, is_block = (
+            owners[path.parent],
+            path.parent is None and (worker is None or function.function == "<module>"),
+        )
         # Code says something about a phase only if most of its own time is in that phase.
         share = times_s[number] / path.total_s if time in ("other_s", "data_s") and path.total_s else 1.0
         is_around_a_model = time in ("total_s", "steady_s") and path.other_s + path.data_s < path.total_s / 2
@@ -169,6 +173,12 @@ def hotspots(
             owned_s[(owner or path).function, (owner or path).line] += own_s
     found = [Hotspot(functions[number], time_s, lines.get(line or 0)) for (number, line), time_s in owned_s.items()]
     return sorted((one for one in found if one.time_s >= 0.002 * run.wall_s), key=lambda one: -one.time_s)
+
+
+def own_worker(run: Run) -> str | None:
+    """Gives the name under which the functions are that a run's times belong to. It is a rank's, in a merged run."""
+    name = f"rank {critical_rank(run.records.ranks).rank}" if run.records.ranks else None
+    return name if any(row.worker == name for row in run.records.functions) else None
 
 
 def time_by_worker(run: Run) -> dict[str, float]:

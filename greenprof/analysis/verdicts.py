@@ -153,6 +153,8 @@ def _row(candidate: Candidate, baseline: Candidate) -> CandidateRow:
         low, high = interval or (None, None)
         verdict = _SPEED[judge(ratio, interval)]
         row = dataclasses.replace(row, speedup=ratio, speedup_low=low, speedup_high=high, verdict=verdict)
+        if verdict == "faster" and isinstance(candidate.result, Benchmark) and isinstance(baseline.result, Benchmark):
+            row = dataclasses.replace(row, break_even_calls=_break_even_calls(baseline.result, candidate.result, ratio))
     is_alike = sensors_of(candidate.result) == sensors_of(baseline.result)
     if row.energy_per_call_j and reference.energy_per_call_j and is_alike:
         ratio, interval = row.energy_per_call_j / reference.energy_per_call_j, None
@@ -165,6 +167,13 @@ def _row(candidate: Candidate, baseline: Candidate) -> CandidateRow:
         row = dataclasses.replace(row, energy_ratio=ratio, energy_ratio_low=low, energy_ratio_high=high)
         row = dataclasses.replace(row, energy_verdict=_ENERGY[judge(ratio, interval)])
     return row
+
+
+def _break_even_calls(baseline: Benchmark, result: Benchmark, speedup: float) -> int | None:
+    """Counts the calls after which a candidate has made up for a slow first call, such as one that compiles it."""
+    extra_s = (result.first_call_s or 0.0) - (baseline.first_call_s or 0.0)
+    is_notable = extra_s > max(0.5, 2 * baseline.median_s)
+    return 1 + math.ceil(extra_s / (baseline.median_s * (1 - 1 / speedup))) if is_notable else None
 
 
 def _own_figures(candidate: Candidate) -> CandidateRow:

@@ -27,8 +27,10 @@ from greenprof.results.units import quantity
 from greenprof.system import memory_limit
 from greenprof.system.ceilings import Ceilings, ceilings_of, with_bounds
 from greenprof.system.machine import parent_ids
+from greenprof.torch_utils import devices
+from greenprof.totals.merge import with_ranks
 from greenprof.tracing.layer_table import FlopCount, LayerTrace, name_without_table
-from greenprof.tracing.stacks.functions import called_lines, function_tables
+from greenprof.tracing.stacks.functions import called_lines, function_tables, waits_in_collectives
 from greenprof.tracing.steps.table import StepTable
 
 
@@ -40,7 +42,10 @@ def finished(unfinished: Run, parts: Instruments, window: Window, error: BaseExc
     if parts.state:
         with window.failures.contained("Counting the weights"):
             parts.state.block_ended()
+    window.failures.attempt("Profiling child processes", parts.children.collect)
     run = _assembled(unfinished, parts, window, window.stopped_at, _status_of(error), error)
+    if parts.children.runs:
+        run = window.failures.attempt("Merging the ranks", with_ranks, run, parts.children.runs) or run
     run.overhead_s += parts.clock.now() - began_at
     return run
 
@@ -72,7 +77,10 @@ def _assembled(
     failures = window.failures
     trace = failures.attempt("Tracing", parts.trace, window.started_at, until)
     usage, operators, lines = window.usage(until), parts.operators if has_ended else None, window.lines
-    phases = trace.phases if trace else {}
+    compiling_s: dict[str, float] = dict(parts.compilations.phases_s)
+    phases = (
+        {name: max(0.0, time_s - compiling_s.get(name, 0.0)) for name, time_s in trace.phases.items()} if trace else {}
+    )
     energy_j = usage.energy.energy_j
     items = None if options.items is None else float(options.items)
     handled = items if status == "ok" else None  # a block that stopped early did not handle them all
@@ -95,11 +103,14 @@ def _assembled(
             generation, symptoms = parts.generation.totals(), _symptoms(parts, table)
     usage = dataclasses.replace(usage, notes=list(dict.fromkeys([*usage.notes, *failures.notes])))
     is_steady = step_summary.steady_moments(steps, window.started_at)
-    tables = functools.cache(functools.partial(function_tables, parts.stacks, is_steady))
+    tables = functools.cache(functools.partial(function_tables, parts.stacks, is_steady, parts.children.stacks))
     records = RunRecords(
         layers=Deferred(functools.partial(_layer_rows, trace, use, usage)) if trace else (),
         steps=steps,
         recurring_overhead_s=trace.recurring_overhead_s if trace else 0.0,
+        compilations=parts.compilations.rows(window.started_at),
+        recompile_limit=parts.compilations.recompile_limit,
+        waits_s=failures.attempt("Timing the waits for other ranks", _waits_s, parts, steps, window) or {},
         pauses=table.pauses(window.started_at),
         steps_per_epoch=table.steps_per_epoch(step_summary.main_kind(steps)),
         functions=Deferred(lambda: tables()[0]),
@@ -150,6 +161,7 @@ def _assembled(
         optimizer_s=phases.get("optimizer"),
         data_s=phases.get("data"),
         other_s=phases.get("other"),
+        compile_s=sum(compiling_s.values(), 0.0),
         traced_share=trace.traced_share if trace else None,
         items=items,
         items_per_s=handled / usage.wall_s if handled else None,
@@ -169,8 +181,23 @@ def _assembled(
     return _with_token_figures(run, generation, parts) if generation else run
 
 
+def _waits_s(parts: Instruments, steps: Sequence[StepRow], window: Window) -> dict[str, float]:
+    """Gives a rank's waits for the others, by phase. Those before its first step are part of starting up."""
+    in_backward_s = parts.tracer.wait_s if parts.tracer else None
+    if in_backward_s is None and not devices.is_distributed():
+        return {}
+    since = window.started_at + (steps[0].start_s if steps else 0.0)
+    return waits_in_collectives(parts.stacks, since) | {"backward": in_backward_s or 0.0}
+
+
 def _notes_on(steps: list[StepRow], parts: Instruments) -> list[Note]:
     notes, kinds = [], {row.kind for row in steps}
+    if parts.inputs.worker_pids - parts.children.pids:
+        text = (
+            "The DataLoader's workers began before this profile, so their functions are not in it. To see them, make "
+            "the DataLoader inside the profiled block."
+        )
+        notes.append(info("workers_began_earlier", text))
     if any(row.reason == "counted" for row in steps if row.kind in ("prefill", "decode")):
         text = "Counting FLOPs slowed the generation. For its true speed, profile it without the roofline."
         notes.append(warning("tokens_slowed", text))

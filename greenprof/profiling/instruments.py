@@ -1,6 +1,7 @@
 """Sets up the tracers and samplers that a profile's options call for."""
 
 import dataclasses
+import threading
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,11 +12,16 @@ from greenprof.errors import ArgumentError
 from greenprof.memory.locations import LineFinder
 from greenprof.memory.model_state import ModelState
 from greenprof.memory.tracker import MemoryTracker
+from greenprof.profiling.children import Children, MakeObserver
+from greenprof.results.records.memory import PhaseName
 from greenprof.results.records.notes import Failures, Note
+from greenprof.tracing.compilations import CompileLog
 from greenprof.tracing.flop_counter import FlopCounter
 from greenprof.tracing.gpu.timeline import GpuTimeline
 from greenprof.tracing.inputs import InputWatch
 from greenprof.tracing.layer_table import LayerTrace
+from greenprof.tracing.libraries import dynamo
+from greenprof.tracing.libraries.jax import JaxWatch
 from greenprof.tracing.operators import OperatorTracer
 from greenprof.tracing.phases import leading_phase
 from greenprof.tracing.stacks.sampler import StackSampler
@@ -56,7 +62,14 @@ class ProfileOptions:
 class Instruments:
     """The tracers and samplers of one profile. Make it in the thread that runs the block."""
 
-    def __init__(self, options: ProfileOptions, clock: Clock, source: Source | None, failures: Failures) -> None:
+    def __init__(
+        self,
+        options: ProfileOptions,
+        clock: Clock,
+        source: Source | None,
+        failures: Failures,
+        make_observer: MakeObserver,
+    ) -> None:
         self.options, self.clock, self.failures = options, clock, failures
         self.entered_at = clock.now()
         self.gpu = GpuTimeline(clock)
@@ -74,6 +87,10 @@ class Instruments:
         tracer = self.tracer
         current_site = (lambda: tracer.local.thread.site) if tracer else None
         self.operators = OperatorTracer(current_site) if options.ops else None
+        self.compilations = CompileLog(clock.now, self._book_compile_time, failures)
+        self._jax = JaxWatch(self.compilations)
+        self.children = Children(make_observer, failures)
+        self._home = threading.get_ident()
         self.stacks = StackSampler(clock, lambda: leading_phase(tracer.home.phases if tracer else 0))
 
     def _trace_layers(self) -> None:
@@ -90,15 +107,26 @@ class Instruments:
         # It comes last, so that the others' operators are not counted.
         self.flops = FlopCounter(tracer, self.steps.add_flops) if options.roofline else None
 
+    def _book_compile_time(self, wall_s: float) -> PhaseName | None:
+        thread = self.tracer.leave_out(wall_s) if self.tracer else None
+        if thread is None and threading.get_ident() != self._home:  # it held nothing up
+            return None
+        self.steps.add_compile_time(wall_s, self.clock.now(), thread)
+        return leading_phase(thread.phases if thread else 0)
+
     def attach(self) -> None:
+        self.failures.attempt("Following compilations", dynamo.HOOKS.subscribe, self.compilations)
+        self.failures.attempt("Following compilations", self._jax.attach)
+        self.failures.attempt("Profiling child processes", self.children.attach)
         # The layer tracer's wrapper goes round the others, so it knows the current layer when they ask.
         for part in filter(None, (self.tracer and self.generation, self.tensors, self.operators, self.tracer)):
             self.failures.attempt("Tracing", part.attach)
 
     def detach(self) -> None:
-        for part in (self.tracer, self.operators, self.tensors, self.generation):
+        for part in (self.tracer, self.operators, self.tensors, self.generation, self.children, self._jax):
             if part:
                 self.failures.attempt("Tracing", part.detach)
+        self.failures.attempt("Following compilations", dynamo.HOOKS.unsubscribe, self.compilations)
 
     def trace(self, started_at: float, until: float) -> LayerTrace | None:
         """Gives what the layer tracer has found, with the FLOPs if they were counted."""

@@ -2,12 +2,14 @@
 
 import atexit
 import contextlib
+import functools
 import itertools
 import mmap
 import os
 import threading
 import time
 from collections.abc import Callable
+from typing import Literal
 
 from greenprof._util import clocks
 from greenprof._util.files import Destination, PathLike, as_path
@@ -16,6 +18,7 @@ from greenprof.energy import summary
 from greenprof.errors import ArgumentError, FileError, describe
 from greenprof.memory.locations import Location
 from greenprof.profiling import assembly
+from greenprof.profiling.children import Report
 from greenprof.profiling.instruments import Instruments, ProfileOptions
 from greenprof.profiling.window import EnergyOptions, Progress, Window
 from greenprof.results.history import remember
@@ -29,6 +32,7 @@ from greenprof.torch_utils import devices
 from greenprof.totals import ledger
 from greenprof.totals.spending import spendings_of
 from greenprof.tracing.layer_table import name_without_table
+from greenprof.tracing.stacks.functions import stacks_as_a_worker, thread_stacks
 from greenprof.tracing.stacks.source import Source
 
 _RESERVE_BYTES = 32 << 20
@@ -46,6 +50,8 @@ _open: list["Recording"] = []
 class Recording:
     """Measures from `start` until `stop`. `finish` fills `run` in, and is safe to call at any time and again."""
 
+    _is_kept = True  # in the history and the total
+
     def __init__(self, name: str | None, options: ProfileOptions) -> None:
         self._autosave = None if options.autosave is None else Autosave(options.autosave)
         self.run = unfinished_run(f"run {next(_numbers)}" if name is None else str(name))
@@ -61,7 +67,9 @@ class Recording:
         """Starts measuring. If an interrupt comes out of this, the caller must still call `finish`."""
         options, failures = self._options, self.failures
         idle_w = failures.attempt("Measuring idle power", summary.measure, self._clock) if options.idle else None
-        self._instruments = parts = Instruments(options, self._clock, source, failures)
+        self._instruments = parts = Instruments(
+            options, self._clock, source, failures, functools.partial(_ChildRecording, options.layers)
+        )
         # This can be long, so it comes before interrupts are held.
         failures.attempt("Waiting for the GPU", devices.synchronize)
         with HeldInterrupts():
@@ -84,7 +92,8 @@ class Recording:
                     frames_lock=parts.tensors.lock if parts.tensors else None,
                 )
                 parts.steps.begin(self._window.started_at)
-                failures.attempt(_TOTAL, ledger.opened, self, self._window.start_date)
+                if self._is_kept:
+                    failures.attempt(_TOTAL, ledger.opened, self, self._window.start_date)
             except BaseException:
                 parts.detach()
                 raise
@@ -148,15 +157,44 @@ class Recording:
                 ledger.closed(self)
                 if self._window and self._instruments:
                     finish_run(self.run, assembly.finished(self.run, self._instruments, self._window, error))
-                    remember(self.run)
                     noted = len(self.failures.notes)
-                    self.failures.attempt(_TOTAL, lambda: ledger.enter(spendings_of(self.run)))
+                    if self._is_kept:
+                        remember(self.run)
+                        self.failures.attempt(_TOTAL, lambda: ledger.enter(spendings_of(self.run)))
                     if self._autosave:
                         self.failures.attempt("Saving the run", self._autosave.save_last, self.run)
                     add_notes(self.run, self.failures.notes[noted:])
                 # Freeing these runs finalizers, in which Python would drop an interrupt.
                 self._window = self._instruments = None
         return self.run
+
+
+class _ChildRecording(Recording):
+    """Profiles a child process for its parent, whose own profile has the machine's energy."""
+
+    _is_kept = False
+
+    def __init__(self, layers: bool | Literal["exact"], name: str) -> None:
+        super().__init__(name, ProfileOptions(layers=layers, energy=False))
+        self.start()
+
+    def tick(self) -> None:
+        """Does nothing, since a recording has a sampling thread of its own."""
+
+    def so_far(self) -> Report:
+        return self._report(self._instruments, self._so_far)
+
+    def finished(self, error: BaseException | None) -> Report:
+        parts = self._instruments
+        run = self.finish(error)
+        return self._report(parts, lambda: run)
+
+    def _report(self, parts: Instruments | None, run: Callable[[], Run | None]) -> Report:
+        if parts is None:
+            return Report([])
+        own = [stacks_as_a_worker(parts.stacks, self.run.name), *thread_stacks(parts.stacks), *parts.children.stacks]
+        has_worked = (parts.tracer and parts.tracer.calls.sites) or parts.steps.has_marks
+        return Report(own, run() if has_worked else None)
 
 
 def step() -> None:

@@ -29,6 +29,7 @@ class CandidateRow:
     speedup_low: float | None = None
     speedup_high: float | None = None
     verdict: Verdict | None = None
+    break_even_calls: int | None = None
     mean_s: float | None = None
     p95_s: float | None = None
     p99_s: float | None = None

@@ -41,6 +41,8 @@ METRICS = {
         Metric("optimizer_s", "Optimizer step", "s"),
         Metric("data_s", "Waiting for data", "s"),
         Metric("other_s", "Everything else", "s"),
+        Metric("compile_s", "Compiling", "s"),
+        Metric("wait_s", "Waiting for other ranks", "s"),
         # Steps and functions
         Metric("step_s", "Time per step", "s", aggregation="mean"),
         Metric("round_s", "Time per round", "s", aggregation="mean"),
@@ -77,6 +79,7 @@ METRICS = {
         Metric("speedup", "Speed-up", "×", "higher", "mean"),
         Metric("speedup_low", "Speed-up, low", "×", "higher", "mean"),
         Metric("speedup_high", "Speed-up, high", "×", "higher", "mean"),
+        Metric("break_even_calls", "Calls until it pays", "count", aggregation="max"),
         Metric("energy_ratio", "Energy over the baseline's", "×", aggregation="mean"),
         Metric("energy_ratio_low", "Energy ratio, low", "×", aggregation="mean"),
         Metric("energy_ratio_high", "Energy ratio, high", "×", aggregation="mean"),

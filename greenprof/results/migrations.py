@@ -14,7 +14,7 @@ from greenprof.results.units import quantity
 Saved = dict[str, Any]  # a result as JSON holds it, before any of its values has been checked
 
 # A table that is added to a result goes here, since earlier files do not have it.
-_ADDED_TABLES = ("lines", "ops", "spans", "ranks", "steps", "functions", "memory", "changes")
+_ADDED_TABLES = ("lines", "ops", "spans", "ranks", "steps", "functions", "memory", "changes", "compilations")
 
 _SAMPLED_PEAK = "Sampled, so a short spike may be missed: only Linux can reset the high-water mark."
 _QUOTED_CELL = re.compile(r"(cell \d+) `[^`]*`")

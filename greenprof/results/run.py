@@ -1,5 +1,6 @@
 """Defines `Run`, the result of profiling one block or cell."""
 
+import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
@@ -9,6 +10,7 @@ from greenprof._util.files import PathLike
 from greenprof.results import upward
 from greenprof.results.metered import Metered, MeteredRecords
 from greenprof.results.records import record
+from greenprof.results.records.compilations import Compilation
 from greenprof.results.records.energy import EnergyRow, energy_caveat, is_shared_by_time
 from greenprof.results.records.layers import CallPath, Exactness, FunctionRow, LayerRow, LineRow, OperatorRow, Span
 from greenprof.results.records.memory import MemoryRow, OutOfMemory, Peak
@@ -43,7 +45,17 @@ class RankRow:
     optimizer_s: float | None = None
     data_s: float | None = None
     other_s: float | None = None
+    step_s: float | None = None
+    wait_s: float | None = None  # for the other ranks. The phases above include it.
     peak_rss_bytes: int | None = None
+    waits_s: dict[str, float] = dataclasses.field(default_factory=dict)  # the same by phase
+
+
+def critical_rank(ranks: Sequence[RankRow]) -> RankRow:
+    """Gives the rank that sets the pace: the one that waits least for the others, or else the slowest."""
+    if all(rank.wait_s is not None for rank in ranks):
+        return min(ranks, key=lambda rank: rank.wait_s or 0.0)
+    return max(ranks, key=lambda rank: rank.wall_s)
 
 
 @record
@@ -57,7 +69,10 @@ class RunRecords(MeteredRecords):
     steps: Sequence[StepRow] = ()
     functions: Sequence[FunctionRow] = ()
     memory: Sequence[MemoryRow] = ()
+    compilations: Sequence[Compilation] = ()
     # These have no frame.
+    recompile_limit: int | None = None
+    waits_s: dict[str, float] = dataclasses.field(default_factory=dict)  # for other ranks, by phase
     pauses: Sequence[Pause] = ()
     steps_per_epoch: int | None = None
     recurring_overhead_s: float = 0.0
@@ -94,6 +109,7 @@ class Run(Metered):
     optimizer_s: float | None = None
     data_s: float | None = None
     other_s: float | None = None
+    compile_s: float | None = None
     items: float | None = None
     items_per_s: float | None = None
     children_peak_rss_bytes: int | None = None
@@ -127,7 +143,8 @@ class Run(Metered):
     memory = Frame(MemoryRow)
     ops = Frame(OperatorRow)
     spans = Frame(Span)
-    ranks = Frame(RankRow)
+    ranks = Frame(RankRow, without=["waits_s"])
+    compilations = Frame(Compilation, without=["cause"])
     gpus = Frame(GpuRow)
     timeline = Frame(TimelinePoint)
 

@@ -135,6 +135,11 @@ def progress_of(iterator: Any) -> tuple[int, int] | None:
     return (id(iterator._dataset), iterator._num_yielded) if hasattr(iterator, "_num_yielded") else None
 
 
+def workers_of(iterator: Any) -> list[int]:
+    """Gives the process ids of the workers behind a DataLoader's iterator."""
+    return [worker.pid for worker in getattr(iterator, "_workers", ())]
+
+
 def sizes_of(iterator: Any) -> tuple[int | None, int | None]:
     """Gives the batches in an epoch and the batch size, where they are known. `len` of the loader has side effects."""
     sampler, length = iterator._index_sampler, None
@@ -149,6 +154,33 @@ def sizes_of(iterator: Any) -> tuple[int | None, int | None]:
 
 DYNAMO = "torch._dynamo"
 _KEEPERS_OF_MODULE_CALL = ("torch._dynamo.utils", "torch._dynamo.variables.nn_module")
+
+
+COMPILE_FRAME = "_compile"
+
+
+def compiler_entry_points(dynamo: Any) -> tuple[object, type]:
+    """Gives the module that has `COMPILE_FRAME`, and the class that runs the compiler's callbacks."""
+    return dynamo.convert_frame, dynamo.callback.CompilationCallbackHandler
+
+
+def failed_guards(code: object) -> list[str]:
+    """Gives every guard that has failed for a function. At a recompilation, that of its latest version comes first."""
+    return list(map(str, sys.modules[DYNAMO].utils.guard_failures.get(code, ())))
+
+
+def graph_breaks() -> list[tuple[str, Sequence[traceback.FrameSummary]]]:
+    """Gives every graph break so far, as its reason and the stack of the code that was being traced."""
+    return [(one.reason, one.user_stack) for one in sys.modules[DYNAMO].utils.graph_break_reasons]
+
+
+def has_compiled_code(outcome: object) -> bool:
+    return getattr(outcome, "guarded_code", outcome) is not None
+
+
+def recompile_limit() -> int:
+    config = sys.modules[DYNAMO].config
+    return int(getattr(config, "recompile_limit", None) or config.cache_size_limit)  # the second is torch 2.6's name
 
 
 def tell_dynamo_of_module_call(call: Callable[..., object]) -> None:

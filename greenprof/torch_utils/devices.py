@@ -50,6 +50,12 @@ def may_queue_work() -> bool:
     return _torch_with_cuda() is not None or (sys.platform == "darwin" and loaded_torch() is not None)
 
 
+def is_distributed() -> bool:
+    """Says whether this process is one of several ranks."""
+    distributed = getattr(loaded_torch(), "distributed", None)
+    return bool(distributed and distributed.is_available() and distributed.is_initialized())
+
+
 def synchronize() -> None:
     """Waits for queued GPU work."""
     for index in cuda_devices_in_use():

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from greenprof._util.arguments import check_name
 from greenprof._util.files import PathLike, as_path
@@ -21,14 +21,27 @@ from greenprof.results.records.energy import (
     EnergyUse,
     is_shared_by_time,
 )
-from greenprof.results.records.layers import Exactness, LayerRow, OperatorRow
+from greenprof.results.records.layers import (
+    Exactness,
+    FunctionTables,
+    LayerRow,
+    OperatorRow,
+    joined_tables,
+    with_attributed_energy,
+)
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.records.spending import Spending
 from greenprof.results.records.usage import GpuRow
-from greenprof.results.result import notes_of
-from greenprof.results.run import RankRow, Run
+from greenprof.results.result import add_notes, notes_of
+from greenprof.results.run import RankRow, Run, critical_rank
 from greenprof.totals.spending import spendings_of
 from greenprof.totals.summing import contributions_of, is_split, known_sum, status_of, sum_of_ranges
+
+# What a block takes over from the ranks that it started.
+_FIGURES_OF_RANKS = """forward_s backward_s optimizer_s data_s compile_s step_s round_s flops traced_share first_token_s
+inter_token_s prefill_s decode_s tokens tokens_per_s kv_cache_bytes""".split()  # noqa: SIM905
+_RECORDS_OF_RANKS = """ranks steps_per_epoch waits_s recompile_limit recurring_overhead_s symptoms generation memory
+out_of_memory flops_exactness""".split()  # noqa: SIM905
 
 Device = tuple[str | None, str]  # its machine, and its UUID or else its label
 
@@ -36,9 +49,55 @@ Device = tuple[str | None, str]  # its machine, and its UUID or else its label
 def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
     """Makes one run from those of several ranks, or their saved files. A shared sensor counts once per host."""
     check_name(name)
-    ranks = _by_rank(runs)
-    given = list(ranks.values())
-    slowest = max(given, key=lambda run: run.wall_s)
+    merged = _merged(_by_rank(runs), name)
+    remember(merged)
+    return merged
+
+
+def with_ranks(parent: Run, children: Sequence[Run]) -> Run:
+    """Adds the runs of a block's child processes to its own, which already has their CPU time and their energy.
+
+    If the block itself made no steps, the account of its time becomes that of the rank which set the pace.
+    """
+    ranks = _by_rank([dataclasses.replace(run, records=dataclasses.replace(run.records, ranks=())) for run in children])
+    merged, notes = _merged(ranks, None), []
+    for rank, run in ranks.items():
+        if run.status != "ok":
+            ending = f"stopped with {run.error}" if run.error else "was killed, so its figures end at its last report"
+            notes.append(warning("rank_failed", f"Rank {rank} {ending}."))
+    tables = joined_tables(FunctionTables(run.records.functions, run.records.call_paths) for run in (parent, merged))
+    records = dataclasses.replace(parent.records, functions=tables.functions, call_paths=tables.paths)
+    if parent.records.steps and parent.forward_s and parent.forward_s > (merged.forward_s or 0.0) / 2:
+        run = dataclasses.replace(parent, records=records)
+        add_notes(run, notes)
+        return run
+    late_s = max(0.0, (merged.started_at or 0.0) - (parent.started_at or 0.0))
+    shifted: dict[str, Any] = {
+        table: [dataclasses.replace(row, start_s=row.start_s + late_s) for row in getattr(merged.records, table)]
+        for table in ("steps", "pauses", "compilations")
+    }
+    layers = with_attributed_energy(merged.records.layers, parent.energy_j, parent.wall_s)
+    taken = {table: getattr(merged.records, table) for table in _RECORDS_OF_RANKS}
+    records = dataclasses.replace(records, layers=layers, spans=(), **shifted, **taken)
+    figures = {tag: getattr(merged, tag) for tag in _FIGURES_OF_RANKS}
+    before_and_after_s = max(0.0, parent.wall_s - ranks[critical_rank(merged.records.ranks).rank].wall_s)
+    figures |= {
+        tag: None if (time_s := getattr(merged, tag)) is None else time_s + before_and_after_s
+        for tag in ("other_s", "outside_s")
+    }
+    run = dataclasses.replace(parent, records=records, **figures)
+    add_notes(run, [*notes, *(note for note in notes_of(merged) if note.code not in ("last_place", "cpu_starved"))])
+    return run
+
+
+def _merged(ranks: Mapping[int, Run], name: str | None) -> Run:
+    given, rank_rows = list(ranks.values()), [_rank_row(rank, run) for rank, run in ranks.items()]
+    slowest = ranks[critical_rank(rank_rows).rank]
+    wall_s = max(run.wall_s for run in given)
+    tables = joined_tables(
+        FunctionTables(run.records.functions, run.records.call_paths).of_worker(f"rank {rank}")
+        for rank, run in ranks.items()
+    )
     fullest = max(given, key=lambda run: run.peak_tensor_bytes or 0)
     failed = next((run for run in given if run.status != "ok"), None)
     energy = _merged_energy(given)
@@ -55,7 +114,9 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         memory=fullest.records.memory,
         peak=fullest.records.peak,
         out_of_memory=next(filter(None, (run.records.out_of_memory for run in given)), None),
-        ranks=[_rank_row(rank, run) for rank, run in ranks.items()],
+        ranks=rank_rows,
+        functions=tables.functions,
+        call_paths=tables.paths,
         energy=energy.domains,
         spent=[spending for run in given for spending in spendings_of(run)],
         estimate_idle_w=estimate.idle_w if estimate else None,
@@ -64,8 +125,10 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         flops_exactness=_weakest(run.records.flops_exactness for run in given),
         note_details=_notes(ranks, slowest.system.get("world_size"), energy),
     )
-    merged = dataclasses.replace(
+    return dataclasses.replace(
         slowest,
+        wall_s=wall_s,
+        other_s=None if slowest.other_s is None else slowest.other_s + wall_s - slowest.wall_s,
         name=name or slowest.name,
         notes=[],
         system={fact: value for fact, value in slowest.system.items() if fact != "rank"},
@@ -80,7 +143,7 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         tokens_per_s=tokens / generating_s if tokens and generating_s else None,
         energy_per_token_j=None,  # each rank's holds the whole of a sensor that they share
         items=items,
-        items_per_s=handled / slowest.wall_s if handled else None,
+        items_per_s=handled / wall_s if handled else None,
         peak_rss_bytes=_largest(run.peak_rss_bytes for run in given),
         peak_tensor_bytes=fullest.peak_tensor_bytes,
         peak_rss_delta_bytes=_largest(run.peak_rss_delta_bytes for run in given),
@@ -97,8 +160,6 @@ def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
         energy_estimate_method=estimate.method if estimate else None,
         records=records,
     )
-    remember(merged)
-    return merged
 
 
 def _by_rank(runs: object) -> dict[int, Run]:
@@ -151,7 +212,11 @@ def _operators(ranks: Mapping[int, Run]) -> list[OperatorRow]:
 
 def _rank_row(rank: int, run: Run) -> RankRow:
     host = run.system.get("host")
-    figures = {tag: getattr(run, tag) for tag in Run.ranks.fields if tag in METRICS}
+    figures = {tag: getattr(run, tag) for tag in Run.ranks.fields if tag in METRICS and tag != "wait_s"}
+    figures |= {
+        "waits_s": run.records.waits_s,
+        "wait_s": sum(run.records.waits_s.values()) if run.records.waits_s else None,
+    }
     return RankRow(rank=rank, host=None if host is None else str(host), **figures)
 
 

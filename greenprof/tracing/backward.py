@@ -110,6 +110,7 @@ class BackwardPass:
         self._now, self._note_thread, self._failed = now, note_thread, failed
         self._note_owner = note_owner
         self.owner: CallSite | None = None
+        self.on_last_node: Callable[[], object] = bool
         self.paused_owner: CallSite | None = None
         self._has_begun = False
         self._since = now()
@@ -144,6 +145,10 @@ class BackwardPass:
     def resume(self) -> None:
         self._switch(self.paused_owner)
 
+    def leave_out(self, wall_s: float) -> None:
+        """Charges time that has just passed to no layer."""
+        self._since += wall_s
+
     def end(self) -> None:
         self.is_open = False
         if self.events is None:
@@ -166,6 +171,10 @@ class BackwardPass:
     def _last_node_ended(self) -> None:
         """Charges what follows, such as DistributedDataParallel's wait for the other ranks, to no layer."""
         self._reached(None, ())
+        try:
+            self.on_last_node()
+        except Exception as error:
+            self._failed(error)
 
     def _switch(self, owner: CallSite | None) -> None:
         """Charges the time so far to the current layer, and moves on to `owner`."""

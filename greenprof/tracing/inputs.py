@@ -25,6 +25,7 @@ class InputWatch(TracerListener):
         self.positions = self.cached_calls = 0
         self.worker_starts, self.worker_start_s = 0, 0.0
         self.workers, self.has_unfused_adam = 0, False
+        self.worker_pids: set[int] = set()
         self.state_shape: tuple[int, ...] | None = None
         self._first_input: weakref.ref[Any] | None = None
         self._has_compared_inputs = False
@@ -73,8 +74,11 @@ class InputWatch(TracerListener):
         if phase != "data":
             return None
         self._has_compared_inputs = True  # a DataLoader's batches do not depend on the model
-        workers = getattr(cast(HookedCall, subject).args[0], "num_workers", 0)
-        self.workers, is_start = max(self.workers, workers), bool(workers)
+        source = cast(HookedCall, subject).args[0]  # a DataLoader, or its iterator
+        if pids := compat.workers_of(source):
+            self.workers = max(self.workers, len(pids))
+            self.worker_pids.update(pids)
+        is_start = bool(getattr(source, "num_workers", 0))
         if not is_start and not self._awaits_first_batch:
             return None
         self.worker_starts += is_start

@@ -14,7 +14,7 @@ from greenprof._util import clocks
 from greenprof.results.records.memory import PhaseName
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.system import peaks
-from greenprof.torch_utils import compat
+from greenprof.torch_utils import compat, devices
 from greenprof.torch_utils.nested import tensors_in
 from greenprof.tracing.backward import LONGEST_LOG, BackwardPass, NodeOwners, count_saved_bytes
 from greenprof.tracing.events import (
@@ -61,6 +61,7 @@ class LayerTracer(Listener):
         self.on_gpu_work: Callable[[Mark, bool], None] | None = None
         self.has_backward = self._are_saved_tensors_hidden = False
         self.last_backward_owner: CallSite | None = None  # where the latest backward pass ended, or failed
+        self.wait_s: float | None = None  # for other ranks, at the end of backward passes
         self._timeline = timeline
         self._gpu = GpuLayers(timeline, is_exact=is_exact)
         self._phases = PhaseClock(self.now())
@@ -297,6 +298,9 @@ class LayerTracer(Listener):
         this_pass.hook(nodes, runs_in_order=not wanted and not self.owners.has_labels)
         if is_on_gpu and self._gpu.backward_may_set_peak():
             this_pass.after_each(nodes, peaks.read_allocator)
+        last_node: list[Mark] = []  # what follows it in a rank is the wait for the others' gradients
+        if outer is None and devices.is_distributed():
+            this_pass.on_last_node = lambda: last_node.append(self._timeline.mark_all())
         self.has_backward = thread.trains = True
         self._events_s += self.now() - began_at
 
@@ -320,6 +324,8 @@ class LayerTracer(Listener):
                 self.owners.note(thread, site_before)
             site_before.children_s += self.now() - began_at
             mark = self._change_phases(thread, phases_before)
+            if last_node:
+                self._timeline.then(functools.partial(self._add_wait, last_node[0], mark or Mark(self.now())))
             if events is not None:
                 self._gpu.backward.close(events, mark or Mark(self.now()))
             if events_before is not None:
@@ -329,6 +335,22 @@ class LayerTracer(Listener):
             self._end_all(endings)
 
         return end
+
+    def _add_wait(self, began: Mark, ended: Mark) -> None:
+        self.wait_s = (self.wait_s or 0.0) + max(0.0, ended.at - began.at)
+
+    def leave_out(self, wall_s: float) -> ThreadState | None:
+        """Takes time that has just passed out of the current layer. Gives the thread whose work it held up."""
+        thread = self.local.thread
+        if not thread.is_home and not thread.phases:  # autograd runs a GPU's nodes in a thread of its own
+            if not thread.is_in_backward:
+                return None
+            thread = self.home
+        if thread.site.caller is not None:
+            thread.site.children_s += wall_s
+        elif thread.backward_pass is not None:
+            thread.backward_pass.leave_out(wall_s)
+        return thread
 
     def _note_backward_thread(self, backward_pass: BackwardPass) -> None:
         self.local.thread.backward_pass = backward_pass

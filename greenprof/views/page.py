@@ -18,7 +18,7 @@ from greenprof.totals.summing import known_sum
 PALETTE = ["#2e9e6b", "#4a8fdb", "#e39a2d", "#a577d6", "#e0685c", "#35b0bd", "#c77aa3"]
 GREEN, BLUE, AMBER, VIOLET, RED, TEAL, PINK = PALETTE
 GREY, SAND, INK = "#a9b1ba", "#c4b8a0", "#7f8791"
-PART_COLOURS = {"setup": SAND, "rollout": PINK, "evaluation": TEAL}
+PART_COLOURS = {"setup": SAND, "compile": RED, "wait": INK, "rollout": PINK, "evaluation": TEAL}
 PHASE_COLOURS = {"data_s": VIOLET, "forward_s": GREEN, "backward_s": BLUE, "optimizer_s": AMBER, "other_s": GREY}
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")

@@ -1,7 +1,7 @@
 """Applies every advice rule to a result."""
 
 # Importing a file of rules registers them.
-from greenprof.analysis.advice import hardware, loops, memory, models  # noqa: F401
+from greenprof.analysis.advice import compilers, hardware, loops, memory, models  # noqa: F401
 from greenprof.analysis.advice.registry import GRAPH_RULES, RULES, ProfiledWork
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.graph_analysis import Analysis

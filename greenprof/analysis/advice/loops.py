@@ -7,7 +7,7 @@ from typing import Literal
 from greenprof.analysis import steps
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, rule
 from greenprof.analysis.steps import count_of
-from greenprof.analysis.time_split import Hotspot, hotspots, time_by_worker
+from greenprof.analysis.time_split import Hotspot, hotspots, own_worker, time_by_worker
 from greenprof.results.records.layers import LOADER_WORKERS
 from greenprof.results.records.memory import quoted
 from greenprof.results.records.notes import Finding
@@ -126,8 +126,9 @@ def waiting_for_data(work: ProfiledWork) -> Finding | None:
         return None
     evidence, cause = _evidence(work, data_s), _main_function(work, "data_s", data_s)
     whole, whole_s = "it", data_s
-    if in_workers := hotspots(work.result, "total_s", LOADER_WORKERS):
-        cause, whole, whole_s = in_workers[0], "the workers' time", time_by_worker(work.result)[LOADER_WORKERS]
+    name = " of ".join(filter(None, [LOADER_WORKERS, own_worker(work.result)]))
+    if in_workers := hotspots(work.result, "total_s", name):
+        cause, whole, whole_s = in_workers[0], "the workers' time", time_by_worker(work.result)[name]
     if cause:
         evidence += f" {quoted(cause.name)} takes {min(1.0, cause.time_s / whole_s):.0%} of {whole} (sampled)."
     subject = quoted(cause.name) if cause else "the loading"

@@ -6,7 +6,7 @@ from greenprof.results.records import Shape, record
 
 StepKind = Literal["train", "eval", "prefill", "decode", "marked", "rollout"]
 PauseKind = Literal["evaluation", "rollout", "setup"]
-Reason = Literal["warm-up", "outlier", "counted"]  # the last is a step that counting FLOPs slowed down
+Reason = Literal["warm-up", "outlier", "compile", "counted"]  # the last is a step that counting FLOPs slowed down
 
 
 @record
@@ -22,6 +22,7 @@ class StepRow:
     optimizer_s: float | None = None
     data_s: float | None = None
     other_s: float | None = None
+    compile_s: float | None = None
     min_s: float
     max_s: float
     flops: int | None = None

@@ -4,8 +4,8 @@ import itertools
 import linecache
 import math
 import os
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ _Z_95 = 1.96
 _LONGEST_WAIT_FOR_A_CORE_S = 0.01  # a sample that is later than this has waited for a call that kept the GIL
 _LATE_S = 5e-4
 _EVENT_LOOP = tuple(os.path.join("asyncio", f"{name}.py") for name in ("base_events", "events", "runners"))
+_IN_DDP = ("._distributed_broadcast_coalesced", "DistributedDataParallel._pre_forward")
 _DATA_LOADER = os.path.join("torch", "utils", "data", "")
 
 
@@ -56,14 +57,37 @@ def function_tables(
         steady_s[past.sample.node] += past.elapsed_s * is_steady(past.at)
     own = [StackTime(path, dict(node.phases_s), steady_s[node]) for node, path in paths.items()]
     tables = [_tables(None, own, _own_errors(sampler, paths))]
-    by_name: dict[str, list[WorkerStacks]] = defaultdict(list)
-    for worker in (*thread_stacks(sampler), *children):
-        by_name[worker.name].append(worker)
-    for name, workers in by_name.items():
-        stacks = [stack for worker in workers for stack in worker.stacks]
+    for name, stacks, interval_s in joined_by_name([*thread_stacks(sampler), *children]):
         if sum(stack.time_s for stack in stacks) >= _LEAST_SHARE * sum(stack.time_s for stack in own):
-            tables.append(_tables(name, stacks, _independent_errors(max(one.interval_s for one in workers))))
+            tables.append(_tables(name, stacks, _independent_errors(interval_s)))
     return joined_tables(tables)
+
+
+def joined_by_name(workers: Iterable[WorkerStacks]) -> list[WorkerStacks]:
+    """Adds up the stacks of the threads or processes that have the same name."""
+    sums: dict[str, dict[tuple[Function, ...], Counter[PhaseName]]] = defaultdict(lambda: defaultdict(Counter))
+    intervals_s: dict[str, float] = {}
+    for name, stacks, interval_s in workers:
+        intervals_s[name] = max(interval_s, intervals_s.get(name, 0.0))
+        for path, phases_s, _ in stacks:
+            sums[name][tuple(path)].update(phases_s)
+    return [
+        WorkerStacks(name, [StackTime(*stack) for stack in stacks.items()], intervals_s[name])
+        for name, stacks in sums.items()
+    ]
+
+
+def waits_in_collectives(sampler: StackSampler, since: float) -> dict[str, float]:
+    """Gives the sampled time in `torch.distributed`'s collectives after a moment, by phase."""
+    is_collective = {
+        node: any(one.file.endswith("distributed_c10d.py") or one.name.endswith(_IN_DDP) for one in path)
+        for node, path in _paths_under(sampler.root).items()
+    }
+    waits_s: dict[str, float] = defaultdict(float)
+    for past in sampler.history[:]:
+        if past.at > since and past.sample.phase != "backward" and is_collective.get(past.sample.node):
+            waits_s[past.sample.phase] += past.elapsed_s
+    return dict(waits_s)
 
 
 def thread_stacks(sampler: StackSampler) -> list[WorkerStacks]:
@@ -80,7 +104,12 @@ def stacks_as_a_worker(sampler: StackSampler, name: str) -> WorkerStacks:
 def _as_worker(name: str, paths: Mapping[StackNode, list[Function]], sampler: StackSampler) -> WorkerStacks:
     busy = {node: path for node, path in paths.items() if path and not is_waiting(*node.function[:2])}
     stacks = [StackTime(_without_start_up(path), dict(node.phases_s)) for node, path in busy.items()]
-    return WorkerStacks(name, stacks, sampler.history[-1].planned_s if sampler.history else 0.0)
+    return WorkerStacks(name, stacks, _mean_interval_s(sampler))
+
+
+def _mean_interval_s(sampler: StackSampler) -> float:
+    history = sampler.history[:]
+    return sum(past.elapsed_s for past in history) / (len(history) or 1)
 
 
 def called_lines(sampler: StackSampler, block_file: str, wall_s: float) -> list[LineRow]:

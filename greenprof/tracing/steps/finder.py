@@ -18,7 +18,7 @@ _MOST_WAITING = 128  # calls that a backward pass may yet turn out to use
 _MOST_WAITING_WITH_GRAPH = 8192  # an unrolled recurrent cell is called many times before its backward pass
 _MOST_STRETCHES = 4  # between two pieces
 _COLUMNS = ((BACKWARD, 2), (DATA, 4), (FORWARD, 1), (OPTIMIZER, 3))  # in `Amounts`, in the phases' order of priority
-_FLOPS, _COUNTED = map(Amounts._fields.index, ("flops", "counted_calls"))
+_FLOPS, _COUNTED, _COMPILE = map(Amounts._fields.index, ("flops", "counted_calls", "compile_s"))
 _GENERATE = Call("generate", True, None, None)
 
 
@@ -57,6 +57,13 @@ class StepFinder(PhaseLog):
     def add_flops(self, flops: int, *, was_counted: bool) -> None:
         self._totals[_FLOPS] += flops
         self._totals[_COUNTED] += was_counted
+
+    def compiled(self, wall_s: float, at: float) -> None:
+        """Moves time that has just passed out of its phase, since a compiler took it."""
+        self._advance(at)
+        self._totals[_COMPILE] += wall_s
+        if column := next((column for phase, column in _COLUMNS if self._phases & phase), None):
+            self._totals[column] -= wall_s
 
     def fetched(self, fetch: Fetch | None) -> None:
         """Notes that a DataLoader has given a batch. With None it had run out, and no call follows from that wait."""

@@ -31,6 +31,7 @@ class StepRecorder(TracerListener):
     def __init__(self, clock: Clock, timeline: GpuTimeline) -> None:
         self._timeline = timeline
         self._table = StepTable()
+        self.has_marks = False
         self._loaders: weakref.WeakKeyDictionary[object, tuple[int | None, int | None]] = weakref.WeakKeyDictionary()
         self._loader_batch_size: int | None = None
         self._batch_axes: dict[CallSite, int] = {}
@@ -57,6 +58,7 @@ class StepRecorder(TracerListener):
 
     def mark(self) -> None:
         """Ends a step at this point, as `gp.step()` asks."""
+        self.has_marks = True
         self._timeline.at_this_point(self.finder().mark)
 
     def tracing_begins(self) -> None:
@@ -117,6 +119,10 @@ class StepRecorder(TracerListener):
         if len(sizes) == 2 and site not in self._batch_axes:
             self._batch_axes[site] = int(_takes_sequences_first(site, sizes))
         return sizes[self._batch_axes.get(site, 0) % len(sizes)] if sizes else None
+
+    def add_compile_time(self, wall_s: float, at: float, thread: ThreadState | None) -> None:
+        finder = cast(StepFinder, thread.log) if thread else self.finder()
+        self._timeline.then(functools.partial(finder.compiled, wall_s, at))
 
     def add_flops(self, flops: int, was_counted: bool) -> None:
         self._timeline.then(functools.partial(self.finder().add_flops, flops, was_counted=was_counted))

@@ -31,6 +31,7 @@ class Amounts(NamedTuple):
     counted_calls: float = 0.0
     samples: float = 0.0
     updates: float = 0.0
+    compile_s: float = 0.0
 
     def since(self, earlier: "Amounts") -> "Amounts":
         return Amounts(*map(operator.sub, self, earlier))
@@ -129,6 +130,8 @@ class _StepSeries:
         columns = dict(zip(Amounts._fields, self.columns, strict=True))
         walls_s, counted = columns["wall_s"], columns["counted_calls"]
         reasons: dict[int, Reason] = dict.fromkeys(itertools.compress(itertools.count(), counted), "counted")
+        compiled = zip(itertools.count(), columns["compile_s"], walls_s, strict=False)
+        reasons |= {place: "compile" for place, compile_s, wall_s in compiled if compile_s > 0.05 * wall_s}
         others = [place for place in range(len(walls_s)) if place not in reasons]
         found = unsteady([walls_s[place] for place in others], is_start=not self.rows)
         usual = {name: _quartiles(columns[name])[1] for name in ("wall_s", "samples", "updates") if found}
@@ -192,6 +195,7 @@ class StepTable:
                 series.make_rows(is_thinned=True)
 
     def add_pause(self, kind: PauseKind, after_step: int, start: float, amounts: Amounts) -> None:
+        amounts = amounts._replace(wall_s=amounts.wall_s - amounts.compile_s)
         phases = {name: _rounded(getattr(amounts, name)) for name in ("wall_s", "forward_s", "backward_s", "data_s")}
         with self._lock:
             self._pauses.append(Pause(kind=kind, count=1, after_step=after_step, start_s=start, **phases))
@@ -279,7 +283,8 @@ def _as_record(row: _Row, kind: StepKind, started_at: float, has_phases: bool, h
         backward_s=phase(sums.backward_s),
         optimizer_s=phase(sums.optimizer_s),
         data_s=phase(sums.data_s),
-        other_s=phase(sums.wall_s - sums.forward_s - sums.backward_s - sums.optimizer_s - sums.data_s),
+        other_s=phase(sums.wall_s - sums.forward_s - sums.backward_s - sums.optimizer_s - sums.data_s - sums.compile_s),
+        compile_s=_rounded(sums.compile_s),
         min_s=_rounded(row.min_s),
         max_s=_rounded(row.max_s),
         flops=round(sums.flops) if has_flops else None,

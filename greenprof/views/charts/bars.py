@@ -16,13 +16,14 @@ _MOST_BARS = 40  # each part of each adds some 200 bytes to a saved notebook
 _MOST_SET_APART = 8
 _TALLEST = 4  # times the slowest steady bar; a taller one is cut, or it would flatten the rest
 _PHASE_STYLES = {tag: (tag.removesuffix("_s"), colour) for tag, colour in PHASE_COLOURS.items()}
+_PHASE_STYLES["compile_s"] = ("compile", RED)
 _OTHER_KINDS = {
     "rollout": ("rollout", PINK),
     "eval": ("evaluation", TEAL),
     "prefill": ("prefill", PINK),
     "decode": ("decode", RED),
 }
-_MARKS = {"warm-up": "triangle-up", "outlier": "diamond", "counted": "square"}
+_MARKS = {"warm-up": "triangle-up", "outlier": "diamond", "counted": "square", "compile": "cross"}
 
 
 class Bar(NamedTuple):

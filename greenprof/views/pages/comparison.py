@@ -219,6 +219,10 @@ def _answer(comparison: Comparison, rows: list[Row]) -> str:
     else:
         sentences = [_on_speed(best, baseline, rows, changes.per(comparison))]
         sentences += [f"{fastest['name']} is the fastest."] if fastest and best is not baseline else []
+    for row in [row for row in rows if row["break_even_calls"] and row["acceptable"]][:1]:
+        sentences.append(
+            f"{row['name']} has a slow first call, and pays for it after {row['break_even_calls']:,} calls."
+        )
     return " ".join(filter(None, [*sentences, _on_output(best, baseline)]))
 
 

@@ -19,11 +19,11 @@ def run_page(run: Run) -> Page:
     figures, notes = place_notes(_figures(run), _notes(run))
     split, dominant = headline.time_of_run(run)
     next_step, advice = headline.next_step_and_notes(run, split, _usual_next_step(run, outside))
-    sentences = [dominant]
+    sentences = [headline.straggler_sentence(run) or dominant, headline.compile_sentence(run)]
     if (generation := records.generation) and generation.wall_s >= run.wall_s / 4:
         sentences.append(steps.prefill_against_decode(generation.prefill_s, generation.decode_s))
-    sentences += [code.hotspot_sentence(run, outside), layers.bound_sentence(records.layers)]
-    sentences.append(code.worker_sentence(run))
+    sentences += [code.worker_sentence(run) or code.hotspot_sentence(run, outside) * (not records.ranks)]
+    sentences.append(layers.bound_sentence(records.layers))
     lead, whole_s = code.rank_table(run), layers_whole_s(run)
     if records.layers:
         blocks = layers.top_blocks(slowest_rank_layers(run), whole_s)
@@ -60,6 +60,8 @@ def _tabs(run: Run, *, is_about_memory: bool) -> list[Tab]:
         tabs.append(Tab("Functions", partial(code.functions_tab, run)))
     if records.lines:
         tabs.append(Tab("Lines", partial(code.lines_tab, run)))
+    if records.compilations:
+        tabs.append(Tab("Compilations", partial(code.compilations_tab, run)))
     if records.ops:
         tabs.append(Tab("Operators", partial(code.operators_tab, run)))
     return [*tabs, Tab("Energy", partial(energy.energy_tab, run)), Tab("System", partial(machine.system_tab, run))]

@@ -28,7 +28,8 @@ def functions_tab(run: Run) -> list[Block]:
     if not run.records.call_paths:
         return [Paragraph("The block was too short to be sampled.")]
     workers = list(time_by_worker(run).items())[:_MOST_WORKERS]
-    return [_explorer(run, None, run.wall_s), *(_explorer(run, worker, whole_s) for worker, whole_s in workers)]
+    own = [_explorer(run, None, run.wall_s)] * any(row.worker is None for row in run.records.functions)
+    return [*own, *(_explorer(run, worker, whole_s) for worker, whole_s in workers)]
 
 
 def _explorer(run: Run, worker: str | None, whole_s: float) -> Explorer:
@@ -54,7 +55,7 @@ def _row(hotspot: Hotspot, whole_s: float) -> Row:
     return {
         "name": f"Line {line.line}: {shortened(hotspot.name, 50)}" if line else _function_name(function),
         "type": function.package or _OWN,
-        "place": _place_of(function),
+        "place": _place(function.file, function.line),
         "time_s": hotspot.time_s,
         "share": min(1.0, hotspot.time_s / whole_s),
     }
@@ -84,10 +85,9 @@ def _function_name(function: FunctionRow) -> str:
     return "(the cell)" if is_in_a_cell(function.file) else f"({PureWindowsPath(function.file).name})"
 
 
-def _place_of(function: FunctionRow) -> str:
-    """Says where a function is defined, without the folders, which say more about the machine than the code."""
-    file = "a cell" if is_in_a_cell(function.file) else PureWindowsPath(function.file).name
-    return f"{file}, line {function.line}"
+def _place(file: str, line: int | None) -> str:
+    """Says where code is, without the folders, which say more about the machine than the code."""
+    return f"{'a cell' if is_in_a_cell(file) else PureWindowsPath(file).name}, line {line}"
 
 
 def hotspot_table(run: Run, found: list[Hotspot]) -> list[Table]:
@@ -140,8 +140,8 @@ def rank_table(run: Run) -> list[Table]:
     """Lists the ranks of a merged run."""
     rows = plain_rows(run, "ranks")
     columns = [column for column in known_columns(list(Run.ranks.fields), rows) if any(row[column] for row in rows)]
-    footer = "Above, times are the slowest rank's and memory the largest; CPU time is summed; a sensor counts once."
-    labels = {"optimizer_s": "Optimizer", "data_s": "Data", "other_s": "Other"}
+    footer = "Above, times are those of the rank that the others wait for. A rank's phases include its wait."
+    labels = {"optimizer_s": "Optimizer", "data_s": "Data", "other_s": "Other", "step_s": "Step", "wait_s": "Waiting"}
     return [Table("Ranks", list(dict.fromkeys(["rank", *columns])), rows, labels, footer)] if rows else []
 
 
@@ -168,6 +168,17 @@ def lines_tab(run: Run) -> list[Block]:
         "source",
     ]
     return [Table("", columns, rows, {"rss_growth_bytes": "Memory growth"}, footer, code="source")]
+
+
+def compilations_tab(run: Run) -> list[Block]:
+    rows = [
+        vars(row)
+        | {"name": row.function, "time_s": row.wall_s or "", "reason": (row.reason or "").replace("`", "")}
+        | {"place": _place(row.file, row.line) if row.file else ""}
+        for row in run.records.compilations
+    ]
+    columns, labels = ["name", "kind", "place", "time_s", "reason"], _LABELS | {"place": "Your line"}
+    return [Explorer(Table("Compilations, in order", columns, rows, labels))]
 
 
 def operators_tab(run: Run) -> list[Block]:

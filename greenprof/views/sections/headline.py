@@ -7,6 +7,8 @@ from greenprof.analysis import time_split
 from greenprof.analysis.advice import findings_of
 from greenprof.analysis.blocks import ATTENTION, MLP, BlockParts, block_parts
 from greenprof.analysis.breakdown import seconds_by_part
+from greenprof.analysis.compiling import recompiling
+from greenprof.analysis.ranks import straggler_of
 from greenprof.analysis.time_split import ModelTime
 from greenprof.results.records.layers import LayerRow
 from greenprof.results.records.memory import as_code, quoted
@@ -36,6 +38,8 @@ _ROLE_WORDS = {ATTENTION: "attention", MLP: "the MLP"}
 # Each part's label, and its name as the subject of a sentence.
 PART_NAMES = {
     "setup": ("Set-up", "Set-up, before the steady steps,"),
+    "compile": ("Compiling", "Compiling"),
+    "wait": ("Waiting for other ranks", "Waiting for other ranks"),
     "data": ("Waiting for data", "Waiting for data"),
     "forward": ("Forward", "The forward pass"),
     "backward": ("Backward", "The backward pass"),
@@ -51,10 +55,38 @@ def time_of_run(run: Run) -> tuple[Split | None, str]:
     """Gives a run's bar and sentence: by the parts of its loop, or else by layer, or else by line."""
     layers = time_split.slowest_rank_layers(run)
     parts_s = {part: time_s for part, time_s in seconds_by_part(run).items() if time_s}
-    has_phases = run.backward_s or run.optimizer_s or run.data_s
+    has_phases = run.backward_s or run.optimizer_s or run.data_s or (run.compile_s or 0) > _NOTABLE_SETUP * run.wall_s
     if has_phases or (layers and parts_s.get("setup", 0.0) > _NOTABLE_SETUP * run.wall_s):
         return _by_part(parts_s, layers, run.wall_s)
     return time_of_model(layers, time_split.layers_whole_s(run), run.wall_s) if layers else _by_line(run)
+
+
+def compile_sentence(run: Run) -> str:
+    """Says whether a notable compile time is paid once, or keeps coming."""
+    if (run.compile_s or 0.0) <= _NOTABLE_SETUP * run.wall_s:
+        return ""
+    if not (again := recompiling(run)):
+        return f"The {quantity(run.compile_s, 's')} of compiling is paid once."
+    last = again.rows[-1]
+    outlook = (
+        "and that keeps coming"
+        if again.keeps_coming
+        else "until torch gave up"
+        if again.fallback
+        else "and then no more"
+    )
+    return f"{as_code(last.function)} was recompiled {len(again.rows):,} times, {outlook}: {last.reason}."
+
+
+def straggler_sentence(run: Run) -> str:
+    """Names the rank that the others wait for, and says what it does meanwhile."""
+    if not (slow := straggler_of(run)):
+        return ""
+    cause = f", mostly in {quoted(slow.cause.name)}" if slow.cause else ""
+    return (
+        f"Rank {slow.rank} is the straggler: the others wait for it for {slow.wait_share:.0%} of their time. It spends "
+        f"{quantity(slow.excess_s, 's')} more than they do on {PART_NAMES[slow.part][0].lower()}{cause}."
+    )
 
 
 def time_of_model(layers: Sequence[LayerRow], wall_s: float, shown_s: float | None = None) -> tuple[Split | None, str]:

@@ -25,7 +25,13 @@ _KINDS = {
     "marked": "Marked",
     "rollout": "Rollout",
 }
-_REASONS = {None: "steady", "warm-up": "warm-up", "outlier": "outliers", "counted": "slowed by counting"}
+_REASONS = {
+    None: "steady",
+    "warm-up": "warm-up",
+    "outlier": "outliers",
+    "compile": "compiling",
+    "counted": "slowed by counting",
+}
 _LABELS = {"wall_s": "Total", "step_s": "Each", "optimizer_s": "Optimizer", "data_s": "Data", "other_s": "Other"}
 
 

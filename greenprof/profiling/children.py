@@ -1,0 +1,233 @@
+"""Has the child processes that a block starts profile themselves, and collects their reports.
+
+DataLoader workers, pools and the notebook launchers of accelerate and Lightning all start through `multiprocessing`.
+"""
+
+import contextlib
+import functools
+import os
+import queue
+import re
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
+
+import psutil
+
+from greenprof._util.clocks import Clock
+from greenprof._util.patching import Function, LibraryHooks, Wrappers, hide_this_frame
+from greenprof._util.threads import BackgroundThread
+from greenprof.profiling.mailbox import Mailbox
+from greenprof.results.records.layers import LOADER_WORKERS
+from greenprof.results.records.notes import Failures
+from greenprof.results.run import Run
+from greenprof.tracing.stacks.functions import WorkerStacks, joined_by_name, stacks_as_a_worker
+from greenprof.tracing.stacks.sampler import StackSampler
+
+_POLL_S = 0.02  # how often a child looks whether its parent's block has ended
+_LONGEST_WAIT_S = 1.0  # for the final reports of children that live on
+_SHARE_OF_TIME = 0.01  # that a child spends on reports
+_MOST_RUNS = 256
+
+
+class Report(NamedTuple):
+    """What a child has found so far: its sampled stacks, and its whole run if it has called a model."""
+
+    stacks: list[WorkerStacks]
+    run: Run | None = None
+
+
+class Observer(Protocol):
+    """Profiles a child process, from when it is made."""
+
+    def tick(self) -> None:
+        """Is called every few milliseconds, in a background thread."""
+
+    def so_far(self) -> Report: ...
+    def finished(self, error: BaseException | None) -> Report: ...
+
+
+MakeObserver = Callable[[str], Observer]  # it is given the child's name, and can be pickled
+
+
+class Children:
+    """Follows the processes that are started from `attach` until `detach`."""
+
+    def __init__(self, make_observer: MakeObserver, failures: Failures) -> None:
+        self.stacks: list[WorkerStacks] = []
+        self.pids: set[int] = set()
+        self._make_observer, self._failures = make_observer, failures
+        self._open: list[tuple[int, int, Mailbox]] = []  # each child's number, its process id and its mailbox
+        self._runs: dict[int, Run] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def runs(self) -> list[Run]:
+        """Gives the runs of the children that called a model, in the order of their starts."""
+        return [run for _, run in sorted(self._runs.items())]
+
+    def attach(self) -> None:
+        _HOOKS.subscribe(self)
+
+    def detach(self) -> None:
+        _HOOKS.unsubscribe(self)
+        for *_, mailbox in self._open:
+            mailbox.ask_for_final()
+
+    def failed(self, error: Exception) -> None:
+        self._failures.add("Profiling child processes", error)
+
+    def starting(self, process: Any, undo: contextlib.ExitStack) -> None:
+        """Gives a process a `run` that profiles itself. The parent's own copy has that only while it starts."""
+        with self._lock:
+            self._read(lambda pid, mailbox: mailbox.is_final)
+        is_loader = getattr(getattr(process, "_target", None), "__name__", None) == "_worker_loop"
+        name = LOADER_WORKERS if is_loader else "process " + re.sub(r"[-:]\d+", "", process.name)
+        make_observer = functools.partial(_StacksOnly if is_loader else self._make_observer, name)
+        own, mailbox = vars(process), Mailbox()
+        before = own.get("run")
+        own["run"] = _ObservedRun(process, before, make_observer, mailbox)
+        undo.callback(self._started, process, mailbox)
+        undo.callback(functools.partial(own.update, run=before) if before else functools.partial(own.pop, "run", None))
+
+    def _started(self, process: Any, mailbox: Mailbox) -> None:
+        if (pid := process.pid) is None:
+            mailbox.close()
+            return
+        with self._lock:
+            self._open.append((len(self.pids), pid, mailbox))
+            self.pids.add(pid)
+
+    def collect(self) -> None:
+        """Reads the last reports. A child that lives on has been asked for one, and then stops its profile."""
+        give_up_at = time.monotonic() + _LONGEST_WAIT_S
+        with self._lock:
+            while self._open:
+                self._read(lambda pid, box: time.monotonic() > give_up_at or not (box.is_awaited and _is_running(pid)))
+                time.sleep(0.002 if self._open else 0)
+
+    def _read(self, is_ready: Callable[[int, Mailbox], bool]) -> None:
+        for child in [child for child in self._open if is_ready(*child[1:])]:
+            self._open.remove(child)
+            number, _, mailbox = child
+            with contextlib.closing(mailbox):
+                report: Report | None = self._failures.attempt("Profiling child processes", mailbox.read)
+            if report and report.run and len(self._runs) < _MOST_RUNS:
+                self._runs[number] = report.run
+            elif report:
+                self.stacks = joined_by_name([*self.stacks, *report.stacks])
+
+
+def _is_running(pid: int) -> bool:
+    """Says whether a process can still report. Asking `multiprocessing` would reap it."""
+    try:
+        return psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    except psutil.Error:
+        return False
+
+
+def _wrappers_for(module: ModuleType) -> Wrappers:
+    def wrap(original: Function, is_active: Callable[[], bool]) -> Function:
+        def start(process: Any) -> object:
+            with contextlib.ExitStack() as undo:
+                for children in _HOOKS.listeners if is_active() else ():
+                    try:
+                        children.starting(process, undo)
+                    except Exception as error:
+                        children.failed(error)
+                try:
+                    return original(process)
+                except BaseException as error:
+                    hide_this_frame(error)
+                    raise
+
+        return start
+
+    return [(module.BaseProcess, "start", wrap)]
+
+
+_HOOKS: LibraryHooks[Children] = LibraryHooks("multiprocessing.process", _wrappers_for)
+
+
+# The rest runs in the child.
+
+
+@dataclass
+class _ObservedRun:
+    """Stands in for a process's `run`, and calls it under an observer."""
+
+    process: Any
+    inner: Callable[[], object] | None  # a `run` that the process had of its own
+    make_observer: Callable[[], Observer]
+    mailbox: Mailbox | None
+
+    def __call__(self) -> object:
+        reporter, error = None, None
+        with contextlib.suppress(Exception):
+            reporter = _Reporter(self.make_observer(), self.mailbox) if self.mailbox else None
+        try:
+            return self.inner() if self.inner else type(self.process).run(self.process)
+        except BaseException as raised:
+            hide_this_frame(error := raised)
+            raise
+        finally:
+            if reporter:
+                reporter.finish(error)
+
+
+class _Reporter:
+    """Writes a child's report now and then, since a pool kills its workers, and at the end."""
+
+    def __init__(self, observer: Observer, mailbox: Mailbox) -> None:
+        self._observer: Observer | None = observer
+        self._mailbox, self._pid, self._parent = mailbox, os.getpid(), os.getppid()
+        self._lock = threading.Lock()
+        self._stop: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        mailbox.begin()
+        BackgroundThread("greenprof-reporter", self._report_until_finished).start()
+
+    def finish(self, error: BaseException | None = None) -> None:
+        if os.getpid() != self._pid:  # the child has itself forked
+            return
+        self._stop.put(True)
+        with self._lock:
+            observer, self._observer = self._observer, None
+            with contextlib.suppress(Exception):
+                if observer:
+                    self._mailbox.write(observer.finished(error))
+            self._mailbox.end()
+
+    def _report_until_finished(self) -> None:
+        clock, due_at, jitter = Clock(), 0.0, 0.0
+        while not clock.receive(self._stop, _POLL_S * (0.5 + (jitter := (jitter + 0.618) % 1))):
+            if self._mailbox.is_wanted_now or os.getppid() != self._parent:
+                return self.finish()
+            with self._lock, contextlib.suppress(Exception):  # the work may change a table while it is read
+                if self._observer:
+                    self._observer.tick()
+                if self._observer and clock.now() >= due_at:
+                    began_s = time.thread_time()
+                    self._mailbox.write(self._observer.so_far())
+                    due_at = clock.now() + (time.thread_time() - began_s) / _SHARE_OF_TIME
+        return None
+
+
+class _StacksOnly:
+    """Samples a DataLoader's worker, at the reporter's own pace."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._sampler = name, StackSampler(Clock(), lambda: "other")
+        self._sampler.begin(time.perf_counter())
+
+    def tick(self) -> None:
+        self._sampler.sample()
+
+    def so_far(self) -> Report:
+        return Report([stacks_as_a_worker(self._sampler, self._name)])
+
+    def finished(self, error: BaseException | None) -> Report:
+        self._sampler.end(time.perf_counter())
+        return self.so_far()
