@@ -11,7 +11,7 @@ from torch import nn
 
 import greenprof as gp
 
-STEPS, ROUNDS = 40, 12
+STEPS, ROUNDS = 80, 12
 
 
 class Images(torch.utils.data.Dataset):
@@ -57,6 +57,7 @@ def seconds(work, *, is_profiled):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    torch.optim.SGD(network().parameters())  # it imports much of torch, which each child would otherwise do again
     targets = Targets()
     for work in (with_workers, with_ranks):
         seconds(work, is_profiled=True)

@@ -27,9 +27,8 @@ from greenprof.results.run import Run
 from greenprof.tracing.stacks.functions import WorkerStacks, joined_by_name, stacks_as_a_worker
 from greenprof.tracing.stacks.sampler import StackSampler
 
-_POLL_S = 0.02  # how often a child looks whether its parent's block has ended
 _LONGEST_WAIT_S = 1.0  # for the final reports of children that live on
-_SHARE_OF_TIME = 0.01  # that a child spends on reports
+_SHARE_OF_TIME = 0.005  # that a child spends on reports
 _MOST_RUNS = 256
 
 
@@ -43,8 +42,10 @@ class Report(NamedTuple):
 class Observer(Protocol):
     """Profiles a child process, from when it is made."""
 
+    tick_s: float
+
     def tick(self) -> None:
-        """Is called every few milliseconds, in a background thread."""
+        """Is called about every `tick_s`, by the thread that also looks whether the parent's block has ended."""
 
     def so_far(self) -> Report: ...
     def finished(self, error: BaseException | None) -> Report: ...
@@ -202,7 +203,8 @@ class _Reporter:
 
     def _report_until_finished(self) -> None:
         clock, due_at, jitter = Clock(), 0.0, 0.0
-        while not clock.receive(self._stop, _POLL_S * (0.5 + (jitter := (jitter + 0.618) % 1))):
+        tick_s = self._observer.tick_s if self._observer else 0.0
+        while not clock.receive(self._stop, tick_s * (0.5 + (jitter := (jitter + 0.618) % 1))):
             if self._mailbox.is_wanted_now or os.getppid() != self._parent:
                 return self.finish()
             with self._lock, contextlib.suppress(Exception):  # the work may change a table while it is read
@@ -217,6 +219,8 @@ class _Reporter:
 
 class _StacksOnly:
     """Samples a DataLoader's worker, at the reporter's own pace."""
+
+    tick_s = 0.02
 
     def __init__(self, name: str) -> None:
         self._name, self._sampler = name, StackSampler(Clock(), lambda: "other")

@@ -36,6 +36,7 @@ from greenprof.tracing.stacks.functions import stacks_as_a_worker, thread_stacks
 from greenprof.tracing.stacks.source import Source
 
 _RESERVE_BYTES = 32 << 20
+_BETWEEN_A_CHILDS_SAMPLES_S = 0.025
 _TOTAL = "Adding the run to the total"
 FIRST_AFTER_S, EVERY_S = 0.5, 2.0  # when a run is autosaved
 _LONGEST_S = 10.0
@@ -173,10 +174,13 @@ class _ChildRecording(Recording):
     """Profiles a child process for its parent, whose own profile has the machine's energy."""
 
     _is_kept = False
+    tick_s = 0.06
 
     def __init__(self, layers: bool | Literal["exact"], name: str) -> None:
         super().__init__(name, ProfileOptions(layers=layers, energy=False))
         self.start()
+        if self._instruments:  # ranks often fill the cores, and each waits for whichever of them a sample held up
+            self._instruments.stacks.shortest_s = _BETWEEN_A_CHILDS_SAMPLES_S
 
     def tick(self) -> None:
         """Does nothing, since a recording has a sampling thread of its own."""

@@ -36,7 +36,7 @@ class CpuTime:
     def start(self) -> None:
         with self._failures.contained(_OF_MACHINE):
             self._thread_id = threading.get_native_id()
-            self._busy_at_start_s, self._queued_at_start_s = _machine_busy_s(), _queued_s(self._thread_id)
+            self._busy_at_start_s, self._queued_at_start_s = _machine_busy_s(), queued_s_of(self._thread_id)
         self._start_s = time.process_time() - self._profiler_cpu_s()
 
     def stop(self) -> None:
@@ -55,7 +55,7 @@ class CpuTime:
         with self._failures.contained(_OF_MACHINE):
             if wall_s > _SHARE_NEEDS_S / 10 and self._busy_at_start_s is not None and (busy_s := _machine_busy_s()):
                 self.machine_busy_s = busy_s - self._busy_at_start_s
-                if self._queued_at_start_s is not None and (queued_s := _queued_s(self._thread_id)) is not None:
+                if self._queued_at_start_s is not None and (queued_s := queued_s_of(self._thread_id)) is not None:
                     self.queued_s = queued_s - self._queued_at_start_s
 
     @property
@@ -148,7 +148,7 @@ def _machine_busy_s() -> float | None:
     return None
 
 
-def _queued_s(thread_id: int) -> float | None:
+def queued_s_of(thread_id: int) -> float | None:
     """Gives how long a thread has been ready to run with no core free for it. Only Linux tells."""
     path = Path(f"/proc/self/task/{thread_id}/schedstat")
     with contextlib.suppress(OSError, ValueError, IndexError):

@@ -20,8 +20,7 @@ _MOST_CALLED_LINES = 200
 _LEAST_SHARE = 0.01  # of the run's time, for a thread or a worker to be listed
 _PASSES_ON = 0.97  # a library frame that gives this share of its time to one callee adds nothing to the picture
 _Z_95 = 1.96
-_LONGEST_WAIT_FOR_A_CORE_S = 0.01  # a sample that is later than this has waited for a call that kept the GIL
-_LATE_S = 5e-4
+_AFTER_A_LONG_CALL = 0.04  # of a call that kept the GIL: freeing its result keeps it too, and counts for the next
 _EVENT_LOOP = tuple(os.path.join("asyncio", f"{name}.py") for name in ("base_events", "events", "runners"))
 _IN_DDP = ("._distributed_broadcast_coalesced", "DistributedDataParallel._pre_forward")
 _DATA_LOADER = os.path.join("torch", "utils", "data", "")
@@ -196,20 +195,22 @@ def _own_errors(sampler: StackSampler, paths: Mapping[StackNode, list[Function]]
     independent samples would tell. A sample that had to wait for a core is biased towards code that gives one up.
     """
     history = sampler.history[:]
-    intervals_s = [min(past.elapsed_s, past.planned_s + _LONGEST_WAIT_FOR_A_CORE_S) for past in history]
-    usual_s = sum(interval_s**2 for interval_s in intervals_s) / (sum(past.elapsed_s for past in history) or 1)
+    intervals_s = [
+        min(past.elapsed_s, past.planned_s + past.delay_s) if past.planned_s else past.elapsed_s for past in history
+    ]
+    usual_s = sum(interval_s**2 for interval_s in intervals_s) / (sum(intervals_s) or 1)
     squares: dict[Function, float] = defaultdict(float)
     late_s: dict[Function, float] = defaultdict(float)
     for (before, past), interval_s in zip(itertools.pairwise(history), intervals_s[1:], strict=True):
         if before.sample.node is not past.sample.node:
             for function in set(paths.get(before.sample.node, ())) ^ set(paths.get(past.sample.node, ())):
                 squares[function] += interval_s**2
-                late_s[function] += max(0.0, interval_s - past.planned_s - _LATE_S)
+                late_s[function] += past.delay_s / 2 + _AFTER_A_LONG_CALL * max(0.0, past.elapsed_s - interval_s)
     independent_s = _independent_errors(usual_s)
 
     def error_s(function: Function, time_s: float, whole_s: float) -> float:
         at_changes_s = _Z_95 * math.sqrt(squares[function] / 2 + usual_s**2)
-        return min(independent_s(function, time_s, whole_s), at_changes_s) + late_s[function] / 2
+        return min(independent_s(function, time_s, whole_s), at_changes_s) + late_s[function]
 
     return error_s
 

@@ -1,5 +1,6 @@
 """Samples the stacks of the busy threads into trees of calls. It sets no trace function and no signal handler."""
 
+import operator
 import os
 import sys
 import threading
@@ -13,6 +14,7 @@ from greenprof._util import stacks
 from greenprof._util.clocks import Clock
 from greenprof._util.origins import is_ours, is_users
 from greenprof.results.records.memory import PhaseName
+from greenprof.system.cpu_time import queued_s_of
 from greenprof.tracing.stacks.coroutines import Awaits
 from greenprof.tracing.stacks.lines import LineTimes
 from greenprof.tracing.stacks.threads import OtherThreads
@@ -24,6 +26,7 @@ _WAITING_S = (0.001, 0.02)  # the shortest and the longest interval while the pr
 _LOAD_S, _LONGEST_LOAD_S = 0.05, 0.5  # how often the process is judged busy or not, early and late
 _WANTED_SAMPLES = 400  # the interval grows with the run, since a longer one needs no more of them
 _RECENT_SAMPLES = 16
+_LATE_S = 5e-4  # a sample that comes this long after its time is late
 _SMOOTHING = 0.93  # of the average over recent samples
 _MOST_NODES = 30_000
 _LONGEST_HISTORY = 20_000
@@ -68,6 +71,7 @@ class PastSample(NamedTuple):
     sample: Sample
     elapsed_s: float
     planned_s: float
+    delay_s: float = 0.0  # in waiting for a core
 
 
 class StackSampler:
@@ -88,6 +92,8 @@ class StackSampler:
         # Each function, whether it is the user's, and its code, which is kept so that its id stays its own.
         self._functions: dict[int, tuple[Function, bool, CodeType]] = {}
         self._nodes = 0
+        self._behind_s = self._queued_s = self._delay_s = 0.0
+        self.shortest_s = _SHORTEST_S  # between samples
         self._latest: Sample | None = None
         self._changes = 0  # a bit for each recent sample, set if the stack had changed
         self._in_models = 0  # likewise, set if it was in a model or another phase
@@ -110,7 +116,7 @@ class StackSampler:
         """
         self._jitter = (self._jitter + 0.618) % 1
         is_in_models = self._in_models.bit_count() > 0.75 * min(self.count, _RECENT_SAMPLES)
-        shortest_s = _SHORTEST_IN_MODELS_S if is_in_models else _SHORTEST_S
+        shortest_s = max(self.shortest_s, _SHORTEST_IN_MODELS_S * is_in_models)
         busy_s = min(max(elapsed_s / _WANTED_SAMPLES, shortest_s), _LONGEST_S)
         is_steady = self._changes.bit_count() < 2  # one change is a new stretch of work, and no reason to hurry
         usual_s = max(busy_s, min(_STEADY_S, _SHORTEST_S + elapsed_s / 5)) if is_steady else busy_s
@@ -119,7 +125,7 @@ class StackSampler:
         elif self.lines and not self._is_process_busy(elapsed_s):  # a sample then costs the work nothing
             usual_s = min(max(elapsed_s / 100, _WAITING_S[0]), _WAITING_S[1])
         self._planned_s = usual_s * (0.5 + self._jitter)
-        return self._planned_s
+        return self._planned_s - self._behind_s
 
     def _is_process_busy(self, elapsed_s: float) -> bool:
         """Says whether the process has lately used at least half a core."""
@@ -145,10 +151,24 @@ class StackSampler:
             self._sample_other_threads(frames, now - self._sampled_at)
             # On average the stack changed halfway. Any delay was a call that kept the GIL, and is the new stack's.
             changed_at = self._sampled_at + min(now - self._sampled_at, self._planned_s) / 2
+            now = self._on_schedule(now)
             self._credit(Sample(self._node_of(self.root, path), phase, lines), changed_at, now)
             if self.lines:
                 del frames, stack  # the work goes on while memory is read, and these would keep its variables alive
                 self.lines.add_sample(frame, taken_at, changed_at)
+
+    def _on_schedule(self, now: float) -> float:
+        """Gives the last moment at which a sample was due, and notes how long this one has waited for a core.
+
+        If a late sample set the time of the next, samples would fall into step with the calls that keep the GIL.
+        """
+        late_s = now - self._sampled_at - self._planned_s
+        self._behind_s = self._delay_s = 0.0
+        if late_s > _LATE_S and self._planned_s:
+            self._behind_s, queued_s = late_s % self._planned_s, queued_s_of(threading.get_native_id())
+            self._delay_s = min(late_s, self._planned_s if queued_s is None else queued_s - self._queued_s)
+            self._queued_s = queued_s or 0.0
+        return now - self._behind_s
 
     def _sample_other_threads(self, frames: dict[int, FrameType], elapsed_s: float) -> None:
         """Adds the busy threads' stacks. Of a large pool, a few stand for all, so that a sample stays cheap."""
@@ -181,10 +201,10 @@ class StackSampler:
         earlier_s = changed_at - self._sampled_at if self._latest else 0.0
         self._add(self._latest or latest, earlier_s)
         self._add(latest, elapsed_s - earlier_s)
-        self.history.append(PastSample(now, latest, elapsed_s, self._planned_s))
+        self.history.append(PastSample(now, latest, elapsed_s, self._planned_s, self._delay_s))
         if len(self.history) > _LONGEST_HISTORY:  # every second sample then stands for its neighbour too
             self.history = [
-                PastSample(one.at, one.sample, before.elapsed_s + one.elapsed_s, before.planned_s + one.planned_s)
+                PastSample(one.at, one.sample, *map(operator.add, before[2:], one[2:]))
                 for before, one in zip(self.history[::2], self.history[1::2], strict=False)
             ]
         self.count += 1
