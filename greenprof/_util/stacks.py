@@ -15,7 +15,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from greenprof._util.origins import package_of
 
@@ -35,6 +35,38 @@ def outward_from(frame: FrameType) -> list[FrameType]:
     """Lists the frame, and then its callers."""
     callers = itertools.accumulate(itertools.repeat("f_back"), getattr, initial=frame)
     return _without_collecting(functools.partial(list, itertools.takewhile(bool, callers)))
+
+
+class Snapshot(NamedTuple):
+    """Every other thread's innermost frame, and one thread's stack with the line that each of its frames was on."""
+
+    frames: dict[int, FrameType]
+    lines: dict[FrameType, int | None]  # from the innermost frame outward
+
+
+def snapshot_after(wait: Callable[[], Answer], thread: int) -> tuple[Answer, Snapshot]:
+    """Waits, and then reads the stacks within the same call into C.
+
+    With a single bytecode in between, the work could take the GIL back, and a long call that had kept us waiting would
+    be charged to the line after it.
+    """
+    answers: list[Any] = []
+    innermost = map(operator.methodcaller("get", thread), itertools.islice(answers, 3, 4))
+    callers = itertools.accumulate(itertools.chain(innermost, itertools.repeat("f_back")), getattr)
+    stack, again = itertools.tee(itertools.takewhile(bool, callers))
+    lines: Callable[[], Any] = functools.partial(
+        dict, zip(stack, map(operator.attrgetter("f_lineno"), again), strict=True)
+    )
+    if_it_was_on = itertools.compress([gc.enable], itertools.islice(answers, 1, 2))
+    steps: Iterator[Any] = itertools.chain([wait, gc.isenabled, gc.disable, sys._current_frames, lines], if_it_was_on)
+    try:
+        answers.extend(map(operator.call, steps))
+    except BaseException:
+        if answers[1:2] == [True]:
+            gc.enable()
+        raise
+    answers[3].pop(threading.get_ident(), None)  # our own frame would be in a cycle that keeps the others alive
+    return answers[0], Snapshot(*answers[3:5])
 
 
 def frame_of(coroutine: object) -> FrameType | None:

@@ -41,7 +41,7 @@ def straggler_of(run: Run) -> Straggler | None:
 def _working_s(rank: RankRow) -> dict[str, float]:
     """Gives a rank's time in each phase, without its waits for the other ranks."""
     phases = ("data", "forward", "backward", "optimizer", "other")
-    return {phase: (getattr(rank, f"{phase}_s") or 0.0) - rank.waits_s.get(phase, 0.0) for phase in phases}
+    return {phase: getattr(rank, f"{phase}_s") or 0.0 for phase in phases}
 
 
 def _hotspots(run: Run, part: str, rank: RankRow) -> list[Hotspot]:

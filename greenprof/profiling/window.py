@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -104,7 +105,9 @@ class Window:
         if stacks:
             stacks.lines = self.lines
             failures.attempt(_FUNCTIONS, stacks.begin, self.started_at)
-            jobs.insert(0, SamplingJob(_FUNCTIONS, self._sample_stack, stacks.interval_s))
+            # Where tensors are followed, frames may be held only under the lock.
+            after_wait = operator.call if frames_lock else stacks.snapshot_after
+            jobs.insert(0, SamplingJob(_FUNCTIONS, self._sample_stack, stacks.interval_s, after_wait=after_wait))
         self.sampler.begin(jobs, self.started_at)
 
     def wait_for_gpus(self) -> None:

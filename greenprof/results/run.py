@@ -46,9 +46,8 @@ class RankRow:
     data_s: float | None = None
     other_s: float | None = None
     step_s: float | None = None
-    wait_s: float | None = None  # for the other ranks. The phases above include it.
+    wait_s: float | None = None  # for the other ranks. The phases above leave it out.
     peak_rss_bytes: int | None = None
-    waits_s: dict[str, float] = dataclasses.field(default_factory=dict)  # the same by phase
 
 
 def critical_rank(ranks: Sequence[RankRow]) -> RankRow:
@@ -143,8 +142,8 @@ class Run(Metered):
     memory = Frame(MemoryRow)
     ops = Frame(OperatorRow)
     spans = Frame(Span)
-    ranks = Frame(RankRow, without=["waits_s"])
-    compilations = Frame(Compilation, without=["cause"])
+    ranks = Frame(RankRow)
+    compilations = Frame(Compilation)
     gpus = Frame(GpuRow)
     timeline = Frame(TimelinePoint)
 

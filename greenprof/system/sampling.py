@@ -1,7 +1,10 @@
 """Takes a window's samples in a background thread, and keeps them as a timeline."""
 
 import contextlib
+import functools
+import operator
 import queue
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,6 +27,7 @@ class SamplingJob:
     sample: Callable[[float], object]
     interval_s: Callable[[float], float]
     is_punctual: bool = False  # the thread wakes for it; another job waits for the next waking
+    after_wait: Callable[[Callable[[], object]], object] = operator.call  # the first job may make the wait itself
 
 
 class SamplingThread:
@@ -36,6 +40,8 @@ class SamplingThread:
         self.cpu_s = 0.0
         self._clock, self._failures = clock, failures
         self._inbox: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._running = threading.Lock()
+        self._running.acquire()
         self._jobs: Sequence[SamplingJob] = ()
         self._thread = BackgroundThread("greenprof-sampler", self._run)
         with failures.contained("Starting the sampling thread"):
@@ -48,6 +54,8 @@ class SamplingThread:
     def stop(self) -> None:
         """Ends the thread, and returns once no sample is under way."""
         self._inbox.put("stop")
+        with contextlib.suppress(RuntimeError):  # it was stopped before
+            self._running.release()
         self._thread.join()
         self._jobs = ()
 
@@ -64,7 +72,7 @@ class SamplingThread:
         punctual = [number for number, job in enumerate(others) if job.is_punctual]
         while True:
             wait_s = min([first.interval_s(elapsed_s), *(due_at_s[number] - elapsed_s for number in punctual)])
-            if self._clock.receive(self._inbox, max(wait_s, _SHORTEST_WAIT_S)) is not None:
+            if first.after_wait(self._wait(max(wait_s, _SHORTEST_WAIT_S))):
                 return
             elapsed_s = self._take(first)
             for number, job in enumerate(others):
@@ -72,6 +80,12 @@ class SamplingThread:
                     due_at_s[number] = self._take(job) + job.interval_s(elapsed_s)
             stay_unlisted()
             self.cpu_s = time.thread_time() - start_cpu_s
+
+    def _wait(self, timeout_s: float) -> Callable[[], object]:
+        """Gives a function that waits, and is true if the thread must stop. On the real clock it runs no bytecode."""
+        if type(self._clock).receive is Clock.receive:
+            return functools.partial(self._running.acquire, True, timeout_s)
+        return functools.partial(self._clock.receive, self._inbox, timeout_s)
 
     def _take(self, job: SamplingJob) -> float:
         elapsed_s = self._clock.now() - self._started_at

@@ -213,10 +213,10 @@ def _operators(ranks: Mapping[int, Run]) -> list[OperatorRow]:
 def _rank_row(rank: int, run: Run) -> RankRow:
     host = run.system.get("host")
     figures = {tag: getattr(run, tag) for tag in Run.ranks.fields if tag in METRICS and tag != "wait_s"}
-    figures |= {
-        "waits_s": run.records.waits_s,
-        "wait_s": sum(run.records.waits_s.values()) if run.records.waits_s else None,
-    }
+    if waits_s := run.records.waits_s:
+        phases = {f"{phase}_s": wait_s for phase, wait_s in waits_s.items() if figures.get(f"{phase}_s")}
+        figures |= {tag: max(0.0, figures[tag] - wait_s) for tag, wait_s in phases.items()}
+        figures["wait_s"] = sum(waits_s.values())
     return RankRow(rank=rank, host=None if host is None else str(host), **figures)
 
 

@@ -180,7 +180,7 @@ def time_outside_the_model(work: ProfiledWork) -> Finding | None:
         return None
     action = "A faster model cannot help much. Look at which functions and lines take the time."
     if cause := _main_function(work, "other_s", other_s):
-        action = f"Start with {quoted(cause.name)}: cache its result, or move it out of the loop."
+        action = f"Start with {quoted(cause.name)}: make it faster, or run it less often."
     return Finding(
         finding="Most time is outside the model",
         evidence=_evidence(work, other_s),

@@ -31,7 +31,7 @@ def autograd_left_on(work: ProfiledWork) -> Finding | None:
         return None
     return Finding(
         finding="Autograd is on, with no backward pass",
-        evidence=f"{len(recorded):,} layers recorded their work for gradients that were never computed.",
+        evidence="The model recorded its work for gradients that were never computed.",
         saving_bytes=_kept_for_backward(work, recorded),
         action="For inference, use `with torch.inference_mode():`.",
     )

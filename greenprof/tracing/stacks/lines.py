@@ -49,8 +49,8 @@ class LineTimes:
         """Picks the frame that runs the block's lines."""
         return source.frame_in(stack) if (source := self._source) else None
 
-    def add_sample(self, frame: FrameType | None, taken_at: float, changed_at: float) -> None:
-        """Charges the time and the growth since the last sample. A new line is taken to have begun at `changed_at`."""
+    def add_sample(self, frame: FrameType | None, sampled: int | None, taken_at: float, changed_at: float) -> None:
+        """Charges the time and the growth since the last sample. The `sampled` line has it from `changed_at` on."""
         with self._lock:
             if self._source is None or taken_at < self._read_at:  # the frame is that of a statement which has ended
                 return
@@ -61,11 +61,12 @@ class LineTimes:
             now, growth = self._now(), self._memory.growth_since_last(rss_bytes)
             repeating = frame and growth > _LARGE_BYTES and self._memory.explain_by_repetition(frame, line, rss_bytes)
             self._credit(self._line, changed_at)
-            self._credit(repeating or line_before, now)
+            sampled = sampled if sampled in self._text else line_before
+            self._credit(repeating or sampled, now)
             self._memory.read_between(line_before, line, rss_bytes)
             is_fast = growth > max(1 << 19, _GROWING_BYTES_PER_S * (now - self._read_at))
             self.is_growing = is_fast and not self._memory.is_in_loop()
-            self._line, self._read_at = line_before, now
+            self._line, self._read_at = sampled, now
 
     def statement_begins(self, line: int) -> None:
         """Notes that a cell's next top-level statement begins, which makes the statements' totals exact."""

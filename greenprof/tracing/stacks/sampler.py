@@ -1,7 +1,6 @@
 """Samples the stacks of the busy threads into trees of calls. It sets no trace function and no signal handler."""
 
 import operator
-import os
 import sys
 import threading
 import time
@@ -10,7 +9,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from greenprof._util import stacks
+from greenprof._util import gil, stacks
 from greenprof._util.clocks import Clock
 from greenprof._util.origins import is_ours, is_users
 from greenprof.results.records.memory import PhaseName
@@ -31,7 +30,6 @@ _SMOOTHING = 0.93  # of the average over recent samples
 _MOST_NODES = 30_000
 _LONGEST_HISTORY = 20_000
 _DEEPEST = 400
-_SWITCH_INTERVAL_S = 2e-5
 _MOST_THREAD_NAMES = 20
 _MOST_THREADS_AT_ONCE = 8
 LINE = "<line>"  # the name of a node that stands for one line of the profiled block
@@ -92,6 +90,7 @@ class StackSampler:
         # Each function, whether it is the user's, and its code, which is kept so that its id stays its own.
         self._functions: dict[int, tuple[Function, bool, CodeType]] = {}
         self._nodes = 0
+        self._snapshot: tuple[float, stacks.Snapshot] | None = None
         self._behind_s = self._queued_s = self._delay_s = 0.0
         self.shortest_s = _SHORTEST_S  # between samples
         self._latest: Sample | None = None
@@ -107,7 +106,7 @@ class StackSampler:
 
     def begin(self, now: float) -> None:
         self._sampled_at = now
-        _shorten_switch_interval(self)
+        gil.shorten_switch_interval(self)
 
     def interval_s(self, elapsed_s: float) -> float:
         """Chooses the time to the next sample, which is short while the stack keeps changing.
@@ -135,27 +134,34 @@ class StackSampler:
             self._load = (elapsed_s, now_cpu_s, is_busy := now_cpu_s - cpu_s >= (elapsed_s - since_s) / 2)
         return is_busy
 
+    def snapshot_after(self, wait: Callable[[], object]) -> object:
+        """Makes the sampling thread's wait, and reads the stacks for the next sample at the moment that it ends."""
+        must_stop, snapshot = stacks.snapshot_after(wait, self._owner)
+        self._snapshot = None if must_stop else (self._now(), snapshot)
+        return must_stop
+
     def sample(self) -> None:
         """Takes one sample. The sampling thread calls it."""
         with self._lock:
+            taken, self._snapshot = self._snapshot, None
             if self._phase_now is None:
                 return
-            taken_at = self._now()
-            frames, phase, now = stacks.other_threads(), self._phase_now(), self._now()
-            if (frame := frames.pop(self._owner, None)) is None:
+            taken_at, (frames, numbers) = taken or (self._now(), stacks.snapshot_after(bool, self._owner)[1])
+            phase, now = self._phase_now(), self._now()
+            if frames.pop(self._owner, None) is None:
                 return
-            stack = stacks.outward_from(frame)
-            stack = self._awaits.completed(stack, self.count) if self._awaits else stack
+            stack = self._awaits.completed(list(numbers), self.count) if self._awaits else list(numbers)
             frame = self.lines.frame_in(stack) if self.lines else None
-            path, lines = self._path(stack, frame)
+            path, lines = self._path(stack, frame, numbers)
             self._sample_other_threads(frames, now - self._sampled_at)
             # On average the stack changed halfway. Any delay was a call that kept the GIL, and is the new stack's.
             changed_at = self._sampled_at + min(now - self._sampled_at, self._planned_s) / 2
             now = self._on_schedule(now)
             self._credit(Sample(self._node_of(self.root, path), phase, lines), changed_at, now)
             if self.lines:
-                del frames, stack  # the work goes on while memory is read, and these would keep its variables alive
-                self.lines.add_sample(frame, taken_at, changed_at)
+                line = numbers.get(frame) if frame else None
+                del frames, stack, numbers, taken  # these would keep the work's variables alive while memory is read
+                self.lines.add_sample(frame, line, taken_at, changed_at)
 
     def _on_schedule(self, now: float) -> float:
         """Gives the last moment at which a sample was due, and notes how long this one has waited for a core.
@@ -184,16 +190,17 @@ class StackSampler:
         # Switches slow threads that compete for the GIL, so they get the usual switch interval back.
         self._contention = _SMOOTHING * self._contention + (1 - _SMOOTHING) * self._threads.has_moved
         if self._contention > 0.3:
-            _restore_switch_interval(self)
+            gil.restore_switch_interval(self)
         elif self._contention < 0.05:
-            _shorten_switch_interval(self)
+            gil.shorten_switch_interval(self)
 
     def end(self, now: float) -> None:
         with self._lock:
-            _restore_switch_interval(self)
+            gil.restore_switch_interval(self)
             if self._phase_now is not None and self._latest is not None:
                 self._add(self._latest, now - self._sampled_at)
-            self._phase_now, self._functions, self.lines, self._awaits = None, {}, None, None
+            self._functions = {}
+            self._phase_now = self.lines = self._awaits = self._snapshot = None
 
     def _credit(self, latest: Sample, changed_at: float, now: float) -> None:
         """Splits the time since the last sample between the two stacks."""
@@ -232,22 +239,23 @@ class StackSampler:
         return node
 
     def _path(
-        self, stack: list[FrameType], block: FrameType | None = None
+        self, stack: list[FrameType], block: FrameType | None = None, numbers: dict[FrameType, int | None] | None = None
     ) -> tuple[list[Function], tuple[tuple[Function, int], ...]]:
         """Lists a stack's functions from the outermost, and the lines of the user's functions that `block` calls.
 
         A function that calls itself appears once. The block's own line follows it as a node.
         """
         lines: dict[tuple[Function, int], None] = {}
+        numbers = numbers or {}
         path, functions, inner, is_inside = [], self._functions, None, block is not None
         for frame in stack:
             code = frame.f_code
             function, is_own, _ = functions.get(id(code)) or self._describe(code)
             if frame is block:
-                path.append(Function(LINE, function.file, frame.f_lineno or 0))
+                path.append(Function(LINE, function.file, numbers.get(frame) or frame.f_lineno or 0))
                 inner, is_inside = None, False
             elif is_own and is_inside:
-                lines[function, frame.f_lineno or 0] = None
+                lines[function, numbers.get(frame) or frame.f_lineno or 0] = None
             if code is not inner:
                 path.append(function)
             inner = code
@@ -262,37 +270,3 @@ class StackSampler:
         function = Function(code.co_qualname, code.co_filename, line)
         known = self._functions[id(code)] = function, is_users(function.file), code
         return known
-
-
-_samplers: set[object] = set()  # those that want the short interval
-_usual_s = _ours_s = sys.getswitchinterval()
-
-
-def _shorten_switch_interval(sampler: object) -> None:
-    """Shortens the time for which a thread may keep the GIL from another, while a stack is being sampled.
-
-    At Python's 5 ms, a sample that falls due in pure Python is mostly taken later, in the next call that releases the
-    GIL. A helper that runs for 3 ms before each matrix product would get no time at all.
-    """
-    global _usual_s, _ours_s
-    if not _samplers:
-        _usual_s = sys.getswitchinterval()
-        sys.setswitchinterval(min(_SWITCH_INTERVAL_S, _usual_s))
-        _ours_s = sys.getswitchinterval()
-    _samplers.add(sampler)
-
-
-def _restore_switch_interval(sampler: object) -> None:
-    if sampler in _samplers:
-        _samplers.discard(sampler)
-        if not _samplers and sys.getswitchinterval() == _ours_s:  # otherwise the user has set their own
-            sys.setswitchinterval(_usual_s + 1e-7)  # Python cuts it down to whole microseconds
-
-
-def _forget_parent() -> None:
-    for sampler in list(_samplers):
-        _restore_switch_interval(sampler)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)

@@ -103,7 +103,8 @@ def hotspot_sentence(run: Run, found: list[Hotspot]) -> str:
     """Names the function that stands out, if one does."""
     if not found or found[0].time_s < 0.15 * run.wall_s:
         return ""
-    if (line := found[0].line) and not run.records.layers:  # the headline is then about lines already
+    is_named = (line := found[0].line) or found[0].time_s > 0.95 * run.wall_s
+    if is_named and run.records.lines and not run.records.layers:  # the headline is then about lines already
         return ""
     name = f"line {line.line}, {quoted(found[0].name, 50)}" if line else as_code(_function_name(found[0].function))
     return f"About {min(1.0, found[0].time_s / run.wall_s):.0%} of the time is in {name}."
@@ -140,7 +141,7 @@ def rank_table(run: Run) -> list[Table]:
     """Lists the ranks of a merged run."""
     rows = plain_rows(run, "ranks")
     columns = [column for column in known_columns(list(Run.ranks.fields), rows) if any(row[column] for row in rows)]
-    footer = "Above, times are those of the rank that the others wait for. A rank's phases include its wait."
+    footer = "Above, times are those of the rank that the others wait for."
     labels = {"optimizer_s": "Optimizer", "data_s": "Data", "other_s": "Other", "step_s": "Step", "wait_s": "Waiting"}
     return [Table("Ranks", list(dict.fromkeys(["rank", *columns])), rows, labels, footer)] if rows else []
 
