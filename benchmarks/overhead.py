@@ -139,6 +139,39 @@ def one_call(targets):
     torch.set_num_threads(1)
 
 
+def host_bound(targets):
+    """The first token meets each module for the first time, and later ones pay only for being counted."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    llama = workloads.narrow_llama(device)
+    llama.work()
+    first_token = while_running(workloads.Workload(llama.warm_up))
+    for name, timed, limit in [("first token", first_token, 0.15), ("later tokens", while_running(llama), 0.08)]:
+        median, words = slowdown(timed, gp.profile)
+        print(f"A narrow Llama's {name} on {device}, greenprof: {words}")
+        targets.at_most(f"slowdown of the {name}", median, limit)
+        print_peers(f"A narrow Llama's {name}", timed)
+
+
+def compiled_step(targets):
+    """A compiled step's time, and its compile time, against a clock of our own."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8))).to(device)
+    compiled, rows = torch.compile(model), torch.ones(4096 if device == "cuda" else 64, 1024, device=device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+
+    def train():
+        for _ in range(50):
+            (loss := compiled(rows).mean()).backward()
+            optimizer.step()
+            loss.item()
+
+    with gp.profile() as run:
+        train()
+    step_s = seconds(train) / 50
+    targets.at_most("error of a compiled step's time", abs(run.step_s / step_s - 1), 0.1)
+    targets.at_most("error of the compile time", abs(run.compile_s / (run.wall_s - 50 * step_s) - 1), 0.15)
+
+
 def points_apart(ours, theirs):
     return 100 * (ours / ours.sum()).sub(theirs / theirs.sum(), fill_value=0).abs().max()
 
@@ -215,7 +248,18 @@ def leaks(targets):
 if __name__ == "__main__":
     targets = Targets()
     torch.set_num_threads(1)
-    parts = (slowdowns, one_call, after_compile, start_and_stop, importing, shares, on_gpu, leaks)
+    parts = (
+        slowdowns,
+        one_call,
+        host_bound,
+        compiled_step,
+        after_compile,
+        start_and_stop,
+        importing,
+        shares,
+        on_gpu,
+        leaks,
+    )
     for part in parts:
         if part.__name__ in sys.argv or not any(other.__name__ in sys.argv for other in parts):
             part(targets)

@@ -51,6 +51,20 @@ def generation():
     return Workload(lambda: generate(4), model, lambda: generate(1))
 
 
+def narrow_llama(device="cpu"):
+    """Its 32 layers are so narrow that the host is the limit, as it is for a real LLM on a GPU."""
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "vocab_size": 100}
+    config = transformers.LlamaConfig(num_hidden_layers=32, eos_token_id=None, **sizes)
+    model, prompt = transformers.LlamaForCausalLM(config).to(device).eval(), torch.ones(1, 4, device=device).long()
+
+    def generate(tokens):
+        return model.generate(prompt, max_new_tokens=tokens, do_sample=False, pad_token_id=0).tolist()
+
+    return Workload(lambda: generate(8), model, lambda: generate(1))
+
+
 def mlp(calls=1000):
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     batch = torch.randn(1, 64)

@@ -26,6 +26,8 @@ def steps(folder):
         ),
         ("Energy", ["benchmarks/energy.py", "real"], 170),
         ("Tracing", ["benchmarks/overhead.py", "on_gpu"], 120),
+        ("A host-bound Llama", ["benchmarks/overhead.py", "host_bound", "8"], 80),
+        ("A compiled step", ["benchmarks/overhead.py", "compiled_step"], 90),
         ("Memory", ["benchmarks/memory.py", "offline"], 120),
     ]
 

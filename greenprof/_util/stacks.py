@@ -25,7 +25,9 @@ _LOOK_INSIDE = 64  # items of a list, a dict or an object
 
 
 def other_threads() -> dict[int, FrameType]:
-    """Gives the innermost frame of every other thread, by the thread's id."""
+    """Gives the innermost frame of every other thread, by the thread's id. Without the GIL that is unsafe."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        return {}
     frames = _without_collecting(sys._current_frames)
     frames.pop(threading.get_ident(), None)  # our own frame would be in a cycle that keeps the others alive
     return frames

@@ -115,6 +115,11 @@ def has_busy_neighbours(result: Result) -> bool:
     return any(note.code in BUSY_MACHINE for note in notes_of(result))
 
 
+def has_queue_times(result: Result) -> bool:
+    """Says whether the layers' times are only those of queueing their work, as on an Apple GPU."""
+    return any(note.code == "queue_times" for note in notes_of(result))
+
+
 def slowest_rank_layers(run: Run) -> Sequence[LayerRow]:
     """Gives the layers that a run's times belong to. In a merged run, they are those of the rank that set the pace."""
     if not run.records.ranks:

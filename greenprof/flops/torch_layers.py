@@ -37,17 +37,27 @@ def formula_for(module: torch.nn.Module) -> Formula | int | None:
     """Gives a layer's formula, or its MACs for each element of its output, or None if it does its own arithmetic."""
     kind: type = module.__class__
     home, name = _owner_of_forward(kind)
-    if "forward" in vars(module):
+    # accelerate's hooks for a `device_map` replace `forward`, and call the usual one.
+    if "forward" in (own := vars(module)) and getattr(own.get("_old_forward"), "__func__", None) is not kind.forward:  # type: ignore[attr-defined]
         return None
-    if home == "transformers.activations" or (home.startswith("torch.nn.") and _WITHOUT_PRODUCTS.fullmatch(name)):
-        return 0
-    return _product_formula(module, home, name)
+    return 0 if _has_no_products(home, name) else _product_formula(module, home, name)
+
+
+@functools.lru_cache(maxsize=256)
+def _has_no_products(home: str, name: str) -> bool:
+    return home == "transformers.activations" or (
+        home.startswith("torch.nn.") and bool(_WITHOUT_PRODUCTS.fullmatch(name))
+    )
 
 
 def _product_formula(layer: Layer, home: str, name: str) -> Formula | int | None:
     """Gives `formula_for` of a layer whose `forward` comes from the class `name` in the Python module `home`."""
     if (home, name) == ("transformers.pytorch_utils", "Conv1D"):
         return _linear((int(layer.weight.shape[0]),), 1)
+    if (name == "Linear" and home == "torch.nn.modules.linear") or (
+        home.startswith("bitsandbytes.") and name.startswith("Linear")
+    ):
+        return int(layer.in_features)
     if not home.startswith(("torch.nn.", "torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")):
         return None
     if name in ("Linear", "LinearReLU"):

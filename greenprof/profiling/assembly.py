@@ -42,7 +42,8 @@ def finished(unfinished: Run, parts: Instruments, window: Window, error: BaseExc
     if parts.state:
         with window.failures.contained("Counting the weights"):
             parts.state.block_ended()
-    window.failures.attempt("Profiling child processes", parts.children.collect)
+    wall_s = window.stopped_at - window.started_at
+    window.failures.attempt("Profiling child processes", parts.children.collect, window.start_date, wall_s)
     run = _assembled(unfinished, parts, window, window.stopped_at, _status_of(error), error)
     if parts.children.runs:
         run = window.failures.attempt("Merging the ranks", with_ranks, run, parts.children.runs) or run
@@ -87,7 +88,7 @@ def _assembled(
     table = (
         failures.attempt("Finding the steps", parts.steps.finished if has_ended else parts.steps.so_far) or StepTable()
     )
-    steps = table.rows(window.started_at, has_phases=trace is not None, has_flops=options.roofline)
+    steps = table.rows(window.started_at, has_phases=bool(phases), has_flops=options.roofline)
     use, operator_rows, parents = _HardwareUse(), [], failures.attempt("Describing the machine", parent_ids)
     with failures.contained("Counting FLOPs"):
         use = _hardware_use(trace, steps, may_measure=status == "ok") if trace else use
@@ -208,15 +209,20 @@ def _notes_on(steps: list[StepRow], parts: Instruments) -> list[Note]:
 
 
 def _with_token_figures(run: Run, generation: Generation, parts: Instruments) -> Run:
+    decoding = [row for row in run.records.steps if row.kind == "decode"]
+    decode_s = generation.decode_s
+    if any(row.reason == "sampled" for row in decoding):  # the tokens that were timed layer by layer took longer
+        undisturbed_s = step_summary.mean_s([row for row in decoding if row.reason != "sampled"])
+        decode_s = min(decode_s, (undisturbed_s or 0.0) * generation.decode_steps or decode_s)
     has_tokens = generation.tokens and generation.wall_s
     return dataclasses.replace(
         run,
         first_token_s=parts.generation.first_token_s(),
-        inter_token_s=generation.decode_s / generation.decode_steps if generation.decode_steps else None,
+        inter_token_s=decode_s / generation.decode_steps if generation.decode_steps else None,
         prefill_s=generation.prefill_s,
         decode_s=generation.decode_s,
         tokens=generation.tokens,
-        tokens_per_s=generation.tokens / generation.wall_s if has_tokens else None,
+        tokens_per_s=generation.tokens / (generation.wall_s - generation.decode_s + decode_s) if has_tokens else None,
         energy_per_token_j=energy_per_token_j(run)[0],
         kv_cache_bytes=parts.generation.cache_bytes,
     )

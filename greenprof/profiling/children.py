@@ -3,19 +3,21 @@
 DataLoader workers, pools and the notebook launchers of accelerate and Lightning all start through `multiprocessing`.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
+import pkgutil
 import queue
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
-
-import psutil
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from greenprof._util.clocks import Clock
 from greenprof._util.patching import Function, LibraryHooks, Wrappers, hide_this_frame
@@ -23,12 +25,15 @@ from greenprof._util.threads import BackgroundThread
 from greenprof.profiling.mailbox import Mailbox
 from greenprof.results.records.layers import LOADER_WORKERS
 from greenprof.results.records.notes import Failures
-from greenprof.results.run import Run
 from greenprof.tracing.stacks.functions import WorkerStacks, joined_by_name, stacks_as_a_worker
 from greenprof.tracing.stacks.sampler import StackSampler
 
+if TYPE_CHECKING:
+    from greenprof.results.run import Run
+
 _LONGEST_WAIT_S = 1.0  # for the final reports of children that live on
 _SHARE_OF_TIME = 0.005  # that a child spends on reports
+_LONGEST_GAP_S = 0.2  # between reports of its stacks, which is what a child that is killed loses
 _MOST_RUNS = 256
 
 
@@ -47,28 +52,25 @@ class Observer(Protocol):
     def tick(self) -> None:
         """Is called about every `tick_s`, by the thread that also looks whether the parent's block has ended."""
 
-    def so_far(self) -> Report: ...
+    def so_far(self, *, with_run: bool) -> Report: ...
     def finished(self, error: BaseException | None) -> Report: ...
 
 
-MakeObserver = Callable[[str], Observer]  # it is given the child's name, and can be pickled
+_RECORDING = "greenprof.profiling.recording:ChildRecording"
 
 
 class Children:
     """Follows the processes that are started from `attach` until `detach`."""
 
-    def __init__(self, make_observer: MakeObserver, failures: Failures) -> None:
+    def __init__(self, layers: object, failures: Failures) -> None:
         self.stacks: list[WorkerStacks] = []
         self.pids: set[int] = set()
-        self._make_observer, self._failures = make_observer, failures
+        self.runs: list[Run] = []  # of the ranks, in the order of their starts
+        self._layers, self._failures = layers, failures
+        self._first_started_at = 0.0
         self._open: list[tuple[int, int, Mailbox]] = []  # each child's number, its process id and its mailbox
-        self._runs: dict[int, Run] = {}
+        self._with_runs: dict[int, Report] = {}
         self._lock = threading.Lock()
-
-    @property
-    def runs(self) -> list[Run]:
-        """Gives the runs of the children that called a model, in the order of their starts."""
-        return [run for _, run in sorted(self._runs.items())]
 
     def attach(self) -> None:
         _HOOKS.subscribe(self)
@@ -84,10 +86,11 @@ class Children:
     def starting(self, process: Any, undo: contextlib.ExitStack) -> None:
         """Gives a process a `run` that profiles itself. The parent's own copy has that only while it starts."""
         with self._lock:
-            self._read(lambda pid, mailbox: mailbox.is_final)
+            self._read(lambda pid, mailbox: mailbox.is_final or not _is_running(pid))
+        self._first_started_at = self._first_started_at or time.time()
         is_loader = getattr(getattr(process, "_target", None), "__name__", None) == "_worker_loop"
         name = LOADER_WORKERS if is_loader else "process " + re.sub(r"[-:]\d+", "", process.name)
-        make_observer = functools.partial(_StacksOnly if is_loader else self._make_observer, name)
+        make_observer = functools.partial(_observer, name, self._layers)
         own, mailbox = vars(process), Mailbox()
         before = own.get("run")
         own["run"] = _ObservedRun(process, before, make_observer, mailbox)
@@ -98,17 +101,24 @@ class Children:
         if (pid := process.pid) is None:
             mailbox.close()
             return
+        mailbox.child_has_started()
         with self._lock:
             self._open.append((len(self.pids), pid, mailbox))
             self.pids.add(pid)
 
-    def collect(self) -> None:
+    def collect(self, started_at: float, wall_s: float) -> None:
         """Reads the last reports. A child that lives on has been asked for one, and then stops its profile."""
         give_up_at = time.monotonic() + _LONGEST_WAIT_S
         with self._lock:
             while self._open:
                 self._read(lambda pid, box: time.monotonic() > give_up_at or not (box.is_awaited and _is_running(pid)))
                 time.sleep(0.002 if self._open else 0)
+        reports = [report for _, report in sorted(self._with_runs.items())]
+        runs = [report.run for report in reports if report.run]
+        if runs and _are_ranks(runs, self._first_started_at - started_at, started_at, wall_s):
+            self.runs = runs
+        else:
+            self.stacks = joined_by_name([*self.stacks, *(stacks for report in reports for stacks in report.stacks)])
 
     def _read(self, is_ready: Callable[[int, Mailbox], bool]) -> None:
         for child in [child for child in self._open if is_ready(*child[1:])]:
@@ -116,14 +126,27 @@ class Children:
             number, _, mailbox = child
             with contextlib.closing(mailbox):
                 report: Report | None = self._failures.attempt("Profiling child processes", mailbox.read)
-            if report and report.run and len(self._runs) < _MOST_RUNS:
-                self._runs[number] = report.run
+            if report and report.run and len(self._with_runs) < _MOST_RUNS:
+                self._with_runs[number] = report
             elif report:
                 self.stacks = joined_by_name([*self.stacks, *report.stacks])
 
 
+def _are_ranks(runs: list[Run], first_start_s: float, started_at: float, wall_s: float) -> bool:
+    """Says whether children worked side by side for most of the block. Otherwise they are only its workers."""
+    if any(run.status == "running" and "Pool" in run.name for run in runs):  # a pool ended them between two reports
+        return False
+    starts_s = [(run.started_at or 0.0) - started_at for run in runs]
+    ends_s = [
+        start_s + run.wall_s if run.status != "running" else wall_s for start_s, run in zip(starts_s, runs, strict=True)
+    ]
+    return max(starts_s) < min(ends_s) and max(ends_s) - first_start_s >= wall_s / 2
+
+
 def _is_running(pid: int) -> bool:
     """Says whether a process can still report. Asking `multiprocessing` would reap it."""
+    import psutil  # a spawned child imports this file too, and should start quickly
+
     try:
         return psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
     except psutil.Error:
@@ -165,6 +188,9 @@ class _ObservedRun:
     make_observer: Callable[[], Observer]
     mailbox: Mailbox | None
 
+    def __deepcopy__(self, memo: object) -> _ObservedRun:
+        return self  # for a process whose `__getstate__` copies its attributes
+
     def __call__(self) -> object:
         reporter, error = None, None
         with contextlib.suppress(Exception):
@@ -202,7 +228,8 @@ class _Reporter:
             self._mailbox.end()
 
     def _report_until_finished(self) -> None:
-        clock, due_at, jitter = Clock(), 0.0, 0.0
+        clock, jitter, run = Clock(), 0.0, None
+        due_at = {False: 0.0, True: 0.0}  # the next report without a new run, and the next with one, which costs more
         tick_s = self._observer.tick_s if self._observer else 0.0
         while not clock.receive(self._stop, tick_s * (0.5 + (jitter := (jitter + 0.618) % 1))):
             if self._mailbox.is_wanted_now or os.getppid() != self._parent:
@@ -210,15 +237,26 @@ class _Reporter:
             with self._lock, contextlib.suppress(Exception):  # the work may change a table while it is read
                 if self._observer:
                     self._observer.tick()
-                if self._observer and clock.now() >= due_at:
+                with_run = clock.now() >= due_at[True]
+                if self._observer and clock.now() >= due_at[with_run]:
                     began_s = time.thread_time()
-                    self._mailbox.write(self._observer.so_far())
-                    due_at = clock.now() + (time.thread_time() - began_s) / _SHARE_OF_TIME
+                    report = self._observer.so_far(with_run=with_run)
+                    self._mailbox.write(Report(report.stacks, run := report.run or run))
+                    wait_s = (time.thread_time() - began_s) / _SHARE_OF_TIME
+                    due_at[with_run] = clock.now() + (wait_s if with_run else min(wait_s, _LONGEST_GAP_S))
         return None
 
 
+def _observer(name: str, layers: object) -> Observer:
+    """Picks an observer. A spawned child without torch is spared the imports that a whole profile needs."""
+    if name == LOADER_WORKERS or not {"torch", _RECORDING.partition(":")[0]} & sys.modules.keys():
+        return _StacksOnly(name)
+    observer: Observer = pkgutil.resolve_name(_RECORDING)(layers, name)
+    return observer
+
+
 class _StacksOnly:
-    """Samples a DataLoader's worker, at the reporter's own pace."""
+    """Samples a worker's stack, at the reporter's own pace."""
 
     tick_s = 0.02
 
@@ -229,7 +267,7 @@ class _StacksOnly:
     def tick(self) -> None:
         self._sampler.sample()
 
-    def so_far(self) -> Report:
+    def so_far(self, *, with_run: bool = False) -> Report:
         return Report([stacks_as_a_worker(self._sampler, self._name)])
 
     def finished(self, error: BaseException | None) -> Report:

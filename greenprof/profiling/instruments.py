@@ -12,7 +12,7 @@ from greenprof.errors import ArgumentError
 from greenprof.memory.locations import LineFinder
 from greenprof.memory.model_state import ModelState
 from greenprof.memory.tracker import MemoryTracker
-from greenprof.profiling.children import Children, MakeObserver
+from greenprof.profiling.children import Children
 from greenprof.results.records.memory import PhaseName
 from greenprof.results.records.notes import Failures, Note
 from greenprof.tracing.compilations import CompileLog
@@ -68,7 +68,6 @@ class Instruments:
         clock: Clock,
         source: Source | None,
         failures: Failures,
-        make_observer: MakeObserver,
     ) -> None:
         self.options, self.clock, self.failures = options, clock, failures
         self.entered_at = clock.now()
@@ -89,7 +88,7 @@ class Instruments:
         self.operators = OperatorTracer(current_site) if options.ops else None
         self.compilations = CompileLog(clock.now, self._book_compile_time, failures)
         self._jax = JaxWatch(self.compilations)
-        self.children = Children(make_observer, failures)
+        self.children = Children(options.layers, failures)
         self._home = threading.get_ident()
         self.stacks = StackSampler(clock, lambda: leading_phase(tracer.home.phases if tracer else 0))
 

@@ -51,6 +51,10 @@ class Mailbox:
 
     def close(self) -> None:
         self._memory.close()
+        self.child_has_started()
+
+    def child_has_started(self) -> None:
+        """Closes the descriptor that a spawned child has been given a copy of."""
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import itertools
 import mmap
 import os
@@ -68,9 +67,7 @@ class Recording:
         """Starts measuring. If an interrupt comes out of this, the caller must still call `finish`."""
         options, failures = self._options, self.failures
         idle_w = failures.attempt("Measuring idle power", summary.measure, self._clock) if options.idle else None
-        self._instruments = parts = Instruments(
-            options, self._clock, source, failures, functools.partial(_ChildRecording, options.layers)
-        )
+        self._instruments = parts = Instruments(options, self._clock, source, failures)
         # This can be long, so it comes before interrupts are held.
         failures.attempt("Waiting for the GPU", devices.synchronize)
         with HeldInterrupts():
@@ -170,7 +167,7 @@ class Recording:
         return self.run
 
 
-class _ChildRecording(Recording):
+class ChildRecording(Recording):
     """Profiles a child process for its parent, whose own profile has the machine's energy."""
 
     _is_kept = False
@@ -185,8 +182,8 @@ class _ChildRecording(Recording):
     def tick(self) -> None:
         """Does nothing, since a recording has a sampling thread of its own."""
 
-    def so_far(self) -> Report:
-        return self._report(self._instruments, self._so_far)
+    def so_far(self, *, with_run: bool) -> Report:
+        return self._report(self._instruments, self._so_far if with_run else lambda: None)
 
     def finished(self, error: BaseException | None) -> Report:
         parts = self._instruments

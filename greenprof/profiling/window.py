@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -14,7 +15,7 @@ from greenprof.energy.meter import EnergyMeter, Steady
 from greenprof.energy.summary import IdlePowers, attributed, energy_use
 from greenprof.results.records import Facts
 from greenprof.results.records.energy import EnergyUse
-from greenprof.results.records.notes import Failures, Note
+from greenprof.results.records.notes import Failures, Note, warning
 from greenprof.results.records.usage import GpuRow, Usage
 from greenprof.system.cpu_time import CpuTime
 from greenprof.system.gpus import Gpus
@@ -102,7 +103,10 @@ class Window:
             jobs.append(SamplingJob(_MEMORY, self._resident_bytes, self._memory.interval_s, is_punctual=True))
         if self.lines:
             self.lines.begin(self.started_at)
-        if stacks:
+        if stacks and not getattr(sys, "_is_gil_enabled", lambda: True)():
+            text = "Functions and lines were not sampled: without the GIL, reading another thread's stack is unsafe."
+            failures.notes.append(warning("no_gil", f"{text} Run Python with PYTHON_GIL=1 to get them."))
+        elif stacks:
             stacks.lines = self.lines
             failures.attempt(_FUNCTIONS, stacks.begin, self.started_at)
             # Where tensors are followed, frames may be held only under the lock.

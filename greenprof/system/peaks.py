@@ -1,6 +1,7 @@
 """Follows the peaks of memory over a window: the process's resident memory, and torch's CUDA allocator."""
 
 import contextlib
+import ctypes
 import functools
 import mmap
 import os
@@ -147,10 +148,24 @@ def _read_rss() -> _MemoryReading:
     usage = resource.getrusage(resource.RUSAGE_SELF)
     if sys.platform == "linux" and (status := _STATUS.search(read_attribute(_STATUS_FILE))):
         rss_bytes, mark_bytes = int(status[2]) * 1024, int(status[1]) * 1024
+    elif footprint := _footprint_on_macos():
+        rss_bytes, mark_bytes = footprint
     else:  # some sandboxes leave the mark out of that file
         rss_bytes = psutil.Process().memory_info().rss
         mark_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return _MemoryReading(rss_bytes, mark_bytes, usage.ru_minflt)
+
+
+def _footprint_on_macos() -> tuple[int, int] | None:
+    """Gives the physical footprint and its high-water mark. RSS leaves out Metal's buffers and compressed memory."""
+    read = _rusage_reader() if sys.platform == "darwin" else None
+    usage = (ctypes.c_uint64 * 64)()  # a `struct rusage_info_v4`, with room to spare
+    return (usage[9], usage[30]) if read and read(os.getpid(), 4, usage) == 0 else None
+
+
+@functools.cache
+def _rusage_reader() -> Callable[..., int] | None:
+    return getattr(ctypes.PyDLL(None), "proc_pid_rusage", None)
 
 
 def _reset_mark() -> None:

@@ -378,9 +378,14 @@ def needs_values(error: BaseException) -> bool:
     return type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException")
 
 
+@functools.cache
+def _cached(private: Private) -> Any:
+    return private.get()
+
+
 def vmap_size(tensor: torch.Tensor) -> int:
     """Gives how many tensors this one stands for. Inside `torch.vmap`, it shows the shape of only one of them."""
-    is_wrapped, whole = IS_WRAPPED_BY_FUNC.get(), tensor
+    is_wrapped, whole = _cached(IS_WRAPPED_BY_FUNC), tensor
     while is_wrapped and is_wrapped(whole):
         whole = IS_WRAPPED_BY_FUNC.owner().get_unwrapped(whole)
     return 1 if whole is tensor else whole.numel() // max(1, tensor.numel())

@@ -61,8 +61,16 @@ def synchronize() -> None:
     for index in cuda_devices_in_use():
         if not cuda().is_current_stream_capturing():
             cuda().synchronize(index)
-    if sys.platform == "darwin" and (torch := loaded_torch()) and torch.backends.mps.is_available():
-        torch.mps.synchronize()
+    if sys.platform == "darwin" and has_mps() and sys.modules["torch"].mps.current_allocated_memory():
+        wait_for_mps()
+
+
+def has_mps() -> bool:
+    return bool((torch := loaded_torch()) and torch.backends.mps.is_available())
+
+
+def wait_for_mps() -> None:
+    sys.modules["torch"].mps.synchronize()
 
 
 def release_cache() -> None:

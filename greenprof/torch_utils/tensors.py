@@ -6,13 +6,14 @@ import copy
 import functools
 import gc
 import itertools
+import math
 import operator
 import sys
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from greenprof.torch_utils import compat
-from greenprof.torch_utils.nested import is_tensor, tensors_in
+from greenprof.torch_utils.nested import tensors_in
 
 if TYPE_CHECKING:
     from torch import Tensor, UntypedStorage
@@ -35,8 +36,9 @@ def bytes_of(tensor: Tensor) -> int:
 def measure_output(output: object) -> tuple[int, Tensor | None]:
     """Gives the bytes of all the tensors in a module's output, and the first of them."""
     torch = sys.modules["torch"]
-    if is_tensor(output) and type(output) is torch.Tensor and output.layout is torch.strided:
-        return output.nbytes, output
+    parts: Any = [one for one in output if one is not None] if type(output) is tuple else [output]
+    if len(parts) == 1 and type(first := parts[0]) is torch.Tensor and first.layout is torch.strided:
+        return first.nbytes, first
     tensors = {id(tensor): tensor for tensor in tensors_in(output)}.values()
     return sum(map(bytes_of, tensors)), next(iter(tensors), None)
 
@@ -56,15 +58,22 @@ def copy_of_lazy(model: Module) -> Module:
 
 def learned_tensors(module: Module) -> dict[Hashable, Tensor]:
     """Gives a module's own weights, packed ones too, each under a key that tied weights share."""
-    torch = sys.modules["torch"]
     found: dict[Hashable, Tensor] = {}
     for weight in compat.own_parameters(module):
-        if weight is not None and (type(weight) is torch.nn.Parameter or not torch.nn.parameter.is_lazy(weight)):
+        if weight is not None and type(weight).__name__ != "UninitializedParameter":
             found[id(weight)] = weight
     if type(module).__module__.startswith(("torch.nn.modules.", "transformers.")):
         return found
     unpacked = [tensor for _, tensors in packed_tensors(module) for tensor in tensors]
     return found | {(id(module), number): tensor for number, tensor in enumerate(unpacked)}
+
+
+def elements_of(weight: Tensor) -> int:
+    """Counts a weight's elements. bitsandbytes packs two 4-bit ones into a byte, and keeps the true shape apart."""
+    shape = (
+        None if type(weight).__name__ != "Params4bit" else getattr(getattr(weight, "quant_state", None), "shape", None)
+    )
+    return weight.numel() if shape is None else math.prod(shape)
 
 
 def packed_tensors(module: Module) -> list[tuple[object, list[Tensor]]]:

@@ -10,6 +10,7 @@ from array import array
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from threading import get_ident
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from greenprof.torch_utils import compat
@@ -112,7 +113,7 @@ class BackwardPass:
         self.owner: CallSite | None = None
         self.on_last_node: Callable[[], object] = bool
         self.paused_owner: CallSite | None = None
-        self._has_begun = False
+        self._has_begun, self._ident = False, get_ident()
         self._since = now()
         self._handles: list[RemovableHandle] = []
 
@@ -158,7 +159,7 @@ class BackwardPass:
 
     def _reached(self, owner: CallSite | None, gradients: object) -> None:
         try:  # an error here would surface in the user's `backward()`
-            if self.events is not None:  # autograd runs a GPU's nodes in a thread of its own
+            if self.events is not None or get_ident() != self._ident:  # autograd has a thread for each GPU
                 self._note_thread(self)
             if not self._has_begun:
                 self._has_begun = True

@@ -84,6 +84,9 @@ class PhaseLog:
     def phases_change(self, phases: int, at: float) -> None:
         """From this time on, the thread is in these phases."""
 
+    def sampling_slowed(self) -> None:
+        """The call that has just ended was slowed by the events at its layers."""
+
     def make_room_for_repeats(self) -> None:
         """Empties `repeats`."""
 

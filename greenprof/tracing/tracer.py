@@ -26,6 +26,7 @@ from greenprof.tracing.events import (
     ThreadStates,
     TracerListener,
 )
+from greenprof.tracing.gpu.queued import QueuedWork
 from greenprof.tracing.gpu.sampling import GpuLayers
 from greenprof.tracing.gpu.timeline import GpuTimeline, Mark
 from greenprof.tracing.hot_path import MOST_SPANS, counting_call
@@ -64,6 +65,7 @@ class LayerTracer(Listener):
         self.wait_s: float | None = None  # for other ranks, at the end of backward passes
         self._timeline = timeline
         self._gpu = GpuLayers(timeline, is_exact=is_exact)
+        self._queued = QueuedWork(self.now)
         self._phases = PhaseClock(self.now())
         self._sessions = SessionTracer()
         self._notes: list[Note] = []
@@ -146,7 +148,9 @@ class LayerTracer(Listener):
                     site, mark = self._begin_if_on_gpu(thread, site, module, [*args, *kwargs.values()], records_graph)
                 if site.read_inputs:
                     site.read_inputs(site, args, kwargs)
-                is_plain = not (records_graph or thread.phases or self._timeline.is_in_use)
+                if self._queued.device:
+                    self._queued.call_begins()
+                is_plain = not (records_graph or thread.phases or self._timeline.is_in_use or self._queued.device)
                 log = thread.log
                 is_same = log.repeating is site.member and log.is_training == getattr(module, "training", False)
                 if not (is_repeat := is_plain and is_same):
@@ -191,8 +195,7 @@ class LayerTracer(Listener):
             site.reentered_s += ended - began if depth > 0 else 0.0
         if caller.caller is not None:
             if thread.events is not None and thread.events.weight:
-                thread.events.switch(caller, self._timeline.mark(site.gpu))
-                self._gpu.note_memory(site)
+                self._gpu.leave(thread.events, site, caller)
             return
         log = thread.log
         if len(log.repeats) & 1:
@@ -213,8 +216,13 @@ class LayerTracer(Listener):
         events, endings, mark = thread.events, thread.endings, None
         thread.events, thread.endings = None, []
         try:
+            if site.calls <= 2:
+                self._queued.meet(_device_of(site))
+            if self._queued.device:
+                self._queued.phase_ends()
+                ended = self.now()
             if events is not None:
-                self._gpu.forward.close(events, mark := self._timeline.mark_all())
+                self._gpu.forward.close(events, mark := self._timeline.mark_all(), thread.log.sampling_slowed)
                 self._gpu.note_memory(site)
         finally:
             self._set_phases(thread, thread.phases & ~FORWARD, ended, mark)
@@ -327,7 +335,7 @@ class LayerTracer(Listener):
             if last_node:
                 self._timeline.then(functools.partial(self._add_wait, last_node[0], mark or Mark(self.now())))
             if events is not None:
-                self._gpu.backward.close(events, mark or Mark(self.now()))
+                self._gpu.backward.close(events, mark or Mark(self.now()), thread.log.sampling_slowed)
             if events_before is not None:
                 events_before.switch(site_before if events_before.weight else site_before.outermost, mark)
             if outer is not None:
@@ -359,6 +367,8 @@ class LayerTracer(Listener):
         """Changes the thread's phases at the point that the GPUs reach with the work that is queued so far."""
         mark = None
         try:
+            if self._queued.device and now is None:
+                self._queued.phase_ends()
             mark = self._timeline.mark_all() if self._timeline.is_in_use else None
         finally:
             self._set_phases(thread, phases, now or self.now(), mark)
@@ -399,13 +409,16 @@ class LayerTracer(Listener):
         phases = self._phases.stopped(stopped_at)
         calls = sum(site.calls for site in sites)
         recurring_s = self._events_s + self._timeline.cost_s + (calls and calls * _cost_per_call_s())
+        for site in self.calls.top.sites.copy().values():
+            self._queued.meet(site.device)
+        has_no_split = self._queued.has_no_split
         return LayerTrace(
-            outside_s=None if self.failure and not calls else max(0.0, wall_s - phases.in_models_s()),
-            phases=phases.totals(wall_s),
+            outside_s=None if has_no_split or (self.failure and not calls) else max(0.0, wall_s - phases.in_models_s()),
+            phases={} if has_no_split else phases.totals(wall_s),
             traced_share=self._gpu.share_sampled(),
             overhead_s=self._first_calls_s + recurring_s,
             recurring_overhead_s=recurring_s,
-            notes=[*self._notes, *self._gpu.notes(), *self._notes_on({site.device for site in sites})],
+            notes=[*self._notes, *self._gpu.notes(), *self._queued.notes(), *self._notes_on_failures()],
             calls=self.calls,
             sites=sites,
             gpu_timed=self._gpu.with_gpu_times(sites, on_gpu) if on_gpu else {},
@@ -414,7 +427,7 @@ class LayerTracer(Listener):
             make_spans=functools.partial(spans_from, self.spans.copy(), self.home.number, started_at),
         )
 
-    def _notes_on(self, devices: set[object]) -> list[Note]:
+    def _notes_on_failures(self) -> list[Note]:
         notes = []
         if self.failure:
             text = f"Some layer figures are missing, because tracing failed ({self.failure})."
@@ -428,10 +441,14 @@ class LayerTracer(Listener):
         if self._are_saved_tensors_hidden and self.has_backward:
             text = "This version of torch does not show what a layer keeps for backward. Upgrade it for `saved_bytes`."
             notes.append(info("saved_bytes_unknown", text))
-        if queued := sorted(name for name in map(str, devices) if name.startswith(("mps", "xpu", "xla"))):
-            text = f"On {', '.join(queued)}, a layer's time is the time to queue its work, not to run it."
-            notes.append(warning("queue_times", text))
         return notes
+
+
+def _device_of(model: CallSite) -> object:
+    """Gives the device of a model's output. Until that has been measured, it is that of a layer or of a weight."""
+    module, layers = model.member.module(), list(model.sites.values())
+    weight = next(module.parameters(), None) if module is not None and not layers else None
+    return model.device or next((one.device for one in reversed(layers) if one.device), getattr(weight, "device", None))
 
 
 @functools.cache

@@ -5,6 +5,7 @@ serves both.
 """
 
 import collections
+import threading
 import time
 import weakref
 
@@ -13,7 +14,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-LAUNCH_S, EVENT_S = 5e-6, 3e-6  # what the host spends on each
+LAUNCH_S, EVENT_S = 5e-6, 3e-6  # what the host spends on launching a kernel, and on recording an event
+NEW_EVENT_S, QUERY_S, ELAPSED_S, STATS_S = 5e-6, 1e-6, 2e-6, 5e-5  # and on torch's other calls
 QUEUE_LENGTH = 1024  # the host blocks once this many kernels and events are waiting
 
 
@@ -21,6 +23,9 @@ class Stream:
     def __init__(self, index):
         self.index, self.free_at = index, 0.0
         self.starts = collections.deque(maxlen=QUEUE_LENGTH)
+
+    def query(self):
+        return not self.starts
 
 
 class Allocator:
@@ -86,7 +91,7 @@ class FakeGpu:
             "Event": lambda enable_timing=False: Event(self, enable_timing),
             "synchronize": lambda index=0: self.wait_until(self.streams[index].free_at),
             "is_current_stream_capturing": lambda: self.is_capturing,
-            "memory_stats_as_nested_dict": lambda index: self.allocators[index].stats(),
+            "memory_stats_as_nested_dict": lambda index: self.charge(STATS_S) or self.allocators[index].stats(),
             "reset_peak_memory_stats": lambda index=0: self.allocators[index].reset_peak(),
             "max_memory_allocated": lambda index=0: self.allocators[index].peak,
             "get_rng_state_all": list,
@@ -95,6 +100,11 @@ class FakeGpu:
         for name, function in functions.items():
             monkeypatch.setattr(torch.cuda, name, function)
         monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", self._used.__contains__, raising=False)
+
+    def charge(self, host_s):
+        """Only the work's own thread moves the clock."""
+        if threading.current_thread() is threading.main_thread():
+            self.clock.sleep(host_s)
 
     def weight(self, index=0):
         self._used.add(index)
@@ -135,6 +145,7 @@ class Event:
     def __init__(self, gpu, enable_timing):
         self._gpu, self._has_timing, self._index, self._at = gpu, enable_timing, None, None
         gpu.events_made += 1
+        gpu.charge(NEW_EVENT_S)
 
     def record(self, stream):
         self._gpu.check()
@@ -146,6 +157,7 @@ class Event:
 
     def query(self):
         self._gpu.check()
+        self._gpu.charge(QUERY_S)
         return self._at is None or self._at <= self._gpu.clock.now()
 
     def synchronize(self):
@@ -156,6 +168,7 @@ class Event:
             raise RuntimeError("CUDA error: invalid resource handle")
         if not (self.query() and end.query()):
             raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        self._gpu.charge(ELAPSED_S)
         return torch.tensor((end._at - self._at) * 1e3, dtype=torch.float32).item()
 
 

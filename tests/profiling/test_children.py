@@ -111,3 +111,21 @@ def test_ranks_that_the_block_starts_become_one_run_that_names_the_straggler(wai
 def test_merge_names_the_straggler_too(tmp_path):
     torch.multiprocessing.spawn(child_work.rank_main, (tmp_path / "store", "backward", tmp_path), nprocs=2)
     check_straggler(gp.merge(sorted(tmp_path.glob("*.json"))))
+
+
+def test_children_that_train_one_after_another_are_workers_and_not_ranks():
+    with gp.profile() as run:
+        for _ in range(3):
+            (child := FORK.Process(target=child_work.train, args=(nn.Linear(8, 1), child_work.augment))).start()
+            child.join()
+    assert run.ranks.empty and run.functions.set_index("function").total_s["augment"] >= 0.7 * 3 * 12 * 0.024
+
+
+def test_children_that_were_killed_leave_no_descriptors_open():
+    spawn, counts = multiprocessing.get_context("spawn"), []
+    with gp.profile():
+        for _ in range(6):
+            (child := spawn.Process(target=time.sleep, args=(60,))).start()
+            child.kill(), child.join(), child.close()
+            counts.append(psutil.Process().num_fds())
+    assert counts[-1] <= counts[1]

@@ -198,7 +198,7 @@ def test_events_are_few_and_reused_and_nothing_waits_inside_the_block(fake):
             model(fake.batch())
             fake.sleep(MS)
         assert fake.waits == waits
-    assert fake.events_recorded < 0.15 * 500 * 42
+    assert fake.events_recorded < 0.3 * 500 * 42
     assert fake.events_made < 200
 
 

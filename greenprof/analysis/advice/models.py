@@ -179,7 +179,12 @@ def _is_square(shape: tuple[int, ...]) -> bool:
 def slow_layer(work: ProfiledWork) -> Finding | None:
     """Finds a layer that is slow out of proportion to its work, or that dwarfs many others."""
     ranked = sorted(work.layers, key=lambda row: -row.time_s)
-    if not work.has_model or len(ranked) < 3 or (work.has_busy_neighbours and ranked[0].calls < 3):
+    if (
+        not work.has_model
+        or not work.has_layer_times
+        or len(ranked) < 3
+        or (work.has_busy_neighbours and ranked[0].calls < 3)
+    ):
         return None
     top = ranked[0]
     if top.type == "DataParallel":  # it waits for its replicas, whose time is in their own rows

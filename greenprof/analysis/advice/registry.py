@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from greenprof.analysis import steps
 from greenprof.analysis.breakdown import seconds_by_part
-from greenprof.analysis.time_split import has_busy_neighbours, slowest_rank_layers
+from greenprof.analysis.time_split import has_busy_neighbours, has_queue_times, slowest_rank_layers
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.graph_analysis import Analysis
 from greenprof.results.records.notes import Finding
@@ -35,6 +35,8 @@ class ProfiledWork:
         self.model_s = sum(row.time_s for row in self.layers)
         # Advice on a model is given only where one ran, and took long enough to care about.
         self.has_model = bool(self.layers) and (self.is_repeated or self.time_s >= WORTH_TIME_S)
+        self.has_layer_times = not has_queue_times(result)
+        self.has_model &= self.has_layer_times or getattr(result, "forward_s", None) is not None
 
     def share(self, time_s: float) -> str:
         """Words a time as a share of the whole."""

@@ -6,7 +6,7 @@ from greenprof.results.records import Shape, record
 
 StepKind = Literal["train", "eval", "prefill", "decode", "marked", "rollout"]
 PauseKind = Literal["evaluation", "rollout", "setup"]
-Reason = Literal["warm-up", "outlier", "compile", "counted"]  # the last is a step that counting FLOPs slowed down
+Reason = Literal["warm-up", "outlier", "compile", "counted", "sampled"]  # counting FLOPs or timing layers slowed it
 
 
 @record

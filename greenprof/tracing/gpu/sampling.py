@@ -4,7 +4,8 @@ An event costs the host about as much as launching a small layer does. So every 
 edges, which makes the model's total exact, and only some get them at every layer. Calls are grouped by their kind,
 which is known before the call, and by how long they took. Each group's exact time is shared out as its own samples
 were, so a rare long call does not stand for many short ones. While the GPU is behind the host, events delay nothing,
-and every call gets them.
+and every call gets them. Otherwise their measured cost has a budget, and a call that uses it up goes on without them.
+The GPU then keeps up with the host, so the host's times of the layers are the right ones to share its time out by.
 """
 
 from __future__ import annotations
@@ -32,10 +33,11 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 _ALWAYS_SAMPLED = 8  # the first calls of each kind
-_BUDGET = 0.01  # of a kind's time, for the events of its layers
-_EVENT_COST_S = 1e-5  # assumed, to choose the rate; no figure depends on it
+_BUDGET = 0.0125  # of the time, for the delay that the events at layers cause
+_ALLOWANCE_S = 1e-3  # beyond that, so that the first call of a small model is sampled
+_CHECK_EVERY = 8  # events
+_HOST_BOUND = 0.25  # a call whose work ends later than the host's part by less than this share of it
 _SURE_BACKLOG_S = 2e-3
-_LOWEST_RATE = 0.02
 _MOST_UNEXPLAINED = 0.02  # of a kind's time in groups with too few samples, before every call is sampled again
 _ENOUGH_SAMPLES = 8
 _CALLS_WITH_MEMORY = 2  # of each kind, since asking the allocator is too slow for every call
@@ -48,8 +50,11 @@ class GpuLayers:
     """Does the part of layer tracing that only calls on a CUDA device need: their times and their memory."""
 
     def __init__(self, timeline: GpuTimeline, *, is_exact: bool) -> None:
-        self.forward = SampledTimes(timeline, is_exact=is_exact)
-        self.backward = SampledTimes(timeline, is_exact=is_exact)
+        self._timeline, budget = timeline, None if is_exact else _Budget(timeline)
+        self.forward, self.backward = (
+            SampledTimes(timeline, budget, has_host_times=True),
+            SampledTimes(timeline, budget),
+        )
         self._recent_kinds: set[Hashable] = set()  # of the calls since the last backward pass
         self._has_gpu_weights: dict[ModuleInfo, bool] = {}
         self._allocated_before: dict[CallSite, int] = {}
@@ -82,10 +87,19 @@ class GpuLayers:
         self, events: CallEvents, site: CallSite, module: Module, inputs: Sequence[object], mark: Mark | None
     ) -> None:
         """Notes that a layer begins, on the GPU of its weights or else on that of its inputs."""
+        began_at = self._timeline.now()
         site.gpu = _first_gpu([*compat.own_parameters(module), *inputs])
         if events.kind.calls <= _CALLS_WITH_MEMORY:
             self._allocated_before[site] = peaks.read_allocator()
+        self._timeline.cost_s += self._timeline.now() - began_at
         events.switch(site, mark)
+
+    def leave(self, events: CallEvents, site: CallSite, caller: CallSite) -> None:
+        """Notes that a layer ends, and that its caller goes on."""
+        events.switch(caller, self._timeline.mark(site.gpu))
+        began_at = self._timeline.now()
+        self.note_memory(site)
+        self._timeline.cost_s += self._timeline.now() - began_at
 
     def note_memory(self, site: CallSite) -> None:
         """Notes how much the allocated memory grew in a layer's call, if `enter` took a reading."""
@@ -155,18 +169,55 @@ class GpuLayers:
         return notes
 
 
+class _Budget:
+    """Keeps the delay that sampling causes within its share of the time since the profile began."""
+
+    def __init__(self, timeline: GpuTimeline) -> None:
+        self.spent_s = 0.0
+        self._timeline, self._began_at = timeline, timeline.now()
+
+    def allows(self, delay_s: float) -> bool:
+        return self.spent_s + delay_s <= _ALLOWANCE_S + _BUDGET * (self._timeline.now() - self._began_at)
+
+
 class CallEvents:
     """Records which layer the GPU works for, from each mark to the next, in one model call or backward pass."""
 
-    def __init__(self, timeline: GpuTimeline, kind: _Kind, weight: float) -> None:
+    def __init__(self, timeline: GpuTimeline, kind: _Kind, weight: float, budget: _Budget | None) -> None:
         self.kind = kind
         self.weight = weight  # one over its chance of being sampled, or 0 if it was not
-        self._timeline = timeline
+        self.delay_s = 0.0  # the cost of its events while the GPU had nothing else to do
+        self._timeline, self._budget = timeline, budget
         self._switches: list[tuple[Mark, CallSite | None]] = []
+        self._cost_before_s = timeline.cost_s
+        self._was_given_up = False
 
     def switch(self, owner: CallSite | None, mark: Mark | None = None) -> None:
         """Charges the work from here on to `owner`. Several threads may call it: autograd has one for each GPU."""
+        owner = owner.outermost if owner and self._was_given_up else owner
+        if self._was_given_up and owner is not None and owner is self._switches[-1][1]:
+            return
         self._switches.append((mark or self._timeline.mark(owner.gpu if owner else None), owner))
+        if self.weight and owner is not None and len(self._switches) % _CHECK_EVERY == 0:
+            self._keep_to_budget()
+
+    def _keep_to_budget(self) -> None:
+        """Books the cost since the last look, unless the GPU is behind, and gives the call up if it is over budget."""
+        timeline = self._timeline
+        cost_s, self._cost_before_s = timeline.cost_s - self._cost_before_s, timeline.cost_s
+        if not timeline.has_reached(self._switches[-_CHECK_EVERY // 2][0]):
+            return
+        self.delay_s += cost_s
+        if self._budget:
+            self._budget.spent_s += cost_s
+        if self._budget and not self._budget.allows(0.0):
+            self.weight, self._was_given_up = 0.0, True
+            self._switches[:] = [(mark, owner and owner.outermost) for mark, owner in self._switches]
+
+    def is_host_bound(self) -> bool:
+        """Says whether the GPU ended the call about when the host did. Call it once the marks have been read."""
+        first, last = self._switches[0][0], self._switches[-1][0]
+        return last.at - last.host_at <= _HOST_BOUND * (last.host_at - first.host_at)
 
     def seconds(self) -> dict[CallSite, float]:
         """Gives each layer's time. Call it once the marks have been read."""
@@ -175,16 +226,21 @@ class CallEvents:
         for (_, owner), (start, end) in zip(self._switches, itertools.pairwise(reached), strict=False):
             if owner is not None:
                 seconds[owner] += end - start
-        self.kind.events_per_call = max(self.kind.events_per_call, len(self._switches))
+        if not self._was_given_up:
+            self.kind.events_per_call = max(self.kind.events_per_call, len(self._switches))
+        else:  # it would have had two for each layer
+            layers = sum(_layers_in(site) for site in seconds)
+            self.kind.events_per_call = max(self.kind.events_per_call, 2 * layers)
         return seconds
 
 
 class SampledTimes:
     """Estimates the layers' self times from a sample of the forward passes, or of the backward passes."""
 
-    def __init__(self, timeline: GpuTimeline, *, is_exact: bool) -> None:
+    def __init__(self, timeline: GpuTimeline, budget: _Budget | None, *, has_host_times: bool = False) -> None:
+        self._has_host_times = has_host_times
         self.sampled_models: set[CallSite] = set()  # the outermost sites of which some calls were not sampled
-        self._timeline, self._is_exact = timeline, is_exact
+        self._timeline, self._budget = timeline, budget  # without a budget, every call is sampled
         self._kinds: dict[Hashable, _Kind] = defaultdict(_Kind)
         self._model_s: dict[CallSite, float] = defaultdict(float)
         self._random = random.Random(0)  # the user's random state is not ours to advance
@@ -193,13 +249,19 @@ class SampledTimes:
         """Decides whether a call is timed layer by layer, and gives its record."""
         kind = self._kinds[kind_of_call]
         kind.calls += 1
-        is_free = self._timeline.backlog_s() > kind.events_per_call * _EVENT_COST_S + _SURE_BACKLOG_S
-        chance = 1.0 if self._is_exact or is_free or kind.calls <= _ALWAYS_SAMPLED else kind.rate
-        return CallEvents(self._timeline, kind, 1 / chance if self._random.random() < chance else 0.0)
+        cost_s = kind.events_per_call * self._timeline.cost_per_mark_s()
+        delay_s = max(0.0, cost_s - max(0.0, self._timeline.backlog_s() - _SURE_BACKLOG_S))
+        if self._budget is None or not delay_s:
+            chance = 1.0
+        elif kind.is_host_bound and self._has_host_times:  # events would only blur the host's own times
+            chance = 0.0
+        else:
+            chance = kind.rate(delay_s) if self._budget.allows(delay_s) else 0.0
+        return CallEvents(self._timeline, kind, 1 / chance if self._random.random() < chance else 0.0, self._budget)
 
-    def close(self, events: CallEvents, mark: Mark) -> None:
+    def close(self, events: CallEvents, mark: Mark, was_slowed: Callable[[], None]) -> None:
         events.switch(None, mark)
-        self._timeline.then(functools.partial(self._add, events))
+        self._timeline.then(functools.partial(self._add, events, was_slowed))
 
     def share_sampled(self) -> float:
         """Gives the share of the calls that were timed layer by layer."""
@@ -212,6 +274,8 @@ class SampledTimes:
         for kind in self._kinds.values():
             for size, group in kind.groups.items():
                 sampled_s = (group if group.has_samples else self._most_like(kind, size)).sampled_s
+                if unsampled_s and group.samples < group.calls and group.host_bound_s > group.total_s / 2:
+                    sampled_s = {site: time_s for site, time_s in unsampled_s.items() if site.outermost in group.models}
                 scale = group.total_s / (sum(sampled_s.values()) or 1)
                 for site, time_s in sampled_s.items():
                     seconds[site] += scale * time_s
@@ -227,8 +291,9 @@ class SampledTimes:
         }
 
     def share_unexplained(self) -> float:
-        """Gives the share of the time that is in groups with no sample of their own."""
-        return sum(group.total_s for group in self._groups() if not group.samples) / (sum(self._model_s.values()) or 1)
+        """Gives the share of the time that neither a sample of its own group nor the host's times explain."""
+        unexplained_s = sum(group.total_s - group.host_bound_s for group in self._groups() if not group.samples)
+        return unexplained_s / (sum(self._model_s.values()) or 1)
 
     def _groups(self) -> list[_Group]:
         return [group for kind in self._kinds.values() for group in kind.groups.values()]
@@ -244,7 +309,7 @@ class SampledTimes:
         ]
         return min(candidates, key=lambda candidate: candidate[:2])[2] if candidates else wanted
 
-    def _add(self, events: CallEvents) -> None:
+    def _add(self, events: CallEvents, was_slowed: Callable[[], None]) -> None:
         seconds = events.seconds()
         total_s = sum(seconds.values())
         group = events.kind.groups[math.frexp(total_s)[1]]
@@ -258,7 +323,10 @@ class SampledTimes:
                 group.sampled_s[site] += events.weight * time_s
             else:
                 self.sampled_models.add(site.outermost)
-        events.kind.choose_rate()
+        events.kind.is_host_bound = not events.weight and events.is_host_bound()
+        group.host_bound_s += total_s * events.kind.is_host_bound
+        if events.delay_s > 2 * _BUDGET * total_s:
+            was_slowed()
 
 
 @dataclass
@@ -266,20 +334,18 @@ class _Kind:
     """The calls that look alike before they run, and the share of them that is sampled."""
 
     calls: int = 0
-    rate: float = 1.0
     events_per_call: int = 0
+    is_host_bound: bool = False  # in its latest call, if that had no events at its layers
     groups: dict[int, _Group] = field(default_factory=lambda: defaultdict(_Group))  # by log2 of the time taken
 
-    def choose_rate(self) -> None:
-        """Samples as many calls as the budget allows, or all of them while some group has too few samples."""
+    def rate(self, delay_s: float) -> float:
+        """Gives the chance that spreads the budget over the calls. It is 1 while some group has too few samples."""
         groups = self.groups.values()
         total_s = sum(group.total_s for group in groups)
         undersampled = (group for group in groups if group.samples < min(group.calls, _ENOUGH_SAMPLES))
-        if sum(group.total_s for group in undersampled) > _MOST_UNEXPLAINED * total_s:
-            self.rate = 1.0
-            return
-        call_s = total_s / sum(group.calls for group in groups)
-        self.rate = min(1.0, max(_LOWEST_RATE, _BUDGET * call_s / (self.events_per_call * _EVENT_COST_S)))
+        if self.calls <= _ALWAYS_SAMPLED or sum(group.total_s for group in undersampled) > _MOST_UNEXPLAINED * total_s:
+            return 1.0
+        return min(1.0, _BUDGET / 2 * total_s / (sum(group.calls for group in groups) or 1) / delay_s) or 1.0
 
 
 @dataclass
@@ -289,12 +355,20 @@ class _Group:
     calls: int = 0
     samples: int = 0
     total_s: float = 0.0
+    host_bound_s: float = 0.0
     sampled_s: dict[CallSite, float] = field(default_factory=lambda: defaultdict(float))  # each over its chance
     models: frozenset[CallSite] = frozenset()
 
     @property
     def has_samples(self) -> bool:
         return any(self.sampled_s.values())
+
+
+def _layers_in(model: CallSite) -> int:
+    sites = [model]
+    for site in sites:
+        sites += [inner for inner in list(site.sites.values()) if inner.caller is site]
+    return len(sites)
 
 
 def _first_gpu(values: Iterable[object]) -> int | None:

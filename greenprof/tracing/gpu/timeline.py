@@ -18,14 +18,16 @@ from greenprof.torch_utils import devices
 if TYPE_CHECKING:
     from torch.cuda import Event
 
+_STREAMS_IN_POOL = 32
+
 
 class Mark:
     """A point of the program. Once it has been read, `at` is when both the host and the GPUs had reached it."""
 
-    __slots__ = ("at", "events")
+    __slots__ = ("at", "events", "host_at")
 
     def __init__(self, now: float) -> None:
-        self.at = now
+        self.at = self.host_at = now
         self.events: list[tuple[_Device, Event]] = []
 
 
@@ -35,6 +37,7 @@ class GpuTimeline:
     def __init__(self, clock: Clock) -> None:
         self.is_in_use = False
         self.cost_s = 0.0  # the host's time in recording events and reading them
+        self.marks = 0
         self._clock = clock
         self._devices: dict[int, _Device] = {}
         self._latest_index: int | None = None
@@ -83,6 +86,13 @@ class GpuTimeline:
             self._reading.release()
         self.cost_s += 0.0 if wait else self._clock.now() - began_at
 
+    def now(self) -> float:
+        return self._clock.now()
+
+    def cost_per_mark_s(self) -> float:
+        """Gives what a mark has cost the host so far, with its reading and the tracer's work round it."""
+        return self.cost_s / (self.marks or 1)
+
     def backlog_s(self) -> float:
         """Gives how long the oldest mark that the GPUs have not reached has been waiting."""
         self.read()
@@ -90,6 +100,9 @@ class GpuTimeline:
             if isinstance(oldest := self._queue[0], Mark):
                 return self._clock.now() - oldest.at
         return 0.0
+
+    def has_reached(self, mark: Mark) -> bool:
+        return devices.can_record_events() and self._is_ready(mark, False)
 
     def _is_ready(self, item: Mark | Callable[[], None], wait: bool) -> bool:
         return not isinstance(item, Mark) or all(device.has_reached(event, wait=wait) for device, event in item.events)
@@ -102,7 +115,7 @@ class GpuTimeline:
             device = self._devices[index]
             mark.events.append((device, device.record()))
         if mark.events:
-            self.is_in_use = True
+            self.is_in_use, self.marks = True, self.marks + 1
             self._queue.append(mark)
             self.cost_s += self._clock.now() - mark.at
         return mark
@@ -117,9 +130,11 @@ class _Device:
     def __init__(self, index: int, clock: Clock) -> None:
         self._cuda, self._index = devices.cuda(), index
         self._spare: list[Event] = []
-        # A new stream is idle, so an event on it ties this GPU's clock to the host's without a wait.
+        # An event on an idle stream ties this GPU's clock to the host's. Streams come from a pool that the user shares.
+        streams = (self._cuda.Stream(index) for _ in range(_STREAMS_IN_POOL))
+        idle = next((stream for stream in streams if stream.query()), self._cuda.current_stream(index))
         self._latest = self._cuda.Event(enable_timing=True)
-        self._latest.record(self._cuda.Stream(index))
+        self._latest.record(idle)
         self._latest_at = clock.now()
 
     def record(self) -> Event:

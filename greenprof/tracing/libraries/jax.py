@@ -57,7 +57,8 @@ class JaxWatch:
     def _compiled(self, function: str) -> None:
         (file, line), signature = users_line(), _signature_of_call()
         # Each operator outside a jitted function is compiled too, under its own name, wherever it is used.
-        key = (function, file, line) if hasattr(sys.modules["jax"].numpy, function) else function
+        is_shared_name = function == "<lambda>" or hasattr(sys.modules["jax"].numpy, function)
+        key = (function, file, line) if is_shared_name else function
         before, self._signatures[key] = self._signatures.get(key), signature
         cause, reason = (None, None) if before is None else _why_again(before, signature)
         row = Compilation(

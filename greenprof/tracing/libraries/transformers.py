@@ -6,6 +6,7 @@ its stopping criteria once for each token, and its local variables then hold the
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -91,6 +92,32 @@ def _wrappers(utils: ModuleType) -> Wrappers:
 
 
 GENERATION: LibraryHooks[GenerationListener] = LibraryHooks("transformers.generation.utils", _wrappers)
+
+
+def _timing_compiled_calls(original: Function, is_active: Callable[[], bool]) -> Function:
+    """Wraps the method that gives `generate` its compiled `__call__`, which no wrapper of ours is round."""
+
+    def get_compiled_call(self: object, *args: object, **kwargs: object) -> object:
+        compiled = original(self, *args, **kwargs)
+        return _as_a_module(type(self).__name__)(compiled) if is_active() else compiled
+
+    return get_compiled_call
+
+
+@functools.cache
+def _as_a_module(model_name: str) -> type:
+    """Makes a class of module that only calls a function, so that the call is traced as that of a model."""
+
+    def __init__(self: Any, function: Function) -> None:
+        sys.modules["torch"].nn.Module.__init__(self)
+        self.forward = function
+
+    return type(f"{model_name} (compiled)", (sys.modules["torch"].nn.Module,), {"__init__": __init__})
+
+
+COMPILED_CALLS: LibraryHooks[GenerationListener] = LibraryHooks(
+    "transformers.modeling_utils", lambda utils: [(utils.PreTrainedModel, "get_compiled_call", _timing_compiled_calls)]
+)
 
 
 def _announcing_start(original: Function, is_active: Callable[[], bool]) -> Function:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from greenprof._util import stacks
 from greenprof.flops.torch_layers import Formula, formula_for
 from greenprof.torch_utils import compat
-from greenprof.torch_utils.tensors import learned_tensors
+from greenprof.torch_utils.tensors import elements_of, learned_tensors
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -41,9 +41,8 @@ class ModuleInfo:
         self.weights: dict[Hashable, int] = {}
         for owner in module.modules() if self.is_opaque else (module,):
             for key, tensor in learned_tensors(owner).items():
-                self.weights[key] = tensor.numel()
-        can_be_lazy = isinstance(module, sys.modules["torch"].nn.modules.lazy.LazyModuleMixin)
-        is_lazy = can_be_lazy and module.has_uninitialized_params()  # type: ignore[operator]
+                self.weights[key] = elements_of(tensor)
+        is_lazy = hasattr(type(module), "has_uninitialized_params") and module.has_uninitialized_params()  # type: ignore[operator]
         self.is_settled = not is_lazy and not self.is_opaque  # an opaque module may hold lazy ones
         self.formula: Formula | int | None
         try:

@@ -19,6 +19,7 @@ _MOST_WAITING_WITH_GRAPH = 8192  # an unrolled recurrent cell is called many tim
 _MOST_STRETCHES = 4  # between two pieces
 _COLUMNS = ((BACKWARD, 2), (DATA, 4), (FORWARD, 1), (OPTIMIZER, 3))  # in `Amounts`, in the phases' order of priority
 _FLOPS, _COUNTED, _COMPILE = map(Amounts._fields.index, ("flops", "counted_calls", "compile_s"))
+_SAMPLED = Amounts._fields.index("sampled_calls")
 _GENERATE = Call("generate", True, None, None)
 
 
@@ -57,6 +58,9 @@ class StepFinder(PhaseLog):
     def add_flops(self, flops: int, *, was_counted: bool) -> None:
         self._totals[_FLOPS] += flops
         self._totals[_COUNTED] += was_counted
+
+    def sampling_slowed(self) -> None:
+        self._totals[_SAMPLED] += 1
 
     def compiled(self, wall_s: float, at: float) -> None:
         """Moves time that has just passed out of its phase, since a compiler took it."""

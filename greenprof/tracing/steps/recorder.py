@@ -19,6 +19,7 @@ from greenprof.tracing.steps.finder import StepFinder
 from greenprof.tracing.steps.table import Fetch, StepTable
 from greenprof.tracing.steps.untrained import Call
 
+_HAVE_BATCH_FIRST = {"RNN", "GRU", "LSTM", "MultiheadAttention"}
 _MANY_THREADS = 64
 
 
@@ -153,9 +154,10 @@ def _takes_sequences_first(model: CallSite, sizes: tuple[int, ...]) -> bool:
     """Says whether a layer without `batch_first`, such as a default LSTM, had the input's axes in their order."""
     sites = [model]
     for site in sites:
-        if getattr(site.module(), "__dict__", {}).get("batch_first") is False:
+        if site.member.type in _HAVE_BATCH_FIRST and getattr(site.module(), "batch_first", None) is False:
             return (site.output_shape or sizes)[:2] == sizes
-        sites += (inner for inner in site.sites.values() if inner.caller is site)
+        if site.sites:
+            sites += [inner for inner in site.sites.values() if inner.caller is site]
     return False
 
 

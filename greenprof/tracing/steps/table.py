@@ -32,6 +32,7 @@ class Amounts(NamedTuple):
     samples: float = 0.0
     updates: float = 0.0
     compile_s: float = 0.0
+    sampled_calls: float = 0.0  # that the GPU events at their layers slowed
 
     def since(self, earlier: "Amounts") -> "Amounts":
         return Amounts(*map(operator.sub, self, earlier))
@@ -130,6 +131,8 @@ class _StepSeries:
         columns = dict(zip(Amounts._fields, self.columns, strict=True))
         walls_s, counted = columns["wall_s"], columns["counted_calls"]
         reasons: dict[int, Reason] = dict.fromkeys(itertools.compress(itertools.count(), counted), "counted")
+        if not all(sampled := columns["sampled_calls"]):  # with layers="exact", such steps are all that there is
+            reasons |= dict.fromkeys(itertools.compress(itertools.count(), sampled), "sampled")
         compiled = zip(itertools.count(), columns["compile_s"], walls_s, strict=False)
         reasons |= {place: "compile" for place, compile_s, wall_s in compiled if compile_s > 0.05 * wall_s}
         others = [place for place in range(len(walls_s)) if place not in reasons]

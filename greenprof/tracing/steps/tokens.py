@@ -12,7 +12,7 @@ from greenprof.results.records.notes import Note, warning
 from greenprof.results.records.steps import Generation
 from greenprof.torch_utils import devices
 from greenprof.tracing.gpu.timeline import GpuTimeline
-from greenprof.tracing.libraries.transformers import GENERATION, Token, TokenCount
+from greenprof.tracing.libraries.transformers import COMPILED_CALLS, GENERATION, Token, TokenCount
 from greenprof.tracing.steps.recorder import StepRecorder
 
 
@@ -35,9 +35,11 @@ class TokenLog:
 
     def attach(self) -> None:
         GENERATION.subscribe(self)
+        COMPILED_CALLS.subscribe(self)
 
     def detach(self) -> None:
         GENERATION.unsubscribe(self)
+        COMPILED_CALLS.unsubscribe(self)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:

@@ -23,7 +23,7 @@ _OTHER_KINDS = {
     "prefill": ("prefill", PINK),
     "decode": ("decode", RED),
 }
-_MARKS = {"warm-up": "triangle-up", "outlier": "diamond", "counted": "square", "compile": "cross"}
+_MARKS = {"warm-up": "triangle-up", "outlier": "diamond", "counted": "square", "compile": "cross", "sampled": "circle"}
 
 
 class Bar(NamedTuple):

@@ -4,7 +4,7 @@ import dataclasses
 from functools import partial
 
 from greenprof.analysis.forecast import energy_per_token_j
-from greenprof.analysis.time_split import Hotspot, hotspots, layers_whole_s, slowest_rank_layers
+from greenprof.analysis.time_split import Hotspot, has_queue_times, hotspots, layers_whole_s, slowest_rank_layers
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import notes_of
 from greenprof.results.run import Run
@@ -15,7 +15,8 @@ from greenprof.views.sections import code, energy, headline, layers, machine, me
 
 def run_page(run: Run) -> Page:
     """Lays out a run. Its answer is about time, unless the run followed its tensors or ran out of memory."""
-    records, outside = run.records, hotspots(run, "other_s")
+    is_unsplit = has_queue_times(run) and run.forward_s is None
+    records, outside = run.records, [] if is_unsplit else hotspots(run, "other_s")
     figures, notes = place_notes(_figures(run), _notes(run))
     split, dominant = headline.time_of_run(run)
     next_step, advice = headline.next_step_and_notes(run, split, _usual_next_step(run, outside))
@@ -25,7 +26,7 @@ def run_page(run: Run) -> Page:
     sentences += [code.worker_sentence(run) or code.hotspot_sentence(run, outside) * (not records.ranks)]
     sentences.append(layers.bound_sentence(records.layers))
     lead, whole_s = code.rank_table(run), layers_whole_s(run)
-    if records.layers:
+    if records.layers and not has_queue_times(run):
         blocks = layers.top_blocks(slowest_rank_layers(run), whole_s)
         lead.append(blocks or layers.top_layers(slowest_rank_layers(run), whole_s))
     lead += code.hotspot_table(run, outside) + code.worker_table(run)

@@ -10,12 +10,13 @@ from greenprof.views.page import Block, Code, Explorer, Page, Paragraph, Table, 
 
 _WIDTH = 100
 _PLAINER = dict(zip("≈µ×–−·“”⚠", '~ux---""!', strict=True)) | {"…": "...", "±": "+/-", "→": "->", "≤": "<=", "≥": ">="}
+_IN_NO_CODE_PAGE = "≈−≤≥→⚠"  # always replaced, since the text may go on to a log file
 
 
 def for_stream(words: str, stream: object) -> str:
     """Replaces the characters that a stream cannot write. Windows redirects output in code pages such as cp1252."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    missing = (character for character in set(words) if not character.encode(encoding, "ignore"))
+    missing = (one for one in set(words) if one in _IN_NO_CODE_PAGE or not one.encode(encoding, "ignore"))
     return words.translate({ord(character): _PLAINER.get(character, ascii(character)[1:-1]) for character in missing})
 
 

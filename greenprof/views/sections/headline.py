@@ -56,6 +56,10 @@ def time_of_run(run: Run) -> tuple[Split | None, str]:
     layers = time_split.slowest_rank_layers(run)
     parts_s = {part: time_s for part, time_s in seconds_by_part(run).items() if time_s}
     has_phases = run.backward_s or run.optimizer_s or run.data_s or (run.compile_s or 0) > _NOTABLE_SETUP * run.wall_s
+    if time_split.has_queue_times(run):
+        if run.forward_s is None:
+            return None, f"This took {quantity(run.wall_s, 's')}. The device queues its work, so that has no split."
+        return _by_part(parts_s, (), run.wall_s)
     if has_phases or (layers and parts_s.get("setup", 0.0) > _NOTABLE_SETUP * run.wall_s):
         return _by_part(parts_s, layers, run.wall_s)
     return time_of_model(layers, time_split.layers_whole_s(run), run.wall_s) if layers else _by_line(run)

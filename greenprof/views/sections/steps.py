@@ -30,6 +30,7 @@ _REASONS = {
     "warm-up": "warm-up",
     "outlier": "outliers",
     "compile": "compiling",
+    "sampled": "slowed by timing layers",
     "counted": "slowed by counting",
 }
 _LABELS = {"wall_s": "Total", "step_s": "Each", "optimizer_s": "Optimizer", "data_s": "Data", "other_s": "Other"}
