@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from greenprof._util import clocks
 from greenprof._util.arguments import check_name
 from greenprof._util.names import default_name
+from greenprof._util.progress_bar import Report, progress
 from greenprof.analysis import latency
 from greenprof.analysis.advice.hardware import unused_gpus
 from greenprof.analysis.latency import TokenRates
 from greenprof.benchmarking.layer_energy import DEFAULT_BUDGET_S, measure_layers
 from greenprof.benchmarking.options import BenchmarkOptions
-from greenprof.benchmarking.progress_bar import Report, progress
 from greenprof.benchmarking.rounds import (
     RepeatedUsage,
     sensor_periods,

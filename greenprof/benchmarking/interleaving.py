@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from greenprof._util.progress_bar import Report, progress
 from greenprof.analysis import differences, latency, output_error, verdicts
 from greenprof.analysis.output_error import OutputError
 from greenprof.analysis.verdicts import Candidate
@@ -16,7 +17,6 @@ from greenprof.benchmarking import kept_memory
 from greenprof.benchmarking.acceptance import USUAL_ACCURACY_TOLERANCE, AcceptanceRule
 from greenprof.benchmarking.benchmark import Measurements, benchmark_from
 from greenprof.benchmarking.options import BenchmarkOptions
-from greenprof.benchmarking.progress_bar import Report, progress
 from greenprof.benchmarking.rounds import RepeatedUsage, sensor_periods, take_rounds, usage_alone
 from greenprof.benchmarking.timer import Timer, warm_timer
 from greenprof.benchmarking.workload import Workload

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from greenprof._util.clocks import Clock
-from greenprof.benchmarking.progress_bar import Report
+from greenprof._util.progress_bar import Report
 from greenprof.benchmarking.workload import Workload
 from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.errors import describe, describe_failure

@@ -8,13 +8,13 @@ from typing import Any
 from greenprof._util import clocks
 from greenprof._util.arguments import check_name, check_not_negative, check_positive
 from greenprof._util.names import default_name
+from greenprof._util.progress_bar import progress
 from greenprof.analysis import verdicts
 from greenprof.analysis.output_error import USUAL_TOLERANCE
 from greenprof.analysis.verdicts import Aim
 from greenprof.benchmarking.acceptance import USUAL_ACCURACY_TOLERANCE, AcceptanceRule
 from greenprof.benchmarking.interleaving import ENERGY_ROUNDS, Accuracy, Interleaving, check_accuracy, notes_on
 from greenprof.benchmarking.options import BenchmarkOptions
-from greenprof.benchmarking.progress_bar import progress
 from greenprof.benchmarking.rounds import sensor_periods
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError
 from greenprof.results.comparison import Comparison

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from greenprof._util import clocks
+from greenprof._util.progress_bar import Report
 from greenprof.analysis.statistics import median_interval, paired_ratio
 from greenprof.benchmarking.kept_memory import trim_heap
 from greenprof.benchmarking.options import BenchmarkOptions
-from greenprof.benchmarking.progress_bar import Report
 from greenprof.benchmarking.timer import Timer
 from greenprof.energy import update_periods
 from greenprof.energy.summary import IdlePowers

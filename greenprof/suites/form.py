@@ -11,7 +11,7 @@ import ipywidgets
 
 from greenprof._util.files import decoded
 from greenprof._util.privacy import masked
-from greenprof.benchmarking.progress_bar import Report
+from greenprof._util.progress_bar import Report
 from greenprof.errors import GreenprofError
 from greenprof.results.history import remember
 from greenprof.results.loading import load_saved

@@ -15,12 +15,12 @@ import numpy as np
 
 from greenprof._util.arguments import check_flag
 from greenprof._util.files import PathLike, as_path, decoded, opened
+from greenprof._util.progress_bar import Report, progress
 from greenprof.analysis import output_error
 from greenprof.benchmarking import kept_memory, rounds
 from greenprof.benchmarking.benchmark import measured
 from greenprof.benchmarking.interleaving import outcome_of
 from greenprof.benchmarking.options import BenchmarkOptions
-from greenprof.benchmarking.progress_bar import Report, progress
 from greenprof.energy.update_periods import UpdatePeriods
 from greenprof.errors import NotApplicableError, is_out_of_memory
 from greenprof.results.history import remember

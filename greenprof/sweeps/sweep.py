@@ -8,10 +8,10 @@ from typing import Literal, SupportsFloat
 
 from greenprof._util.arguments import check_count, check_flag, check_name, check_positive
 from greenprof._util.files import PathLike, as_path
+from greenprof._util.progress_bar import progress
 from greenprof.analysis.ranking import Goal
 from greenprof.benchmarking.interleaving import Accuracy, check_accuracy
 from greenprof.benchmarking.options import BenchmarkOptions
-from greenprof.benchmarking.progress_bar import progress
 from greenprof.errors import ArgumentError
 from greenprof.results.history import remember
 from greenprof.results.metrics import is_energy, is_time

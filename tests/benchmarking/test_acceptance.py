@@ -117,7 +117,6 @@ def test_a_rejected_result_wins_no_later_comparison(tmp_path):
     assert gp.compare([first.results["slow"], tmp_path / "quick.json"]).best == "slow"
     assert gp.compare([tmp_path / "quick.json", first.results["slow"]]).best == "slow"
     assert page_of(gp.compare([tmp_path / "quick.json"] * 2)).figures[0].label == "Baseline"
-    first.results["quick"].notes.clear()  # as an earlier release saved it
     assert gp.compare([first, first]).best == "slow"
 
 

@@ -70,7 +70,7 @@ def test_memory_in_use(monkeypatch, part):
 def test_a_terminals_bar_neither_fails_the_work_nor_settles_the_start_method(breaks):
     script = f"""
         import io, multiprocessing, sys, greenprof as gp
-        from greenprof.benchmarking import progress_bar
+        from greenprof._util import progress_bar
         {breaks}
         progress_bar.SHOW_AFTER_S = 0
         sys.stderr = type("Terminal", (io.StringIO,), dict(isatty=lambda self: True))()

@@ -183,7 +183,7 @@ def test_progress_in_a_notebook_that_is_run_shows_once_and_finished(shown):
     sources = [
         "for i in range(50): print(f'\\r{i} of fifty', end='', flush=True)",
         "from tqdm.auto import trange\nfor _ in trange(2):\n    for _ in trange(3, leave=False): pass",
-        "from greenprof.benchmarking import progress_bar as bars\nbars.SHOW_AFTER_S = 0\n"
+        "from greenprof._util import progress_bar as bars\nbars.SHOW_AFTER_S = 0\n"
         "with bars.progress('Comparing') as report: report(0.5, 'warming up')",
     ]
     redrawn, widgets, own = shown(*map(new_code_cell, sources), execute=True).select(".nb-cell")

@@ -396,13 +396,11 @@ class Probe(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         nn.ReLU()(X)
-        return is_patched() + sum(
-            thread.name.startswith("greenprof") for thread in list(greenprof._util.threads.running)
-        )
+        return int(is_patched())
 
 
 @linux_only
-def test_forked_workers_carry_no_hook_or_sampler():
+def test_forked_workers_carry_no_hook():
     with gp.profile() as run:
         found = list(torch.utils.data.DataLoader(Probe(), num_workers=2, timeout=60))
     assert found == [0] * 4

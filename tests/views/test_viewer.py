@@ -179,7 +179,7 @@ def test_the_flame_graph_zooms_and_only_your_own_code_is_green(show, clock):
         json.dumps(1j, default=helper)
         clock.sleep(0.3)
     pane = show(run, "Functions")
-    own, library = (pane.locator(".gp-icicle button", has_text=name) for name in ("helper", "dumps"))
+    own, library = (pane.locator(".gp-icicle button", has_text=name).last for name in ("helper", "dumps"))
     assert "46, 158, 107" in own.evaluate("box => getComputedStyle(box).backgroundColor")
     assert "46, 158, 107" not in library.evaluate("box => getComputedStyle(box).backgroundColor")
     half = library.bounding_box()["width"]

@@ -35,6 +35,7 @@ class StepRecorder(TracerListener):
         self.has_marks = False
         self._loaders: weakref.WeakKeyDictionary[object, tuple[int | None, int | None]] = weakref.WeakKeyDictionary()
         self._loader_batch_size: int | None = None
+        self._first_weights: dict[int, tuple[weakref.ref[object], object]] = {}
         self._batch_axes: dict[CallSite, int] = {}
         self._finders: dict[threading.Thread, StepFinder] = {}
         self._started_at = clock.now()
@@ -101,8 +102,16 @@ class StepRecorder(TracerListener):
                 handled = sys.exception()
                 return lambda: self._tell(thread, StepFinder.fetched, fetch if sys.exception() is handled else None)
         elif phase == "optimizer" and not thread.phases & OPTIMIZER:  # one that wraps another makes one update
-            return functools.partial(self._tell, thread, StepFinder.update_ended, _identity_of(subject))
+            return functools.partial(self._tell, thread, StepFinder.update_ended, self._identity_of(subject))
         return None
+
+    def _identity_of(self, optimizer: Any) -> Hashable:
+        """Gives a key for an optimizer. One that is made anew for the same weights counts as the same one."""
+        weights = (weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"])
+        first = next(weights, optimizer)
+        if (known := self._first_weights.get(id(first))) is None or known[0]() is not first:
+            known = self._first_weights[id(first)] = weakref.ref(first), object()
+        return known[1]
 
     def _fetch_from(self, iterator: object) -> Fetch | None:
         """Describes a request for a batch. It gives None for a DataLoader that is only making its iterator."""
@@ -159,9 +168,3 @@ def _takes_sequences_first(model: CallSite, sizes: tuple[int, ...]) -> bool:
         if site.sites:
             sites += [inner for inner in site.sites.values() if inner.caller is site]
     return False
-
-
-def _identity_of(optimizer: Any) -> Hashable:
-    """An optimizer that is made anew for the same weights counts as the same one."""
-    weights = (weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"])
-    return id(next(weights, optimizer))

@@ -74,7 +74,8 @@ def comparison_page(comparison: Comparison, metric: str | None = None, axes: tup
         tabs.insert(1, Tab("Distributions", lambda: _distributions(comparison)))
     if comparison.records.changes:
         # Between runs, the user wants to know what their change did.
-        tabs.insert(len(tabs) - 2 if comparison.rounds else 0, Tab("Changes", partial(changes.changes_tab, comparison)))
+        is_first = isinstance(first, Run) and metric in (None, metrics[0])
+        tabs.insert(0 if is_first else len(tabs) - 2, Tab("Changes", partial(changes.changes_tab, comparison)))
     return Page(
         title=comparison.name,
         subtitle=" · ".join(filter(None, [rounds, hardware])),
