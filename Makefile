@@ -39,6 +39,8 @@ benchmarks: .venv/ready
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/budgets.py
 	$(BIN)/python benchmarks/loops.py
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .envs/torchvision torchvision
+	$(BIN)/python benchmarks/plans.py
 	$(BIN)/python benchmarks/children.py
 	$(BIN)/python benchmarks/energy.py
 

@@ -75,9 +75,13 @@ def inspect(
     weights: Weights = None,
     allow_pickle: Pickle = False,
     train: Annotated[bool, Option("--train", help="Predict the memory of a training step instead.")] = False,
-    optimizer: Annotated[str, Option(help="With --train: a class in torch.optim.")] = "AdamW",
-    limit: Annotated[str | None, Option(help='With --train: such as "24 GB". By default, the free memory.')] = None,
+    optimizer: Annotated[str, Option(help="With --train: a class in torch.optim or bitsandbytes.")] = "AdamW",
+    limit: Annotated[str | None, Option(help='With --train: "24 GB" or "T4". By default, the free memory.')] = None,
     device: Annotated[str | None, Option(help="With --train: cpu or cuda, which this machine need not have.")] = None,
+    accumulation: Annotated[int, Option(help="With --train: the batches in one step.")] = 1,
+    keep_output: Annotated[bool, Option(help="With --train: whether the loop holds the model's output.")] = True,
+    quantize: Annotated[str | None, Option(help="With --train: nf4 or int8.")] = None,
+    lora: Annotated[int | None, Option(min=1, help="With --train: train LoRA adapters of this rank.")] = None,
     output: Output = None,
     form: AsFormat = None,
 ) -> None:
@@ -88,7 +92,9 @@ def inspect(
     with prints_to_stderr(form):
         result: gp.Analysis | gp.MemoryPlan
         if train:
-            result = models.plan_training(model, input_shape, batch_size, allow_pickle, optimizer, limit, device)
+            loop = {"accumulation": accumulation, "keep_output": keep_output, "quantize": quantize}
+            options = {"limit": limit, "device": device, **loop}
+            result = models.plan_training(model, input_shape, batch_size, allow_pickle, optimizer, lora, options)
         else:
             job = models.prepare(model, input_shape, batch_size, weights, allow_pickle, dims=dim, to_run=False)
             result = gp.analyze(job.model, job.inputs, dims=job.dims, function=function, name=job.name)

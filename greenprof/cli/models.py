@@ -120,17 +120,19 @@ def plan_training(
     batch: int | None,
     allow_pickle: bool,
     optimizer: str,
-    limit: str | None,
-    device: str | None,
+    lora: int | None,
+    options: dict[str, Any],
 ) -> gp.MemoryPlan:
     """Plans the memory of a training step, for `greenprof inspect --train`."""
     if Path(model).suffix.lower() in _GRAPH_SUFFIXES:
         raise ArgumentError("--train needs a torch model. An ONNX or Core ML graph has no backward pass.")
     torch = require("torch", "greenprof[torch]")
-    classes = {name.lower(): kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
+    is_torchs = not re.search("8bit|32bit|^paged", optimizer.lower())
+    home = torch.optim if is_torchs else require("bitsandbytes", "bitsandbytes").optim
+    classes = {name.lower(): kind for name, kind in vars(home).items() if isinstance(kind, type)}
     if optimizer.lower() not in classes:
         names = [kind.__name__ for kind in classes.values()]
-        raise ArgumentError(f"torch.optim has no {optimizer!r}. {suggestion(optimizer, names)}")
+        raise ArgumentError(f"{home.__name__} has no {optimizer!r}. {suggestion(optimizer, names)}")
     job = prepare(model, shapes, batch, None, allow_pickle, to_run=False, needs_values=False)
     assert is_module(job.model)
     inputs = arguments_for(job.model, job.inputs, torch.device("cpu"), has_values=False)
@@ -139,9 +141,12 @@ def plan_training(
     predicts_tokens = type(job.model).__name__.endswith(("LM", "LMHeadModel", "ConditionalGeneration"))
     if predicts_tokens and "labels" in inspect.signature(job.model.forward).parameters:
         inputs.kwargs.setdefault("labels", tokens)
-    return gp.plan_memory(
-        job.model, inputs, optimizer=classes[optimizer.lower()], limit=limit, device=device, name=f"Training {job.name}"
-    )
+    trained = job.model
+    if lora:
+        peft = require("peft", "peft")
+        with torch.device("meta"):
+            trained = peft.get_peft_model(trained, peft.LoraConfig(r=lora, target_modules="all-linear"))
+    return gp.plan_memory(trained, inputs, optimizer=classes[optimizer.lower()], name=f"Training {job.name}", **options)
 
 
 @contextlib.contextmanager

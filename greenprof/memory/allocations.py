@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from greenprof.memory.locations import Location, Namer
@@ -70,10 +70,13 @@ class DeviceAllocations:
         self._events: list[Event] = []
         self._peak_in_this_step: tuple[int, Location | None] | None = (0, None)
         self._peak_step: StepHistory | None = None
+        self.log: list[tuple[Block | int, bool | None]] | None = None  # see `trace_of`
 
     def add(self, block: Block, phase: PhaseName) -> None:
         self._alive[id(block)] = block
         self._events.append((block, phase))
+        if self.log is not None:
+            self.log.append((block, True))
         self.bytes += block.size
         if self.bytes > self.peak_bytes:
             self.peak_bytes = self.bytes
@@ -86,6 +89,8 @@ class DeviceAllocations:
         self._alive[id(block)] = block
         self.bytes += block.size
         self.peak_bytes += block.size
+        if self.log is not None:
+            self.log.append((block, None))
         if self._peak_step:
             self._peak_step.alive_at_end.append(block)
 
@@ -93,6 +98,8 @@ class DeviceAllocations:
         if self._alive.pop(id(block), None) is not None:
             self._events.append((block, None))
             self.bytes -= block.size
+            if self.log is not None:
+                self.log.append((block, False))
 
     def end_step(self) -> None:
         if self._peak_in_this_step:
@@ -107,6 +114,27 @@ class DeviceAllocations:
             return StepHistory(self._events.copy(), list(self._alive.values()), *self._peak_in_this_step)
         assert self._peak_step
         return self._peak_step._replace(alive_at_end=self._peak_step.alive_at_end.copy())
+
+
+def trace_of(log: Sequence[tuple[Block | int, bool | None]]) -> list[int]:
+    """Turns a device's log into the trace that the model of the allocator replays.
+
+    In the log, True is an allocation, False a release, and None a block from before the start. A number is the bytes of
+    a kernel's workspace, which is released at once.
+    """
+    numbers: dict[int, int] = {}
+    trace, count = [], 0
+    for block, is_made in sorted(log, key=lambda entry: entry[1] is not None):
+        if isinstance(block, int):
+            trace += [block, ~count]
+        elif is_made is False:
+            trace.append(~numbers[id(block)])
+            continue
+        else:
+            numbers[id(block)] = count
+            trace.append(block.stored_bytes)
+        count += 1
+    return trace
 
 
 def memory_rows(items: Iterable[Item], name_of: Namer) -> list[MemoryRow]:

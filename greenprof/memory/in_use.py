@@ -1,26 +1,32 @@
 """Defines `memory_in_use()`, which finds the variables that keep memory alive, and how much each has to itself."""
 
 import contextlib
+import gc
 import sys
 import time
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from types import FrameType
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any, Literal, NamedTuple
 
 from greenprof._util.shells import running_shell
 from greenprof._util.stacks import locals_of
 from greenprof.memory.references import Buffer, ReferenceWalker, Walk
 from greenprof.results.memory import DeviceRow, HolderRow, InUseRecords, MemoryInUse
-from greenprof.results.records.notes import Failures, Note, warning
+from greenprof.results.records.notes import Failures, Note, info, warning
+from greenprof.results.units import quantity
 from greenprof.system import memory_limit
 from greenprof.torch_utils import compat
 from greenprof.torch_utils import devices as torch_devices
+from greenprof.torch_utils.tensors import all_instances, storages_of
 
 _TRACEBACK = "the last traceback"
 _FORGET_IN_PYTHON = "sys.last_exc = sys.last_value = sys.last_traceback = None"
 _FORGET_IN_IPYTHON = "get_ipython().InteractiveTB.tb = None"
 LONGEST_S = 2.0
+_MOST_LOOKED_AT = 5000
+_SHARED_BY_ALL = (type, ModuleType, FunctionType, BuiltinFunctionType)
 _WORTH_FREEING_ALONE = 0.1  # of what a holder reaches
 
 Shares = Counter[tuple[str, frozenset[int]]]  # bytes, by their device and by the numbers of all who reach them
@@ -38,10 +44,12 @@ class _Holder(NamedTuple):
 def memory_in_use() -> MemoryInUse:
     """List the variables, `Out[n]` entries and stored traceback that keep tensors, arrays and DataFrames alive.
 
-    Each comes with the line that would free it. Looking runs none of your code, and stops after about two seconds.
+    Each comes with the line that would free it. It collects garbage first. Looking runs none of your code, and
+    stops after about two seconds.
     """
+    collected = (failures := Failures()).attempt("Collecting garbage", _collected_bytes) or 0
     holders, namespaces = _find_holders(sys._getframe(1))
-    walks = _walked(holders, ReferenceWalker(namespaces, failures := Failures()))
+    walks = _walked(holders, ReferenceWalker(namespaces, failures))
     shares = _shared_bytes([walk.buffers for walk in walks])
     held: Counter[str] = Counter()
     for (device, _), size in shares.items():
@@ -54,9 +62,34 @@ def memory_in_use() -> MemoryInUse:
     records = InUseRecords(
         table=sorted(_rows(holders, shares), key=lambda row: (-row.own_bytes, -row.bytes)),
         devices=[DeviceRow(device=one, held_bytes=held[one], used_bytes=_used_bytes(one, failures)) for one in devices],
-        note_details=_notes(unfinished) + failures.notes,
+        note_details=_notes(unfinished, collected) + failures.notes,
     )
     return MemoryInUse(name="Memory in use", held_bytes=held.total(), complete=is_complete, records=records)
+
+
+def _collected_bytes() -> int:
+    """Runs the garbage collector, and gives the bytes of the tensors that had only been waiting for it."""
+    tensors = all_instances().tensors if torch_devices.loaded_torch() else []
+    sizes = {id(one): (weakref.ref(one), one.nbytes()) for tensor in tensors for one in storages_of(tensor)}
+    del tensors
+    gc.collect()
+    return sum(size for storage, size in sizes.values() if storage() is None)
+
+
+def _has_a_cycle(root: object) -> bool:
+    """Says whether the objects near a value refer to each other, so that only the garbage collector frees them."""
+    done, path, looks = set[int](), {id(root)}, [(root, iter(gc.get_referents(root)))]
+    while looks and len(done) < _MOST_LOOKED_AT:
+        owner, parts = looks[-1]
+        if (part := next(parts, looks)) is looks:
+            path.remove(id(looks.pop()[0]))
+            done.add(id(owner))
+        elif id(part) in path:
+            return True
+        elif id(part) not in done and gc.is_tracked(part) and not issubclass(type(part), _SHARED_BY_ALL):
+            path.add(id(part))
+            looks.append((part, iter(gc.get_referents(part))))
+    return False
 
 
 def _find_holders(caller: FrameType) -> tuple[list[_Holder], list[dict[str, Any]]]:
@@ -148,6 +181,8 @@ def _line_that_frees(holders: Sequence[_Holder]) -> str:
     if any(holder.kind == "traceback" for holder in holders):
         in_ipython = [_FORGET_IN_IPYTHON] if running_shell() else []
         statements += ["import gc, sys", _FORGET_IN_PYTHON, *in_ipython, "gc.collect()"]
+    elif any(_has_a_cycle(root) for holder in holders for root in holder.roots):
+        statements += ["import gc", "gc.collect()"]
     return "; ".join(statements)
 
 
@@ -160,12 +195,14 @@ def _used_bytes(device: str, failures: Failures) -> int | None:
     return None
 
 
-def _notes(unfinished: list[str]) -> list[Note]:
+def _notes(unfinished: list[str], collected_bytes: int) -> list[Note]:
+    text = f"The garbage collector was run first, and freed {quantity(collected_bytes, 'B')} of tensors."
+    notes = [info("garbage_collected", text)] * (collected_bytes > 1 << 20)
     if not unfinished:
-        return []
+        return notes
     names = ", ".join(unfinished[:5]) + (f" and {len(unfinished) - 5:,} more" if unfinished[5:] else "")
     text = (
         f"There was no time to look through all of {names}. They may hold more than is shown, "
         "including some of what another holder seems to have to itself."
     )
-    return [warning("walk_unfinished", text)]
+    return [*notes, warning("walk_unfinished", text)]

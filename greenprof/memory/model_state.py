@@ -36,6 +36,7 @@ class ModelState(TracerListener):
     def __init__(self, modules: ModuleTree) -> None:
         self.largest: Sizes = Counter()
         self._tree = modules
+        self._has_made_state, self._backward_passes_after_a_step = False, 0
         self._members: list[ModuleInfo] = []  # those that were alive at the last look
         self._members_seen = self._members_counted = self._backward_passes = 0
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -47,7 +48,14 @@ class ModelState(TracerListener):
         return None if start.is_in_backward or start.is_in_forward else self._backward_ended
 
     def phase_begins(self, thread: ThreadState, phase: Phase, subject: object) -> Ending | None:
-        return functools.partial(self._optimizer_ended, cast("Optimizer", subject)) if phase == "optimizer" else None
+        if phase != "optimizer":
+            return None
+        self._has_made_state |= not getattr(subject, "state", True)
+        return functools.partial(self._optimizer_ended, cast("Optimizer", subject))
+
+    def has_made_state_in_its_only_step(self) -> bool:
+        has_state = any(kind == "optimizer" for _, kind, _ in self.largest)
+        return self._has_made_state and has_state and self._backward_passes_after_a_step == 0
 
     def _call_ended(self) -> None:
         if len(self._tree.members) - self._members_counted > _NEW_SHARE * len(self._members):
@@ -55,6 +63,7 @@ class ModelState(TracerListener):
 
     def _backward_ended(self) -> None:
         self._backward_passes += 1
+        self._backward_passes_after_a_step += any(self._steps.values())
         if _is_due(self._backward_passes):
             self._count()
 

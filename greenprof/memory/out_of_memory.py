@@ -16,7 +16,7 @@ from greenprof.memory.allocations import Owner
 from greenprof.memory.locations import LineFinder, Location, Namer
 from greenprof.memory.model_state import ModelState
 from greenprof.memory.tracker import MemoryTracker
-from greenprof.results.records.memory import INPUTS, MemoryKind, OutOfMemory, PhaseName
+from greenprof.results.records.memory import EARLIER_ERROR, INPUTS, MemoryKind, OutOfMemory, PhaseName
 from greenprof.results.units import factor_of
 from greenprof.system import memory_limit
 from greenprof.torch_utils import autograd, compat, devices
@@ -50,7 +50,7 @@ def describe_out_of_memory(
     """Makes the record of an out-of-memory error: what was asked for, what was alive, and what the work was doing."""
     frames = list(traceback.walk_tb(error.__traceback__))
     device = _device_in(describe(error))
-    work = _FailedWork([frame for frame, _ in frames], tracer, state)
+    work = _FailedWork([frame for frame, _ in frames], tracer, state, _earlier_frames(error))
     sizes: dict[int, allocations.Item] = {}
     for storage, kind, owner, detail in list(work.labels(tracker)):  # a list, so that no `id` is used twice
         if device_of(storage) == device:
@@ -75,18 +75,28 @@ def describe_out_of_memory(
 class _FailedWork:
     """The work that ran out of memory, as the frames of its traceback show it, outermost first."""
 
-    def __init__(self, frames: list[FrameType], tracer: LayerTracer | None, state: ModelState | None) -> None:
+    def __init__(
+        self, frames: list[FrameType], tracer: LayerTracer | None, state: ModelState | None, earlier: list[FrameType]
+    ) -> None:
         self._tracer, self._state = tracer, state
         self._torch = torch = devices.loaded_torch()
         self._running = {str(frame.f_globals.get("__name__")) for frame in frames}
-        scopes = [(frame.f_code.co_name, locals_of(frame)) for frame in frames] if torch else []
+        scopes = [(frame.f_code.co_name, _variables_of(frame)) for frame in frames] if torch else []
         self._forwards = [variables for name, variables in scopes if name == "forward" and self._is_module(variables)]
         self._tensors, optimizers = all_instances() if torch else ([], [])
         if state:
             state.add_optimizers(optimizers)
         self.phase = self._phase([variables.get("self") for _, variables in scopes])
         self.weights = [tensor for tensor in self._tensors if compat.is_weight(tensor)]
-        self.kept = [tensor for tensor in _kept_for_backward(self._tensors) if not compat.is_weight(tensor)]
+        # An earlier error's traceback keeps its step alive. What this step's own frames reach is not that.
+        own = {id(one) for one in _reached_from(frames)} if earlier and torch else set()
+        self._earlier = [one for one in _reached_from(earlier) if id(one) not in own] if torch else []
+        self._earlier = [one for one in self._earlier if not compat.is_weight(one)]
+        of_earlier = {id(storage) for one in self._earlier for storage in storages_of(one)}
+        kept = (tensor for tensor in _kept_for_backward(self._tensors) if not compat.is_weight(tensor))
+        self.kept = (
+            [one for one in kept if of_earlier.isdisjoint(map(id, storages_of(one)))] if of_earlier else list(kept)
+        )
         self.in_forward = [tensor for variables in self._forwards for tensor in tensors_in(variables)]
 
     def _is_module(self, variables: dict[str, Any]) -> bool:
@@ -116,6 +126,7 @@ class _FailedWork:
         """Gives each live storage with what it is for. One may come several times, and its first label holds."""
         for storage, kind, owner in self._state.storages() if self._state else ():
             yield storage, kind, owner, None
+        yield from ((storage, "other", None, EARLIER_ERROR) for one in self._earlier for storage in storages_of(one))
         if not self.kept:
             for cached in cache_storages([cache_in(variables) for variables in self._forwards]):
                 yield cached, "cache", None, None
@@ -155,6 +166,27 @@ class _FailedWork:
         members = self._tracer.calls.modules.members if self._tracer else []
         modules = [module for member in members if (module := member.module()) is not None]
         return transformers.is_on(modules) or "torch.utils.checkpoint" in self._running
+
+
+def _variables_of(frame: FrameType) -> dict[str, Any]:
+    """Gives a frame's variables. A `forward` has its module as `self`, whatever its first argument is called."""
+    variables, code = locals_of(frame), frame.f_code
+    is_a_method = code.co_name == "forward" and code.co_argcount
+    return variables | {"self": variables.get(code.co_varnames[0])} if is_a_method else variables
+
+
+def _earlier_frames(error: BaseException) -> list[FrameType]:
+    """Gives the frames of the last error that Python or the notebook showed, if that is another one."""
+    last = getattr(sys, "last_value", None)
+    earlier = getattr(sys, "last_traceback", None) if last is not error else None
+    return [frame for frame, _ in traceback.walk_tb(earlier)]
+
+
+def _reached_from(frames: list[FrameType]) -> list[Tensor]:
+    """Lists the tensors in the variables of these functions, and those that their autograd graphs keep."""
+    functions = (frame for frame in frames if frame.f_code.co_name != "<module>")
+    held = [tensor for frame in functions for tensor in tensors_in(locals_of(frame))]
+    return held + _kept_for_backward(held)
 
 
 def _kept_for_backward(tensors: list[Tensor]) -> list[Tensor]:

@@ -55,6 +55,7 @@ class MemoryTracker(Listener):
         tracer.listeners.insert(0, self.state)
         self.has_met_compiled_code = self.has_trained_elsewhere = False
         self.peak_with_workspace = 0  # estimated, at the operators that have a large one
+        self.log: list[tuple[Block | int, bool | None]] = []  # of the planned device
         self._tracer, self._lines, self._planned_device = tracer, lines, planned_device
         self._devices: dict[str, DeviceAllocations] = {}
         self._blocks: dict[int, Block] = {}
@@ -112,6 +113,10 @@ class MemoryTracker(Listener):
 
     def bytes_alive(self) -> int:
         return sum(device.bytes for device in self._devices.values())
+
+    def forget_log(self) -> None:
+        """Starts the log again from the blocks that are alive."""
+        self.log[:] = [(block, None) for block in self.alive() if block.device]
 
     def forget_peaks(self) -> None:
         self._end_step()
@@ -264,6 +269,7 @@ class MemoryTracker(Listener):
             block.size = allocated_bytes(block.stored_bytes, device)
             if device not in self._devices:
                 self._devices[device] = DeviceAllocations(self._current_location)
+                self._devices[device].log = self.log if self._planned_device else None
             block.device = self._devices[device]
             block.device.add(block, phase) if phase else block.device.add_earlier(block)
         return block
@@ -280,6 +286,8 @@ class MemoryTracker(Listener):
 
     def _current_location(self) -> Location:
         """Gives the phase, layer and lines at work. In autograd's threads, the lines are the profiled thread's."""
+        if self._planned_device:  # a plan shows no lines
+            return Location(*self._tracer.at_work(), [])
         lines = self._lines.lines_in(traceback.walk_stack(sys._getframe(1)))
         if not lines and threading.get_ident() != self._home:
             lines = self._lines.lines_in_thread(self._home)
@@ -291,6 +299,10 @@ def estimated_bytes(name: str, args: Sequence[Any], result: Any, *, is_on_cpu: b
 
     The figures are those of oneDNN and the CPU kernels. They are also the allowance for cuDNN.
     """
+    if name in CONVOLUTIONS and not is_on_cpu:
+        weight = args[1 if name == "aten::convolution" else 2]
+        if weight.shape[1] == 1 or math.prod(weight.shape[2:]) == 1:
+            return 0  # torch's depthwise kernel has no workspace, and a pointwise convolution is a matrix product
     if name == "aten::convolution":  # it copies its operands into layouts of its own
         return int(max(args[0].nbytes + args[1].nbytes, result.nbytes))
     if name == "aten::convolution_backward":

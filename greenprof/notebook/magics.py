@@ -280,7 +280,7 @@ class CellProfiler:
                 self._close(profile, error)
         if not is_finished(run):  # it was interrupted before it began
             return
-        if profile.is_brief:
+        if profile.is_brief and not run.records.out_of_memory:
             display.show_briefly(run)
         elif not profile.flags.is_quiet:
             display.show(run)

@@ -323,6 +323,12 @@ def _tensor_use(parts: Instruments, trace: LayerTrace | None) -> _TensorUse:
     steps = parts.tensors.peak_steps()
     found = allocations.peak_of(steps, trace.name_of)
     notes = _notes_on_tensors(parts.tensors, trace, found[1] if found else 0)
+    if parts.state.has_made_state_in_its_only_step():
+        text = (
+            "The optimizer made its state in the only step, so later steps will peak higher, by up to that state's "
+            "size. Profile two steps."
+        )
+        notes.append(warning("one_step", text))
     if found is None:
         text = (
             "No tensor was made or used. To see which variables hold arrays and DataFrames, use `gp.memory_in_use()`."

@@ -95,6 +95,8 @@ class Recording:
             except BaseException:
                 parts.detach()
                 raise
+            if self._autosave:  # or a process that dies at once would leave an earlier run in the file
+                self._autosave.save_first(self._so_far)
             if parts.tracer and self._window.lines:
                 parts.tracer.on_gpu_work = self._window.lines.gpu_work
 
@@ -244,6 +246,11 @@ class Autosave:
                 self._failure = None
 
         return SamplingJob("Saving the run", save, lambda _: self._wait_s)
+
+    def save_first(self, so_far: Callable[[], Run | None]) -> None:
+        with contextlib.suppress(Exception):  # the next save tries again
+            if self._path.exists() and (run := so_far()):
+                run.save(self._path)
 
     def save_last(self, run: Run) -> None:
         try:

@@ -16,6 +16,7 @@ class OptionRow:
 
     option: str
     peak_tensor_bytes: int | None = None
+    needed_bytes: int | None = None
     saving_bytes: int | None = None
     fits: bool | None = None
     how: str  # or why its peak is unknown
@@ -41,7 +42,12 @@ class MemoryPlan(Result):
     input_shapes: dict[str, Shape]
     batch_size: int | None = None
     peak_tensor_bytes: int
+    needed_bytes: int | None = None
     limit_bytes: int | None = None
+    card: str | None = None
+    accumulation: int | None = None
+    keep_output: bool | None = None
+    quantize: str | None = None
     fits: bool | None = None
     max_batch_size: int | None = None
     records: PlanRecords

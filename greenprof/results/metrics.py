@@ -100,6 +100,7 @@ METRICS = {
         Metric("bytes", "Size", "B"),
         Metric("own_bytes", "Freed with it", "B"),
         Metric("held_bytes", "Held by variables", "B"),
+        Metric("needed_bytes", "Memory needed", "B", aggregation="max", source="estimated"),
         Metric("limit_bytes", "Limit", "B", None, "max"),
         Metric("saving_bytes", "Saves", "B", "higher"),
         Metric("batch_size", "Batch size", "count", None, "max", "counted"),

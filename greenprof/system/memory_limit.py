@@ -1,6 +1,7 @@
 """Finds how much memory this process may use before it is killed: its control group's limit, or the machine's."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -47,7 +48,17 @@ def read() -> Room:
                 stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 cache = sum(int(stat.get(name, 0)) for name in files.file_cache)
                 rooms.append(Room(max(0, int((folder / files.usage).read_text()) - cache), limit, True))
-    return min(rooms, key=lambda room: room.free_bytes)
+    return min([*rooms, *_under_ulimit()], key=lambda room: room.free_bytes)
+
+
+def _under_ulimit() -> Iterator[Room]:
+    """Gives the limits of `ulimit -v` and `ulimit -d`, which count address space and not resident memory."""
+    if sys.platform == "linux":
+        import resource
+
+        for kind, field in [(resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")]:
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                yield Room(getattr(psutil.Process().memory_info(), field), limit, False)
 
 
 def resident_bytes() -> int:

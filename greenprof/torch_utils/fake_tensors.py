@@ -33,6 +33,7 @@ _composite_kernel = functools.lru_cache(maxsize=4096)(compat.composite_kernel)
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
+_Layout = tuple[Sequence[int], Sequence[int], torch.dtype]
 
 
 class NeedsValuesError(RuntimeError):
@@ -210,7 +211,7 @@ class FakeKernels:
 
     def __init__(self) -> None:
         self._mode = compat.fake_tensor_mode()
-        self._layouts: dict[Hashable, tuple[Sequence[int], Sequence[int], torch.dtype]] = {}
+        self._layouts: dict[Hashable, tuple[type | None, list[_Layout]]] = {}  # with the type of their container
         self._in_place: set[Hashable] = set()
         self._alive = _Storages()  # of the fake tensors that it has made
 
@@ -227,8 +228,11 @@ class FakeKernels:
         key = (operator, _key_of(args), tuple(kwargs), _key_of(tuple(kwargs.values())))
         if key in self._in_place:
             return args[0]
-        if layout := self._layouts.get(key):
-            return self.empty(*layout)
+        if layouts := self._layouts.get(key):
+            made = [self.empty(*layout) for layout in layouts[1]]
+            return layouts[0](made) if layouts[0] else made[0]
+        if operator.name().startswith("aten::_foreach") and operator.name().partition(".")[0].endswith("_"):
+            return None  # it works in place, and torch would take a second to check each of a large model's weights
         try:
             with OperatorMode(self.run) if composite else self._mode:  # so that the parts are remembered too
                 result: Any = composite(*args, **kwargs) if composite else _corrected(operator, args, kwargs)
@@ -240,9 +244,12 @@ class FakeKernels:
             self._alive.add(fake)
         if args and result is args[0] and _key_of(args) == key[1] and torch.Tag.inplace_view not in operator.tags:
             self._in_place.add(key)
-        is_new = compat.is_fake(result) and not _shares_storage(result, tensors_among((*args, *kwargs.values())))
-        if is_new and result.untyped_storage().nbytes() == result.nbytes:
-            self._layouts[key] = tuple(result.shape), result.stride(), result.dtype
+        container = type(result) if type(result) in (tuple, list) else None
+        parts, operands = result if container else [result], tensors_among((*args, *kwargs.values()))
+        storages = {id(one.untyped_storage()) for one in operands if one.layout is torch.strided}
+        is_dense = all(one.layout is torch.strided for one in operands)
+        if is_dense and parts and all(_is_new_and_whole(part, storages) for part in parts):
+            self._layouts[key] = container, [(tuple(part.shape), part.stride(), part.dtype) for part in parts]
         return result
 
     def close(self) -> bool:
@@ -300,6 +307,14 @@ def _corrected(operator: Any, args: Args, kwargs: Kwargs) -> Any:
         # The fake workspace is empty. oneDNN keeps four gates, and three states and their gradients twice.
         return *result[:3], torch.empty(16 * result[0].nbytes, dtype=torch.uint8, device=CPU)
     return result
+
+
+def _is_new_and_whole(result: Any, storages: set[int]) -> bool:
+    """Says whether a result is a fake tensor that fills a storage of its own, which is then added to `storages`."""
+    if not compat.is_fake(result) or result.layout is not torch.strided or id(result.untyped_storage()) in storages:
+        return False
+    storages.add(id(result.untyped_storage()))
+    return bool(result.untyped_storage().nbytes() == result.nbytes)
 
 
 def _is_small(elements: int, dtype: torch.dtype) -> bool:

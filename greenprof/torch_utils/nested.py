@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -79,7 +80,7 @@ def _steps_into(value: Any) -> Iterable[Hashable] | None:
     if isinstance(value, Mapping):
         return list(value)
     if dataclasses.is_dataclass(value):
-        return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        return list(_set_fields(value))
     return getattr(value, "_fields", None)
 
 
@@ -156,7 +157,7 @@ def _parts(value: object) -> Parts | None:
     if isinstance(value, Mapping):
         return list(value.values()), functools.partial(_mapping_with, value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        names = list(_set_fields(value))
         return [getattr(value, name) for name in names], functools.partial(_object_with, value, names)
     return _registered_parts(value)
 
@@ -181,6 +182,14 @@ def _mapping_with(original: Mapping[Any, object], items: list[object]) -> object
     changed = copy.copy(original) if isinstance(original, MutableMapping) else {}
     changed.update(entries)
     return changed
+
+
+def _set_fields(value: Any) -> Iterator[str]:
+    """Names the fields of a dataclass that have a value, without running a `__getattr__`, which may raise anything."""
+    for field in dataclasses.fields(value):
+        with contextlib.suppress(AttributeError):
+            object.__getattribute__(value, field.name)
+            yield field.name
 
 
 def _object_with(original: object, names: list[str], items: list[object]) -> object:

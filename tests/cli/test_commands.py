@@ -134,7 +134,7 @@ def test_a_users_error_is_one_line_and_status_2(cli, line):
 def test_budgets(cli, tmp_path, budget, status):
     (tmp_path / "a.csv").write_text("latency_ms,memory_mb\n10,1000\n")
     (tmp_path / "b.csv").write_text("latency_ms,memory_mb\n11,2100\n")
-    assert cli("compare a.csv b.csv --budget", budget)[0] == status
+    assert cli("compare a.csv b.csv --strict --budget", budget)[0] == status
 
 
 @pytest.mark.parametrize(("ending", "status"), [("", 0), ("sys.exit(7)", 7), ("1 / 0", 1)])

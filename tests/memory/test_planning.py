@@ -38,7 +38,8 @@ def test_the_peak_and_each_option_are_what_the_real_step_takes():
     def accumulating():
         optimizer = ADAMW((model := llama()).parameters())
         for number in range(4):
-            model(**labelled(2)).loss.backward()
+            output = model(**labelled(2))
+            output.loss.backward()
             if number % 2:
                 optimizer.step()
                 optimizer.zero_grad()

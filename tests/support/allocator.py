@@ -22,7 +22,8 @@ def train(model, inputs, optimizer=torch.optim.AdamW, steps=2, autocast=None):
     made = optimizer([weight for weight in model.parameters() if weight.requires_grad])
     for _ in range(steps):
         with torch.autocast(next(model.parameters()).device.type, autocast, enabled=autocast is not None):
-            loss = model(**inputs).loss if isinstance(inputs, dict) else model(inputs).sum()
+            output = model(**inputs) if isinstance(inputs, dict) else model(inputs)
+            loss = output.loss if isinstance(inputs, dict) else output.sum()
         loss.backward()
         made.step()
         made.zero_grad()

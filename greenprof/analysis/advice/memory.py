@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from greenprof.analysis.advice.registry import WORTH_BYTES, ProfiledWork, graph_rule, rule
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.graph_analysis import Analysis
-from greenprof.results.records.memory import INPUTS, TEMPORARIES, OutOfMemory, bytes_by_kind
+from greenprof.results.records.memory import EARLIER_ERROR, INPUTS, TEMPORARIES, OutOfMemory, bytes_by_kind
 from greenprof.results.records.notes import Finding
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
@@ -89,6 +89,10 @@ def _remedies(failure: OutOfMemory) -> Iterator[Finding]:
     elif phase in ("other", "data"):
         yield _remedy("Make this allocation smaller", "It was made outside any model.", asked, _IN_CHUNKS)
 
+    evidence = f"The traceback of an earlier error kept {_size(details[EARLIER_ERROR])} alive."
+    action = "Run the line that `%greenprof memory` gives for the last traceback, and then try again."
+    yield _remedy("Free the earlier error's tensors", evidence, details[EARLIER_ERROR], action)
+
     if is_in_model:
         yield _smaller_batch(failure, activations + sizes["cache"] + details[INPUTS])
     yield from _for_training(failure, sizes, activations) if failure.is_training else ()
@@ -136,7 +140,9 @@ def _for_inference(failure: OutOfMemory, sizes: Counter[str], activations: int) 
     if failure.has_fp32_weights:
         saving = (sizes["weights"] + activations + sizes["cache"]) / 2
         evidence = f"The weights were fp32, and took {_size(sizes['weights'])}."
-        yield _remedy("Use bf16 weights", evidence, saving, "Call `model.to(torch.bfloat16)`.")
+        yield _remedy(
+            "Use bf16 weights", evidence, saving, "Call `.to(torch.bfloat16)` on the model and on its float inputs."
+        )
 
 
 def _remedy(name: str, evidence: str, saving: float, action: str) -> Finding:

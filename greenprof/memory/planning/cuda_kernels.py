@@ -1,6 +1,7 @@
 """Makes fake tensors on the CPU keep what CUDA's kernels would keep, where the two differ much."""
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,20 +14,23 @@ from greenprof._util.patching import Patch
 from greenprof.torch_utils import compat
 
 EMULATED = (
-    "This plan allows for CUDA's fused attention and dropout, its foreach optimizers and its autocast rules, without "
-    "using a GPU. Other operators are sized as on the CPU. It leaves out the CUDA context, most kernels' workspace and "
-    "the allocator's fragmentation, so leave some room."
+    "This plan follows CUDA's fused attention and dropout, its foreach optimizers, its autocast rules and torch's "
+    "caching allocator, without using a GPU. Batches of changing length fragment memory more than it allows for."
 )
+CUBLAS_WORKSPACE_BYTES = (8 << 20) + (128 << 10)  # torch's default
 _IN_FP32_UNDER_AUTOCAST = ("layer_norm", "group_norm", "softmax", "log_softmax")
 _WITHOUT_FOREACH_BY_DEFAULT = ("Adafactor",)
+
+_is_before_ampere = contextvars.ContextVar("is_before_ampere", default=False)
 
 Function = Callable[..., Any]
 
 
 @contextlib.contextmanager
-def as_on_cuda() -> Iterator[None]:
+def as_on_cuda(is_before_ampere: bool) -> Iterator[None]:
     """Patches torch's functions to act as on CUDA. Real tensors, such as another thread's, pass through unchanged."""
     with contextlib.ExitStack() as stack:
+        stack.callback(_is_before_ampere.reset, _is_before_ampere.set(is_before_ampere))
         for patch in _PATCHES:
             stack.enter_context(patch)
         yield
@@ -62,8 +66,10 @@ def _attention(
     **kwargs: Any,
 ) -> Any:
     """Picks the kernel that CUDA would. Its fused kernels allow dropout, and only flash takes grouped queries."""
-    is_half = query.dtype.itemsize == 2 or torch.is_autocast_enabled("cpu")
-    if kwargs.get("enable_gqa") and query.size(-3) != key.size(-3) and (attn_mask is not None or not is_half):
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+    has_flash = dtype.itemsize == 2 and attn_mask is None and not _is_before_ampere.get()
+    is_grouped = kwargs.get("enable_gqa") and query.size(-3) != key.size(-3)
+    if (is_grouped and not has_flash) or (dtype is torch.bfloat16 and _is_before_ampere.get()):
         with sdpa_kernel(SDPBackend.MATH):
             return original(query, key, value, attn_mask, dropout_p, *args, **kwargs)
     return original(query, key, value, attn_mask, 0.0, *args, **kwargs)

@@ -3,18 +3,21 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from greenprof._util import clocks
-from greenprof.errors import ArgumentError
+from greenprof.errors import ArgumentError, NotApplicableError
 from greenprof.memory import allocations, tracker
 from greenprof.memory.locations import LineFinder
-from greenprof.memory.planning import cuda_kernels
+from greenprof.memory.planning import allocator, cuda_kernels, quantized
+from greenprof.memory.planning.limits import Limit
 from greenprof.memory.tracker import MemoryTracker
 from greenprof.results.records.memory import MemoryRow, Peak
 from greenprof.torch_utils import compat
@@ -45,7 +48,10 @@ class Setup:
     autocast: torch.dtype | None = None
     weight_dtype: torch.dtype | None = None
     has_checkpoints: bool = False
-    accumulates: bool = False
+    accumulation: int = 1
+    keeps_output: bool = True
+    quantize: quantized.Quantization | None = None
+    limit: Limit | None = None
     kernels: FakeKernels = dataclasses.field(default_factory=FakeKernels)  # all dry runs of one plan share them
 
 
@@ -57,9 +63,16 @@ class DryRunResult(NamedTuple):
     peak: Peak
     needs: list[int]  # the bytes that each operator needs, with an allowance for its workspace
     read_at: str | None  # where the user's code branched on the values of its inputs
+    traces: list[list[int]]  # of its allocations and releases. Generation has two: the prefill, and the last token.
 
-    def fits(self, limit: int | None) -> bool | None:
-        return None if limit is None else max(self.needs) <= limit
+
+def needed_bytes(setup: Setup, result: DryRunResult) -> int:
+    """Gives what the device must have. On CUDA, that is what torch's allocator reserves, and the context."""
+    if setup.device == "cpu":
+        return max(result.needs)
+    context = setup.limit.context_bytes() if setup.limit else 0
+    capacity = setup.limit.bytes - context if setup.limit else math.inf
+    return context + max(allocator.reserved_bytes(trace, capacity) for trace in result.traces)
 
 
 def dry_run(setup: Setup) -> DryRunResult:
@@ -70,7 +83,9 @@ def dry_run(setup: Setup) -> DryRunResult:
     if _new_tokens(setup) <= _GENERATED_TOKENS or _needs_every_token(setup):
         return first
     last = _DryRun(setup).measure(_DryRun.generate_last_token)
-    return max(first, last, key=lambda result: result.peak_bytes)._replace(needs=first.needs + last.needs)
+    return max(first, last, key=lambda result: result.peak_bytes)._replace(
+        needs=first.needs + last.needs, traces=first.traces + last.traces
+    )
 
 
 def batch_size_of(inputs: Arguments) -> int | None:
@@ -95,6 +110,7 @@ class _DryRun:
             stack.callback(logging.disable, logging.root.manager.disable)
             logging.disable(logging.WARNING)  # about settings that only the dry run has
             stack.callback(self._restore_real_gradients)
+            quantized.replace_layers(self._setup.model, self._setup.quantize)
             self._weights = self._executor.replace_weights(self._setup.model)
             inputs = self._inputs()
             for listener in (self._tracker, self._tracer):
@@ -102,7 +118,9 @@ class _DryRun:
                 stack.callback(listener.detach)
             self._tracker.count_from_the_start([*self._weights.values(), *tensors_in(tuple(inputs))])
             if self._setup.device.startswith("cuda"):
-                stack.enter_context(cuda_kernels.as_on_cuda())
+                stack.enter_context(
+                    cuda_kernels.as_on_cuda(bool(self._setup.limit and self._setup.limit.is_before_ampere))
+                )
             with OperatorMode(self._run_operator):
                 work(self, inputs)
         if self._tracker.failure:
@@ -111,10 +129,14 @@ class _DryRun:
         if (found := allocations.peak_of(steps, trace.name_of)) is None:
             raise ArgumentError("The model and its inputs have no tensors.")
         peak, size = found
-        if peak.place:  # its line may be the one that asked for the plan
-            peak = dataclasses.replace(peak, place=dataclasses.replace(peak.place, lines=()))
         rows = allocations.at_peak(steps, trace.name_of)
-        return DryRunResult(size, rows, peak, self._needs or [size], self._executor.read_at)
+        return DryRunResult(size, rows, peak, self._needs or [size], self._executor.read_at, [self._trace()])
+
+    def _trace(self) -> list[int]:
+        """Gives the allocations, with the workspace that cuBLAS keeps for the forward and the backward thread."""
+        trace = allocations.trace_of(self._tracker.log)
+        kept = [cuda_kernels.CUBLAS_WORKSPACE_BYTES] * (2 if self._setup.optimizer else 1)
+        return kept + [event if event >= 0 else event - len(kept) for event in trace]
 
     def infer(self, inputs: Arguments) -> None:
         with torch.no_grad(), self._autocast():
@@ -129,16 +151,24 @@ class _DryRun:
         if setup.has_checkpoints:
             getattr(model, transformers.switch_of(model) or "")()
         optimizer = setup.optimizer(self._weights)
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise NotApplicableError(
+                f"{type(optimizer).__name__} cannot be planned, since its history grows with the values of the loss. "
+                "To measure it instead, run some steps inside `gp.profile(memory=True)`."
+            )
         if setup.device.startswith("cuda"):
             cuda_kernels.choose_foreach(optimizer)
         self._executor.guess = lambda: 1 if self._tracer.at_work()[0] == "optimizer" else None
-        for batches in (1, 2 if setup.accumulates else 1):
+        kept = None  # a loop's variables hold these until the next forward pass has ended
+        for batches in (1, min(2, setup.accumulation)):
             for _ in range(batches):
                 with torch.enable_grad():
                     with self._autocast():
-                        loss = self._loss_of(model(*inputs.args, **inputs.kwargs))
+                        kept = model(*inputs.args, **inputs.kwargs)
+                        loss = self._loss_of(kept)
+                    kept = kept if setup.keeps_output else None
                     loss.backward()
-                del loss
             optimizer.step()
             optimizer.zero_grad()
 
@@ -153,6 +183,7 @@ class _DryRun:
             if number == _GENERATED_TOKENS and not counts_prefill:
                 self._tracker.forget_peaks()
                 self._needs.clear()
+                self._tracker.forget_log()
 
         token = _ordinary_token(setup)
         self._executor.guess = lambda: token if self._tracer.at_work()[0] == "other" else None
@@ -224,6 +255,8 @@ class _DryRun:
             if size and name not in tracker.CONVOLUTIONS:  # it can be many times the tensors, so it is in the peak
                 workspace = self._setup.kernels.empty((size,), (1,), torch.uint8)
                 self._tracker.operator_ran(torch.ops.aten.empty.memory_format, (), {}, workspace)
+            elif name in tracker.CONVOLUTIONS:
+                self._tracker.log.append((size, True))
         elif operator is torch.ops.aten.lift_fresh.default:
             self._tracker.operator_ran(operator, (), kwargs, result)
         return result

@@ -1,18 +1,14 @@
 """`plan_memory()` checks its arguments here, and leaves the work to modules that import torch."""
 
-import math
-import numbers
-import re
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
-from greenprof._util.arguments import check_name
+from greenprof._util.arguments import check_count, check_flag, check_name
 from greenprof.errors import ArgumentError, require
+from greenprof.memory.planning import limits
 from greenprof.results.history import remember
 from greenprof.results.memory import MemoryPlan
-from greenprof.results.units import factor_of
-
-_AMOUNT = re.compile(r"\s*(\d[\d_]*\.?\d*|\.\d+)\s*([A-Za-z]*)\s*")
 
 
 def plan_memory(
@@ -24,6 +20,9 @@ def plan_memory(
     limit: str | float | None = None,
     device: object = None,
     name: str | None = None,
+    accumulation: int = 1,
+    keep_output: bool = True,
+    quantize: Literal["nf4", "int8"] | None = None,
 ) -> MemoryPlan:
     """Predict the peak memory of a training step, of inference or of generation, without allocating it.
 
@@ -31,34 +30,32 @@ def plan_memory(
     inputs: examples or shapes: one value, a tuple, or a mapping by name. Their first axis is the batch.
     optimizer: a class such as `torch.optim.AdamW`, a function of the parameters, or an optimizer. It plans training.
     loss: a function of the model's output. By default the output's `loss`, or else the sum of its first tensor.
-    limit: bytes, or text such as "24 GB". By default, the device's free memory.
+    limit: bytes, or text such as "24 GB", or a card such as "T4". By default, the device's free memory.
     device: "cpu" or "cuda", which this machine need not have. By default, where the weights are.
     name: what `greenprof.runs(name)` finds the result by.
+    accumulation: how many batches like `inputs` make one step of the optimizer.
+    keep_output: whether the loop holds the model's output until it has the next, as `out = model(...)` does.
+    quantize: plans the linear layers as bitsandbytes would hold them. They are then frozen, as in QLoRA.
 
     Call it inside `torch.autocast` to plan for mixed precision.
     """
     check_name(name)
+    check_count("accumulation", accumulation, least=1)
+    check_flag("keep_output", keep_output)
+    if quantize not in (None, "nf4", "int8"):
+        raise ArgumentError(f'quantize must be "nf4" or "int8", not {quantize!r:.60}.')
+    if accumulation > 1 and optimizer is None:
+        raise ArgumentError("accumulation is of gradients, so it needs an optimizer= to train with.")
     if loss is not None and (optimizer is None or not callable(loss)):
         raise ArgumentError("loss must be a function of the model's output, and needs an optimizer= to train with.")
     require("torch", "greenprof[torch]")
     from greenprof.memory.planning import planner
 
-    limit_bytes = _parse_limit(limit)
-    plan = planner.plan(planner.setup_for(model, inputs, optimizer, loss, device), limit_bytes, name)
+    given = limits.parsed(limit)
+    if given and given.card and str(device).startswith("cpu"):
+        raise ArgumentError(f'The limit is that of a card, {given.card}, so leave out device="cpu".')
+    setup = planner.setup_for(model, inputs, optimizer, loss, device or ("cuda" if given and given.card else None))
+    changes: dict[str, Any] = {"accumulation": int(accumulation), "keeps_output": keep_output, "quantize": quantize}
+    plan = planner.plan(dataclasses.replace(setup, limit=given, **changes), name)
     remember(plan)
     return plan
-
-
-def _parse_limit(limit: object) -> int | None:
-    size: float | None = None
-    if limit is None:
-        return None
-    if isinstance(limit, str) and (match := _AMOUNT.fullmatch(limit)) and (factor := factor_of(match[2] or "B", "B")):
-        size = float(match[1]) * factor
-    elif isinstance(limit, numbers.Real) and not isinstance(limit, bool):
-        size = float(limit)
-    if size is None or not 1 <= size < math.inf:
-        raise ArgumentError(
-            f'limit must be a number of bytes, or text such as "24 GB" or "512 MiB", not {limit!r:.60}.'
-        )
-    return int(size)

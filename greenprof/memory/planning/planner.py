@@ -5,17 +5,20 @@ import functools
 import math
 import re
 import traceback
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from greenprof._util.progress_bar import progress
 from greenprof.errors import ArgumentError, GreenprofError, NotApplicableError, describe
 from greenprof.memory.locations import LineFinder, Location
-from greenprof.memory.planning import cuda_kernels
-from greenprof.memory.planning.dry_run import DryRunResult, MakeOptimizer, Setup, batch_size_of, dry_run
-from greenprof.results.memory import MemoryPlan, OptionRow, PlanRecords
-from greenprof.results.records.memory import bytes_by_kind, in_words
+from greenprof.memory.planning import cuda_kernels, quantized
+from greenprof.memory.planning.dry_run import DryRunResult, MakeOptimizer, Setup, batch_size_of, dry_run, needed_bytes
+from greenprof.memory.planning.limits import Limit
+from greenprof.memory.planning.options import tried_options
+from greenprof.results.memory import MemoryPlan, PlanRecords
+from greenprof.results.records.memory import in_words
 from greenprof.results.records.notes import Failures, Note, info, warning
 from greenprof.system import memory_limit
 from greenprof.torch_utils import compat, fake_tensors
@@ -23,7 +26,6 @@ from greenprof.torch_utils.example_inputs import Arguments, arguments_for, is_mo
 from greenprof.torch_utils.nested import is_tensor
 from greenprof.torch_utils.tensors import packed_tensors, storages_of
 from greenprof.tracing.layer_table import name_without_table
-from greenprof.tracing.libraries import transformers
 
 _MEASURE_INSTEAD = "To measure it instead, run a small batch inside `gp.profile(memory=True)`."
 _LARGEST = 1 << 40
@@ -34,15 +36,21 @@ _CLOSE = 1e-5
 Needs = list[int]  # the bytes that each operator of a dry run needs
 
 
-def plan(setup: Setup, limit: int | None, name: str | None) -> MemoryPlan:
+def plan(setup: Setup, name: str | None) -> MemoryPlan:
     """Dry-runs a setup, and then its other batch sizes and the options that save memory."""
     failures, has_left_fakes = Failures(), False
     with failures.contained("Reading the free memory"):
-        limit = limit or _free_bytes(setup.model, setup.device)
+        if setup.limit is None and (free_bytes := _free_bytes(setup.model, setup.device)) is not None:
+            setup = dataclasses.replace(setup, limit=Limit(free_bytes, is_free_memory=True))
     try:
-        given = _dry_run_or_explain(setup)
-        largest, notes = _largest_batch(setup, given, limit)
-        options = _tried_options(setup, given, limit, largest)
+        with progress("Planning") as report:
+            given = _dry_run_or_explain(setup)
+            needed = needed_bytes(setup, given)
+            fits = None if setup.limit is None else setup.limit.admits(needed, setup.device)
+            verdict = {None: "", True: "it fits; ", False: "it does not fit; "}[fits]
+            report(0.2, f"{verdict}finding the largest batch")
+            largest, notes = _largest_batch(setup, given, bool(fits))
+            options = tried_options(setup, given, fits, largest, lambda share, step: report(share, verdict + step))
     finally:  # a plan that fails may have left some too
         with failures.contained("Looking for tensors that the plan left behind"):
             has_left_fakes = setup.kernels.close()
@@ -65,8 +73,13 @@ def plan(setup: Setup, limit: int | None, name: str | None) -> MemoryPlan:
         input_shapes={key: tuple(value.shape) for key, value in named.items() if is_tensor(value)},
         batch_size=setup.batch_size,
         peak_tensor_bytes=given.peak_bytes,
-        limit_bytes=limit,
-        fits=given.fits(limit),
+        needed_bytes=needed,
+        limit_bytes=setup.limit and setup.limit.bytes,
+        card=setup.limit and setup.limit.card,
+        accumulation=setup.accumulation if setup.optimizer else None,
+        keep_output=setup.keeps_output if setup.optimizer else None,
+        quantize=setup.quantize,
+        fits=fits,
         max_batch_size=largest,
         records=PlanRecords(memory=given.rows, options=options, peak=given.peak, note_details=notes + failures.notes),
     )
@@ -142,7 +155,8 @@ def _autocast_around(device: str) -> torch.dtype | None:
 def _check_weights(model: torch.nn.Module) -> None:
     if any(map(torch.nn.parameter.is_lazy, model.parameters())):
         raise ArgumentError("The model has lazy layers, whose sizes are not known yet. Call it once first.")
-    odd = next((type(one).__name__ for one in model.parameters() if type(one) is not torch.nn.Parameter), None)
+    others = (one for one in model.parameters() if type(one) is not torch.nn.Parameter)
+    odd = next((type(one).__name__ for one in others if not quantized.is_quantized(one)), None)
     is_opaque = any(isinstance(one, torch.jit.ScriptModule) or packed_tensors(one) for one in model.modules())
     if odd or is_opaque:
         what = f"weights of the type {odd}" if odd else "scripted or quantised parts"
@@ -167,11 +181,15 @@ def _optimizer_maker(optimizer: Any) -> MakeOptimizer:
         if not isinstance(optimizer, torch.optim.Optimizer):
             if not (weights := [weight for weight in fakes.values() if weight.requires_grad]):
                 raise ArgumentError("All of the model's weights are frozen, so there is nothing to train.")
-            return optimizer(weights)
-        if any(id(weight) not in fakes for group in optimizer.param_groups for weight in group["params"]):
+            made = optimizer(weights)
+            return quantized.stand_in_for(made, made.param_groups) or made
+        trained = (weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad)
+        if any(id(weight) not in fakes for weight in trained):
             raise ArgumentError("The optimizer has parameters that are not this model's. Give its class instead.")
-        groups = [one | {"params": [fakes[id(p)] for p in one["params"]]} for one in optimizer.param_groups]
-        return type(optimizer)(groups)  # type: ignore[call-arg]
+        groups = [
+            one | {"params": [fakes[id(p)] for p in one["params"] if id(p) in fakes]} for one in optimizer.param_groups
+        ]
+        return quantized.stand_in_for(optimizer, groups) or type(optimizer)(groups)  # type: ignore[call-arg]
 
     if not callable(optimizer) and not isinstance(optimizer, torch.optim.Optimizer):
         raise ArgumentError(f"optimizer must be a class such as torch.optim.AdamW, not {optimizer!r:.60}.")
@@ -199,17 +217,18 @@ def _dry_run_or_explain(setup: Setup) -> DryRunResult:
         ) from error
 
 
-def _largest_batch(setup: Setup, given: DryRunResult, limit: int | None) -> tuple[int | None, list[Note]]:
+def _largest_batch(setup: Setup, given: DryRunResult, fits: bool) -> tuple[int | None, list[Note]]:
     """Gives the largest batch that fits, or else a note that says why it is unknown."""
-    if limit is None:
-        text = (
-            f'The free memory of {setup.device} is not known here. To learn what fits, give it, as in `limit="24 GB"`.'
-        )
+    if setup.limit is None:
+        text = f'The free memory of {setup.device} is not known here. To learn what fits, give it, as in `limit="T4"`.'
         return None, [info("limit_unknown", text)]
+
+    limit, results = setup.limit.bytes, {setup.batch_size or 0: given}
 
     def needs_at(size: int) -> list[int]:
         try:
-            return dry_run(dataclasses.replace(setup, batch_size=size)).needs
+            results[size] = dry_run(dataclasses.replace(setup, batch_size=size))
+            return results[size].needs
         except ValueError:
             if size > 1:
                 raise
@@ -217,12 +236,52 @@ def _largest_batch(setup: Setup, given: DryRunResult, limit: int | None) -> tupl
 
     try:
         largest = setup.batch_size and largest_batch(needs_at, {setup.batch_size: given.needs}, limit)
+        if largest and setup.device != "cpu":
+            largest = _largest_on_cuda(setup, results, largest, fits)
         reason = "no input has a batch axis on which the memory depends"
     except Exception as error:
         largest = None
         reason = f"the model fails when the first axis of its inputs has another size ({describe(error)})"
     text = f"The largest batch is unknown, because {reason}."
     return largest, [info("largest_batch_unknown", text)] if largest is None else []
+
+
+def _largest_on_cuda(setup: Setup, results: dict[int, DryRunResult], most: int, fits: bool) -> int:
+    """Searches below the batch whose tensors alone would fit, for one that leaves the allocator its slack too.
+
+    Each allocation is usually a straight line in the batch size, so two dry runs give the trace of any other.
+    """
+    assert setup.limit and setup.batch_size
+    limit = setup.limit
+
+    def fits_at(size: int) -> bool:
+        nearest = sorted((known for known in results if known > 1), key=lambda known: abs(math.log(known / size)))
+        result = results.get(size) or _between(results, nearest[:2], size)
+        result = result or results.setdefault(size, dry_run(dataclasses.replace(setup, batch_size=size)))
+        return limit.admits(needed_bytes(setup, result), setup.device)
+
+    low, high = (setup.batch_size, most) if fits else (0, min(most, setup.batch_size - 1))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if fits_at(middle) else (low, middle - 1)
+    return low
+
+
+def _between(results: dict[int, DryRunResult], sizes: list[int], size: int) -> DryRunResult | None:
+    """Gives the traces at a batch size from those at two others, unless their allocations differ in kind."""
+    if len(sizes) < 2:
+        return None
+    first, second = (results[known] for known in sizes)
+    if [[min(0, event) for event in trace] for trace in first.traces] != [
+        [min(0, event) for event in trace] for trace in second.traces
+    ]:
+        return None
+    along, apart = size - sizes[0], sizes[1] - sizes[0]
+    traces = [
+        [a if a < 0 else max(0, a + (b - a) * along // apart) for a, b in zip(*pair, strict=True)]
+        for pair in zip(first.traces, second.traces, strict=True)
+    ]
+    return first._replace(traces=traces)
 
 
 def largest_batch(needs_at: Callable[[int], Needs], known: dict[int, Needs], limit: int) -> int | None:
@@ -259,72 +318,3 @@ def _guess(known: dict[int, Needs], near: int, limit: int) -> tuple[int, float |
     sizes = (small + (limit - low) / slope if slope > 0 else _LARGEST * (low <= limit) for low, slope in lines)
     size = min(_LARGEST, math.floor(min(sizes)))
     return size, max(low + slope * (size - small) for low, slope in lines) if are_alike else None
-
-
-class _Option(NamedTuple):
-    """One of the usual ways to need less memory."""
-
-    name: str
-    how: str
-    changes: dict[str, Any]  # to the setup
-
-
-def _tried_options(setup: Setup, given: DryRunResult, limit: int | None, largest: int | None) -> list[OptionRow]:
-    """Dry-runs each option, and lists the largest saving first. If none is enough, they are also tried together."""
-    options = list(_options(setup, given, largest))
-    rows = [_tried(setup, option, given, limit) for option in options]
-    useful = [option for option, row in zip(options, rows, strict=True) if (row.saving_bytes or 0) > 0]
-    if any("weight_dtype" in option.changes for option in useful):
-        useful = [option for option in useful if "autocast" not in option.changes]
-    rows.sort(key=lambda row: math.inf if row.saving_bytes is None else -row.saving_bytes)
-    if given.fits(limit) is False and len(useful) > 1 and not any(row.fits for row in rows):
-        changes = {name: value for option in useful for name, value in option.changes.items()}
-        how = f"Combine {', '.join(option.name for option in useful[:-1])} and {useful[-1].name}."
-        rows.append(_tried(setup, _Option("all together", how, changes), given, limit))
-    return rows
-
-
-def _options(setup: Setup, given: DryRunResult, largest: int | None) -> Iterator[_Option]:
-    model, is_training = setup.model, setup.optimizer is not None
-    if any(weight.dtype is torch.float32 for weight in model.parameters()):
-        if is_training and setup.autocast is None:
-            device = setup.device.partition(":")[0]
-            call = f'torch.autocast("{device}", torch.bfloat16)'
-            how = f"Run the forward pass under `{call}`, or give Trainer `bf16=True`."
-            yield _Option("bf16 autocast", how, {"autocast": torch.bfloat16})
-        caution = " Small updates are then rounded away, so check the loss." if is_training else ""
-        yield _Option("bf16 weights", f"Call `model.to(torch.bfloat16)`.{caution}", {"weight_dtype": torch.bfloat16})
-    if is_training and (switch := transformers.switch_of(model)) and not transformers.is_on(model.modules()):
-        how = f"Call `model.{switch}()`. Each step then repeats the forward pass."
-        yield _Option("gradient checkpointing", how, {"has_checkpoints": True})
-    if setup.batch_size and setup.batch_size > 1:
-        wanted = largest if largest is not None and largest < setup.batch_size else setup.batch_size // 2
-        parts = math.ceil(setup.batch_size / max(1, wanted))
-        size = math.ceil(setup.batch_size / parts)
-        if is_training:
-            how = f"Use batches of {size:,}, and step after every {parts:,} (`gradient_accumulation_steps={parts}`)."
-            yield _Option("smaller batch with accumulation", how, {"batch_size": size, "accumulates": True})
-        else:
-            yield _Option("smaller batch", f"Use batches of {size:,}.", {"batch_size": size})
-    sizes = bytes_by_kind(given.rows, setup.device)
-    if is_training and sizes["optimizer"] > 0.05 * sum(one.nbytes for one in model.parameters() if one.requires_grad):
-        how = 'Use `torch.optim.Adafactor`, or give Trainer `optim="adafactor"`. Its learning rate needs tuning anew.'
-        yield _Option("lighter optimizer (Adafactor)", how, {"optimizer": _adafactor})
-
-
-def _adafactor(fakes: dict[int, torch.Tensor]) -> torch.optim.Optimizer:
-    return torch.optim.Adafactor([weight for weight in fakes.values() if weight.requires_grad])
-
-
-def _tried(setup: Setup, option: _Option, given: DryRunResult, limit: int | None) -> OptionRow:
-    try:
-        result = dry_run(dataclasses.replace(setup, **option.changes))
-    except Exception as error:  # the model's own code may raise anything
-        return OptionRow(option=option.name, how=f"This could not be planned ({describe(error)}).")
-    return OptionRow(
-        option=option.name,
-        peak_tensor_bytes=result.peak_bytes,
-        saving_bytes=given.peak_bytes - result.peak_bytes,
-        fits=result.fits(limit),
-        how=option.how,
-    )

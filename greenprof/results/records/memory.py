@@ -14,6 +14,7 @@ PhaseName = Literal["forward", "backward", "optimizer", "data", "other"]
 
 # What is known about some of the tensors of the kind "other".
 INPUTS, WEIGHT_COPIES, TEMPORARIES = "inputs", "copies of weights", "optimizer's temporaries"
+EARLIER_ERROR = "kept by an earlier error"
 _PHASES = {
     "forward": "in the forward pass",
     "backward": "in the backward pass",

@@ -1,5 +1,7 @@
 """Lays out the pages of a `MemoryPlan` and a `MemoryInUse`."""
 
+import math
+
 from greenprof.results.memory import ALL_TOGETHER, DeviceRow, MemoryInUse, MemoryPlan
 from greenprof.results.records.memory import quoted
 from greenprof.results.result import PlainRow as Row
@@ -20,13 +22,10 @@ from greenprof.views.page import (
 from greenprof.views.sections import memory
 from greenprof.views.sections.memory import size
 
-_LIMITS = (
-    "This is predicted from shapes, for a loop that drops the model's output before the backward pass. "
-    "A process also needs memory for its libraries and its data."
-)
+_LIMITS = "This is predicted from shapes. A process also needs memory for its libraries and its data."
 _TOP = 8
-_LABELS = {"bytes": "Reaches", "to_free": "To free it"}
-_FOOTER = "What several holders reach is freed with the last of them. An object in a cycle also needs `gc.collect()`."
+_LABELS = {"bytes": "Holds", "own_bytes": "Not shared", "to_free": "To free it"}
+_FOOTER = "What several holders reach is freed with the last of them."
 _GPU_CACHE = "torch keeps freed GPU memory for reuse. To give it to other processes, call `torch.cuda.empty_cache()`."
 
 
@@ -42,14 +41,29 @@ def memory_plan_page(plan: MemoryPlan) -> Page:
         figures=figures,
         split=memory.split_by_kind("What is alive at the peak (estimated)", rows, device),
         lead=_options(plan),
-        notes=notes,
+        notes=[*_assumptions(plan), *notes],
         tabs=[Tab("Memory", lambda: _plan_tab(plan))],
     )
 
 
 def _verdict(plan: MemoryPlan) -> str:
-    verdict = {None: "", True: "It fits. ", False: "It does not fit. "}[plan.fits]
+    on = f" on {'an' if plan.card[0] in 'AHLR' else 'a'} {plan.card}" if plan.card else ""
+    verdict = {None: "", True: f"It fits{on}. ", False: f"It does not fit{on}. "}[plan.fits]
+    if plan.fits is False and (plan.needed_bytes or math.inf) <= (plan.limit_bytes or 0):
+        verdict = f"It is too close to the limit to count on{on and ','}{on}. "
     return f"{verdict}Tensors would peak at {size(plan.peak_tensor_bytes)}{memory.where(plan.records.peak)}."
+
+
+def _assumptions(plan: MemoryPlan) -> list[Paragraph]:
+    """Says which loop was planned. A plan from before these settings dropped its output."""
+    parts = []
+    if plan.optimizer:
+        keeps = "keeps the model's output until it has the next" if plan.keep_output else "drops the model's output"
+        steps = f"every {plan.accumulation:,} batches" if (plan.accumulation or 1) > 1 else "each batch"
+        parts.append(f"The planned loop {keeps}, and steps after {steps}.")
+    if plan.quantize:
+        parts.append(f"The linear layers are held in {plan.quantize}, and are frozen.")
+    return [Paragraph(" ".join(parts))] if parts else []
 
 
 def _next_step(plan: MemoryPlan) -> str:
@@ -65,10 +79,12 @@ def _next_step(plan: MemoryPlan) -> str:
 
 def _plan_figures(plan: MemoryPlan) -> list[Figure]:
     batch = f"for a batch of {plan.batch_size:,}" if plan.batch_size else ""
-    share = f"the peak is {plan.peak_tensor_bytes / plan.limit_bytes:,.0%} of it" if plan.limit_bytes else ""
+    needed = plan.needed_bytes or plan.peak_tensor_bytes
+    share = f"it needs {needed / plan.limit_bytes:,.0%} of this" if plan.limit_bytes else ""
     largest = plan.max_batch_size
     return [
-        metric_figure("peak_tensor_bytes", plan.peak_tensor_bytes, batch, "estimated"),
+        metric_figure("needed_bytes", needed, batch, "estimated"),
+        metric_figure("peak_tensor_bytes", plan.peak_tensor_bytes, "", "estimated"),
         metric_figure("limit_bytes", plan.limit_bytes, share, "counted"),
         Figure(
             "Largest batch",
@@ -82,8 +98,8 @@ def _plan_figures(plan: MemoryPlan) -> list[Figure]:
 
 def _options(plan: MemoryPlan) -> list[Table]:
     rows = [row | {"how": row["how"].replace("`", "")} for row in plain_rows(plan, "options")]
-    columns = known_columns(["option", "peak_tensor_bytes", "saving_bytes", "fits", "how"], rows)
-    return [Table("Options (estimated)", columns, rows, {"peak_tensor_bytes": "Peak"})] if rows else []
+    columns = known_columns(["option", "needed_bytes", "saving_bytes", "fits", "how"], rows)
+    return [Table("Options (estimated)", columns, rows, {"needed_bytes": "Needs"})] if rows else []
 
 
 def _plan_tab(plan: MemoryPlan) -> list[Block]:
