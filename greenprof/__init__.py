@@ -30,9 +30,11 @@ _PUBLIC = {
     "results.history": ["runs"],
     "results.memory": ["MemoryInUse", "MemoryPlan"],
     "results.run": ["Run"],
+    "results.server_benchmark": ["ServerBenchmark"],
     "results.suite": ["Suite"],
     "results.sweep": ["Sweep"],
     "results.total": ["Total"],
+    "serving.benchmark": ["benchmark_server"],
     "static.analyze": ["analyze"],
     "suites.suite": ["suite"],
     "sweeps.sweep": ["sweep"],
@@ -69,9 +71,11 @@ if TYPE_CHECKING:  # editors and type checkers cannot follow `__getattr__`, so t
     from greenprof.results.memory import MemoryInUse as MemoryInUse
     from greenprof.results.memory import MemoryPlan as MemoryPlan
     from greenprof.results.run import Run as Run
+    from greenprof.results.server_benchmark import ServerBenchmark as ServerBenchmark
     from greenprof.results.suite import Suite as Suite
     from greenprof.results.sweep import Sweep as Sweep
     from greenprof.results.total import Total as Total
+    from greenprof.serving.benchmark import benchmark_server as benchmark_server
     from greenprof.static.analyze import analyze as analyze
     from greenprof.suites.suite import suite as suite
     from greenprof.sweeps.sweep import sweep as sweep

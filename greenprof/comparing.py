@@ -8,6 +8,7 @@ from greenprof._util.arguments import check_name
 from greenprof._util.files import PathLike, as_path
 from greenprof._util.names import default_name, distinct
 from greenprof.analysis import verdicts
+from greenprof.analysis.server_loads import compare_servers
 from greenprof.benchmarking.interleaving import Accuracy, compare_models
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.errors import ArgumentError
@@ -15,6 +16,7 @@ from greenprof.formats.load import load
 from greenprof.results.comparison import Comparison
 from greenprof.results.history import remember
 from greenprof.results.result import Result
+from greenprof.results.server_benchmark import ServerBenchmark
 
 if TYPE_CHECKING:
     from greenprof.notebook.comparison_picker import Picker
@@ -81,8 +83,11 @@ def compare(
         return compare_folders(*map(as_path, candidates))
     named = _named(candidates)
     results = {label: one for label, one in named.items() if isinstance(one, Result)}
+    servers = {label: one for label, one in named.items() if isinstance(one, ServerBenchmark)}
     if not results:
         comparison = compare_models(named, inputs, name, options, accuracy)
+    elif len(servers) == len(named):
+        comparison = compare_servers(servers, name)
     elif len(results) == len(named):
         comparison = verdicts.compare_results(results, name)
     else:

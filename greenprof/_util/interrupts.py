@@ -1,6 +1,7 @@
 """Holds interrupts back while a measurement starts or stops, so that none leaves a thread or a patch behind."""
 
 import ctypes
+import functools
 import os
 import signal
 import threading
@@ -78,3 +79,10 @@ class HeldInterrupts:
         if not self._is_holding or now - min(self._held.values()) > _PATIENCE_S:
             self._put_handlers_back()
             self._deliver(frame)
+
+
+def explain_interrupt(interrupt: KeyboardInterrupt, text: str) -> None:
+    """Says on an interrupt what became of the work. It should still be raised, so that a script or Run All stops."""
+    interrupt.add_note(text)
+    # IPython shows these lines in place of the traceback. Unlike a lambda, a partial can be pickled.
+    interrupt._render_traceback_ = functools.partial(list, text.splitlines())  # type: ignore[attr-defined]

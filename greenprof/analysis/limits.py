@@ -1,12 +1,14 @@
 """Reads budgets and constraints, written as people would: `p95_s < 20 ms`, `median_s < +5%`."""
 
+import contextlib
 import operator
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from greenprof.errors import ArgumentError, suggestion
 from greenprof.results.metrics import METRICS
-from greenprof.results.units import factor_of
+from greenprof.results.units import factor_of, shown
 
 _FORM = re.compile(r"\s*(\w+)\s*(<=|>=|<|>|≤|≥)\s*([+-]?)\s*((?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*(\S*)\s*")
 _HOLDS = {"<": operator.lt, "<=": operator.le, "≤": operator.le, ">": operator.gt, ">=": operator.ge, "≥": operator.ge}
@@ -32,6 +34,10 @@ class Limit:
             return False
         return bool(_HOLDS[self.relation](figure, self.value * (baseline or 0) if self.is_relative else self.value))
 
+    def breach(self, figure: float | None) -> str:
+        """Words the limit, with the figure that breaks it."""
+        return f"{self.text} ({'not measured' if figure is None else shown(self.tag, figure)})"
+
     def overshoot(self, figure: float | None) -> float:
         """Says how far a figure is from passing, as a share of the limit."""
         if figure is None:
@@ -47,6 +53,23 @@ def check_metric(tag: object) -> None:
         raise ArgumentError(
             f"{tag} is an estimate, which is too rough to pass or fail anything. Use a measured metric instead."
         )
+
+
+def parse_constraints(constraints: object) -> list[Limit]:
+    """Reads the `constraints` of a sweep or of a server benchmark."""
+    constraints = [constraints] if isinstance(constraints, str) else constraints or ()
+    if not isinstance(constraints, list | tuple):
+        raise ArgumentError('Give constraints as a list, such as ["p95_s < 20 ms"].')
+    return [parse(text, may_be_relative=False) for text in constraints]
+
+
+def readable(constraints: Iterable[str]) -> list[Limit]:
+    """Reads those of a saved result's constraints that can be read, since a file may hold any text."""
+    found = []
+    for text in constraints:
+        with contextlib.suppress(ArgumentError):
+            found.append(parse(text, may_be_relative=False))
+    return found
 
 
 def parse(text: str, *, may_be_relative: bool) -> Limit:

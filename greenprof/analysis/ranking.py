@@ -14,7 +14,7 @@ from greenprof.results.metrics import METRICS, is_energy, is_time
 from greenprof.results.records.notes import Note, info, warning
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.sweep import GPU_METRICS, Trial, label_at
-from greenprof.results.units import quantity, shown
+from greenprof.results.units import quantity
 
 HAS_GAPS = "gaps"  # the `energy_status` of a trial during which a sensor failed
 
@@ -26,10 +26,7 @@ class Goal:
 
     def __init__(self, objective: object, constraints: object) -> None:
         self.weights = _weights_of([objective] if isinstance(objective, str) else objective)
-        constraints = [constraints] if isinstance(constraints, str) else constraints or ()
-        if not isinstance(constraints, list | tuple):
-            raise ArgumentError('Give constraints as a list, such as ["p95_s < 20 ms"].')
-        self.limits = [limits.parse(text, may_be_relative=False) for text in constraints]
+        self.limits = limits.parse_constraints(constraints)
 
     @property
     def tags(self) -> list[str]:
@@ -53,11 +50,7 @@ class Goal:
     def broken(self, trial: Trial) -> list[str]:
         """Words the constraints that a trial breaks, each with the trial's figure."""
         values = ((limit, _figure(trial, limit.tag)) for limit in self.limits)
-        return [
-            f"{limit.text} ({'not measured' if value is None else shown(limit.tag, value)})"
-            for limit, value in values
-            if not limit.holds(value)
-        ]
+        return [limit.breach(value) for limit, value in values if not limit.holds(value)]
 
     def ranked(self, trials: Iterable[Trial]) -> list[Trial]:
         """Gives the feasible trials, best first. A first measurement that was lucky cannot pass a second one."""

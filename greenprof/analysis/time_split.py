@@ -107,7 +107,9 @@ def was_mostly_idle(run: Run) -> bool:
     """Says whether the CPU waited for most of a run that was long enough to tell."""
     if has_busy_neighbours(run):  # it was ready to run, and other processes had the cores
         return False
-    return run.wall_s >= 0.02 and run.cpu_s + (run.children_cpu_s or 0) < 0.3 * run.wall_s
+    if run.records.servers or any(note.code == "server_hidden" for note in notes_of(run)):  # it may use a GPU
+        return False
+    return run.wall_s >= 0.02 and run.cpu_s < 0.3 * run.wall_s
 
 
 def has_busy_neighbours(result: Result) -> bool:

@@ -138,7 +138,9 @@ def usage_alone(timer: Timer, options: BenchmarkOptions, periods: UpdatePeriods)
 def _of_calls_only(usage: Usage, cpu_s: float, wall_s: float) -> Usage:
     """Leaves greenprof's own work between the calls out of the CPU time and the energy estimate."""
     if estimate := usage.energy.estimate:
-        busy_j = estimate.busy_j(usage.wall_s).times(cpu_s / usage.cpu_s if usage.cpu_s else 0.0)
+        servers_s = usage.server_cpu_s or 0.0
+        share = (cpu_s + servers_s) / (usage.cpu_s + servers_s) if usage.cpu_s + servers_s else 0.0
+        busy_j = estimate.busy_j(usage.wall_s).times(share)
         estimate = replace(estimate, energy_j=busy_j.plus(estimate.idle_w.times(wall_s)))
     return replace(usage, cpu_s=cpu_s, energy=replace(usage.energy, estimate=estimate))
 

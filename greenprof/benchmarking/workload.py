@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import inspect
 import io
 import pickle
 import sys
@@ -11,9 +10,10 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from greenprof._util import event_loop
 from greenprof._util.clocks import Clock
 from greenprof.analysis.output_error import Output, as_array, outputs_of
-from greenprof.errors import ArgumentError, require
+from greenprof.errors import require
 from greenprof.results.records.notes import warning
 from greenprof.runtimes.protocol import Runtime
 from greenprof.torch_utils import nested
@@ -21,6 +21,7 @@ from greenprof.torch_utils.devices import loaded_torch, synchronize
 from greenprof.torch_utils.example_inputs import Arguments
 from greenprof.torch_utils.restoring import random_state_kept
 from greenprof.tracing.steps.tokens import TokenLog
+from greenprof.tracing.streams import Reply, is_async, is_stream
 
 _LIMITING_THREADS = "Limiting the threads of BLAS and OpenMP"
 
@@ -68,11 +69,8 @@ class Workload:
         with self.calling(), random_state_kept(), self.runtime.failures_explained():
             began = self.clock.now()
             output = self.call()
-            if inspect.iscoroutine(output) or inspect.isasyncgen(output):
-                getattr(output, "close", bool)()
-                raise ArgumentError("An async function cannot be benchmarked. Wrap it in a function that waits for it.")
-            if inspect.isgenerator(output):
-                output, self._function = self._drained(output, began), self._call_and_drain
+            if is_async(output) or is_stream(output):
+                output, self._function = self._read(output, began), self._call_and_read
             if wait := _waiter_for(output, inputs):
                 wait(output)
                 self._function = functools.partial(_call_and_wait, self._function, wait)
@@ -131,16 +129,15 @@ class Workload:
         integers = [f"the number {one}" for one in values if type(one) is int]
         return ", ".join(shapes[:8] + lengths[:8] + integers[:8]) or None
 
-    def _call_and_drain(self, *args: object, **kwargs: object) -> list[object]:
-        return self._drained(self.runtime.function(*args, **kwargs), self.clock.now())  # type: ignore[arg-type]
+    def _call_and_read(self, *args: object, **kwargs: object) -> object:
+        began = self.clock.now()  # a client sends its request in the call, before the stream is read
+        return self._read(self.runtime.function(*args, **kwargs), began)
 
-    def _drained(self, generator: Iterator[object], began: float) -> list[object]:
-        times, items = [began], []
-        for item in generator:
-            times.append(self.clock.now())
-            items.append(item)
-        self.token_log.add_yielded(times)
-        return items
+    def _read(self, answer: object, began: float) -> object:
+        reply = Reply(self.clock.now)
+        output = event_loop.run(reply.read_async(answer)) if is_async(answer) else reply.read(answer)
+        self.token_log.add_stream(began, reply)
+        return output
 
 
 def _call_and_wait(

@@ -72,6 +72,7 @@ class Window:
         stacks: StackSampler | None = None,
         other_jobs: Sequence[SamplingJob] = (),
         frames_lock: AbstractContextManager[object] | None = None,
+        server: int | None = None,
     ) -> None:
         self._clock, self._energy_options, self._on_progress = clock, energy, on_progress
         self.failures = failures
@@ -86,7 +87,7 @@ class Window:
         self._gpus.start(resets_marks=resets_marks)
         if energy:
             self._meter = failures.attempt(_ENERGY, EnergyMeter, clock, energy.steady)
-        self._cpu = CpuTime(self._profiler_cpu_s, failures)
+        self._cpu = CpuTime(self._profiler_cpu_s, failures, server)
         self.sampler = SamplingThread(clock, failures)
         self._memory = failures.attempt(_MEMORY, lambda: PeakMemory(resets_mark=resets_marks))
         if source and gpu:
@@ -141,23 +142,25 @@ class Window:
         with self.failures.contained("Describing the machine"):
             system = describe_system([watch.gpu for watch in self._gpus.watches])
         with self.failures.contained("Reading the GPUs"):
-            gpus, notes = self._gpus.report()
+            gpus, notes = self._gpus.report(self._cpu.servers.process_ids())
         energy = EnergyUse(status="unavailable" if self._energy_options else "off")
         is_cpu_measured, children = False, self._cpu.children
         with self.failures.contained(_ENERGY):
             if self._meter and (options := self._energy_options):
                 energy, energy_notes = energy_use(
-                    self._meter, wall_s, self._cpu.seconds, estimate=options.estimate, idle_w=options.idle_w
+                    self._meter, wall_s, self._cpu.with_servers_s, estimate=options.estimate, idle_w=options.idle_w
                 )
                 notes += energy_notes
-                energy = attributed(energy, self._meter, self._cpu.share(), self._gpus.shares())
+                energy = self._shared_out(energy, self._meter)
                 is_cpu_measured = self._meter.covers_cpu(wall_s)
-        notes = [*self._cpu.notes(wall_s, is_cpu_measured=is_cpu_measured), *notes]
+        notes = [*self._cpu.notes(wall_s, is_cpu_measured=is_cpu_measured), *self._cpu.servers.notes(), *notes]
         powers_w = {row.domain: row.power_w for row in energy.domains}
         return Usage(
             wall_s=wall_s,
             cpu_s=self._cpu.seconds,
-            children_cpu_s=children.cpu_s if children else None,
+            children_cpu_s=self._cpu.children_s,
+            server_cpu_s=self._cpu.servers_s,
+            servers=[server.name for server in list(self._cpu.servers.local.values())],
             children_peak_rss_bytes=children.peak_rss_bytes if children else None,
             cpu_share=self._cpu.share(),
             memory=self._memory.use() if self._memory else None,
@@ -167,6 +170,17 @@ class Window:
             system=system,
             notes=self.failures.notes + notes,
         )
+
+    def _shared_out(self, energy: EnergyUse, meter: EnergyMeter) -> EnergyUse:
+        """Adds this process's share of the measured energy, and that of the local servers."""
+        servers, on_gpus = self._cpu.servers, self._gpus.shares()
+        if servers.local:
+            theirs = self._gpus.shares_of(servers.process_ids())
+            server_j = attributed(energy, meter, self._cpu.share_of(servers.cpu_s()), theirs).process_j
+            energy = dataclasses.replace(energy, server_j=server_j)
+            as_ours = self._gpus.shares_of(servers.process_ids(only_children=True))  # a child counts as this process
+            on_gpus = {gpu: share and max(0.0, share - (as_ours[gpu] or 0.0)) for gpu, share in on_gpus.items()}
+        return attributed(energy, meter, self._cpu.share(), on_gpus)
 
     def _profiler_cpu_s(self) -> float:
         return self.sampler.cpu_s + self._gpus.cpu_s + (self._meter.cpu_s if self._meter else 0.0)
@@ -222,12 +236,12 @@ class Window:
 
 
 @contextlib.contextmanager
-def open_window(clock: Clock, energy: EnergyOptions | None) -> Iterator[Window]:
+def open_window(clock: Clock, energy: EnergyOptions | None, *, server: int | None = None) -> Iterator[Window]:
     """Measures the body of a `with` statement, with exact peaks of memory and without any tracing."""
     window = None
     try:
         with HeldInterrupts():
-            window = Window(clock, energy, Failures(), resets_marks=True)
+            window = Window(clock, energy, Failures(), resets_marks=True, server=server)
         yield window
     finally:
         with HeldInterrupts():

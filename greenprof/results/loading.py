@@ -18,6 +18,7 @@ from greenprof.results.memory import MemoryInUse, MemoryPlan
 from greenprof.results.migrations import migrated
 from greenprof.results.result import FORMAT_VERSION, Frame, frames_of
 from greenprof.results.run import Run
+from greenprof.results.server_benchmark import ServerBenchmark
 from greenprof.results.suite import Suite
 from greenprof.results.sweep import Sweep
 from greenprof.results.total import Total
@@ -25,7 +26,7 @@ from greenprof.results.total import Total
 if TYPE_CHECKING:
     import pydantic
 
-AnyResult = Run | Benchmark | Comparison | Analysis | Sweep | Suite | MemoryPlan | MemoryInUse | Total
+AnyResult = Run | Benchmark | Comparison | Analysis | Sweep | Suite | MemoryPlan | MemoryInUse | Total | ServerBenchmark
 KINDS: dict[str, type[AnyResult]] = {kind.kind: kind for kind in get_args(AnyResult)}
 
 # The analysis of a graph with the most nodes that greenprof counts takes about 400 MB.

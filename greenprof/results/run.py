@@ -82,6 +82,7 @@ class RunRecords(MeteredRecords):
     generation: Generation | None = None
     flops_exactness: Exactness | None = None
     process_energy_note: str | None = None
+    servers: Sequence[str] = ()  # the names of the local ones
     parent_ids: Sequence[int] = ()
 
 
@@ -102,6 +103,7 @@ class Run(Metered):
     wall_s: float
     cpu_s: float
     children_cpu_s: float | None = None
+    server_cpu_s: float | None = None
     outside_s: float | None = None
     forward_s: float | None = None
     backward_s: float | None = None
@@ -115,6 +117,7 @@ class Run(Metered):
     peak_tensor_bytes: int | None = None
     energy_j: float | None = None
     process_energy_j: float | None = None
+    server_energy_j: float | None = None
     energy_per_item_j: float | None = None
     step_s: float | None = None
     round_s: float | None = None
@@ -195,6 +198,8 @@ class Run(Metered):
             return energy_caveat(self.energy_status, self.records.energy)
         if tag == "process_energy_j":
             return self.records.process_energy_note
+        if tag == "server_cpu_s":
+            return self._note_text("server_hidden", "local_server")
         if tag == "outside_s" and self.outside_s is None:
             return "Layers were not traced."
         if tag == "flops" and self.flops is not None and self.peak_flops_per_s is None:

@@ -8,6 +8,7 @@ from typing import Literal, SupportsFloat
 
 from greenprof._util.arguments import check_count, check_flag, check_name, check_positive
 from greenprof._util.files import PathLike, as_path
+from greenprof._util.interrupts import explain_interrupt
 from greenprof._util.progress_bar import progress
 from greenprof.analysis.ranking import Goal
 from greenprof.benchmarking.interleaving import Accuracy, check_accuracy
@@ -212,7 +213,7 @@ def _as_saved(setting: object) -> str | float | None:
 
 
 def _explain_interrupt(interrupt: KeyboardInterrupt, so_far: Sweep, checkpoint: PathLike | None) -> None:
-    """Adds how to resume to the interrupt. It is still raised, so that a script or Run All stops."""
+    """Adds how to resume to the interrupt."""
     count = len(so_far.records.trials)
     text = f"The sweep was interrupted after {count} {'trial' if count == 1 else 'trials'}.\n"
     if checkpoint is None:
@@ -222,6 +223,4 @@ def _explain_interrupt(interrupt: KeyboardInterrupt, so_far: Sweep, checkpoint: 
         )
     else:
         text += f"To resume it from {as_path(checkpoint)}, run the same call again."
-    interrupt.add_note(text)
-    # IPython shows these lines in place of the traceback. Unlike a lambda, a partial can be pickled.
-    interrupt._render_traceback_ = functools.partial(list, text.splitlines())  # type: ignore[attr-defined]
+    explain_interrupt(interrupt, text)

@@ -12,6 +12,7 @@ import psutil
 
 from greenprof._util.kernel_files import read_attribute
 from greenprof.results.records.notes import Failures, Note, warning
+from greenprof.system.servers import Servers
 
 _OF_CHILDREN, _OF_MACHINE = "Reading child processes", "Reading the machine's CPU time"
 _SHARE_NEEDS_S = 0.2  # of busy time, because the kernel counts it in steps of 10 ms
@@ -22,9 +23,13 @@ _BUSY_CORES = 0.25
 
 
 class CpuTime:
-    """Measures CPU time from `start` to `stop`. `profiler_cpu_s` gives that of greenprof's threads, to leave out."""
+    """Measures CPU time from `start` to `stop`. `profiler_cpu_s` gives that of greenprof's threads, to leave out.
 
-    def __init__(self, profiler_cpu_s: Callable[[], float], failures: Failures) -> None:
+    Local servers that the work sends to, or the one whose process id is `server`, are counted apart.
+    """
+
+    def __init__(self, profiler_cpu_s: Callable[[], float], failures: Failures, server: int | None = None) -> None:
+        self.servers = Servers(failures, server)
         self.children = failures.attempt(_OF_CHILDREN, ChildProcesses)
         self.machine_busy_s: float | None = None
         self.queued_s: float | None = None  # of the thread that does the work
@@ -37,12 +42,16 @@ class CpuTime:
         with self._failures.contained(_OF_MACHINE):
             self._thread_id = threading.get_native_id()
             self._busy_at_start_s, self._queued_at_start_s = _machine_busy_s(), queued_s_of(self._thread_id)
+        self.servers.start()
         self._start_s = time.process_time() - self._profiler_cpu_s()
 
     def stop(self) -> None:
         self._own_s = self._own_so_far_s()
+        self.servers.stop()
 
     def read_children(self, *, final: bool = False) -> None:
+        if not final:
+            self.servers.sample()
         try:
             if self.children:
                 self.children.sample(final=final)
@@ -61,17 +70,32 @@ class CpuTime:
     @property
     def seconds(self) -> float:
         own_s = self._own_so_far_s() if self._own_s is None else self._own_s
-        return own_s + (self.children.cpu_s if self.children else 0.0)
+        return own_s + (self.children_s or 0.0)
+
+    @property
+    def children_s(self) -> float | None:
+        return max(0.0, self.children.cpu_s - self.servers.cpu_s(only_children=True)) if self.children else None
+
+    @property
+    def servers_s(self) -> float | None:
+        return self.servers.cpu_s() if self.servers.local else None
+
+    @property
+    def with_servers_s(self) -> float:
+        return self.seconds + self.servers.cpu_s()
 
     def share(self) -> float | None:
         """Gives this process's part of the machine's busy time, or None if there was too little to tell."""
+        return self.share_of(self.seconds + self._profiler_cpu_s())
+
+    def share_of(self, cpu_s: float) -> float | None:
         if self.machine_busy_s is None or self.machine_busy_s < _SHARE_NEEDS_S:
             return None
-        return min(1.0, (self.seconds + self._profiler_cpu_s()) / self.machine_busy_s)
+        return min(1.0, cpu_s / self.machine_busy_s)
 
     def notes(self, wall_s: float, *, is_cpu_measured: bool) -> list[Note]:
         """Warns when other processes changed the work's time or its energy."""
-        share, busy_s = self.share(), self.machine_busy_s
+        share, busy_s = self.share_of(self.with_servers_s + self._profiler_cpu_s()), self.machine_busy_s
         if share is None or busy_s is None or share >= 0.9 or not wall_s:
             return []
         if (cores := (1 - share) * busy_s / wall_s) <= _BUSY_CORES:

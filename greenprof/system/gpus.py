@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import psutil
@@ -74,10 +74,14 @@ class Gpus:
         """Gives this process's part of each GPU's use."""
         return {watch.gpu.label: watch.share() for watch in self.watches}
 
-    def report(self) -> tuple[list[GpuRow], list[Note]]:
+    def shares_of(self, process_ids: set[int]) -> dict[str, float | None]:
+        """Gives the part of each GPU's use that is these processes'."""
+        return {watch.gpu.label: watch.processes.share_of(process_ids) for watch in self.watches}
+
+    def report(self, server_ids: Collection[int] = ()) -> tuple[list[GpuRow], list[Note]]:
         """Gives a row for each GPU that NVML or torch knows, and the notes on them."""
         rows = {watch.gpu.label: watch.row() for watch in self.watches}
-        notes = [note for watch in self.watches for note in watch.warnings()]
+        notes = [note for watch in self.watches for note in watch.warnings(server_ids)]
         labels = {watch.gpu.uuid.partition("-")[2]: watch.gpu.label for watch in self.watches if watch.gpu.uuid}
         uuids = devices.cuda_uuids()
         for index, peaks in list(self._peaks.devices.items()):
@@ -104,7 +108,7 @@ class GpuWatch:
     def __init__(self, gpu: nvidia.Gpu, clock: Clock) -> None:
         self.gpu, self.thread = gpu, DeviceThread("nvml", clock)
         self.memory: nvidia.GpuMemory | None = None
-        self._processes = GpuProcesses(gpu)
+        self.processes = GpuProcesses(gpu)
         self._pace, self._processes_pace = Pace(clock), Pace(clock)
         self._percent: float | None = None
         self._percent_sum, self._percent_count = 0.0, 0
@@ -127,7 +131,7 @@ class GpuWatch:
 
     def share(self) -> float | None:
         """Gives this process's part of the GPU's use."""
-        return self._processes.share(self.row().gpu_percent)
+        return self.processes.share(self.row().gpu_percent)
 
     def levels(self) -> dict[str, float | None]:
         used_bytes = self.memory.used_bytes if self.memory else None
@@ -143,13 +147,13 @@ class GpuWatch:
             free_bytes=free_bytes,
             total_bytes=total_bytes,
             gpu_percent=self._percent_sum / self._percent_count if self._percent_count else None,
-            other_processes=self._processes.others,
+            other_processes=self.processes.others,
             throttled=None if self._throttles is None else ", ".join(sorted(self._throttles)) or "no",
         )
 
-    def warnings(self) -> list[Note]:
+    def warnings(self, server_ids: Collection[int]) -> list[Note]:
         label, notes = self.gpu.label, []
-        if others := self._processes.others:
+        if (others := self.processes.others) and not self.processes.are_all_among(server_ids):
             text = f"Other processes were on {label} ({others}). Its energy and utilisation include their work."
             notes.append(warning("gpu_shared", text))
         if self._throttles:
@@ -171,7 +175,7 @@ class GpuWatch:
         self._pace.timed(self._read_levels)
         pace = self._processes_pace
         if not only_what_is_due or pace.has_waited(max(_PROCESSES_GAP_S, pace.gap_s())):
-            pace.timed(lambda: self._query("list of processes", self._processes.read))
+            pace.timed(lambda: self._query("list of processes", self.processes.read))
 
     def _read_levels(self) -> None:
         self.memory = self._query("memory", self.gpu.memory)
@@ -205,12 +209,15 @@ class GpuProcesses:
         self._is_up_to_date = False  # the latest reading worked
         self._percents = Counter[bool]()  # summed over NVML's samples, by whether they are this process's
         self._busy_ids: set[int] = set()
+        self._listed_ids: set[int] = set()
+        self._percents_by_id = Counter[int]()
         self._seen_until_us = int(time.time() * 1e6)
 
     def read(self) -> None:
         """Lists the processes on the GPU, and updates the count of those that are not ours."""
         self._is_up_to_date = False
         ids = set(self._gpu.process_ids())
+        self._listed_ids = self._listed_ids | ids
         unknown_ids = {pid for pid in ids if not self._belongs_to_us(pid)}
         has_context = self._has_context()
         presence = _Presence.LISTED if unknown_ids != ids else _presence_among(unknown_ids, has_context)
@@ -236,6 +243,20 @@ class GpuProcesses:
             return 0.0 if self.others or busy_percent == 0 else None  # a busy GPU with no process on it hides them
         return None if self.others else 1.0
 
+    def share_of(self, process_ids: set[int]) -> float | None:
+        """Gives the part of the GPU's use that is these processes', or None where NVML does not show it."""
+        if not self._is_up_to_date:
+            return None
+        if not process_ids & self._listed_ids:  # in a container, they may be listed under other ids
+            return 0.0 if not process_ids or all(map(psutil.pid_exists, self._listed_ids)) else None
+        if whole := self._percents_by_id.total():
+            return sum(self._percents_by_id[one] for one in process_ids) / whole
+        return 1.0 if self._listed_ids <= process_ids else None
+
+    def are_all_among(self, process_ids: Collection[int]) -> bool:
+        """Says whether every other process on the GPU is one of these."""
+        return bool(process_ids) and all(one in process_ids or self._is_ours.get(one) for one in self._listed_ids)
+
     def _belongs_to_us(self, process_id: int) -> bool:
         if process_id not in self._is_ours:
             try:
@@ -254,6 +275,7 @@ class GpuProcesses:
         for sample in self._gpu.use_by_process(self._seen_until_us):
             self._seen_until_us = max(self._seen_until_us, sample.at_us)
             self._percents[self._belongs_to_us(sample.process_id)] += sample.percent
+            self._percents_by_id[sample.process_id] += sample.percent
             if sample.percent >= _NOTABLE_PERCENT:
                 self._busy_ids.add(sample.process_id)
 

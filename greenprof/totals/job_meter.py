@@ -24,11 +24,11 @@ _ENERGY = "Reading the energy of the whole job"
 class JobMeter:
     """Measures the time and energy of its `with` block, and enters them in the ledger even if the block fails."""
 
-    def __init__(self, name: str, kind: str, *, energy: bool, estimate: bool = True) -> None:
+    def __init__(self, name: str, kind: str, *, energy: bool, estimate: bool = True, server: int | None = None) -> None:
         self._name, self._kind, self._estimate, self._clock = name, kind, estimate, clocks.current
         self._failures, self._wants_energy = Failures(), energy
         self._meter: EnergyMeter | None = None
-        self._cpu = CpuTime(lambda: 0.0, self._failures)
+        self._cpu = CpuTime(lambda: 0.0, self._failures, server)
         self._began: float | None = None
         self._spending: Spending | None = None
 
@@ -74,7 +74,7 @@ class JobMeter:
         with self._failures.contained(_ENERGY):
             if meter := self._meter:
                 meter.close()
-                use, _ = energy_use(meter, wall_s, self._cpu.seconds, estimate=self._estimate, idle_w=None)
+                use, _ = energy_use(meter, wall_s, self._cpu.with_servers_s, estimate=self._estimate, idle_w=None)
         return spending.of_window(
             self._name,
             self._kind,

@@ -38,7 +38,7 @@ _FIGURES_OF_NOTE: dict[str, tuple[str, ...]] = {
     "total_uncovered": ("energy_estimate_j",),
     "carbon_settings_invalid": ("carbon_g", "energy_j", "energy_per_call_j", "energy_estimate_j"),
     "training_in_no_step": ("eval_step", "tokens_per_s"),
-    "tokens_slowed": ("tokens_per_s",),
+    **dict.fromkeys(["tokens_slowed", "chunks_not_tokens"], ("tokens_per_s",)),
     "largest_batch_unknown": ("max_batch_size",),
     "limit_unknown": ("limit_bytes",),
     "nothing_feasible": ("best",),

@@ -125,6 +125,7 @@ class EnergyUse:
     idle_w: float | None = None
     above_idle_j: float | None = None
     process_j: float | None = None
+    server_j: float | None = None
     process_note: str | None = None  # how it was attributed, or why it could not be
     estimate: CpuEstimate | None = None
     grid: PowerGrid | None = None

@@ -53,6 +53,8 @@ class Usage:
     wall_s: float
     cpu_s: float
     children_cpu_s: float | None
+    server_cpu_s: float | None = None
+    servers: Sequence[str] = ()
     children_peak_rss_bytes: int | None
     cpu_share: float | None
     memory: MemoryUse | None

@@ -14,6 +14,7 @@ from greenprof.torch_utils import devices
 from greenprof.tracing.gpu.timeline import GpuTimeline
 from greenprof.tracing.libraries.transformers import COMPILED_CALLS, GENERATION, Token, TokenCount
 from greenprof.tracing.steps.recorder import StepRecorder
+from greenprof.tracing.streams import CHUNKS_NOT_TOKENS, Reply
 
 
 class TokenLog:
@@ -51,11 +52,14 @@ class TokenLog:
         finally:
             self.detach()
 
-    def add_yielded(self, times: list[float]) -> None:
-        """Adds what a generator yielded, unless it streams from `generate`, whose own tokens are known better."""
-        if not self._uses_generate:
-            self._generations.append(times)
-            self._yielded += len(times) - 1
+    def add_stream(self, began_at: float, reply: Reply) -> None:
+        """Adds a stream's tokens, unless it streams from `generate`, whose own tokens are known better."""
+        if self._uses_generate or not reply.is_streamed:
+            return
+        self._generations.append([began_at, *reply.token_times()])
+        self._yielded += reply.tokens or 0
+        if reply.is_chat and reply.counted is None and CHUNKS_NOT_TOKENS not in self._notes:
+            self._notes.append(CHUNKS_NOT_TOKENS)
 
     def generation_begins(self) -> None:
         self._uses_generate = True

@@ -29,10 +29,6 @@ class Point(NamedTuple):
     flaw: str = ""  # why it cannot win
     is_winner: bool = False
 
-    @property
-    def kind(self) -> str:
-        return self.flaw or (_FRONT if self.is_on_front else _REST)
-
 
 class LimitLine(NamedTuple):
     """Describes a constraint that is drawn across a chart of trade-offs."""
@@ -59,9 +55,12 @@ def points_of(rows: Sequence[Row], x: str, y: str, most: int | None = None) -> l
     return [Point(row["name"], row[x], row[y], row in front, row["flaw"], row["wins"]) for row in known]
 
 
-def trade_offs(points: Sequence[Point], x: str, y: str, limits: Sequence[LimitLine] = ()) -> Any:
-    """Plots one metric against another. A line joins the Pareto front, and the winner is ringed."""
+def trade_offs(
+    points: Sequence[Point], x: str, y: str, limits: Sequence[LimitLine] = (), front_name: str = _FRONT
+) -> Any:
+    """Plots one metric against another. A line joins the points on the front, and the winner is ringed."""
     alt = altair()
+    is_a_series, front = front_name != _FRONT, [point for point in points if point.is_on_front]
     points = sorted(points, key=lambda point: (not point.is_winner, not point.is_on_front))
     left, right = _padded([point.x for point in points], [one.value for one in limits if one.metric == x])
     bottom, top = _padded([point.y for point in points], [one.value for one in limits if one.metric == y])
@@ -71,16 +70,19 @@ def trade_offs(points: Sequence[Point], x: str, y: str, limits: Sequence[LimitLi
     y_scale = alt.Scale(domain=[bottom / y_divisor, top / y_divisor], nice=False, zero=False)
     across, up = alt.X("x:Q", title=x_title, scale=x_scale), alt.Y("y:Q", title=y_title, scale=y_scale)
 
+    def kind_of(point: Point) -> str:
+        return point.flaw or (front_name if point.is_on_front else _REST)
+
     def row(point: Point) -> dict[str, Any]:
         tip = f"{point.name}: {quantity(point.x, METRICS[x].unit)}, {quantity(point.y, METRICS[y].unit)}"
-        return {"x": point.x / x_divisor, "y": point.y / y_divisor, "kind": point.kind, "tip": tip}
+        return {"x": point.x / x_divisor, "y": point.y / y_divisor, "kind": kind_of(point), "tip": tip}
 
     def chart_of(chosen: Sequence[Point]) -> Any:
         return alt.Chart(data(list(map(row, chosen)))).encode(x=across, y=up)
 
     layers = []
-    if front := [point for point in points if point.is_on_front]:
-        layers.append(chart_of(front).mark_line(color=GREEN, opacity=0.5, aria=False))
+    if front:  # a series is joined in its own order, and a Pareto front from left to right
+        layers.append(chart_of(front).mark_line(color=GREEN, opacity=0.5, aria=False, order=not is_a_series))
     for limit in limits:
         if limit.metric == x and left <= limit.value <= right:
             layers += _limit_line(limit.text, {"x": limit.value / x_divisor}, x=across)
@@ -88,7 +90,7 @@ def trade_offs(points: Sequence[Point], x: str, y: str, limits: Sequence[LimitLi
             layers += _limit_line(limit.text, {"y": limit.value / y_divisor}, y=up)
     if points[0].is_winner:
         layers.append(chart_of(points[:1]).mark_point(size=230, color=AMBER, strokeWidth=2, opacity=1, aria=False))
-    colour = colours((point.kind for point in points), [_FRONT, _REST])
+    colour = colours(map(kind_of, points), [front_name, _REST])
     layers.append(chart_of(points).mark_circle(size=70, opacity=1).encode(color=colour, **tips()))
     pixels = [(WIDTH * (p.x - left) / (right - left), _HEIGHT * (top - p.y) / (top - bottom)) for p in points]
     return _with_labels(alt.layer(*layers), pixels, [point.name for point in points[:_MOST_LABELS]])

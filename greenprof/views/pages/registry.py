@@ -12,6 +12,7 @@ from greenprof.views.pages.comparison import comparison_page
 from greenprof.views.pages.graph_analysis import analysis_page
 from greenprof.views.pages.memory import memory_in_use_page, memory_plan_page
 from greenprof.views.pages.run import run_page
+from greenprof.views.pages.server_benchmark import server_page
 from greenprof.views.pages.suite import suite_page
 from greenprof.views.pages.sweep import sweep_page
 from greenprof.views.pages.total import total_page
@@ -22,6 +23,7 @@ _PAGES: dict[str, Callable[[Any], Page]] = {
     "comparison": comparison_page,
     "analysis": analysis_page,
     "sweep": sweep_page,
+    "server_benchmark": server_page,
     "suite": suite_page,
     "memory_plan": memory_plan_page,
     "memory_in_use": memory_in_use_page,

@@ -21,6 +21,7 @@ def run_page(run: Run) -> Page:
     split, dominant = headline.time_of_run(run)
     next_step, advice = headline.next_step_and_notes(run, split, _usual_next_step(run, outside))
     sentences = [headline.straggler_sentence(run) or dominant, headline.compile_sentence(run)]
+    sentences.append(headline.server_sentence(run))
     if (generation := records.generation) and generation.wall_s >= run.wall_s / 4:
         sentences.append(steps.prefill_against_decode(generation.prefill_s, generation.decode_s))
     sentences += [code.worker_sentence(run) or code.hotspot_sentence(run, outside) * (not records.ranks)]
@@ -103,6 +104,9 @@ def _figures(run: Run) -> list[Figure]:
     ]
     tensors = memory.tensor_figures(run)
     figures = tensors + figures if run.records.peak or run.records.out_of_memory else figures + tensors
+    if run.server_cpu_s is not None:
+        share = f"{quantity(run.server_energy_j, 'J')} of the energy" if run.server_energy_j else ""
+        figures.append(metric_figure("server_cpu_s", run.server_cpu_s, share))
     if run.children_peak_rss_bytes:
         detail = f"{quantity(run.children_cpu_s, 's')} of CPU"
         figures.append(metric_figure("children_rss_bytes", run.children_peak_rss_bytes, detail, "sampled"))

@@ -1,10 +1,8 @@
 """Lays out the page of a `Sweep`."""
 
-import contextlib
 from functools import partial
 
 from greenprof.analysis import limits
-from greenprof.errors import ArgumentError
 from greenprof.results.metrics import METRICS, is_energy, label_of
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
@@ -123,12 +121,7 @@ def _charts(sweep: Sweep, rows: list[Row], metrics: list[str]) -> list[Block]:
 
 
 def _limits(sweep: Sweep) -> list[scatter.LimitLine]:
-    found = []
-    for text in sweep.constraints:
-        with contextlib.suppress(ArgumentError):  # a saved result may hold any text
-            limit = limits.parse(text, may_be_relative=False)
-            found.append(scatter.LimitLine(limit.tag, limit.value, limit.text))
-    return found
+    return [scatter.LimitLine(limit.tag, limit.value, limit.text) for limit in limits.readable(sweep.constraints)]
 
 
 def _all_trials(columns: list[str], rows: list[Row]) -> list[Block]:

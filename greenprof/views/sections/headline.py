@@ -82,6 +82,14 @@ def compile_sentence(run: Run) -> str:
     return f"{as_code(last.function)} was recompiled {len(again.rows):,} times, {outlook}: {last.reason}."
 
 
+def server_sentence(run: Run) -> str:
+    """Names the local servers that did a notable part of the work."""
+    if (run.server_cpu_s or 0.0) < 0.1 * run.wall_s or not run.wall_s:
+        return ""
+    cores = (run.server_cpu_s or 0.0) / run.wall_s
+    return f"Meanwhile, a local server ({', '.join(run.records.servers)}) kept {cores:.1f} cores busy."
+
+
 def straggler_sentence(run: Run) -> str:
     """Names the rank that the others wait for, and says what it does meanwhile."""
     if not (slow := straggler_of(run)):

@@ -1,0 +1,1 @@
+"""Puts a served model under load, through the user's own client."""
