@@ -43,6 +43,8 @@ benchmarks: .venv/ready
 	$(BIN)/python benchmarks/plans.py
 	$(BIN)/python benchmarks/children.py
 	$(BIN)/python benchmarks/energy.py
+	$(BIN)/python -m venv .envs/aiperf && .envs/aiperf/bin/pip install --quiet aiperf
+	$(BIN)/python benchmarks/serving.py .envs/aiperf/bin/aiperf
 
 # It uses the machine's own Python, since the virtual environment may have a torch without CUDA.
 OUT ?= docs

@@ -53,7 +53,7 @@ class Users(Load):
     def __init__(self, sender: Sender, seconds: float, users: int, most_requests: float = math.inf) -> None:
         super().__init__(sender, seconds)
         self.concurrency = self._users = users
-        self._most_each = most_requests // users
+        self._most_each = most_requests / users
         self._user_of: dict[int, int] = {}  # by the `id` of a request
         self._busy_s = [0.0] * users
 
@@ -68,7 +68,7 @@ class Users(Load):
     async def _user(self, number: int) -> None:
         self.warm_up.append(await self._sender.send(now()))
         began_at, count = now(), 1
-        while count == 1 or (now() < self.began_at + self.seconds and count < self._most_each):
+        while count == 1 or (now() < self.began_at + self.seconds and count + 1 <= self._most_each):
             self.measured.append(one := await self._sender.send(now()))
             self._user_of[id(one)], self._busy_s[number] = number, now() - began_at
             count += 1

@@ -79,6 +79,7 @@ def test_a_search_keeps_to_its_cap(simulated):
 def test_constraints_pick_the_largest_load_that_keeps_them(simulated):
     result = gp.benchmark_server(simulated(2), ["a"], concurrency=[8, 2, 4], constraints=["first_token_s < 150 ms"])
     assert list(result.table.feasible) == [True, True, False] and result.best == {"concurrency": 4}
+    assert result.table.calls[0] == pytest.approx(10 * 20, abs=3)  # it went on for its 10 s
     assert list(result.table.goodput_per_s) == pytest.approx([20, 20, 0])
     assert "Up to 4 users keep the first token under 150 ms, at 180 tokens/s" in " ".join(str(result).split())
 

@@ -42,6 +42,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         elif "stream_options" in asked: event([], usage=dict(prompt_tokens=9, completion_tokens=15, total_tokens=24))
         write("")
 
+http.server.ThreadingHTTPServer.request_queue_size = 256
 http.server.ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
 """
 
