@@ -47,8 +47,9 @@ class Limit:
 
 def check_metric(tag: object) -> None:
     """Raises unless `tag` names a metric that can pass or fail something."""
-    if not isinstance(tag, str) or tag not in METRICS:
-        raise ArgumentError(f"There is no metric {tag!r}. {suggestion(tag, METRICS)}")
+    if not isinstance(tag, str) or tag not in METRICS or tag == "latency_s":  # that is a sample's, and no result's
+        hint = "For latency, use median_s or p95_s." if "latency" in str(tag) else suggestion(tag, METRICS)
+        raise ArgumentError(f"There is no metric {tag!r}. {hint}")
     if METRICS[tag].source == "estimated":
         raise ArgumentError(
             f"{tag} is an estimate, which is too rough to pass or fail anything. Use a measured metric instead."

@@ -24,7 +24,9 @@ class AcceptanceRule:
         if self.accuracy_tolerance is not None:
             return f"with accuracy within {self.accuracy_tolerance:g}"
         rule = f"with output error within {100 * self.tolerance:g}% of the largest value"
-        return rule + f", or the same answers at a cosine of {LEAST_COSINE}" * (self.tolerance >= USUAL_TOLERANCE)
+        return rule + f", or with a cosine of at least {LEAST_COSINE} and nearly all answers unchanged" * (
+            self.tolerance >= USUAL_TOLERANCE
+        )
 
     def apply(self, candidates: Sequence[Candidate]) -> None:
         """Marks the candidates that may not win, and their own results too, so that they win no later comparison."""

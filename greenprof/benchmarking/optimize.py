@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from greenprof._util import clocks
+from greenprof._util import call_site, clocks
 from greenprof._util.arguments import check_name, check_not_negative, check_positive
 from greenprof._util.names import default_name
 from greenprof._util.progress_bar import progress
@@ -21,6 +22,7 @@ from greenprof.results.comparison import Comparison
 from greenprof.results.history import remember
 from greenprof.results.records.notes import Failures, warning
 from greenprof.runtimes.protocol import Runtime
+from greenprof.runtimes.recipes import printed_code
 from greenprof.runtimes.recipes.protocol import ORIGINAL, Recipes
 from greenprof.runtimes.registry import examples_for, runtime_for
 from greenprof.torch_utils.example_inputs import is_module
@@ -110,12 +112,15 @@ def optimize(
         timing_s = max(0.05, min(0.8 * (seconds - committed_s()) - 2 * round_s, max(2.0, 50 * round_s)))
         candidates = interleaving.run(report, options if iterations else dataclasses.replace(options, seconds=timing_s))
 
+    written = {"model": "model", "inputs": "inputs"}
+    with interleaving.failures.contained("Reading the names of the arguments"):
+        written = call_site.expressions(sys._getframe(1), {"model": model, "inputs": inputs})
     rule = AcceptanceRule(float(tolerance), float(accuracy_tolerance) if accuracy else None, needs_reference=True)
     rule.apply(candidates)
     measured = [candidate for candidate in candidates if candidate.result]
     for candidate in measured:
         with interleaving.failures.contained(f"Writing the code of {candidate.name}"):
-            candidate.code = available.code(candidate.name)
+            candidate.code = printed_code.pasted(available.code(candidate.name), **written)
     notes = notes_on(candidates) + interleaving.failures.notes
     if any("static_int8" in candidate.name for candidate in measured) and not accuracy and len(examples.every) == 1:
         text = "Static INT8 was calibrated and checked on the same inputs. Give a list of inputs to check it on others."

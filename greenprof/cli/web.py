@@ -15,6 +15,8 @@ from traitlets.config import Config
 
 from greenprof.cli.output import say
 from greenprof.errors import ArgumentError, require
+from greenprof.suites import output_folder
+from greenprof.suites.background import BackgroundRun
 from greenprof.views.renderers import html
 
 _HOST = "127.0.0.1"
@@ -35,7 +37,7 @@ def serve(port: int, folder: Path | None, *, opens_browser: bool) -> int:
     token = secrets.token_hex(16)  # other users of this machine can reach the port too
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="greenprof-") as home:
-        nbformat.write(_notebook(folder), f"{home}/form.ipynb")
+        nbformat.write(_notebook(folder, home), f"{home}/form.ipynb")
         options = ["form.ipynb", "--token", *([] if opens_browser else ["--no-browser"])]
         command = [sys.executable, "-m", __name__, str(port), *options]
         say(f"Serving the form at http://{_HOST}:{port}/?token={token}  (Ctrl-C stops it)")
@@ -45,11 +47,16 @@ def serve(port: int, folder: Path | None, *, opens_browser: bool) -> int:
             except KeyboardInterrupt:
                 server.terminate()
                 return 0
+            finally:
+                BackgroundRun(Path(home)).stop()
 
 
-def _notebook(folder: Path | None) -> nbformat.NotebookNode:
+def _notebook(folder: Path | None, home: str) -> nbformat.NotebookNode:
     style = f"%%html\n<style>{html.asset('web.css')}</style>"
-    form = f"import os, greenprof\nos.chdir({os.getcwd()!r})\ngreenprof.suite(output_dir={folder and str(folder)!r})"
+    form = (
+        f"import os, pathlib\nos.chdir({os.getcwd()!r})\nfrom greenprof.cli.web_page import WebForm\n"
+        f"WebForm(pathlib.Path({str(folder or output_folder.usual())!r}), pathlib.Path({home!r}))"
+    )
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     return nbformat.v4.new_notebook(
         cells=[nbformat.v4.new_code_cell(source) for source in (style, form)],

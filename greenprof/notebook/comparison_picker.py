@@ -51,7 +51,7 @@ class Picker(controls.TitledForm):
                 controls.Button("Refresh", self._refresh),
             ),
         )
-        dropdowns = [controls.dropdown(label) for label in ("Baseline", "Metric", "Pareto x", "Pareto y")]
+        dropdowns = [controls.dropdown(label) for label in ("Baseline", "Metric", "Horizontal axis", "Vertical axis")]
         self._baseline, self._metric, self._x, self._y = dropdowns
         self._settings = controls.section(controls.row(*dropdowns, controls.Button("Export HTML", self._export)))
         super().__init__(
@@ -98,16 +98,17 @@ class Picker(controls.TitledForm):
         if problems:
             self._message.say(*problems, is_warning=True)
 
-    def _add(self, results: Iterable[Comparable]) -> list[str]:
+    def _add(self, results: Iterable[tuple[str, Comparable]]) -> list[str]:
         """Lists those that are new, and gives the name that each is listed under."""
         names = []
-        for result in results:
+        for label, result in results:
             name = next((name for name, listed in self._results.items() if _are_same(listed, result)), None)
             if name is None:
                 # A browser cannot be sent a lone surrogate.
-                name = distinct([*self._results, masked(result.name).encode("utf-8", "replace").decode()])[-1]
+                name = distinct([*self._results, masked(label).encode("utf-8", "replace").decode()])[-1]
                 self._results[name] = result
             names.append(name)
+        self._results = dict(sorted(self._results.items(), key=lambda pair: _made_at(pair[1])))
         self._choice.options = [_option(name, result) for name, result in reversed(self._results.items())]
         return names
 
@@ -176,13 +177,17 @@ class Picker(controls.TitledForm):
             self._is_updating = False
 
 
-def _members_of(result: Result) -> list[Comparable]:
+def _made_at(result: Comparable) -> str:
+    return result.created
+
+
+def _members_of(result: Result) -> list[tuple[str, Comparable]]:
     if isinstance(result, Comparison):
-        return list(result.results.values())
-    return [result] if isinstance(result, Comparable) else []
+        return list(result.results.items())
+    return [(result.name, result)] if isinstance(result, Comparable) else []
 
 
-def _members_of_file(result: Result, source: str) -> list[Comparable]:
+def _members_of_file(result: Result, source: str) -> list[tuple[str, Comparable]]:
     if members := _members_of(result):
         return members
     raise GreenprofError(

@@ -19,10 +19,11 @@ from greenprof.results.total import Total
 from greenprof.results.units import quantity
 from greenprof.totals import ledger
 from greenprof.totals.summing import contributions_of, known_sum
-from greenprof.views.page import Page, Table, known_columns, place_notes
+from greenprof.views.page import Page, Paragraph, Table, known_columns, paragraphs_of
 from greenprof.views.pages.total import total_figures
 
 _COLUMNS = "cell name code status wall_s share cpu_s peak_rss_delta_bytes energy_j energy_estimate_j"
+OF_THE_NOTEBOOK = 'For the work in the saved notebook, from before a restart too, use gp.total("NOTEBOOK.ipynb").'
 _WIDEST = 48
 _MOST_CELLS, _MOST_EDITS = 5000, 20
 
@@ -179,8 +180,9 @@ def _cost_of(
 def cost_page(costs: Sequence[CellCost], total: Total) -> Page:
     """Lays out what `%greenprof` shows: the kernel's total, and what each profiled cell cost."""
     total = published(total)
-    figures, notes = place_notes(total_figures(total), notes_of(total))
-    return Page(total.name, "", figures, notes, [_table(costs, total.wall_s)] if costs else [], [])
+    tables = [_table(costs, total.wall_s)] if costs else []
+    notes = [*paragraphs_of(notes_of(total)), Paragraph(OF_THE_NOTEBOOK)]
+    return Page(title=total.name, figures=total_figures(total), notes=notes, tables=tables)
 
 
 def _table(costs: Sequence[CellCost], total_s: float) -> Table:
@@ -194,4 +196,10 @@ def _table(costs: Sequence[CellCost], total_s: float) -> Table:
         footer.append(
             f"The total also has {quantity(earlier_s, 's')} from earlier work, such as earlier runs of cells."
         )
-    return Table("Cost by cell", columns, rows, {"energy_estimate_j": "CPU energy (estimated)"}, " ".join(footer))
+    return Table(
+        "Cost by cell",
+        columns,
+        rows,
+        {"energy_estimate_j": "CPU energy (estimated)", "cell": "In [ ]"},
+        " ".join(footer),
+    )

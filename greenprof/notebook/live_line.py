@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from greenprof._util.patching import Function, Patch
 from greenprof.profiling.window import Progress
 from greenprof.results.records.memory import Place, in_words
 from greenprof.results.units import quantity
@@ -27,6 +28,23 @@ class LiveLine:
         self._last_look = (0.0, float(memory_limit.resident_bytes()))  # the time, and the memory then
         if not only_warns:  # an output that came after the cell's own would split a line that is being redrawn
             self._publish({})
+        self._watch = Patch(self._publisher, "clear_output", self._noting_clears)
+        self._watch.apply()
+
+    def close(self) -> None:
+        self._watch.undo()
+        self.clear()
+
+    def _noting_clears(self, clear_output: Function, is_active: Callable[[], bool]) -> Function:
+        """Wraps `clear_output`, which takes the line's place away, so that the next update makes a new one."""
+
+        def clear(*args: Any, **kwargs: Any) -> Any:
+            if is_active():
+                self.clear()  # only a widget's outputs may be about to go
+                self._id, self._has_place = uuid.uuid4().hex, False
+            return clear_output(*args, **kwargs)
+
+        return clear
 
     def update(self, progress: Progress) -> None:
         """Redraws the output if that is due. The sampling thread calls it, so it imports nothing."""

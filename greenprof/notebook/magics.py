@@ -33,7 +33,10 @@ from greenprof.tracing.stacks.source import Source
 from greenprof.views import display
 
 # A cell that has its own header, or that steers or reports the profiling. `%greenprofile` on a line is neither.
-_NOT_PROFILED_UNASKED = re.compile(r"^\s*(%%greenprofile|%greenprof|%greenreport)\b", re.MULTILINE)
+# greenprof's own magics, and a cell whose one line only reads the total.
+_NOT_PROFILED_UNASKED = re.compile(
+    r"^\s*(%%greenprofile|%greenprof|%greenreport)\b|\A\s*(\w+ = |print\()?(gp|greenprof)\.total\(.*\s*\Z", re.MULTILINE
+)
 _PROFILER = "get_ipython()._greenprof"
 _HEADER = re.compile(r"%%greenprofile(?:[ \t]+(?P<flags>.*?))?\s*")
 
@@ -181,7 +184,7 @@ class CellProfiler:
         elif (so_far := total()).records.table:
             display.show_summary(journal.cost_page(self._journal.costs(), so_far))
         else:
-            print("No cell has been profiled yet. Use %greenprof on, or %%greenprofile.")
+            print(f"No cell has been profiled yet. Use %greenprof on, or %%greenprofile.\n{journal.OF_THE_NOTEBOOK}")
 
     def greenreport(self, line: str) -> None:
         """Write this notebook as one HTML file, with results newer than the last save too. Save it first.
@@ -292,7 +295,7 @@ class CellProfiler:
         run = profile.recording.finish(error)  # in case an interrupt cut the first attempt short
         self._tracebacks.undo()
         if profile.live:
-            profile.live.clear()
+            profile.live.close()
         if profile.flags.variable and is_finished(run):
             self._shell.user_ns[profile.flags.variable] = run
 

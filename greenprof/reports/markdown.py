@@ -28,9 +28,14 @@ _DEFINITION = re.compile(
     rf"(?P<parameters>(?:\[\d\]|#\d)*)\s*(?P<meaning>{_GROUP})"
 )
 # latex2mathml knows few environments, and numbers each formula's lines from 1.
-_ALIGNED = re.compile(r"\\(begin|end)\{(?:align|aligned|eqnarray|flalign)\*?\}")
+_ALIGNED = re.compile(r"\\(begin|end)\{(?:(?:align|aligned|eqnarray|flalign)\*?\}|align(?:ed)?at\*?\}(?:\{\d+\})?)")
 _CENTRED = re.compile(r"\\(begin|end)\{(?:gather|gathered|multline)\*?\}")
-_UNSEEN = re.compile(r"\\(?:begin|end)\{(?:equation|displaymath)\*?\}|\\label\{[^{}]*\}|\\nonumber\b")
+_UNSEEN = re.compile(
+    r"\\(?:begin|end)\{(?:equation|displaymath)\*?\}|\\(?:label|require)\{[^{}]*\}|\\no(?:number|tag)\b"
+)
+_TAG = re.compile(rf"\\tag(\*?)\s*({_GROUP})")
+# What MathJax knows and latex2mathml does not.
+_MISSING = {r"\arg": r"\newcommand{\arg}{\operatorname{arg}}", r"\eqref": r"\newcommand{\eqref}[1]{(\text{#1})}"}
 _NOT_PROSE = re.compile(
     r"(<!--.*?(?:-->|\Z)"
     r"|<(?:pre|code|script|style|svg|math)\b.*?</(?:pre|code|script|style|svg|math)>"
@@ -45,12 +50,13 @@ class Typesetter:
     """Turns TeX into MathML for one notebook, since a macro that one formula defines holds for the later ones."""
 
     def __init__(self) -> None:
-        self._macros: dict[str, str] = {}
+        self._macros = dict(_MISSING)
 
     def formula(self, tex: str, *, is_block: bool) -> str:
         """Gives a formula as MathML, or else its source with a placeholder."""
         body = _UNSEEN.sub("", _DEFINITION.sub(self._define, tex))
         body = _CENTRED.sub(r"\\\1{matrix}", _ALIGNED.sub(r"\\\1{align*}", body))
+        body = _TAG.sub(lambda tag: rf"\qquad\text{tag[2]}" if tag[1] else rf"\qquad(\text{tag[2]})", body)
         if not body.strip():
             return ""
         mathml = _mathml(self._definitions_for(body) + body, is_block=is_block)
@@ -146,7 +152,11 @@ def _mathml(tex: str, *, is_block: bool) -> str | None:
         element.text = element.text and unescape(element.text)
         _style_for_chromium(element)
         for name, argument in itertools.pairwise(element):
-            if name.tag == argument.tag == "mi" and re.fullmatch("[a-z]{2,}", name.text or ""):
+            if (
+                argument.tag in ("mi", "msub", "munder")
+                and name.tag in ("mi", "mo")
+                and re.fullmatch("[a-z]{2,}", name.text or "")
+            ):
                 name.set("style", "margin-right:.17em")  # as in "log p"
     # latex2mathml's own serialiser would let a < in the formula open a tag.
     return ElementTree.tostring(tree, encoding="unicode", short_empty_elements=False)

@@ -1,6 +1,7 @@
 """Renders a notebook as a report: its cells in order, under a summary of the results that they hold."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
@@ -22,14 +23,24 @@ from greenprof.views.page import Paragraph
 from greenprof.views.renderers import html
 
 
-def notebook_report(notebook: Any, title: str, folder: Path, notes: Sequence[str] = ()) -> str:
-    """Gives a notebook's report. `folder` is where its pictures are, and `notes` are warnings for the summary."""
+def notebook_report(notebook: Any, source: Path, title: str | None = None, notes: Sequence[str] = ()) -> str:
+    """Gives the report of the notebook that is saved as `source`. `notes` are warnings to open it with."""
+    title, folder = title or _take_title(notebook) or source.stem, source.parent
     body = _Body(notebook, folder)
     with warnings_ignored():
         cells = "".join(map(body.cell, notebook.cells))
     work = work_in_notebook(notebook, title)
     total = total_of(work.spendings, title, work.notes)
     return layout.report_html(title, body.items(), total, f"<h2>Notebook</h2>{cells}", notes, _code_colours())
+
+
+def _take_title(notebook: Any) -> str | None:
+    """Takes a plain top heading out of the notebook's first Markdown cell, if that starts with one."""
+    first = next((cell for cell in notebook.cells if cell.cell_type == "markdown"), None)
+    if first is None or not (match := re.match(r"\s*# +([^\n$<\[`*]+?)[ #]*(?:\n|\Z)", first.source)):
+        return None
+    first.source = first.source[match.end() :]
+    return match[1]
 
 
 def results_in(cell: Any) -> list[Any]:

@@ -63,8 +63,6 @@ def _of_notebook(source: Path, target: Destination, title: str | None, execute: 
 
     notebook = notebooks.read(source)
     failure = notebooks.execute(notebook, source.parent, profile_all=profile_all) if execute else None
-    target.write(
-        notebook_cells.notebook_report(notebook, title or source.stem, source.parent, [failure] if failure else [])
-    )
+    target.write(notebook_cells.notebook_report(notebook, source, title, [failure] if failure else []))
     if failure:
         raise GreenprofError(f"{failure} The report up to there is in {target.path}.")

@@ -41,7 +41,7 @@ METRICS = {
         Metric("backward_s", "Backward", "s"),
         Metric("optimizer_s", "Optimizer step", "s"),
         Metric("data_s", "Waiting for data", "s"),
-        Metric("other_s", "Everything else", "s"),
+        Metric("other_s", "Other code", "s"),
         Metric("compile_s", "Compiling", "s"),
         Metric("wait_s", "Waiting for other ranks", "s"),
         # Steps and functions
@@ -103,7 +103,7 @@ METRICS = {
         Metric("children_peak_rss_bytes", "Peak memory of child processes", "B", aggregation="max"),
         Metric("peak_tensor_bytes", "Peak of tensors", "B", aggregation="max"),
         Metric("bytes", "Size", "B"),
-        Metric("own_bytes", "Freed with it", "B"),
+        Metric("own_bytes", "Not shared", "B"),
         Metric("held_bytes", "Held by variables", "B"),
         Metric("needed_bytes", "Memory needed", "B", aggregation="max", source="estimated"),
         Metric("limit_bytes", "Limit", "B", None, "max"),

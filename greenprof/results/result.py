@@ -8,6 +8,7 @@ import datetime
 import functools
 import json
 import math
+import sys
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform, overload
@@ -149,6 +150,11 @@ class Result:
             upward.show(self)
         else:
             print(self)
+
+    def _display_(self) -> object:
+        """Shows the result in marimo, which runs a page's scripts only inside a frame."""
+        marimo = sys.modules.get("marimo")
+        return marimo.iframe(self.to_html()) if marimo and is_finished(self) else repr(self)
 
     def _frame_names(self) -> list[str]:
         return ["summary", *frames_of(type(self))]

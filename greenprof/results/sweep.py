@@ -41,6 +41,7 @@ class Trial:
     metrics: dict[str, float | None] = dataclasses.field(default_factory=dict)
     reason: str | None = None
     out_of_memory: bool = False
+    raised: bool = False  # the user's own code did, so a resumed sweep tries it again
     remeasured: bool = False
     energy_status: str | None = None
     machine: str | None = None

@@ -46,6 +46,9 @@ def quantity(value: float | None, unit: str) -> str:
         return f"{int(value):,}"
     divisor, name = scale_for(value, unit)
     scaled = value / divisor
+    if name in ("min", "h"):
+        larger, smaller = divmod(math.floor(abs(scaled) * 60 + 0.5), 60)
+        return f"{'-' * (value < 0)}{larger:,} {name} {smaller} {'min' if name == 'h' else 's'}"
     if name == "%":
         return "<0.1%" if 0 < scaled < 0.05 else f"{scaled:.1f}%" if abs(scaled) < 99.95 else f"{scaled:.0f}%"
     if unit == "" and (scaled == 0 or not 0.01 <= abs(scaled) < 1e6):

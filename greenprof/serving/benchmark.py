@@ -85,7 +85,7 @@ def benchmark_server(
             with contextlib.closing(sender), progress(job.name) as report:
                 job.run(loads, report)
         except KeyboardInterrupt as interrupt:
-            explain_interrupt(interrupt, f"It was stopped. What it had measured is in greenprof.runs({job.name!r}).")
+            explain_interrupt(interrupt, "It was stopped. What it had measured is the last of greenprof's runs().")
             raise
         finally:
             meter.stop_for(result := job.result())

@@ -3,7 +3,7 @@
 import base64
 import io
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ import ipywidgets
 
 from greenprof._util.files import decoded
 from greenprof._util.privacy import masked
-from greenprof._util.progress_bar import Report
 from greenprof.errors import GreenprofError
 from greenprof.results.history import remember
 from greenprof.results.loading import load_saved
@@ -22,6 +21,7 @@ from greenprof.suites import output_folder, presets, suite_file
 from greenprof.suites.backends import RUNNABLE
 from greenprof.suites.cases import FAMILY, PRECISIONS
 from greenprof.suites.presets import PRESETS
+from greenprof.suites.running import run_and_keep
 from greenprof.views import widgets
 from greenprof.views.pages.registry import page_of
 from greenprof.views.renderers import html
@@ -33,9 +33,9 @@ class Form(widgets.TitledForm):
     `result` is the `Suite` that it shows now, or None. Every run is kept under `folder`, whatever the file says.
     """
 
-    def __init__(self, folder: Path, run: Callable[[suite_file.SuiteFile, Report], Suite]) -> None:
+    def __init__(self, folder: Path, *, energy: bool) -> None:
         self.result: Suite | None = None
-        self._folder, self._measure = folder, run
+        self._folder, self._energy = folder, energy
         self._drafted: str | None = ""  # None while the text is the user's own, which no choice may replace
 
         self._message, self._view = widgets.Message(), widgets.ResultView()
@@ -43,25 +43,24 @@ class Form(widgets.TitledForm):
         self._origin, self._progress, self._download = ipywidgets.HTML(), ipywidgets.HTML(), ipywidgets.HTML()
         self._own_text = widgets.row(self._origin, widgets.Button("Discard it and use the choices", self._use_choices))
         self._text = widgets.field(ipywidgets.Textarea(description="Suite file", rows=10, continuous_update=False))
-        actions = widgets.row(
+        self._actions = widgets.row(
             widgets.Button("Run", self._run, is_main=True),
             widgets.Upload("Upload YAML", self._take_upload, self._message, accept=".yaml,.yml"),
             self._progress,
         )
         self._before, self._after = (
             widgets.field(ipywidgets.Dropdown(description=label), is_wide=True)
-            for label in ("Baseline run", "Candidate run")
+            for label in ("Compare it with", "Kept run")
         )
-        self._history = widgets.section(
-            widgets.row(self._before, self._after, widgets.Button("Compare", self._compare))
-        )
+        self._comparing = widgets.row(self._before, widgets.Button("Compare", self._compare))
+        self._history = widgets.section(widgets.row(self._after, widgets.Button("Open", self._open)), self._comparing)
         super().__init__(
             "Run a suite",
             "Time operators and small networks in each precision and on each backend. Choose below, or upload a file.",
             [
                 self._choices,
                 # What an edit brings up comes after Run, which would otherwise move from under a click.
-                widgets.section(self._text, actions, self._own_text, self._message),
+                widgets.section(self._text, self._actions, self._own_text, self._message),
                 self._history,
                 self._download,
                 self._view,
@@ -86,9 +85,13 @@ class Form(widgets.TitledForm):
 
     def _take_upload(self, files: Mapping[str, bytes]) -> None:
         for name, content in files.items():
-            self._text.value = decoded(content)
-            self._set_origin(f"This file is {name}, so the choices above are off.")
-            suite_file.parse(self._text.value, name, Path())
+            suite_file.parse(text := decoded(content), name, Path())  # a file that is refused replaces nothing
+            self._take_text(text, f"This file is {name}, so the choices above are off.")
+
+    def _take_text(self, text: str, origin: str) -> None:
+        if text != self._drafted:
+            self._text.value = text
+            self._set_origin(origin)
 
     def _use_choices(self) -> None:
         with self._message.showing_errors():
@@ -110,24 +113,31 @@ class Form(widgets.TitledForm):
 
     def _offer_runs(self) -> None:
         runs = [(path.name, path) for path in output_folder.kept_runs(self._folder)]
-        widgets.set_visible(self._history, len(runs) >= 2)
-        if len(runs) >= 2:
+        widgets.set_visible(self._history, bool(runs))
+        widgets.set_visible(self._comparing, len(runs) >= 2)
+        if runs:
             self._after.options = self._before.options = runs
-            self._after.index, self._before.index = 0, 1
+            self._after.index, self._before.index = 0, min(1, len(runs) - 1)
 
     def _run(self) -> None:
         with self._message.showing_errors():
             self._draft()  # a wrong choice must stop the run, or an older draft would run in its place
-            text = self._text.value
-            plan = suite_file.parse(text, "The suite", Path())
+            suite_file.parse(self._text.value, "The suite", Path())
             output_folder.check(self._folder)
-            try:
-                result = self._measure(plan, self._report)
-                self._report(1, "Writing the files")
-                self._show(result, output_folder.write(result, text, keep=True))
-            finally:
-                self._progress.value = ""
-            self._offer_runs()
+            self._measure(self._text.value)
+
+    def _measure(self, text: str) -> None:
+        try:
+            self._show(*run_and_keep(text, self._report, self._folder, energy=self._energy))
+        finally:
+            self._progress.value = ""
+        self._offer_runs()
+
+    def _open(self) -> None:
+        with self._message.showing_errors():
+            if not isinstance(result := load_saved(self._after.value / "suite.json"), Suite):
+                raise GreenprofError(f"{self._after.label} holds no suite.")
+            self._show(result, self._after.value)
 
     def _report(self, share: float, step: str) -> None:
         self._progress.value = html.wrap(f'<progress value="{share:.3f}"></progress>{html.text(masked(step))}')

@@ -17,7 +17,7 @@ from greenprof.analysis.ranking import Goal
 from greenprof.errors import FileError
 from greenprof.formats import sweep_checkpoint
 from greenprof.formats.load import load
-from greenprof.results.records.notes import UNCODED, Note, warning
+from greenprof.results.records.notes import UNCODED, Note, info, warning
 from greenprof.results.records.spending import Spending
 from greenprof.results.result import notes_of, now
 from greenprof.results.sweep import Sweep, SweepRecords, Trial
@@ -44,6 +44,7 @@ class Checkpoint:
         self.notes: list[Note] = []
         self.spent: list[Spending] = []
         self.is_complete = False
+        self._on_resuming: list[Note] = []  # it is about this call alone, so it is not among the notes that resume
         self._resumed: set[Position] = set()
         self._name, self._space, self._goal, self._settings = name, space, goal, dict(settings)
         self._created, self._system, self._code = now(), describe_system(), _code_digest(build)
@@ -96,6 +97,7 @@ class Checkpoint:
         goal, space = self._goal, self._space
         trials = ranking.judged([self.done[position] for position in sorted(self.done)], goal, self.tied)
         notes = [*ranking.nothing_feasible(trials, goal, space.labels), *self.notes, *ranking.caveats(trials, goal)]
+        notes += self._on_resuming
         progress = {
             "settings": self._settings,
             "code": self._code,
@@ -136,11 +138,24 @@ class Checkpoint:
         except (LookupError, TypeError, ValueError) as error:
             raise FileError(f"{path} is damaged. {_LEFT_ALONE}") from error
         self.done = {tuple(trial.position): trial for trial in saved.records.trials}
+        again = [position for position, trial in self.done.items() if trial.raised]
+        for position in again:
+            del self.done[position]
+            self.attempts[position] = 0
         self.spent, self._resumed = spendings_of(saved), set(self.done)
-        self.is_complete, self._created = saved.complete, saved.created
+        self.is_complete, self._created = saved.complete and not again, saved.created
+        self._on_resuming = [_note_on_resuming(len(self.done), len(again), is_complete=self.is_complete)]
         if saved.progress.get("code") != self._code:
             text = f"The code of build has changed since {len(self.done)} of these trials were measured."
             self.notes.append(warning("build_changed", text))
+
+
+def _note_on_resuming(reused: int, retried: int, *, is_complete: bool) -> Note:
+    if is_complete:
+        text = f"Nothing ran: all {reused:,} trials come from the checkpoint. To measure them again, delete that file."
+        return warning("trials_reused", text)
+    text = f"Trials reused from the checkpoint: {reused:,}."
+    return info("sweep_resumed", text + f" Trials that had raised, and were tried again: {retried:,}." * bool(retried))
 
 
 def _first_difference(ours: Sweep, theirs: Sweep) -> str | None:

@@ -13,11 +13,11 @@ from greenprof._util.progress_bar import progress
 from greenprof.analysis.ranking import Goal
 from greenprof.benchmarking.interleaving import Accuracy, check_accuracy
 from greenprof.benchmarking.options import BenchmarkOptions
-from greenprof.errors import ArgumentError
+from greenprof.errors import ArgumentError, suggestion
 from greenprof.results.history import remember
 from greenprof.results.metrics import is_energy, is_time
 from greenprof.results.records.notes import warning
-from greenprof.results.sweep import Sweep, Trial
+from greenprof.results.sweep import TRIAL_METRICS, Sweep, Trial
 from greenprof.sweeps.checkpoint import FINAL, Checkpoint
 from greenprof.sweeps.runners import ClusterRunner, LocalRunner, Runner
 from greenprof.sweeps.search import Space, Strategy, choose_strategy
@@ -81,6 +81,8 @@ def sweep(
         check_positive("items", items)
     check_accuracy(accuracy)
     goal, parameters = Goal(objective, constraints), Space(space)
+    if other := next((tag for tag in goal.tags if tag not in TRIAL_METRICS), None):
+        raise ArgumentError(f"A trial has no figure {other!r}. {suggestion(other, TRIAL_METRICS)}")
     options = BenchmarkOptions(1, warmup, iterations, seconds, device, "macs" in goal.tags, energy)
     jobs = TrialJobs(TrialBuilder(build, parameters, items), options, accuracy)
     search = choose_strategy(strategy, parameters, goal, trials)
@@ -218,7 +220,7 @@ def _explain_interrupt(interrupt: KeyboardInterrupt, so_far: Sweep, checkpoint: 
     text = f"The sweep was interrupted after {count} {'trial' if count == 1 else 'trials'}.\n"
     if checkpoint is None:
         text += (
-            f"To resume it, run greenprof.runs({so_far.name!r}).save('sweep.json') in this session, "
+            f"To resume it, run import greenprof; greenprof.runs({so_far.name!r}).save('sweep.json') in this session, "
             "then the same call with checkpoint='sweep.json'."
         )
     else:

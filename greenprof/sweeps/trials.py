@@ -24,7 +24,7 @@ from greenprof.benchmarking.benchmark import measured
 from greenprof.benchmarking.interleaving import Accuracy, Interleaving, accuracy_of, outcome_of
 from greenprof.benchmarking.options import BenchmarkOptions
 from greenprof.benchmarking.workload import Workload
-from greenprof.errors import ArgumentError, is_out_of_memory, suggestion
+from greenprof.errors import ArgumentError, NotApplicableError, is_out_of_memory, suggestion
 from greenprof.results.benchmark import Benchmark
 from greenprof.results.sweep import GPU_METRICS, TRIAL_METRICS, Trial
 from greenprof.runtimes.protocol import Runtime
@@ -122,7 +122,14 @@ class TrialJobs:
 
 def failed_trial(error: BaseException) -> Trial:
     status, reason = outcome_of(error)
-    return Trial(status=status, reason=reason, out_of_memory=is_out_of_memory(error), machine=platform.node())
+    ran_out = is_out_of_memory(error)
+    return Trial(
+        status=status,
+        reason=reason,
+        out_of_memory=ran_out,
+        raised=not ran_out and not isinstance(error, NotApplicableError),
+        machine=platform.node(),
+    )
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,6 +1,7 @@
 """Shows a result in IPython: HTML and a widget in a notebook, text in a terminal."""
 
 import contextlib
+import dataclasses
 import os
 import platform
 import sys
@@ -15,14 +16,16 @@ from greenprof.results.result import Result
 from greenprof.totals.spending import spendings_of
 from greenprof.views.charts.base import safe
 from greenprof.views.charts.drawing import DrawingError
-from greenprof.views.page import Chart, Page, Table, known_columns
+from greenprof.views.page import Chart, Page, Paragraph, Table, known_columns
 from greenprof.views.pages.registry import one_line, page_of, private_page_of
 from greenprof.views.renderers import html, text, viewer
 
 _VIEWER_METADATA = {MIME: {"viewer": True}}  # a report makes its own tabs, from the headline's data
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 _HISTORY_COLUMNS = "name status wall_s median_s cpu_s peak_rss_bytes energy_j energy_status macs created"
+_NO_SENSOR = "No energy sensor can be read here, so energy is at best an estimate. The Energy tab says how to get one."
 _EVERY_S = 2.0
+_explained: set[str] = set()
 
 
 def in_notebook() -> bool:
@@ -34,28 +37,42 @@ def show(result: Result) -> None:
     from IPython.display import display
 
     marks, result = _marks(result), published(result)
-    page = page_of(result)
+    page = _explaining_sensors_once(page_of(result))
     # The headline is an output of its own, so that it shows at once, and wherever scripts cannot run.
-    headline = {"text/html": html.style() + html.summary(page), "text/plain": text.as_text(page), **_data(result)}
+    sensor = html.wrap(html.note(Paragraph(_NO_SENSOR))) if page.missing_sensor else ""
+    markup = html.style() + html.summary(page) + sensor
+    headline = {"text/html": markup, "text/plain": text.as_text(page), **_data(result)}
     display(headline, metadata={MIME: marks} if marks else None, raw=True)
     if in_notebook() and page.tabs:
         _show_tabs(page)
 
 
+def _explaining_sensors_once(page: Page) -> Page:
+    """Leaves out why there is no energy sensor, if an earlier panel in this kernel has said so."""
+    if not page.missing_sensor or page.missing_sensor in _explained:
+        return dataclasses.replace(page, missing_sensor="")
+    _explained.add(page.missing_sensor)
+    return page
+
+
 def _show_tabs(page: Page) -> None:
+    from IPython.display import DisplayHandle
+
+    handle, waiting = DisplayHandle(), html.wrap('<div class="gp-dim">Drawing the tabs…</div>')
+    handle.display({"text/html": waiting, "text/plain": ""}, metadata=_VIEWER_METADATA, raw=True)
     try:
-        packed = viewer.pack(page.tabs)
+        packed = viewer.pack(page)
     except KeyboardInterrupt:
-        _show_viewer(viewer.pack(page.tabs, _not_drawn))
+        _show_viewer(viewer.pack(page, _not_drawn), handle)
         raise
-    _show_viewer(packed)
+    _show_viewer(packed, handle)
 
 
-def _not_drawn(chart: Chart) -> viewer.Model:
+def _not_drawn(chart: Chart, is_alone: bool) -> viewer.Model:
     raise DrawingError("Drawing was stopped. To draw it, show the result again, as with `gp.runs()[-1]`.")
 
 
-def _show_viewer(packed: str) -> None:
+def _show_viewer(packed: str, handle: Any) -> None:
     """Displays the tabs twice. A widget shows while it is alive, and its twin, a plain output, otherwise."""
     from IPython.display import display
 
@@ -63,7 +80,7 @@ def _show_viewer(packed: str) -> None:
     rules = viewer.style() + (html.css("twins.css") if twin else "")
     content = f"<style>{rules}</style>{viewer.mount_point(packed)}{viewer.starter()}"
     markup = f'<div class="{"gp-twinned" if twin else "gp-single"}">{content}</div>'
-    display({"text/html": markup, "text/plain": ""}, metadata=_VIEWER_METADATA, raw=True)
+    handle.update({"text/html": markup, "text/plain": ""}, metadata=_VIEWER_METADATA, raw=True)
     if twin:
         display({_WIDGET_MIME: twin, "text/plain": ""}, metadata=_VIEWER_METADATA, raw=True)
 
@@ -93,7 +110,9 @@ def show_summary(page: Page) -> None:
     """Displays a page without its tabs."""
     from IPython.display import display
 
-    display({"text/html": html.style() + html.summary(page), "text/plain": text.as_text(page)}, raw=True)
+    display(
+        {"text/html": html.style() + html.summary(page, has_tabs=False), "text/plain": text.as_text(page)}, raw=True
+    )
 
 
 def _data(result: Result) -> dict[str, str]:
@@ -155,7 +174,7 @@ class Live:
         from IPython.display import DisplayHandle
 
         page = page_of(make())
-        markup = f"<style>{viewer.style()}</style>{html.summary(page)}{_pictures(page)}"
+        markup = f"<style>{viewer.style()}</style>{html.summary(page, has_tabs=False)}{_pictures(page)}"
         data = {"text/html": markup, "text/plain": "Running…"}
         is_first, self._handle = self._handle is None, self._handle or DisplayHandle()
         (self._handle.display if is_first else self._handle.update)(data, raw=True)

@@ -23,26 +23,11 @@ PHASE_COLOURS = {"data_s": VIOLET, "forward_s": GREEN, "backward_s": BLUE, "opti
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
-_ON_TIME = """unfinished cpu_shared cpu_starved gpu_shared gpu_throttled few_samples queue_times mps xla xpu
-cupti_loaded ranks_missing inputs_changed provider_fell_back single_runs not_interleaved mixed_kinds inputs_differ
-machines_differ one_forward_pass"""
-_ON_ENERGY = "energy_partial energy_includes_warm_up idle_unknown cpu_watts_invalid total_unmeasured"
-
-# By a note's code, the keys of the figures that it can stand beside. The first that the page has is taken.
-_FIGURES_OF_NOTE: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(_ON_TIME.split(), ("speedup", "wall_s", "median_s")),
-    **dict.fromkeys(_ON_ENERGY.split(), ("energy_j", "energy_per_call_j", "energy_estimate_j")),
-    **dict.fromkeys(["analysis_incomplete", "open_dims"], ("macs",)),
-    **dict.fromkeys(["flops_incomplete", "flops_estimated", "mfu_unknown", "peak_disturbed"], ("mfu", "flops")),
-    **dict.fromkeys(["memory_incomplete", "plan_depends_on_values"], ("peak_tensor_bytes",)),
-    "total_uncovered": ("energy_estimate_j",),
-    "carbon_settings_invalid": ("carbon_g", "energy_j", "energy_per_call_j", "energy_estimate_j"),
-    "training_in_no_step": ("eval_step", "tokens_per_s"),
-    **dict.fromkeys(["tokens_slowed", "chunks_not_tokens"], ("tokens_per_s",)),
-    "largest_batch_unknown": ("max_batch_size",),
-    "limit_unknown": ("limit_bytes",),
-    "nothing_feasible": ("best",),
-}
+MOST_FIGURES, MOST_BARS = 4, 5
+# The notes that change a page's answer, by code. The others wait behind one quiet line.
+_CHANGE_THE_ANSWER = """unfinished cpu_starved gpu_throttled queue_times xla xpu ranks_missing provider_fell_back
+inputs_differ machines_differ one_forward_pass analysis_incomplete open_dims memory_incomplete plan_depends_on_values
+nothing_feasible tokens_slowed client_limited requests_failed build_changed trials_reused not_acceptable"""
 
 
 @dataclass(frozen=True)
@@ -53,9 +38,7 @@ class Figure:
     value: str
     badge: str  # where the number came from
     detail: str = ""
-    warnings: tuple[str, ...] = ()
-    is_detail: bool = False  # left out where there is room for only one line
-    key: str = ""  # by which notes find it. It is its metric's tag where it has one.
+    is_detail: bool = False  # it is left to the tabs, where there are any
 
 
 @dataclass(frozen=True)
@@ -63,7 +46,7 @@ class Paragraph:
     """Holds a note, a warning or a piece of advice."""
 
     text: str
-    is_warning: bool = False
+    is_warning: bool = False  # in a headline, such a note stands out
     lead: str = ""  # set on advice: the finding
 
     @property
@@ -144,7 +127,7 @@ class Tab:
     """Holds a tab, whose blocks are built only when it is shown."""
 
     title: str
-    build: Callable[[], list[Block]]
+    build: Callable[[], Sequence[Block]]
 
 
 @dataclass(frozen=True)
@@ -171,27 +154,53 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Page:
-    """Holds all that is shown of one result: a headline with its answer, figures and notes, and then tabs."""
+class Rank:
+    """Holds one bar of a `Ranking`."""
+
+    name: str
+    value: float
+    label: str  # the value in words
+    colour: str = GREY
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Holds a few things on one scale, drawn as a bar each."""
 
     title: str
-    subtitle: str
-    figures: list[Figure]
-    notes: list[Paragraph]
-    lead: list[Table]  # the tables that belong with the figures
-    tabs: list[Tab]
-    answer: str = ""  # what dominates, and the best next step
-    split: Split | None = None
-    answer_quotes_code: bool = False  # between backticks. Otherwise they belong to a name that the user chose.
-    without_tabs: str = ""  # what a terminal must be told, since it has no tabs
+    bars: list[Rank]
 
-    def tables(self) -> list[Table]:
-        """Gives the headline's tables, with its bar as one more, for a view that has no pictures."""
-        return [self.split.as_table(), *self.lead] if self.split else self.lead
 
-    def figure_warnings(self) -> list[Paragraph]:
-        """Gives the figures' warnings as paragraphs, for a view that cannot put them beside their figures."""
-        return [Paragraph(f"{figure.label}: {text}", True) for figure in self.figures for text in figure.warnings]
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    """Holds all that is shown of one result: a headline that fits one screen, and then tabs.
+
+    The headline is the answer and its first reason, four figures, one picture, the next step, and the notes.
+    """
+
+    title: str
+    subtitle: str = ""
+    answer: str = ""  # one sentence
+    reasons: Sequence[str] = ()  # further sentences, the most telling first
+    figures: Sequence[Figure] = ()
+    picture: Split | Ranking | None = None
+    next_step: str = ""
+    notes: Sequence[Paragraph] = ()
+    tabs: Sequence[Tab] = ()
+    opens: str = ""  # the tab that the answer is about, if not the first
+    tables: Sequence[Table] = ()  # what matters most in the tabs, for a view that has none
+    quotes_code: bool = False  # its sentences do, between backticks. Otherwise those belong to a name of the user's.
+    missing_sensor: str = ""  # why no energy was measured
+
+    def main_figures(self) -> list[Figure]:
+        return [figure for figure in self.figures if not figure.is_detail][:MOST_FIGURES]
+
+    def sentences(self) -> str:
+        return " ".join(filter(None, [self.answer, *self.reasons, self.next_step]))
+
+    def all_tables(self) -> list[Table]:
+        """Gives its tables, with its split as one more, for a view that has no pictures."""
+        return [self.picture.as_table(), *self.tables] if isinstance(self.picture, Split) else list(self.tables)
 
     def charts(self) -> list[Chart]:
         return [block for tab in self.tabs for block in tab.build() if isinstance(block, Chart)]
@@ -218,26 +227,29 @@ def printable(value: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], value)
 
 
-def place_notes(figures: Sequence[Figure], notes: Iterable[Note]) -> tuple[list[Figure], list[Paragraph]]:
-    """Puts each note beside the figure that it qualifies. Gives those figures, and the notes that are left."""
-    keys = [figure.key for figure in figures]
-    warned, rest = list(figures), []
-    for note in notes:
-        key = next((key for key in _FIGURES_OF_NOTE.get(note.code, ()) if key in keys), None)
-        if key is None:
-            rest.append(Paragraph(note.text, is_warning=note.severity == "warning"))
-            continue
-        place = keys.index(key)
-        warned[place] = dataclasses.replace(warned[place], warnings=(*warned[place].warnings, note.text))
-    return warned, rest
+def paragraphs_of(notes: Iterable[Note]) -> list[Paragraph]:
+    return [Paragraph(note.text, is_warning=note.code in _CHANGE_THE_ANSWER.split()) for note in notes]
+
+
+def first_of_each(groups: Sequence[Sequence[Figure]]) -> list[Figure]:
+    """Gives the first figure of each group for the headline, and then the others as details."""
+    others = [dataclasses.replace(figure, is_detail=True) for group in groups for figure in group[1:]]
+    return [*(group[0] for group in groups if group), *others]
+
+
+def layer_label(path: str, kind: str | None = None) -> str:
+    """Names a layer. A bare number, as in a Sequential, says nothing without the layer's type."""
+    if not re.fullmatch(r"[\d.*]+", path):
+        return path
+    return f"{path} ({kind})" if kind else f"layer {path}"
 
 
 def metric_figure(tag: str, value: float | None, detail: str = "", badge: str = "measured", label: str = "") -> Figure:
     """Gives the figure of a metric, worded by its unit and marked as an estimate if its badge says so."""
     if value is None:
-        return Figure(label or label_of(tag), UNKNOWN, "unknown", detail, key=tag)
+        return Figure(label or label_of(tag), UNKNOWN, "unknown", detail)
     text = shown(tag, value, badge)
-    return Figure(label or label_of(tag), f"≈ {text}" if badge == "estimated" else text, badge, detail, key=tag)
+    return Figure(label or label_of(tag), f"≈ {text}" if badge == "estimated" else text, badge, detail)
 
 
 def capitalised(clause: str) -> str:

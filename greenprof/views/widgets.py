@@ -29,7 +29,7 @@ class ResultView(anywidget.AnyWidget):
     content = traitlets.Dict().tag(sync=True)
 
     def show(self, page: Page) -> None:
-        self.content = {"headline": html.summary(page), "packed": viewer.pack(page.tabs)}
+        self.content = {"headline": html.summary(page), "packed": viewer.pack(page)}
 
     def clear(self) -> None:
         self.content = {}

@@ -197,4 +197,4 @@ def test_a_result_prints_in_whatever_encoding_the_output_has(clock, monkeypatch,
     monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), encoding))
     print(run, gp.runs(), flush=True)
     printed = stream.buffer.getvalue().decode(encoding)
-    assert printed.startswith(name) and ("≈ " if encoding == "utf-16" else "~ ") in printed
+    assert printed.startswith(name) and "~ " in printed

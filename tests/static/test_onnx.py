@@ -300,7 +300,7 @@ def test_nothing_silently_counts_as_zero(inputs, body, ops, reason, macs):
     assert reason in analysis.unknown.reason[0]
     assert (analysis.macs, analysis.has_exact_macs) == (macs, macs == 0)
     assert not macs or "lower bound" in analysis.summary.note["macs"]
-    assert "≥" in repr(analysis)
+    assert ">=" in repr(analysis)
     assert ops == ["Loop"] or analysis.layers.flops.isna().iloc[-1]
     assert macs is not None or analysis.layers.macs.isna().iloc[-1]
 

@@ -21,7 +21,7 @@ from tests.support.basics import MIB, fresh_pages, linux_only
 
 def sample(lines):
     now = clocks.current.now()
-    lines.add_sample(lines.frame_in([]), now, now)
+    lines.add_sample(lines.frame_in([]), None, now, now)
 
 
 @linux_only
@@ -114,7 +114,7 @@ def test_a_sample_from_before_a_cells_next_statement_does_not_take_its_time(cloc
     taken_at = clock.now()
     clock.sleep(1)
     lines.statement_begins(2)
-    lines.add_sample(types.SimpleNamespace(f_lineno=1), taken_at, taken_at)
+    lines.add_sample(types.SimpleNamespace(f_lineno=1), 1, taken_at, taken_at)
     clock.sleep(5)
     lines.end(clock.now())
     assert [row.wall_s for row in lines.rows()] == pytest.approx([1, 5], abs=0.01)

@@ -14,7 +14,7 @@ import pytest
 
 import greenprof as gp
 from greenprof.views.charts import drawing
-from greenprof.views.page import Chart, Paragraph, Tab
+from greenprof.views.page import Chart, Page, Paragraph, Tab
 from greenprof.views.pages.registry import page_of
 from greenprof.views.renderers import viewer
 from tests.support.basics import linux_only, run_python
@@ -39,7 +39,7 @@ def has_ended(process):
 def blocks_of(tabs):
     return [
         block
-        for tab in json.loads(gzip.decompress(base64.b64decode(viewer.pack(tabs))))["tabs"]
+        for tab in json.loads(gzip.decompress(base64.b64decode(viewer.pack(Page(title="", tabs=tabs)))))["tabs"]
         for block in tab["blocks"]
     ]
 

@@ -9,7 +9,7 @@ from tests.support.basics import RELEASED, run_python
 
 
 def test_ten_thousand_layers_take_less_than_thirty_bytes_each(huge_run):
-    assert len(viewer.pack(page_of(huge_run).tabs)) < 10_000 * 30
+    assert len(viewer.pack(page_of(huge_run))) < 10_000 * 30
 
 
 def test_old_panels_are_closed(monkeypatch):

@@ -70,7 +70,7 @@ class TorchRecipes:
     def code(self, recipe: str) -> str:
         (on_torch, on_onnx), device = self._parsed(recipe), str(self._home)
         if not on_onnx:
-            return printed_code.for_module(on_torch, self._given, device)
+            return printed_code.for_module(on_torch, device)
         _, output, has_open_axes = self._export(on_torch)
         return printed_code.for_export(on_torch, on_onnx, self._given, device, output, has_open_axes=has_open_axes)
 
@@ -110,7 +110,11 @@ class TorchRecipes:
         on_torch = tuple(itertools.takewhile(lambda step: step.name != "onnx", steps))
         if not _has_own_int8(self._home) and _has_torchao():
             on_torch = tuple(step._replace(name="torchao_int8") if step.name == "int8" else step for step in on_torch)
-        return on_torch, steps[len(on_torch) :]
+        if on_onnx := steps[
+            len(on_torch) :
+        ]:  # it would take every core, and win by that alone. A later step overrides it.
+            on_onnx = (protocol.RecipeStep("threads", torch.get_num_threads()), *on_onnx)
+        return on_torch, on_onnx
 
     def _changed(self, recipe: Sequence[protocol.RecipeStep]) -> Module:
         model = copy.deepcopy(self._model).eval()
@@ -149,6 +153,7 @@ class GenerationRecipes(TorchRecipes):
         self, model: Module, generate: Callable[..., object], examples: Sequence[Example], *, is_list: bool
     ) -> None:
         super().__init__(model, examples, is_list=is_list)
+        self._is_partial = isinstance(generate, functools.partial)
         self._bound = generate if isinstance(generate, functools.partial) else functools.partial(generate)
 
     def apply(self, recipe: str) -> Any:
@@ -166,8 +171,8 @@ class GenerationRecipes(TorchRecipes):
         return generate
 
     def code(self, recipe: str) -> str:
-        steps, has_settings = self._parsed(recipe)[0], bool(self._bound.keywords)
-        return printed_code.for_generation(steps, self._given, str(self._home), has_settings=has_settings)
+        steps, has_settings = self._parsed(recipe)[0], self._is_partial
+        return printed_code.for_generation(steps, str(self._home), has_settings=has_settings)
 
     def usual(self) -> dict[str, str | None]:
         """Lists the recipes that suit generation. A growing cache would make `compile` compile again and again."""

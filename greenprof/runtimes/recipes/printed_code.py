@@ -1,10 +1,11 @@
 """Writes code that applies a recipe without greenprof.
 
-That code is given `model` and `inputs`, changes neither, and ends with a call. It keeps one example in the variable
-`batch`, in the form in which the user gave it.
+That code is a function of `model` and `inputs`, which changes neither. It gives the winner, which is called as the
+model is. Where it needs an example, it keeps that in the variable `batch`, in the form in which the user gave it.
 """
 
 import keyword
+import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -37,6 +38,10 @@ _ON_TORCH = {
     "threads": "torch.set_num_threads(VALUE)",
 }
 _COMPILE_FORWARD = "fast.forward = torch.compile(fast.forward)"
+_CAST = """
+    def cast(given):
+        convert = lambda one: one.to(DTYPE) if one.is_floating_point() else one
+        return torch.utils._pytree.tree_map_only(torch.Tensor, convert, given)"""
 _QUANTISE = """
     import pathlib
     import tempfile
@@ -75,24 +80,39 @@ class Given(NamedTuple):
         return "[inputs]" if self.calibrated_on is None else f"inputs[:{self.calibrated_on}]"
 
 
-def for_module(recipe: Steps, given: Given, device: str) -> str:
+def pasted(body: str, model: str, inputs: str) -> str:
+    """Puts the code into its function, and calls that with the caller's own expressions."""
+    winner = "faster" if re.search(r"\bfast\b", f"{model} {inputs}") else "fast"
+    parameters, arguments = ("model, inputs", f"{model}, {inputs}") if "batch = " in body else ("model", model)
+    function = f"def build_fast({parameters}):\n{textwrap.indent(body, '    ')}"
+    return f"{function}\n\n{winner} = build_fast({arguments})\n"
+
+
+def for_module(recipe: Steps, device: str) -> str:
     """Writes the code for a recipe that leaves a torch module a torch module."""
-    call = f"outputs = fast({_cast_arguments(recipe, given)})"
-    return _lines([*_changed_copy(recipe, given, device, "model"), "with torch.inference_mode():", f"    {call}"])
+    steps = _changed_copy(recipe, device, "model")
+    if (dtype := _dtype_after(recipe)) is None:
+        return _lines([*steps, "return fast"])
+    hook = "fast.register_forward_pre_hook(lambda _, *given: cast(given), with_kwargs=True)"
+    return _lines([*steps, _CAST.replace("DTYPE", dtype), "\n" + hook, "return fast"])
 
 
-def for_generation(recipe: Steps, given: Given, device: str, *, has_settings: bool) -> str:
-    """Writes the code for a `generate`. Its `model` may be the method that was given, or the model that has it."""
-    method = 'getattr(model, "func", model)' if has_settings else "model"
-    steps = _changed_copy(recipe, given, device, f'getattr({method}, "__self__", model)')
+def for_generation(recipe: Steps, device: str, *, has_settings: bool) -> str:
+    """Writes the code for a `generate`, which is a method or a partial of one."""
+    steps = _changed_copy(recipe, device, "model.func.__self__" if has_settings else "model.__self__")
     steps = [_COMPILE_FORWARD if line == _ON_TORCH["compile"] else line for line in steps]
-    settings = ', **getattr(model, "keywords", {})' * has_settings
-    return _lines([*steps, f"outputs = fast.generate({_cast_arguments(recipe, given)}{settings})"])
+    settings = "model.keywords | kwargs" if has_settings else "kwargs"
+    if dtype := _dtype_after(recipe):
+        steps, call = [*steps, _CAST.replace("DTYPE", dtype)], f"*cast(args), **cast({settings})"
+    else:
+        call = f"*args, **{settings}"
+    return _lines([*steps, f"\nreturn lambda *args, **kwargs: fast.generate({call})"])
 
 
 def for_export(before: Steps, after: Steps, given: Given, device: str, output: Any, *, has_open_axes: bool) -> str:
     """Writes the code that changes a module by the steps `before`, exports it, and applies the steps `after`."""
     sources, dtype = _tensor_sources(given.example), _dtype_after(before)
+    example = _arguments(given.example, lambda source, *_: source)
 
     def variable(_: str, tensor: Any, path: nested.Path) -> str:
         return _cast(_name_of(path), tensor, dtype)
@@ -105,6 +125,9 @@ def for_export(before: Steps, after: Steps, given: Given, device: str, output: A
     results = {f"{name}_output" if name in sources else name: source for name, source in results.items()}
     tensors = ", ".join(f'"{name}": {source}' for name, source in sources.items())
     axes = "dict.fromkeys(range(min(one.dim(), 1 if one.is_floating_point() else 2)), torch.export.Dim.AUTO)"
+    batch = f"copy.deepcopy({given.first()})"
+    if any(tensor.grad_fn for tensor in nested.tensors_in(given.example)):  # `deepcopy` refuses these
+        batch = f"torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, {given.first()})"
     export = f"""
         class Exportable(torch.nn.Module):  # ONNX takes and gives only tensors
             def __init__(self, model):
@@ -115,19 +138,31 @@ def for_export(before: Steps, after: Steps, given: Given, device: str, output: A
                 output = self.model({_arguments(given.example, variable)})
                 return {", ".join(results.values())}
 
-        def tensors_in(batch):
+        def tensors_in(*args, **kwargs):
             return {{{tensors}}}
 
-        def feeds_for(batch):
-            return {{name: one.detach().cpu().numpy() for name, one in tensors_in(batch).items()}}
+        def arrays_in(*args, **kwargs):
+            return {{name: one.detach().cpu().numpy() for name, one in tensors_in(*args, **kwargs).items()}}
 
-        tensors = tuple(tensors_in(batch).values())
+        def feeds_for(batch):
+            return arrays_in({example})
+
+        batch = {batch}
+        tensors = tuple(tensors_in({example}).values())
         axes = {f"tuple({axes} for one in tensors)" if has_open_axes else "None  # it exports only with fixed shapes"}
         names = {{"input_names": {list(sources)}, "output_names": {list(results)}}}
         program = torch.onnx.export(Exportable(fast).eval(), tensors, dynamo=True, dynamic_shapes=axes, **names)
         graph = program.model_proto
         del graph.graph.value_info[:]"""
-    return _lines([*_changed_copy(before, given, device, "model"), export, *_session(after, given, device)])
+    call = f"""
+        def run(*args, **kwargs):
+            wanted = {{one.name for one in session.get_inputs()}}
+            feeds = {{name: one for name, one in arrays_in(*args, **kwargs).items() if name in wanted}}
+            results = map(torch.from_numpy, session.run(None, feeds))
+            return {_rebuilt(output)}
+
+        return run"""
+    return _lines([*_changed_copy(before, device, "model"), export, *_session(after, given, device), call])
 
 
 def for_onnx(recipe: Steps, given: Given, device: str, *, is_session: bool) -> str:
@@ -140,24 +175,32 @@ def for_onnx(recipe: Steps, given: Given, device: str, *, is_session: bool) -> s
         def feeds_for(batch):
             return {_feeds(given.example)}
 
-        batch = {given.first()}
-        graph = onnx.load({source})"""
-    return _lines(["import io" * is_session, start, *_session(recipe, given, device)])
+        batch = {given.first()}"""
+    calibrates = any(step.name == "static_int8" for step in recipe)
+    opening = ["import io" * is_session, start if calibrates else "import onnx", f"graph = onnx.load({source})"]
+    return _lines([*opening, *_session(recipe, given, device), "return session"])
 
 
-def _changed_copy(recipe: Steps, given: Given, device: str, model: str) -> list[str]:
+def _changed_copy(recipe: Steps, device: str, model: str) -> list[str]:
     """Writes the lines that copy the model to the variable `fast`, and apply the steps to it."""
     move = "" if device == "cpu" else f'.to("{device}")'
-    imports, batch = "import copy", f"copy.deepcopy({given.first()})"
-    if any(tensor.grad_fn for tensor in nested.tensors_in(given.example)):  # `deepcopy` refuses these
-        imports, batch = "import copy\nimport pickle", f"pickle.loads(pickle.dumps({given.first()}))"
-    start = f"{imports}\nimport torch\n\nbatch = {batch}\nfast = copy.deepcopy({model}){move}.eval()"
+    start = f"import copy\nimport torch\n\nfast = copy.deepcopy({model}){move}.eval()"
     return [start, *(_ON_TORCH[name].replace("VALUE", str(value)) for name, value in recipe)]
 
 
-def _cast_arguments(recipe: Steps, given: Given) -> str:
-    dtype = _dtype_after(recipe)
-    return _arguments(given.example, lambda source, tensor, _: _cast(source, tensor, dtype))
+def _rebuilt(output: Any) -> str:
+    """Writes the expression that puts the next of `results` in the place of each of an output's tensors."""
+    if nested.is_tensor(output) or next(nested.tensors_in(output), None) is None:
+        return "next(results)" if nested.is_tensor(output) else "None"
+    if isinstance(output, tuple | list):
+        items = ", ".join(map(_rebuilt, output))
+        return f"[{items}]" if isinstance(output, list) else f"({items},)"
+    fields = output if isinstance(output, Mapping) else vars(output)
+    entries = "{" + ", ".join(f"{_literal(key)}: {_rebuilt(item)}" for key, item in fields.items()) + "}"
+    module = type(output).__module__
+    if module.startswith("transformers."):
+        return f'__import__("sys").modules["{module}"].{type(output).__name__}(**{entries})'
+    return entries if isinstance(output, Mapping) else f'__import__("types").SimpleNamespace(**{entries})'
 
 
 def _cast(source: str, tensor: Any, dtype: str | None) -> str:
@@ -182,7 +225,6 @@ def _session(recipe: Steps, given: Given, device: str) -> list[str]:
         "\nimport onnxruntime\noptions = onnxruntime.SessionOptions()",
         f"options.intra_op_num_threads = {threads}" if threads else "",
         f'session = onnxruntime.InferenceSession(graph.SerializeToString(), options, ["{provider}"])',
-        "outputs = session.run(None, feeds_for(batch))",
     ]
 
 
@@ -211,11 +253,13 @@ def _arguments(example: Example, leaf: Leaf) -> str:
 
 
 def _tensor_sources(example: Example) -> dict[str, str]:
-    """Gives the source of each tensor, under a name that suits a variable and an ONNX input."""
+    """Gives each tensor's place in `args` and `kwargs`, under a name that suits a variable and an ONNX input."""
     sources: dict[str, str] = {}
+    args, kwargs = example.arguments
 
     def note(source: str, _: object, path: nested.Path) -> str:
-        sources[_name_of(path)] = source
+        root, value = ("args", args) if isinstance(path[0], int) else ("kwargs", kwargs)
+        sources[_name_of(path)] = _reached_by(root, value, path)
         return source
 
     _arguments(example, note)

@@ -28,7 +28,7 @@ class Recipes(Protocol):
         """Makes a changed copy of the model, which is called as the original is."""
 
     def code(self, recipe: str) -> str:
-        """Writes code that does the same without greenprof."""
+        """Writes the body of a function that does the same without greenprof."""
 
     def usual(self) -> dict[str, str | None]:
         """Lists the recipes to try by default, cheapest first, each with any reason why it cannot work here."""

@@ -16,7 +16,7 @@ _MOST_BARS = 40  # each part of each adds some 200 bytes to a saved notebook
 _MOST_SET_APART = 8
 _TALLEST = 4  # times the slowest steady bar; a taller one is cut, or it would flatten the rest
 _PHASE_STYLES = {tag: (tag.removesuffix("_s"), colour) for tag, colour in PHASE_COLOURS.items()}
-_PHASE_STYLES["compile_s"] = ("compile", RED)
+_PHASE_STYLES |= {"other_s": ("other code", GREY), "compile_s": ("compile", RED)}
 _OTHER_KINDS = {
     "rollout": ("rollout", PINK),
     "eval": ("evaluation", TEAL),
@@ -77,7 +77,7 @@ def by_phase(steps: Sequence[StepRow]) -> Any:
     usual_s = max((height for height, group in zip(heights_s, groups, strict=True) if group[0].steady), default=0.0)
     top_s = min(max(heights_s), _TALLEST * usual_s or max(heights_s)) or 1e-9
     divisor, title = axis_unit("time_s", top_s)
-    parts, marks, strips, palette = [], [], [], {}
+    parts, marks, strips, cuts, palette = [], [], [], list[dict[str, Any]](), {}
     for place, (group, height_s) in enumerate(zip(groups, heights_s, strict=True)):
         scale, bottom = min(1.0, top_s / (height_s or top_s)) / divisor, 0.0
         for (name, colour), time_s in _parts(group, is_main=group[0].kind == main):
@@ -86,17 +86,19 @@ def by_phase(steps: Sequence[StepRow]) -> Any:
                 sides = {"from": place + 0.08, "to": place + 0.92}
                 parts.append(sides | {"bottom": bottom, "top": bottom + time_s * scale, "part": name})
             bottom += time_s * scale
+        if height_s > top_s:
+            cuts.append({"from": place + 0.5, "top": bottom, "text": f"← {quantity(height_s, 's')}, cut"})
         if group[0].reason:
             marks.append({"from": place + 0.5, "top": bottom, "reason": group[0].reason})
         strips.append({"from": place, "to": place + 1, "tip": _tip(group, is_cut=height_s > top_s)})
 
     order = [name for name, _ in [*_PHASE_STYLES.values(), *_OTHER_KINDS.values(), ("step", "")] if name in palette]
-    legend = alt.Legend(title=None, orient="top", columns=6)
+    legend = alt.Legend(title=None, orient="top", columns=4)
     x = alt.X(
         "from:Q",
-        axis=alt.Axis(labels=False, ticks=False, grid=False),
+        axis=_step_numbers(steps, groups),
         scale=alt.Scale(domain=[0, max(6, len(groups))], nice=False),
-        title=f"{count_of(steps):,} steps, in order",
+        title=f"Step, of {count_of(steps):,}",
     )
     y = alt.Y("top:Q", title=title, scale=alt.Scale(domain=[0, 1.1 * top_s / divisor], nice=False))
     layers = []
@@ -112,8 +114,20 @@ def by_phase(steps: Sequence[StepRow]) -> Any:
         shape = alt.Shape("reason:N", scale=shapes, legend=alt.Legend(title=None, orient="bottom"))
         points = alt.Chart(data(marks)).mark_point(filled=True, color=INK, opacity=1, size=45, yOffset=-7, aria=False)
         layers.append(points.encode(x=x, y=y, shape=shape))
+    if cuts:  # each label is a line below the one before, since neighbours would overlap
+        cuts = [cut | {"top": cut["top"] * (1 - 0.09 * (number % 6))} for number, cut in enumerate(cuts)]
+        words = alt.Chart(data(cuts)).mark_text(align="left", baseline="top", dx=9, aria=False)
+        layers.append(words.encode(x=x, y=y, text=alt.Text("text:N")))
     hover = alt.Chart(data(strips)).mark_rect(fill=INK, fillOpacity=0).encode(x=x, x2=alt.X2("to:Q"), **tips())
     return alt.layer(*layers, hover).properties(width=WIDTH + 30, height=170)
+
+
+def _step_numbers(steps: Sequence[StepRow], groups: list[list[StepRow]]) -> Any:
+    """Gives an axis that labels some of the bars with the number of their first step."""
+    numbers = dict(zip(map(id, steps), itertools.accumulate((row.count for row in steps), initial=1), strict=False))
+    labels = [numbers[id(group[0])] for group in groups]
+    places = [place + 0.5 for place in range(0, len(groups), -(-len(groups) // 8))]
+    return altair().Axis(values=places, labelExpr=f"{labels}[floor(datum.value)]", grid=False)
 
 
 def _groups(steps: Sequence[StepRow]) -> list[list[StepRow]]:
@@ -140,7 +154,8 @@ def _parts(group: list[StepRow], *, is_main: bool) -> list[tuple[tuple[str, str]
 
 def _tip(group: list[StepRow], *, is_cut: bool) -> str:
     first, count = group[0], count_of(group)
-    subject = f"A {first.kind} step at" if count == 1 else f"{count:,} {first.kind} steps from"
+    kind = {"eval": "no-grad", "train": "training"}.get(first.kind, first.kind)
+    subject = f"One {kind} step at" if count == 1 else f"{count:,} {kind} steps from"
     text = f"{subject} {quantity(first.start_s, 's')}: {quantity(mean_s(group), 's')}"
     text += f" each, at most {quantity(max(row.max_s for row in group), 's')}" if count > 1 else ""
     return text + (f" ({first.reason})" if first.reason else "") + ". The bar is cut short." * is_cut

@@ -39,9 +39,10 @@ def specification(build: Build) -> dict[str, Any]:
     return dict(spec) | {"background": "transparent", "config": _CONFIG}
 
 
-def svg(build: Build) -> str:
+def svg(build: Build, width: int | None = None) -> str:
     """Draws a chart as an SVG, with a tooltip on each mark, and without the attributes that would double its size."""
-    image = str(_converter().vegalite_to_svg(specification(build), allowed_base_urls=[]))
+    spec = specification(build) | ({"width": width} if width else {})
+    image = str(_converter().vegalite_to_svg(spec, allowed_base_urls=[]))
     image = _DESCRIBED.sub(r"<\1\3><title>\2</title></\1>", image)
     image = re.sub(r"<[^>]*>", lambda tag: _LONG_DECIMAL.sub(r"\1", _NEEDLESS.sub("", tag[0])), image)
     image = re.sub(r'<path d="(M[-\d.,L]+Z?)"', lambda path: f'<path d="{_short_path(path[1])}"', image)

@@ -17,6 +17,7 @@ from greenprof.views.page import (
     BLUE,
     GREEN,
     GREY,
+    MOST_BARS,
     RED,
     Block,
     Chart,
@@ -25,11 +26,14 @@ from greenprof.views.page import (
     Figure,
     Page,
     Paragraph,
+    Rank,
+    Ranking,
     Tab,
     Table,
     known_columns,
+    layer_label,
     metric_figure,
-    place_notes,
+    paragraphs_of,
 )
 from greenprof.views.sections import changes, machine
 
@@ -49,7 +53,6 @@ _LABELS = {
     "energy_per_call_j": "Energy",
     "energy_words": "Energy verdict",
 }
-_CODE = " The Result tab has its code."
 
 
 def comparison_page(comparison: Comparison, metric: str | None = None, axes: tuple[str, str] | None = None) -> Page:
@@ -61,30 +64,59 @@ def comparison_page(comparison: Comparison, metric: str | None = None, axes: tup
     hardware = machine.subtitle(getattr(first, "system", {}), comparison.created)
     rounds = f"{comparison.rounds:,} interleaved rounds" if comparison.rounds else ""
     x, y = axes or default_axes(metrics)
-    figures, notes = place_notes(_figures(comparison, measured), notes_of(comparison))
-    notes += [
-        Paragraph(f"{r['name']} ({_state(r)}): {r['reason']}", r["status"] == "failed") for r in rows if r["reason"]
-    ]
-    tabs = [
-        Tab("Result", lambda: [*_bars(comparison, measured, metric or metrics[0]), *_code(comparison, rows)]),
-        Tab("Layers", lambda: _layer_changes(comparison)),
-        Tab("Trade-offs", lambda: _trade_offs(measured, x, y, comparison.best)),
-    ]
-    if any(plain_rows(result, "samples") for result in comparison.results.values()):
-        tabs.insert(1, Tab("Distributions", lambda: _distributions(comparison)))
+    notes = paragraphs_of(notes_of(comparison))
+    notes += [Paragraph(f"{row['name']} ({_state(row)}): {row['reason']}") for row in rows if row["reason"]]
+    table, code = _candidate_table(comparison, measured), _code(comparison, rows)
+    tabs = [Tab("Result", lambda: [table, *code])]
     if comparison.records.changes:
-        # Between runs, the user wants to know what their change did.
-        is_first = isinstance(first, Run) and metric in (None, metrics[0])
-        tabs.insert(0 if is_first else len(tabs) - 2, Tab("Changes", partial(changes.changes_tab, comparison)))
+        tabs.append(Tab("Changes", partial(changes.changes_tab, comparison)))
+    if any(plain_rows(result, "samples") for result in comparison.results.values()):
+        tabs.append(Tab("Distributions", lambda: _distributions(comparison)))
+    if comparison.records.layers:
+        tabs.append(Tab("Layers", lambda: _layer_changes(comparison)))
+    charted = metric or metrics[0]
+    tabs.append(
+        Tab(
+            "Trade-offs", lambda: [*_bars(comparison, measured, charted), *_trade_offs(measured, x, y, comparison.best)]
+        )
+    )
+    # Between runs, the user wants to know what their change did.
+    opens = (
+        "Trade-offs"
+        if charted != metrics[0]
+        else "Changes" * (isinstance(first, Run) and bool(comparison.records.changes))
+    )
+    answer, *reasons = _sentences(comparison, measured) + changes.sentences(comparison)
     return Page(
         title=comparison.name,
         subtitle=" · ".join(filter(None, [rounds, hardware])),
-        answer=" ".join(filter(None, [_answer(comparison, measured), *changes.sentences(comparison)])),
-        figures=figures,
+        answer=answer,
+        reasons=reasons,
+        figures=_figures(comparison, measured),
+        picture=_ranking(comparison, measured),
+        next_step="Paste the code in the Result tab to build it."
+        if code and comparison.best != comparison.baseline
+        else "",
         notes=notes,
-        lead=[_candidate_table(comparison, measured)],
         tabs=tabs,
+        opens=opens,
+        tables=[table],
     )
+
+
+def _ranking(comparison: Comparison, rows: list[Row]) -> Ranking:
+    """Gives a bar for the best, the baseline and the next few: their time, or for graphs their FLOPs."""
+    tag = "median_s" if any(row["median_s"] for row in rows) else "flops"
+    known = [row for row in rows if row[tag]]
+    kept = sorted(known, key=lambda row: row["name"] not in (comparison.best, comparison.baseline))[:MOST_BARS]
+
+    def bar(row: Row) -> Rank:
+        colour = GREEN if row["name"] == comparison.best else BLUE if row["acceptable"] else GREY
+        marks = ["baseline"] * (row["name"] == comparison.baseline) + ["not acceptable"] * (not row["acceptable"])
+        return Rank(row["name"], row[tag], ", ".join([shown(tag, row[tag]), *marks]), colour)
+
+    title = _labels(comparison).get(tag) or ("Median time per call" if tag == "median_s" else label_of(tag))
+    return Ranking(title, [bar(row) for row in known if row in kept])
 
 
 def _rows_of(comparison: Comparison) -> list[Row]:
@@ -152,8 +184,11 @@ def _bars(comparison: Comparison, rows: list[Row], tag: str) -> list[Block]:
 
 def _code(comparison: Comparison, rows: list[Row]) -> list[Block]:
     code = next((row["code"] for row in rows if row["name"] == comparison.best), None)
-    call = f'gp.transform(model, "{comparison.best}", inputs)'
-    return [Code(f"What {call} does, without greenprof", code)] if code else []
+    return (
+        [Code(f"Code that builds {comparison.best}, without greenprof", code)]
+        if code and comparison.best != comparison.baseline
+        else []
+    )
 
 
 def _distributions(comparison: Comparison) -> list[Block]:
@@ -169,18 +204,15 @@ def _distributions(comparison: Comparison) -> list[Block]:
 def _layer_changes(comparison: Comparison) -> list[Block]:
     rows = [
         row
-        | {"candidate": row["name"], "name": row["layer"] or "(the model)"}
+        | {"candidate": row["name"], "name": layer_label(row["layer"], row["type"]) or "(the model)"}
         | {"before": row["baseline_value"], "after": row["value"]}
         for row in plain_rows(comparison, "layers")
     ]
-    if not rows:
-        return [Paragraph("These results have no layers in common.")]
     metric = rows[0]["metric"] if rows[0]["metric"] in METRICS else "time_s"
     unit = METRICS[metric].unit
 
     def bar(row: Row) -> Bar:
-        name = f"{row['name']} {row['type']}" if row["name"].rpartition(".")[2].isdecimal() else row["name"]
-        return Bar(name, row["change"], signed(row["change"], unit), colour=RED if row["change"] > 0 else GREEN)
+        return Bar(row["name"], row["change"], signed(row["change"], unit), colour=RED if row["change"] > 0 else GREEN)
 
     measure = "Forward and backward time" if metric == "time_s" else label_of(metric)
     mark = " (sampled)" if any(row["source"] == "sampled" for row in rows) else ""
@@ -204,17 +236,17 @@ def _trade_offs(rows: list[Row], x: str, y: str, best: str) -> list[Block]:
     return [Chart(title, partial(scatter.trade_offs, points, x, y), "The best is ringed.")]
 
 
-def _answer(comparison: Comparison, rows: list[Row]) -> str:
+def _sentences(comparison: Comparison, rows: list[Row]) -> list[str]:
     """Says which candidate is best, by how much, and whether its output can be trusted."""
     best, baseline = _best_and_baseline(comparison, rows)
     fastest = _fastest_if_not_best(comparison, rows)
     if not best["acceptable"]:
-        return "None of these is acceptable, so none is best. The notes say why."
+        return ["None of these is acceptable, so none is best.", "The notes say why."]
     if fastest and not fastest["acceptable"]:
         speed = f", {speed_in_words(fastest['speedup'])} than {baseline['name']}" * (fastest["verdict"] == "faster")
         lead = f", {speed_in_words(best['speedup'])} than {baseline['name']}" * (best["verdict"] == "faster")
         sentences = [
-            f"{best['name']} is best{lead}." + _CODE * bool(best["code"]),
+            f"{best['name']} is best{lead}.",
             f"{fastest['name']} is the fastest{speed}, but {_objection(fastest, baseline)}.",
         ]
     else:
@@ -224,7 +256,7 @@ def _answer(comparison: Comparison, rows: list[Row]) -> str:
         sentences.append(
             f"{row['name']} has a slow first call, and pays for it after {row['break_even_calls']:,} calls."
         )
-    return " ".join(filter(None, [*sentences, _on_output(best, baseline)]))
+    return [sentences[0], *filter(None, [_on_output(best, baseline), *sentences[1:]])]
 
 
 def _fastest_if_not_best(comparison: Comparison, rows: list[Row]) -> Row | None:
@@ -251,7 +283,7 @@ def _on_output(best: Row, baseline: Row) -> str:
         return f"The accuracy of {name} is {best['accuracy']:.3g}, against {baseline['accuracy']:.3g}."
     if check == "unchecked":
         return f"The output of {name} is unchecked, because it could not be compared with that of {baseline['name']}."
-    if check == "close":
+    if check == "close" or (best["acceptable"] and best["code"]):  # `optimize` accepted it
         return f"The answers of {name} are close to those of {baseline['name']} ({_evidence(best)})."
     return f"But {name} gives different answers from {baseline['name']} ({_evidence(best)})."
 
@@ -285,7 +317,7 @@ def _on_speed(best: Row, baseline: Row, rows: list[Row], per: str) -> str:
     if best is not baseline and best["energy_verdict"] == "less" and best["verdict"] != "faster":
         return f"{best['name']} uses {quantity(1 - best['energy_ratio'], 'share')} less energy than {baseline['name']}."
     if best is not baseline:
-        return f"{best['name']} is {claim}." + _CODE * bool(best["code"])
+        return f"{best['name']} is {claim}."
     outcomes = {
         "same": "takes the same time, within 2%",
         "unclear": "cannot be told apart from it in these measurements",
@@ -296,20 +328,20 @@ def _on_speed(best: Row, baseline: Row, rows: list[Row], per: str) -> str:
         rival["verdict"] == "slower"
     )
     outcome += "" if rival["acceptable"] else ", and is not acceptable"
-    return f"Nothing was shown to beat {baseline['name']}. {rival['name']} {outcome}."
+    return f"Nothing was shown to beat {baseline['name']}: {rival['name']} {outcome}."
 
 
 def _figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
-    """Gives the best candidate's own figures, and its speed against the baseline or its nearest rival."""
+    """Names the best, and gives its speed against the baseline, or that of its nearest rival, and its other costs."""
     best, baseline = _best_and_baseline(comparison, rows)
     is_timed, is_proven = bool(best["median_s"]), any(row["speedup_low"] for row in rows)
-    detail = comparison.goal or ("nothing was shown to beat it" if best is baseline and is_proven else "")
+    detail = "nothing was shown to beat it" if best is baseline and is_proven else ""
     label = "Best" if is_proven else "Fastest, this once" if is_timed else "Fewest FLOPs"
     fastest = _fastest_if_not_best(comparison, rows)
     if not best["acceptable"]:
         label, detail = "Baseline", "not acceptable"
     elif fastest and not fastest["acceptable"]:
-        label, detail = "Best", comparison.goal or "of those that are acceptable"
+        label, detail = "Best", "of those that are acceptable"
     elif not comparison.goal and best["output_check"] == "different" and best["accuracy"] is None:
         label, detail = "Fastest", "its output is different"
     found = [Figure(label, comparison.best, "measured" if is_timed else "counted", detail)]
@@ -320,12 +352,10 @@ def _figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
         )
     rival = _rival(best, baseline, rows)
     if rival and rival["speedup"] and (rival["acceptable"] or not fastest):
-        # Where the baseline is best, its speed is the inverse of its nearest rival's.
-        power, other = (-1, rival) if best is baseline else (1, baseline)
-        interval = _speed_interval(rival, power) or "no interval"
-        detail = f"than {other['name']} · {interval}"
-        found.append(Figure("Speed", speed_in_words(rival["speedup"] ** power), "measured", detail, key="speedup"))
-    for tag in ("median_s" if is_timed else "flops", "energy_per_call_j", "model_bytes", "peak_activation_bytes"):
+        label = f"{rival['name']} against {baseline['name']}"
+        interval = _speed_interval(rival) or "no interval"
+        found.append(Figure(label, speed_in_words(rival["speedup"]), "measured", interval))
+    for tag in ("energy_per_call_j", "model_bytes", "peak_activation_bytes"):
         if best[tag]:
             other = rival if rival and best is baseline else baseline
             detail = f"{other['name']}: {shown(tag, other[tag])}" if other is not best and other[tag] else ""
@@ -342,7 +372,7 @@ def _labels(comparison: Comparison) -> dict[str, str]:
 
 def _candidate_table(comparison: Comparison, rows: list[Row]) -> Table:
     rows = [
-        row | {"interval": _speed_interval(row, 1), "energy_words": _energy_words(row), "words": _verdict(row)}
+        row | {"interval": _speed_interval(row), "energy_words": _energy_words(row), "words": _verdict(row)}
         for row in rows
     ]
     columns = ["name", "median_s", "words", "interval", "wall_s", "peak_tensor_bytes", "peak_rss_delta_bytes"]
@@ -352,7 +382,7 @@ def _candidate_table(comparison: Comparison, rows: list[Row]) -> Table:
     columns += ["model_bytes", "energy_per_call_j", "energy_words", "relative_error"]
     columns += ["cosine", "top1_agreement"] * any((row["relative_error"] or 0) > 1e-3 for row in rows) + ["accuracy"]
     columns = known_columns(columns, rows)
-    explanations = []
+    explanations = [f"The best has the {comparison.goal}."] if comparison.goal else []
     if comparison.rounds:
         explanations.append("A verdict compares times round by round, so it can differ from the ratio of the medians.")
     if isinstance(comparison.results.get(comparison.baseline), Run) and not any("bytes" in tag for tag in columns):
@@ -374,10 +404,10 @@ def _rival(best: Row, baseline: Row, rows: list[Row]) -> Row | None:
     return best if best is not baseline else next(iter(others), None)
 
 
-def _speed_interval(row: Row, power: int) -> str | None:
+def _speed_interval(row: Row) -> str | None:
     if not row["speedup_low"]:
         return None
-    low, high = sorted(row[end] ** power for end in ("speedup_low", "speedup_high"))
+    low, high = row["speedup_low"], row["speedup_high"]
     if low < 1 <= high:
         return f"{speed_in_words(low)} to {speed_in_words(high)}"
     near, far = (low, high) if low >= 1 else (high, low)

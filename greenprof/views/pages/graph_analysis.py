@@ -22,8 +22,9 @@ from greenprof.views.page import (
     Tab,
     Table,
     grouped,
+    layer_label,
     metric_figure,
-    place_notes,
+    paragraphs_of,
 )
 from greenprof.views.sections import headline
 from greenprof.views.sections.machine import all_figures
@@ -37,7 +38,7 @@ def analysis_page(analysis: Analysis) -> Page:
         total = analysis.flops
         return [row | {"share": row["flops"] / total if total and row["flops"] is not None else None} for row in rows]
 
-    layers = shared([row | {"name": row["layer"]} for row in plain_rows(analysis, "layers")])
+    layers = shared([row | {"name": layer_label(row["layer"], row["op"])} for row in plain_rows(analysis, "layers")])
     ranked = sorted(layers, key=lambda row: -(row["flops"] or 0))
     by_op, unknown = shared(plain_rows(analysis, "by_op")), plain_rows(analysis, "unknown")
     inputs = [f"{name} {shown('', shape)}" for name, shape in analysis.input_shapes.items()]
@@ -52,19 +53,20 @@ def analysis_page(analysis: Analysis) -> Page:
         tabs.append(
             Tab("Unknown", lambda: [Explorer(Table("Not counted", ["layer", "op", "reason"], unknown, _LABELS))])
         )
-    figures, notes = place_notes(_figures(analysis), _notes(analysis, unknown))
     usual = "To see what that costs in time on this machine, use `gp.benchmark`."
-    next_step, advice = headline.next_step_and_notes(analysis, None, usual)
+    advice = headline.advice_on(analysis, None, usual)
     split = _split(by_op)
     return Page(
         title=analysis.name,
         subtitle=" · ".join([analysis.model_format, *inputs[:4], *([f"{len(inputs) - 4} more"] if inputs[4:] else [])]),
-        answer=f"{_dominant(analysis, split, layers)} {next_step}".strip(),
-        answer_quotes_code=True,
-        figures=figures,
-        split=split,
-        notes=notes + advice,
-        lead=[Table("Top layers by FLOPs", columns, ranked[:_TOP], _LABELS, rest if ranked[_TOP:] else "")],
+        answer=_dominant(analysis, split, layers),
+        quotes_code=True,
+        figures=_figures(analysis),
+        picture=split,
+        next_step=advice.next_step,
+        notes=paragraphs_of(_notes(analysis, unknown)) + advice.notes,
+        opens="Operators",
+        tables=[Table("Top layers by FLOPs", columns, ranked[:_TOP], _LABELS, rest if ranked[_TOP:] else "")],
         tabs=tabs,
     )
 
@@ -75,7 +77,7 @@ def _figures(analysis: Analysis) -> list[Figure]:
             return metric_figure(tag, None, label=label)
         is_whole = not analysis.is_lower_bound(tag)
         value = ("" if is_whole else "≥ ") + shown(tag, getattr(analysis, tag))
-        return Figure(label, value, "counted" if is_whole else "partial", detail, key=tag)
+        return Figure(label, value, "counted" if is_whole else "partial", detail)
 
     bits = f"{8 * analysis.param_bytes / analysis.params:.3g} bits each" if analysis.params else ""
     intensity = (
@@ -84,9 +86,9 @@ def _figures(analysis: Analysis) -> list[Figure]:
     return [
         figure("MACs", "macs", f"{analysis.macs or 0:,}"),
         figure("FLOPs", "flops", intensity),
-        figure("Parameters", "params", f"{analysis.params:,}"),
-        figure("Weights", "param_bytes", bits),
+        figure("Weights", "param_bytes", f"{shown('params', analysis.params)} parameters{bits and ', '}{bits}"),
         figure("Activations", "peak_activation_bytes", "at their peak"),
+        figure("Parameters", "params", f"{analysis.params:,}"),
     ]
 
 

@@ -8,16 +8,20 @@ from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.units import UNKNOWN, shown
 from greenprof.views.page import (
+    BLUE,
+    MOST_BARS,
     Block,
     Explorer,
     Figure,
     Page,
     Paragraph,
+    Rank,
+    Ranking,
     Tab,
     Table,
     known_columns,
     metric_figure,
-    place_notes,
+    paragraphs_of,
 )
 from greenprof.views.sections import memory
 from greenprof.views.sections.memory import size
@@ -25,36 +29,41 @@ from greenprof.views.sections.memory import size
 _LIMITS = "This is predicted from shapes. A process also needs memory for its libraries and its data."
 _TOP = 8
 _LABELS = {"bytes": "Holds", "own_bytes": "Not shared", "to_free": "To free it"}
-_FOOTER = "What several holders reach is freed with the last of them."
+_FOOTER = "Memory that several holders share is freed only when the last of them goes."
 _GPU_CACHE = "torch keeps freed GPU memory for reuse. To give it to other processes, call `torch.cuda.empty_cache()`."
 
 
 def memory_plan_page(plan: MemoryPlan) -> Page:
     rows, device = plan.records.memory, plan.device
     inputs = [f"{name} {shown('', shape)}" for name, shape in plan.input_shapes.items()]
-    figures, notes = place_notes(_plan_figures(plan), notes_of(plan))
+    options = _options(plan)
+    tabs = [Tab("Options", lambda: options)] * bool(options) + [Tab("Memory", lambda: _plan_tab(plan))]
+    peak = f"Tensors would peak at {size(plan.peak_tensor_bytes)}{memory.where(plan.records.peak)}."
+    answer, *reasons = filter(None, [_verdict(plan), peak, memory.largest_parts(rows, device)])
     return Page(
         title=plan.name,
         subtitle=" · ".join(filter(None, [device, plan.optimizer, *inputs[:3]])),
-        answer=" ".join(filter(None, [_verdict(plan), memory.largest_parts(rows, device), _next_step(plan)])),
-        answer_quotes_code=True,
-        figures=figures,
-        split=memory.split_by_kind("What is alive at the peak (estimated)", rows, device),
-        lead=_options(plan),
-        notes=[*_assumptions(plan), *notes],
-        tabs=[Tab("Memory", lambda: _plan_tab(plan))],
+        answer=answer,
+        reasons=[" ".join([*reasons, *_assumptions(plan)])],
+        figures=_plan_figures(plan),
+        picture=memory.split_by_kind("What is alive at the peak (estimated)", rows, device),
+        next_step=_next_step(plan),
+        notes=paragraphs_of(notes_of(plan)),
+        tabs=tabs,
+        opens="Memory" * (plan.fits is not False),
+        tables=options,
+        quotes_code=True,
     )
 
 
 def _verdict(plan: MemoryPlan) -> str:
     on = f" on {'an' if plan.card[0] in 'AHLR' else 'a'} {plan.card}" if plan.card else ""
-    verdict = {None: "", True: f"It fits{on}. ", False: f"It does not fit{on}. "}[plan.fits]
     if plan.fits is False and (plan.needed_bytes or math.inf) <= (plan.limit_bytes or 0):
-        verdict = f"It is too close to the limit to count on{on and ','}{on}. "
-    return f"{verdict}Tensors would peak at {size(plan.peak_tensor_bytes)}{memory.where(plan.records.peak)}."
+        return f"It is too close to the limit to count on{on and ','}{on}."
+    return {None: "", True: f"It fits{on}.", False: f"It does not fit{on}."}[plan.fits]
 
 
-def _assumptions(plan: MemoryPlan) -> list[Paragraph]:
+def _assumptions(plan: MemoryPlan) -> list[str]:
     """Says which loop was planned. A plan from before these settings dropped its output."""
     parts = []
     if plan.optimizer:
@@ -63,7 +72,7 @@ def _assumptions(plan: MemoryPlan) -> list[Paragraph]:
         parts.append(f"The planned loop {keeps}, and steps after {steps}.")
     if plan.quantize:
         parts.append(f"The linear layers are held in {plan.quantize}, and are frozen.")
-    return [Paragraph(" ".join(parts))] if parts else []
+    return parts
 
 
 def _next_step(plan: MemoryPlan) -> str:
@@ -91,7 +100,6 @@ def _plan_figures(plan: MemoryPlan) -> list[Figure]:
             UNKNOWN if largest is None else f"{largest:,}",
             "unknown" if largest is None else "estimated",
             "not even one row fits" if largest == 0 else "",
-            key="max_batch_size",
         ),
     ]
 
@@ -106,7 +114,6 @@ def _plan_tab(plan: MemoryPlan) -> list[Block]:
     rows, device = plan.records.memory, plan.device
     return [
         *memory.timeline(plan.records.peak, "Tensors over a step (estimated)"),
-        memory.by_kind("Alive at the peak (estimated)", rows, device),
         *memory.all_layers(rows, device),
         Paragraph(_LIMITS),
     ]
@@ -117,24 +124,26 @@ def memory_in_use_page(in_use: MemoryInUse) -> Page:
     has_gpu = any(row["device"] != "cpu" for row in rows)
     columns = ["holder", "type", *["device"] * has_gpu, "bytes", "own_bytes", "to_free"]
     top = sorted(rows, key=lambda row: -row["bytes"])[:_TOP]
-    figures, notes = place_notes([_held_figure(row, in_use) for row in in_use.records.devices], notes_of(in_use))
-    everything = Explorer(Table("All holders", columns, rows, _LABELS, code="to_free"), order="bytes")
+    everything = Explorer(Table("All holders", columns, rows, _LABELS, _FOOTER, code="to_free"), order="bytes")
+    answer, next_step = _largest_holder(rows)
+    bars = [Rank(row["holder"], row["bytes"], size(row["bytes"]), BLUE) for row in top[:MOST_BARS]]
     return Page(
         title=in_use.name,
-        subtitle="",
-        answer=_largest_holder(rows),
-        answer_quotes_code=True,
-        figures=figures,
-        lead=[Table("Who holds it", columns, top, _LABELS, _FOOTER, code="to_free")] if rows else [],
-        notes=notes + [Paragraph(_GPU_CACHE)] * has_gpu,
-        tabs=[Tab("All holders", lambda: [everything])] if rows[_TOP:] else [],
+        answer=answer,
+        figures=[_held_figure(row, in_use) for row in in_use.records.devices],
+        picture=Ranking("Who holds it", bars),
+        next_step=next_step,
+        notes=paragraphs_of(notes_of(in_use)) + [Paragraph(_GPU_CACHE)] * has_gpu,
+        tabs=[Tab("All holders", lambda: [everything])] * bool(rows),
+        tables=[Table("Who holds it", columns, top, _LABELS, _FOOTER, code="to_free")] * bool(rows),
+        quotes_code=True,
     )
 
 
-def _largest_holder(rows: list[Row]) -> str:
-    """Says what to free first. The rows come in the order of what each alone would free."""
+def _largest_holder(rows: list[Row]) -> tuple[str, str]:
+    """Says what to free first, and how. The rows come in the order of what each alone would free."""
     if not rows:
-        return "No variable, output or traceback holds a tensor, an array or a DataFrame."
+        return "No variable, output or traceback holds a tensor, an array or a DataFrame.", ""
     largest = max(rows, key=lambda row: row["bytes"])
     is_alone = rows[0]["own_bytes"] >= largest["bytes"] / 4
     row = rows[0] if is_alone else largest
@@ -143,7 +152,7 @@ def _largest_holder(rows: list[Row]) -> str:
         "" if row["device"] == "cpu" else f" on {row['device']}"
     )
     sharing = " that nothing else does" if is_alone else ", which others share"
-    return f"{name} holds {amount}{sharing}. To free it, run `{row['to_free']}`."
+    return f"{name} holds {amount}{sharing}.", f"To free it, run `{row['to_free']}`."
 
 
 def _held_figure(row: DeviceRow, in_use: MemoryInUse) -> Figure:

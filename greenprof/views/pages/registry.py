@@ -43,6 +43,6 @@ def private_page_of(result: Result) -> Page:
 
 def one_line(page: Page) -> str:
     """Gives a page's main figures as one line."""
-    figures = (figure for figure in page.figures if figure.value != UNKNOWN and not figure.is_detail)
+    figures = (figure for figure in page.main_figures() if figure.value != UNKNOWN)
     marks = {"estimated": " (estimated)", "partial": " (partial)"}
-    return " · ".join(f"{figure.label} {figure.value}{marks.get(figure.badge, '')}" for figure in list(figures)[:5])
+    return " · ".join(f"{figure.label} {figure.value}{marks.get(figure.badge, '')}" for figure in figures)

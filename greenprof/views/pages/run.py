@@ -1,6 +1,7 @@
 """Lays out the page of a `Run`."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from greenprof.analysis.forecast import energy_per_token_j
@@ -9,7 +10,7 @@ from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import notes_of
 from greenprof.results.run import Run
 from greenprof.results.units import quantity, shown
-from greenprof.views.page import Figure, Page, Tab, metric_figure, place_notes
+from greenprof.views.page import Block, Figure, Page, Tab, first_of_each, metric_figure, paragraphs_of
 from greenprof.views.sections import code, energy, headline, layers, machine, memory, steps
 
 
@@ -17,71 +18,89 @@ def run_page(run: Run) -> Page:
     """Lays out a run. Its answer is about time, unless the run followed its tensors or ran out of memory."""
     is_unsplit = has_queue_times(run) and run.forward_s is None
     records, outside = run.records, [] if is_unsplit else hotspots(run, "other_s")
-    figures, notes = place_notes(_figures(run), _notes(run))
-    split, dominant = headline.time_of_run(run)
-    next_step, advice = headline.next_step_and_notes(run, split, _usual_next_step(run, outside))
-    sentences = [headline.straggler_sentence(run) or dominant, headline.compile_sentence(run)]
-    sentences.append(headline.server_sentence(run))
+    account = headline.time_of_run(run)
+    advice = headline.advice_on(run, account.split, _usual_next_step(run, outside))
+    causes = [code.worker_sentence(run) or code.hotspot_sentence(run, outside) * (not records.ranks)]
+    causes += [headline.compile_sentence(run), headline.server_sentence(run), advice.reason]
+    in_model = [account.deeper, layers.bound_sentence(records.layers)]
     if (generation := records.generation) and generation.wall_s >= run.wall_s / 4:
-        sentences.append(steps.prefill_against_decode(generation.prefill_s, generation.decode_s))
-    sentences += [code.worker_sentence(run) or code.hotspot_sentence(run, outside) * (not records.ranks)]
-    sentences.append(layers.bound_sentence(records.layers))
-    lead, whole_s = code.rank_table(run), layers_whole_s(run)
+        in_model.append(steps.prefill_against_decode(generation.prefill_s, generation.decode_s))
+    tables, whole_s = code.rank_table(run), layers_whole_s(run)
     if records.layers and not has_queue_times(run):
         blocks = layers.top_blocks(slowest_rank_layers(run), whole_s)
-        lead.append(blocks or layers.top_layers(slowest_rank_layers(run), whole_s))
-    lead += code.hotspot_table(run, outside) + code.worker_table(run)
-    if on_memory := memory.memory_headline(run):
-        sentences, split, lead = [on_memory.sentence], on_memory.split, on_memory.lead
-        next_step = next_step if records.out_of_memory else "To learn what would fit, try `gp.plan_memory`."
-    return Page(
+        tables.append(blocks or layers.top_layers(slowest_rank_layers(run), whole_s))
+    page = Page(
         title=run.name,
         subtitle=machine.subtitle(run.system, run.created),
-        answer=" ".join(filter(None, [*sentences, next_step])),
-        answer_quotes_code=True,
-        without_tabs=energy.why_unmeasured(run),
-        figures=figures,
-        split=split,
-        lead=lead,
-        notes=notes + layers.session_hint(records.layers) + advice,
-        tabs=_tabs(run, is_about_memory=on_memory is not None),
+        answer=account.sentence,
+        reasons=in_model + causes if account.tab == "Layers" else causes + in_model,
+        figures=_figures(run),
+        picture=account.split,
+        next_step=advice.next_step,
+        notes=paragraphs_of(_notes(run)) + layers.session_hint(records.layers) + advice.notes,
+        tabs=_tabs(run),
+        opens=account.tab,
+        tables=tables + code.hotspot_table(run, outside) + code.worker_table(run),
+        quotes_code=True,
+        missing_sensor=energy.why_unmeasured(run),
     )
+    page = _with_other_answer(page, run)
+    return page if any(tab.title == page.opens for tab in page.tabs) else dataclasses.replace(page, opens="")
 
 
-def _tabs(run: Run, *, is_about_memory: bool) -> list[Tab]:
-    records = run.records
-    tabs = [Tab("Timeline", partial(machine.timeline_tab, run))]
-    if len(records.steps) > 1:
-        tabs.append(Tab("Steps", partial(steps.steps_tab, run)))
-    tabs.append(Tab("Layers", partial(layers.layers_tab, run, layers_whole_s(run))))
-    if records.memory or (records.out_of_memory and records.out_of_memory.alive):
-        tabs.insert(0 if is_about_memory else len(tabs), Tab("Memory", partial(memory.memory_tab, run)))
-    if records.layers and (flops_per_s := run.peak_flops_per_s) and (bytes_per_s := run.peak_bytes_per_s):
-        tabs.append(Tab("Roofline", partial(layers.roofline_tab, records.layers, flops_per_s, bytes_per_s)))
-    if records.stack_samples is not None:
-        tabs.append(Tab("Functions", partial(code.functions_tab, run)))
-    if records.lines:
-        tabs.append(Tab("Lines", partial(code.lines_tab, run)))
-    if records.compilations:
-        tabs.append(Tab("Compilations", partial(code.compilations_tab, run)))
-    if records.ops:
-        tabs.append(Tab("Operators", partial(code.operators_tab, run)))
-    return [*tabs, Tab("Energy", partial(energy.energy_tab, run)), Tab("System", partial(machine.system_tab, run))]
+def _with_other_answer(page: Page, run: Run) -> Page:
+    """Answers what matters more than the split of time, if anything does: memory, a sudden end, or a slow rank."""
+    if found := memory.memory_headline(run):
+        next_step = page.next_step if run.records.out_of_memory else "To learn what would fit, try `gp.plan_memory`."
+        page = dataclasses.replace(page, picture=found.split, tables=found.tables, next_step=next_step)
+        return dataclasses.replace(page, answer=found.sentence, reasons=[found.reason], opens="Memory")
+    if place := next((note.text for note in notes_of(run) if note.code == "last_place"), None):
+        notes = [note for note in page.notes if note.text != place]
+        return dataclasses.replace(page, answer=place, reasons=[page.answer], notes=notes, opens="Timeline")
+    if straggler := headline.straggler_sentences(run):
+        return dataclasses.replace(page, answer=straggler[0], reasons=[*straggler[1:], *page.reasons], opens="Ranks")
+    return page
+
+
+def _tabs(run: Run) -> list[Tab]:
+    """Gives the tabs that have something to show."""
+    records, flops_per_s, bytes_per_s = run.records, run.peak_flops_per_s, run.peak_bytes_per_s
+    tabs: list[tuple[object, str, Callable[[], Sequence[Block]]]] = [
+        (records.ranks, "Ranks", partial(code.rank_table, run)),
+        (len(records.steps) > 1, "Steps", partial(steps.steps_tab, run)),
+        (records.layers, "Layers", partial(layers.layers_tab, records.layers, layers_whole_s(run))),
+        (records.call_paths, "Functions", partial(code.functions_tab, run)),
+        (records.lines, "Lines", partial(code.lines_tab, run)),
+        (records.compilations, "Compilations", partial(code.compilations_tab, run)),
+        (records.ops, "Operators", partial(code.operators_tab, run)),
+        (
+            records.layers and flops_per_s and bytes_per_s,
+            "Roofline",
+            partial(layers.roofline_tab, records.layers, flops_per_s or 0.0, bytes_per_s or 0.0),
+        ),
+        (
+            records.memory or (records.out_of_memory and records.out_of_memory.alive),
+            "Memory",
+            partial(memory.memory_tab, run),
+        ),
+        (records.timeline, "Timeline", partial(machine.timeline_tab, run)),
+        (run.energy_status != "off", "Energy", partial(energy.energy_tab, run)),
+        (True, "System", partial(machine.system_tab, run)),
+    ]
+    return [Tab(title, build) for has_content, title, build in tabs if has_content]
 
 
 def _usual_next_step(run: Run, outside: list[Hotspot]) -> str:
-    """Suggests where to look next, for a run in which no rule found anything."""
+    """Suggests what to try, for a run in which no rule found anything."""
     if run.tokens:
-        return "The time of each token is in the Steps tab and in `.steps`."
-    if run.backward_s and run.records.layers:
-        return "Each module's forward and backward time is in the Layers tab and in `.layers`."
+        return "To learn which speed-ups pay on this machine, try `gp.optimize(model.generate, inputs)`."
     if sum(row.time_s for row in run.records.layers) > run.wall_s / 2:
+        if run.backward_s:
+            return "Try a change, such as mixed precision or another batch size, and `gp.compare` the two runs."
         return "To learn which speed-ups pay on this machine, try `gp.optimize(model, inputs)`."
-    if outside:
-        return (
-            "The Functions tab shows what calls it, and what it calls." if code.hotspot_sentence(run, outside) else ""
-        )
-    return "The time of each line is in the Lines tab and in `.lines`." if len(run.records.lines) > 1 else ""
+    if outside and code.hotspot_sentence(run, outside):
+        return "Speed that code up, or run it less often. The Functions tab shows what calls it, and what it calls."
+    return ""
 
 
 def _notes(run: Run) -> list[Note]:
@@ -94,21 +113,22 @@ def _notes(run: Run) -> list[Note]:
 
 
 def _figures(run: Run) -> list[Figure]:
+    """Gives the time, the rate of the work, the memory and the energy, and then the rest as details."""
     cores = f"{run.cpu_s / run.wall_s:.1f} cores busy" if run.wall_s >= 1e-3 else ""
-    figures = [
-        metric_figure("wall_s", run.wall_s, shown("items_per_s", run.items_per_s) if run.items_per_s else ""),
-        *(dataclasses.replace(one, is_detail=True) for one in steps.step_figures(run)),
-        *layers.flops_figures(run),
-        metric_figure("cpu_s", run.cpu_s, cores),
-        machine.memory_figure(run),
-    ]
-    tensors = memory.tensor_figures(run)
-    figures = tensors + figures if run.records.peak or run.records.out_of_memory else figures + tensors
+    wall = metric_figure("wall_s", run.wall_s, shown("items_per_s", run.items_per_s) if run.items_per_s else "")
+    work = [*layers.flops_figures(run), *steps.step_figures(run)]
     if run.server_cpu_s is not None:
         share = f"{quantity(run.server_energy_j, 'J')} of the energy" if run.server_energy_j else ""
-        figures.append(metric_figure("server_cpu_s", run.server_cpu_s, share))
+        work.append(metric_figure("server_cpu_s", run.server_cpu_s, share, label="Server's CPU time"))
+    work.append(metric_figure("cpu_s", run.cpu_s, cores))
+    tensors, held = memory.tensor_figures(run), [*machine.gpu_figures(run), machine.memory_figure(run)]
     if run.children_peak_rss_bytes:
         detail = f"{quantity(run.children_cpu_s, 's')} of CPU"
-        figures.append(metric_figure("children_rss_bytes", run.children_peak_rss_bytes, detail, "sampled"))
+        held.append(metric_figure("children_rss_bytes", run.children_peak_rss_bytes, detail, "sampled"))
     per_item = f"{quantity(run.energy_per_item_j, 'J')} per item" if run.energy_per_item_j else "whole device"
-    return figures + machine.gpu_figures(run) + energy.energy_figures(run, per_item, energy_per_token_j(run)[1])
+    used = energy.energy_figures(run, per_item, energy_per_token_j(run)[1])
+    if run.records.peak or run.records.out_of_memory:
+        return first_of_each([tensors[:1], tensors[1:] + held, [wall, *work], used])
+    if run.tokens and run.records.generation:
+        return first_of_each([[wall], work[:1], work[1:] + held + tensors, used])
+    return first_of_each([[wall], work, held + tensors, used])

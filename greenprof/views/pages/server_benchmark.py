@@ -4,13 +4,29 @@ import dataclasses
 from functools import partial
 
 from greenprof.analysis.limits import readable
-from greenprof.results.metrics import label_of
+from greenprof.results.metrics import METRICS, label_of
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of
 from greenprof.results.server_benchmark import LoadRow, ServerBenchmark, best_load, knee_of
 from greenprof.results.units import quantity, shown
 from greenprof.views.charts import scatter
-from greenprof.views.page import Block, Chart, Figure, Page, Tab, Table, known_columns, metric_figure, place_notes
+from greenprof.views.page import (
+    BLUE,
+    GREEN,
+    GREY,
+    MOST_BARS,
+    Block,
+    Chart,
+    Figure,
+    Page,
+    Rank,
+    Ranking,
+    Tab,
+    Table,
+    known_columns,
+    metric_figure,
+    paragraphs_of,
+)
 from greenprof.views.sections import machine
 
 _SUBJECTS = {
@@ -22,6 +38,7 @@ _SUBJECTS = {
     "inter_token_s": "the time between tokens",
     "inter_token_p99_s": "the time between tokens, in 99% of answers,",
 }
+_CHECK_A_RATE = "Real traffic does not wait for answers, so check the rate that you expect with `rate=`."
 _ENERGIES = ("energy_per_token_j", "energy_per_call_j", "energy_estimate_per_token_j")
 _COLUMNS = ["load", "requests_per_s", "tokens_per_s", "first_token_s", "inter_token_s", "median_s", "p99_s"]
 
@@ -29,28 +46,45 @@ _COLUMNS = ["load", "requests_per_s", "tokens_per_s", "first_token_s", "inter_to
 def server_page(result: ServerBenchmark) -> Page:
     loads, best = result.records.table, best_load(result)
     shown_load = best or next((row for row in loads if row.median_s), None)
-    figures, notes = place_notes(_figures(result, shown_load) if shown_load else [], notes_of(result))
-    answer = _answer(result, best)
-    charts = _charts(result, best)
+    sentences, charts, tables = _sentences(result, best), _charts(result, best), [_table(result)] * bool(loads)
+    if result.counts_chunks:
+        sentences = [one.replace("tokens/s", "chunks/s").replace("per token", "per chunk") for one in sentences]
     return Page(
         title=result.name,
         subtitle=machine.subtitle(result.system, result.created),
-        answer=answer.replace("tokens/s", "chunks/s").replace("per token", "per chunk")
-        if result.counts_chunks
-        else answer,
-        figures=figures,
-        notes=notes,
-        lead=[_table(result)] * bool(loads),
-        tabs=[Tab("Load", lambda: charts)] * bool(charts),
+        answer=sentences[0],
+        reasons=sentences[1:],
+        figures=_figures(result, shown_load) if shown_load else [],
+        picture=_ranking(result, best),
+        next_step=_CHECK_A_RATE if best and best.concurrency else "",
+        notes=paragraphs_of(notes_of(result)),
+        tabs=[Tab("Loads", lambda: [*charts, *tables])] * bool(loads),
+        tables=tables,
     )
 
 
-def _answer(result: ServerBenchmark, best: LoadRow | None) -> str:
+def _ranking(result: ServerBenchmark, best: LoadRow | None) -> Ranking:
+    """Gives a bar for each of the largest loads."""
+    unit = "chunks/s" if result.counts_chunks else METRICS[_throughput(result)].unit
+    bars = [
+        Rank(
+            row.label,
+            row.throughput,
+            f"{quantity(row.throughput, unit)}, answers in {quantity(row.median_s, 's')}",
+            GREEN if row is best else BLUE if row.feasible else GREY,
+        )
+        for row in result.records.table
+        if row.median_s
+    ]
+    return Ranking("Throughput at each load", bars[-MOST_BARS:])
+
+
+def _sentences(result: ServerBenchmark, best: LoadRow | None) -> list[str]:
     loads = result.records.table
     if not loads:
-        return "No request had been answered when it stopped."
+        return ["No request had been answered when it stopped."]
     if best is None:
-        return f"No load is feasible. At {loads[0].label}, it fails on this: {loads[0].reason}."
+        return ["No load is feasible.", f"At {loads[0].label}, it fails on this: {loads[0].reason}."]
     gives = shown(tag := _throughput(result), getattr(best, tag))
     if energy := next((tag for tag in _ENERGIES if getattr(best, tag)), None):
         about = "an estimated " * ("estimate" in energy) or "at least " * (result.energy_status == "partial")
@@ -59,15 +93,16 @@ def _answer(result: ServerBenchmark, best: LoadRow | None) -> str:
     if result.constraints:
         keeps = f"{best.label} keeps" if best.load == 1 else f"Up to {best.label} keep"
         beyond = f"At {larger.label}, this fails: {larger.reason}." if larger else "No larger load was tried."
-        return f"{keeps} {' and '.join(_terms(result))}, at {gives}. {beyond}"
+        return [f"{keeps} {' and '.join(_terms(result))}, at {gives}.", beyond]
     if larger is None:
-        return f"The server gives {gives} at {best.label}, the largest load that was tried."
+        return [f"The server gives {gives} at {best.label}, the largest load that was tried."]
     if not larger.feasible:
-        return f"The server gives {gives} at {best.label}. At {larger.label}, {larger.reason}."
-    return (
-        f"Throughput stops growing at {best.label}, with {gives}. At {larger.label}, the median answer takes "
-        f"{shown('median_s', larger.median_s)} instead of {shown('median_s', best.median_s)}."
-    )
+        return [f"The server gives {gives} at {best.label}.", f"At {larger.label}, {larger.reason}."]
+    slower = f"{shown('median_s', larger.median_s)} instead of {shown('median_s', best.median_s)}"
+    return [
+        f"Throughput stops growing at {best.label}, with {gives}.",
+        f"At {larger.label}, the median answer takes {slower}.",
+    ]
 
 
 def _terms(result: ServerBenchmark) -> list[str]:
@@ -90,8 +125,9 @@ def _figures(result: ServerBenchmark, row: LoadRow) -> list[Figure]:
         figures.append(metric_figure("first_token_s", row.first_token_s, f"p99 {quantity(row.first_token_p99_s, 's')}"))
     figures.append(metric_figure("median_s", row.median_s, f"p99 {quantity(row.p99_s, 's')}", label="Whole answer"))
     if energy := next((tag for tag in _ENERGIES if getattr(row, tag)), None):
+        label = "Energy per token" if "token" in energy else "Energy per request"
         badge = "estimated" if "estimate" in energy else result.energy_status
-        figures.append(metric_figure(energy, getattr(row, energy), "idle power included", badge))
+        figures.append(metric_figure(energy, getattr(row, energy), "idle power included", badge, label))
     return figures
 
 

@@ -10,17 +10,22 @@ from greenprof.results.sweep import Sweep, label_at
 from greenprof.results.units import UNKNOWN, shown
 from greenprof.views.charts import scatter
 from greenprof.views.page import (
+    BLUE,
+    GREEN,
+    MOST_BARS,
     Block,
     Chart,
     Explorer,
     Figure,
     Page,
     Paragraph,
+    Rank,
+    Ranking,
     Tab,
     Table,
     known_columns,
     metric_figure,
-    place_notes,
+    paragraphs_of,
 )
 from greenprof.views.sections import machine
 
@@ -32,7 +37,7 @@ _LATEST, _MOST_POINTS = 8, 400
 def sweep_page(sweep: Sweep) -> Page:
     trials = plain_rows(sweep, "trials")
     has_machines = len({row["machine"] for row in trials if row["machine"]}) > 1
-    rows = [
+    rows: list[Row] = [
         row | {"name": label_at(sweep.space, row["position"]), "state": _state(row), "reason": row["reason"] or ""}
         for row in trials
     ]
@@ -44,25 +49,32 @@ def sweep_page(sweep: Sweep) -> Page:
     if rows and not (sweep.complete and ranked):
         lead.append(Table("Latest trials" if rows[_LATEST:] else "Trials", columns, rows[-_LATEST:], _LABELS))
     failed = [row for row in rows if row["status"] != "ok"]
-    figures, notes = place_notes(_figures(sweep, rows, ranked), notes_of(sweep))
+    notes = paragraphs_of(notes_of(sweep))
     notes += [Paragraph(f"{row['name']} ({row['status']}): {row['reason']}") for row in failed[:3]]
     aim = " and ".join(label_of(tag).lower() for tag in sweep.objective)
     terms = "; ".join([f"best {aim}", *sweep.constraints])
+    answer, *reasons = _sentences(sweep, ranked, aim)
+    first = next(iter(sweep.objective))
+    bars = [
+        Rank(row["name"], abs(row[first]), shown(first, row[first]), GREEN if row["verdict"] else BLUE)
+        for row in ranked[:MOST_BARS]
+        if row.get(first) is not None
+    ]
+    tabs = [Tab("Trade-offs", lambda: _charts(sweep, rows, metrics))] * any(row["status"] == "ok" for row in rows)
     return Page(
         title=sweep.name,
         subtitle=f"{terms} · {sweep.strategy} · {machine.subtitle({}, sweep.created)}",
-        answer=_answer(sweep, ranked, aim),
-        figures=figures,
+        answer=answer,
+        reasons=reasons,
+        figures=_figures(sweep, rows, ranked),
+        picture=Ranking(f"{label_of(first)} of the best", bars),
         notes=notes,
-        lead=lead,
-        tabs=[
-            Tab("Trade-offs", lambda: _charts(sweep, rows, metrics)),
-            Tab("Trials", lambda: _all_trials(columns, rows)),
-        ],
+        tabs=tabs + [Tab("Trials", lambda: _all_trials(columns, rows))] * bool(rows),
+        tables=lead,
     )
 
 
-def _answer(sweep: Sweep, ranked: list[Row], aim: str) -> str:
+def _sentences(sweep: Sweep, ranked: list[Row], aim: str) -> list[str]:
     sentences = ["No configuration has met the constraints." if sweep.constraints else "No trial has been measured."]
     if ranked:
         values = " and ".join(shown(tag, ranked[0].get(tag)) for tag in sweep.objective)
@@ -72,7 +84,7 @@ def _answer(sweep: Sweep, ranked: list[Row], aim: str) -> str:
         sentences.append(
             f"The measurements cannot tell it from {len(sweep.ties)} more, which its ties attribute lists."
         )
-    return " ".join(sentences)
+    return sentences
 
 
 def _state(row: Row) -> str:
@@ -86,11 +98,11 @@ def _figures(sweep: Sweep, rows: list[Row], ranked: list[Row]) -> list[Figure]:
     counts = f"{sum(row['feasible'] for row in rows)} feasible" + f", {lost} failed or skipped" * bool(lost)
     count = Figure("Trials", f"{len(rows):,}", "counted" if sweep.complete else "unfinished", counts)
     if not ranked:
-        return [Figure("Best", UNKNOWN, "unknown", key="best"), count]
+        return [Figure("Best", UNKNOWN, "unknown"), count]
     best, ties = ranked[0], len(sweep.ties)
     detail = f"tied with {ties} more" if ties else ""
-    aims = [metric_figure(tag, best.get(tag), "", _badge(best, tag)) for tag in list(sweep.objective)[:3]]
-    return [Figure("Best", best["name"], "measured", detail, key="best"), *aims, count]
+    aims = [metric_figure(tag, best.get(tag), "", _badge(best, tag)) for tag in list(sweep.objective)[:2]]
+    return [Figure("Best", best["name"], "measured", detail), *aims, count]
 
 
 def _badge(row: Row, tag: str) -> str:

@@ -1,5 +1,6 @@
 """Lays out the page of a `Total`."""
 
+import dataclasses
 import math
 from collections import defaultdict
 
@@ -7,20 +8,24 @@ from greenprof._util.names import is_automatic
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import notes_of, plain_rows
 from greenprof.results.total import Total
-from greenprof.results.units import with_digits
+from greenprof.results.units import shown, with_digits
 from greenprof.totals.summing import known_sum
 from greenprof.views.page import (
+    BLUE,
+    MOST_BARS,
     Block,
     Code,
     Explorer,
     Figure,
     Page,
     Paragraph,
+    Rank,
+    Ranking,
     Tab,
     Table,
     known_columns,
     metric_figure,
-    place_notes,
+    paragraphs_of,
 )
 from greenprof.views.sections import energy
 
@@ -30,9 +35,23 @@ _LABELS = {"energy_estimate_j": "CPU energy (estimated)", "carbon_estimate_g": "
 
 
 def total_page(total: Total) -> Page:
-    figures, notes = place_notes(total_figures(total), notes_of(total))
-    tabs = [Tab("For a paper", lambda: _for_a_paper(total)), Tab("All work", lambda: [_all_work(total)])]
-    return Page(total.name, "", figures, notes, costliest(total), tabs if total.records.table else [])
+    tabs = [Tab("All work", lambda: [_all_work(total)]), Tab("For a paper", lambda: _for_a_paper(total))]
+    tables = costliest(total)
+    longest = sorted((row for table in tables for row in table.rows), key=lambda row: -row["wall_s"])[:MOST_BARS]
+    bars = [Rank(row["name"], row["wall_s"], shown("wall_s", row["wall_s"]), BLUE) for row in longest]
+    answer = "No work has been profiled."
+    if longest:
+        most = f", and {longest[0]['name']} took {shown('share', longest[0]['share'])} of that" * bool(longest[1:])
+        answer = f"The profiled work took {shown('wall_s', total.wall_s)}{most}."
+    return Page(
+        title=total.name,
+        answer=answer,
+        figures=total_figures(total),
+        picture=Ranking("The longest work", bars) if bars[1:] else None,
+        notes=paragraphs_of(notes_of(total)),
+        tabs=tabs if total.records.table else [],
+        tables=tables,
+    )
 
 
 def total_figures(total: Total) -> list[Figure]:
@@ -42,7 +61,8 @@ def total_figures(total: Total) -> list[Figure]:
     count = sum(row.count for row in total.records.table)
     place = ", ".join(sorted({one.grid.place for one in total.records.spent if one.grid}))
     found = [metric_figure("wall_s", total.wall_s, f"in {count:,} profile{'s' * (count > 1)}")]
-    found.append(metric_figure("cpu_s", total.cpu_s))
+    has_both = total.energy_j is not None and total.energy_estimate_j is not None
+    found.append(dataclasses.replace(metric_figure("cpu_s", total.cpu_s), is_detail=has_both))
     if total.energy_j is not None:
         found += [
             metric_figure("energy_j", total.energy_j, "", total.energy_status),

@@ -8,15 +8,9 @@ from importlib import resources
 from greenprof.results.metrics import METRICS
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.units import quantity
-from greenprof.views.page import Code, Figure, Page, Paragraph, Split, Table
+from greenprof.views.page import Code, Figure, Page, Paragraph, Ranking, Split, Table
 
-_BADGE_COLOURS = {
-    "measured": "46,158,107",
-    "counted": "74,143,219",
-    "unknown": "128,136,146",
-    "off": "128,136,146",
-}
-_CAUTION_COLOUR = "227,154,45"
+_PLAIN_SOURCES = ("measured", "counted", "unknown")  # the others are marked
 _UNBROKEN_LENGTH = 24
 _SHORT = ' class="gp-short"'
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -58,37 +52,60 @@ def wrap(content: str) -> str:
     return f'<div class="gp tex2jax_ignore mathjax_ignore">{content}</div>'
 
 
-def summary(page: Page) -> str:
-    """Renders a page's headline, which is all of it but the tabs."""
-    title = f'<b style="font-size:1.15em">{text(page.title)}</b> <span class="gp-dim">{text(page.subtitle)}</span>'
+def summary(page: Page, *, has_tabs: bool = True) -> str:
+    """Renders a page's headline. Where no tabs follow, its main tables do."""
+    words = prose if page.quotes_code else text
+    reasons = [reason for reason in page.reasons if reason]
+    title = f'<b>{text(page.title)}</b> <span class="gp-dim">{text(page.subtitle)}</span>'
     parts = [f'<div class="gp-head">{title}</div>']
     if page.answer:
-        answer = prose(page.answer) if page.answer_quotes_code else text(page.answer)
-        parts.append(f'<div class="gp-answer" style="margin:4px 0 10px">{answer}</div>')
-    figures = "".join(map(_figure, page.figures))
-    parts.append(f'<div class="gp-figures" style="display:flex;flex-wrap:wrap;gap:8px">{figures}</div>')
-    if page.split:
-        parts.append(_split(page.split))
-    return wrap("".join([*parts, *map(table_html, page.lead), *map(note, page.notes)]))
+        parts.append(f'<div class="gp-answer" style="font-size:16px;font-weight:600">{words(page.answer)}</div>')
+    parts += (f'<div class="gp-reason">{words(reason)}</div>' for reason in reasons[:1])
+    parts += (note(one) for one in page.notes if one.is_warning)
+    if figures := "".join(map(_figure, page.main_figures())):
+        parts.append(f'<div class="gp-figures" style="display:flex;flex-wrap:wrap;gap:8px">{figures}</div>')
+    if page.picture:
+        parts.append(_split(page.picture) if isinstance(page.picture, Split) else _ranking(page.picture))
+    if page.next_step:
+        parts.append(f'<div class="gp-next"><b>Next step.</b> {prose(page.next_step)}</div>')
+    if not (has_tabs and page.tabs):
+        parts += map(table_html, page.tables)
+    more = [f'<div class="gp-note">{words(reason)}</div>' for reason in reasons[1:]]
+    return wrap("".join(parts) + _folded(more, [one for one in page.notes if not one.is_warning]))
+
+
+def _folded(reasons: list[str], notes: list[Paragraph]) -> str:
+    """Puts the further findings and the quiet notes behind one line."""
+    findings = reasons + [note(one) for one in notes if one.lead]
+    plain = [note(one) for one in notes if not one.lead]
+    counts = [
+        f"{len(some)} {noun}{'s' * (len(some) > 1)}" for some, noun in [(findings, "finding"), (plain, "note")] if some
+    ]
+    if not counts:
+        return ""
+    return f'<details class="gp-notes"><summary>{" and ".join(counts)}</summary>{"".join(findings + plain)}</details>'
 
 
 def _figure(figure: Figure) -> str:
-    colour = _BADGE_COLOURS.get(figure.badge, _CAUTION_COLOUR)
-    size = "1.6em" if len(figure.value) <= 14 else "1.2em"
-    content = (
-        f'<div class="gp-label"><span class="gp-dim">{text(figure.label)}</span> '
-        f'<span class="gp-badge" style="background-color:rgba({colour},.22)">{text(figure.badge)}</span></div>'
+    badge = "" if figure.badge in _PLAIN_SOURCES else f' <span class="gp-badge">{text(figure.badge)}</span>'
+    size = "1.55em" if len(figure.value) <= 12 else "1.15em"
+    return (
+        '<div class="gp-figure" style="flex:1 1 140px">'
+        f'<div class="gp-label"><span class="gp-dim">{text(figure.label)}</span>{badge}</div>'
         f'<div class="gp-value" style="font-size:{size};font-weight:600">{text(figure.value)}</div>'
-        f'<div class="gp-dim">{text(figure.detail)}</div>'
+        f'<div class="gp-dim">{text(figure.detail)}</div></div>'
     )
-    room, border = "1 1 150px", "128,136,146,.3"
-    if figure.warnings:
-        is_long = len(" ".join(figure.warnings)) > 100
-        room, border = "4 1 460px" if is_long else "2 1 330px", f"{_CAUTION_COLOUR},.8"
-        warnings = "".join(f"<div>⚠ {prose(warning)}</div>" for warning in figure.warnings)
-        content = f'<div class="gp-warned"><div>{content}</div><div class="gp-warnings">{warnings}</div></div>'
-    frame = f"flex:{room};border:1px solid rgba({border});border-radius:8px;padding:8px 11px"
-    return f'<div class="gp-figure" style="{frame}">{content}</div>'
+
+
+def _ranking(ranking: Ranking) -> str:
+    longest = max((bar.value for bar in ranking.bars), default=0) or 1
+    rows = "".join(
+        f'<div class="gp-rank"><span>{text(bar.name)}</span> <span><i style="display:block;height:10px;'
+        f'width:{100 * bar.value / longest:.1f}%;background-color:{bar.colour}"></i></span> '
+        f"<span>{text(bar.label)}</span></div>"
+        for bar in ranking.bars
+    )
+    return rows and f'{heading(ranking.title)}<div class="gp-ranking">{rows}</div>'
 
 
 def _split(split: Split) -> str:
@@ -126,7 +143,7 @@ def heading(title: str, caption: str = "") -> str:
 
 
 def table_html(table: Table) -> str:
-    """Renders a short table in a headline. The viewer draws those in tabs."""
+    """Renders a short table. The viewer draws those in tabs."""
     kinds = [' class="gp-n"' if is_numeric else "" for is_numeric in table.is_numeric()]
     head = "".join(f"<th{kind}>{text(title)}</th>" for kind, title in zip(kinds, table.headings(), strict=True))
 

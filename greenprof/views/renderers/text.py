@@ -23,12 +23,12 @@ def for_stream(words: str, stream: object) -> str:
 def as_text(page: Page) -> str:
     """Renders a page's headline, without its tabs."""
     figures = [[figure.label, figure.value, figure.badge, figure.detail] for figure in page.figures]
-    parts = [printable(page.title + (f"  ({page.subtitle})" if page.subtitle else "")), _paragraph(page.answer)]
+    parts = [printable(page.title + (f"  ({page.subtitle})" if page.subtitle else "")), _paragraph(page.sentences())]
     parts.append(_aligned(figures, [False, True, False, False]))
-    parts += (_paragraph(note.whole) for note in page.figure_warnings())
-    parts += map(table, page.tables())
-    parts += (_paragraph(note.whole) for note in page.notes)
-    parts.append(_paragraph(page.without_tabs))
+    parts += (_paragraph(note.whole) for note in page.notes if note.is_warning)
+    parts += map(table, page.all_tables())
+    parts += (_paragraph(note.whole) for note in page.notes if not note.is_warning)
+    parts.append(_paragraph(page.missing_sensor))
     return for_stream("\n\n".join(filter(None, parts)), sys.stdout)
 
 
@@ -56,13 +56,13 @@ def as_markdown(page: Page) -> str:
         {"figure": figure.label, "value": figure.value, "source": figure.badge, "detail": figure.detail}
         for figure in page.figures
     ]
-    answer = _with_code(page.answer) if page.answer_quotes_code else _escaped(page.answer)
+    answer = (_with_code if page.quotes_code else _escaped)(page.sentences())
     parts = [f"# {_escaped(page.title)}", _escaped(page.subtitle), answer]
     parts.append(_markdown_block(Table("", ["figure", "value", "source", "detail"], figures)))
-    headline: list[Block] = [*page.figure_warnings(), *page.tables(), *page.notes]
+    headline: list[Block] = [*page.all_tables(), *page.notes]
     parts += map(_markdown_block, headline)
     for tab in page.tabs:
-        if blocks := [text for text in map(_markdown_block, tab.build()) if text]:
+        if blocks := [text for text in map(_markdown_block, tab.build()) if text and text not in parts]:
             parts += [f"## {tab.title}", *blocks]
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from html import escape
 from typing import Any
 
@@ -20,26 +21,29 @@ from greenprof.views.page import Block, Chart, Code, Explorer, Page, Paragraph, 
 from greenprof.views.renderers import html
 
 Model = dict[str, Any]
-Draw = Callable[[Chart], Model]
+Draw = Callable[[Chart, bool], Model]  # the flag says that the chart has a row to itself
 
 # Each needs only those before it.
 _MODULES = ["dom", "units", "rows", "table", "icicle", "explorer", "charts", "tooltip", "printing", "tabs"]
+_WIDE_PX = 780
 _WITHOUT_SCRIPT = "The tabs need JavaScript. In Jupyter, trust this notebook to see them (Trust Notebook)."
 
 
-def as_image(chart: Chart) -> Model:
-    """Draws a chart as an SVG, which needs no library in the page."""
-    return {"svg": drawing.worker().call(rendering.svg, chart.build)}
+def as_image(chart: Chart, is_alone: bool = False) -> Model:
+    """Draws a chart as an SVG, which needs no library in the page. One that is alone also comes for a wide page."""
+    wide = {"wideSvg": drawing.worker().call(rendering.svg, chart.build, _WIDE_PX)} if is_alone else {}
+    return {"svg": drawing.worker().call(rendering.svg, chart.build)} | wide
 
 
-def as_specification(chart: Chart) -> Model:
+def as_specification(chart: Chart, is_alone: bool) -> Model:
     """Gives a chart as Vega-Lite. That is quicker to make than an image, but the page must hold the library."""
     return {"spec": drawing.worker().call(rendering.specification, chart.build)}
 
 
-def pack(tabs: Sequence[Tab], draw: Draw = as_image) -> str:
+def pack(page: Page, draw: Draw = as_image) -> str:
     """Builds the tabs, and gives them as the compressed text that the viewer reads."""
-    content = {"scales": SCALES, "tabs": [{"title": tab.title, "blocks": _blocks(tab, draw)} for tab in tabs]}
+    tabs = [{"title": tab.title, "blocks": _blocks(tab, draw)} for tab in page.tabs]
+    content = {"scales": SCALES, "tabs": tabs, "opens": page.opens}
     return squeezed(html.encodable(json.dumps(content, separators=(",", ":"), ensure_ascii=False)))
 
 
@@ -74,12 +78,17 @@ def _version() -> str:
 
 def _blocks(tab: Tab, draw: Draw) -> list[Model]:
     try:
-        return [_block(block, draw) for block in tab.build()]
+        return [
+            _block(block, draw, is_alone=len(run) == 1)
+            for _, neighbours in itertools.groupby(tab.build(), type)
+            for run in [list(neighbours)]
+            for block in run
+        ]
     except Exception as error:  # a fault in one tab must not cost the user the others
         return [_block(Paragraph(f"This tab cannot be shown ({masked(describe(error))}).", is_warning=True), draw)]
 
 
-def _block(block: Block, draw: Draw) -> Model:
+def _block(block: Block, draw: Draw, *, is_alone: bool = False) -> Model:
     """Gives one block of a tab as the viewer's data."""
     if isinstance(block, Paragraph | Code):
         return {"kind": "text", "html": html.plain_block(block)}
@@ -88,7 +97,7 @@ def _block(block: Block, draw: Draw) -> Model:
     if isinstance(block, Explorer):
         return _explorer(block)
     try:
-        return {"kind": "chart", "title": block.title, "caption": block.caption} | draw(block)
+        return {"kind": "chart", "title": block.title, "caption": block.caption} | draw(block, is_alone)
     except drawing.DrawingError as error:
         return _block(Paragraph(f"The chart “{block.title}” is left out. {masked(str(error))}"), draw)
 
@@ -136,7 +145,7 @@ def _brief(value: Any) -> Any:
 
 def as_document(page: Page) -> str:
     """Renders a page as one HTML file that needs no network and no Python."""
-    return document(page.title, html.summary(page) + (mount_point(pack(page.tabs)) if page.tabs else ""))
+    return document(page.title, html.summary(page) + (mount_point(pack(page)) if page.tabs else ""))
 
 
 def document(title: str, body: str, extra_css: str = "", *, with_chart_library: bool = False) -> str:

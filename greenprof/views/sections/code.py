@@ -11,7 +11,7 @@ from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import plain_rows
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
-from greenprof.views.page import GREEN, Block, Explorer, Paragraph, Table, Tree, grouped, known_columns
+from greenprof.views.page import GREEN, Block, Explorer, Table, Tree, grouped, known_columns
 from greenprof.views.sections.layers import name_of
 
 _OWN = "your code"
@@ -19,14 +19,19 @@ _MOST_LISTED = 150
 _MOST_WORKERS = 3
 _MOST_HOTSPOTS = 5
 _NOTABLE_SHARE = 0.05
-_LABELS = {"name": "Function", "type": "Package", "place": "Defined in", "time_s": "Time", "error_s": "±"}
+_LABELS = {
+    "name": "Function",
+    "share": "Share of the time",
+    "type": "Package",
+    "place": "Defined in",
+    "time_s": "Time",
+    "error_s": "±",
+}
 _MOST_LINES = 60
 
 
 def functions_tab(run: Run) -> list[Block]:
     """Lays out a flame graph and a list of functions for the profile's own thread, and for the busiest others."""
-    if not run.records.call_paths:
-        return [Paragraph("The block was too short to be sampled.")]
     workers = list(time_by_worker(run).items())[:_MOST_WORKERS]
     own = [_explorer(run, None, run.wall_s)] * any(row.worker is None for row in run.records.functions)
     return [*own, *(_explorer(run, worker, whole_s) for worker, whole_s in workers)]
@@ -141,8 +146,8 @@ def rank_table(run: Run) -> list[Table]:
     """Lists the ranks of a merged run."""
     rows = plain_rows(run, "ranks")
     columns = [column for column in known_columns(list(Run.ranks.fields), rows) if any(row[column] for row in rows)]
-    footer = "Above, times are those of the rank that the others wait for."
-    labels = {"optimizer_s": "Optimizer", "data_s": "Data", "other_s": "Other", "step_s": "Step", "wait_s": "Waiting"}
+    footer = "The run's own times are those of the rank that the others wait for."
+    labels = {"optimizer_s": "Optimizer", "data_s": "Data", "step_s": "Step", "wait_s": "Waiting"}
     return [Table("Ranks", list(dict.fromkeys(["rank", *columns])), rows, labels, footer)] if rows else []
 
 

@@ -35,8 +35,8 @@ def energy_figures(result: Run | Benchmark, detail: str, estimate_per_token_j: f
         elif not grid.is_world_average:
             found.append(metric_figure("carbon_g", result.carbon_estimate_g, grid.place, "estimated"))
     if result.energy_status == "off":
-        return found or [Figure("Energy", UNKNOWN, "off", key="energy_j")]
-    return found or [metric_figure("energy_j", None, "The Energy tab says why.")]
+        return found or [Figure("Energy", UNKNOWN, "off")]
+    return found or [metric_figure("energy_j", None, "no sensor could be read")]
 
 
 def estimate_figure(result: Metered | Total, more: str = "") -> Figure:
@@ -64,7 +64,7 @@ def partial_note(result: Run | Benchmark) -> list[Note]:
 
 
 def why_unmeasured(result: Run | Benchmark) -> str:
-    """Says why no energy was measured, for a terminal, which has no Energy tab."""
+    """Says why no energy was measured, for a terminal or a kernel's first panel."""
     if result.energy_status != "unavailable":
         return ""
     caveat = energy_caveat("unavailable", result.records.energy, with_fix=False)
@@ -73,8 +73,6 @@ def why_unmeasured(result: Run | Benchmark) -> str:
 
 
 def energy_tab(result: Run | Benchmark) -> list[Block]:
-    if result.energy_status == "off":
-        return [Paragraph("Energy was switched off.")]
     return [*_by_layer(result), *_by_sensor(result), *_footprint(result)]
 
 

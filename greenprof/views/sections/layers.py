@@ -1,21 +1,39 @@
 """Lays out the parts of a page about layers: their tables, their tree and the roofline."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
 from greenprof.analysis.blocks import block_parts, blocks_of, composite_blocks, paths_down_to, pattern_of
 from greenprof.analysis.time_split import MOST_PARTS, time_by_bound, time_by_type
-from greenprof.results.benchmark import Benchmark
 from greenprof.results.records.layers import SESSION, BlockRow, LayerRow
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
 from greenprof.views.charts import scatter
-from greenprof.views.page import PALETTE, Block, Chart, Explorer, Figure, Paragraph, Table, Tree, grouped, known_columns
+from greenprof.views.page import (
+    PALETTE,
+    Block,
+    Chart,
+    Explorer,
+    Figure,
+    Paragraph,
+    Table,
+    Tree,
+    grouped,
+    known_columns,
+    layer_label,
+)
 
 _TOP = 5
 _MOST_BLOCKS = 12
-_LABELS = {"name": "Layer", "output_shape": "Output", "params": "Params", "allocated_growth_bytes": "GPU growth"}
+_LABELS = {
+    "name": "Layer",
+    "share": "Share of the time",
+    "output_shape": "Output",
+    "params": "Params",
+    "allocated_growth_bytes": "GPU growth",
+}
 _TREE_COLUMNS = """name time_s share forward_s backward_s self_s type calls total_params macs output_shape saved_bytes
 allocated_growth_bytes"""
 _TREE_LABELS = {"total_params": "Params", "macs": "Own MACs"}
@@ -48,7 +66,7 @@ def name_of(row: Row, has_several_models: bool) -> str:
     """Names a layer by its path, which starts with its model's name only where there are several."""
     if not row["layer"]:
         return str(row["model"])
-    return f"{row['model']}.{row['layer']}" if has_several_models else str(row["layer"])
+    return f"{row['model']}.{row['layer']}" if has_several_models else layer_label(row["layer"], row.get("type"))
 
 
 def _time_columns(layers: Sequence[LayerRow]) -> tuple[list[str], dict[str, str]]:
@@ -59,7 +77,7 @@ def _time_columns(layers: Sequence[LayerRow]) -> tuple[list[str], dict[str, str]
 
 
 def top_layers(layers: Sequence[LayerRow], wall_s: float) -> Table:
-    """Gives the headline's table of the costliest layers."""
+    """Gives a short table of the costliest layers."""
     ranked = sorted(layer_rows(layers, wall_s), key=lambda row: -row["time_s"])
     times, labels = _time_columns(layers)
     footer = ""
@@ -71,7 +89,7 @@ def top_layers(layers: Sequence[LayerRow], wall_s: float) -> Table:
 
 
 def top_blocks(layers: Sequence[LayerRow], wall_s: float) -> Table | None:
-    """Gives the headline's table for a model of repeated blocks: those, their parts, and large layers outside them."""
+    """Gives a short table for a model of repeated blocks: those, their parts, and large layers outside them."""
     if block_parts(layers) is None:
         return None
     repeated = blocks_of(layers)
@@ -82,7 +100,10 @@ def top_blocks(layers: Sequence[LayerRow], wall_s: float) -> Table | None:
 
     rows = _block_rows([block for block in repeated if depth(block.model, block.block) <= 2], layers, wall_s)
     lone = (row for row in layer_rows(layers, wall_s) if not depth(row["model"], pattern_of(row["layer"])))
-    rows += [row | {"copies": 1, "total_s": row["self_s"]} for row in lone]
+    parents = {(row.model, path) for row in layers for path in ["", *paths_down_to(row.layer)] if path != row.layer}
+    for row in lone:  # beside whole blocks, a parent's own time must not pass for the whole of it
+        name = row["name"] + ", its own code" * ((row["model"], row["layer"]) in parents)
+        rows.append(row | {"name": name, "copies": 1, "total_s": row["self_s"]})
     rows = sorted(rows, key=lambda row: -row["time_s"])[:_TOP]
     rows = [row for row in rows if row["time_s"] >= 0.02 * rows[0]["time_s"]]
     footer = "A block's time includes its children's. A * stands for every copy."
@@ -91,11 +112,13 @@ def top_blocks(layers: Sequence[LayerRow], wall_s: float) -> Table | None:
 
 def _block_rows(repeated: Sequence[BlockRow], layers: Sequence[LayerRow], wall_s: float) -> list[Row]:
     has_several_models = len({row.model for row in layers}) > 1
+    names = [name_of(vars(block) | {"layer": block.block}, has_several_models) for block in repeated]
+    counts = Counter(names)
     return [
         vars(block)
-        | {"name": name_of({"model": block.model, "layer": block.block}, has_several_models)}
+        | {"name": f"{name} ({block.type})" if counts[name] > 1 else name}
         | {"time_s": block.time_s, "share": block.time_s / wall_s if wall_s else None}
-        for block in repeated
+        for name, block in zip(names, repeated, strict=True)
     ]
 
 
@@ -106,10 +129,8 @@ def _block_table(title: str, rows: list[Row], layers: Sequence[LayerRow], footer
     return Table(title + sampling_mark(layers), columns, rows, labels, footer)
 
 
-def layers_tab(result: Run | Benchmark, wall_s: float) -> list[Block]:
+def layers_tab(layers: Sequence[LayerRow], wall_s: float) -> list[Block]:
     """Lays out every layer as a list, by type and as a tree, and then the repeated blocks."""
-    if not (layers := result.records.layers):
-        return [Paragraph("Layers were not traced." if result.outside_s is None else "No torch.nn.Module was called.")]
     rows, (times, labels), mark = layer_rows(layers, wall_s), _time_columns(layers), sampling_mark(layers)
     summed = known_columns(["calls", *times, "params", "macs", "saved_bytes"], rows)
     others = known_columns(["flops_per_s", "output_shape", "output_bytes", "allocated_growth_bytes"], rows)
@@ -186,10 +207,10 @@ def flops_figures(run: Run) -> list[Figure]:
         return []
     mark = {"lower bound": "≥ ", "estimated": "≈ "}.get(exactness, "")
     if run.mfu is None:
-        return [Figure("FLOPs", mark + quantity(run.flops, "count"), exactness, key="flops")]
+        return [Figure("FLOPs", mark + quantity(run.flops, "count"), exactness)]
     badge = "measured" if exactness == "counted" else exactness
     detail = f"of {quantity(run.peak_flops_per_s, 'FLOP/s')} · {quantity(run.flops, 'FLOPs')} in all"
-    return [Figure("MFU", mark + quantity(run.mfu, "share"), badge, detail, key="mfu")]
+    return [Figure("MFU", mark + quantity(run.mfu, "share"), badge, detail)]
 
 
 def roofline_tab(layers: Sequence[LayerRow], peak_flops_per_s: float, peak_bytes_per_s: float) -> list[Block]:
@@ -200,7 +221,7 @@ def roofline_tab(layers: Sequence[LayerRow], peak_flops_per_s: float, peak_bytes
         caption += " Each layer's forward and backward passes are taken together."
     points = [
         scatter.RooflineLayer(
-            name=f"{row['name']} {row['type']}" if row["name"].isdecimal() else row["name"],
+            name=row["name"],
             bound=row["bound"],
             flops_per_byte=row["flops"] / row["moved_bytes"],
             flops_per_s=row["flops"] / row["time_s"],

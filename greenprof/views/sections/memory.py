@@ -13,7 +13,19 @@ from greenprof.results.run import Run
 from greenprof.results.units import quantity
 from greenprof.views.charts import series
 from greenprof.views.charts.series import MEMORY_STYLES
-from greenprof.views.page import SAND, Block, Chart, Explorer, Figure, Paragraph, Slice, Split, Table, capitalised
+from greenprof.views.page import (
+    SAND,
+    Block,
+    Chart,
+    Explorer,
+    Figure,
+    Paragraph,
+    Slice,
+    Split,
+    Table,
+    capitalised,
+    layer_label,
+)
 
 _TOP_LAYERS, _MOST_LAYERS = 5, 60
 _VISIBLE_SHARE = 0.002
@@ -57,7 +69,7 @@ def largest_parts(rows: Sequence[MemoryRow], device: str) -> str:
         return ""
     (first, share), *others = ((part, part_bytes / sizes.total()) for part, part_bytes in sizes.most_common(2))
     verb = "takes" if first in ("cache", "optimizer") else "take"
-    text = f"{capitalised(_SUBJECTS.get(first, first))} {verb} {quantity(share, 'share')} of it"
+    text = f"{capitalised(_SUBJECTS.get(first, first))} {verb} {quantity(share, 'share')} of the peak"
     for part, share in others:
         text += f", and {_SUBJECTS.get(part, part)} {quantity(share, 'share')}" if share >= 0.05 else ""
     return text + "."
@@ -72,11 +84,13 @@ def where(peak: Peak) -> str:
 def by_kind(
     title: str, rows: Sequence[MemoryRow], device: str, rest: Sequence[tuple[str, int]] = (), footer: str = ""
 ) -> Table:
-    """Lists a device's tensors by kind. `rest` is the memory that tensors do not explain."""
-    sizes = [*((part.name, part.value) for part in _slices(rows, device)), *rest]
+    """Lists a device's tensors by kind, or else beside the `rest`, which is the memory that they do not explain."""
+    sizes = [(part.name, part.value) for part in _slices(rows, device)]
+    if rest:  # the headline has the kinds, as shares of another whole
+        sizes = [("Tensors", sum(value for _, value in sizes)), *rest]
     whole = sum(value for _, value in sizes)
     table = [{"name": name, "bytes": value, "share": value / whole} for name, value in sizes]
-    return Table(title, ["name", "bytes", "share"], table, {"name": "Kind"}, footer)
+    return Table(title, ["name", "bytes", "share"], table, {"name": "Kind", "share": "Share of these"}, footer)
 
 
 def timeline(peak: Peak, title: str) -> list[Block]:
@@ -93,7 +107,12 @@ def all_layers(rows: Sequence[MemoryRow], device: str) -> list[Block]:
 def _layers(title: str, rows: Sequence[MemoryRow], device: str, *, is_grouped: bool) -> list[Table]:
     layers, whole = bytes_by_layer(rows, device, joins_copies=is_grouped), bytes_by_kind(rows, device).total()
     table: list[Row] = [
-        {"name": name, "bytes": sizes.total(), "share": sizes.total() / whole, **{kind: sizes[kind] for kind in KINDS}}
+        {
+            "name": layer_label(name),
+            "bytes": sizes.total(),
+            "share": sizes.total() / whole,
+            **{kind: sizes[kind] for kind in KINDS},
+        }
         for name, sizes in list(layers.items())[: _TOP_LAYERS if is_grouped else _MOST_LAYERS]
     ]
     kinds: list[str] = [kind for kind in KINDS if any(row[kind] for row in table)]
@@ -101,7 +120,12 @@ def _layers(title: str, rows: Sequence[MemoryRow], device: str, *, is_grouped: b
     footer = "A * stands for all copies of a repeated layer." if any("*" in row["name"] for row in table) else ""
     if len(table) < len(layers) and not is_grouped:
         footer += f" These are the largest. The memory table has all {len(layers):,}."
-    labels = {"name": "Layer", "bytes": "Total", **{kind: MEMORY_STYLES[kind][0] for kind in kinds}}
+    labels = {
+        "name": "Layer",
+        "bytes": "Total",
+        "share": "Share of the tensors",
+        **{kind: MEMORY_STYLES[kind][0] for kind in kinds},
+    }
     columns, formats = ["name", "bytes", "share", *kinds], dict.fromkeys(kinds, size)
     return [Table(title, columns, table, labels, footer.strip(), formats=formats)] if table else []
 
@@ -110,33 +134,33 @@ class MemoryHeadline(NamedTuple):
     """Holds what replaces a run's answer about time, where memory is the question."""
 
     sentence: str
+    reason: str
     split: Split | None
-    lead: list[Table]
+    tables: list[Table]
 
 
 def memory_headline(run: Run) -> MemoryHeadline | None:
     """Gives the answer for a run that ran out of memory or followed its tensors, and None for any other."""
     if failure := run.records.out_of_memory:
         split = split_by_kind("Tensors that were alive", failure.alive, failure.device)
-        return MemoryHeadline(_ran_out(failure), split, [])
+        return MemoryHeadline(*_ran_out(failure), split, [])
     if (peak := run.records.peak) is None:
         return None
     rows = run.records.memory
-    sentence = f"Tensors peak at {size(run.peak_tensor_bytes)}{_on(peak.device)}{where(peak)}. "
+    sentence = f"Tensors peak at {size(run.peak_tensor_bytes)}{_on(peak.device)}{where(peak)}."
     return MemoryHeadline(
-        sentence + largest_parts(rows, peak.device),
+        sentence,
+        largest_parts(rows, peak.device),
         split_by_kind("What is alive at the peak", rows, peak.device),
         _layers("Layers that hold most", rows, peak.device, is_grouped=True),
     )
 
 
-def _ran_out(failure: OutOfMemory) -> str:
+def _ran_out(failure: OutOfMemory) -> tuple[str, str]:
     sentence = " ".join(filter(None, [f"Memory ran out{_on(failure.device)}", in_words(failure.place)])) + "."
     alive = sum(row.bytes for row in failure.alive)
-    if failure.asked_bytes:
-        sentence += f" It asked for {size(failure.asked_bytes)}"
-        sentence += f", with {size(alive)} of tensors alive." if alive else "."
-    return sentence
+    beside = f", with {size(alive)} of tensors alive" if alive else ""
+    return sentence, f"It asked for {size(failure.asked_bytes)}{beside}." if failure.asked_bytes else ""
 
 
 def _on(device: str) -> str:
@@ -150,7 +174,7 @@ def tensor_figures(run: Run) -> list[Figure]:
         is_whole = any((row.metric, row.source) == ("peak_tensor_bytes", "measured") for row in summary_of(run))
         value = ("" if is_whole else "≥ ") + size(run.peak_tensor_bytes)
         badge = "measured" if is_whole else "partial"
-        return [*found, Figure("Peak of tensors", value, badge, _on(peak.device).strip(), key="peak_tensor_bytes")]
+        return [*found, Figure("Peak of tensors", value, badge, _on(peak.device).strip())]
     sizes = [(kind, sum(row.bytes for row in run.records.memory if row.kind == kind)) for kind in KINDS]
     sizes = [(kind, value) for kind, value in sizes if value]
     if sizes and not failure:
@@ -173,16 +197,17 @@ def memory_tab(run: Run) -> list[Block]:
         unexplained = (failure.used_bytes or 0) - sum(row.bytes for row in failure.alive)
         name = "The rest of the process" if failure.device == "cpu" else "Cache, context and other processes"
         title, rest = f"In use when memory ran out{_on(failure.device)}", [(name, unexplained)] * (unexplained > 0)
-        found.append(by_kind(title, failure.alive, failure.device, rest))
+        found += [by_kind(title, failure.alive, failure.device, rest)] * bool(rest)
         if peak is None:
             return found + all_layers(failure.alive, failure.device)
     if peak:
         found += timeline(peak, "Tensors over a step")
     devices = list(dict.fromkeys(row.device for row in rows))
     for device in devices:
-        title = ("Alive at the peak" if peak else "What the models hold") + f" on {device}" * (devices != ["cpu"])
+        title = ("In use at the peak" if peak else "What the models hold") + f" on {device}" * (devices != ["cpu"])
         rest, footer = _unexplained(run, device) if peak else ([], _TO_FOLLOW)
-        found.append(by_kind(title, rows, device, rest, footer))
+        is_in_headline = peak and device == peak.device and not rest and not failure
+        found.append(Paragraph(footer) if is_in_headline else by_kind(title, rows, device, rest, footer))
     found += all_layers(rows, peak.device if peak else devices[0]) if devices else []
     return found + [Paragraph(_WHAT_CHANGES)] * bool(peak)
 

@@ -1,9 +1,9 @@
 """Lays out the parts of a run's page about its steps, its forecast and its generation."""
 
+import dataclasses
 from functools import partial
 
-from greenprof.analysis.forecast import FEWEST_STEPS, forecast_of
-from greenprof.analysis.recurring import recurring_work
+from greenprof.analysis.forecast import forecast_of
 from greenprof.analysis.steps import count_of, main_steps, mean_s, steady_steps
 from greenprof.analysis.time_split import PHASES
 from greenprof.results.benchmark import Benchmark
@@ -16,7 +16,6 @@ from greenprof.views.charts import bars
 from greenprof.views.page import Block, Chart, Figure, Paragraph, Table, metric_figure
 
 _PER = 1000
-_PLURALS = {"evaluation": "evaluations", "rollout": "rollouts"}
 _KINDS = {
     "train": "Training",
     "eval": "Evaluation",
@@ -33,44 +32,42 @@ _REASONS = {
     "sampled": "slowed by timing layers",
     "counted": "slowed by counting",
 }
-_LABELS = {"wall_s": "Total", "step_s": "Each", "optimizer_s": "Optimizer", "data_s": "Data", "other_s": "Other"}
+_LABELS = {
+    "wall_s": "Total",
+    "step_s": "Each",
+    "optimizer_s": "Optimizer",
+    "data_s": "Data",
+}
 
 
 def step_figures(run: Run) -> list[Figure]:
-    """Gives the time of a step and the forecast from it, or for generation the figures of tokens."""
+    """Gives the time of a step, or for generation the figures of tokens."""
     main, steady = main_steps(run.records.steps), steady_steps(run.records.steps)
     if run.tokens and (not main or main[0].kind in ("prefill", "decode")):
         calls = run.records.generation.calls if run.records.generation else 1
-        apart = f" · {quantity(run.inter_token_s, 's')} apart" if run.inter_token_s else ""
-        return token_figures(run, f"median of {calls:,} calls" if calls > 1 else "", f"{run.tokens:,} in all{apart}")
+        apart = f", one every {quantity(run.inter_token_s, 's')}" if run.inter_token_s else ""
+        return token_figures(run, f"median of {calls:,} calls" if calls > 1 else "", f"{run.tokens:,} tokens{apart}")
     if count_of(main) < 2 or not steady:
         return []
     label = {"train": "Training step", "eval": "Model call"}.get(main[0].kind, "Step")
-    detail = f"{count_of(steady):,} steady of {count_of(main):,}"
-    found = [Figure(label, quantity(run.step_s, "s"), "measured", detail, key=f"{main[0].kind}_step")]
+    detail = (
+        f"the mean of {count_of(steady):,}, after warm-up"
+        if count_of(steady) < count_of(main)
+        else f"the mean of {count_of(steady):,}"
+    )
+    found = [Figure(label, quantity(run.step_s, "s"), "measured", detail)]
     if run.round_s:
         found.append(metric_figure("round_s", run.round_s, "a rollout and its updates"))
-    if count_of(steady) >= FEWEST_STEPS:
-        (wall, *others), doubts, *_ = forecast_of(run, _PER)
-        energy = next((row for row in others if row.value is not None), None)
-        detail = _interval(wall, run) + (
-            f" · ≈\N{NO-BREAK SPACE}{_amount(energy.metric, energy.value, run)}" if energy else ""
-        )
-        per = f"{_PER:,} calls" if main[0].kind == "eval" else f"{_PER:,} steps"
-        if extras := [_PLURALS[one.kind] for one in recurring_work(run) if one.kind in _PLURALS and one.period]:
-            per += f", with {' and '.join(extras)}"
-        found.append(Figure(per, f"≈ {quantity(wall.value, 's')}", "estimated", detail, tuple(doubts)))
     return found
 
 
 def token_figures(result: Run | Benchmark, on_first_token: str, on_rate: str) -> list[Figure]:
     """Gives the time to the first token and the rate of tokens, each with its detail, and the KV cache's size."""
-    rate = Figure("Tokens", f"{quantity(result.tokens_per_s, 'count')}/s", "measured", on_rate, key="tokens_per_s")
+    rate = Figure("Throughput", f"{quantity(result.tokens_per_s, 'count')} tokens/s", "measured", on_rate)
     found = [metric_figure("first_token_s", result.first_token_s, on_first_token), rate]
     if (size := result.kv_cache_bytes) is not None:
-        found.append(
-            metric_figure("kv_cache_bytes", size, "at its largest" if size else "no cache was used", "counted")
-        )
+        cache = metric_figure("kv_cache_bytes", size, "at its largest" if size else "no cache was used", "counted")
+        found.append(dataclasses.replace(cache, is_detail=True))
     return found
 
 
@@ -89,6 +86,11 @@ def steps_tab(run: Run) -> list[Block]:
     return [chart, _by_kind(run), *_forecast(run)]
 
 
+def _kind_name(kind: str, run: Run) -> str:
+    """Names a kind of step. Calls without gradients are an evaluation only beside training."""
+    return "Model call" if kind == "eval" == main_steps(run.records.steps)[0].kind else _KINDS[kind]
+
+
 def _by_kind(run: Run) -> Table:
     groups: dict[tuple[str, str | None], list[StepRow]] = {}
     for step in run.records.steps:
@@ -98,7 +100,7 @@ def _by_kind(run: Run) -> Table:
     for kind, reason in sorted(groups, key=lambda key: (kinds.index(key[0]), key[1] is not None)):
         members = groups[kind, reason]
         count = count_of(members)
-        row: Row = {"name": f"{_KINDS[kind]}, {_REASONS[reason]}", "count": count, "step_s": mean_s(members)}
+        row: Row = {"name": f"{_kind_name(kind, run)}, {_REASONS[reason]}", "count": count, "step_s": mean_s(members)}
         row |= {"max_s": max(one.max_s for one in members), "wall_s": sum(one.wall_s for one in members)}
         rows.append(row | {tag: sum(getattr(one, tag) or 0.0 for one in members) / count for tag in PHASES})
     phases = [tag for tag in PHASES if any(row[tag] for row in rows)]
@@ -122,7 +124,7 @@ def _forecast(run: Run) -> list[Block]:
         if row.value is not None
     ]
     kind = main_steps(run.records.steps)[0].kind
-    title = f"Forecast for {_PER:,} {_KINDS[kind].lower()} steps (estimated)"
+    title = f"Forecast for {_PER:,} {'model calls' if kind == 'eval' else _KINDS[kind].lower() + ' steps'} (estimated)"
     footer = " ".join([*forecast.assumptions, "For your own job, call .forecast(steps=N) or .forecast(epochs=N)."])
     table = Table(title, ["metric", "value", "interval"], rows, {"metric": "Figure"}, footer, formats={"value": str})
     return [table, *(Paragraph(doubt, is_warning=True) for doubt in forecast.doubts)]

@@ -16,10 +16,23 @@ export function drawSpecification(holder, spec) {
   });
 }
 
-export function createChart({ title, caption, svg, spec }) {
+// A chart in a tab has a width only once that tab is open, and is drawn again when the width changes.
+function drawToFit(holder, spec) {
+  const inner = holder.appendChild(element("div"));
+  let drawnPx = 0;
+  const draw = (width) => {
+    if (!width || Math.abs(width - drawnPx) < 20) return;
+    drawnPx = width;
+    drawSpecification(inner, { ...spec, width, autosize: { type: "fit-x", contains: "padding" } });
+  };
+  new ResizeObserver(() => draw(holder.clientWidth)).observe(holder);
+  draw(420); // for a tab that is printed without having been opened
+}
+
+export function createChart({ title, caption, svg, wideSvg = "", spec }) {
   const holder = element("div", { class: "gp-chart", role: "img", "aria-label": title });
-  if (spec) drawSpecification(holder, spec);
-  else holder.innerHTML = svg;
+  if (spec) drawToFit(holder, spec);
+  else holder.innerHTML = svg + wideSvg;
   // The browser's own tooltips come late, and never on a touch screen.
   for (const tip of holder.querySelectorAll("title")) {
     tip.parentNode.dataset.tip = tip.textContent;

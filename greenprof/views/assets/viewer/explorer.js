@@ -2,7 +2,7 @@
 
 import { element, heading } from "./dom.js";
 import { createIcicle } from "./icicle.js";
-import { childrenOf, grouped, matching, sorted } from "./rows.js";
+import { childrenOf, grouped, matching, sorted, stepLabel } from "./rows.js";
 import { createTable } from "./table.js";
 
 const ROWS_OPEN_AT_FIRST = 14;
@@ -51,9 +51,10 @@ function treeView(tree, redraw) {
         if (!chosen.delete(row)) chosen.add(row);
         redraw(`row ${row}`);
       };
+      const step = stepLabel(tree, row);
       const name = keptUnder(row).length
-        ? element("button", { onclick: toggle, "aria-expanded": isOpen(row), "data-key": `row ${row}` }, tree.steps[row])
-        : element("span", {}, tree.steps[row]);
+        ? element("button", { onclick: toggle, "aria-expanded": isOpen(row), "data-key": `row ${row}` }, step)
+        : element("span", {}, step);
       const style = `--gp-depth:${depths.get(row)}`;
       return element("div", { class: "gp-step", style, "data-tip": tree.columns[0].values[row] }, name);
     }
@@ -78,7 +79,7 @@ export function createExplorer({ list, tree, groups, order }, scales) {
     const onclick = ({ target }) => {
       view = chosen;
       for (const button of buttons) button.ariaPressed = button === target;
-      table.reset();
+      table.reset(firstOrder); // the views' columns mean different things, so a sort does not carry over
     };
     return element("button", { onclick, "aria-pressed": view === chosen }, title);
   });

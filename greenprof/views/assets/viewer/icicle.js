@@ -1,7 +1,7 @@
 // A tree as nested bars: width is time, and a row's children lie under it. A click zooms in.
 
 import { element, moveByArrows } from "./dom.js";
-import { childrenOf } from "./rows.js";
+import { childrenOf, stepLabel } from "./rows.js";
 import { quantity } from "./units.js";
 
 const LEVEL_PX = 21;
@@ -16,6 +16,7 @@ export function createIcicle(tree, scales) {
   const [names, types, times, shares, backward] = ["name", "type", "time_s", "share", "backward_s"].map(values);
   const children = childrenOf(tree.parents);
   const root = element("div", { class: "gp-icicle", role: "group", "aria-label": tree.title });
+  const zoomOut = element("button", { class: "gp-zoom-out", onclick: () => zoom(null, null) }, "Zoom out");
   const time = (value) => quantity(value, "s", scales);
   const timeOf = (rows) => rows.reduce((sum, row) => sum + times[row], 0);
 
@@ -34,8 +35,7 @@ export function createIcicle(tree, scales) {
 
   // The style sheet hides whichever part of a label its box is too narrow for.
   function label(row) {
-    const step = /^\d+$/.test(tree.steps[row]) ? `${tree.steps[row]} ${types[row]}` : tree.steps[row];
-    return [element("span", {}, step), element("span", {}, time(times[row]))];
+    return [element("span", {}, stepLabel(tree, row)), element("span", {}, time(times[row]))];
   }
 
   function zoom(top, focused) {
@@ -75,6 +75,7 @@ export function createIcicle(tree, scales) {
       if (width >= THINNEST) add(level, left, width, element("span", {}, text), text, `${NEUTRAL}33`, parent);
     }
 
+    zoomOut.hidden = top === null;
     root.replaceChildren(...boxes);
     root.style.height = `${levels * LEVEL_PX}px`;
     const stop = placed.get(focused) ?? boxes[0];
@@ -84,5 +85,5 @@ export function createIcicle(tree, scales) {
 
   moveByArrows(root);
   zoom(null);
-  return root;
+  return element("div", {}, root, zoomOut);
 }

@@ -9,7 +9,7 @@ export function watchPrinting() {
   function switchTo(wanted) {
     if (wanted === isPrinting) return;
     isPrinting = wanted;
-    if (wanted) opened = document.querySelectorAll(".gp-result details:not([open])");
+    if (wanted) opened = document.querySelectorAll(".gp-result details:not([open]), .gp details:not([open])");
     for (const folded of opened) folded.open = wanted;
     for (const table of document.querySelectorAll(".gp-table")) {
       table.dispatchEvent(new CustomEvent("gp-print", { detail: wanted }));

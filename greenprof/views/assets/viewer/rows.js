@@ -7,9 +7,18 @@ export function allRows(columns) {
 }
 
 export function matching(columns, query) {
-  const wanted = query.trim().toLowerCase();
+  // A * stands for anything, as it does in the names of repeated blocks.
+  const pieces = query.trim().toLowerCase().split("*");
+  const matches = (text) => {
+    let from = 0;
+    return pieces.every((piece) => {
+      const at = text.indexOf(piece, from);
+      from = at + piece.length;
+      return at >= 0;
+    });
+  };
   const texts = columns.filter((column) => !column.isNumeric);
-  return allRows(columns).filter((row) => !wanted || texts.some(({ values }) => values[row].toLowerCase().includes(wanted)));
+  return allRows(columns).filter((row) => !query.trim() || texts.some(({ values }) => matches(values[row].toLowerCase())));
 }
 
 // Unknown values come last in either direction.
@@ -53,4 +62,10 @@ export function childrenOf(parents) {
     children.get(parent).push(row);
   });
   return children;
+}
+
+// A bare number, as in a Sequential, says nothing without the layer's type.
+export function stepLabel(tree, row) {
+  const type = tree.columns.find(({ tag }) => tag === "type")?.values[row];
+  return /^\d+$/.test(tree.steps[row]) ? `${tree.steps[row]} (${type})` : tree.steps[row];
 }

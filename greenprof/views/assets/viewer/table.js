@@ -74,7 +74,8 @@ export function createTable(view, scales, order = null, firstRows = FIRST_ROWS) 
     root.querySelector(`[data-key="${key}"]`)?.focus({ preventScroll: true });
   }
 
-  function reset() {
+  function reset(newOrder = order) {
+    order = newOrder;
     limit = firstRows;
     draw();
   }

@@ -10,9 +10,27 @@ import { addTooltip } from "./tooltip.js";
 
 const ROWS_OF_A_PLAIN_TABLE = 100;
 
+// Browsers give the clipboard only to secure pages. Elsewhere, the selection is copied.
+function addCopyButton(code) {
+  async function onclick({ target }) {
+    getSelection().selectAllChildren(code);
+    if (!document.execCommand("copy")) await navigator.clipboard.writeText(code.textContent);
+    getSelection().removeAllRanges();
+    target.textContent = "Copied";
+    setTimeout(() => (target.textContent = "Copy"), 1500);
+  }
+  code.previousSibling?.prepend(element("button", { class: "gp-copy", onclick }, "Copy"));
+}
+
+function createText(markup) {
+  const made = Object.assign(element("div"), { innerHTML: markup });
+  made.querySelectorAll("pre").forEach(addCopyButton);
+  return made;
+}
+
 function createBlock(block, scales) {
   if (block.kind === "explorer") return createExplorer(block, scales);
-  if (block.kind === "text") return Object.assign(element("div"), { innerHTML: block.html });
+  if (block.kind === "text") return createText(block.html);
   const view = (order) => ({ ...block, rows: sorted(allRows(block.columns), block.columns, order) });
   return element("div", {}, heading(block.title), createTable(view, scales, null, ROWS_OF_A_PLAIN_TABLE).root);
 }
@@ -31,7 +49,7 @@ function createPane({ title, blocks }, scales) {
   return pane;
 }
 
-function showTabs(root, { tabs, scales }) {
+function showTabs(root, { tabs, scales, opens }) {
   const panes = tabs.map((tab) => createPane(tab, scales));
   const buttons = tabs.map(({ title }) => element("button", { role: "tab", onclick: ({ target }) => select(target) }, title));
 
@@ -46,7 +64,8 @@ function showTabs(root, { tabs, scales }) {
 
   const bar = element("div", { class: "gp-tabs", role: "tablist" }, buttons);
   moveByArrows(bar, select);
-  select(buttons.find((button) => button.textContent === root.dataset.tab) ?? buttons[0]);
+  const called = (title) => buttons.find((button) => button.textContent === title);
+  select(called(root.dataset.tab) ?? called(opens) ?? buttons[0]);
   root.replaceChildren(bar, ...panes);
   // Otherwise Jupyter takes the arrow keys and letters for its own shortcuts.
   root.setAttribute("data-lm-suppress-shortcuts", "");

@@ -27,6 +27,10 @@ export function quantity(value, unit, scales) {
   const [divisor, name] = scaleFor(value, unit, scales);
   const scaled = value / divisor;
   const size = Math.abs(scaled);
+  if (name === "min" || name === "h") {
+    const parts = Math.round(size * 60);
+    return `${value < 0 ? "-" : ""}${whole(Math.floor(parts / 60))} ${name} ${parts % 60} ${name === "h" ? "min" : "s"}`;
+  }
   if (name === "%") return scaled > 0 && scaled < 0.05 ? "<0.1%" : `${scaled.toFixed(size < 99.95 ? 1 : 0)}%`;
   if (unit === "" && (size < 0.01 || size >= 1e6)) return general(scaled, 2);
   if (name === "×") return `${scaled >= 0.1 && scaled < 100 ? scaled.toFixed(2) : general(scaled, 3)}×`;
