@@ -23,7 +23,6 @@ from greenprof.views.renderers import html, text, viewer
 _VIEWER_METADATA = {MIME: {"viewer": True}}  # a report makes its own tabs, from the headline's data
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 _HISTORY_COLUMNS = "name status wall_s median_s cpu_s peak_rss_bytes energy_j energy_status macs created"
-_NO_SENSOR = "No energy sensor can be read here, so energy is at best an estimate. The Energy tab says how to get one."
 _EVERY_S = 2.0
 _explained: set[str] = set()
 
@@ -39,7 +38,7 @@ def show(result: Result) -> None:
     marks, result = _marks(result), published(result)
     page = _explaining_sensors_once(page_of(result))
     # The headline is an output of its own, so that it shows at once, and wherever scripts cannot run.
-    sensor = html.wrap(html.note(Paragraph(_NO_SENSOR))) if page.missing_sensor else ""
+    sensor = html.wrap(html.note(Paragraph(page.missing_sensor))) if page.missing_sensor else ""
     markup = html.style() + html.summary(page) + sensor
     headline = {"text/html": markup, "text/plain": text.as_text(page), **_data(result)}
     display(headline, metadata={MIME: marks} if marks else None, raw=True)

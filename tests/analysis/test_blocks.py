@@ -32,7 +32,9 @@ def test_the_parts_of_a_transformer_lead_the_headline(work):
     for result in (run, gp.benchmark(model, prompt(), warmup=1, iterations=1)):
         mlp = result.blocks.set_index("block").loc["transformer.h.*.mlp"]
         assert (mlp.type, mlp.total_s, mlp.params) == ("GPT2MLP", 40, 2 * (8 * WIDTH**2 + 5 * WIDTH))
-        assert page_of(result).answer.startswith("The MLP takes 40.0% of the time, attention 30.0%, `lm_head` 20.0%.")
+        assert (
+            page_of(result).sentences().startswith("The MLP takes 40.0% of the time, attention 30.0%, `lm_head` 20.0%.")
+        )
 
 
 def encoder():
@@ -66,7 +68,7 @@ def test_attention_and_mlp_are_found_however_a_model_names_them(work, make, inpu
                 truth[part] += 1
     with gp.profile() as run:
         model(**inputs)
-    assert {part.name: part.value for part in page_of(run).split.parts} == truth
+    assert {part.name: part.value for part in page_of(run).picture.parts} == truth
 
 
 def test_blocks_without_named_parts_stand_beside_the_costliest_type(work):
@@ -76,7 +78,11 @@ def test_blocks_without_named_parts_stand_beside_the_costliest_type(work):
     model = nn.Sequential(Timed(work, 1), *(Residual(Timed(work, 3), nn.ReLU()) for _ in range(3)))
     with gp.profile() as run, torch.no_grad():
         model(batch())
-    assert page_of(run).answer.startswith("The 3 Residual blocks take 90.0% of the time, and the 4 Timed layers 100%.")
+    assert (
+        page_of(run)
+        .sentences()
+        .startswith("The 3 Residual blocks take 90.0% of the time, and the 4 Timed layers 100%.")
+    )
 
 
 def test_a_file_from_before_blocks_has_the_new_frames():

@@ -92,7 +92,7 @@ def test_the_panel_and_the_file_name_both(tmp_path):
     gp.compare(candidates, iterations=8).save(path := tmp_path / "saved.json")
     assert json.loads(path.read_text())["fastest"] == "wrong"
     page = page_of(gp.load(path))
-    assert page.answer.startswith(
+    assert page.sentences().startswith(
         "new is best, 2.00× faster than old. wrong is the fastest, 4.00× faster than old, but"
     )
     assert [(figure.label, figure.value) for figure in page.figures[:2]] == [("Best", "new"), ("Fastest", "wrong")]

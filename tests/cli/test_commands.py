@@ -48,7 +48,7 @@ def test_standard_output_holds_only_the_data(cli, command, model):
 def test_tables_and_files(cli):
     _, out, _ = cli("layer-profile factory:build --input-shape 2x8 --iterations 2 --format csv")
     assert [row["macs"] for row in csv.DictReader(io.StringIO(out))] == ["48"]
-    assert "Green Score" in cli("benchmark m.onnx --iterations 2 --no-energy --output b.json")[1]
+    assert "Time per call" in cli("benchmark m.onnx --iterations 2 --no-energy --output b.json")[1]
     assert gp.load("b.json").energy_status == "off"
     assert "Median" in cli("report b.json")[1]
     assert cli("report b.json b.json --html r.html")[:2] == (0, "Wrote r.html\n")

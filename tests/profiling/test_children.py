@@ -34,7 +34,7 @@ def test_workers_report_their_functions(method):
     times_s = run.functions.query("worker == 'DataLoader workers'").set_index("function").total_s
     assert times_s["Images.__getitem__"] >= 0.8 * 60 * 0.03
     assert times_s["augment"] / times_s["Images.__getitem__"] == pytest.approx(0.8, abs=0.15)
-    assert "In DataLoader workers, `augment` takes" in page_of(run).answer
+    assert "In DataLoader workers, `augment` takes" in page_of(run).sentences()
 
 
 def test_workers_that_live_on_stop_their_profile_and_a_later_one_says_how_to_see_them():
@@ -94,7 +94,7 @@ def check_straggler(run):
     ranks, waited_s = run.ranks.set_index("rank"), (child_work.STEPS - 1) * 0.1
     assert ranks.wait_s[0] - ranks.wait_s[1] == pytest.approx(waited_s, rel=0.35)
     assert (ranks.step_s >= 0.1).all() and run.steps["count"].sum() == child_work.STEPS
-    assert re.match(r"Rank 1 is the straggler.* mostly in `write_log`", page_of(run).answer)
+    assert re.match(r"Rank 1 is the straggler.* mostly in `write_log`", page_of(run).sentences())
     assert run.breakdown.wall_s.sum() == pytest.approx(run.wall_s)
     assert run.breakdown.wall_s["other"] >= 0.9 * waited_s > run.breakdown.wall_s["backward"]
 

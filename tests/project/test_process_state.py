@@ -103,6 +103,7 @@ USES = {
     "analyze": lambda _: gp.analyze(MODEL, BATCH),
     "plan_memory": lambda _: gp.plan_memory(MODEL, BATCH, optimizer=torch.optim.SGD, device="cuda", limit="1 MB"),
     "memory_in_use": lambda _: gp.memory_in_use(),
+    "benchmark_server": lambda _: gp.benchmark_server(str, [0], concurrency=2, seconds=0.05),
     "sweep": lambda _: gp.sweep(lambda n: int, {"n": [1, 2]}, **QUICK),
     "suite": suite,
     "merge": lambda _: gp.merge([profiled(), profiled()]),

@@ -106,6 +106,14 @@ def test_formulas_are_typeset(shown, cell):
     assert (page.mfrac.text, page.text.strip()) == ("ab", "ab")
 
 
+@pytest.mark.parametrize(
+    ("tex", "text"), [(r"\arg\max_x f", "argmaxxf"), (r"V \tag{1}", "V(1)"), (r"\require{cancel} a \notag", "a")]
+)
+def test_what_mathjax_knows_is_typeset(shown, tex, text):
+    formula = shown(new_markdown_cell(f"$${tex}$$")).math
+    assert formula.text == text and bool(formula.mspace) == ("tag{" in tex)
+
+
 def test_aligned_formulas_keep_their_rows(shown):
     page = shown(new_markdown_cell(r"$$\begin{aligned} a &= 1 \\ b &< 2 \end{aligned}$$"))
     assert [[cell.text for cell in row("mtd")] for row in page("mtr")] == [["a", "=1"], ["b", "<2"]]

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.basics import HOSTILE
+from tests.support.basics import HOSTILE, RELEASED
 from tests.support.browsing import overflow, press, upload
 
 pytestmark = pytest.mark.browser
@@ -107,6 +107,7 @@ def test_choices_are_run_once_compared_and_downloaded(tab, form, tmp_path):
     expect(form.get_by_text("Download ZIP")).to_be_visible()
 
     press(form, "Run")
+    expect(form.get_by_role("button", name="Compare")).to_be_visible()
     press(form, "Compare")
     expect(form).to_contain_text("Largest changes")
     with tab.expect_download() as download:
@@ -143,3 +144,20 @@ def test_the_users_own_file_stays_until_it_is_discarded(tab, form, tmp_path):
     tab.mouse.up()
     expect(form.locator(".gp-answer")).to_contain_text(HOSTILE)
     assert kept_files(tmp_path) == [edited]
+
+
+def test_a_run_survives_a_reload_and_can_be_stopped(tab, form, tmp_path):
+    form.get_by_label("Suite file").fill(long := f"runs: 1000000\n{MINE}")
+    press(form, "Run")
+    expect(form.get_by_role("button", name="Stop")).to_be_visible()
+    tab.reload()
+    expect(form.get_by_label("Suite file")).to_have_value(long)
+    form.get_by_role("button", name="Stop").click()
+    expect(form).to_contain_text("The suite was stopped")
+    assert kept_files(tmp_path) == []
+
+    upload(form, "Upload YAML", {"wrong.yaml": "runz: 1"})
+    expect(form).to_contain_text("Did you mean")
+    expect(form.get_by_label("Suite file")).to_have_value(long)
+    upload(form, "Open a saved result", {"old.json": (RELEASED / "run-format-1.json").read_text()})
+    expect(form.get_by_role("tab", name="Layers")).to_be_visible()

@@ -170,3 +170,21 @@ def test_a_sweep_is_saved_and_reported_with_its_values_as_text(tmp_path):
     assert loaded.table.equals(result.table) and list(loaded.table.tag[:2]) == [HOSTILE, "torch.float16"]
     assert "<b>x</b>" not in gp.report([loaded], tmp_path / "report.html").read_text()
     assert loaded.to_csv().startswith("ms,tag,status")
+
+
+def test_a_resumed_sweep_retries_what_raised_and_says_what_it_reused(tmp_path):
+    broken, built = {2}, []
+
+    def build(n):
+        built.append(n)
+        assert n not in broken
+        return int
+
+    def resumed():
+        return gp.sweep(build, {"n": [1, 2]}, iterations=2, energy=False, checkpoint=tmp_path / "sweep.json")
+
+    assert list(resumed().table.status) == ["ok", "failed"]
+    broken.clear()
+    assert list((second := resumed()).table.status) == ["ok", "ok"] and "tried again: 1" in " ".join(second.notes)
+    built.clear()
+    assert "Nothing ran" in " ".join(resumed().notes) and built == []

@@ -54,7 +54,7 @@ def test_one_compilation_is_a_part_of_its_own_and_is_paid_once(backend):
         [10, 10, 2, 2]
     )
     assert run.step_s == pytest.approx(0.1) and run.forecast(1000).value["wall_s"] == pytest.approx(110)
-    assert "paid once" in page_of(run).answer and AGAIN not in set(run.advice.finding)
+    assert "paid once" in page_of(run).sentences() and AGAIN not in set(run.advice.finding)
 
 
 def test_recompilations_have_their_reasons_and_following_the_advice_ends_them(backend):
@@ -62,7 +62,7 @@ def test_recompilations_have_their_reasons_and_following_the_advice_ends_them(ba
     run = predicted(backend, sizes, dynamic=False)
     assert list(run.compilations.kind) == ["first"] + ["recompile"] * (backend.calls - 1) and backend.calls == 5
     assert run.compilations.reason[1] == "the batch size changed from 32 to 17"
-    assert "keeps coming" in page_of(run).answer
+    assert "keeps coming" in page_of(run).sentences()
     advice = run.advice.set_index("finding").loc[AGAIN]
     torch.compiler.reset()
     assert "dynamic=True" in advice.action
@@ -77,7 +77,7 @@ def test_the_forecast_has_the_recompilations_that_torch_still_allows(backend):
 def test_a_fallback_to_eager_is_listed(backend):
     run = predicted(backend, range(2, 13), dynamic=False)
     assert run.compilations.kind.value_counts().to_dict() == {"recompile": 7, "first": 1, "fallback": 1}
-    assert "until torch gave up" in page_of(run).answer
+    assert "until torch gave up" in page_of(run).sentences()
 
 
 def test_a_graph_break_has_the_users_line(backend):
@@ -142,4 +142,4 @@ def test_a_comparison_says_after_how_many_calls_compiling_pays(clock):
 
     comparison = gp.compare({"eager": lambda: clock.sleep(1), "compiled": compiled}, iterations=8)
     assert comparison.table.break_even_calls["compiled"] == 1 + 50 / 0.25
-    assert "after 201 calls" in page_of(comparison).answer
+    assert "after 201 calls" in page_of(comparison).sentences()

@@ -90,13 +90,13 @@ def test_an_mps_loop_that_waits_anyway_is_model_time(work, monkeypatch):
     mps = FakeMps(work, monkeypatch)
     run = mps.profiled(mps.wait)
     assert run.wall_s == pytest.approx(50 * 0.05) and run.forward_s >= 0.97 * run.wall_s
-    assert OUTSIDE not in set(run.advice.finding) and page_of(run).answer.startswith("The forward pass takes")
+    assert OUTSIDE not in set(run.advice.finding) and page_of(run).sentences().startswith("The forward pass takes")
 
 
 def test_an_mps_loop_that_keeps_the_gpu_fed_is_left_to_do_so_and_gets_no_split(work, monkeypatch):
     run = FakeMps(work, monkeypatch).profiled(lambda: work.sleep(0.03))
     assert run.wall_s < 1.15 * 50 * 0.048  # with a wait after every call, it would take 4 s
-    assert run.forward_s is run.outside_s is None and run.advice.empty and "no split" in page_of(run).answer
+    assert run.forward_s is run.outside_s is None and run.advice.empty and "no split" in page_of(run).sentences()
 
 
 def test_a_device_that_cannot_be_waited_for_gets_no_split_and_no_advice(work, monkeypatch):

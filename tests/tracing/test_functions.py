@@ -90,7 +90,7 @@ def test_time_outside_the_model_is_named_and_library_frames_fold(clock):
             model(torch.ones(1))
         json.dumps({1j}, default=save, indent=1)
     assert sum(one.time_s for one in hotspots(run, "other_s")) == pytest.approx(0.3, abs=0.02)
-    assert "of the time is in `" in page_of(run).answer
+    assert "of the time is in `" in page_of(run).sentences()
     graph = {run.records.functions[path.function].function for path in run.records.call_paths}
     assert {"dumps", "Sequential.forward", "Sleep.forward"} <= graph
     assert "JSONEncoder.encode" in set(run.functions.function) - graph

@@ -37,7 +37,7 @@ def test_a_pools_threads_count_together_and_only_while_they_are_busy():
         time.sleep(0.3)
     assert set(run.functions.worker.dropna()) == {"thread ThreadPoolExecutor"}
     assert run.functions.dropna(subset="worker").self_s.sum() == pytest.approx(sum(times_s), rel=0.25)
-    assert "In thread ThreadPoolExecutor, `retrieve` takes" in page_of(run).answer
+    assert "In thread ThreadPoolExecutor, `retrieve` takes" in page_of(run).sentences()
 
 
 @linux_only
@@ -70,7 +70,7 @@ def test_no_share_passes_100_percent_when_threads_share_a_model():
         list(pool.map(model, [torch.ones(1)] * 4))
         time.sleep(0.3)
     assert max(map(float, re.findall(r"([\d.]+)%", str(run)))) <= 100
-    split = {part.name: part.value for part in page_of(run).split.parts}
+    split = {part.name: part.value for part in page_of(run).picture.parts}
     assert split["Outside any model"] == pytest.approx(run.outside_s) and sum(split.values()) == pytest.approx(
         run.wall_s
     )
@@ -121,7 +121,7 @@ def test_a_library_call_written_in_the_block_is_named_by_its_line():
         for _ in range(5):
             model(torch.ones(1))
             time.sleep(0.08)
-    assert re.search(r"of the time is in line \d+, `time.sleep\(0.08\)`", page_of(run).answer)
+    assert re.search(r"of the time is in line \d+, `time.sleep\(0.08\)`", page_of(run).sentences())
     assert "<line>" not in set(run.functions.function)
 
 
@@ -136,7 +136,7 @@ def test_lines_follow_into_the_functions_that_the_block_calls(clock):
     inside = run.lines.query("function == 'fit'").set_index("source").wall_s
     assert list(inside) == pytest.approx([1, 3], rel=0.15)
     assert run.lines.wall_s[run.lines.function.isna()].sum() == pytest.approx(run.wall_s)
-    assert "of `fit`, `clock.sleep(0.3)`, takes about 7" in page_of(run).answer
+    assert "of `fit`, `clock.sleep(0.3)`, takes about 7" in page_of(run).sentences()
 
 
 def test_a_long_call_has_a_small_sampling_error(clock):

@@ -104,7 +104,7 @@ def test_a_missing_library_is_named_and_the_tables_remain(saved_run, tmp_path, m
     monkeypatch.setattr(drawing, "_workers", {})
     blocks = blocks_of(page_of(saved_run).tabs)
     drawing.worker().stop()
-    assert "pip install altair" in blocks[0]["html"]
+    assert any("pip install altair" in block.get("html", "") for block in blocks)
     assert "explorer" in [block["kind"] for block in blocks]
 
 

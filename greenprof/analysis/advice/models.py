@@ -7,7 +7,7 @@ from greenprof.analysis.blocks import is_attention
 from greenprof.analysis.steps import count_of
 from greenprof.results.graph_analysis import Analysis
 from greenprof.results.records.layers import SESSION, LayerRow
-from greenprof.results.records.memory import bytes_by_kind
+from greenprof.results.records.memory import bytes_by_kind, quoted
 from greenprof.results.records.notes import Finding
 from greenprof.results.run import Run
 from greenprof.results.units import quantity
@@ -194,13 +194,13 @@ def slow_layer(work: ProfiledWork) -> Finding | None:
     lead = top.time_s / max(ranked[1].time_s, 1e-12)
     all_macs = sum(row.macs or 0 for row in ranked)
     is_inefficient = not top.macs or top.time_s / work.model_s > 3 * top.macs / all_macs
-    saving_s = None
+    saving_s, top_name = None, quoted(top.layer or top.model)
     if is_inefficient and lead >= 3:
         # It would take this much less, if it did its MACs as fast as the other layers do theirs.
         saving_s = top.time_s - (work.model_s - top.time_s) * (top.macs or 0) / max(1, all_macs - (top.macs or 0))
         action = "Profile again with `ops=True` (`--ops` in the magic) to see which of its operators take the time."
     elif len(ranked) > 5 and lead >= 10:
-        action = "Make it smaller or quantise it. `gp.optimize` measures what quantisation gains."
+        action = f"Quantise {top_name}, or give it fewer outputs. `gp.optimize` measures what quantisation gains."
     else:
         return None
     passes = " in its forward and backward passes" if top.backward_s else ""
@@ -222,5 +222,5 @@ def dominant_layer(analysis: Analysis) -> Finding | None:
     return Finding(
         finding=_BOTTLENECK,
         evidence=f"{top.layer} ({top.op}) has {quantity(macs / analysis.macs, 'share')} of the MACs.",
-        action="Make it smaller, or run it on fewer positions.",
+        action=f"Give {quoted(top.layer)} fewer outputs, or run it on fewer positions.",
     )

@@ -40,8 +40,11 @@ _ON_TORCH = {
 _COMPILE_FORWARD = "fast.forward = torch.compile(fast.forward)"
 _CAST = """
     def cast(given):
-        convert = lambda one: one.to(DTYPE) if one.is_floating_point() else one
-        return torch.utils._pytree.tree_map_only(torch.Tensor, convert, given)"""
+        if isinstance(given, dict):
+            return {name: cast(one) for name, one in given.items()}
+        if type(given) in (tuple, list):
+            return type(given)(map(cast, given))
+        return given.to(DTYPE) if torch.is_tensor(given) and given.is_floating_point() else given"""
 _QUANTISE = """
     import pathlib
     import tempfile
@@ -127,7 +130,7 @@ def for_export(before: Steps, after: Steps, given: Given, device: str, output: A
     axes = "dict.fromkeys(range(min(one.dim(), 1 if one.is_floating_point() else 2)), torch.export.Dim.AUTO)"
     batch = f"copy.deepcopy({given.first()})"
     if any(tensor.grad_fn for tensor in nested.tensors_in(given.example)):  # `deepcopy` refuses these
-        batch = f"torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, {given.first()})"
+        batch = f"pickle.loads(pickle.dumps({given.first()}))"
     export = f"""
         class Exportable(torch.nn.Module):  # ONNX takes and gives only tensors
             def __init__(self, model):
@@ -162,7 +165,15 @@ def for_export(before: Steps, after: Steps, given: Given, device: str, output: A
             return {_rebuilt(output)}
 
         return run"""
-    return _lines([*_changed_copy(before, device, "model"), export, *_session(after, given, device), call])
+    return _lines(
+        [
+            "import pickle" * ("pickle" in batch),
+            *_changed_copy(before, device, "model"),
+            export,
+            *_session(after, given, device),
+            call,
+        ]
+    )
 
 
 def for_onnx(recipe: Steps, given: Given, device: str, *, is_session: bool) -> str:

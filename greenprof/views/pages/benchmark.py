@@ -34,7 +34,7 @@ def benchmark_page(result: Benchmark) -> Page:
     account = headline.time_of_model(traced, call_s)
     usual = "To learn which speed-ups pay on this machine, try `gp.optimize(model, inputs)`." if traced else ""
     advice = headline.advice_on(result, account.split, usual)
-    reasons = [account.sentence]
+    reasons = []
     if result.kv_cache_bytes is not None:  # a Python generator has no cache, and may yield anything
         reasons.append(steps.prefill_against_decode(result.prefill_s, result.decode_s))
     tables, tabs = [_times(result)], [Tab("Times", partial(_times_tab, result))]
@@ -48,13 +48,14 @@ def benchmark_page(result: Benchmark) -> Page:
     return Page(
         title=result.name,
         subtitle=" · ".join(filter(None, [*setting, machine.subtitle(result.system, result.created)])),
-        answer=f"A call takes {quantity(result.median_s, 's')}.",
+        answer=account.sentence or f"A call takes {quantity(result.median_s, 's')}.",
         reasons=[*reasons, layers.bound_sentence(traced)],
         figures=_figures(result),
         picture=account.split,
         next_step=advice.next_step,
         notes=paragraphs_of([*notes_of(result), *energy.partial_note(result)]) + advice.notes + scaling,
         tabs=tabs,
+        opens="Layers" * (account.tab == "Layers"),
         tables=tables,
         quotes_code=True,
         missing_sensor=energy.why_unmeasured(result),

@@ -94,9 +94,7 @@ def comparison_page(comparison: Comparison, metric: str | None = None, axes: tup
         reasons=reasons,
         figures=_figures(comparison, measured),
         picture=_ranking(comparison, measured),
-        next_step="Paste the code in the Result tab to build it."
-        if code and comparison.best != comparison.baseline
-        else "",
+        next_step="Paste the code in the Result tab to build it." if code else "",
         notes=notes,
         tabs=tabs,
         opens=opens,

@@ -36,7 +36,7 @@ def energy_figures(result: Run | Benchmark, detail: str, estimate_per_token_j: f
             found.append(metric_figure("carbon_g", result.carbon_estimate_g, grid.place, "estimated"))
     if result.energy_status == "off":
         return found or [Figure("Energy", UNKNOWN, "off")]
-    return found or [metric_figure("energy_j", None, "no sensor could be read")]
+    return found or [metric_figure("energy_j", None, "not measured")]
 
 
 def estimate_figure(result: Metered | Total, more: str = "") -> Figure:

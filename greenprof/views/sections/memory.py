@@ -1,12 +1,13 @@
 """Lays out the parts of a page about tensors, by kind, by layer and over a step, and about running out of memory."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 from greenprof.analysis.memory import bytes_by_layer, bytes_by_part, gpu_overhead
-from greenprof.results.records.memory import KINDS, MemoryRow, OutOfMemory, Peak, bytes_by_kind, in_words
+from greenprof.results.records.memory import KINDS, MemoryRow, OutOfMemory, Peak, Place, bytes_by_kind, in_words
 from greenprof.results.result import PlainRow as Row
 from greenprof.results.result import summary_of
 from greenprof.results.run import Run
@@ -147,20 +148,28 @@ def memory_headline(run: Run) -> MemoryHeadline | None:
     if (peak := run.records.peak) is None:
         return None
     rows = run.records.memory
-    sentence = f"Tensors peak at {size(run.peak_tensor_bytes)}{_on(peak.device)}{where(peak)}."
+    phase, line = _phase_and_line(peak.place) if peak.place else (" at the start", "")
+    sentence = f"Tensors peak at {size(run.peak_tensor_bytes)}{_on(peak.device)}{phase and ','}{phase}."
     return MemoryHeadline(
         sentence,
-        largest_parts(rows, peak.device),
+        f"{largest_parts(rows, peak.device)} {line}".strip(),
         split_by_kind("What is alive at the peak", rows, peak.device),
         _layers("Layers that hold most", rows, peak.device, is_grouped=True),
     )
 
 
 def _ran_out(failure: OutOfMemory) -> tuple[str, str]:
-    sentence = " ".join(filter(None, [f"Memory ran out{_on(failure.device)}", in_words(failure.place)])) + "."
+    phase, line = _phase_and_line(failure.place)
     alive = sum(row.bytes for row in failure.alive)
     beside = f", with {size(alive)} of tensors alive" if alive else ""
-    return sentence, f"It asked for {size(failure.asked_bytes)}{beside}." if failure.asked_bytes else ""
+    asked = f"It asked for {size(failure.asked_bytes)}{beside}." if failure.asked_bytes else ""
+    return f"Memory ran out{_on(failure.device)}{phase}.", f"{asked} {line}".strip()
+
+
+def _phase_and_line(place: Place) -> tuple[str, str]:
+    """Words a place as a short clause for the answer, and a sentence on its lines."""
+    phase, lines = in_words(dataclasses.replace(place, lines=())), in_words(Place(phase="other", lines=place.lines))
+    return phase and f" {phase}", lines and f"That was {lines}."
 
 
 def _on(device: str) -> str:
