@@ -3,7 +3,7 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 OWN_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test quick coverage check hooks lab benchmarks gpu
+.PHONY: demo test quick coverage check docs pictures hooks lab benchmarks gpu
 
 demo: .venv/ready
 	$(BIN)/python scripts/demo.py
@@ -22,6 +22,13 @@ check: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/ready
+	$(BIN)/python scripts/reference.py
+	$(BIN)/mkdocs build --strict
+
+pictures: .venv/ready
+	$(BIN)/python scripts/pictures.py
 
 hooks: .venv/ready
 	$(BIN)/pre-commit install

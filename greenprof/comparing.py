@@ -63,13 +63,21 @@ def compare(
     energy: bool = True,
     estimate: bool = True,
 ) -> "Comparison | Suite | Picker":
-    """Sets candidates beside the first of them, as a `Comparison`. With no argument, it gives a widget to pick them.
+    """Sets candidates beside the first of them, as a `Comparison`.
 
-    candidates: a mapping by name, or a list, of what `benchmark` takes; or of results, or paths of saved ones.
-        Two output folders of suites give a `Suite`.
-    accuracy: a function from a candidate to a number, where higher is better. It then decides which may be `best`,
-        in place of their outputs: those within 0.01 of the baseline's.
-    The other options are `benchmark`'s. `iterations` counts rounds, and `seconds` is for all candidates together.
+    With no argument, it gives a widget in which you pick results. Its `comparison` attribute is what it shows.
+
+    candidates: a mapping by name, or a list, of what `benchmark` takes; or of results, or the paths of saved ones.
+        Server benchmarks are compared at the largest load that they share. Two output folders of suites give a `Suite`.
+    inputs: as for `benchmark`.
+    name: the result's name.
+    accuracy: a function from a candidate to a number, where higher is better. A candidate may then be `best` whatever
+        it returns, if it loses at most 0.01.
+    iterations, seconds: the number of interleaved rounds, or the time for all candidates together.
+    items, warmup, device, layers, energy, estimate: as for `benchmark`.
+
+    >>> comparison = gp.compare({"fp32": model, "bf16": gp.transform(model, "bf16")}, batch, iterations=10)
+    >>> verdicts = comparison.table[["speedup", "verdict", "output_check"]]
     """
     check_name(name)
     options = BenchmarkOptions(items, warmup, iterations, seconds, device, layers, energy, estimate)

@@ -60,18 +60,25 @@ def benchmark(
     layer_energy: bool | float = False,
     idle: bool = False,
 ) -> Benchmark:
-    """Measure what one call costs, by making it many times.
+    """Times repeated calls after a warm-up, as a `Benchmark`.
 
-    model: a callable, a `torch.nn.Module`, the path of an .onnx file, or an ONNX Runtime session.
-    inputs: one value, a tuple (positional) or a mapping (keywords, feeds). A module or ONNX model also takes shapes.
+    A module runs in eval and inference mode, and is left as it was found. A generator, or a stream of the OpenAI or
+    Ollama client, is read to its end and gets times per token. An async function is awaited.
+
+    model: a callable, an `nn.Module`, the path of an .onnx file, or an ONNX Runtime session.
+    inputs: one value, a tuple of positional arguments, or a mapping of keywords or feeds. For a module or an ONNX
+        model, shapes may stand in for values.
+    name: the result's name.
     items: how many samples or tokens one call handles.
     warmup, iterations, seconds: fix the warm-up calls, the timed calls or the time, which otherwise adapt.
-    device: where to run a module or an ONNX file: "cpu", "cuda", "cuda:1", or for ONNX "tensorrt".
-    layers: add a layer table, from separate calls.
-    energy, estimate: as for `profile`.
-    roofline: measure this machine's ceilings, once, and say what bounds each layer.
-    layer_energy: measure each distinct layer's energy, by repeating it. A number is its budget in seconds (60).
-    idle: first measure idle power for a second, to give energy above idle.
+    device: where a module or an ONNX file runs, such as `"cpu"`, `"cuda:1"`, or for ONNX `"tensorrt"`.
+    layers: whether to add a table of layers, from separate calls.
+    energy, estimate, idle: as for `profile`.
+    roofline: measure this machine's ceilings, once, and fill the layers' `bound`.
+    layer_energy: measure each distinct layer's energy. A number is the budget in seconds, which is otherwise 60.
+
+    >>> result = gp.benchmark(model, batch, items=len(batch), iterations=20)
+    >>> latency_s, throughput = result.p95_s, result.items_per_s
     """
     check_name(name)
     options = BenchmarkOptions(

@@ -49,16 +49,24 @@ def optimize(
     device: str | None = None,
     energy: bool = True,
 ) -> Comparison:
-    """Try recipes on copies of a model, and compare them. `transform(model, result.best, inputs)` gives the winner.
+    """Tries recipes such as INT8 and ONNX Runtime on copies of a model, and gives their `Comparison`.
+
+    A recipe whose output could not be checked never wins. Each row's `code` runs as pasted: it uses your own variables,
+    and assigns only `build_fast` and the winner, `fast` (or `faster`, if your arguments use that name).
 
     model: a module, an ONNX model or session, or a transformers model's `generate`.
     inputs: one example, or a list of several. The first is timed, the first half calibrates, and all are checked.
-    recipes: which to try, in place of all that apply on this machine.
-    objective: what the best one has least of.
-    tolerance: the largest output error that is acceptable, as a share of the largest output value.
-        Unless it is below 0.02, embeddings and logits also pass if they point the same way and give the same answers.
-    accuracy, accuracy_tolerance: judge by a function of the candidate instead, which may fall by this much.
-    seconds: the time budget. A recipe is begun only if it is likely to fit.
+    name: the result's name.
+    recipes: which to try, in place of all that apply on this machine. `transform` lists their steps.
+    objective: `"time"`, or `"energy"`, which needs a sensor.
+    tolerance: the largest output error allowed, as a share of the largest output value. At 0.02 or more, embeddings and
+        logits also pass if they point the same way and give the same answers.
+    accuracy, accuracy_tolerance: judge by this function of the candidate instead, which may fall by this much.
+    seconds: the time budget. A recipe is begun only if it is likely to fit, since an export cannot be stopped.
+    items, warmup, iterations, device, energy: as for `benchmark`.
+
+    >>> found = gp.optimize(model, batch, recipes=["int8"], iterations=10)
+    >>> fast = gp.transform(model, found.best, batch)
     """
     now = clocks.current.now
     began = now()
@@ -138,10 +146,20 @@ def optimize(
 
 
 def transform(model: object, recipe: str, inputs: object = None) -> Any:
-    """Apply a recipe such as "onnx+int8" to a copy of a module. The copy is called as the original is.
+    """Applies a recipe to a copy of a model. The copy is called as the original is.
 
-    An ONNX file or session gives a new session, and a model's `generate` gives that of the copy.
-    Export and calibration need example `inputs`.
+    `int8` uses `torch.ao.quantization` while torch has it, and torchao after that. Where torch has no quantised engine,
+    as on Apple silicon, it chooses QNNPACK, so set `torch.backends.quantized.engine` yourself to load the result
+    elsewhere. An export gets as many threads as torch has.
+
+    model: a module; an ONNX file or session, which gives a new session; or a model's `generate`.
+    recipe: steps joined by `+`. They are `fp32`, `bf16`, `fp16`, `channels_last`, `int8`, `torchao_int8`, `prune` or
+        `prune=SHARE`, `compile`, `threads=N` and `onnx`. After `onnx` may come `int8`, `static_int8` or `threads=N`.
+    inputs: examples, which an export or a calibration needs.
+
+    >>> half = gp.transform(model, "bf16")
+    >>> half(batch).shape == model(batch).shape
+    True
     """
     with random_state_kept():
         return examples_for(model, inputs).recipes().apply(recipe)

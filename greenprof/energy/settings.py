@@ -28,14 +28,20 @@ def configure(
     price: float | None = _UNSET,
     cpu_watts: float | tuple[float, float] | None = _UNSET,
 ) -> dict[str, Any]:
-    """Say where later measurements run, for their carbon, cost and CPU estimate. Gives the settings now in force.
+    """Describes where later measurements run, and gives the settings in force.
 
-    country: an ISO code such as "DE" or "DEU", or an English name.
+    What you leave out stays, and `None` removes a setting. The environment variables `GREENPROF_COUNTRY`,
+    `GREENPROF_INTENSITY`, `GREENPROF_PUE`, `GREENPROF_PRICE` and `GREENPROF_CPU_WATTS` (`125`, or `20,125`) give the
+    defaults.
+
+    country: an ISO code or an English name, for its grid's carbon intensity.
     intensity: grams of CO2e per kWh, in place of a country's.
-    pue: the data centre's power over that of its computers.
-    price: of a kWh, in any currency.
-    cpu_watts: what all this machine's CPUs draw at full load, or a pair: at rest and at full load.
-    None removes a setting. GREENPROF_COUNTRY, GREENPROF_INTENSITY and so on apply where none is made.
+    pue: the data centre's power over that of its computers. By default it is 1.
+    price: the price of a kWh, in any currency.
+    cpu_watts: for the estimate, what all the machine's CPUs draw at full load, or a pair of watts at rest and at full
+        load. Measured watts are better than a data sheet's.
+
+    >>> settings = gp.configure(country="DE", pue=1.2, price=0.30)
     """
     global _cpu_watts
     watts = _cpu_watts if cpu_watts is _UNSET else None if cpu_watts is None else _checked(cpu_watts)

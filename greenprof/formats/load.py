@@ -11,7 +11,15 @@ _GREENAI = FileKind("a greenai-profiler result", 100_000_000, re.compile(r'"sche
 
 
 def load(path: PathLike) -> AnyResult:
-    """Opens a result that `save` wrote, with this or any earlier version; or imports measurements from elsewhere."""
+    """Reads a result that any release of greenprof saved. Loading runs no code.
+
+    path: a saved result, a sweep's checkpoint, a CSV of measurements from another device, or a result of
+        greenai-profiler.
+
+    >>> gp.analyze(model, batch).save("model.json")
+    >>> gp.load("model.json").complete
+    True
+    """
     from greenprof.formats import device_csv
 
     path = as_path(path)

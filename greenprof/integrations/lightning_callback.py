@@ -17,11 +17,15 @@ _LENT_BY_MODEL = ("log", "log_dict")
 
 
 class LightningCallback(ProfilingCallback):
-    """Profiles each `fit()` of a Lightning `Trainer`, and sends step time, memory, energy and carbon to its loggers.
+    """Profiles each `fit()` of Lightning's `Trainer`, and logs the figures that `TrainerCallback` does to its loggers.
 
-        trainer = lightning.Trainer(callbacks=[greenprof.LightningCallback()])
+    They go out every `log_every_n_steps` steps, and the totals one step after the last. It works with `lightning` and
+    `pytorch_lightning`. Add it in Python, and not through LightningCLI's YAML.
 
-    It takes the name and the options of `profile()`. When training has ended, `run` is its `Run`.
+    name, options: as for `profile`.
+    run: the latest training's `Run`, or None until that has ended.
+
+    >>> trainer = lightning.Trainer(callbacks=[gp.LightningCallback()])  # doctest: +SKIP
     """
 
     _loaded_totals: object = None  # from a checkpoint, until training begins

@@ -25,11 +25,22 @@ _OnError = Callable[[BaseException], object]
 
 
 class TrainerCallback(ProfilingCallback):
-    """Profiles each `train()` of a transformers `Trainer`, and adds step time, memory, energy and carbon to its logs.
+    """Profiles each `train()` of transformers' `Trainer`, and logs its figures to everything in `report_to`.
 
-        trainer = Trainer(model, args, callbacks=[greenprof.TrainerCallback()])
+    Each log of the loss gains `step_s`, `power_w`, `energy_j`, `carbon_g`, `cost`, `energy_estimate_j`,
+    `carbon_estimate_g`, `rss_bytes`, `peak_rss_bytes` and `gpu_memory_bytes`, under `greenprof/`. Unknown figures are
+    left out. The last log has the totals, with `wall_s`, `peak_allocated_bytes` and `process_energy_j`; and with the
+    options that give them, `items_per_s`, `energy_per_item_j`, `mfu` and `peak_tensor_bytes`. Logging never waits for a
+    GPU, so figures lag by up to 0.2 s.
 
-    It takes the name and the options of `profile()`. When training has ended, `run` is its `Run`.
+    Totals carry on after you resume from a checkpoint. With several processes, each has its own run and only rank zero
+    logs. If greenprof fails, it logs that once and training goes on. It has run with TensorBoard and MLflow, and once
+    with W&B.
+
+    name, options: as for `profile`.
+    run: the latest training's `Run`, or None until that has ended.
+
+    >>> trainer = transformers.Trainer(model, arguments, callbacks=[gp.TrainerCallback()])  # doctest: +SKIP
     """
 
     _logging: "_LoggingCallback | None" = None

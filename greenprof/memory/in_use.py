@@ -42,10 +42,13 @@ class _Holder(NamedTuple):
 
 
 def memory_in_use() -> MemoryInUse:
-    """List the variables, `Out[n]` entries and stored traceback that keep tensors, arrays and DataFrames alive.
+    """Lists the variables, outputs and tracebacks that keep tensors, arrays and DataFrames alive, as a `MemoryInUse`.
 
-    Each comes with the line that would free it. It collects garbage first. Looking runs none of your code, and
-    stops after about two seconds.
+    `%greenprof memory` shows the same. A tensor reaches its gradient and what its autograd graph keeps, so one stored
+    loss can hold a whole step. The search runs none of your properties, misses what a library's own cache holds, and
+    stops after two seconds. Outside a notebook it lists the caller's variables.
+
+    >>> lines_to_run = gp.memory_in_use().table.to_free
     """
     collected = (failures := Failures()).attempt("Collecting garbage", _collected_bytes) or 0
     holders, namespaces = _find_holders(sys._getframe(1))

@@ -210,21 +210,28 @@ def profile(
     memory: bool = False,
     autosave: PathLike | None = None,
 ) -> Any:
-    """Measure the time, memory and energy of a block, or of each call of a function.
+    """Measures the time, memory and energy of a `with` block, as a `Run`. As a decorator, it records one for each call.
 
-        with greenprof.profile("baseline") as run:
-            model(batch)
+    Read the run after its block has ended. Blocks may nest, overlap, run in threads and span `await`, and each measures
+    the whole process while it is open. An exception passes through, and the run is kept.
 
-    name: what `greenprof.runs(name)` finds the run by.
-    layers: count and time every call of a `torch.nn.Module`. On a GPU, "exact" times every layer in every call.
-    energy: read the energy sensors.
-    estimate: give a marked estimate for a CPU that no sensor covers.
-    items: how many samples or tokens the block handles, for throughput and energy per item.
-    ops: also record torch's operators, under the layers that call them. This slows the work.
-    idle: first measure idle power for a second, to give energy above idle.
-    roofline: count the FLOPs of every operator, and set them against this machine's peak. This slows some steps.
+    name: what `runs(name)` finds it by.
+    layers: `True` counts and times every call of an `nn.Module`, and on a GPU samples the split among layers. `"exact"`
+        never samples, and `False` leaves torch alone.
+    energy: whether to read the energy sensors.
+    estimate: whether to give a marked estimate for a CPU that no sensor covers.
+    items: how many samples or tokens the block handles. It is never guessed.
+    ops: also record torch's operators, in the first 20,000 module calls. This slows the work. It records GPU kernels if
+        CUDA is already in use, which loads CUPTI and can slow later GPU work too.
+    idle: first measure idle power for a second, to give the energy above idle.
+    roofline: count the FLOPs of every operator, and give `mfu` and what bounds each layer. This slows the first step of
+        each shape.
     memory: follow every tensor, to split the peak by kind and by layer. This slows each operator a little.
-    autosave: a JSON file to which the run is saved every few seconds, in case the process is killed.
+    autosave: a JSON file that is replaced every 2 to 10 seconds, so that it outlives a killed kernel.
+
+    >>> with gp.profile("inference") as run:
+    ...     logits = model(batch)
+    >>> slowest = run.layers.nlargest(3, "self_s")
     """
     options = ProfileOptions(layers, energy, estimate, items, ops, idle, roofline, memory, autosave)
     if callable(name):

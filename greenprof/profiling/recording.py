@@ -201,9 +201,17 @@ class ChildRecording(Recording):
 
 
 def step() -> None:
-    """End a step in every open profile. Call it at the end of each pass of a loop that greenprof cannot see.
+    """Ends a step in every open profile, for a loop whose steps greenprof cannot see.
 
-    Steps of training, evaluation and `generate` are found without it. Outside a profile it does nothing.
+    Marked steps replace those that were found inside them. A loop needs marks if it has no torch model, if it runs
+    under `layers=False`, or if it accumulates gradients for an update that is compiled or written by hand.
+
+    >>> with gp.profile() as run:
+    ...     for _ in range(3):
+    ...         numbers = sorted(range(1000))
+    ...         gp.step()
+    >>> len(run.steps)
+    3
     """
     for recording in _open[:]:
         recording.end_step()

@@ -23,11 +23,18 @@ def report(
 ) -> Path:
     """Writes one HTML file that opens with no Python and no network, and gives its path.
 
+    A notebook's Markdown, formulas, text, tables, pictures and Altair charts are kept. Scripts, Plotly figures and
+    remote pictures get a placeholder, and widgets show their last state.
+
     source: the path of a notebook; or a result, the path of a saved one, or a list of those.
-    path: by default the notebook's with .html, or report.html. If another program's file has that name, a number
-        is added.
+    path: by default the notebook's with .html, or report.html. If another program's file has that name, a number is
+        added.
+    title: by default the notebook's first heading, or else its name.
     execute: run the notebook first. Its file is not changed.
     profile_all: run it, and profile every cell.
+
+    >>> gp.report([gp.analyze(model, batch)], "model.html", title="Our model").name
+    'model.html'
     """
     sources = list(
         source.values() if isinstance(source, Mapping) else source if isinstance(source, list | tuple) else [source]

@@ -58,7 +58,31 @@ class BenchmarkRecords(MeteredRecords):
 
 @result_class
 class Benchmark(Metered):
-    """Holds what one call costs in time, memory and energy. `benchmark()` makes it."""
+    """Holds the distribution of one call's time, and its memory and energy. `benchmark()` makes it.
+
+    median_s, median_low_s, median_high_s: the median time of a call, and its 95% interval.
+    mean_s, std_s, min_s, p90_s, p95_s, p99_s, max_s: the rest of the distribution.
+    first_call_s, cpu_per_call_s: the first call, which is in no other figure, and a call's CPU time.
+    calls, warmup_calls: how many calls were timed, and how many came before them.
+    items, items_per_s: the items in a call, and those over the mean time.
+    first_token_s, inter_token_s, inter_token_p99_s, prefill_s, decode_s, tokens, tokens_per_s, kv_cache_bytes: as in a
+        `Run`, per call. A stream's tokens are the server's own count, and without one its chunks.
+    energy_per_call_j, energy_per_item_j, energy_per_token_j, power_w: the measured energy and power.
+    energy_delay_js: the energy of a call times its mean time.
+    layers_energy_j, unexplained_energy_j: with `layer_energy`, the layers' sum, and the rest of the whole.
+    model_bytes, params, macs, device, inputs, accuracy: what was measured.
+    traced_call_s, outside_s, backward_s: one call of the separate pass that gave `layers`.
+    peak_flops_per_s, peak_bytes_per_s, dispatch_s: the roofline's ceilings, and the cost of starting an operation.
+    green_score, score_parts: a heuristic from 0 to 100, and its parts. Time per item (0.1 ms to 10 s) and energy per
+        item (1 mJ to 1 kJ) earn up to 30 points each, on a log scale. Working memory and model size (1 MiB to 16 GiB)
+        earn up to 20 each. What was not measured earns nothing.
+    samples: a row per timing, with `time_s`, `latency_s`, and the `calls` that it is the mean of.
+    layers: as in a `Run`, per call, and for ONNX a row per kernel. `bound` is `compute`, `memory` or `python`.
+        `layer_energy` fills `energy_per_call_j`, `uncertainty_j` and `power_w`.
+
+    It also has a `Run`'s figures of resident memory, `energy_status`, `cpu_share` and `system`, its frames `advice`,
+    `blocks`, `energy`, `gpus` and `timeline`, and per call its estimate, idle and carbon figures.
+    """
 
     kind = "benchmark"
 

@@ -99,7 +99,34 @@ class ComparisonRecords(Records):
 
 @result_class
 class Comparison(Tabular):
-    """Sets candidates beside a baseline, and names the best. `compare()` and `optimize()` make it."""
+    """Sets candidates beside a baseline, and names the best. `compare()` and `optimize()` make it.
+
+    baseline, best: names. The best is one whose answers are acceptable. Where there are intervals, the baseline stays
+        best until another is shown to beat it.
+    fastest: the name with the highest speed-up, whatever it returns and however small its lead.
+    basis: what times and energies are per, which is `item`, `sample`, `step`, `call` or `run`.
+    rounds, goal: the number of interleaved rounds, and what `optimize` aimed at.
+    results: each candidate's own result, by name.
+    changes: where the candidate `name` differs from the baseline, with `kind` (`part`, `function` or `block`),
+        `subject`, `baseline_s`, `value_s`, `change_s` and `source`. The parts add up to the whole difference.
+    layers: the same by `layer` and `type`, with the `metric`, `baseline_value`, `value` and `change`.
+    table: a row per candidate, with the columns below, and its result's `median_s`, `mean_s`, `p95_s`, `p99_s`,
+        `items_per_s`, `peak_rss_bytes`, `peak_rss_delta_bytes`, `peak_tensor_bytes`, `peak_allocated_bytes`,
+        `peak_activation_bytes`, `model_bytes`, `params`, `macs`, `flops`, `energy_per_call_j` and `accuracy`.
+
+    The table's own columns:
+
+    speedup, speedup_low, speedup_high, verdict: the speed-up, its 95% interval, and `baseline`, `faster`, `slower`,
+        `same` or `unclear`.
+    energy_ratio, energy_ratio_low, energy_ratio_high, energy_verdict: the same for energy, with `less` and `more`.
+    break_even_calls: after how many calls a faster candidate has made up for a slow first one.
+    max_abs_error, relative_error: the largest difference from the baseline's output, and that over its largest value.
+    cosine, top1_agreement: the mean cosine similarity of the output's rows, and the share of labels or tokens that
+        agree.
+    output_check: `same`, `close`, `different` or `unchecked`.
+    acceptable, status, reason: whether it may win; `ok`, `failed` or `skipped`; and why.
+    code: plain code that builds a recipe of `optimize`.
+    """
 
     kind = "comparison"
 

@@ -65,7 +65,25 @@ class AnalysisRecords(Records):
 
 @result_class
 class Analysis(Advised):
-    """Holds what a model costs, counted without running it. `analyze()` makes it."""
+    """Holds what a model's graph costs, counted without running it. `analyze()` makes it.
+
+    macs: the multiply-accumulates of convolutions, matrix products, recurrent cells and attention, without bias.
+        Attention counts in full whatever its mask, and a sparse operand costs its stored values.
+    flops: twice that, plus every other operation.
+    params, param_bytes: each learned element once, however it is shared or packed, and their stored size.
+    constant_bytes: scales, zero points, palettes, and tables that an exporter worked out, such as rotary ones.
+    peak_activation_bytes: the most that is alive at once, in the graph's order, without a runtime's fusion or
+        workspace.
+    moved_bytes: what the operations read and write, with no cache.
+    complete: False if `unknown` has rows. The totals are then lower bounds, or None if nothing could be counted.
+    has_exact_macs: True if nothing in `unknown` may have products.
+    model_format, input_shapes, open_dims: what was counted, and the dimensions that were taken as 1.
+    layers: a row per `layer`, with its `op`, `calls`, those counts, `flops_per_byte`, `input_shapes`, `output_shape`,
+        `output_bytes` and `live_bytes`.
+    by_op: the counts by `op`, with `layer_count`.
+    unknown: what could not be counted, with its `layer`, `op`, `reason` and `has_products`.
+    advice: as in a `Run`.
+    """
 
     kind = "analysis"
 

@@ -60,7 +60,15 @@ def runs() -> RunList: ...
 @overload
 def runs(name: str) -> AnyResult: ...
 def runs(name: str | None = None) -> RunList | AnyResult:
-    """Gives this process's last 100 results, oldest first; or the latest one called `name`."""
+    """Gives this process's last 100 results, oldest first.
+
+    name: give only the latest result that has this name.
+
+    >>> with gp.profile("sorting"):
+    ...     numbers = sorted(range(1000))
+    >>> gp.runs("sorting") is gp.runs()[-1]
+    True
+    """
     kept = RunList(_history)
     if name is None:
         return kept

@@ -33,7 +33,17 @@ class PlanRecords(Records):
 
 @result_class
 class MemoryPlan(Result):
-    """Holds what memory a step would take, predicted without running it. `plan_memory()` makes it."""
+    """Holds the predicted memory of a job, and whether it fits. `plan_memory()` makes it.
+
+    peak_tensor_bytes: the peak of the tensors, for the given inputs.
+    needed_bytes: what the device must have, which adds workspace, the allocator's slack and the CUDA context.
+    limit_bytes, fits: the limit, and whether the job keeps to it. On a whole card, the last 3% is kept as headroom.
+    max_batch_size: the largest batch that fits, which is 0 if none does.
+    device, card, optimizer, input_shapes, batch_size, accumulation, keep_output, quantize: what was planned.
+    memory: what is alive at the peak, as in a `Run`.
+    options: a row per `option` that saves memory, with `peak_tensor_bytes`, `needed_bytes`, `saving_bytes`, `fits` and
+        `how`.
+    """
 
     kind = "memory_plan"
 
@@ -94,7 +104,14 @@ class InUseRecords(Records):
 
 @result_class
 class MemoryInUse(Result):
-    """Lists what keeps tensors, arrays and DataFrames alive. `memory_in_use()` and `%greenprof memory` make it."""
+    """Lists who holds tensors, arrays and DataFrames now. `memory_in_use()` makes it.
+
+    table: a row per `holder` and `device`, with its `type`, the `bytes` that it reaches, the `own_bytes` that no other
+        holder does, and `to_free`, the line to run.
+    held_bytes, complete: what all holders reach, counted once; and False if time ran out.
+    devices: a row per `device`, with `held_bytes` and `used_bytes`, which is the process's RSS or what torch has
+        allocated.
+    """
 
     kind = "memory_in_use"
 

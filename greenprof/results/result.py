@@ -74,9 +74,14 @@ class SummaryRow:
 
 @result_class
 class Result:
-    """A result holds what greenprof measured or computed, and can be shown, saved and exported.
+    """Holds what greenprof measured or computed. On a cell's last line it shows its panel, and `print` gives text.
 
-    Its single figures are fields. Its tables are in `records`, which greenprof reads, and users get as frames.
+    Figures are in seconds, bytes, joules and watts, and their names end in the unit. An unknown one is None, or NaN in
+    a frame.
+
+    name, created, notes: its name, its time in UTC, and its warnings.
+    summary: a frame indexed by metric, with `label`, `value`, `unit`, `source` and `note`.
+    charts: the Altair charts of its panel, by title, to restyle or save.
     """
 
     kind: ClassVar[str]
@@ -114,7 +119,11 @@ class Result:
         return upward.charts(self)
 
     def metrics(self) -> dict[str, int | float]:
-        """Gives the known figures of `summary` as a flat dict of plain numbers, for any experiment tracker."""
+        """Gives the known figures of `summary` as a flat dict of plain numbers, for any experiment tracker.
+
+        A comparison adds `candidate/metric`, and a suite `case/precision/backend/metric`. So that MLflow takes every
+        key, a name keeps only 64 of its letters, digits, `_`, `-` and `.`.
+        """
         return known_numbers({row.metric: row.value for row in self._summary_rows()})
 
     def to_dict(self) -> dict[str, Any]:

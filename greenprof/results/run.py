@@ -90,9 +90,87 @@ class RunRecords(MeteredRecords):
 class Run(Metered):
     """Holds what one block or cell cost. `profile()` and `%%greenprofile` make it.
 
-    Its figures, such as `wall_s`, `peak_rss_bytes` and `energy_j`, end in their unit, and are None where unknown.
-    `summary` lists them with their sources. Its frames say where the cost went: `layers`, `steps`, `functions`,
-    `lines`, `memory` and `energy`. `advice` says what to change, and `forecast` what a longer job would cost.
+    Time:
+
+    status, error: `ok`, `error`, `interrupted`, or `running` in a file that `autosave` wrote early; and the exception
+        as one line.
+    started_at, wall_s: the start, in seconds since the epoch, and the elapsed time.
+    cpu_s, children_cpu_s: CPU time with that of child processes, and the children's part.
+    server_cpu_s: the CPU time of local servers that the block sent to, which is not in `cpu_s`.
+    forward_s, backward_s, optimizer_s, data_s, other_s, compile_s: the wall time by phase. `data_s` is waiting for a
+        DataLoader.
+    outside_s: the time in no model's forward pass.
+    step_s, round_s: the mean time of a steady step; and where updates come in rounds, that of a rollout with its
+        updates.
+    items, items_per_s: set by `items=`. The rate is known only if the block finished.
+    first_token_s, inter_token_s, prefill_s, decode_s: in transformers' `generate`, the median time to the first token,
+        the mean time between tokens, and the total of each.
+    tokens, tokens_per_s, kv_cache_bytes: the new tokens of every sequence until it ends, without rejected drafts or
+        extra beams; their rate, prefill included; and the KV cache at its largest.
+    flops, mfu, peak_flops_per_s, peak_bytes_per_s: with `roofline=True`, the FLOPs forward and backward, their rate
+        over the peak, and this machine's measured ceilings. Without it, `flops` is a lower bound.
+    overhead_s, traced_share: an estimate of the profiler's own cost, and the share of model calls that were timed layer
+        by layer.
+
+    Memory:
+
+    peak_rss_bytes, peak_rss_delta_bytes, rss_growth_bytes: the process's peak, that less its start, and its end less
+        its start.
+    peak_rss_method: whether the peak is exact or sampled.
+    children_peak_rss_bytes: the highest sampled sum over child processes.
+    peak_tensor_bytes: with `memory=True`, the peak of the tensors on the fullest GPU, or else on the CPU.
+
+    Energy:
+
+    energy_j, energy_status: the measured total, and `measured`, `partial` (a lower bound), `unavailable` or `off`.
+    process_energy_j, server_energy_j: the parts of it that are attributed to this process, and to local servers.
+    energy_per_item_j, energy_per_token_j: the measured energy of an item, and of a token.
+    energy_estimate_j, energy_estimate_low_j, energy_estimate_high_j, energy_estimate_method: the estimate for a CPU
+        without a sensor, its range and its method. It is never part of `energy_j`.
+    idle_w, above_idle_j: set by `idle=True`.
+    cpu_share: this process's share of the machine's busy CPU time.
+    carbon_g, cost, carbon_estimate_g, grid: what follows from `energy_j`, what follows from the estimate, and the
+        settings used.
+    system: the machine, the process id, library versions and thread counts.
+
+    Frames:
+
+    breakdown: a row per part, with `wall_s` and `share`, which add up to the whole. The parts are `setup` (with what
+        warm-up steps took beyond steady ones), `compile`, `wait` (for other ranks), `data`, `forward`, `backward`,
+        `optimizer`, `prefill`, `rollout`, `evaluation` and `other`.
+    advice: a row per `finding`, with its `evidence`, the `cost_s` that it is about, an `action`, and an estimated
+        `saving_s` or `saving_bytes`, which is NaN where it cannot be foreseen.
+    steps: a row per step, or past 1,000 per `count` like ones, with `start_s`, `wall_s`, the phase times, `min_s`,
+        `max_s`, `flops` and `samples`. `kind` is `train`, `eval`, `rollout`, `prefill`, `decode` or `marked`. One that
+        is not `steady` has a `reason`: `warm-up`, `outlier`, `compile`, `sampled` or `counted`.
+    layers: a row per module under each parent that called it, or per ONNX Runtime session. `model` is the variable that
+        holds it and `layer` its path, where `<Softmax>` marks a module that its caller does not hold. It has `type`,
+        `depth`, `calls`, the forward time `total_s` with children and `self_s` without, its own `backward_s`, and their
+        `time_source`; `params` and `total_params`; the largest `output_shape` and `output_bytes`, `saved_bytes` (kept
+        for backward) and CUDA's `allocated_growth_bytes`; `macs`, `flops_per_s`, `attributed_energy_j`, `device`,
+        `training`, `requires_grad` and `rank`. `roofline=True` fills `flops`, `moved_bytes` and `bound`.
+    blocks: a row per repeated module, such as `layers.*.mlp`, with its children. It has `model`, `block`, `type`,
+        `copies`, `calls`, `total_s`, `backward_s`, `params` and `time_source`. Blocks overlap, so they do not add up.
+    functions: a row per sampled `function`, with its `file`, `line` and `package` (none for your own code), `total_s`
+        with what it calls, `self_s`, and the sampling error `error_s`. `worker` is none for the profile's own thread.
+    lines: a row per `line` of the block, and of your functions that it calls, with `source`, `wall_s`, `share`, the
+        statement's `rss_growth_bytes`, and `function` (none for the block's own).
+    memory: a row per `kind` of tensor in a `model` and `layer` on a `device`, with its `bytes` at the peak. The kinds
+        are `weights`, `gradients`, `optimizer`, `activations`, `cache` and `other`, which `detail` explains. Without
+        `memory=True` it has only the first three.
+    compilations: a row per event of a `compiler`, with its `function`, `file`, `line`, `start_s`, `wall_s`, `reason`
+        and `cause`. `kind` is `first`, `recompile`, `graph break` or `fallback`.
+    ranks: a row per `rank`, with its `host`, its times, `wait_s` for the other ranks, and `peak_rss_bytes`.
+    ops: with `ops=True`, a row per `op` in a layer, with its `kind`, `phase`, `calls`, `self_s` and `total_s`.
+    spans: a row per single call, of the first 4,000 and 4,000 more outermost ones, with its `row` in `layers`,
+        `thread`, `start_s` and `end_s`. Notebooks and reports do not keep it.
+    energy: a row per `domain` of a `sensor`, with `energy_j`, `uncertainty_j`, `power_w`, `idle_w`, `above_idle_j`,
+        whether it is `counted` in the total, `status`, `method`, `scope`, and for a fault its `reason` and `fix`.
+    gpus: a row per `gpu`, with `name` and `uuid`; torch's `peak_allocated_bytes`, `peak_reserved_bytes` and
+        `is_peak_sampled`; and NVML's `used_bytes`, `free_bytes`, `total_bytes`, `gpu_percent`, `power_w`,
+        `other_processes` and `throttled`.
+    timeline: up to 256 intervals, with `time_s`, `rss_bytes`, `children_rss_bytes`, `cpu_percent`, `DOMAIN:power_w`,
+        `GPU:gpu_percent` and `GPU:gpu_memory_bytes`. Each rate has a `peak_` twin.
     """
 
     kind = "run"

@@ -79,12 +79,25 @@ class ServerRecords(Records):
 class ServerBenchmark(Tabular):
     """Holds a server's latency, throughput and energy at several loads. `benchmark_server()` makes it.
 
-    best: the load to run at, such as `{"concurrency": 8}`, or None where no load is feasible.
-    table: a row per load. It has `concurrency` or `rate`; the throughputs `requests_per_s`, `tokens_per_s` and
-        `goodput_per_s` (requests that kept every limit on time); `errors`; the latencies `median_s`, `p95_s`, `p99_s`,
-        `first_token_s`, `first_token_p99_s`, `inter_token_s` and `inter_token_p99_s`; the measured `energy_per_token_j`
-        and `energy_per_call_j`, or else `energy_estimate_per_token_j`; and `feasible`, with the `reason` if it is not.
-    requests: a row per request, with its `latency_s`, `first_token_s`, `inter_token_s`, `tokens` and `error`.
+    best: the largest load that keeps the constraints, such as `{"concurrency": 8}`, or None. Without constraints, it is
+        the smallest load whose throughput is within 10% of the highest.
+    constraints, complete, counts_chunks, energy_status, system: what was asked; False if it was stopped; whether its
+        tokens are really chunks; and how and where it was measured.
+    requests: a row per request, with its load, its position `request`, `start_s`, the client's `lag_s`, `latency_s`,
+        `first_token_s`, `inter_token_s`, `tokens`, and the kind of `error`.
+    table: a row per load, with the columns below. Rates and latencies are those of the requests that succeeded.
+
+    The table's columns:
+
+    concurrency, rate, calls, errors: the load, its measured requests, and how many of those failed.
+    requests_per_s, tokens_per_s, goodput_per_s: the throughput. Goodput counts the requests that kept every limit on
+        time.
+    median_s, p95_s, p99_s: the time of a whole answer.
+    first_token_s, first_token_p99_s, inter_token_s, inter_token_p99_s: the median and the p99 over requests.
+    energy_per_token_j, energy_per_call_j, energy_estimate_per_token_j, server_cpu_s: this machine's energy, measured or
+        else estimated, and the server's CPU time. They are unknown for a remote server.
+    is_client_limited: whether the client sent late, or kept a core busy.
+    feasible, reason: whether it keeps the constraints, and unless one is on `errors`, fails at most 1% of the time.
     """
 
     kind = "server_benchmark"

@@ -47,7 +47,15 @@ class SuiteRecords(Records):
 
 @result_class
 class Suite(Tabular):
-    """Holds a row per case, precision and backend. `suite()` makes it, as does `compare()` of two output folders."""
+    """Holds a row per case, precision and backend. `suite()` makes it, and so does comparing two suites' folders.
+
+    output_dir, command, system: where its files are, the command that repeats it, and the machine.
+    baseline: in a comparison, the first folder.
+    table: `name`, `operator`, `precision`, `backend`, `inputs` and `simulated`; `status`, `reason` and `out_of_memory`;
+        `calls`, `median_s`, `p90_s`, `std_s` and `flops_per_s`; `mean_abs_error` and `max_abs_error` against fp32 in
+        NumPy; `peak_rss_bytes`, `peak_allocated_bytes` and `peak_reserved_bytes`; `power_w`, `energy_per_call_j` and
+        `energy_status`; and in a comparison, `baseline_median_s` and `speedup`.
+    """
 
     kind = "suite"
 

@@ -60,7 +60,24 @@ class SweepRecords(Records):
 
 @result_class
 class Sweep(Tabular):
-    """Holds a row per configuration, and the best of them. `sweep()` makes it, and a checkpoint is one too."""
+    """Holds a row per configuration, and the best of them. `sweep()` makes it, and a checkpoint is one too.
+
+    best, ties: the best feasible parameters, or None; and those that could not be told from them. Once saved, a value
+        that is no number or text is its label.
+    space, objective, constraints, strategy, system: what was asked, and where.
+    complete, progress: False if it was cut short; and what resuming needs, whose keys are not public.
+    table: a row per trial, with its parameters, the columns below, a `Benchmark`'s figures, those of a `Run`'s `gpus`,
+        and `max_abs_error` and `relative_error` against the original.
+    trials: the same, with each parameter's `position` in `space` in place of its value.
+
+    The table's own columns:
+
+    status, reason, out_of_memory, raised: `ok`, `failed` or `skipped`; why, or which constraint it breaks; and how it
+        failed.
+    feasible, rank, verdict, remeasured: `verdict` is `best` or `tie`, and trials that were measured again rank first.
+    left_out_bytes: what earlier trials had kept in the process, if over 8 MiB. It is subtracted from this one's peaks.
+    machine, hardware, energy_status: where it ran, and `gaps` if a sensor failed. Unlike hardware is ranked apart.
+    """
 
     kind = "sweep"
 

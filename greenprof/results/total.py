@@ -38,7 +38,16 @@ class TotalRecords(Records):
 
 @result_class
 class Total(Tabular):
-    """Holds what a kernel, a notebook or some results used in all. `total()` makes it."""
+    """Holds the time, energy and carbon of many pieces of work. `total()` makes it.
+
+    wall_s, cpu_s: the time during which any profiled work ran, and its CPU time.
+    energy_j, energy_status, carbon_g: the measured part. It is a lower bound if the status is `partial`.
+    energy_estimate_j, energy_estimate_low_j, energy_estimate_high_j, carbon_estimate_g: the estimated part, for CPUs
+        without a sensor.
+    table: a row per piece of work, with its `name`, `kind`, `cell`, the `count` of profiles in it, and what it adds to
+        those figures. `cell` is the execution number in a kernel, and the place among the code cells in a saved
+        notebook.
+    """
 
     kind = "total"
 

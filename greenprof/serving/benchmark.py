@@ -65,9 +65,7 @@ def benchmark_server(
     server: the id of the server's process, where it cannot be found, as with a gRPC client.
     name: the result's name.
 
-    >>> import time
-    >>> result = benchmark_server(time.sleep, [0.01], concurrency=[1, 4], seconds=0.2, constraints=["p99_s < 10 s"])
-    >>> result.best
+    >>> gp.benchmark_server(time.sleep, [0.01], concurrency=[1, 4], seconds=0.2, constraints=["p99_s < 10 s"]).best
     {'concurrency': 4}
     """
     check_name(name)

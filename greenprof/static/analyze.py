@@ -32,14 +32,21 @@ def analyze(
     name: str | None = None,
     run: bool = False,
 ) -> Analysis:
-    """Count a model's MACs, FLOPs, parameters and activation memory, without running it.
+    """Counts a model's MACs, FLOPs, weights and activations without running it, as an `Analysis`.
 
-    model: the path of an .onnx, .mlpackage or .mlmodel; a loaded ONNX model or `MLModel`; or a `torch.nn.Module`.
-    inputs: examples or shapes: one value, a tuple, or a mapping by name. A module needs them.
-    dims: sizes for symbolic dimensions, by name.
-    function: which function of a multi-function Core ML model.
-    name: what `greenprof.runs(name)` finds the result by.
+    A graph of over 1,000,000 nodes, or nested more than 30 deep, is refused. A module whose control flow depends on
+    data is run once for real, and is left as it was.
+
+    model: the path of an .onnx, .mlpackage or .mlmodel file, a loaded model of those kinds, or an `nn.Module`, which
+        may be on the meta device. ONNX's external data is never read, and may be missing.
+    inputs: examples or shapes. A flexible Core ML input otherwise takes its default shape.
+    dims: the sizes of symbolic dimensions, by name. One that is left open is taken as 1.
+    function: which of a Core ML model's functions to count.
+    name: the result's name.
     run: run an ONNX model or a module once on `inputs`, to learn the shapes that depend on data.
+
+    >>> gp.analyze(torch.nn.Linear(4, 8), (1, 4)).macs
+    32
     """
     check_name(name)
     check_flag("run", run)

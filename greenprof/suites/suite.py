@@ -27,10 +27,16 @@ def suite(
 def suite(
     path: PathLike | None = None, *, output_dir: PathLike | None = None, history: bool = False, energy: bool = True
 ) -> Suite | Form:
-    """Run a TinyEdgeBench YAML file, write its output files, and give a `Suite`. With no path, a form for making one.
+    """Times single operators from a YAML file in TinyEdgeBench's format, writes the output files, and gives a `Suite`.
 
-    output_dir: in place of the file's.
-    history: also keep a copy in runs/<timestamp> there.
+    path: the suite file. Without one, it gives a form, whose `result` attribute is what it shows.
+    output_dir: where to write, in place of the file's own setting.
+    history: whether to keep a copy in `runs/<timestamp>` there.
+    energy: whether to read the energy sensors.
+
+    >>> _ = pathlib.Path("suite.yaml").write_text("benchmarks: [{name: activation, operator: relu}]")
+    >>> gp.suite("suite.yaml").table.status[0]
+    'ok'
     """
     check_flag("history", history)
     if path is None:

@@ -54,20 +54,33 @@ def sweep(
     device: str | None = None,
     energy: bool = True,
 ) -> Sweep:
-    """Find the best configuration that keeps some constraints.
+    """Benchmarks the configurations in a space, and finds the best that keeps your constraints, as a `Sweep`.
 
-    build: from parameters to a callable or a (model, inputs) pair; or such a pair. Unless it names them, batch_size,
-        threads, concurrency, precision and backend are applied for it.
+    Where time or energy is an objective, the best few are then measured again, interleaved. An exception costs one row.
+
+    build: a function from the parameters to a callable or a `(model, inputs)` pair; or such a pair. Unless it names
+        them, these parameters are applied for it. `batch_size` cuts or repeats the inputs along their first axis.
+        `threads` are those of torch, ONNX Runtime, BLAS and OpenMP. `concurrency` is how many threads call at once.
+        `precision` is `fp32`, `bf16`, `fp16`, `int8` or `static_int8`. `backend` is `torch`, `compile` or `onnx`.
     space: each parameter's values.
-    objective: a metric, several, or a mapping of them to weights.
-    constraints: such as "p95_s < 20 ms".
-    strategy, trials: how to search, and the most trials to make.
-    checkpoint: a file that keeps each trial. The same call resumes from it.
-    isolate, timeout_s: give each trial its own process and a time limit, by default 600 s.
-    cluster: a Dask client. One trial at a time runs on each host.
+    objective: any measured column of the table, a list of several, or a mapping of them to weights. Several are ranked
+        by their weighted geometric mean.
+    constraints: limits such as `"p95_s < 20 ms"`. One on a figure that was not measured never passes.
+    strategy: `"grid"` tries every configuration. `"doubling"` raises one numeric parameter until two steps gain under
+        5%. `"optuna"` tries a tenth of the space, from 25 to 200 trials.
+    trials: the most trials to make.
+    checkpoint: a file that keeps each trial. The same call resumes from it, and tries again the trials that raised. A
+        trial that kills the process is tried twice. Another sweep's file is refused.
+    isolate, timeout_s: give each trial a process of its own and a time limit, by default 600 s.
+    cluster: a Dask client, whose workers need greenprof and your libraries. One trial at a time runs on each host.
     accuracy: a function from the model to a number, where higher is better.
-    items: per call; a number, a parameter's name or a function of the parameters. By default batch_size, or 1.
-    The other options are `benchmark`'s, for each trial.
+    name: the result's name.
+    items: the items in a call, as a number, a parameter's name or a function of the parameters. By default it is
+        `batch_size`, or 1.
+    warmup, iterations, seconds, device, energy: as for `benchmark`, in each trial.
+
+    >>> result = gp.sweep((model, batch), {"batch_size": [1, 32]}, constraints=["p95_s < 5 s"], iterations=5)
+    >>> configuration = result.best
     """
     check_name(name)
     check_flag("isolate", isolate)

@@ -47,7 +47,16 @@ Device = tuple[str | None, str]  # its machine, and its UUID or else its label
 
 
 def merge(runs: Iterable[Run | PathLike], *, name: str | None = None) -> Run:
-    """Makes one run from those of several ranks, or their saved files. A shared sensor counts once per host."""
+    """Joins the runs of several ranks, such as those that you saved under torchrun, into one `Run`.
+
+    Times are those of the rank that sets the pace, memory is the largest, CPU time is summed, and each sensor counts
+    once.
+
+    runs: the ranks' runs, or the paths of saved ones.
+    name: the result's name.
+
+    >>> merged = gp.merge(sorted(pathlib.Path().glob("rank-*.json")))  # doctest: +SKIP
+    """
     check_name(name)
     merged = _merged(_by_rank(runs), name)
     remember(merged)

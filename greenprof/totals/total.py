@@ -56,11 +56,17 @@ class FoundWork(NamedTuple):
 def total(
     source: Any = None, *, country: str | None = None, intensity: float | None = None, pue: float | None = None
 ) -> Total:
-    """Adds up time, energy and carbon, for a paper or a model card. Nested and overlapping work counts once.
+    """Adds up the time, energy and carbon of profiled work, as a `Total`. Nested or repeated work counts once.
 
-    source: by default, all that this kernel or process has profiled. Or the path of a saved notebook, a result, the
-        path of a saved one, or a list of any of those.
-    country, intensity, pue: override what `configure` had set when the work ran.
+    Benchmarks and sweeps count whole, with their warm-up, and failed work counts too. Its `notes` name what is missing.
+
+    source: by default, all that this process has profiled, with every run of a cell. A saved notebook gives the latest
+        run of each cell, and needs no kernel. Results, their paths, suite folders and lists of all these work too.
+    country, intensity, pue: replace the grid that the work was measured with. See `configure`.
+
+    >>> with gp.profile():
+    ...     logits = model(batch)
+    >>> paragraph = gp.total(country="DE").statement()
     """
     settings = carbon.Settings(country, intensity, pue)
     carbon.changed(WORLD, settings)  # checks them, even if there is no work

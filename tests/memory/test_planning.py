@@ -271,7 +271,7 @@ def test_the_labels_of_a_loss_function_follow_the_batch():
     assert with_labels == pytest.approx(largest(None), rel=0.02)
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 13), reason="docs/memory.md gives the limits of older fake kernels")
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="docs/methods.md gives the limits of older fake kernels")
 def test_kernels_with_a_large_workspace():
     class Recurrent(nn.LSTM):
         def forward(self, x):

@@ -15,12 +15,19 @@ _domains: dict[str, Domain] = {}
 
 
 def register_sensor(sensor: object) -> Callable[[], None]:
-    """Read your own meter in every later measurement. Gives a function that removes it again.
+    """Reads your own meter in later measurements, in place of any with its name. It gives a function that removes it.
 
-    A sensor has a `name`, and `joules()` (a running total), `watts()` or both. It may also have:
-    period_s: how often its reading changes. By default 0.1.
-    covers: "machine" (the default), so that it is the total; or "extra", so that it is added to the total.
-    max_w: more than this is taken as a fault. By default 20,000.
+    sensor: an object with a `name`, and `watts()`, or `joules()` as a running total, or both. `period_s` says how often
+        its reading changes. It is taken to cover the whole machine, unless `covers = "extra"` adds it to the other
+        sensors. A reading above `max_w`, by default 20,000, is a fault.
+
+    >>> class WallMeter:
+    ...     name, period_s = "wall", 0.5
+    ...
+    ...     def watts(self):
+    ...         return 180.0  # ask your device here
+    >>> remove = gp.register_sensor(WallMeter())
+    >>> remove()
     """
     name = getattr(sensor, "name", None)
     covers: Part = getattr(sensor, "covers", "machine")

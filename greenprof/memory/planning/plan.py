@@ -24,20 +24,28 @@ def plan_memory(
     keep_output: bool = True,
     quantize: Literal["nf4", "int8"] | None = None,
 ) -> MemoryPlan:
-    """Predict the peak memory of a training step, of inference or of generation, without allocating it.
+    """Predicts a job's memory from shapes alone, and whether it fits, as a `MemoryPlan`.
 
-    model: a `torch.nn.Module`, which may be on the meta device, or a transformers model's `generate`.
-    inputs: examples or shapes: one value, a tuple, or a mapping by name. Their first axis is the batch.
+    It runs the model's code on fake tensors, and leaves the model untouched. Call it inside `torch.autocast` to plan
+    mixed precision. The batch is the first axis of the inputs. Scripted models, those that torch itself quantised,
+    those whose sizes depend on their activations, and LBFGS cannot be planned. Measure those with
+    `profile(memory=True)`.
+
+    model: a module, which may be on the meta device, or a transformers model's `generate`.
+    inputs: examples or shapes. For `generate`, add `max_new_tokens`.
     optimizer: a class such as `torch.optim.AdamW`, a function of the parameters, or an optimizer. It plans training.
-    loss: a function of the model's output. By default the output's `loss`, or else the sum of its first tensor.
-    limit: bytes, or text such as "24 GB", or a card such as "T4". By default, the device's free memory.
-    device: "cpu" or "cuda", which this machine need not have. By default, where the weights are.
-    name: what `greenprof.runs(name)` finds the result by.
-    accumulation: how many batches like `inputs` make one step of the optimizer.
-    keep_output: whether the loop holds the model's output until it has the next, as `out = model(...)` does.
-    quantize: plans the linear layers as bitsandbytes would hold them. They are then frozen, as in QLoRA.
+        bitsandbytes' optimizers work too, and a paged one's state is not counted.
+    loss: a function of the model's output. By default it is the output's `loss`, or else the sum of its first tensor.
+    limit: bytes, text such as `"24 GB"`, or a card such as `"T4"`, `"A100 80GB"` or `"RTX 4090"`. By default it is the
+        device's free memory, plus what the weights already take there.
+    device: `"cpu"` or `"cuda"`, which this machine need not have. By default it is where the weights are.
+    name: the result's name.
+    accumulation: the number of batches in one step.
+    keep_output: whether the loop holds the model's output until it has the next, as `out = model(x)` does.
+    quantize: `"nf4"` or `"int8"`, to plan every linear layer but the output's as bitsandbytes would hold it.
 
-    Call it inside `torch.autocast` to plan for mixed precision.
+    >>> gp.plan_memory(model, batch, optimizer=torch.optim.AdamW, limit="T4").fits
+    True
     """
     check_name(name)
     check_count("accumulation", accumulation, least=1)
