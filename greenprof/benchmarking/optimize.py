@@ -52,7 +52,7 @@ def optimize(
     """Tries recipes such as INT8 and ONNX Runtime on copies of a model, and gives their `Comparison`.
 
     A recipe whose output could not be checked never wins. Each row's `code` runs as pasted: it uses your own variables,
-    and assigns only `build_fast` and the winner, `fast` (or `faster`, if your arguments use that name).
+    and assigns only `build_fast` and the winner, `fast` (or `fast_2`, if that is taken).
 
     model: a module, an ONNX model or session, or a transformers model's `generate`.
     inputs: one example, or a list of several. The first is timed, the first half calibrates, and all are checked.
@@ -120,9 +120,10 @@ def optimize(
         timing_s = max(0.05, min(0.8 * (seconds - committed_s()) - 2 * round_s, max(2.0, 50 * round_s)))
         candidates = interleaving.run(report, options if iterations else dataclasses.replace(options, seconds=timing_s))
 
-    written = {"model": "model", "inputs": "inputs"}
+    written = {"model": "YOUR_MODEL", "inputs": "YOUR_INPUTS"}
     with interleaving.failures.contained("Reading the names of the arguments"):
-        written = call_site.expressions(sys._getframe(1), {"model": model, "inputs": inputs})
+        written = call_site.expressions(sys._getframe(1), "optimize", {"model": model, "inputs": inputs})
+        written["winner"] = call_site.unused_name(sys._getframe(1), "fast")
     rule = AcceptanceRule(float(tolerance), float(accuracy_tolerance) if accuracy else None, needs_reference=True)
     rule.apply(candidates)
     measured = [candidate for candidate in candidates if candidate.result]

@@ -35,7 +35,7 @@ from greenprof.totals import receipts
 from greenprof.totals.total import total_of, work_in_results
 
 _NO_FILE = "The notebook's file was not found, so this holds only the kernel's results. Name it with --notebook."
-_LACKS = "The notebook was not saved after"
+_PARTIAL = "<!-- This report lacks some outputs. -->"  # a cell's text or output cannot hold it unescaped
 _UNSAVED = "This cell ran after the notebook was saved, so any output other than greenprof's results is left out."
 # Lines that any two notebooks may have in common.
 _COMMONPLACE = re.compile(
@@ -68,7 +68,7 @@ def _write(shell: Any, journal: Journal, source: Path | None, named: Path | None
     notebook = notebooks.read(source)
     target = destination_of(named, source, [source])
     behind = _catch_up(notebook, source.stat().st_mtime, journal)
-    if behind and target.path.is_file() and _LACKS.encode() not in target.path.read_bytes():  # that report is whole
+    if behind and target.path.is_file() and _PARTIAL.encode() not in target.path.read_bytes():  # that report is whole
         target = destination_of(target.path.with_stem(f"{target.path.stem}-unsaved"), source, [source])
     _write_notebook(notebook, behind, source, target)
     advice = f"\n{_lack(behind)} Save the notebook, and run %greenreport again." if behind else ""
@@ -92,12 +92,14 @@ def _from_colab() -> Any:
 
 def _write_notebook(notebook: Any, behind: int, source: Path, target: Destination) -> None:
     add_widget_state(notebook)
-    target.write(notebook_cells.notebook_report(notebook, source, None, [_lack(behind)] * bool(behind)))
+    target.write(
+        notebook_cells.notebook_report(notebook, source, None, [_lack(behind)] * bool(behind)) + _PARTIAL * bool(behind)
+    )
 
 
 def _lack(cells: int) -> str:
     which = "1 cell" if cells == 1 else f"{cells} cells"
-    return f"{_LACKS} {which} ran, so outputs other than greenprof's results are missing."
+    return f"The notebook was not saved after {which} ran, so outputs other than greenprof's results are missing."
 
 
 def _catch_up(notebook: Any, saved_at: float, journal: Journal) -> int:

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from greenprof._util.patching import Function, Patch
+from greenprof._util.clearing import ClearWatch
 from greenprof.profiling.window import Progress
 from greenprof.results.records.memory import Place, in_words
 from greenprof.results.units import quantity
@@ -28,23 +28,11 @@ class LiveLine:
         self._last_look = (0.0, float(memory_limit.resident_bytes()))  # the time, and the memory then
         if not only_warns:  # an output that came after the cell's own would split a line that is being redrawn
             self._publish({})
-        self._watch = Patch(self._publisher, "clear_output", self._noting_clears)
-        self._watch.apply()
+        self._clears, self._clears_seen = ClearWatch(shell), 0
 
     def close(self) -> None:
-        self._watch.undo()
+        self._clears.close()
         self.clear()
-
-    def _noting_clears(self, clear_output: Function, is_active: Callable[[], bool]) -> Function:
-        """Wraps `clear_output`, which takes the line's place away, so that the next update makes a new one."""
-
-        def clear(*args: Any, **kwargs: Any) -> Any:
-            if is_active():
-                self.clear()  # only a widget's outputs may be about to go
-                self._id, self._has_place = uuid.uuid4().hex, False
-            return clear_output(*args, **kwargs)
-
-        return clear
 
     def update(self, progress: Progress) -> None:
         """Redraws the output if that is due. The sampling thread calls it, so it imports nothing."""
@@ -55,6 +43,11 @@ class LiveLine:
             return
         self._last_look = progress.elapsed_s, rss_bytes
         self._next_update_s = progress.elapsed_s + UPDATE_EVERY_S if is_due else self._next_update_s
+        if self._clears.is_pending:
+            return
+        if self._clears_seen != self._clears.count:  # the line's place is gone, unless only a widget was cleared
+            self.clear()
+            self._id, self._has_place, self._clears_seen = uuid.uuid4().hex, False, self._clears.count
         room = memory_limit.read()
         growth_per_s = (rss_bytes - rss_before) / max(progress.elapsed_s - looked_at_s, 1e-3)
         warnings = _warnings(room, growth_per_s)

@@ -23,7 +23,7 @@ class RequestRow:
     first_token_s: float | None = None
     inter_token_s: float | None = None
     tokens: int | None = None
-    error: str | None = None  # the exception's type, or "timeout"
+    error: str | None = None  # the exception's type, "timeout", or a status such as "HTTP 429"
 
 
 @record
@@ -124,7 +124,7 @@ class ServerBenchmark(Tabular):
 
     def _caveat(self, tag: str) -> str | None:
         if tag == "energy_per_token_j":
-            return self._note_text("server_energy_unknown", "remote_server")
+            return self._note_text("server_energy_unknown", "remote_server", "server_not_seen")
         return self._note_text("chunks_not_tokens") if tag == "tokens_per_s" else None
 
     def _summary_rows(self) -> list[SummaryRow]:

@@ -174,9 +174,16 @@ class _Job:
         if self._sender.count > self._given and any(row.tokens_per_s for row in self._rows):
             text = f"The {self._given:,} given requests were sent {self._sender.count:,} times in all."
             yield info("requests_repeated", f"{text} A server with a prefix cache answers a repeated prompt sooner.")
+        if self._usages and all(not _has_seen_a_server(usage) for usage in self._usages):
+            text = "No server's process was seen, so any energy is that of this machine, wherever the server runs."
+            yield info("server_not_seen", f"{text} If it is on this one, give its process id as server=.")
         if any(figures.is_counted(usage) and usage.energy.energy_j is None for usage in self._usages):
             text = "No energy sensor could be read, so energy is not measured. Run `greenprof doctor` to see why."
             yield info("server_energy_unknown", text)
+
+
+def _has_seen_a_server(usage: Usage) -> bool:
+    return bool(usage.servers) or any(note.code in ("remote_server", "server_hidden") for note in usage.notes)
 
 
 def _start_of(row: RequestRow) -> float:

@@ -45,7 +45,7 @@ def request_row(one: Sent, load: Load) -> RequestRow:
 
 
 def load_row(load: Load, usage: Usage, limits: Sequence[Limit]) -> LoadRow:
-    good = [(one, request_row(one, load)) for one in load.measured if not one.error]
+    good = [request_row(one, load) for one in load.measured if not one.error]
     row = LoadRow(
         concurrency=load.concurrency,
         rate=load.rate,
@@ -56,15 +56,15 @@ def load_row(load: Load, usage: Usage, limits: Sequence[Limit]) -> LoadRow:
     if not good:
         return dataclasses.replace(row, reason="every request failed")
     figures: dict[str, float | None] = {
-        "requests_per_s": load.per_s((one, 1) for one, _ in good),
-        "tokens_per_s": load.per_s((one, one.tokens or 0) for one, _ in good) or None,
-        "goodput_per_s": load.per_s((one, _keeps(request, limits)) for one, request in good),
+        "requests_per_s": load.per_s(len(good)),
+        "tokens_per_s": load.per_s(sum(request.tokens or 0 for request in good)) or None,
+        "goodput_per_s": load.per_s(sum(_keeps(request, limits) for request in good)),
     }
     for tag, (column, share) in _QUANTILES.items():
-        values = [value for _, request in good if (value := getattr(request, column)) is not None]
+        values = [value for request in good if (value := getattr(request, column)) is not None]
         figures[tag] = quantile(values, share) if values else None
     figures |= _energy(load, usage)
-    is_limited = _is_client_limited([request for _, request in good], usage)
+    is_limited = _is_client_limited(good, usage)
     row = dataclasses.replace(row, is_client_limited=is_limited, **figures)  # type: ignore[arg-type]
     broken = _broken(row, limits)
     return dataclasses.replace(row, feasible=not broken, reason="; ".join(broken) or None)

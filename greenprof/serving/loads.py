@@ -1,8 +1,10 @@
 """Runs one load on a server: so many users who each wait for their answer, or requests that arrive at a rate."""
 
 import asyncio
+import contextlib
 import math
 import random
+import statistics
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
@@ -11,6 +13,7 @@ from greenprof.serving.sender import Sender, Sent, now
 _MOST_IN_FLIGHT = 2048
 _FAILURES_TO_GIVE_UP = 20
 _SHOW_EVERY_S = 0.5
+_CLEAR_TREND = 2.0  # standard errors
 
 
 class Load:
@@ -39,8 +42,8 @@ class Load:
     async def _run(self) -> None:
         raise NotImplementedError
 
-    def per_s(self, amounts: Iterable[tuple[Sent, float]]) -> float:
-        """Gives the rate at which measured requests delivered these amounts, such as their tokens."""
+    def per_s(self, amount: float) -> float:
+        """Gives the rate at which measured requests delivered this amount, such as their tokens."""
         raise NotImplementedError
 
     def _is_hopeless(self) -> bool:
@@ -54,27 +57,26 @@ class Users(Load):
         super().__init__(sender, seconds)
         self.concurrency = self._users = users
         self._most_each = most_requests / users
-        self._user_of: dict[int, int] = {}  # by the `id` of a request
         self._busy_s = [0.0] * users
 
     async def _run(self) -> None:
         self.began_at = now()
         await _all_of(self._user(number) for number in range(self._users))
 
-    def per_s(self, amounts: Iterable[tuple[Sent, float]]) -> float:
-        """Adds up the users' own rates, so that it does not matter that they start and end at different times."""
-        return sum(amount / self._busy_s[self._user_of[id(one)]] for one, amount in amounts)
+    def per_s(self, amount: float) -> float:
+        """Divides by the users' mean time, so that it does not matter that they start and end at different moments."""
+        return amount / statistics.fmean(filter(None, self._busy_s))
 
     async def _user(self, number: int) -> None:
-        self.warm_up.append(await self._sender.send(now()))
-        began_at, count = now(), 1
+        self.warm_up.append(one := await self._sender.send(now()))
+        began_at, count = one.ended_at, 1
         while count == 1 or (now() < self.began_at + self.seconds and count + 1 <= self._most_each):
-            self.measured.append(one := await self._sender.send(now()))
-            self._user_of[id(one)], self._busy_s[number] = number, now() - began_at
+            await asyncio.sleep(0)  # an answer that came without any wait must not shut out the other users
+            self.measured.append(one := await self._sender.send(one.ended_at))
+            self._busy_s[number] = one.ended_at - began_at
             count += 1
             if self._is_hopeless():
                 return
-            await asyncio.sleep(0)  # an answer that came without any wait must not shut out the other users
 
 
 class Arrivals(Load):
@@ -107,11 +109,15 @@ class Arrivals(Load):
         finally:
             await _cancelled(pending)
 
-    def per_s(self, amounts: Iterable[tuple[Sent, float]]) -> float:
-        """Divides by the time of the arrivals, or by longer if a queue had built up by their end."""
-        quickest_s = min(one.ended_at - one.due_at for one in self.measured if not one.error)
-        span_s = max(one.ended_at for one in self.measured if not one.error) - self.began_at - quickest_s
-        return sum(amount for _, amount in amounts) / max(span_s, self._spread_s * len(self.measured) / self._count)
+    def per_s(self, amount: float) -> float:
+        """Divides by the time of the arrivals. Where latency kept rising, a queue grew, and the answers took longer."""
+        span_s = self._spread_s * len(self.measured) / self._count
+        good = [one for one in self.measured if not one.error]
+        arrivals, latencies_s = [one.due_at for one in good], [one.ended_at - one.due_at for one in good]
+        with contextlib.suppress(statistics.StatisticsError):  # there are too few, or they are all alike
+            if statistics.correlation(arrivals, latencies_s) * math.sqrt(len(good)) > _CLEAR_TREND:
+                span_s += (max(arrivals) - min(arrivals)) * statistics.linear_regression(arrivals, latencies_s).slope
+        return amount / span_s
 
 
 async def _all_of(work: Iterable[Coroutine[Any, Any, None]]) -> None:

@@ -9,6 +9,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from greenprof.errors import describe
@@ -67,6 +68,9 @@ class Sender:
             self.first_errors.setdefault(error, late if limit.expired() else describe(raised))
         finally:
             reply.is_abandoned = True
+        if isinstance(reply.status, int) and reply.status >= HTTPStatus.BAD_REQUEST:  # such clients do not raise
+            error = f"HTTP {reply.status}"
+            self.first_errors.setdefault(error, f"the server answered with {error}")
         self.counts_chunks |= error is None and reply.is_streamed and reply.counted is None
         sent_at, ended_at = [*edges, now(), now()][:2]
         return Sent(number, due_at, sent_at, ended_at, reply.times[:1] + reply.times[1:][-1:], reply.tokens, error)

@@ -52,10 +52,16 @@ class BackgroundRun:
             return None
         is_running = self._process() is not None
         state = State(*json.loads((self._home / "state").read_bytes()))
-        return state if is_running or state.has_ended else State(error="The suite was stopped, and wrote no files.")
+        return (
+            state
+            if is_running or state.has_ended
+            else State(error="The suite's process died, perhaps for lack of memory.")
+        )
 
     def stop(self) -> None:
         if process := self._process():
+            process.suspend()  # so that it writes no later state
+            self._write(State(error="The suite was stopped before its end."))
             process.kill()
 
     def run_here(self, output: Path) -> None:

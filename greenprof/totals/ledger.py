@@ -11,14 +11,13 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from greenprof._util.patching import Function, Patch
+from greenprof._util.clearing import ClearWatch
 from greenprof._util.shells import running_cell, running_shell
 from greenprof.results.records.spending import Spending
 from greenprof.totals import receipts
 from greenprof.totals.summing import contributions_of, folded
 
 _FOLD_EVERY, _MOST_IN_A_CELL, _MOST_IN_A_RECEIPT = 250, 100, 20
-_OUTPUTS = ("stream", "display_data", "execute_result", "error")
 
 _open_since: dict[object, float] = {}
 
@@ -46,8 +45,7 @@ class CellEnding:
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
         self._shell: Any = None
-        self._is_clear_pending = False
-        self._patch: Patch | None = None
+        self._clears: ClearWatch | None = None
 
     def expect(self) -> bool:
         """Has `action` run once when this cell ends. False outside a notebook's kernel."""
@@ -57,46 +55,26 @@ class CellEnding:
         if self._shell is None:
             self._shell = shell
             shell.events.register("post_run_cell", self._cell_ended)
-            self._watch_messages(getattr(shell.display_pub, "session", None))
+            self._clears = ClearWatch(shell)
         return True
 
     def reach(self) -> None:
         """Runs the action now that the cell has ended, unless a clearing is pending."""
-        if self._shell is None or is_output_captured():  # %%capture runs a cell within the cell
+        if self._shell is None or self._clears is None or is_output_captured():  # %%capture runs a cell within the cell
             return
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
-        is_clear_pending, self._is_clear_pending = self._is_clear_pending, False
+        is_clear_pending, self._clears.is_pending = self._clears.is_pending, False
         if not is_clear_pending:
             shell, self._shell = self._shell, None
             shell.events.unregister("post_run_cell", self._cell_ended)
-            if self._patch:
-                self._patch.undo()
+            self._clears.close()
             self._action()
 
     def _cell_ended(self, _: object) -> None:
         # The extension calls `reach` itself, after its own profiles have ended.
         if self._shell and "greenprof" not in self._shell.extension_manager.loaded:
             self.reach()
-
-    def _watch_messages(self, session: Any) -> None:
-        """Wraps ipykernel's one way out, since it has no hook that sees both printed text and displays."""
-        if session is not None:
-            self._patch = Patch(session, "send", self._watching)
-            self._patch.apply()
-
-    def _watching(self, original: Function, is_active: Callable[[], bool]) -> Function:
-        def send(stream: object, message: Any, *args: Any, **kwargs: Any) -> Any:
-            is_whole = isinstance(message, dict)
-            kind = message.get("header", {}).get("msg_type") if is_whole else message
-            if kind == "clear_output" and is_active():
-                content = message["content"] if is_whole else args[0] if args else kwargs.get("content")
-                self._is_clear_pending = bool(content and content.get("wait"))
-            elif kind in _OUTPUTS:
-                self._is_clear_pending = False
-            return original(stream, message, *args, **kwargs)
-
-        return send
 
 
 def is_output_captured() -> bool:

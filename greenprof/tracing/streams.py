@@ -30,13 +30,14 @@ class Reply:
     def __init__(self, now: Callable[[], float]) -> None:
         self.times: list[float] = []  # of the chunks with content
         self.counted: int | None = None  # tokens, by the server
+        self.status: object = None  # of an HTTP response
         self.is_streamed = self.is_chat = self.is_abandoned = False
         self._now, self._parts = now, list[Any]()
 
     def read(self, answer: object) -> object:
         """Reads a stream to its end, or takes a whole answer. It gives what there is to compare with another's."""
         if not is_stream(answer):
-            self.counted = _count_in(answer)
+            self.counted, self.status = _count_in(answer), _field(answer, "status_code")
             return answer
         try:
             for chunk in answer:
@@ -77,7 +78,8 @@ class Reply:
     def _add(self, chunk: object) -> None:
         at, self.is_streamed = self._now(), True
         if (messages := _messages_in(chunk)) is None:
-            self.times.append(at)
+            is_empty = chunk is None or (isinstance(chunk, str | bytes) and not chunk)
+            self.times += [] if is_empty else [at]
             self._parts.append(chunk)
             return
         self.is_chat, count = True, _count_in(chunk)

@@ -110,10 +110,20 @@ def test_generation_is_judged_on_its_tokens_and_every_winner_can_generate():
 def test_the_code_uses_the_callers_own_words_and_assigns_none_of_them():
     fast, batch = {"net": nn.Linear(4, 4)}, torch.ones(2, 4)
     code = gp.optimize(fast["net"], inputs=batch[:1], recipes=["onnx"], iterations=2).table.code["onnx"]
-    assert code.endswith("faster = build_fast(fast['net'], batch[:1])\n")
+    assert code.endswith("fast_2 = build_fast(fast['net'], batch[:1])\n")
     exec(code, names := {"fast": fast, "batch": batch, "model": None})
     assert (names["fast"], names["batch"], names["model"]) == (fast, batch, None)
-    assert_alike(names["faster"](batch), fast["net"](batch))
+    assert_alike(names["fast_2"](batch), fast["net"](batch))
+
+
+def test_the_code_quotes_no_text_and_makes_no_model_again():
+    def load(_):
+        return nn.Linear(4, 4)
+
+    result = gp.optimize(load("hf_secret"), torch.ones(2, 4), recipes=["int8"], iterations=2)
+    assert result.table.code["int8"].endswith("fast = build_fast(YOUR_MODEL)\n") and "secret" not in str(
+        result.to_dict()
+    )
 
 
 def test_an_onnx_recipe_has_torchs_number_of_threads():

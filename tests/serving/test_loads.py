@@ -2,9 +2,11 @@
 
 import asyncio
 import itertools
+import random
 import selectors
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -123,6 +125,27 @@ def test_a_plain_function_has_its_users_at_once_and_leaves_no_thread():
     assert len(threads) >= 3 and result.table.median_s[0] >= 0.1 and threading.active_count() == before
 
 
+def test_answers_of_uneven_length_do_not_bend_the_throughput(simulated):
+    lengths_s = random.Random(0).choices([0.02, 0.5], k=4000)
+    users = gp.benchmark_server(asyncio.sleep, lengths_s, concurrency=400, seconds=0.6)
+    assert users.table.requests_per_s[0] == pytest.approx(400 / 0.26, rel=0.15)  # by Little's law
+    arrivals = gp.benchmark_server(asyncio.sleep, [0.01, 0.01, 0.01, 1.5], rate=20, seconds=1)
+    assert arrivals.table.requests_per_s[0] == pytest.approx(20)
+
+
+def test_an_error_status_is_an_error_and_empty_chunks_are_no_tokens(simulated):
+    async def refused(_):
+        return await asyncio.sleep(0.1, SimpleNamespace(status_code=429))
+
+    async def texts(_):
+        for text in ("", "a", None):
+            yield await asyncio.sleep(0.1, text)
+
+    assert set(gp.benchmark_server(refused, [0], concurrency=1).requests.error) == {"HTTP 429"}
+    first = gp.benchmark_server(texts, [0], concurrency=1).requests.iloc[0]
+    assert (first.tokens, first.first_token_s) == (1, pytest.approx(0.2))
+
+
 def test_a_client_that_blocks_says_so():
     async def send(_):
         time.sleep(0.02)
@@ -130,6 +153,8 @@ def test_a_client_that_blocks_says_so():
     result = gp.benchmark_server(send, [0], rate=200, seconds=0.2)
     assert result.table.is_client_limited[0] and result.table.p99_s[0] > 0.3
     assert "client could not keep up" in " ".join(result.notes)
+    users = gp.benchmark_server(send, [0], concurrency=8, seconds=0.4).table.iloc[0]
+    assert users.is_client_limited and users.requests_per_s <= 55
 
 
 def test_inside_a_running_loop_it_uses_that_loop():

@@ -71,7 +71,7 @@ def needed_bytes(setup: Setup, result: DryRunResult) -> int:
     if setup.device == "cpu":
         return max(result.needs)
     context = setup.limit.context_bytes() if setup.limit else 0
-    capacity = setup.limit.bytes - context if setup.limit else math.inf
+    capacity = setup.limit.usable_bytes(setup.device) - context if setup.limit else math.inf
     return context + max(allocator.reserved_bytes(trace, capacity) for trace in result.traces)
 
 

@@ -58,10 +58,12 @@ class Limit(NamedTuple):
             return 0
         return (200 if self.bytes < 20 * _GIB else 500 if self.bytes < 60 * _GIB else 700) * _MIB
 
+    def usable_bytes(self, device: str) -> int:
+        """Gives what a job may need. On a card that leaves headroom, since libraries differ in their temporaries."""
+        return int(self.bytes * (1 - _HEADROOM)) if device != "cpu" and self.context_bytes() else self.bytes
+
     def admits(self, needed_bytes: int, device: str) -> bool:
-        """Says whether a job fits. On a card it needs headroom, since libraries differ in their temporaries."""
-        is_a_card = device != "cpu" and self.context_bytes()
-        return needed_bytes <= self.bytes * (1 - _HEADROOM if is_a_card else 1)
+        return needed_bytes <= self.usable_bytes(device)
 
 
 def parsed(limit: object) -> Limit | None:

@@ -73,6 +73,7 @@ def _options(setup: Setup, given: DryRunResult) -> Iterator[_Option]:
     if is_fp32 and not (is_old and is_training):  # Adam's state underflows in fp16
         has_floats = any(tensor.is_floating_point() for tensor in tensors_in(tuple(setup.inputs)))
         how = f"Call `model.to({half})`" + f", and convert each floating-point input with `.to({half})`" * has_floats
+        how = f"Load the model with `dtype={half}`" if packed else how  # transformers refuses to cast a quantised one
         how += ". Small updates are then rounded away, so check the loss." if is_training else "."
         yield _Option(f"{short} weights", how, {"weight_dtype": half})
     if is_training and (switch := transformers.switch_of(model)) and not transformers.is_on(model.modules()):

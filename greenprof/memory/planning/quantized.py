@@ -19,12 +19,13 @@ _KINDS: dict[str, Quantization] = {"Params4bit": "nf4", "Int8Params": "int8"}
 
 def layers_of(model: torch.nn.Module, asked: Quantization | None) -> Iterator[tuple[Any, Quantization]]:
     """Gives the layers that are quantised, or would be: as in transformers, every linear one but the output's."""
-    head = getattr(model, "get_output_embeddings", type(None))()
+    head = getattr(model, "get_output_embeddings", type(None))() or getattr(model, "score", None)
+    in_head = set(head.modules()) if isinstance(head, torch.nn.Module) else set()  # an adapter may wrap it
     for name, module in model.named_modules():
         is_linear = isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"
         if kind := _KINDS.get(type(getattr(module, "weight", None)).__name__) if is_linear else None:
             yield module, kind
-        elif asked and is_linear and module is not head and not any(part in name for part in _OF_ADAPTERS):
+        elif asked and is_linear and module not in in_head and not any(part in name for part in _OF_ADAPTERS):
             yield module, asked
 
 
@@ -57,13 +58,14 @@ def _forward(layer: Any, outputs: int, kind: Quantization, rows: torch.Tensor) -
 
 
 class _Product(torch.autograd.Function):
-    """Unpacks the weight for each pass, and keeps neither that nor its input for the backward pass."""
+    """Unpacks the weight for each pass, and does not keep that for the backward pass. int8 keeps its input."""
 
     @staticmethod
     def forward(context: Any, rows: torch.Tensor, packed: torch.Tensor, outputs: int, kind: Quantization) -> Any:
         context.shape = outputs, rows.shape[-1]
         if kind == "nf4":
             return torch.nn.functional.linear(rows, packed.new_empty(context.shape, dtype=rows.dtype))
+        context.save_for_backward(*[rows] * context.needs_input_grad[0])
         workspace = rows.to(torch.int8), rows.new_empty((*rows.shape[:-1], outputs), dtype=torch.int32)
         return workspace[1].to(rows.dtype)
 

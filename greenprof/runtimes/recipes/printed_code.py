@@ -5,7 +5,6 @@ model is. Where it needs an example, it keeps that in the variable `batch`, in t
 """
 
 import keyword
-import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -83,9 +82,8 @@ class Given(NamedTuple):
         return "[inputs]" if self.calibrated_on is None else f"inputs[:{self.calibrated_on}]"
 
 
-def pasted(body: str, model: str, inputs: str) -> str:
+def pasted(body: str, model: str, inputs: str, winner: str = "fast") -> str:
     """Puts the code into its function, and calls that with the caller's own expressions."""
-    winner = "faster" if re.search(r"\bfast\b", f"{model} {inputs}") else "fast"
     parameters, arguments = ("model, inputs", f"{model}, {inputs}") if "batch = " in body else ("model", model)
     function = f"def build_fast({parameters}):\n{textwrap.indent(body, '    ')}"
     return f"{function}\n\n{winner} = build_fast({arguments})\n"

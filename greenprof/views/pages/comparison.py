@@ -244,7 +244,7 @@ def _sentences(comparison: Comparison, rows: list[Row]) -> list[str]:
         speed = f", {speed_in_words(fastest['speedup'])} than {baseline['name']}" * (fastest["verdict"] == "faster")
         lead = f", {speed_in_words(best['speedup'])} than {baseline['name']}" * (best["verdict"] == "faster")
         sentences = [
-            f"{best['name']} is best{lead}.",
+            f"{best['name']} is best{lead}." if best is not baseline else f"Nothing acceptable beats {best['name']}.",
             f"{fastest['name']} is the fastest{speed}, but {_objection(fastest, baseline)}.",
         ]
     else:
@@ -349,7 +349,7 @@ def _figures(comparison: Comparison, rows: list[Row]) -> list[Figure]:
             Figure("Fastest", fastest["name"], "measured", doubt if fastest["acceptable"] else "not acceptable")
         )
     rival = _rival(best, baseline, rows)
-    if rival and rival["speedup"] and (rival["acceptable"] or not fastest):
+    if rival and rival["speedup"] and (rival is best or not fastest):
         label = f"{rival['name']} against {baseline['name']}"
         interval = _speed_interval(rival) or "no interval"
         found.append(Figure(label, speed_in_words(rival["speedup"]), "measured", interval))

@@ -110,7 +110,7 @@ def _dominant(analysis: Analysis, split: Split | None, layers: list[Row]) -> str
     heaviest = max(layers, key=lambda row: row["params"] or 0, default=None)
     if heaviest and heaviest["params"] and analysis.params:
         clauses.append(
-            f"{heaviest['name']} holds the most weights ({quantity(heaviest['params'] / analysis.params, 'share')})"
+            f"the layer {heaviest['name']} holds the most weights ({quantity(heaviest['params'] / analysis.params, 'share')})"
         )
     return ", and ".join(clauses) + "." * bool(clauses)
 

@@ -67,7 +67,11 @@ def _assumptions(plan: MemoryPlan) -> list[str]:
     """Says which loop was planned. A plan from before these settings dropped its output."""
     parts = []
     if plan.optimizer:
-        keeps = "keeps the model's output until it has the next" if plan.keep_output else "drops the model's output"
+        keeps = (
+            "keeps each output until the next forward pass has ended"
+            if plan.keep_output
+            else "drops the model's output"
+        )
         steps = f"every {plan.accumulation:,} batches" if (plan.accumulation or 1) > 1 else "each batch"
         parts.append(f"The planned loop {keeps}, and steps after {steps}.")
     if plan.quantize:
@@ -83,7 +87,9 @@ def _next_step(plan: MemoryPlan) -> str:
         return "None of the options is enough." + " Train fewer weights, as LoRA does." * bool(plan.optimizer)
     if enough == [ALL_TOGETHER]:
         return "It would fit with all of the options together."
-    return f"It would fit with {', or with '.join(enough)}."
+    return (
+        f"It would fit with any one of these: {', '.join(enough)}." if enough[1:] else f"It would fit with {enough[0]}."
+    )
 
 
 def _plan_figures(plan: MemoryPlan) -> list[Figure]:
@@ -107,7 +113,11 @@ def _plan_figures(plan: MemoryPlan) -> list[Figure]:
 def _options(plan: MemoryPlan) -> list[Table]:
     rows = [row | {"how": row["how"].replace("`", "")} for row in plain_rows(plan, "options")]
     columns = known_columns(["option", "needed_bytes", "saving_bytes", "fits", "how"], rows)
-    return [Table("Options (estimated)", columns, rows, {"needed_bytes": "Needs"})] if rows else []
+    return (
+        [Table("Options (estimated)", columns, rows, {"needed_bytes": "Needs", "saving_bytes": "Tensors saved"})]
+        if rows
+        else []
+    )
 
 
 def _plan_tab(plan: MemoryPlan) -> list[Block]:
@@ -151,7 +161,7 @@ def _largest_holder(rows: list[Row]) -> tuple[str, str]:
     amount = size(row["own_bytes" if is_alone else "bytes"]) + (
         "" if row["device"] == "cpu" else f" on {row['device']}"
     )
-    sharing = " that nothing else does" if is_alone else ", which others share"
+    sharing = " that nothing else holds" if is_alone else ", which others share"
     return f"{name} holds {amount}{sharing}.", f"To free it, run `{row['to_free']}`."
 
 

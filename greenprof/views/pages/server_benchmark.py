@@ -38,7 +38,7 @@ _SUBJECTS = {
     "inter_token_s": "the time between tokens",
     "inter_token_p99_s": "the time between tokens, in 99% of answers,",
 }
-_CHECK_A_RATE = "Real traffic does not wait for answers, so check the rate that you expect with `rate=`."
+_CHECK_A_RATE = "Real requests also arrive in bursts, so try the traffic that you expect, as in `rate=[5, 10]`."
 _ENERGIES = ("energy_per_token_j", "energy_per_call_j", "energy_estimate_per_token_j")
 _COLUMNS = ["load", "requests_per_s", "tokens_per_s", "first_token_s", "inter_token_s", "median_s", "p99_s"]
 
@@ -92,7 +92,7 @@ def _sentences(result: ServerBenchmark, best: LoadRow | None) -> list[str]:
     larger = next((row for row in loads if row.load > best.load), None)
     if result.constraints:
         keeps = f"{best.label} keeps" if best.load == 1 else f"Up to {best.label} keep"
-        beyond = f"At {larger.label}, this fails: {larger.reason}." if larger else "No larger load was tried."
+        beyond = f"At {larger.label}, it breaks a limit: {larger.reason}." if larger else "No larger load was tried."
         return [f"{keeps} {' and '.join(_terms(result))}, at {gives}.", beyond]
     if larger is None:
         return [f"The server gives {gives} at {best.label}, the largest load that was tried."]

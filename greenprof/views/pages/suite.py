@@ -30,6 +30,7 @@ from greenprof.views.page import (
 )
 from greenprof.views.sections import machine
 
+_NOTHING_SHARED = "No row is in both runs at the same size."
 _LABELS = {"name": "Case", "mode": "Precision", "energy_per_call_j": "Energy", "flops_per_s": "Arithmetic"}
 
 
@@ -50,7 +51,9 @@ def suite_page(suite: Suite) -> Page:
         changed = [row for row in ran if row["speedup"] and not row["simulated"]]
         mean = statistics.geometric_mean(row["speedup"] for row in changed) if changed else None
         figures.append(metric_figure("speedup", mean, "geometric mean"))
-        sentences = [f"On average, this run is {speed_in_words(mean)} than the baseline."] if mean else []
+        sentences = (
+            [f"On average, this run is {speed_in_words(mean)} than the baseline."] if mean else [_NOTHING_SHARED]
+        )
         changed.sort(key=lambda row: -max(row["speedup"], 1 / row["speedup"]))
         changes = ["name", "mode", "backend", "baseline_median_s", "median_s", "speedup"]
         lead = [Table("Largest changes", changes, changed[:8], _LABELS)]

@@ -41,7 +41,7 @@ def total_page(total: Total) -> Page:
     bars = [Rank(row["name"], row["wall_s"], shown("wall_s", row["wall_s"]), BLUE) for row in longest]
     answer = "No work has been profiled."
     if longest:
-        most = f", and {longest[0]['name']} took {shown('share', longest[0]['share'])} of that" * bool(longest[1:])
+        most = f", and “{longest[0]['name']}” took {shown('share', longest[0]['share'])} of that" * bool(longest[1:])
         answer = f"The profiled work took {shown('wall_s', total.wall_s)}{most}."
     return Page(
         title=total.name,
