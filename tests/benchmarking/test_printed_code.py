@@ -36,7 +36,7 @@ def pasted(model, inputs, recipe):
     changed, names = book.apply(recipe), {"model": model, "inputs": inputs}
     exec(printed_code.pasted(book.code(recipe), "model", "inputs"), names)
     assert names["model"] is model and names["inputs"] is inputs
-    assert set(names) == {"model", "inputs", "__builtins__", "build_fast", "fast"}
+    assert {name for name in names if name[0] != "_"} == {"model", "inputs", "build_fast", "fast"}
     return names["fast"], changed
 
 

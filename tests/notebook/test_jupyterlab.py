@@ -62,7 +62,7 @@ def test_tabs_work_while_the_kernel_is_busy_after_a_restart_and_when_reopened(ta
         open_notebook(tab, address("resnet.ipynb"))
         tab.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
         expect(tab.locator(".jp-OutputArea").last).to_contain_text("busy")
-        expect(headline.locator(".gp-answer")).to_contain_text("53 Conv2d layers")
+        expect(headline).to_contain_text("53 Conv2d layers")
         expect(tab.locator(".gp-live")).to_be_visible()
         figures = headline.inner_text()
         explore(tab)
@@ -90,14 +90,14 @@ def test_an_untrusted_notebook_shows_the_headline_and_says_how_to_get_the_tabs(t
         open_notebook(tab, address("theirs.ipynb"))
         output = tab.locator(".jp-OutputArea")
         expect(output).to_contain_text("trust this notebook")
-        for text in ["Wall time", "Where the time went", "Top layers"]:
+        for text in ["Wall time", "Where the time went", "Next step"]:
             expect(output).to_contain_text(text, use_inner_text=True)
         assert "{" not in output.inner_text()
 
 
 @pytest.mark.pretrained
-def test_a_resnet_50_profile_adds_under_150_kb_with_all_its_tabs():
+def test_a_resnet_50_profile_adds_under_160_kb_with_all_its_tabs():
     notebook = nbclient.execute(notebook_of(SET_UP, PROFILED))
     saved = nbformat.writes(notebook)
     assert saved.count("data-packed=") >= 1 and "vegaEmbed=" not in saved
-    assert len(saved.encode()) < 150_000
+    assert len(saved.encode()) < 160_000

@@ -145,12 +145,20 @@ def test_the_line_magic_gives_the_value_and_sees_locals(kernel):
 
 
 @pytest.mark.slow
+def test_the_progress_line_comes_back_after_clear_output(kernel):
+    cell = (
+        "%%greenprofile\nimport IPython\nIPython.display.clear_output(wait=True)\nprint(1, flush=True)\ntime.sleep(3)"
+    )
+    assert any("Profiling" in one["data"].get("text/plain", "") for one in kernel.run(cell).contents("display_data"))
+
+
+@pytest.mark.slow
 def test_a_long_cell_shows_its_progress_and_then_clears_it(kernel):
     reply = kernel.run("%%greenprofile\nprint('\\r1/2', end='', flush=True)\ntime.sleep(3.2)\nprint('\\r2/2')")
     updates = [content["data"] for content in reply.contents("update_display_data")]
     assert re.match(r"Profiling: [\d.]+ s · memory [\d.]+ MiB", updates[0]["text/plain"])
     assert "Now at line 3 (time.sleep(3.2))" in updates[0]["text/plain"]
-    assert updates[-1] == {}
+    assert updates[-2] == {}  # the last is that of the tabs
     outputs = [message["msg_type"] for message in reply.messages if message["msg_type"] in ("stream", "display_data")]
     assert outputs[:3] == ["display_data", "stream", "stream"]  # nothing comes between the two drafts of the line
 
@@ -233,7 +241,7 @@ class Filling(torch.nn.Module):
 net = torch.nn.ModuleDict({{"filling": Filling()}})""")
     reply = kernel.run(f"%%greenprofile --memory --autosave '{tmp_path}/a run.json'\nnet.filling()")
     kernel.run("limited.stop()")
-    last = [content["data"] for content in reply.contents("update_display_data")][-2]["text/plain"]
+    last = [content["data"] for content in reply.contents("update_display_data")][-3]["text/plain"]
     assert "990 MiB of the container's 1.00 GiB" in last and "Memory is at 97%" in last
     assert "forward pass of filling" in last and "line 2 (net.filling())" in last
     assert gp.load(tmp_path / "a run.json").peak_tensor_bytes == 1 << 27

@@ -78,11 +78,11 @@ def test_results_are_picked_loaded_compared_and_exported_by_clicks(open_picker, 
 
     picker.get_by_placeholder("Path of a saved result").fill("saved.json")
     press(picker, "Load")
-    expect(picker.locator("tbody tr:visible")).to_have_count(3)
+    expect(picker.locator(".gp-rank")).to_have_count(3)
     for name, text in [("Distributions", "from disk"), ("Layers", "Linear"), ("Trade-offs", "narrow")]:
         expect(open_tab(picker, name)).to_contain_text(text)
-    picker.get_by_label("Pareto y").select_option("MACs")
-    expect(chart).to_contain_text("MACs")
+    picker.get_by_label("Vertical axis").select_option("MACs")
+    expect(picker.locator(".gp-pane.gp-open .gp-chart svg").last).to_contain_text("MACs")
 
     (tmp_path / "comparison.html").write_text("mine")
     press(picker, "Export HTML")

@@ -43,7 +43,8 @@ def test_a_saved_notebook_is_reported_offline_without_running_again(tab, tmp_pat
     nbformat.write(notebook, tmp_path / "saved.ipynb")
     tab.goto(gp.report(tmp_path / "saved.ipynb").as_uri())
 
-    expect(tab.locator(".gp").first).to_contain_text("in 3 profiles")
+    expect(tab.locator(".gp").first).to_contain_text("All 4 results")
+    expect(tab.locator(".gp-figures").last).to_contain_text("in 3 profiles")
     expect(tab.get_by_role("cell", name="Cell 2: </script><b>x").first).to_be_visible()
     expect(tab.locator(".nb-text em")).to_have_text("why")
     expect(tab.locator(".nb-cell > .gp-chart .mark-symbol path")).to_have_count(2)

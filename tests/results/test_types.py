@@ -16,6 +16,7 @@ import greenprof as gp
 
 AnyResult = (
     gp.Run | gp.Benchmark | gp.Comparison | gp.Analysis | gp.Sweep | gp.Suite | gp.MemoryPlan | gp.MemoryInUse
+    | gp.ServerBenchmark
     | gp.Total
 )
 assert_type(gp.load("run.json"), AnyResult)

@@ -63,7 +63,7 @@ def test_little_is_added_and_nothing_shows(saved):
 @pytest.mark.slow
 def test_the_report_shows_that_total(saved, tmp_path):
     page, total = gp.report(saved[0], tmp_path / "report.html").read_text(), gp.total(saved[0])
-    summary = page.partition("<h2>Notebook")[0]
+    summary = page.partition("<h2>Cost and method")[2].partition("<script")[0]
     for text in (quantity(total.wall_s, "s"), quantity(total.carbon_g, "g"), "Cell 5: quiet", "cell 10"):
         assert text in summary
     assert "forgotten" not in summary

@@ -55,14 +55,14 @@ def click(pane, name):
 
 def test_the_tree_sums_forward_and_backward_over_children(show, training):
     pane = show(training, "Layers")
-    assert column(pane, "Layer") == ["model", "parts", "0", "parts", "0", "1"]
+    assert column(pane, "Layer") == ["model", "parts", "0 (Timed)", "parts", "0 (Timed)", "1 (Timed)"]
     assert column(pane, "Time") == ["30.0 s", "27.0 s", "15.0 s", "9.00 s", "9.00 s", "12.0 s"]
     assert column(pane, "Forward") == ["10.0 s", "9.00 s", "5.00 s", "3.00 s", "3.00 s", "4.00 s"]
     assert column(pane, "Backward") == ["20.0 s", "18.0 s", "10.0 s", "6.00 s", "6.00 s", "8.00 s"]
     bar = pane.locator(".gp-bar").first
     assert bar.locator("i").bounding_box()["width"] == pytest.approx(bar.bounding_box()["width"] * 30 / 40, abs=0.5)
     pane.locator(".gp-step button").nth(2).click()
-    assert column(pane, "Layer") == ["model", "parts", "0", "1"]
+    assert column(pane, "Layer") == ["model", "parts", "0 (Timed)", "1 (Timed)"]
 
 
 def test_the_icicle_is_as_wide_as_the_time_and_zooms_in_and_out(show, tab, training):
@@ -75,6 +75,8 @@ def test_the_icicle_is_as_wide_as_the_time_and_zooms_in_and_out(show, tab, train
     assert box.bounding_box()["width"] == pytest.approx(whole, abs=1)
     box.click()
     assert box.bounding_box()["width"] == pytest.approx(whole * 12 / 27, abs=1)
+    tab.get_by_role("button", name="Zoom out").click()
+    assert box.bounding_box()["width"] == pytest.approx(whole * 12 / 30, abs=1)
 
 
 def test_ten_thousand_layers_are_filtered_sorted_and_grouped_with_few_elements(show, huge_run):
@@ -82,12 +84,14 @@ def test_ten_thousand_layers_are_filtered_sorted_and_grouped_with_few_elements(s
     assert pane.locator("*").count() < 3_000
     click(pane, "List")
     click(pane, "Params")
-    assert column(pane, "Layer")[0] == "9999"
+    assert column(pane, "Layer")[0] == "9999 (Linear)"
     expect(pane).to_contain_text("20 of 10,001 rows")
     click(pane, "Show more")
     assert len(column(pane, "Layer")) == 220
     pane.get_by_label("Filter").fill("LINEAR")
-    assert column(pane, "Layer") == ["9999"]
+    assert column(pane, "Layer") == ["9999 (Linear)"]
+    pane.get_by_label("Filter").fill("99*9 (l")
+    assert column(pane, "Layer") == ["9999 (Linear)"]
     click(pane, "By type")
     pane.get_by_label("Filter").fill("999")  # 999, 1999 to 8999, and 9990 to 9999
     assert dict(zip(column(pane, "Type"), column(pane, "Layers"), strict=True)) == {"Linear": "1", "Identity": "18"}
@@ -106,8 +110,9 @@ def test_changes_in_layers_sort_as_numbers(show, work):
 
 
 def test_it_works_by_keyboard(show, tab, training):
-    pane = show(training, "Timeline")
-    tab.keyboard.press("ArrowRight")
+    pane = show(training, "Layers")
+    for key in ["ArrowRight", "ArrowLeft"]:
+        tab.keyboard.press(key)
     expect(pane).to_have_attribute("aria-label", "Layers")
     for key in ["Tab", "End"]:
         tab.keyboard.press(key)
@@ -127,12 +132,12 @@ def test_every_tab_fits_and_shows_its_charts_whole(show, tab, result, width):
         button.click()
         assert tab.evaluate("document.documentElement.scrollWidth") == width
         assert not re.search("cannot be shown|is left out|undefined|NaN|null", pane.inner_text())
-        for chart in pane.locator("svg").all():
+        for chart in pane.locator("svg:visible").all():
             assert chart.bounding_box()["x"] + chart.bounding_box()["width"] <= width
 
 
 def test_text_in_charts_follows_the_theme(show, tab, saved_run):
-    label = show(saved_run).locator("svg text").first
+    label = show(saved_run, "Timeline").locator("svg text").first
     for scheme in ["light", "dark"]:
         tab.emulate_media(color_scheme=scheme)
         expect(label).to_have_css("fill", tab.evaluate("getComputedStyle(document.body).color"))
@@ -189,6 +194,7 @@ def test_the_flame_graph_zooms_and_only_your_own_code_is_green(show, clock):
 
 def test_the_steps_tab_tells_warm_up_from_outliers_and_has_the_forecast(show, work):
     pane = show(marked_run(work, [9, *[1] * 10, 5, *[1] * 8]), "Steps")
-    expect(pane.locator(".gp-chart svg")).to_contain_text("warm-upoutlier")
+    expect(pane.locator(".gp-chart svg:visible")).to_contain_text("warm-upoutlier")
+    expect(pane.locator(".gp-chart svg:visible")).to_contain_text("9.00 s, cut")
     expect(pane.get_by_role("row", name="Marked, steady")).to_contain_text("18")
     expect(pane.get_by_role("row", name="Wall time")).to_contain_text(quantity(8 + 4 + 1000, "s"))

@@ -269,7 +269,7 @@ def _with_an_engine() -> Iterator[None]:
 
 def _exported(model: Module, inputs: Arguments) -> _Export:
     """Exports a module to ONNX, with symbolic axes if it allows them."""
-    args, kwargs = copy.deepcopy(inputs)
+    args, kwargs = nested.with_copied_arrays(inputs)
     with torch.no_grad():
         output = model(*args, **kwargs)
     require("onnxscript", "greenprof[onnx]")

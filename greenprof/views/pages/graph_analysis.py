@@ -109,9 +109,8 @@ def _dominant(analysis: Analysis, split: Split | None, layers: list[Row]) -> str
         clauses.append(f"{top.name} does {quantity(top.value / analysis.flops, 'share')} of the FLOPs{counted}")
     heaviest = max(layers, key=lambda row: row["params"] or 0, default=None)
     if heaviest and heaviest["params"] and analysis.params:
-        clauses.append(
-            f"the layer {heaviest['name']} holds the most weights ({quantity(heaviest['params'] / analysis.params, 'share')})"
-        )
+        share = quantity(heaviest["params"] / analysis.params, "share")
+        clauses.append(f"the layer {heaviest['name']} holds the most weights ({share})")
     return ", and ".join(clauses) + "." * bool(clauses)
 
 

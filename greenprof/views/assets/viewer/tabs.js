@@ -65,7 +65,9 @@ function showTabs(root, { tabs, scales, opens }) {
   const bar = element("div", { class: "gp-tabs", role: "tablist" }, buttons);
   moveByArrows(bar, select);
   const called = (title) => buttons.find((button) => button.textContent === title);
-  select(called(root.dataset.tab) ?? called(opens) ?? buttons[0]);
+  // A page that is drawn again keeps the reader's tab, unless its answer is now about another.
+  select((opens !== root.dataset.opens && called(opens)) || (called(root.dataset.tab) ?? buttons[0]));
+  root.dataset.opens = opens;
   root.replaceChildren(bar, ...panes);
   // Otherwise Jupyter takes the arrow keys and letters for its own shortcuts.
   root.setAttribute("data-lm-suppress-shortcuts", "");
