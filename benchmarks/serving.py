@@ -4,6 +4,7 @@ Give the path of aiperf's program. Both get the same prompts, on 127.0.0.1.
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -18,7 +19,7 @@ import greenprof as gp
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.servers import chat_server, serving
 
-MODEL, TOKENS, SECONDS, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 10, 3
+MODEL, TOKENS, SECONDS, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 8, 2
 PROMPTS = [f"Write a long story about the number {number}." for number in range(10, 60)]
 # Each figure of ours, and aiperf's name, statistic and unit for it.
 FIGURES = {
@@ -47,12 +48,15 @@ def theirs(url, concurrency):
             --benchmark-duration {SECONDS} --warmup-request-count {concurrency} --input-file prompts.jsonl
             --custom-dataset-type single_turn --extra-inputs max_tokens:{TOKENS} --use-server-token-count
             --artifact-dir out --ui-type none --no-gpu-telemetry --no-server-metrics"""
-        subprocess.run([Path(sys.argv[1]).absolute(), *command.split()], cwd=folder, check=True, capture_output=True)
+        subprocess.run(
+            [Path(sys.argv[1]).absolute(), *command.split()], cwd=folder, check=True, stdout=subprocess.DEVNULL
+        )
         found = json.loads(Path(folder, "out", "profile_export_aiperf.json").read_text())
     return {tag: found[name][statistic] * unit for tag, (name, statistic, unit) in FIGURES.items()}
 
 
 targets = Targets()
+os.environ["OMP_NUM_THREADS"] = "1"  # the server leaves a core to the client, or a heavier client would slow it down
 command = Path(sys.executable).with_name("transformers"), "serve", MODEL, "--dtype", "float32", "--host", "127.0.0.1"
 with serving(*command, "--log-level", "error", "--port", ready="/health") as (url, _):
     rounds = [(ours(url, concurrency=1), theirs(url, 1)) for _ in range(ROUNDS)]

@@ -21,7 +21,7 @@ _WANDER = 0.05  # a machine's speed wanders by about this much over minutes, whi
 _NOTABLE = 0.01  # of the job's time
 _STEP_NAMES = {
     "train": "training steps",
-    "eval": "model calls",
+    "eval": "inference steps",
     "prefill": "prompts",
     "decode": "decoding steps",
     "marked": "steps",

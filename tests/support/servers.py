@@ -24,7 +24,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_POST(self):
         asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.send_response(200); self.send_header("Transfer-Encoding", "chunked"); self.end_headers()
+        self.send_response(200); self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked"); self.end_headers()
         is_ollama = self.path == "/api/chat"
         def write(text):
             self.wfile.write(b"%x\\r\\n%s\\r\\n" % (len(text), text.encode()))

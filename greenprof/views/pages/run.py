@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from greenprof.analysis.breakdown import seconds_by_part
 from greenprof.analysis.forecast import energy_per_token_j
 from greenprof.analysis.time_split import Hotspot, has_queue_times, hotspots, layers_whole_s, slowest_rank_layers
 from greenprof.results.records.notes import Note, warning
@@ -21,7 +22,11 @@ def run_page(run: Run) -> Page:
     account = headline.time_of_run(run)
     advice = headline.advice_on(run, account.split, _usual_next_step(run, outside))
     causes = [code.worker_sentence(run) or code.hotspot_sentence(run, outside) * (not records.ranks)]
-    causes += [headline.compile_sentence(run), headline.server_sentence(run), advice.reason]
+    causes += [
+        headline.compile_sentence(run),
+        headline.server_sentence(run),
+        advice.reason * (account.tab == "Functions"),
+    ]
     in_model = [account.deeper, layers.bound_sentence(records.layers)]
     if (generation := records.generation) and generation.wall_s >= run.wall_s / 4:
         in_model.append(steps.prefill_against_decode(generation.prefill_s, generation.decode_s))
@@ -92,6 +97,9 @@ def _tabs(run: Run) -> list[Tab]:
 
 def _usual_next_step(run: Run, outside: list[Hotspot]) -> str:
     """Suggests what to try, for a run in which no rule found anything."""
+    parts_s = seconds_by_part(run)
+    if max(parts_s, key=parts_s.__getitem__) == "evaluation":
+        return "Evaluate less often, or on fewer samples."
     if run.tokens:
         return "To learn which speed-ups pay on this machine, try `gp.optimize(model.generate, inputs)`."
     if sum(row.time_s for row in run.records.layers) > run.wall_s / 2:

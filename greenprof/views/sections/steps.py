@@ -49,7 +49,7 @@ def step_figures(run: Run) -> list[Figure]:
         return token_figures(run, f"median of {calls:,} calls" if calls > 1 else "", f"{run.tokens:,} tokens{apart}")
     if count_of(main) < 2 or not steady:
         return []
-    label = {"train": "Training step", "eval": "Model call"}.get(main[0].kind, "Step")
+    label = {"train": "Training step", "eval": "Inference step"}.get(main[0].kind, "Step")
     detail = (
         f"the mean of {count_of(steady):,}, after warm-up"
         if count_of(steady) < count_of(main)
@@ -88,7 +88,7 @@ def steps_tab(run: Run) -> list[Block]:
 
 def _kind_name(kind: str, run: Run) -> str:
     """Names a kind of step. Calls without gradients are an evaluation only beside training."""
-    return "Model call" if kind == "eval" == main_steps(run.records.steps)[0].kind else _KINDS[kind]
+    return "Inference" if kind == "eval" == main_steps(run.records.steps)[0].kind else _KINDS[kind]
 
 
 def _by_kind(run: Run) -> Table:
@@ -124,7 +124,7 @@ def _forecast(run: Run) -> list[Block]:
         if row.value is not None
     ]
     kind = main_steps(run.records.steps)[0].kind
-    title = f"Forecast for {_PER:,} {'model calls' if kind == 'eval' else _KINDS[kind].lower() + ' steps'} (estimated)"
+    title = f"Forecast for {_PER:,} {_kind_name(kind, run).lower()} steps (estimated)"
     footer = " ".join([*forecast.assumptions, "For your own job, call .forecast(steps=N) or .forecast(epochs=N)."])
     table = Table(title, ["metric", "value", "interval"], rows, {"metric": "Figure"}, footer, formats={"value": str})
     return [table, *(Paragraph(doubt, is_warning=True) for doubt in forecast.doubts)]
