@@ -7,6 +7,7 @@ Give the names of pages to make only those. It needs Chromium.
 import ast
 import contextlib
 import io
+import linecache
 import re
 import shutil
 import subprocess
@@ -31,6 +32,7 @@ def value_of(code, names):
     """Runs a block as a notebook's cell, with its source on record so that profiles can quote it."""
     file = Path("example.py").absolute()
     file.write_text(file.read_text() + code if file.exists() else code)
+    linecache.checkcache()
     tree = ast.increment_lineno(ast.parse(code), file.read_text().count("\n") - code.count("\n"))
     last = tree.body.pop().value if isinstance(tree.body[-1], ast.Expr) else None
     exec(compile(tree, file, "exec"), names)

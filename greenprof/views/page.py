@@ -228,7 +228,12 @@ def printable(value: str) -> str:
 
 
 def paragraphs_of(notes: Iterable[Note]) -> list[Paragraph]:
-    return [Paragraph(note.text, is_warning=note.code in _CHANGE_THE_ANSWER.split()) for note in notes]
+    """Marks the notes that stand out. Of several that have one code, the first is enough."""
+    unseen, paragraphs = set(_CHANGE_THE_ANSWER.split()), []
+    for note in notes:
+        paragraphs.append(Paragraph(note.text, is_warning=note.code in unseen))
+        unseen.discard(note.code)
+    return paragraphs
 
 
 def first_of_each(groups: Sequence[Sequence[Figure]]) -> list[Figure]:

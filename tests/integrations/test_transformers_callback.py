@@ -9,7 +9,6 @@ import weakref
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator
 
 import greenprof as gp
 from greenprof._util import clocks, threads
@@ -159,7 +158,7 @@ def methods():
         transformers.Trainer,
         transformers.TrainerState,
         transformers.trainer_callback.CallbackHandler,
-        Accelerator,
+        pytest.importorskip("accelerate").Accelerator,
     )
     return [{name: one for name, one in vars(kind).items() if callable(one)} for kind in kinds]
 

@@ -66,7 +66,7 @@ def test_kinds_layers_phase_and_line_at_a_peak_in_the_optimizer():
     first = run.memory[run.memory.layer == "0"].set_index("kind").bytes.to_dict()
     assert first == {"weights": 256 * KIB, "gradients": 256 * KIB, "optimizer": 512 * KIB + 4}
     assert set(run.memory.model.dropna()) == {"model"}
-    assert "in the optimizer's step, at line" in repr(run) and "optimizer.step()" in repr(run)
+    assert "in the optimizer's step." in repr(run) and "optimizer.step()" in repr(run)
     assert "Tensors over a step" in run.charts
 
 

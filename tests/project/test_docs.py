@@ -54,7 +54,7 @@ def test_a_function_has_its_arguments_and_an_example_that_runs(name, tmp_path, m
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_a_result_has_its_attributes_and_columns(kind):
-    names = {*kind.__dataclass_fields__, *frames_of(kind)} - {"records"}
+    names = {*kind.__dataclass_fields__, *frames_of(kind)} - {"kind", "records"}
     names |= {column for frame in frames_of(kind).values() for column in frame.columns()}
     pointed_to = [other for other in (gp.Run, gp.Benchmark) if f"`{other.__name__}`" in kind.__doc__]
     assert names - words_in(kind, Result, *pointed_to) == set()

@@ -159,5 +159,7 @@ def test_the_summary_marks_its_peak_as_the_fullest_run_does(tmp_path, sampled, b
         return replace(run, peak_rss_bytes=peak_bytes, records=replace(run.records, sampled_metrics=sampled_metrics))
 
     gp.report([run_with(2**20, ()), run_with(3 * 2**30, sampled)], tmp_path / "report.html")
-    text = re.sub("<[^>]+>", " ", (tmp_path / "report.html").read_text(encoding="utf-8"))
+    text = re.sub("<[^>]+>", " ", (tmp_path / "report.html").read_text(encoding="utf-8")).partition("Cost and method")[
+        2
+    ]
     assert re.search(r"Peak memory\s+(sampled)?\s*(\S+ \w+)", text).groups("measured") == (badge, "3.00 GiB")

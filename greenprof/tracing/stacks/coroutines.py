@@ -6,7 +6,7 @@ from typing import Any
 
 from greenprof._util import stacks
 
-_AWAITS_TASKS = ("_wait", "wait_for", "_wait_for_one", "__aexit__", "join", "get")  # in asyncio
+_AWAITS_TASKS = ("_wait", "wait_for", "_wait_for_one", "__aexit__", "_aexit", "join", "get")  # in asyncio
 _DEEPEST = 50  # tasks that wait for tasks
 
 
