@@ -76,7 +76,7 @@ def _findings(items: Sequence[ReportItem], total: Total, notes: Sequence[str]) -
     if not items and not total.records.table:
         blocks.append(Paragraph("No greenprof result was found. `greenprof report NOTEBOOK --profile-all` makes some."))
     entries = "".join(
-        f'<li><a href="#{item.anchor}">{html.text(_label(item))}</a> '
+        f'<li><a href="#{item.anchor}">{html.text(_label(item))}</a>: '
         f"{(html.prose if item.page.quotes_code else html.text)(item.page.answer)}</li>"
         for item in items
     )

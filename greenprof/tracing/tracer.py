@@ -149,7 +149,7 @@ class LayerTracer(Listener):
                 if site.read_inputs:
                     site.read_inputs(site, args, kwargs)
                 if self._queued.device:
-                    self._queued.call_begins()
+                    self._queued.call_begins(site)
                 is_plain = not (records_graph or thread.phases or self._timeline.is_in_use or self._queued.device)
                 log = thread.log
                 is_same = log.repeating is site.member and log.is_training == getattr(module, "training", False)
@@ -217,7 +217,7 @@ class LayerTracer(Listener):
         thread.events, thread.endings = None, []
         try:
             if site.calls <= 2:
-                self._queued.meet(_device_of(site))
+                self._queued.meet(site, _device_of(site))
             if self._queued.device:
                 self._queued.phase_ends()
                 ended = self.now()
@@ -410,7 +410,8 @@ class LayerTracer(Listener):
         calls = sum(site.calls for site in sites)
         recurring_s = self._events_s + self._timeline.cost_s + (calls and calls * _cost_per_call_s())
         for site in self.calls.top.sites.copy().values():
-            self._queued.meet(site.device)
+            if self._queued.device is None:  # the report may be made in another thread
+                self._queued.meet(site, site.device)
         has_no_split = self._queued.has_no_split
         return LayerTrace(
             outside_s=None if has_no_split or (self.failure and not calls) else max(0.0, wall_s - phases.in_models_s()),

@@ -3,6 +3,7 @@
 import concurrent.futures
 import ctypes
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -91,6 +92,17 @@ def test_an_mps_loop_that_waits_anyway_is_model_time(work, monkeypatch):
     run = mps.profiled(mps.wait)
     assert run.wall_s == pytest.approx(50 * 0.05) and run.forward_s >= 0.97 * run.wall_s
     assert OUTSIDE not in set(run.advice.finding) and page_of(run).sentences().startswith("The forward pass takes")
+
+
+def test_on_mps_a_loss_module_ends_no_step_and_other_threads_never_wait(work, monkeypatch):
+    mps, waiters = FakeMps(work, monkeypatch), set()
+    monkeypatch.setattr(torch.mps, "synchronize", lambda: (waiters.add(threading.get_ident()), mps.wait()))
+    model, loss, transform = mps.model(), nn.Identity(), nn.Tanh()
+    with gp.profile(energy=False) as run, torch.no_grad(), ThreadPoolExecutor(1) as pool:
+        for _ in range(30):
+            loss(model(pool.submit(transform, torch.ones(8, 4)).result()))
+            mps.wait()
+    assert run.forward_s >= 0.9 * run.wall_s and waiters == {threading.get_ident()}
 
 
 def test_an_mps_loop_that_keeps_the_gpu_fed_is_left_to_do_so_and_gets_no_split(work, monkeypatch):

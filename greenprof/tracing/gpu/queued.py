@@ -1,5 +1,6 @@
 """Times the phases of work on a device that queues it and gives us no events, such as an Apple GPU."""
 
+import threading
 from collections.abc import Callable
 
 from greenprof.results.records.notes import Note, warning
@@ -21,18 +22,27 @@ class QueuedWork:
         self.device: str | None = None
         self._now, self._calls = now, 0
         self._can_wait = False
+        self._model: object = None  # the first that ran on the device, whose calls mark the steps
+        self._thread: int | None = None  # Metal may abort if one thread waits while another queues work
         self._trial_began_at: float | None = None
 
     @property
     def has_no_split(self) -> bool:
         return self.device is not None and not self._can_wait
 
-    def meet(self, device: object) -> None:
+    def meet(self, model: object, device: object) -> None:
         """Notes the device of a model's output."""
-        if self.device is None and (kind := getattr(device, "type", None)) in _QUEUEING:
+        if (kind := getattr(device, "type", None)) not in _QUEUEING:
+            return
+        if self.device is None:
             self.device, self._can_wait = kind, kind == "mps" and devices.has_mps()
+            self._model, self._thread = model, threading.get_ident()
+        elif self._thread != threading.get_ident():
+            self._can_wait, self._trial_began_at = False, None
 
-    def call_begins(self) -> None:
+    def call_begins(self, model: object) -> None:
+        if model is not self._model or self._thread != threading.get_ident():
+            return
         self._calls += 1
         if self._trial_began_at is not None:
             arrived_at = self._now()
@@ -43,7 +53,7 @@ class QueuedWork:
             self._trial_began_at = self._now()
 
     def phase_ends(self) -> None:
-        if self._can_wait and self._trial_began_at is None:
+        if self._can_wait and self._trial_began_at is None and self._thread == threading.get_ident():
             devices.wait_for_mps()
 
     def notes(self) -> list[Note]:

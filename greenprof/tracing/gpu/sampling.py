@@ -91,6 +91,8 @@ class GpuLayers:
         site.gpu = _first_gpu([*compat.own_parameters(module), *inputs])
         if events.kind.calls <= _CALLS_WITH_MEMORY:
             self._allocated_before[site] = peaks.read_allocator()
+        else:  # a call that was given up may have left one
+            self._allocated_before.pop(site, None)
         self._timeline.cost_s += self._timeline.now() - began_at
         events.switch(site, mark)
 
@@ -139,11 +141,14 @@ class GpuLayers:
             if site.caller in copies:
                 copies[site.caller].gross_s += copies[site].gross_s
                 copies[site.caller].children_s += copies[site].gross_s
+        estimated = {site.outermost for site in backward_s}
         for site, timed in copies.items():
             timed.is_sampled |= site.outermost in self.backward.sampled_models
             timed.backward_s = (site.backward_s or 0.0) + backward_s.get(site, 0.0)
             was_missed = site.outermost in self.backward.sampled_models and site not in backward_s
-            if was_missed and site.requires_grad and site.member.weights:
+            if was_missed and site.outermost not in estimated:  # only the model's total is known
+                timed.backward_s = self.backward.model_s(site) if site.outermost is site else None
+            elif was_missed and site.requires_grad and site.member.weights:
                 timed.backward_s = None
         return copies
 
@@ -217,7 +222,13 @@ class CallEvents:
     def is_host_bound(self) -> bool:
         """Says whether the GPU ended the call about when the host did. Call it once the marks have been read."""
         first, last = self._switches[0][0], self._switches[-1][0]
-        return last.at - last.host_at <= _HOST_BOUND * (last.host_at - first.host_at)
+        allowed_s = _HOST_BOUND * (last.host_at - first.host_at)
+        has_caught_up = last.at - last.host_at <= allowed_s
+        # A model that waits for the GPU near its end looks host-bound from its edges alone.
+        self.kind.waits_inside |= has_caught_up and any(
+            mark.at - mark.host_at > allowed_s for mark, _ in self._switches
+        )
+        return has_caught_up and not self.kind.waits_inside
 
     def seconds(self) -> dict[CallSite, float]:
         """Gives each layer's time. Call it once the marks have been read."""
@@ -290,6 +301,9 @@ class SampledTimes:
             for site, time_s in seconds.items()
         }
 
+    def model_s(self, model: CallSite) -> float:
+        return self._model_s.get(model, 0.0)
+
     def share_unexplained(self) -> float:
         """Gives the share of the time that neither a sample of its own group nor the host's times explain."""
         unexplained_s = sum(group.total_s - group.host_bound_s for group in self._groups() if not group.samples)
@@ -323,7 +337,7 @@ class SampledTimes:
                 group.sampled_s[site] += events.weight * time_s
             else:
                 self.sampled_models.add(site.outermost)
-        events.kind.is_host_bound = not events.weight and events.is_host_bound()
+        events.kind.is_host_bound = events.is_host_bound() and not events.weight
         group.host_bound_s += total_s * events.kind.is_host_bound
         if events.delay_s > 2 * _BUDGET * total_s:
             was_slowed()
@@ -336,6 +350,7 @@ class _Kind:
     calls: int = 0
     events_per_call: int = 0
     is_host_bound: bool = False  # in its latest call, if that had no events at its layers
+    waits_inside: bool = False
     groups: dict[int, _Group] = field(default_factory=lambda: defaultdict(_Group))  # by log2 of the time taken
 
     def rate(self, delay_s: float) -> float:

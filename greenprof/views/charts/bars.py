@@ -93,7 +93,7 @@ def by_phase(steps: Sequence[StepRow]) -> Any:
         strips.append({"from": place, "to": place + 1, "tip": _tip(group, is_cut=height_s > top_s)})
 
     order = [name for name, _ in [*_PHASE_STYLES.values(), *_OTHER_KINDS.values(), ("step", "")] if name in palette]
-    legend = alt.Legend(title=None, orient="top", columns=4)
+    legend = alt.Legend(title=None, orient="top", columns=3)
     x = alt.X(
         "from:Q",
         axis=_step_numbers(steps, groups),
