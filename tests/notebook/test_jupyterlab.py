@@ -28,7 +28,7 @@ def explore(tab):
     expect(viewer).to_have_count(1)
     viewer.get_by_role("tab", name="Timeline").click()
     expect(pane.locator(".gp-chart svg")).to_have_count(2)
-    tab.keyboard.press("ArrowRight")
+    tab.keyboard.press("Home")
     expect(pane).to_contain_text("Time per step")
     tab.keyboard.press("ArrowRight")
     assert pane.locator(".gp-icicle button").count() > 50

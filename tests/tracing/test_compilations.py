@@ -1,5 +1,6 @@
 """What torch.compile and jax.jit did, against their own counts, and what follows from that."""
 
+import gc
 import inspect
 import time
 
@@ -36,6 +37,7 @@ def backend(work):
 
 
 def predicted(backend, sizes, **options):
+    gc.collect()  # a generator that an earlier test left inside `no_grad` would change the mode while dynamo traces
     model = torch.compile(nn.Sequential(nn.Linear(8, 8), nn.ReLU()), backend=backend, **options)
     with gp.profile() as run, torch.no_grad():
         for size in sizes:
