@@ -178,7 +178,7 @@ class _Job:
             text = "No server's process was seen, so any energy is that of this machine, wherever the server runs."
             yield info("server_not_seen", f"{text} If it is on this one, give its process id as server=.")
         if any(figures.is_counted(usage) and usage.energy.energy_j is None for usage in self._usages):
-            text = "No energy sensor could be read, so energy is not measured. Run `greenprof doctor` to see why."
+            text = "No energy sensor could be read, so energy is not measured. `greenprof system-info` says why."
             yield info("server_energy_unknown", text)
 
 
