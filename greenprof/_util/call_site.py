@@ -64,8 +64,9 @@ def _written_in(caller: FrameType, function: str, parameters: list[str]) -> dict
         lines = [line.encode() for line in linecache.getlines(code.co_filename)[(first or 0) - 1 : last]]
         lines[-1] = lines[-1][:end]
         call = ast.parse(b"(" + b"".join(lines)[start:] + b")", mode="eval").body
-        is_plain = isinstance(call, ast.Call) and not any(isinstance(one, ast.Starred) for one in call.args)
-        if isinstance(call, ast.Call) and is_plain and _callee(call) == function:
+        if not isinstance(call, ast.Call) or _callee(call) != function:
+            return {}
+        if not any(isinstance(one, ast.Starred) for one in call.args):
             given = dict(zip(parameters, call.args, strict=False)) | {one.arg or "": one.value for one in call.keywords}
             return {name: ast.unparse(node) for name, node in given.items() if name in parameters and _is_safe(node)}
     return {}

@@ -97,9 +97,9 @@ def test_watching_operators_keeps_conjugate_views_and_autocast(option):
 
 @pytest.mark.slow
 def test_watching_operators_changes_no_result_of_torchs_own_samples():
-    command = [sys.executable, "-m", "tests.support.operator_samples", "1"]
+    command = [sys.executable, "-m", "tests.support.operator_samples", "2"]
     *differences, checked = subprocess.check_output(command, text=True, cwd=ROOT).splitlines()
-    assert differences == [] and int(checked) > 2500
+    assert differences == [] and int(checked) > 5000
 
 
 @pytest.mark.parametrize("option", ["memory", "roofline"])

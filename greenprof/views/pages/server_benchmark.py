@@ -86,7 +86,7 @@ def _sentences(result: ServerBenchmark, best: LoadRow | None) -> list[str]:
     if best is None:
         return ["No load is feasible.", f"At {loads[0].label}, it fails on this: {loads[0].reason}."]
     gives = shown(tag := _throughput(result), getattr(best, tag))
-    if energy := next((tag for tag in _ENERGIES if getattr(best, tag)), None):
+    if energy := _energy_of(best):
         about = "an estimated " * ("estimate" in energy) or "at least " * (result.energy_status == "partial")
         gives += f" and {about}{shown(energy, getattr(best, energy))} per {'token' if 'token' in energy else 'request'}"
     larger = next((row for row in loads if row.load > best.load), None)
@@ -112,6 +112,11 @@ def _terms(result: ServerBenchmark) -> list[str]:
     ]
 
 
+def _energy_of(row: LoadRow) -> str | None:
+    """Names the figure of energy to show for a load: a measured one where there is one."""
+    return next((tag for tag in _ENERGIES if getattr(row, tag)), None)
+
+
 def _throughput(result: ServerBenchmark) -> str:
     return "tokens_per_s" if any(row.tokens_per_s for row in result.records.table) else "requests_per_s"
 
@@ -124,7 +129,7 @@ def _figures(result: ServerBenchmark, row: LoadRow) -> list[Figure]:
     if row.first_token_s is not None:
         figures.append(metric_figure("first_token_s", row.first_token_s, f"p99 {quantity(row.first_token_p99_s, 's')}"))
     figures.append(metric_figure("median_s", row.median_s, f"p99 {quantity(row.p99_s, 's')}", label="Whole answer"))
-    if energy := next((tag for tag in _ENERGIES if getattr(row, tag)), None):
+    if energy := _energy_of(row):
         label = "Energy per token" if "token" in energy else "Energy per request"
         badge = "estimated" if "estimate" in energy else result.energy_status
         figures.append(metric_figure(energy, getattr(row, energy), "idle power included", badge, label))
@@ -169,11 +174,10 @@ def _charts(result: ServerBenchmark, best: LoadRow | None) -> list[Block]:
             for row in loads
             if getattr(row, tag) is not None and getattr(row, across)
         ]
+        if not points:
+            continue
         title = f"{'Median answer' if tag == 'median_s' else label_of(tag)} against throughput"
-        caption = "The best load is ringed." * bool(best) + " Beyond the knee, more load only adds waiting." * bool(
-            knee
-        )
-        charts += [Chart(title, partial(scatter.trade_offs, points, across, tag, lines, "feasible"), caption)] * bool(
-            points
-        )
+        caption = "The best load is ringed." if best else ""
+        caption += " Beyond the knee, more load only adds waiting." if knee else ""
+        charts.append(Chart(title, partial(scatter.trade_offs, points, across, tag, lines, "feasible"), caption))
     return charts
