@@ -41,7 +41,7 @@ METRICS = {
         Metric("backward_s", "Backward", "s"),
         Metric("optimizer_s", "Optimizer step", "s"),
         Metric("data_s", "Waiting for data", "s"),
-        Metric("other_s", "Other code", "s"),
+        Metric("other_s", "Everything else", "s"),
         Metric("compile_s", "Compiling", "s"),
         Metric("wait_s", "Waiting for other ranks", "s"),
         # Steps and functions

@@ -71,7 +71,7 @@ def test_no_share_passes_100_percent_when_threads_share_a_model():
         time.sleep(0.3)
     assert max(map(float, re.findall(r"([\d.]+)%", str(run)))) <= 100
     split = {part.name: part.value for part in page_of(run).picture.parts}
-    assert split["Other code"] == pytest.approx(run.outside_s) and sum(split.values()) == pytest.approx(run.wall_s)
+    assert split["Everything else"] == pytest.approx(run.outside_s) and sum(split.values()) == pytest.approx(run.wall_s)
 
 
 async def download():

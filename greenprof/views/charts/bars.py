@@ -16,7 +16,7 @@ _MOST_BARS = 40  # each part of each adds some 200 bytes to a saved notebook
 _MOST_SET_APART = 8
 _TALLEST = 4  # times the slowest steady bar; a taller one is cut, or it would flatten the rest
 _PHASE_STYLES = {tag: (tag.removesuffix("_s"), colour) for tag, colour in PHASE_COLOURS.items()}
-_PHASE_STYLES |= {"other_s": ("other code", GREY), "compile_s": ("compile", RED)}
+_PHASE_STYLES |= {"other_s": ("everything else", GREY), "compile_s": ("compile", RED)}
 _OTHER_KINDS = {
     "rollout": ("rollout", PINK),
     "eval": ("evaluation", TEAL),

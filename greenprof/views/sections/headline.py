@@ -51,7 +51,7 @@ PART_NAMES = {
     "prefill": ("Prefill", "The prefill"),
     "rollout": ("Rollouts", "Collecting rollouts"),
     "evaluation": ("Evaluation", "Evaluation"),
-    "other": ("Other code", "Other code, outside the model,"),
+    "other": ("Everything else", "Everything outside the model"),
 }
 
 
