@@ -14,7 +14,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from greenprof._util.origins import package_of
@@ -22,6 +22,7 @@ from greenprof._util.origins import package_of
 Answer = TypeVar("Answer")
 
 _LOOK_INSIDE = 64  # items of a list, a dict or an object
+_CODE, _LINE = operator.attrgetter("f_code"), operator.attrgetter("f_lineno")
 
 
 def other_threads() -> dict[int, FrameType]:
@@ -39,28 +40,37 @@ def outward_from(frame: FrameType) -> list[FrameType]:
     return _without_collecting(functools.partial(list, itertools.takewhile(bool, callers)))
 
 
+# A frame's code, the line that it was on, and its id. The frame itself would keep a finished call's variables alive.
+Call = tuple[CodeType, int | None, int]
+
+
+def call_of(frame: FrameType) -> Call:
+    return frame.f_code, frame.f_lineno, id(frame)
+
+
 class Snapshot(NamedTuple):
-    """Every other thread's innermost frame, and one thread's stack with the line that each of its frames was on."""
+    """One thread's stack and state, and the innermost frame of each remaining thread, all at one moment."""
 
     frames: dict[int, FrameType]
-    lines: dict[FrameType, int | None]  # from the innermost frame outward
+    stack: list[Call]  # from the innermost call outward; empty if the thread has ended
+    state: int
 
 
-def snapshot_after(wait: Callable[[], Answer], thread: int) -> tuple[Answer, Snapshot]:
-    """Waits, and then reads the stacks within the same call into C.
+def snapshot_after(wait: Callable[[], Answer], thread: int, read_state: Callable[[], int]) -> tuple[Answer, Snapshot]:
+    """Waits, and then reads the stacks and calls the builtin `read_state`, all within one call into C.
 
     With a single bytecode in between, the work could take the GIL back, and a long call that had kept us waiting would
-    be charged to the line after it.
+    be charged to the line or the phase after it.
     """
     answers: list[Any] = []
-    innermost = map(operator.methodcaller("get", thread), itertools.islice(answers, 3, 4))
+    innermost = map(operator.methodcaller("pop", thread, None), itertools.islice(answers, 3, 4))
     callers = itertools.accumulate(itertools.chain(innermost, itertools.repeat("f_back")), getattr)
-    stack, again = itertools.tee(itertools.takewhile(bool, callers))
-    lines: Callable[[], Any] = functools.partial(
-        dict, zip(stack, map(operator.attrgetter("f_lineno"), again), strict=True)
-    )
+    frames: list[FrameType] = []
+    calls = zip(map(_CODE, frames), map(_LINE, frames), map(id, frames), strict=True)
+    read_frames = functools.partial(frames.extend, itertools.takewhile(bool, callers))
+    reading = [sys._current_frames, read_frames, functools.partial(list, calls), frames.clear, read_state]
     if_it_was_on = itertools.compress([gc.enable], itertools.islice(answers, 1, 2))
-    steps: Iterator[Any] = itertools.chain([wait, gc.isenabled, gc.disable, sys._current_frames, lines], if_it_was_on)
+    steps: Iterator[Any] = itertools.chain([wait, gc.isenabled, gc.disable], reading, if_it_was_on)
     try:
         answers.extend(map(operator.call, steps))
     except BaseException:
@@ -68,7 +78,7 @@ def snapshot_after(wait: Callable[[], Answer], thread: int) -> tuple[Answer, Sna
             gc.enable()
         raise
     answers[3].pop(threading.get_ident(), None)  # our own frame would be in a cycle that keeps the others alive
-    return answers[0], Snapshot(*answers[3:5])
+    return answers[0], Snapshot(answers[3], answers[5], answers[7])
 
 
 def frame_of(coroutine: object) -> FrameType | None:
@@ -80,6 +90,11 @@ def stack_of(thread: int) -> list[FrameType]:
     """Lists a thread's frames from the innermost outward. The list is empty if the thread has ended."""
     frame = sys._getframe(1) if thread == threading.get_ident() else other_threads().get(thread)
     return outward_from(frame) if frame else []
+
+
+def find_frame(thread: int, frame_id: int) -> FrameType | None:
+    """Gives the frame behind a `Call`, if the thread is still in it."""
+    return next((frame for frame in stack_of(thread) if id(frame) == frame_id), None)
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:

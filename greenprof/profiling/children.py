@@ -261,7 +261,7 @@ class _StacksOnly:
     tick_s = 0.02
 
     def __init__(self, name: str) -> None:
-        self._name, self._sampler = name, StackSampler(Clock(), lambda: "other")
+        self._name, self._sampler = name, StackSampler(Clock())
         self._sampler.begin(time.perf_counter())
 
     def tick(self) -> None:

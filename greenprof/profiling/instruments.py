@@ -1,6 +1,7 @@
 """Sets up the tracers and samplers that a profile's options call for."""
 
 import dataclasses
+import functools
 import threading
 from dataclasses import dataclass
 from typing import Literal
@@ -90,7 +91,7 @@ class Instruments:
         self._jax = JaxWatch(self.compilations)
         self.children = Children(options.layers, failures)
         self._home = threading.get_ident()
-        self.stacks = StackSampler(clock, lambda: leading_phase(tracer.home.phases if tracer else 0))
+        self.stacks = StackSampler(clock, functools.partial(getattr, tracer.home, "phases") if tracer else int)
 
     def _trace_layers(self) -> None:
         options = self.options

@@ -92,15 +92,24 @@ class OperatorTracer(Listener):
     def _stop(self) -> None:
         self._is_running = False
         try:
-            if not compat.IS_PROFILER_ON.get(lambda: True)():
-                raise RuntimeError("torch.profiler was used inside the block, and took them")
-            while self._ranges.open:
-                self._ranges.open.pop().__exit__(None, None, None)
-            self._profiler.stop()
+            with contextlib.ExitStack() as ending:
+                ending.callback(self._stop_profiler)  # whatever else fails, since it would record for ever
+                while self._ranges.open:
+                    self._ranges.open.pop().__exit__(None, None, None)
         except Exception as error:
             self._profiler = None
             self.failed(error)
         self._notes += self._notes_on_cuda()
+
+    def _stop_profiler(self) -> None:
+        is_on = True
+        try:
+            is_on = compat.IS_PROFILER_ON.get(lambda: True)()
+        finally:
+            if is_on:
+                self._profiler.stop()
+        if not is_on:
+            raise RuntimeError("torch.profiler was used inside the block, and took them")
 
     def _notes_on_cuda(self) -> list[Note]:
         if self._has_kernels:

@@ -28,6 +28,8 @@ OUTSIDE = {"psutil", "pynvml", "torch", "posix", "_io", "resource", "mmap", "pla
 ONLY_FLAGS = re.compile(r"getpid|fspath|__exit__|_compiling$|set_eval_frame|dispatch_key_excluded")  # which cannot fail
 THE_USERS_CALL = re.compile(r"\b(inner|original|forward|operator|parts|__wrapped__)\(|call_with_hooks")
 
+is_profiler_on = torch.autograd._profiler_enabled
+
 
 class Injected(Exception):
     """No handler can have been written with this error in mind."""
@@ -110,9 +112,14 @@ def test_each_outside_call_may_fail(options, clock, nvml, powercap, monkeypatch)
                     run, losses = work()
                 assert (losses, run.error, run.wall_s > 0) == (expected, "UsersError", True)
                 assert not patching._applied and not threads.running and repr(run)
+                assert not is_profiler_on() or "_profiler.stop()" in linecache.getline(*place)
             except (Injected, AssertionError, pytest.fail.Exception) as error:
                 faults[f"{place[0].removeprefix(PACKAGE)}:{place[1]}"] = repr(error)[:80]
                 assert not patching._applied and not threads.running, faults
+            finally:
+                if is_profiler_on():  # torch itself was made to fail as it stopped
+                    torch.autograd._disable_profiler()
+                    torch.autograd.profiler._run_on_profiler_stop()
     assert not faults, "\n".join(sorted(faults))
     assert len(places) > 50
 

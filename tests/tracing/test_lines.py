@@ -1,6 +1,7 @@
 """Time and memory by line."""
 
 import ast
+import functools
 import sys
 import threading
 import time
@@ -13,6 +14,7 @@ import greenprof as gp
 from greenprof._util import clocks
 from greenprof.system.cpu_time import CpuTime
 from greenprof.tracing.gpu.timeline import GpuTimeline
+from greenprof.tracing.phases import DATA, FORWARD
 from greenprof.tracing.stacks.lines import LineMemory, LineTimes
 from greenprof.tracing.stacks.sampler import StackSampler
 from greenprof.tracing.stacks.source import Source
@@ -21,7 +23,7 @@ from tests.support.basics import MIB, fresh_pages, linux_only
 
 def sample(lines):
     now = clocks.current.now()
-    lines.add_sample(lines.frame_in([]), None, now, now)
+    lines.add_sample(None, now, now)
 
 
 @linux_only
@@ -114,34 +116,25 @@ def test_a_sample_from_before_a_cells_next_statement_does_not_take_its_time(cloc
     taken_at = clock.now()
     clock.sleep(1)
     lines.statement_begins(2)
-    lines.add_sample(types.SimpleNamespace(f_lineno=1), 1, taken_at, taken_at)
+    lines.add_sample((compile("", "cell", "exec"), 1, 0), taken_at, taken_at)
     clock.sleep(5)
     lines.end(clock.now())
     assert [row.wall_s for row in lines.rows()] == pytest.approx([1, 5], abs=0.01)
 
 
-def test_a_sample_keeps_no_variable_alive_while_memory_is_read():
-    has_begun, may_return, has_returned, references = (*(threading.Event() for _ in range(3)), [])
-
-    def read_rss():
-        if references:
-            may_return.set()
-            has_returned.wait(5)
-            references.append(references[0]())
-        return 0
+def test_a_sample_has_the_phase_of_its_moment_and_keeps_no_variable_alive():
+    thread_state = types.SimpleNamespace(phases=DATA)
+    sampler = StackSampler(clocks.current, functools.partial(getattr, thread_state, "phases"))
 
     def step():
         temporary = set()
-        references.append(weakref.ref(temporary))
-        has_begun.set()
-        may_return.wait(5)
+        thread = threading.Thread(target=sampler.snapshot_after, args=[bool])
+        thread.start()
+        thread.join()
+        return weakref.ref(temporary)
 
-    sampler, source = StackSampler(clocks.current, bool), Source("block", 1, [], sys._getframe())
-    sampler.lines = LineTimes(source, read_rss, clocks.current, GpuTimeline(clocks.current))
-    thread = threading.Thread(target=lambda: (has_begun.wait(5), sampler.sample()))
-    thread.start()
-    step()
-    has_returned.set()
-    thread.join()
+    is_freed = step()() is None
+    thread_state.phases = FORWARD
+    sampler.sample()
     sampler.end(clocks.current.now())
-    assert references[1:] == [None]
+    assert is_freed and [past.sample.phase for past in sampler.history] == ["data"]

@@ -1,10 +1,12 @@
 """Puts the coroutines that wait back on a sampled stack, which shows only the event loop."""
 
 import sys
+import threading
 from types import FrameType
 from typing import Any
 
 from greenprof._util import stacks
+from greenprof._util.stacks import Call
 
 _AWAITS_TASKS = ("_wait", "wait_for", "_wait_for_one", "__aexit__", "_aexit", "join", "get")  # in asyncio
 _DEEPEST = 50  # tasks that wait for tasks
@@ -14,33 +16,34 @@ class Awaits:
     """Follows the asyncio task that a profile began in, or the one that its block runs with `asyncio.run`."""
 
     def __init__(self) -> None:
+        self._owner = threading.get_ident()
         self._own: Any = None
         self._older: set[Any] = set()
         asyncio = sys.modules.get("asyncio")
         if asyncio and getattr(asyncio, "_get_running_loop", bool)():
             self._own, self._older = asyncio.current_task(), asyncio.all_tasks()
 
-    def completed(self, stack: list[FrameType], turn: int) -> list[FrameType]:
+    def completed(self, stack: list[Call], turn: int) -> list[Call]:
         """Gives the stack with the coroutines that wait for what it runs. Where several wait, they take turns."""
-        is_selecting = stack[0].f_code.co_name in ("select", "_poll")
+        is_selecting = stack[0][0].co_name in ("select", "_poll")
         is_in_own_task = self._own is not None and getattr(self._own.get_coro(), "cr_running", True)
         if "asyncio" not in sys.modules or (is_in_own_task and not is_selecting):
             return stack
-        depth = next((depth for depth, frame in enumerate(stack) if frame.f_code.co_name == "_run_once"), None)
+        depth = next((depth for depth, (code, _, _) in enumerate(stack) if code.co_name == "_run_once"), None)
         if depth is None:
             return stack
-        task = _task_run_by(stack[depth:]) if is_in_own_task or self._own is None else self._own
+        task = self._task_run_by(stack[depth:]) if is_in_own_task or self._own is None else self._own
         if task is None or getattr(task.get_coro(), "cr_running", True):
             return stack
         waiting = _frames_of(task)
         if not is_selecting:
-            return stack[:depth] + waiting[::-1] + stack[depth:]
+            return [*stack[:depth], *map(stacks.call_of, reversed(waiting)), *stack[depth:]]
         seen = {task}
         while len(seen) < _DEEPEST and waiting and (awaited := self._awaited_by(task, waiting[-1], seen)):
             turn, choice = divmod(turn, len(awaited))
             seen.add(task := awaited[choice])
             waiting += _frames_of(task)
-        return waiting[::-1] + stack[depth:]
+        return [*map(stacks.call_of, reversed(waiting)), *stack[depth:]]
 
     def _awaited_by(self, task: Any, innermost: FrameType, seen: set[Any]) -> list[Any]:
         """Gives the tasks that a task waits for. `wait` and a `TaskGroup` do not tell, so there it is all new ones."""
@@ -50,11 +53,11 @@ class Awaits:
             awaited = sorted(asyncio.all_tasks(task.get_loop()) - self._older, key=id)
         return [one for one in awaited if isinstance(one, asyncio.Task) and not one.done() and one not in seen]
 
-
-def _task_run_by(stack: list[FrameType]) -> Any:
-    frame = next((frame for frame in stack if frame.f_code.co_name == "run_until_complete"), None)
-    future = stacks.locals_of(frame).get("future") if frame else None
-    return future if hasattr(future, "get_coro") else None
+    def _task_run_by(self, stack: list[Call]) -> Any:
+        frame_id = next((frame_id for code, _, frame_id in stack if code.co_name == "run_until_complete"), None)
+        frame = stacks.find_frame(self._owner, frame_id) if frame_id else None
+        future = stacks.locals_of(frame).get("future") if frame else None
+        return future if hasattr(future, "get_coro") else None
 
 
 def _frames_of(task: Any) -> list[FrameType]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 
 from greenprof._util.clocks import Clock
-from greenprof._util.stacks import locals_of, stack_of
+from greenprof._util.stacks import Call, call_of, find_frame, locals_of, stack_of
 from greenprof.results.records.layers import LineRow
 from greenprof.results.records.notes import Note, warning
 from greenprof.torch_utils import devices
@@ -31,6 +31,7 @@ class LineTimes:
         self._now, self._rss_reader, self._gpu = clock.now, read_rss, gpu
         self._has_memory = True
         self._source: Source | None = source
+        self._frame = source.frame  # the one that last ran the block's lines
         self.file = source.filename
         self._text = dict(enumerate(source.lines, source.first))
         self._owner = threading.get_ident()
@@ -45,28 +46,41 @@ class LineTimes:
     def begin(self, now: float) -> None:
         self._read_at = self._credited_to = now
 
-    def frame_in(self, stack: Sequence[FrameType]) -> FrameType | None:
-        """Picks the frame that runs the block's lines."""
-        return source.frame_in(stack) if (source := self._source) else None
+    def call_in(self, stack: Sequence[Call]) -> Call | None:
+        """Picks the call that runs the block's lines."""
+        return source.call_in(stack) if (source := self._source) else None
 
-    def add_sample(self, frame: FrameType | None, sampled: int | None, taken_at: float, changed_at: float) -> None:
-        """Charges the time and the growth since the last sample. The `sampled` line has it from `changed_at` on."""
+    def add_sample(self, call: Call | None, taken_at: float, changed_at: float, reading_s: float = 0.0) -> None:
+        """Charges the time and the growth since the last sample. The line of `call` has it from `changed_at` on.
+
+        Reading memory is the costliest part, so within one statement it is done only once in `reading_s`.
+        """
         with self._lock:
-            if self._source is None or taken_at < self._read_at:  # the frame is that of a statement which has ended
+            if self._source is None or taken_at < self._read_at:  # the call is that of a statement which has ended
                 return
-            # The work may go on while memory is read, so the reading lies somewhere between these two lines.
-            line_before, rss_bytes = self._line_of(frame) or self._line, self._read_rss()
-            # A block that is being left, or is suspended, may have run any of its lines since the last sample.
-            line = self._line_of(frame) or max(self._text, default=self._line)
-            now, growth = self._now(), self._memory.growth_since_last(rss_bytes)
-            repeating = frame and growth > _LARGE_BYTES and self._memory.explain_by_repetition(frame, line, rss_bytes)
+            if self._source.frame is None and (call is None or call[2] != id(self._frame)):
+                self._frame = find_frame(self._owner, call[2]) if call else None
+            line_before = self._line_of(self._frame) or self._line
+            sampled = call[1] if call and call[1] in self._text else line_before
+            is_due = taken_at - self._read_at >= reading_s or self._memory.has_left_statement(line_before)
+            repeating = self._add_reading(line_before) if is_due else None
             self._credit(self._line, changed_at)
-            sampled = sampled if sampled in self._text else line_before
-            self._credit(repeating or sampled, now)
-            self._memory.read_between(line_before, line, rss_bytes)
-            is_fast = growth > max(1 << 19, _GROWING_BYTES_PER_S * (now - self._read_at))
-            self.is_growing = is_fast and not self._memory.is_in_loop()
-            self._line, self._read_at = sampled, now
+            self._credit(repeating or sampled, self._now())
+            self._line = sampled
+
+    def _add_reading(self, line_before: int) -> int | None:
+        """Reads memory. Gives the line of a statement such as `[0] * n`, if that explains the growth."""
+        # The work may go on while memory is read, so the reading lies somewhere between two lines.
+        rss_bytes, frame = self._read_rss(), self._frame
+        # A block that is being left, or is suspended, may have run any of its lines since the last sample.
+        line = self._line_of(frame) or max(self._text, default=self._line)
+        now, growth = self._now(), self._memory.growth_since_last(rss_bytes)
+        is_large = growth > _LARGE_BYTES
+        repeating = self._memory.explain_by_repetition(frame, line, rss_bytes) if frame and is_large else None
+        self._memory.read_between(line_before, line, rss_bytes)
+        is_fast = growth > max(1 << 19, _GROWING_BYTES_PER_S * (now - self._read_at))
+        self.is_growing, self._read_at = is_fast and not self._memory.is_in_loop(), now
+        return repeating
 
     def statement_begins(self, line: int) -> None:
         """Notes that a cell's next top-level statement begins, which makes the statements' totals exact."""
@@ -84,14 +98,15 @@ class LineTimes:
             self._credit_with_gpu(self._line, mark)
             if begins:
                 self._line_before_gpu_work = self._line
-                self._line = self._line_of(self.frame_in(stack_of(self._owner))) or self._line
+                call = self.call_in(list(map(call_of, stack_of(self._owner))))
+                self._line = call[1] if call and call[1] in self._text else self._line
             else:
                 self._line = self._line_before_gpu_work
 
     def end(self, now: float) -> None:
         with self._lock:
             if self._source is not None:
-                self._source = None  # it holds a frame
+                self._source = self._frame = None  # frames keep their variables alive
                 self._credit(self._line, now)
                 self._memory.read_before(None, self._read_rss())
                 self._has_gpu = bool(devices.cuda_devices_in_use())
@@ -197,6 +212,10 @@ class LineMemory:
     def is_in_loop(self) -> bool:
         running = self._statements[self._index : self._index + 1]
         return all(isinstance(statement, ast.For | ast.AsyncFor | ast.While) for statement in running)
+
+    def has_left_statement(self, line: int) -> bool:
+        """Says whether this line is in another statement than the last reading was."""
+        return self._index_of(line) != self._index
 
     def by_line(self) -> dict[int, int | None]:
         """Gives each statement's growth under its first line, or None where it is unknown."""

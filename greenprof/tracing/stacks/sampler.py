@@ -12,8 +12,10 @@ from typing import NamedTuple
 from greenprof._util import gil, stacks
 from greenprof._util.clocks import Clock
 from greenprof._util.origins import is_ours, is_users
+from greenprof._util.stacks import Call
 from greenprof.results.records.memory import PhaseName
 from greenprof.system.cpu_time import queued_s_of
+from greenprof.tracing.phases import leading_phase
 from greenprof.tracing.stacks.coroutines import Awaits
 from greenprof.tracing.stacks.lines import LineTimes
 from greenprof.tracing.stacks.threads import OtherThreads
@@ -78,7 +80,7 @@ class StackSampler:
     Each sample stands for the time around it, so the rate may vary freely.
     """
 
-    def __init__(self, clock: Clock, phase_now: Callable[[], PhaseName]) -> None:
+    def __init__(self, clock: Clock, read_phases: Callable[[], int] = int) -> None:
         self.root = StackNode(Function("", "", 0))
         self.thread_roots: dict[str, StackNode] = {}  # by the threads' name
         self.lines: LineTimes | None = None
@@ -86,7 +88,8 @@ class StackSampler:
         self.count = 0
         self.history: list[PastSample] = []
         self._now, self._owner = clock.now, threading.get_ident()
-        self._phase_now: Callable[[], PhaseName] | None = phase_now
+        self._read_phases = read_phases  # a builtin, so that it is read at the same moment as the stack
+        self._has_ended = False
         # Each function, whether it is the user's, and its code, which is kept so that its id stays its own.
         self._functions: dict[int, tuple[Function, bool, CodeType]] = {}
         self._nodes = 0
@@ -97,12 +100,13 @@ class StackSampler:
         self._changes = 0  # a bit for each recent sample, set if the stack had changed
         self._in_models = 0  # likewise, set if it was in a model or another phase
         self._contention = self._jitter = self._planned_s = 0.0
+        self._reading_s = 0.0  # between readings of memory, which need not hurry when the stack does
         self._threads = OtherThreads()
         self._awaits: Awaits | None = Awaits()
         self._load = (0.0, time.process_time(), False)  # when it was last judged, the CPU time then, and the verdict
         self._lock = threading.Lock()
         self._sampled_at = self._now()
-        self.entry = self._path(stacks.outward_from(sys._getframe()))[0]
+        self.entry = self._path_to(sys._getframe())
 
     def begin(self, now: float) -> None:
         self._sampled_at = now
@@ -118,11 +122,12 @@ class StackSampler:
         shortest_s = max(self.shortest_s, _SHORTEST_IN_MODELS_S * is_in_models)
         busy_s = min(max(elapsed_s / _WANTED_SAMPLES, shortest_s), _LONGEST_S)
         is_steady = self._changes.bit_count() < 2  # one change is a new stretch of work, and no reason to hurry
-        usual_s = max(busy_s, min(_STEADY_S, _SHORTEST_S + elapsed_s / 5)) if is_steady else busy_s
+        steady_s = max(busy_s, min(_STEADY_S, _SHORTEST_S + elapsed_s / 5))
+        usual_s, self._reading_s = (steady_s, 0.0) if is_steady else (busy_s, steady_s - busy_s)
         if self.lines and self.lines.is_growing:  # so that little of a statement's memory falls after its last sample
-            usual_s = _SHORTEST_S
+            usual_s, self._reading_s = _SHORTEST_S, 0.0
         elif self.lines and not self._is_process_busy(elapsed_s):  # a sample then costs the work nothing
-            usual_s = min(max(elapsed_s / 100, _WAITING_S[0]), _WAITING_S[1])
+            usual_s, self._reading_s = min(max(elapsed_s / 100, _WAITING_S[0]), _WAITING_S[1]), 0.0
         self._planned_s = usual_s * (0.5 + self._jitter)
         return self._planned_s - self._behind_s
 
@@ -136,7 +141,7 @@ class StackSampler:
 
     def snapshot_after(self, wait: Callable[[], object]) -> object:
         """Makes the sampling thread's wait, and reads the stacks for the next sample at the moment that it ends."""
-        must_stop, snapshot = stacks.snapshot_after(wait, self._owner)
+        must_stop, snapshot = stacks.snapshot_after(wait, self._owner, self._read_phases)
         self._snapshot = None if must_stop else (self._now(), snapshot)
         return must_stop
 
@@ -144,24 +149,23 @@ class StackSampler:
         """Takes one sample. The sampling thread calls it."""
         with self._lock:
             taken, self._snapshot = self._snapshot, None
-            if self._phase_now is None:
+            if self._has_ended:
                 return
-            taken_at, (frames, numbers) = taken or (self._now(), stacks.snapshot_after(bool, self._owner)[1])
-            phase, now = self._phase_now(), self._now()
-            if frames.pop(self._owner, None) is None:
+            taken_at, snapshot = taken or (self._now(), stacks.snapshot_after(bool, self._owner, self._read_phases)[1])
+            if not snapshot.stack:
                 return
-            stack = self._awaits.completed(list(numbers), self.count) if self._awaits else list(numbers)
-            frame = self.lines.frame_in(stack) if self.lines else None
-            path, lines = self._path(stack, frame, numbers)
-            self._sample_other_threads(frames, now - self._sampled_at)
+            phase, now = leading_phase(snapshot.state), self._now()
+            self._sample_other_threads(snapshot.frames, now - self._sampled_at)
+            snapshot.frames.clear()  # they keep the threads' variables alive
+            stack = self._awaits.completed(snapshot.stack, self.count) if self._awaits else snapshot.stack
+            block = self.lines.call_in(stack) if self.lines else None
+            path, lines = self._path(stack, block)
             # On average the stack changed halfway. Any delay was a call that kept the GIL, and is the new stack's.
             changed_at = self._sampled_at + min(now - self._sampled_at, self._planned_s) / 2
             now = self._on_schedule(now)
             self._credit(Sample(self._node_of(self.root, path), phase, lines), changed_at, now)
             if self.lines:
-                line = numbers.get(frame) if frame else None
-                del frames, stack, numbers, taken  # these would keep the work's variables alive while memory is read
-                self.lines.add_sample(frame, line, taken_at, changed_at)
+                self.lines.add_sample(block, taken_at, changed_at, self._reading_s)
 
     def _on_schedule(self, now: float) -> float:
         """Gives the last moment at which a sample was due, and notes how long this one has waited for a core.
@@ -184,7 +188,7 @@ class StackSampler:
             if name not in self.thread_roots and len(self.thread_roots) >= _MOST_THREAD_NAMES:
                 name = "other threads"
             root = self.thread_roots.get(name) or self.thread_roots.setdefault(name, StackNode(self.root.function))
-            path = self._path(stacks.outward_from(frame))[0]
+            path = self._path_to(frame)
             phase: PhaseName = "forward" if any(is_ours(function.file) for function in path) else "other"
             self._add(Sample(self._node_of(root, path), phase, ()), stride * elapsed_s)
         # Switches slow threads that compete for the GIL, so they get the usual switch interval back.
@@ -197,10 +201,10 @@ class StackSampler:
     def end(self, now: float) -> None:
         with self._lock:
             gil.restore_switch_interval(self)
-            if self._phase_now is not None and self._latest is not None:
+            if not self._has_ended and self._latest is not None:
                 self._add(self._latest, now - self._sampled_at)
-            self._functions = {}
-            self._phase_now = self.lines = self._awaits = self._snapshot = None
+            self._functions, self._read_phases, self._has_ended = {}, int, True
+            self.lines = self._awaits = self._snapshot = None
 
     def _credit(self, latest: Sample, changed_at: float, now: float) -> None:
         """Splits the time since the last sample between the two stacks."""
@@ -238,24 +242,24 @@ class StackSampler:
             node = child
         return node
 
-    def _path(
-        self, stack: list[FrameType], block: FrameType | None = None, numbers: dict[FrameType, int | None] | None = None
-    ) -> tuple[list[Function], tuple[tuple[Function, int], ...]]:
+    def _path_to(self, frame: FrameType) -> list[Function]:
+        return self._path([(one.f_code, None, 0) for one in stacks.outward_from(frame)], None)[0]
+
+    def _path(self, stack: list[Call], block: Call | None) -> tuple[list[Function], tuple[tuple[Function, int], ...]]:
         """Lists a stack's functions from the outermost, and the lines of the user's functions that `block` calls.
 
         A function that calls itself appears once. The block's own line follows it as a node.
         """
         lines: dict[tuple[Function, int], None] = {}
-        numbers = numbers or {}
         path, functions, inner, is_inside = [], self._functions, None, block is not None
-        for frame in stack:
-            code = frame.f_code
+        for call in stack:
+            code, line, _ = call
             function, is_own, _ = functions.get(id(code)) or self._describe(code)
-            if frame is block:
-                path.append(Function(LINE, function.file, numbers.get(frame) or frame.f_lineno or 0))
+            if call is block:
+                path.append(Function(LINE, function.file, line or 0))
                 inner, is_inside = None, False
             elif is_own and is_inside:
-                lines[function, numbers.get(frame) or frame.f_lineno or 0] = None
+                lines[function, line or 0] = None
             if code is not inner:
                 path.append(function)
             inner = code

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
+from greenprof._util.stacks import Call
 from greenprof.errors import warnings_ignored
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
@@ -48,15 +49,14 @@ class Source:
             return None
         return cls(code.co_filename, first, lines, code=code)
 
-    def frame_in(self, stack: Sequence[FrameType]) -> FrameType | None:
-        """Finds the outermost frame that runs these lines, so that a line's time includes what it calls."""
+    def call_in(self, stack: Sequence[Call]) -> Call | None:
+        """Finds the outermost call that runs these lines, so that a line's time includes what it calls."""
         if self.frame is not None:
-            return self.frame
-        found = None
-        for frame in stack:
-            if frame.f_code is self.code or (self.code is None and frame.f_code.co_filename == self.filename):
-                found = frame
-        return found
+            frame_id = id(self.frame)
+            return next((call for call in reversed(stack) if call[2] == frame_id), None)
+        if self.code is not None:
+            return next((call for call in reversed(stack) if call[0] is self.code), None)
+        return next((call for call in reversed(stack) if call[0].co_filename == self.filename), None)
 
     def statements(self) -> list[ast.stmt]:
         """Lists the statements that run at most once, in order.
