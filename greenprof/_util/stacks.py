@@ -106,39 +106,53 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     code = frame.f_code
     if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
         return dict(frame.f_locals)
-    variables = {}
-    for slot, name in enumerate(dict.fromkeys(code.co_varnames + code.co_cellvars + code.co_freevars)):
-        with contextlib.suppress(NameError, ValueError):  # it has no value now
-            variables[name] = _variable(frame, slot, name)
-    return variables
+    return _variables(frame, list(dict.fromkeys(code.co_varnames + code.co_cellvars + code.co_freevars)))
 
 
 if sys.version_info >= (3, 12):
     _get_variable = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)(("PyFrame_GetVar", ctypes.pythonapi))
 
-    def _variable(frame: FrameType, slot: int, name: str) -> object:
-        return _get_variable(frame, name)
+    def _variables(frame: FrameType, names: list[str]) -> dict[str, Any]:
+        variables = {}
+        for name in names:
+            with contextlib.suppress(NameError):  # it has no value now
+                variables[name] = _get_variable(frame, name)
+        return variables
 
 else:
-    _VALUE = operator.attrgetter("interpreter_frame.contents.value")
+    _ADDRESSES, _OBJECTS = (
+        operator.attrgetter(f"interpreter_frame.contents.variables.{view}") for view in ("addresses", "objects")
+    )
 
-    def _variable(frame: FrameType, slot: int, name: str) -> object:
-        """Reads one variable from the frame's memory, since Python 3.11 has no function for this."""
-        value = _without_collecting(functools.partial(_VALUE, _frame_layout(slot).from_address(id(frame))))
-        is_shared = name in frame.f_code.co_cellvars or name in frame.f_code.co_freevars
-        return value.cell_contents if is_shared else value
+    def _variables(frame: FrameType, names: list[str]) -> dict[str, Any]:
+        """Reads the variables from the frame's memory in one call into C, since Python 3.11 has no function for it."""
+        layout = [_frame_layout(len(names)).from_address(id(frame))]
+        is_set = itertools.chain.from_iterable(map(_ADDRESSES, layout))
+        slots, again = itertools.tee(itertools.compress(range(len(names)), is_set))
+        values = map(operator.getitem, itertools.cycle(map(_OBJECTS, layout)), again)
+        variables: dict[str, Any] = _without_collecting(
+            functools.partial(dict, zip(map(names.__getitem__, slots), values, strict=False))
+        )
+        for name in frame.f_code.co_cellvars + frame.f_code.co_freevars:
+            try:
+                variables[name] = variables[name].cell_contents
+            except (KeyError, ValueError):  # it has no value now
+                variables.pop(name, None)
+        return variables
 
     @functools.cache
-    def _frame_layout(slot: int) -> type[ctypes.Structure]:
-        """Describes CPython 3.11's two C structures for a frame, as far as one variable."""
+    def _frame_layout(count: int) -> type[ctypes.Structure]:
+        """Describes CPython 3.11's two C structures for a frame with this many variables."""
+
+        class _Variables(ctypes.Union):
+            _fields_ = (("addresses", ctypes.c_void_p * count), ("objects", ctypes.py_object * count))
 
         class _PyInterpreterFrame(ctypes.Structure):
             _fields_ = (
                 ("specials", ctypes.c_void_p * 8),
                 ("stacktop", ctypes.c_int),
                 ("is_entry_and_owner", ctypes.c_char * 2),
-                ("earlier_variables", ctypes.c_void_p * slot),
-                ("value", ctypes.py_object),
+                ("variables", _Variables),
             )
 
         class _PyFrameObject(ctypes.Structure):

@@ -33,25 +33,32 @@ _WITHOUT_PRODUCTS = re.compile(
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 
 
-def formula_for(module: torch.nn.Module) -> Formula | int | None:
-    """Gives a layer's formula, or its MACs for each element of its output, or None if it does its own arithmetic."""
-    kind: type = module.__class__
-    home, name = _owner_of_forward(kind)
-    # accelerate's hooks for a `device_map` replace `forward`, and call the usual one.
-    if "forward" in (own := vars(module)) and getattr(own.get("_old_forward"), "__func__", None) is not kind.forward:  # type: ignore[attr-defined]
-        return None
-    return 0 if _has_no_products(home, name) else _product_formula(module, home, name)
+def formula_reader(kind: type) -> Callable[[torch.nn.Module], Formula | int | None]:
+    """Makes the function that reads the formula of a layer of this class. It does not keep the class alive.
 
+    That gives a formula, or the MACs for each element of the output, or None if the layer does its own arithmetic.
+    """
+    # A subclass with its own `forward` may do anything, so what counts is the class that defines it.
+    owner = next((base for base in kind.__mro__ if "forward" in vars(base)), kind)
+    home, name = owner.__module__, owner.__name__
+    is_torchs = home.startswith("torch.nn.")
+    has_no_products = home == "transformers.activations" or (is_torchs and bool(_WITHOUT_PRODUCTS.fullmatch(name)))
 
-@functools.lru_cache(maxsize=256)
-def _has_no_products(home: str, name: str) -> bool:
-    return home == "transformers.activations" or (
-        home.startswith("torch.nn.") and bool(_WITHOUT_PRODUCTS.fullmatch(name))
-    )
+    def read(layer: Layer) -> Formula | int | None:
+        own = layer.__dict__
+        # accelerate's hooks for a `device_map` replace `forward`, and call the usual one.
+        if "forward" in own and getattr(own.get("_old_forward"), "__func__", None) is not layer.__class__.forward:
+            return None
+        try:
+            return 0 if has_no_products else _product_formula(layer, home, name)
+        except AttributeError:  # a subclass that lacks its parent's settings
+            return None
+
+    return read
 
 
 def _product_formula(layer: Layer, home: str, name: str) -> Formula | int | None:
-    """Gives `formula_for` of a layer whose `forward` comes from the class `name` in the Python module `home`."""
+    """Gives the formula of a layer whose `forward` comes from the class `name` in the Python module `home`."""
     if (home, name) == ("transformers.pytorch_utils", "Conv1D"):
         return _linear((int(layer.weight.shape[0]),), 1)
     if (name == "Linear" and home == "torch.nn.modules.linear") or (
@@ -91,13 +98,6 @@ def _macs(operator: str, output: Shape, **operands: Shape) -> int:
 
 def _linear(shape: Shape, out_features: int) -> int:
     return _macs("linear", (*shape[:-1], out_features), input=shape)
-
-
-@functools.lru_cache(maxsize=256)
-def _owner_of_forward(kind: type) -> tuple[str, str]:
-    """Names the module and class that define `forward`, since a subclass with its own may do anything."""
-    owner = next((base for base in kind.__mro__ if "forward" in vars(base)), kind)
-    return owner.__module__, owner.__name__
 
 
 def _operand(args: Sequence[object], kwargs: Mapping[str, object], position: int, name: str) -> torch.Tensor:

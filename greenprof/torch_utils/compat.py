@@ -110,7 +110,7 @@ def is_torchs_own_call(call: Callable[..., object]) -> bool:
 
 def only_runs_hooks(module: Module) -> bool:
     """Says whether torch's call of this module does nothing but run its hooks and its `forward`."""
-    own = vars(module)
+    own = module.__dict__
     try:
         is_torchs = getattr(type(module), _DISPATCH).__globals__["__name__"] == "torch.nn.modules.module"
     except (AttributeError, KeyError):
@@ -237,19 +237,19 @@ def uncompiled(module: Module) -> Module:
 
 
 def is_compiled_in_place(module: Module) -> bool:
-    return vars(module).get(COMPILED_CALL) is not None
+    return module.__dict__.get(COMPILED_CALL) is not None
 
 
-# What a module holds
+# What a module holds. These run for every layer of a model, and `__dict__` takes half the time of `vars`.
 
 
 def children_of(module: Module) -> Mapping[str, Module | None]:
     """Gives a module's children. Unlike `named_children`, it lists a child under each of its names, and is quick."""
-    return vars(module).get("_modules", {})
+    return module.__dict__.get("_modules", {})
 
 
 def own_parameters(module: Module) -> Iterable[torch.Tensor | None]:
-    return (vars(module).get("_former_parameters") or module._parameters).values()  # the first is a replica's
+    return (module.__dict__.get("_former_parameters") or module._parameters).values()  # the first is a replica's
 
 
 def own_buffers(module: Module) -> Iterable[torch.Tensor | None]:
@@ -263,7 +263,7 @@ def tables_of_tensors(module: Module) -> list[dict[str, Any]]:
 
 def is_replica(module: Module) -> bool:
     """Says whether `DataParallel` made this module for one call."""
-    return "_is_replica" in vars(module)
+    return "_is_replica" in module.__dict__
 
 
 def shared_with_replicas(module: Module) -> object:
@@ -379,13 +379,15 @@ def needs_values(error: BaseException) -> bool:
 
 
 @functools.cache
-def _cached(private: Private) -> Any:
-    return private.get()
+def _has_storage() -> Callable[[torch.Tensor], bool]:
+    return cast("Callable[[torch.Tensor], bool]", Private("_C._has_storage").get(lambda _: False))
 
 
 def vmap_size(tensor: torch.Tensor) -> int:
     """Gives how many tensors this one stands for. Inside `torch.vmap`, it shows the shape of only one of them."""
-    is_wrapped, whole = _cached(IS_WRAPPED_BY_FUNC), tensor
+    if _has_storage()(tensor):  # a batched tensor has none, and this is much quicker to ask
+        return 1
+    is_wrapped, whole = IS_WRAPPED_BY_FUNC.get(), tensor
     while is_wrapped and is_wrapped(whole):
         whole = IS_WRAPPED_BY_FUNC.owner().get_unwrapped(whole)
     return 1 if whole is tensor else whole.numel() // max(1, tensor.numel())

@@ -33,13 +33,15 @@ def bytes_of(tensor: Tensor) -> int:
     return int(dense.numel()) * tensor.element_size()
 
 
-def measure_output(output: object) -> tuple[int, Tensor | None]:
+def measure_output(output: Any) -> tuple[int, Tensor | None]:
     """Gives the bytes of all the tensors in a module's output, and the first of them."""
     torch = sys.modules["torch"]
-    parts: Any = [one for one in output if one is not None] if type(output) is tuple else [output]
-    if len(parts) == 1 and type(first := parts[0]) is torch.Tensor and first.layout is torch.strided:
-        return first.nbytes, first
-    tensors = {id(tensor): tensor for tensor in tensors_in(output)}.values()
+    plain, strided = torch.Tensor, torch.strided
+    if type(output) is plain and output.layout is strided:
+        return output.nbytes, output
+    parts: Any = [one for one in output if one is not None] if type(output) is tuple else None
+    is_flat = parts and all(type(part) is plain for part in parts)  # the walker would take many times as long
+    tensors = {id(tensor): tensor for tensor in (parts if is_flat else tensors_in(output))}.values()
     return sum(map(bytes_of, tensors)), next(iter(tensors), None)
 
 
@@ -62,10 +64,15 @@ def learned_tensors(module: Module) -> dict[Hashable, Tensor]:
     for weight in compat.own_parameters(module):
         if weight is not None and type(weight).__name__ != "UninitializedParameter":
             found[id(weight)] = weight
-    if type(module).__module__.startswith(("torch.nn.modules.", "transformers.")):
+    if not may_pack_weights(type(module)):
         return found
     unpacked = [tensor for _, tensors in packed_tensors(module) for tensor in tensors]
     return found | {(id(module), number): tensor for number, tensor in enumerate(unpacked)}
+
+
+def may_pack_weights(kind: type) -> bool:
+    """Says whether modules of this class could keep weights in the opaque containers of quantised kernels."""
+    return not kind.__module__.startswith(("torch.nn.modules.", "transformers."))
 
 
 def elements_of(weight: Tensor) -> int:

@@ -133,9 +133,11 @@ def counting_call(tracer: HotPathTracer, inner: ModuleCall) -> ModuleCall:
                         if own["training"]:
                             site.training = True
                         # An output that is no larger than an earlier one need not be measured.
-                        is_usual = type(output) is site.plain_type and output.nbytes <= (
-                            site.recorded_bytes if records_graph else site.output_bytes
-                        )
+                        largest_bytes = site.recorded_bytes if records_graph else site.output_bytes
+                        if type(output) is site.plain_type:
+                            is_usual = output.nbytes <= largest_bytes
+                        else:
+                            is_usual = type(output) is tuple and site.is_usual_tuple(output, largest_bytes)
                     except (KeyError, RuntimeError):  # a scripted module, or a sparse tensor
                         is_usual = False
                     if is_usual:

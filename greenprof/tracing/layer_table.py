@@ -146,7 +146,7 @@ class _LayerTable:
         self._counted = trace.counted.by_site if trace.counted else None
         self._models: dict[ModuleInfo, _PathNode] = {}
         self._weights: dict[ModuleInfo, Weights] = {}
-        self._site_counts = Counter(site.member for site in sites if site.outermost is not site)
+        self._site_counts = Counter(site.member for site in sites if site.calls and site.outermost is not site)
         self._called = {site.member for site in sites if site.calls}
 
         nodes: dict[CallSite, _PathNode] = {}

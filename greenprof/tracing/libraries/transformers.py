@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 _DEEPEST = 5  # levels of a cache
+_HOLD_NOTHING = frozenset([bool, int, str, type(None)])
 _SWITCHES = ("activation_checkpointing_enable", "gradient_checkpointing_enable", "enable_gradient_checkpointing")
 
 
@@ -207,20 +208,23 @@ def cache_in(values: object) -> object:
 
 def cache_storages(cache: object) -> list[UntypedStorage]:
     """Lists the storages in a KV cache, each once."""
-    return list({id(storage): storage for storage in _storages_in(cache, _DEEPEST)}.values())
-
-
-def _storages_in(value: object, depth: int) -> Iterator[UntypedStorage]:
-    """Searches attributes, lists and dicts for storages, since each version lays its caches out differently."""
-    if is_tensor(value):
-        if value.dim() > 1:  # the rest are counters
-            yield value.untyped_storage()
-        return
-    if type(value).__name__.endswith(("Cache", "Layer")) and not isinstance(value, tuple | list | dict):
-        value = vars(value)
-    if depth and isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _storages_in(item, depth - 1)
+    tensor_type, found = sys.modules["torch"].Tensor, {}
+    level: list[Any] = [cache]
+    for _ in range(_DEEPEST + 1):  # each version lays its caches out differently, so all their parts are searched
+        inside: list[object] = []
+        for value in level:
+            if (kind := type(value)) in _HOLD_NOTHING:
+                continue
+            if issubclass(kind, tensor_type):
+                if value.dim() > 1:  # the rest are counters
+                    storage = value.untyped_storage()
+                    found[id(storage)] = storage
+            elif issubclass(kind, (tuple, list, dict)):
+                inside += value.values() if issubclass(kind, dict) else value
+            elif kind.__name__.endswith(("Cache", "Layer")):
+                inside += vars(value).values()
+        level = inside
+    return list(found.values())
 
 
 def switch_of(model: Module) -> str | None:

@@ -7,15 +7,17 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from greenprof.torch_utils import compat
 from greenprof.torch_utils.tensors import measure_output
-from greenprof.tracing.modules.module_tree import ModuleInfo, ModuleTree
+from greenprof.tracing.modules.module_tree import ModuleClass, ModuleInfo, ModuleTree
 
 if TYPE_CHECKING:
     import torch
     from torch.nn import Module
+
+_NEVER_CALLED = ("ModuleList", "ModuleDict")  # the module that holds one calls its items
 
 
 @dataclass(slots=True, eq=False, repr=False)  # with this many attributes, Python reads them more slowly from a dict
@@ -30,9 +32,8 @@ class CallSite:
     module: weakref.ref[Module] = field(init=False)
     module_id: int = 0
     outermost: CallSite = field(init=False)  # the site of the model that it is in
-    path: tuple[str, ...] | None = None  # from its caller, if the caller holds it
     original: CallSite | None = None  # the site whose calls a checkpoint recomputes here
-    sites: dict[ModuleInfo, CallSite] = field(default_factory=dict)  # of the modules that it calls
+    sites: dict[ModuleInfo, CallSite] = field(default_factory=dict)  # of the modules that it calls, or may call
     callees: dict[int, CallSite] = field(default_factory=dict)  # the same by `module_id`, for the hot path
     is_direct: bool = False  # whether its `forward` may be called in place of torch's own call
     is_recursive: bool = False
@@ -64,6 +65,20 @@ class CallSite:
         self.outermost = self.caller.outermost if self.caller and self.caller.caller else self
         self.takes_slow_path = self.outermost is self
 
+    @property
+    def path(self) -> tuple[str, ...] | None:
+        """Gives its path from its caller, if the caller holds it."""
+        return self.member.path_from(self.caller.member) if self.caller and self.caller.caller else None
+
+    def is_usual_tuple(self, output: tuple[Any, ...], largest_bytes: int) -> bool:
+        """Says whether an output such as attention's holds only plain tensors, and would add nothing to the sums."""
+        for part in output:
+            if type(part) is self.plain_type:
+                largest_bytes -= part.nbytes
+            elif part is not None:
+                return False
+        return largest_bytes >= 0 and not self.macs_per_output
+
     def add_output(
         self, module: Module, args: tuple[object, ...], kwargs: dict[str, object], output: object, records_graph: bool
     ) -> bool:
@@ -76,7 +91,7 @@ class CallSite:
         self.training = self.training or getattr(module, "training", False)  # a frozen scripted module has no mode
         if first is not None and size > self.output_bytes:
             if not member.is_settled or (not member.weights and compat.own_parameters(module)):
-                member.read_settings(module)  # it may have made its weights as it ran
+                member.read_settings(module, ModuleClass(module))  # it may have made its weights as it ran
             self.output_bytes, self.device = size, first.device
             self.output_shape = None if first.is_nested else tuple(first.shape)
         self._add_macs(args, kwargs, output, copies)
@@ -116,7 +131,7 @@ class CallTree:
         self.top = CallSite()
         self.gpu_top = CallSite()  # calls on a GPU are timed on another clock, so their sums are kept apart
         self.sites: list[CallSite] = []  # a caller comes before its callees
-        self._called: set[ModuleInfo] = set()
+        self._with_sites: set[ModuleInfo] = set()
         self._recomputed: dict[tuple[CallSite, CallSite], CallSite] = {}  # by the outermost site and the original
         self._lock = threading.RLock()
 
@@ -127,16 +142,35 @@ class CallTree:
             return None
         with self._lock:
             member = self.modules.find(module) or self.modules.add(module, outer)
+            if outer and not caller.sites:
+                self._expect_callees(caller)
             site = caller.sites.get(member)
             if site is None:
-                reentered = _reentered(member, caller, depths) if member in self._called else None
+                reentered = _reentered(member, caller, depths) if member in self._with_sites else None
                 site = caller.sites[member] = reentered or self._new_site(member, caller)
             elif caller.callees.get(site.module_id) is site:
                 del caller.callees[site.module_id]  # an earlier module that stood for the same member
-            site.module_id, site.module = id(module), weakref.ref(module)
-            site.is_direct = compat.only_runs_hooks(module)
-            caller.callees[site.module_id] = site
+            _bind(site, module, caller)
         return site
+
+    def _expect_callees(self, first: CallSite) -> None:
+        """Makes the sites of all the layers below this one, as if each were called by its parent.
+
+        In one loop that takes a quarter of the time that it would between torch's operators, with cold caches.
+        """
+        under_way = {site.member for site in _chain_up_from(first)}
+        queue = [(first, first.member)]
+        for caller, parent in queue:
+            for member in parent.children.values():
+                module = member.module()
+                if module is None or member.parent is not parent or member in under_way or member in caller.sites:
+                    continue
+                site = caller
+                if member.type not in _NEVER_CALLED:
+                    site = caller.sites[member] = self._new_site(member, caller)
+                    _bind(site, module, caller)
+                if member.children:
+                    queue.append((site, member))
 
     def site_of_recomputation(self, outermost: CallSite, owner: CallSite) -> CallSite:
         """Gives the site of a call that a checkpoint recomputes during the backward pass of `owner`.
@@ -168,10 +202,16 @@ class CallTree:
     def _new_site(self, member: ModuleInfo, caller: CallSite) -> CallSite:
         site = CallSite(caller)
         site.member = member
-        site.path = member.path_from(caller.member) if caller.caller else None
         self.sites.append(site)
-        self._called.add(member)
+        self._with_sites.add(member)
         return site
+
+
+def _bind(site: CallSite, module: Module, caller: CallSite) -> None:
+    """Lets the hot path find the site when `caller` calls this module."""
+    site.module_id, site.module = id(module), weakref.ref(module)
+    site.is_direct = compat.only_runs_hooks(module)
+    caller.callees[site.module_id] = site
 
 
 def _chain_up_from(site: CallSite) -> Iterator[CallSite]:

@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from greenprof._util import stacks
-from greenprof.flops.torch_layers import Formula, formula_for
+from greenprof.flops.torch_layers import Formula, formula_reader
 from greenprof.torch_utils import compat
-from greenprof.torch_utils.tensors import elements_of, learned_tensors
+from greenprof.torch_utils.tensors import elements_of, learned_tensors, may_pack_weights
 
 if TYPE_CHECKING:
     from torch.nn import Module
+
+
+class ModuleClass:
+    """The facts that all modules of one class share. It holds the class weakly, since one may hold its module."""
+
+    def __init__(self, module: Module) -> None:
+        kind = module.__class__
+        self.reference, self.name = weakref.ref(type(module)), type(module).__name__
+        self.hides_its_layers = _hides_its_layers(module)
+        self.may_be_lazy = hasattr(kind, "has_uninitialized_params")
+        self.may_pack_weights = may_pack_weights(kind)
+        self.read_formula = formula_reader(kind)
 
 
 class ModuleInfo:
@@ -22,33 +34,32 @@ class ModuleInfo:
     __slots__ = """children formula is_compiled is_opaque is_settled module name parent parents type variables
     weights""".split()  # noqa: SIM905
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, kind: ModuleClass) -> None:
         self.module = weakref.ref(module)
-        form = _form_of(module)
-        name = type(compat.uncompiled(module) if form == "compiled" else module).__name__
-        name = getattr(module, "original_name", name) if form == "scripted" else name
-        self.type = f"{name} ({form})" if form else name
-        self.is_compiled, self.is_opaque = form == "compiled", form is not None
+        self.type, self.is_compiled, self.is_opaque = kind.name, False, False
+        if kind.hides_its_layers or compat.is_compiled_in_place(module):
+            self.is_compiled, self.is_opaque = not _is_scripted(module), True
+            name = type(compat.uncompiled(module)).__name__
+            self.type = (
+                f"{name} (compiled)" if self.is_compiled else f"{getattr(module, 'original_name', name)} (scripted)"
+            )
         self.parent: ModuleInfo | None = None  # the first of its parents, as in `named_modules()`
         self.name = ""  # its name in that parent
         self.parents: dict[ModuleInfo, str] = {}
         self.children: dict[str, ModuleInfo] = {}
-        self.variables: list[str] = []  # the names of those that hold it, if it is a whole model
-        self.read_settings(module)
+        self.variables: Sequence[str] = ()  # the names of those that hold it, if it is a whole model
+        self.read_settings(module, kind)
 
-    def read_settings(self, module: Module) -> None:
+    def read_settings(self, module: Module, kind: ModuleClass) -> None:
         """Reads the module's weights and its MAC formula. A lazy module knows them only once it has run."""
         self.weights: dict[Hashable, int] = {}
         for owner in module.modules() if self.is_opaque else (module,):
-            for key, tensor in learned_tensors(owner).items():
-                self.weights[key] = elements_of(tensor)
-        is_lazy = hasattr(type(module), "has_uninitialized_params") and module.has_uninitialized_params()  # type: ignore[operator]
+            if self.is_opaque or kind.may_pack_weights or compat.own_parameters(owner):
+                for key, tensor in learned_tensors(owner).items():
+                    self.weights[key] = elements_of(tensor)
+        is_lazy = kind.may_be_lazy and module.has_uninitialized_params()  # type: ignore[operator]
         self.is_settled = not is_lazy and not self.is_opaque  # an opaque module may hold lazy ones
-        self.formula: Formula | int | None
-        try:
-            self.formula = formula_for(module) if self.is_settled else None
-        except AttributeError:  # a subclass that lacks its parent's settings
-            self.formula = None
+        self.formula: Formula | int | None = kind.read_formula(module) if self.is_settled else None
 
     def root(self) -> ModuleInfo:
         return self if self.parent is None else self.parent.root()
@@ -81,6 +92,7 @@ class ModuleTree:
         self._by_shared_part: dict[int, tuple[weakref.ref[object], ModuleInfo]] = {}  # to know replicas
         self._temporaries: dict[Hashable, dict[Hashable, ModuleInfo]] = {}  # by calling place, then by signature
         self._variables_taken: set[str] = set()
+        self._classes: dict[int, ModuleClass] = {}
 
     def find(self, module: Module) -> ModuleInfo | None:
         member = self._by_id.get(id(module))
@@ -140,7 +152,10 @@ class ModuleTree:
         return root
 
     def _new_member(self, module: Module) -> ModuleInfo:
-        member = self._by_id[id(module)] = ModuleInfo(module)
+        kind = self._classes.get(id(type(module)))
+        if kind is None or kind.reference() is not type(module):
+            kind = self._classes[id(type(module))] = ModuleClass(module)
+        member = self._by_id[id(module)] = ModuleInfo(module, kind)
         self.members.append(member)
         if self._by_shared_part or compat.is_replica(module):
             self._expect_replicas_of(module, member)
@@ -186,11 +201,13 @@ class ModuleTree:
         return member
 
 
-def _form_of(module: Module) -> Literal["compiled", "scripted"] | None:
-    """Says whether a module is compiled or scripted, which hides the calls inside it from us."""
-    if isinstance(module, sys.modules["torch"].jit.ScriptModule):
-        return "scripted"
-    return "compiled" if type(module).__name__ == "OptimizedModule" or compat.is_compiled_in_place(module) else None
+def _is_scripted(module: Module) -> bool:
+    return isinstance(module, sys.modules["torch"].jit.ScriptModule)
+
+
+def _hides_its_layers(module: Module) -> bool:
+    """Says whether a module is of a class for compiled or scripted code, which hides the calls inside it from us."""
+    return type(module).__name__ == "OptimizedModule" or _is_scripted(module)
 
 
 def _visible_modules(root: Module) -> Iterator[Module]:
@@ -201,7 +218,9 @@ def _visible_modules(root: Module) -> Iterator[Module]:
         if id(module) not in seen:
             seen.add(id(module))
             yield module
-            if (children := compat.children_of(module)) and not _form_of(module):
+            if (children := compat.children_of(module)) and not (
+                _hides_its_layers(module) or compat.is_compiled_in_place(module)
+            ):
                 queue += [child for child in children.values() if child is not None]
 
 

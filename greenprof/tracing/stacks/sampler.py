@@ -21,7 +21,7 @@ from greenprof.tracing.stacks.lines import LineTimes
 from greenprof.tracing.stacks.threads import OtherThreads
 
 _SHORTEST_S, _LONGEST_S = 0.003, 0.1
-_SHORTEST_IN_MODELS_S = 0.012  # their stacks are deep, so a sample costs more, and their layers are timed anyway
+_SHORTEST_IN_MODELS_S = 0.024  # their stacks are deep, so a sample costs more, and their layers are timed anyway
 _STEADY_S = 0.03  # the interval while the stack stays the same
 _WAITING_S = (0.001, 0.02)  # the shortest and the longest interval while the process waits
 _LOAD_S, _LONGEST_LOAD_S = 0.05, 0.5  # how often the process is judged busy or not, early and late
@@ -89,12 +89,12 @@ class StackSampler:
         self.history: list[PastSample] = []
         self._now, self._owner = clock.now, threading.get_ident()
         self._read_phases = read_phases  # a builtin, so that it is read at the same moment as the stack
-        self._has_ended = False
+        self._has_ended = self._is_planned = False
         # Each function, whether it is the user's, and its code, which is kept so that its id stays its own.
         self._functions: dict[int, tuple[Function, bool, CodeType]] = {}
         self._nodes = 0
         self._snapshot: tuple[float, stacks.Snapshot] | None = None
-        self._behind_s = self._queued_s = self._delay_s = 0.0
+        self._queued_s = self._delay_s = 0.0
         self.shortest_s = _SHORTEST_S  # between samples
         self._latest: Sample | None = None
         self._changes = 0  # a bit for each recent sample, set if the stack had changed
@@ -113,12 +113,18 @@ class StackSampler:
         gil.shorten_switch_interval(self)
 
     def interval_s(self, elapsed_s: float) -> float:
-        """Chooses the time to the next sample, which is short while the stack keeps changing.
+        """Gives the time until the next sample is due. The thread may wake earlier, for another job."""
+        if not self._is_planned:
+            self._plan(elapsed_s)
+        return self._sampled_at + self._planned_s - self._now()
+
+    def _plan(self, elapsed_s: float) -> None:
+        """Chooses the time between the last sample and the next, which is short while the stack keeps changing.
 
         It is jittered, or it could fall into step with a loop.
         """
         self._jitter = (self._jitter + 0.618) % 1
-        is_in_models = self._in_models.bit_count() > 0.75 * min(self.count, _RECENT_SAMPLES)
+        is_in_models = self._in_models.bit_count() > max(2, 0.75 * self._in_models.bit_length())  # since the first
         shortest_s = max(self.shortest_s, _SHORTEST_IN_MODELS_S * is_in_models)
         busy_s = min(max(elapsed_s / _WANTED_SAMPLES, shortest_s), _LONGEST_S)
         is_steady = self._changes.bit_count() < 2  # one change is a new stretch of work, and no reason to hurry
@@ -128,8 +134,7 @@ class StackSampler:
             usual_s, self._reading_s = _SHORTEST_S, 0.0
         elif self.lines and not self._is_process_busy(elapsed_s):  # a sample then costs the work nothing
             usual_s, self._reading_s = min(max(elapsed_s / 100, _WAITING_S[0]), _WAITING_S[1]), 0.0
-        self._planned_s = usual_s * (0.5 + self._jitter)
-        return self._planned_s - self._behind_s
+        self._planned_s, self._is_planned = usual_s * (0.5 + self._jitter), True
 
     def _is_process_busy(self, elapsed_s: float) -> bool:
         """Says whether the process has lately used at least half a core."""
@@ -149,8 +154,9 @@ class StackSampler:
         """Takes one sample. The sampling thread calls it."""
         with self._lock:
             taken, self._snapshot = self._snapshot, None
-            if self._has_ended:
+            if self._has_ended or (self._is_planned and self._now() < self._sampled_at + self._planned_s - _LATE_S):
                 return
+            self._is_planned = False
             taken_at, snapshot = taken or (self._now(), stacks.snapshot_after(bool, self._owner, self._read_phases)[1])
             if not snapshot.stack:
                 return
@@ -173,12 +179,12 @@ class StackSampler:
         If a late sample set the time of the next, samples would fall into step with the calls that keep the GIL.
         """
         late_s = now - self._sampled_at - self._planned_s
-        self._behind_s = self._delay_s = 0.0
+        behind_s = self._delay_s = 0.0
         if late_s > _LATE_S and self._planned_s:
-            self._behind_s, queued_s = late_s % self._planned_s, queued_s_of(threading.get_native_id())
+            behind_s, queued_s = late_s % self._planned_s, queued_s_of(threading.get_native_id())
             self._delay_s = min(late_s, self._planned_s if queued_s is None else queued_s - self._queued_s)
             self._queued_s = queued_s or 0.0
-        return now - self._behind_s
+        return now - behind_s
 
     def _sample_other_threads(self, frames: dict[int, FrameType], elapsed_s: float) -> None:
         """Adds the busy threads' stacks. Of a large pool, a few stand for all, so that a sample stays cheap."""
