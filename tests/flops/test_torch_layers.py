@@ -39,7 +39,7 @@ def test_a_layer_that_a_later_torch_adds_is_unknown():
 
 def test_no_layer_of_torch_that_counts_as_free_has_a_product_in_its_code():
     kinds = [kind for kind in vars(nn).values() if isinstance(kind, type) and issubclass(kind, nn.Module)]
-    free = [kind for kind in kinds if torch_layers._WITHOUT_PRODUCTS.fullmatch(torch_layers._owner_of_forward(kind)[1])]
+    free = [kind for kind in kinds if torch_layers.formula_reader(kind)(nn.Module()) == 0]
     assert {nn.ReLU6, nn.BatchNorm2d, nn.ZeroPad2d, nn.MSELoss, nn.PixelUnshuffle} <= set(free)
     assert PRODUCTS.search(inspect.getsource(nn.Linear.forward))
     assert [kind for kind in free if PRODUCTS.search(inspect.getsource(kind.forward))] == []

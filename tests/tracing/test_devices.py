@@ -53,6 +53,28 @@ def test_one_call_that_the_gpu_is_behind_in_is_timed_layer_by_layer(work, monkey
     assert run.traced_share == 1 and run.layers.self_s[2::2].sum() == pytest.approx(0.6, rel=0.02)
 
 
+def test_a_model_that_waits_for_the_gpu_at_its_end_is_not_taken_for_host_bound(work, monkeypatch):
+    gpu = FakeGpu(work, monkeypatch, count=1)
+    model = nn.Sequential(*(Kernel(gpu, cost) for cost in (1e-4, 3e-4) * 50))
+    model.register_forward_hook(lambda *_: gpu.wait())
+    with gp.profile(energy=False) as run, torch.no_grad():
+        for _ in range(100):
+            model(gpu.batch())
+    assert run.traced_share < 1
+    assert run.layers.self_s[2::2].sum() == pytest.approx(100 * 50 * 3e-4, rel=0.03)
+
+
+def test_a_backward_pass_too_costly_to_sample_keeps_its_total(work, monkeypatch):
+    monkeypatch.setattr(cuda, "EVENT_S", 2e-4)
+    gpu = FakeGpu(work, monkeypatch, count=1)
+    model = nn.Sequential(*(Kernel(gpu, 1e-6) for _ in range(100)))
+    with gp.profile(energy=False) as run:
+        for _ in range(5):
+            model(gpu.batch()).sum().backward()
+    assert run.layers.backward_s[1:].isna().all() and run.layers.backward_s[0] >= 5 * 100 * 2e-6
+    assert run.layers.backward_s[0] == pytest.approx(run.backward_s, abs=5 * 3 * 2e-4)  # the events at its edges
+
+
 class OnMps(torch.Tensor):
     device = torch.device("mps", 0)
 

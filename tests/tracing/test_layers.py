@@ -437,3 +437,43 @@ def test_a_fault_in_tracing_costs_figures_and_not_the_work(monkeypatch):
     with gp.profile() as run:
         assert mlp()(X).shape == (2, 3)
     assert "ZeroDivisionError" in run.notes[0]
+
+
+def test_a_model_whose_class_holds_it_is_not_kept_alive():
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))  # this gives the layer a class of its own
+    with gp.profile() as run:
+        model(X)
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None and run.layers.calls[0] == 1
+
+
+def test_layers_that_were_expected_and_never_called_have_no_row_and_no_say():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.unused = nn.LSTM(4, 4)  # it would put the batch on the second axis
+            self.body = nn.Sequential(nn.Sequential(nn.Linear(4, 3)))
+
+        def forward(self, x):
+            return self.body[0](x)
+
+    model = Model().eval()
+    with gp.profile() as run, torch.no_grad():
+        for _ in range(3):
+            model(torch.ones(2, 5, 4))
+    assert by_layer(run).calls.to_dict() == {"": 3, "body.0": 3, "body.0.0": 3}
+    assert set(run.steps.samples) == {2} and run.layers.params.sum() == sum(p.numel() for p in model.parameters())
+
+
+def test_the_largest_of_a_layers_tuples_is_kept():
+    class Pair(nn.Module):
+        def forward(self, x):
+            return x, None, x + 1
+
+    model = nn.Sequential(Pair())
+    with gp.profile() as run:
+        for rows in (2, 1, 3, 2):
+            model(torch.ones(rows, 4))
+    assert (run.layers.output_bytes[1], run.layers.output_shape[1]) == (2 * 3 * 4 * 4, (3, 4))
