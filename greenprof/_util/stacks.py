@@ -92,9 +92,9 @@ def stack_of(thread: int) -> list[FrameType]:
     return outward_from(frame) if frame else []
 
 
-def find_frame(thread: int, frame_id: int) -> FrameType | None:
-    """Gives the frame behind a `Call`, if the thread is still in it."""
-    return next((frame for frame in stack_of(thread) if id(frame) == frame_id), None)
+def find_frame(call: Call, frames: list[FrameType]) -> FrameType | None:
+    """Gives the frame behind a call, if it is still among these."""
+    return next((frame for frame in frames if id(frame) == call[2] and frame.f_code is call[0]), None)
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:

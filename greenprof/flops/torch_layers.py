@@ -34,9 +34,9 @@ _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 
 
 def formula_reader(kind: type) -> Callable[[torch.nn.Module], Formula | int | None]:
-    """Makes the function that reads the formula of a layer of this class. It does not keep the class alive.
+    """Makes the function that reads a layer of this class, and does not keep the class alive.
 
-    That gives a formula, or the MACs for each element of the output, or None if the layer does its own arithmetic.
+    A layer reads as a formula, as its MACs for each element of the output, or as None if it does its own arithmetic.
     """
     # A subclass with its own `forward` may do anything, so what counts is the class that defines it.
     owner = next((base for base in kind.__mro__ if "forward" in vars(base)), kind)

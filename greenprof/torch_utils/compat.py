@@ -379,15 +379,13 @@ def needs_values(error: BaseException) -> bool:
 
 
 @functools.cache
-def _has_storage() -> Callable[[torch.Tensor], bool]:
-    return cast("Callable[[torch.Tensor], bool]", Private("_C._has_storage").get(lambda _: False))
+def _cached(private: Private) -> Any:
+    return private.get()
 
 
 def vmap_size(tensor: torch.Tensor) -> int:
     """Gives how many tensors this one stands for. Inside `torch.vmap`, it shows the shape of only one of them."""
-    if _has_storage()(tensor):  # a batched tensor has none, and this is much quicker to ask
-        return 1
-    is_wrapped, whole = IS_WRAPPED_BY_FUNC.get(), tensor
+    is_wrapped, whole = _cached(IS_WRAPPED_BY_FUNC), tensor
     while is_wrapped and is_wrapped(whole):
         whole = IS_WRAPPED_BY_FUNC.owner().get_unwrapped(whole)
     return 1 if whole is tensor else whole.numel() // max(1, tensor.numel())

@@ -64,10 +64,10 @@ def counting_call(tracer: HotPathTracer, inner: ModuleCall) -> ModuleCall:
             thread = local.thread
             caller = thread.site
             site = caller.callees.get(id(self))
-            if compiler_callback() is not None:
+            if compiler_callback() is not None or jit_state() is not None:
                 site = None
-            elif site is None or site.takes_slow_path or site.module() is not self:
-                if not tracer.is_listening or compiler.get(compiling_flag) or jit_state() is not None:
+            elif site is None or site.takes_slow_path or not site.calls or site.module() is not self:
+                if not tracer.is_listening or compiler.get(compiling_flag):
                     site = None
                 elif site is None or site.module() is not self:
                     site = tracer.site_for(self, thread)

@@ -447,7 +447,7 @@ class LayerTracer(Listener):
 
 def _device_of(model: CallSite) -> object:
     """Gives the device of a model's output. Until that has been measured, it is that of a layer or of a weight."""
-    module, layers = model.member.module(), [site for site in list(model.sites.values()) if site.calls]
+    module, layers = model.member.module(), model.layers()
     weight = next(module.parameters(), None) if module is not None and not layers else None
     return model.device or next((one.device for one in reversed(layers) if one.device), getattr(weight, "device", None))
 

@@ -12,6 +12,7 @@ import weakref
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 import greenprof as gp
@@ -477,3 +478,45 @@ def test_the_largest_of_a_layers_tuples_is_kept():
         for rows in (2, 1, 3, 2):
             model(torch.ones(rows, 4))
     assert (run.layers.output_bytes[1], run.layers.output_shape[1]) == (2 * 3 * 4 * 4, (3, 4))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_forward_pass_may_trace_one_of_its_layers(has_run):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            x = self[0](self[1](x) if has_run else x)
+            return torch.jit.trace(self[1], x)(x)
+
+    model = Model(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
+    with gp.profile():
+        output = model(X)
+    assert torch.equal(output, model(X))
+
+
+def test_a_checkpoint_repeats_a_shared_layer_under_the_parent_that_called_it():
+    class Holder(nn.Sequential):
+        def forward(self, x):
+            return self[1](x)
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(lambda x: self[0](self[1](x)), x, use_reentrant=False)
+
+    shared = nn.Linear(4, 4)
+    model = Model(Holder(shared, nn.Linear(4, 4)), shared)
+    with gp.profile() as run:
+        model(X).sum().backward()
+    assert "0.0" not in by_layer(run).index and by_layer(run).loc["1", ["calls", "params"]].tolist() == [2, 20]
+
+
+def test_the_batch_axis_follows_from_the_first_layer_that_is_called():
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return self[0](self[1](x)[0][-1:])
+
+    model = Model(nn.LSTM(4, 4), nn.LSTM(4, 4)).eval()
+    with gp.profile() as run, torch.no_grad():
+        for _ in range(3):
+            model(torch.ones(7, 3, 4))
+    assert set(run.steps.samples) == {3}

@@ -1,6 +1,8 @@
 """Time and memory by line."""
 
 import ast
+import asyncio
+import concurrent.futures
 import functools
 import sys
 import threading
@@ -138,3 +140,32 @@ def test_a_sample_has_the_phase_of_its_moment_and_keeps_no_variable_alive():
     sampler.sample()
     sampler.end(clocks.current.now())
     assert is_freed and [past.sample.phase for past in sampler.history] == ["data"]
+
+
+def test_sampling_does_not_spin_once_its_thread_has_ended(clock):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        sampler = pool.submit(StackSampler, clock).result()
+    for _ in range(5):
+        clock.sleep(wait_s := sampler.interval_s(1.0))
+        sampler.sample()
+        assert wait_s > 0.001
+
+
+@linux_only
+def test_a_coroutines_line_gets_the_memory_of_the_task_that_it_awaits():
+    kept = []
+
+    async def fill():
+        await asyncio.sleep(0.15)
+        kept.append(fresh_pages(64 * MIB))
+        await asyncio.sleep(0.15)
+
+    @gp.profile
+    async def work():
+        await asyncio.create_task(fill())
+        await asyncio.sleep(0.1)
+
+    asyncio.run(work())
+    lines = gp.runs()[-1].lines
+    growth = lines[lines.source.str.contains("create_task")].rss_growth_bytes.item()
+    assert growth == pytest.approx(64 * MIB, rel=0.2)

@@ -359,3 +359,9 @@ def test_an_error_that_is_kept_does_not_keep_its_step_open(work):
         Stepper(work).step()
         work.sleep(100)
     assert (len(errors), run.optimizer_s, run.other_s) == (2, 1 + 1 + 2, 200)
+
+
+def test_vmap_round_a_functionalised_model_counts_every_sample():
+    with gp.profile() as run:
+        torch.vmap(torch.func.functionalize(nn.Linear(4, 3)))(torch.ones(8, 2, 4))
+    assert run.layers.macs[0] == 8 * 2 * 4 * 3

@@ -382,7 +382,7 @@ class _Group:
 def _layers_in(model: CallSite) -> int:
     sites = [model]
     for site in sites:
-        sites += [inner for inner in list(site.sites.values()) if inner.calls and inner.caller is site]
+        sites += site.layers()
     return len(sites)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 import weakref
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 _NEVER_CALLED = ("ModuleList", "ModuleDict")  # the module that holds one calls its items
+
+_turns = itertools.count(1)
 
 
 @dataclass(slots=True, eq=False, repr=False)  # with this many attributes, Python reads them more slowly from a dict
@@ -41,6 +44,7 @@ class CallSite:
     read_inputs: Callable[..., None] | None = None  # is shown even the calls that listeners are not told of
 
     calls: int = 0
+    turn: int = 0  # sites are numbered as they give their first output
     gross_s: float = 0.0
     children_s: float = 0.0
     reentered_s: float = 0.0  # the part of `gross_s` that recursion counted again
@@ -70,6 +74,11 @@ class CallSite:
         """Gives its path from its caller, if the caller holds it."""
         return self.member.path_from(self.caller.member) if self.caller and self.caller.caller else None
 
+    def layers(self) -> list[CallSite]:
+        """Lists the sites that this one has called, in the order of their first calls."""
+        called = [site for site in list(self.sites.values()) if site.calls and site.caller is self]
+        return sorted(called, key=lambda site: site.turn)
+
     def is_usual_tuple(self, output: tuple[Any, ...], largest_bytes: int) -> bool:
         """Says whether an output such as attention's holds only plain tensors, and would add nothing to the sums."""
         for part in output:
@@ -83,7 +92,7 @@ class CallSite:
         self, module: Module, args: tuple[object, ...], kwargs: dict[str, object], output: object, records_graph: bool
     ) -> bool:
         """Counts a call's MACs and measures its output. Says whether that is the largest with autograd on."""
-        member = self.member
+        member, self.turn = self.member, self.turn or next(_turns)
         size, first = measure_output(output)
         copies = 1 if first is None else compat.vmap_size(first)
         size *= copies
@@ -179,7 +188,8 @@ class CallTree:
         caller of it around `owner` does.
         """
         member = outermost.member
-        original = next((site.sites[member] for site in _chain_up_from(owner) if member in site.sites), None)
+        candidates = (site.sites[member] for site in _chain_up_from(owner) if member in site.sites)
+        original = next((site for site in candidates if site.calls), None)
         if original is None or outermost.caller is None or _has_only_one_path(original):
             return outermost
         with self._lock:

@@ -23,8 +23,11 @@ class Awaits:
         if asyncio and getattr(asyncio, "_get_running_loop", bool)():
             self._own, self._older = asyncio.current_task(), asyncio.all_tasks()
 
-    def completed(self, stack: list[Call], turn: int) -> list[Call]:
-        """Gives the stack with the coroutines that wait for what it runs. Where several wait, they take turns."""
+    def completed(self, stack: list[Call], turn: int, waiting: list[FrameType]) -> list[Call]:
+        """Gives the stack with the coroutines that wait for what it runs, and adds their frames to `waiting`.
+
+        Where several wait, they take turns.
+        """
         is_selecting = stack[0][0].co_name in ("select", "_poll")
         is_in_own_task = self._own is not None and getattr(self._own.get_coro(), "cr_running", True)
         if "asyncio" not in sys.modules or (is_in_own_task and not is_selecting):
@@ -35,7 +38,7 @@ class Awaits:
         task = self._task_run_by(stack[depth:]) if is_in_own_task or self._own is None else self._own
         if task is None or getattr(task.get_coro(), "cr_running", True):
             return stack
-        waiting = _frames_of(task)
+        waiting += _frames_of(task)
         if not is_selecting:
             return [*stack[:depth], *map(stacks.call_of, reversed(waiting)), *stack[depth:]]
         seen = {task}
@@ -54,8 +57,8 @@ class Awaits:
         return [one for one in awaited if isinstance(one, asyncio.Task) and not one.done() and one not in seen]
 
     def _task_run_by(self, stack: list[Call]) -> Any:
-        frame_id = next((frame_id for code, _, frame_id in stack if code.co_name == "run_until_complete"), None)
-        frame = stacks.find_frame(self._owner, frame_id) if frame_id else None
+        call = next((call for call in stack if call[0].co_name == "run_until_complete"), None)
+        frame = stacks.find_frame(call, stacks.stack_of(self._owner)) if call else None
         future = stacks.locals_of(frame).get("future") if frame else None
         return future if hasattr(future, "get_coro") else None
 

@@ -50,6 +50,12 @@ class LineTimes:
         """Picks the call that runs the block's lines."""
         return source.call_in(stack) if (source := self._source) else None
 
+    def follow(self, call: Call | None, waiting: list[FrameType]) -> None:
+        """Finds the frame of the call that now runs the block's lines. It may be one of the `waiting` coroutines'."""
+        with self._lock:
+            if self._source and self._source.frame is None and (call is None or call[2] != id(self._frame)):
+                self._frame = find_frame(call, waiting + stack_of(self._owner)) if call else None
+
     def add_sample(self, call: Call | None, taken_at: float, changed_at: float, reading_s: float = 0.0) -> None:
         """Charges the time and the growth since the last sample. The line of `call` has it from `changed_at` on.
 
@@ -58,8 +64,6 @@ class LineTimes:
         with self._lock:
             if self._source is None or taken_at < self._read_at:  # the call is that of a statement which has ended
                 return
-            if self._source.frame is None and (call is None or call[2] != id(self._frame)):
-                self._frame = find_frame(self._owner, call[2]) if call else None
             line_before = self._line_of(self._frame) or self._line
             sampled = call[1] if call and call[1] in self._text else line_before
             is_due = taken_at - self._read_at >= reading_s or self._memory.has_left_statement(line_before)

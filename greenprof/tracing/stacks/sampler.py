@@ -89,7 +89,9 @@ class StackSampler:
         self.history: list[PastSample] = []
         self._now, self._owner = clock.now, threading.get_ident()
         self._read_phases = read_phases  # a builtin, so that it is read at the same moment as the stack
-        self._has_ended = self._is_planned = False
+        self._has_ended = False
+        self._due_at: float | None = None  # of the next sample
+        self._planned_after = -1  # the count when that was chosen; it stands still if a sample finds no stack
         # Each function, whether it is the user's, and its code, which is kept so that its id stays its own.
         self._functions: dict[int, tuple[Function, bool, CodeType]] = {}
         self._nodes = 0
@@ -114,9 +116,11 @@ class StackSampler:
 
     def interval_s(self, elapsed_s: float) -> float:
         """Gives the time until the next sample is due. The thread may wake earlier, for another job."""
-        if not self._is_planned:
+        if self._due_at is None:
             self._plan(elapsed_s)
-        return self._sampled_at + self._planned_s - self._now()
+            has_failed, self._planned_after = self._planned_after == self.count, self.count
+            self._due_at = (self._now() if has_failed else self._sampled_at) + self._planned_s
+        return self._due_at - self._now()
 
     def _plan(self, elapsed_s: float) -> None:
         """Chooses the time between the last sample and the next, which is short while the stack keeps changing.
@@ -124,7 +128,8 @@ class StackSampler:
         It is jittered, or it could fall into step with a loop.
         """
         self._jitter = (self._jitter + 0.618) % 1
-        is_in_models = self._in_models.bit_count() > max(2, 0.75 * self._in_models.bit_length())  # since the first
+        since_first_in_models = self._in_models.bit_length()  # so that the set-up before it does not count
+        is_in_models = self._in_models.bit_count() > max(2, 0.75 * since_first_in_models)
         shortest_s = max(self.shortest_s, _SHORTEST_IN_MODELS_S * is_in_models)
         busy_s = min(max(elapsed_s / _WANTED_SAMPLES, shortest_s), _LONGEST_S)
         is_steady = self._changes.bit_count() < 2  # one change is a new stretch of work, and no reason to hurry
@@ -134,7 +139,7 @@ class StackSampler:
             usual_s, self._reading_s = _SHORTEST_S, 0.0
         elif self.lines and not self._is_process_busy(elapsed_s):  # a sample then costs the work nothing
             usual_s, self._reading_s = min(max(elapsed_s / 100, _WAITING_S[0]), _WAITING_S[1]), 0.0
-        self._planned_s, self._is_planned = usual_s * (0.5 + self._jitter), True
+        self._planned_s = usual_s * (0.5 + self._jitter)
 
     def _is_process_busy(self, elapsed_s: float) -> bool:
         """Says whether the process has lately used at least half a core."""
@@ -154,17 +159,16 @@ class StackSampler:
         """Takes one sample. The sampling thread calls it."""
         with self._lock:
             taken, self._snapshot = self._snapshot, None
-            if self._has_ended or (self._is_planned and self._now() < self._sampled_at + self._planned_s - _LATE_S):
+            if self._has_ended or (self._due_at is not None and self._now() < self._due_at - _LATE_S):
                 return
-            self._is_planned = False
+            self._due_at = None
             taken_at, snapshot = taken or (self._now(), stacks.snapshot_after(bool, self._owner, self._read_phases)[1])
             if not snapshot.stack:
                 return
             phase, now = leading_phase(snapshot.state), self._now()
             self._sample_other_threads(snapshot.frames, now - self._sampled_at)
             snapshot.frames.clear()  # they keep the threads' variables alive
-            stack = self._awaits.completed(snapshot.stack, self.count) if self._awaits else snapshot.stack
-            block = self.lines.call_in(stack) if self.lines else None
+            stack, block = self._completed(snapshot.stack)
             path, lines = self._path(stack, block)
             # On average the stack changed halfway. Any delay was a call that kept the GIL, and is the new stack's.
             changed_at = self._sampled_at + min(now - self._sampled_at, self._planned_s) / 2
@@ -172,6 +176,15 @@ class StackSampler:
             self._credit(Sample(self._node_of(self.root, path), phase, lines), changed_at, now)
             if self.lines:
                 self.lines.add_sample(block, taken_at, changed_at, self._reading_s)
+
+    def _completed(self, stack: list[Call]) -> tuple[list[Call], Call | None]:
+        """Gives the stack with the coroutines that wait for it, and the call in it that runs the block's lines."""
+        waiting: list[FrameType] = []
+        stack = self._awaits.completed(stack, self.count, waiting) if self._awaits else stack
+        if self.lines is None:
+            return stack, None
+        self.lines.follow(block := self.lines.call_in(stack), waiting)
+        return stack, block
 
     def _on_schedule(self, now: float) -> float:
         """Gives the last moment at which a sample was due, and notes how long this one has waited for a core.

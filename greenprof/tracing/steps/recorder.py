@@ -166,5 +166,5 @@ def _takes_sequences_first(model: CallSite, sizes: tuple[int, ...]) -> bool:
         if site.member.type in _HAVE_BATCH_FIRST and getattr(site.module(), "batch_first", None) is False:
             return (site.output_shape or sizes)[:2] == sizes
         if site.sites:
-            sites += [inner for inner in site.sites.values() if inner.calls and inner.caller is site]
+            sites += site.layers()
     return False
