@@ -13,6 +13,7 @@ from greenprof.energy.sensors.protocol import Domain, ReadError
 MIN_UPDATES = 3  # with fewer, the figure would depend mostly on where the ticks happened to fall
 STUCK_AFTER_S = 1.5
 _STALL_PERIODS, _SHORTEST_STALL_S = 2.5, 0.15  # an update that comes late explains a shorter pause
+_LAG_PERIODS = 2  # by which a reading can be behind: the update that is under way, and one that is late
 _AVERAGED_OVER_S = 1.0  # by NVML's power on newer cards. A counter, too, may report this much of the past in one step.
 _LEVEL = 0.1  # powers that are within this share of each other count as the same
 _KEPT = 64  # of the ticks, steps and pauses, so that a long run takes no more memory
@@ -209,7 +210,7 @@ class _LevelStretch:
         """Gives the energy lost here. Bursts put the counter both behind and ahead, and a stall only behind."""
         net_j = self._most_behind_j - self._most_ahead_j
         is_long = self._latest[0] - self._began_at > _AVERAGED_OVER_S  # a shorter one can be the mean of an old burst
-        return net_j if is_long and net_j > _STALL_PERIODS * period_s * self.watts else 0.0
+        return net_j if is_long and net_j > _LAG_PERIODS * period_s * self.watts else 0.0
 
 
 class Shortfall:

@@ -177,6 +177,19 @@ def test_a_stall_between_sparse_readings_is_not_measured(
     assert row.energy_j == pytest.approx(600 * (before_s + after_s), abs=600 * 1.5 * card.period)
 
 
+@pytest.mark.parametrize("stall_s", [0.6, 0.8])
+@pytest.mark.parametrize("before_s", [1.7, 1.85, 2.0, 2.1, 2.25, 2.4])
+def test_a_stall_is_found_wherever_it_falls_between_sparse_readings(before_s, stall_s, nvml, clock, monkeypatch):
+    monkeypatch.setattr(Pace, "gap_s", lambda _: 0.7)
+    card = nvml.add(50, has_instant_power=1, batched=0)
+    with gp.profile() as run:
+        for card.is_stuck, seconds in [(0, before_s), (1, stall_s), (0, 3)]:
+            nvml.work(card, 600, seconds)
+    row = by_domain(run).loc["gpu0"]
+    assert row.status == "partial" or row.method == "integrated power"
+    assert row.status == "partial" or abs(row.energy_j - 600 * (before_s + stall_s + 3)) <= row.uncertainty_j
+
+
 @pytest.mark.parametrize("gap_s", [0.05, 0.7])
 @pytest.mark.parametrize("has_instant_power", [0, 1])
 @pytest.mark.parametrize("cycle", [[(600, 0.2), (50, 0.8)], [(300, 1.6), (60, 0.4)], [(300, 0.04), (60, 0.01)]])
