@@ -105,7 +105,6 @@ class EnergyCounter(Series):
         self.changes = 0
         self.changed_at = began_at
         self.at_last_change = (0.0, began_at)  # the energy and the time in one value, since another thread reads it
-        self.longest_still_s = 0.0
         self.ticks: deque[Tick] = deque(maxlen=_KEPT)
         self._first_step: _Increment | None = None  # it began before the window did, so it says nothing of the period
         self._steps: deque[_Increment] = deque(maxlen=_KEPT)
@@ -147,7 +146,6 @@ class EnergyCounter(Series):
     def _advance(self, before: float, value: float, now: float) -> None:
         step_j, wrap_j = value - before, self.domain.wrap_j
         if step_j == 0:
-            self.longest_still_s = max(self.longest_still_s, now - self.changed_at)
             return
         limit_j = self.domain.max_w * (now - self.changed_at + _AVERAGED_OVER_S)
         if step_j < 0 and not wrap_j:

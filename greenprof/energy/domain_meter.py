@@ -96,8 +96,8 @@ class DomainMeter:
         if counter is None or counter.is_failing or counter.known_period_s or counter.observed_period_s():
             return False
         had_time = counter.read_at - counter.began_at >= MIN_UPDATES * expected_s
-        has_stood_still = counter.longest_still_s > 1.5 * expected_s or counter.value in self._afterwards
-        return had_time and counter.changes > 0 and not has_stood_still
+        # Standing still inside the window may have been a stall, so only the readings after it can rule the period out.
+        return had_time and counter.changes > 0 and counter.value not in self._afterwards
 
     def confirm_period(self) -> None:
         """Reads the counter about a period after the last reading. Two changes in a row confirm that period."""
