@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import sysconfig
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from types import FrameType
 
 GENERATED = "generated code"
@@ -72,7 +72,12 @@ def is_in_a_cell(file: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_waiting(name: str, file: str) -> bool:
     """Says whether a thread whose innermost function is this one waits for other threads or processes."""
-    return package_of(file) == "python" and name.rpartition(".")[2] in _WAITS.get(os.path.basename(file), ())
+    return package_of(file) == "python" and is_pythons_wait(name, file)
+
+
+def is_pythons_wait(name: str, file: str) -> bool:
+    """Says whether a function of the standard library is a wait. Its file may be another machine's."""
+    return name.rpartition(".")[2] in _WAITS.get(PureWindowsPath(file).name, ())  # which splits at either slash
 
 
 def is_ours(file: str) -> bool:

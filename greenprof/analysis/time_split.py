@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
+from greenprof._util.origins import is_pythons_wait
 from greenprof.analysis.blocks import BlockParts
 from greenprof.results.records.layers import CallPath, FunctionRow, LayerRow, LineRow
 from greenprof.results.result import Result, notes_of
@@ -180,6 +181,29 @@ def hotspots(
             owned_s[(owner or path).function, (owner or path).line] += own_s
     found = [Hotspot(functions[number], time_s, lines.get(line or 0)) for (number, line), time_s in owned_s.items()]
     return sorted((one for one in found if one.time_s >= 0.002 * run.wall_s), key=lambda one: -one.time_s)
+
+
+def awaited_work(run: Run) -> Hotspot | None:
+    """Gives the costliest function of the threads or processes that the run mostly waits for, outside its model.
+
+    Its time is its part of that wait, which is less than its own time where several workers run it at once.
+    """
+    functions, own = run.records.functions, own_worker(run)
+    callers = {path.parent for path in run.records.call_paths}
+    wait_s = outside_s = 0.0
+    for number, path in enumerate(run.records.call_paths):
+        if (function := functions[path.function]).worker != own:
+            continue
+        if path.parent is None:
+            outside_s += path.other_s
+        if number not in callers and function.package == "python" and is_pythons_wait(function.function, function.file):
+            wait_s += path.other_s
+    if wait_s <= outside_s / 2:
+        return None
+    for worker, busy_s in time_by_worker(run).items():
+        if "rank " not in worker and busy_s >= wait_s / 2 and (found := hotspots(run, "total_s", worker)):
+            return found[0]._replace(time_s=min(wait_s, busy_s) * found[0].time_s / busy_s)
+    return None
 
 
 def own_worker(run: Run) -> str | None:

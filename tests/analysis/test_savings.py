@@ -1,6 +1,7 @@
 """Each rule's saving is set against what following its advice really saves."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -99,6 +100,40 @@ def test_a_slow_function_outside_the_model_is_named():
             fixed or write_log()
 
     assert "`write_log`" in borne_out(job, "Most time is outside the model").action
+
+
+@pytest.mark.slow
+def test_a_wait_for_a_pool_is_put_down_to_the_pools_slow_function():
+    model = Sleep(0.002)
+
+    def download():
+        time.sleep(0.15)
+
+    def prepare(fixed):
+        fixed or download()
+        time.sleep(0.05)
+
+    @torch.no_grad()
+    def job(fixed):
+        with ThreadPoolExecutor(2) as pool:
+            for _ in pool.map(prepare, [fixed] * 12):
+                model(batch())
+
+    assert "`download`" in borne_out(job, "Most time is outside the model").action
+
+
+def test_a_busy_thread_that_nothing_waits_for_is_not_blamed():
+    model = Sleep(0.002)
+
+    def write_log():
+        time.sleep(0.04)
+
+    with gp.profile() as run, torch.no_grad(), ThreadPoolExecutor(1) as pool:
+        pool.submit(time.sleep, 0.35)
+        for _ in range(10):
+            model(batch())
+            write_log()
+    assert "`write_log`" in run.advice.set_index("finding").action["Most time is outside the model"]
 
 
 def slow_collate(rows):

@@ -7,7 +7,7 @@ from typing import Literal
 from greenprof.analysis import steps
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, rule
 from greenprof.analysis.steps import count_of
-from greenprof.analysis.time_split import Hotspot, hotspots, own_worker, time_by_worker
+from greenprof.analysis.time_split import Hotspot, awaited_work, hotspots, own_worker, time_by_worker
 from greenprof.results.records.layers import LOADER_WORKERS
 from greenprof.results.records.memory import quoted
 from greenprof.results.records.notes import Finding
@@ -179,7 +179,8 @@ def time_outside_the_model(work: ProfiledWork) -> Finding | None:
     if not _is_large(work, other_s, 0.5):
         return None
     action = "A faster model cannot help much. Look at which functions and lines take the time."
-    if cause := _main_function(work, "other_s", other_s):
+    awaited = awaited_work(result) if isinstance(result, Run) else None
+    if cause := awaited or _main_function(work, "other_s", other_s):
         action = f"Start with {quoted(cause.name)}: make it faster, or run it less often."
     return Finding(
         finding="Most time is outside the model",

@@ -6,7 +6,14 @@ from functools import partial
 
 from greenprof.analysis.breakdown import seconds_by_part
 from greenprof.analysis.forecast import energy_per_token_j
-from greenprof.analysis.time_split import Hotspot, has_queue_times, hotspots, layers_whole_s, slowest_rank_layers
+from greenprof.analysis.time_split import (
+    Hotspot,
+    awaited_work,
+    has_queue_times,
+    hotspots,
+    layers_whole_s,
+    slowest_rank_layers,
+)
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import notes_of
 from greenprof.results.run import Run
@@ -106,7 +113,7 @@ def _usual_next_step(run: Run, outside: list[Hotspot]) -> str:
         if run.backward_s:
             return "Try a change, such as mixed precision or another batch size, and `gp.compare` the two runs."
         return "To learn which speed-ups pay on this machine, try `gp.optimize(model, inputs)`."
-    if outside and code.hotspot_sentence(run, outside):
+    if awaited_work(run) or (outside and code.hotspot_sentence(run, outside)):
         return "Speed that code up, or run it less often. The Functions tab shows what calls it, and what it calls."
     return ""
 
