@@ -221,7 +221,7 @@ class GpuProcesses:
         unknown_ids = {pid for pid in ids if not self._belongs_to_us(pid)}
         has_context = self._has_context()
         presence = _Presence.LISTED if unknown_ids != ids else _presence_among(unknown_ids, has_context)
-        if unknown_ids:
+        if unknown_ids or len(ids) > 1:  # a child may be a server, whose share is told apart
             self._read_use()
         if _is_windows():  # it lists every program that has a window
             unknown_ids -= set(self._gpu.process_ids("Graphics")) - self._busy_ids

@@ -1,5 +1,6 @@
 """The official clients' streams, and the servers that a profile finds behind them."""
 
+import os
 import socket
 import sys
 from pathlib import Path
@@ -57,6 +58,18 @@ def test_a_local_servers_time_is_counted_apart_and_in_the_estimate(url):
     assert f"on port {url.rpartition(':')[2]}" in " ".join(run.notes) and "idle" not in str(run).split("Wall time")[0]
     assert run.energy_estimate_j == pytest.approx(cpu_estimate(run.cpu_s + 0.5, run.wall_s).energy_j.value, rel=0.15)
     assert "send" not in vars(socket.socket)
+
+
+@pytest.mark.parametrize(("other", "percents", "share"), [(None, (60, 0), 1), ("kernel", (60, 20), 0.75)])
+def test_a_local_server_gets_its_share_of_the_gpus_energy(nvml, other, percents, share):
+    with chat_server() as (address, server):
+        nvml.add(200, percent=80, process=server.pid, second_process=os.getpid() if other else 0, percents=percents)
+        with gp.profile() as run:
+            get(f"{address}/burn")
+        loaded = gp.benchmark_server(lambda _: get(f"{address}/burn"), [0], concurrency=1, seconds=1)
+    assert run.energy_j > 0 and run.server_energy_j == pytest.approx(share * run.energy_j)
+    assert run.process_energy_j == pytest.approx((1 - share) * run.energy_j)
+    assert "gpu_shared" not in {note.code for note in [*run.records.note_details, *loaded.records.note_details]}
 
 
 def test_a_hidden_server_is_named_by_its_port(url, monkeypatch):
