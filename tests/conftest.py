@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from greenprof._util import clocks
-from greenprof.energy import domain_meter, update_periods
+from greenprof.energy import carbon, domain_meter, update_periods
 from tests.fakes.clock import SimulatedClock
 from tests.fakes.nvml import NEWER_THAN_2020, FakeNvml, build
 from tests.fakes.powercap import Powercap
@@ -72,6 +72,13 @@ def powercap(request, tmp_path_factory, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr("greenprof.torch_utils.devices.cuda_uuids", list)
     return tree
+
+
+@pytest.fixture(autouse=True)
+def no_settings(monkeypatch):
+    """What one test gives to `configure` does not reach the next."""
+    monkeypatch.setattr(carbon, "_configured", carbon.Settings())
+    monkeypatch.setattr("greenprof.energy.settings._cpu_watts", None)
 
 
 @pytest.fixture(scope="session")

@@ -6,13 +6,7 @@ import time
 import pytest
 
 import greenprof as gp
-from greenprof.energy import carbon
 from tests.support.basics import spin
-
-
-@pytest.fixture(autouse=True)
-def no_settings(monkeypatch):
-    monkeypatch.setattr(carbon, "_configured", carbon.Settings())
 
 
 def run_of(powercap, joules, **options):

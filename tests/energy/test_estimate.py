@@ -21,9 +21,6 @@ def machine(monkeypatch):
     monkeypatch.setattr(estimate, "this_processor", lambda: Processor("AMD EPYC 7B13", 25, 1))
     monkeypatch.setattr(estimate, "usable_cores", lambda: 4)
     monkeypatch.setattr(estimate, "logical_cores", lambda: 16)
-    yield
-    monkeypatch.delenv("GREENPROF_CPU_WATTS", raising=False)
-    gp.configure(cpu_watts=None)
 
 
 def expected_j(idle_w, full_w, wall_s, cpu_s):

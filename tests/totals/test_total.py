@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import greenprof as gp
-from greenprof.energy import carbon
 from greenprof.results.records.energy import WORLD
 from greenprof.results.records.spending import Spending
 from greenprof.totals import ledger
@@ -22,7 +21,6 @@ WATTS = 50
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
     monkeypatch.setattr(ledger, "_all", ledger._EntryList())
-    monkeypatch.setattr(carbon, "_configured", carbon.Settings())
 
 
 @pytest.fixture
