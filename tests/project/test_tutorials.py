@@ -28,8 +28,8 @@ def test_a_tutorial_runs_and_shows_results(path, tmp_path):
 @pytest.mark.slow
 def test_the_quickstart_fits_binders_two_gigabytes_beside_a_server(tmp_path):
     notebook = nbformat.read(ROOT / "notebooks/quickstart.ipynb", 4)
-    # Each profile resets the kernel's own mark, so the runs' peaks count too.
-    peak = "with gp.profile():\n    gp.runs('inference').to_html()\nprint(max(run.peak_rss_bytes for run in gp.runs()))"
+    peak = "with gp.profile() as last:\n    gp.runs('inference').to_html()\n"
+    peak += "print(max(one.peak_rss_bytes for one in [gp.runs('inference'), run, last]))"
     notebook.cells.append(nbformat.v4.new_code_cell(peak))
     assert int(nbclient.execute(notebook, cwd=str(tmp_path)).cells[-1].outputs[0].text) < 1.5e9
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -67,7 +68,8 @@ def cluster(monkeypatch):
         n: {"cls": Nanny, "options": {"host": host, "nthreads": 2, "dashboard_address": f"{host}:0"}}
         for n, host in enumerate(["127.0.0.1", "127.0.0.1", "127.0.0.2"])
     }
-    with SpecCluster(workers, scheduler) as made, Client(made) as client:
+    # A nanny sets OMP_NUM_THREADS and the like in this process, where later tests' programs would inherit them.
+    with mock.patch.dict(os.environ), SpecCluster(workers, scheduler) as made, Client(made) as client:
         client.wait_for_workers(3)
         yield client
 

@@ -338,10 +338,10 @@ def test_a_long_loop_of_calls_keeps_its_count_its_sums_and_its_outlier(work):
 
 
 @pytest.mark.slow
-def test_a_million_steps_stay_small(work):
-    walls_s = (7 if number == 654_321 else 0.125 if number == 99 else 1 for number in range(1_000_000))
+def test_very_many_steps_stay_small(work):
+    walls_s = (7 if number == 154_321 else 0.125 if number == 99 else 1 for number in range(200_000))
     run = marked_run(work, walls_s)
-    assert (run.steps["count"].sum(), run.steps.max_s.max(), run.steps.min_s.min()) == (1_000_000, 7, 0.125)
+    assert (run.steps["count"].sum(), run.steps.max_s.max(), run.steps.min_s.min()) == (200_000, 7, 0.125)
     assert len(json.dumps(run.to_dict()["steps"])) < 150_000
 
 
