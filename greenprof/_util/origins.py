@@ -18,6 +18,7 @@ _WAITS = {
     "threading.py": ("wait", "join", "_wait_for_tstate_lock", "acquire", "__enter__"),
     "selectors.py": ("select",),
     "thread.py": ("_worker",),
+    "threads.py": ("to_thread",),
     "pool.py": ("worker", "_handle_tasks"),
     "queues.py": ("get", "_feed"),
     "synchronize.py": ("__enter__", "wait"),

@@ -186,24 +186,37 @@ def hotspots(
 def awaited_work(run: Run) -> Hotspot | None:
     """Gives the costliest function of the threads or processes that the run mostly waits for, outside its model.
 
-    Its time is its part of that wait, which is less than its own time where several workers run it at once.
+    Its time is its part of that wait. Nothing records who is waited for, so it gives None unless only one kind of
+    worker was busy for long enough, and that function explains more than the run's own code does.
     """
-    functions, own = run.records.functions, own_worker(run)
-    callers = {path.parent for path in run.records.call_paths}
+    wait_s, outside_s = _time_waiting(run)
+    busy_s = {name: time_s for name, time_s in time_by_worker(run).items() if "rank " not in name}
+    candidates = [name for name in busy_s if busy_s[name] >= wait_s / 2]
+    if len(candidates) != 1 or not (found := hotspots(run, "total_s", candidates[0])):
+        return None
+    time_s = found[0].time_s * min(1.0, wait_s / busy_s[candidates[0]])
+    if found[0].function.package == "python" or time_s <= max(0.3 * outside_s, outside_s - wait_s):
+        return None
+    return found[0]._replace(time_s=time_s)
+
+
+def _time_waiting(run: Run) -> tuple[float, float]:
+    """Gives the time outside the model that went in waiting for Python's threads or processes, and all of that time."""
+    functions, paths, own = run.records.functions, run.records.call_paths, own_worker(run)
+    accounted = set[int | None]()  # the paths in a wait that is counted, or that is for another program
     wait_s = outside_s = 0.0
-    for number, path in enumerate(run.records.call_paths):
+    for number, path in enumerate(paths):
         if (function := functions[path.function]).worker != own:
             continue
         if path.parent is None:
             outside_s += path.other_s
-        if number not in callers and function.package == "python" and is_pythons_wait(function.function, function.file):
+        is_pythons = function.package == "python"
+        if path.parent in accounted or (is_pythons and function.file.endswith("subprocess.py")):
+            accounted.add(number)
+        elif is_pythons and is_pythons_wait(function.function, function.file):
+            accounted.add(number)
             wait_s += path.other_s
-    if wait_s <= outside_s / 2:
-        return None
-    for worker, busy_s in time_by_worker(run).items():
-        if "rank " not in worker and busy_s >= wait_s / 2 and (found := hotspots(run, "total_s", worker)):
-            return found[0]._replace(time_s=min(wait_s, busy_s) * found[0].time_s / busy_s)
-    return None
+    return wait_s, outside_s
 
 
 def own_worker(run: Run) -> str | None:

@@ -1,5 +1,8 @@
 """Each rule's saving is set against what following its advice really saves."""
 
+import asyncio
+import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,18 +125,42 @@ def test_a_wait_for_a_pool_is_put_down_to_the_pools_slow_function():
     assert "`download`" in borne_out(job, "Most time is outside the model").action
 
 
-def test_a_busy_thread_that_nothing_waits_for_is_not_blamed():
-    model = Sleep(0.002)
+def write_log():
+    time.sleep(0.04)
 
-    def write_log():
-        time.sleep(0.04)
 
-    with gp.profile() as run, torch.no_grad(), ThreadPoolExecutor(1) as pool:
-        pool.submit(time.sleep, 0.35)
+def run_a_program():
+    subprocess.run(["sleep", "0.04"], capture_output=True, check=True)
+
+
+@linux_only
+@pytest.mark.parametrize("own_work", [write_log, run_a_program])
+def test_a_busy_thread_that_nothing_waits_for_is_not_blamed(own_work):
+    model, has_ended = Sleep(0.002), threading.Event()
+
+    def monitor():
+        while not has_ended.is_set():
+            time.sleep(0.01)
+
+    with gp.profile() as run, torch.no_grad():
+        threading.Thread(target=monitor).start()
         for _ in range(10):
             model(batch())
-            write_log()
-    assert "`write_log`" in run.advice.set_index("finding").action["Most time is outside the model"]
+            own_work()
+    has_ended.set()
+    assert "monitor" not in run.advice.set_index("finding").action["Most time is outside the model"]
+
+
+def test_a_coroutine_that_waits_for_a_thread_is_told_the_threads_function():
+    def download():
+        time.sleep(0.6)
+
+    async def fetch():
+        await asyncio.to_thread(download)
+
+    with gp.profile() as run, asyncio.Runner() as runner:
+        runner.run(fetch())
+    assert "The block waits for `download`." in " ".join(str(run).split())
 
 
 def slow_collate(rows):

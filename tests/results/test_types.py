@@ -37,12 +37,7 @@ gp.compare({"a": min, "b": max}, secunds=1)  # type: ignore[call-overload]
 def test_mypy_knows_every_public_name_and_what_the_functions_give(tmp_path):
     pytest.importorskip("mypy")
     (path := tmp_path / "program.py").write_text(PROGRAM + "".join(f"gp.{name}\n" for name in gp.__all__))
-    command = [
-        sys.executable,
-        "-m",
-        "mypy",
-        path,
-    ]  # with no options, it shares the cache of `make check`
+    command = [sys.executable, "-m", "mypy", path]  # with no options, it shares the cache of `make check`
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

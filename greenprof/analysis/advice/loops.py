@@ -179,8 +179,7 @@ def time_outside_the_model(work: ProfiledWork) -> Finding | None:
     if not _is_large(work, other_s, 0.5):
         return None
     action = "A faster model cannot help much. Look at which functions and lines take the time."
-    awaited = awaited_work(result) if isinstance(result, Run) else None
-    if cause := awaited or _main_function(work, "other_s", other_s):
+    if cause := _main_function(work, "other_s", other_s):
         action = f"Start with {quoted(cause.name)}: make it faster, or run it less often."
     return Finding(
         finding="Most time is outside the model",
@@ -199,6 +198,8 @@ def _main_function(work: ProfiledWork, time: Literal["other_s", "data_s"], whole
     if work.parts_s["setup"] > whole_s / 4:
         in_loop = {one.name for one in hotspots(work.result, "steady_s")}
         found = [one for one in found if one.name in in_loop]
+    elif time == "other_s" and (awaited := awaited_work(work.result)):
+        found = [awaited]
     return found[0] if found and found[0].time_s >= 0.3 * whole_s else None
 
 

@@ -14,6 +14,7 @@ from greenprof.analysis.time_split import (
     layers_whole_s,
     slowest_rank_layers,
 )
+from greenprof.results.records.memory import quoted
 from greenprof.results.records.notes import Note, warning
 from greenprof.results.result import notes_of
 from greenprof.results.run import Run
@@ -113,8 +114,11 @@ def _usual_next_step(run: Run, outside: list[Hotspot]) -> str:
         if run.backward_s:
             return "Try a change, such as mixed precision or another batch size, and `gp.compare` the two runs."
         return "To learn which speed-ups pay on this machine, try `gp.optimize(model, inputs)`."
-    if awaited_work(run) or (outside and code.hotspot_sentence(run, outside)):
-        return "Speed that code up, or run it less often. The Functions tab shows what calls it, and what it calls."
+    if (awaited := awaited_work(run)) and awaited.time_s >= 0.15 * run.wall_s:
+        return f"The block waits for {quoted(awaited.name)}. Speed that up, or run it less often."
+    if outside and code.hotspot_sentence(run, outside):
+        subject = quoted(outside[0].name) if code.worker_sentence(run) else "that code"  # the last that was named
+        return f"Speed {subject} up, or run it less often. The Functions tab shows what calls it, and what it calls."
     return ""
 
 
