@@ -29,8 +29,8 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file starts first, or one worker would finish it alone."""
-    items.sort(key=lambda item: item.path.name != "test_tutorials.py")
+    """The longest files start first, or one worker would finish them alone."""
+    items.sort(key=lambda item: item.path.name not in ("test_tutorials.py", "test_operators.py", "test_docs.py"))
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -102,6 +102,10 @@ def _assembled(
     if has_ended:
         with failures.contained("Reading the counts of tokens and padding"):  # they may be on a GPU
             generation, symptoms = parts.generation.totals(), _symptoms(parts, table)
+    line_rows = list(lines.rows()) if lines else []
+    with failures.contained("Reading the lines of your functions"):
+        line_rows += called_lines(parts.stacks, lines.file, usage.wall_s) if lines else []
+    waits_s = failures.attempt("Timing the waits for other ranks", _waits_s, parts, steps, window)
     usage = dataclasses.replace(usage, notes=list(dict.fromkeys([*usage.notes, *failures.notes])))
     is_steady = step_summary.steady_moments(steps, window.started_at)
     tables = functools.cache(functools.partial(function_tables, parts.stacks, is_steady, parts.children.stacks))
@@ -111,7 +115,7 @@ def _assembled(
         recurring_overhead_s=trace.recurring_overhead_s if trace else 0.0,
         compilations=parts.compilations.rows(window.started_at),
         recompile_limit=parts.compilations.recompile_limit,
-        waits_s=failures.attempt("Timing the waits for other ranks", _waits_s, parts, steps, window) or {},
+        waits_s=waits_s or {},
         pauses=table.pauses(window.started_at),
         steps_per_epoch=table.steps_per_epoch(step_summary.main_kind(steps)),
         functions=Deferred(lambda: tables()[0]),
@@ -125,7 +129,7 @@ def _assembled(
         out_of_memory=failure,
         spans=Deferred(trace.spans) if trace and has_ended else (),
         ops=operator_rows,
-        lines=[*lines.rows(), *called_lines(parts.stacks, lines.file, usage.wall_s)] if lines else (),
+        lines=line_rows,
         energy=usage.energy.domains,
         grid=usage.energy.grid,
         process_energy_note=usage.energy.process_note,

@@ -83,6 +83,9 @@ def test_each_outside_call_may_fail(options, clock, nvml, powercap, monkeypatch)
     gpu = FakeGpu(clock, monkeypatch, count=1)
     batches = torch.utils.data.DataLoader(torch.ones(2, 2))
 
+    def pause():  # so that a function of the user's own is always sampled
+        clock.sleep(0.05)
+
     def work():
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(2, 2), Kernel(gpu, 0.02))
@@ -93,6 +96,7 @@ def test_each_outside_call_may_fail(options, clock, nvml, powercap, monkeypatch)
                 losses[-1].backward()
                 optimizer.step()
                 gp.step()
+            pause()
             raise UsersError
         return run, [loss.item() for loss in losses]
 
