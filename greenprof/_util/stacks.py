@@ -27,7 +27,7 @@ _CODE, _LINE = operator.attrgetter("f_code"), operator.attrgetter("f_lineno")
 
 def other_threads() -> dict[int, FrameType]:
     """Gives the innermost frame of every other thread, by the thread's id. Without the GIL that is unsafe."""
-    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+    if not has_gil():
         return {}
     frames = _without_collecting(sys._current_frames)
     frames.pop(threading.get_ident(), None)  # our own frame would be in a cycle that keeps the others alive
@@ -88,8 +88,23 @@ def frame_of(coroutine: object) -> FrameType | None:
 
 def stack_of(thread: int) -> list[FrameType]:
     """Lists a thread's frames from the innermost outward. The list is empty if the thread has ended."""
-    frame = sys._getframe(1) if thread == threading.get_ident() else other_threads().get(thread)
-    return outward_from(frame) if frame else []
+    if thread == threading.get_ident():
+        return outward_from(sys._getframe(1))
+    if not has_gil():
+        return []
+    # It is one call into C, since a generator that yielded in the meantime would have no caller.
+    innermost = map(operator.methodcaller("get", thread), map(operator.call, [sys._current_frames]))
+    callers = itertools.accumulate(itertools.chain(innermost, itertools.repeat("f_back")), getattr)
+    return _without_collecting(functools.partial(list, itertools.takewhile(bool, callers)))
+
+
+def has_ended(frame: FrameType) -> bool:
+    """Says whether a function's frame has returned or raised. It needs no look at another thread's stack."""
+    return gc.is_tracked(frame)  # CPython hands a frame to the collector as it ends
+
+
+def has_gil() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
 def find_frame(call: Call, frames: list[FrameType]) -> FrameType | None:

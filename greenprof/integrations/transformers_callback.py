@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from greenprof._util.patching import Function, Patch, hide_this_frame
-from greenprof._util.stacks import locals_of, stack_of
+from greenprof._util.stacks import has_ended, locals_of
 from greenprof._util.threads import BackgroundThread
 from greenprof.errors import require
 from greenprof.integrations.callback import CHECKPOINT_KEY, ProfilingCallback, TrainingProfile
@@ -202,7 +202,7 @@ class _FailureWatcher:
 
     A running function cannot be wrapped, but the methods that it calls can. An exception that passes from one of
     those to `loop` is reported at once, unless it `is_retried`. For any other, such as an interrupt in the loop's
-    own lines, a thread notices that the frame of the whole `training` has gone.
+    own lines, a thread notices that the frame of the whole `training` has ended.
     """
 
     def __init__(self, training: FrameType, loop: CodeType, on_error: _OnError, is_retried: _OnError) -> None:
@@ -224,7 +224,7 @@ class _FailureWatcher:
 
     def check(self) -> None:
         """Reports an error if the training is over, and nobody has called `stop`."""
-        if self._training not in stack_of(self.thread_id):
+        if has_ended(self._training):
             self._on_error(self._error_that_ended_it())
 
     def stop(self) -> None:

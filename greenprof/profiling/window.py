@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import operator
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 
 from greenprof._util.clocks import Clock
 from greenprof._util.interrupts import HeldInterrupts
+from greenprof._util.stacks import has_gil
 from greenprof.energy.meter import EnergyMeter, Steady
 from greenprof.energy.summary import IdlePowers, attributed, energy_use
 from greenprof.results.records import Facts
@@ -104,7 +104,7 @@ class Window:
             jobs.append(SamplingJob(_MEMORY, self._resident_bytes, self._memory.interval_s, is_punctual=True))
         if self.lines:
             self.lines.begin(self.started_at)
-        if stacks and not getattr(sys, "_is_gil_enabled", lambda: True)():
+        if stacks and not has_gil():
             text = "Functions and lines were not sampled: without the GIL, reading another thread's stack is unsafe."
             failures.notes.append(warning("no_gil", f"{text} Run Python with PYTHON_GIL=1 to get them."))
         elif stacks:

@@ -1,6 +1,7 @@
 """Reading another thread's stack."""
 
 import gc
+import sys
 import threading
 
 import pytest
@@ -41,3 +42,43 @@ def test_the_collector_is_left_as_it_was(switch):
     finally:
         gc.enable()
     assert names[0] == "test_the_collector_is_left_as_it_was" and "pytest_pyfunc_call" in names
+
+
+def test_a_stack_is_whole_though_its_innermost_generator_keeps_yielding():
+    has_begun, must_stop = threading.Event(), threading.Event()
+
+    def numbers():
+        has_begun.set()
+        while not must_stop.is_set():
+            yield 1
+
+    def loop():
+        for _ in numbers():
+            pass
+
+    usual_s, thread = sys.getswitchinterval(), threading.Thread(target=loop)
+    thread.start()
+    try:
+        has_begun.wait()
+        sys.setswitchinterval(1e-6)
+        callers = ([frame.f_code for frame in stacks.stack_of(thread.ident)] for _ in range(20_000))
+        assert all(loop.__code__ in codes for codes in callers)
+    finally:
+        sys.setswitchinterval(usual_s)
+        must_stop.set()
+        thread.join()
+
+
+def test_a_frame_has_ended_once_its_function_returns_or_raises():
+    def call(error=None):
+        frames.append(sys._getframe())
+        gc.collect()
+        assert not stacks.has_ended(frames[-1])
+        if error:
+            raise error
+
+    frames = []
+    call()
+    with pytest.raises(KeyError):
+        call(KeyError())
+    assert list(map(stacks.has_ended, frames)) == [True, True]
