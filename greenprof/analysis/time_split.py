@@ -219,6 +219,12 @@ def _time_waiting(run: Run) -> tuple[float, float]:
     return wait_s, outside_s
 
 
+def sampled_data_s(run: Run) -> float:
+    """Gives the time that the samples put down to waiting for data."""
+    roots, own = (path for path in run.records.call_paths if path.parent is None), own_worker(run)
+    return sum(path.data_s for path in roots if run.records.functions[path.function].worker == own)
+
+
 def own_worker(run: Run) -> str | None:
     """Gives the name under which the functions are that a run's times belong to. It is a rank's, in a merged run."""
     name = f"rank {critical_rank(run.records.ranks).rank}" if run.records.ranks else None

@@ -191,7 +191,7 @@ def test_a_loader_that_computes_gets_no_workers_without_a_free_core(cpu_clock, m
         return rows
 
     with gp.profile() as run, torch.no_grad():
-        for augmented in DataLoader(range(20), collate_fn=augment):
+        for augmented in DataLoader(range(40), collate_fn=augment):
             model(augmented)
     run.system["usable_cores"] = 1
     row = run.advice.set_index("finding").loc["The model waits for data"]

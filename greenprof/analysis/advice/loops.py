@@ -7,7 +7,7 @@ from typing import Literal
 from greenprof.analysis import steps
 from greenprof.analysis.advice.registry import WORTH_TIME_S, ProfiledWork, rule
 from greenprof.analysis.steps import count_of
-from greenprof.analysis.time_split import Hotspot, awaited_work, hotspots, own_worker, time_by_worker
+from greenprof.analysis.time_split import Hotspot, awaited_work, hotspots, own_worker, sampled_data_s, time_by_worker
 from greenprof.results.records.layers import LOADER_WORKERS
 from greenprof.results.records.memory import quoted
 from greenprof.results.records.notes import Finding
@@ -195,6 +195,9 @@ def _main_function(work: ProfiledWork, time: Literal["other_s", "data_s"], whole
     if not isinstance(work.result, Run):
         return None
     found = hotspots(work.result, time)
+    if time == "data_s" and (sampled_s := sampled_data_s(work.result)):
+        # The wait is timed exactly, so the samples need only tell how it divides.
+        found = [one._replace(time_s=one.time_s / sampled_s * (work.result.data_s or 0.0)) for one in found]
     if work.parts_s["setup"] > whole_s / 4:
         in_loop = {one.name for one in hotspots(work.result, "steady_s")}
         found = [one for one in found if one.name in in_loop]
