@@ -100,6 +100,7 @@ def mean_during(timeline: Sequence[TimelinePoint], column: str, steps: Sequence[
         for before, point in itertools.pairwise(timeline)
         if start_s <= before.time_s < point.time_s <= end_s and (value := point.metrics.get(column)) is not None
     ]
-    covered_s = sum(length_s for length_s, _ in inside)
-    is_enough = inside and covered_s >= (end_s - start_s) / 4
-    return sum(length_s * value for length_s, value in inside) / covered_s if is_enough else None
+    if not inside or sum(length_s for length_s, _ in inside) < (end_s - start_s) / 4:
+        return None
+    inside = inside[1:] or inside  # a sensor answers in its own thread, so the first value may be of earlier work
+    return sum(length_s * value for length_s, value in inside) / sum(length_s for length_s, _ in inside)

@@ -8,6 +8,9 @@ import pytest
 import torch
 
 import greenprof as gp
+from greenprof.analysis.steps import mean_during
+from greenprof.results.records.steps import StepRow
+from greenprof.results.records.usage import TimelinePoint
 from greenprof.results.units import quantity
 from greenprof.tracing.steps.table import Amounts, StepTable
 from tests.support.loops import Loop
@@ -184,3 +187,10 @@ def test_the_profiles_own_overhead_is_no_part_of_the_job(work):
     run.records = dataclasses.replace(run.records, recurring_overhead_s=2.0)
     row = run.forecast(steps=1000).loc["wall_s"]
     assert row.value == pytest.approx(800) and row.low < 600 and row.high > 1000 and "Profiling took" in row.note
+
+
+def test_a_power_reading_that_lags_into_the_steps_is_left_out():
+    watts = [5, 5, 5, 50, 50, 50, 50]  # the steps begin at 1 s, and each value arrives one point late
+    timeline = [TimelinePoint(time_s=at, metrics={"gpu0:power_w": value}) for at, value in enumerate(watts)]
+    steps = [StepRow(kind="decode", count=5, start_s=1, wall_s=5, min_s=1, max_s=1, steady=True)]
+    assert mean_during(timeline, "gpu0:power_w", steps) == 50
