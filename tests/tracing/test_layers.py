@@ -300,7 +300,8 @@ def test_a_call_may_be_seen_at_one_end_only():
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_calls(monkeypatch):
+def test_memory_does_not_grow_with_calls(monkeypatch, clock):
+    """The clock stands still, since the samples of the stack grow with time."""
     monkeypatch.setattr("greenprof.tracing.steps.table._BATCH", 500)  # steps wait in a buffer of this length
 
     class MakesModules(nn.Module):
