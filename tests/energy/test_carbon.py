@@ -72,9 +72,9 @@ def test_carbon_from_an_estimate_is_an_estimate():
     assert (million.source, million.carbon_g) == ("estimated", pytest.approx(result.energy_estimate_j / 3.6 * 481))
 
 
-def test_only_carbon_from_partial_energy_is_called_partial(nvml):
+def test_only_carbon_from_partial_energy_is_called_partial(nvml, clock):
     card = nvml.add(100)
     with gp.profile() as run:
-        nvml.work(card, 100, 0.5)
+        nvml.work(card, 100, 2)
     notes = run.summary.note
     assert ("partial" in notes["carbon_g"], "partial" in notes["carbon_estimate_g"]) == (True, False)

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -66,6 +67,7 @@ def test_a_local_server_gets_its_share_of_the_gpus_energy(nvml, other, percents,
         nvml.add(200, percent=80, process=server.pid, second_process=os.getpid() if other else 0, percents=percents)
         with gp.profile() as run:
             get(f"{address}/burn")
+            time.sleep(1.5)  # so that the card's counter ticks many times
         loaded = gp.benchmark_server(lambda _: get(f"{address}/burn"), [0], concurrency=1, seconds=1)
     assert run.energy_j > 0 and run.server_energy_j == pytest.approx(share * run.energy_j)
     assert run.process_energy_j == pytest.approx((1 - share) * run.energy_j)
