@@ -67,7 +67,7 @@ def test_denied_reading_gives_the_fix_and_other_sensors_report(powercap, nvml, m
 
     monkeypatch.setattr(kernel_files, "read_attribute", deny)
     with gp.profile() as run:
-        spin(0.5)
+        spin(1.5)
     rows = by_domain(run)
     assert f"sudo chmod a+r {powercap.root}/intel-rapl:*/energy_uj" in rows.fix["package-0"]
     assert (run.energy_status, run.energy_j) == ("partial", rows.energy_j["gpu0"])
@@ -164,7 +164,7 @@ def test_a_container_that_hides_the_zones_gets_its_fix_and_a_partial_total(power
         (powercap.root / entry).symlink_to(f"../../devices/virtual/powercap/intel-rapl/{entry}")
     nvml.add(200)
     with gp.profile() as run:
-        spin(0.5)
+        spin(1.5)
     rows = by_domain(run)
     assert list(rows.index) == ["cpu", "gpu0"]
     assert "container" in rows.reason["cpu"]
