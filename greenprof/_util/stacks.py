@@ -13,7 +13,7 @@ import itertools
 import operator
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,7 +36,12 @@ def other_threads() -> dict[int, FrameType]:
 
 def outward_from(frame: FrameType) -> list[FrameType]:
     """Lists the frame, and then its callers."""
-    callers = itertools.accumulate(itertools.repeat("f_back"), getattr, initial=frame)
+    return _with_callers([frame])
+
+
+def _with_callers(innermost: Iterable[Any]) -> list[FrameType]:
+    """Takes one frame from `innermost`, and lists it and its callers, all within one call into C."""
+    callers = itertools.accumulate(itertools.chain(innermost, itertools.repeat("f_back")), getattr)
     return _without_collecting(functools.partial(list, itertools.takewhile(bool, callers)))
 
 
@@ -92,10 +97,8 @@ def stack_of(thread: int) -> list[FrameType]:
         return outward_from(sys._getframe(1))
     if not has_gil():
         return []
-    # It is one call into C, since a generator that yielded in the meantime would have no caller.
-    innermost = map(operator.methodcaller("get", thread), map(operator.call, [sys._current_frames]))
-    callers = itertools.accumulate(itertools.chain(innermost, itertools.repeat("f_back")), getattr)
-    return _without_collecting(functools.partial(list, itertools.takewhile(bool, callers)))
+    # The frame is fetched lazily, since a generator that yielded before the walk would have no caller.
+    return _with_callers(map(operator.methodcaller("get", thread), map(operator.call, [sys._current_frames])))
 
 
 def has_ended(frame: FrameType) -> bool:
@@ -104,6 +107,7 @@ def has_ended(frame: FrameType) -> bool:
 
 
 def has_gil() -> bool:
+    """Says whether the GIL is on. A free-threaded Python may run without it."""
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 

@@ -117,7 +117,8 @@ def _usual_next_step(run: Run, outside: list[Hotspot]) -> str:
     if (awaited := awaited_work(run)) and awaited.time_s >= 0.15 * run.wall_s:
         return f"The block waits for {quoted(awaited.name)}. Speed that up, or run it less often."
     if outside and code.hotspot_sentence(run, outside):
-        subject = quoted(outside[0].name) if code.worker_sentence(run) else "that code"  # the last that was named
+        # After a sentence about a worker, "that code" would seem to mean the worker's function.
+        subject = quoted(outside[0].name) if code.worker_sentence(run) else "that code"
         return f"Speed {subject} up, or run it less often. The Functions tab shows what calls it, and what it calls."
     return ""
 
