@@ -97,13 +97,16 @@ class DomainMeter:
             return False
         had_time = counter.read_at - counter.began_at >= MIN_UPDATES * expected_s
         # Standing still inside the window may have been a stall, so only the readings after it can rule the period out.
-        return had_time and counter.changes > 0 and counter.value not in self._afterwards
+        # It takes two that stand still, since a card now and then holds an update back.
+        readings = [counter.value, *self._afterwards]
+        return had_time and counter.changes > 0 and len(readings) - len(set(readings)) < 2
 
     def confirm_period(self) -> None:
         """Reads the counter about a period after the last reading. Two changes in a row confirm that period."""
         if (counter := self.counter) and self.domain.joules:
             self._afterwards.append(checked_reading(self.domain.joules))
-            if len({counter.value, *(one for one in self._afterwards if isinstance(one, float))}) > 2:
+            latest = [counter.value, *self._afterwards][-3:]
+            if len({one for one in latest if isinstance(one, float)}) == 3:
                 counter.known_period_s = known_periods_s[self.domain.key] = self.domain.period_s
 
     def _read(self, series: Series) -> None:

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import greenprof as gp
-from greenprof.energy.meter import DeviceReader
+from greenprof.energy import domain_meter
+from greenprof.energy.meter import DeviceReader, EnergyMeter
 from greenprof.system.device_thread import Pace
 from tests.fakes.layers import Draw
 from tests.fakes.nvml import NOT_SUPPORTED
@@ -244,3 +245,16 @@ def test_a_period_that_one_window_learned_keeps_a_short_one_honest(powercap, clo
     with powercap.following(lambda: int(clock.time * 2) * 25_000_000):  # 50 W, shown twice a second
         assert sleep_profiled(5.2).energy_j == pytest.approx(260, abs=25)
         assert sleep_profiled(0.4).energy_j is None
+
+
+@pytest.mark.parametrize(("period_s", "is_measured"), [(0.103, True), (0.7, False)])
+def test_a_first_block_with_few_readings_finds_out_how_often_the_counter_ticks(period_s, is_measured, nvml, clock):
+    nvml.add(200, period=period_s, batched=0.05 * is_measured, power_status=NOT_SUPPORTED)
+    measured = []
+    for _ in range(60):
+        domain_meter.known_periods_s.clear()
+        (meter := EnergyMeter(clock, is_attended=False)).start()
+        clock.sleep(0.9)
+        meter.close()
+        measured.append(meter.use(0.9).energy_j is not None)
+    assert set(measured) == {is_measured}

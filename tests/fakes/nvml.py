@@ -63,7 +63,9 @@ class FakeNvml:
         self._count.value = self.init_status.value = 0
 
     def add(self, watts, **settings):
-        self.cards[self._count.value] = Card(watts=watts, **HABITS | settings)
+        # Which updates are held back depends on the time, so on the real clock no test could be repeated.
+        habits = HABITS if self._clock else HABITS | {"batched": 0}
+        self.cards[self._count.value] = Card(watts=watts, **habits | settings)
         self._count.value += 1
         return self.cards[self._count.value - 1]
 
