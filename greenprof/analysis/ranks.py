@@ -1,7 +1,10 @@
 """Finds the rank that the others wait for, and what it does meanwhile."""
 
+import statistics
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from greenprof.analysis.breakdown import PHASES, seconds_by_part
 from greenprof.analysis.time_split import Hotspot, hotspots
 from greenprof.results.run import RankRow, Run, critical_rank
 
@@ -12,7 +15,7 @@ class Straggler(NamedTuple):
     """Describes a rank that holds up the others."""
 
     rank: int
-    wait_share: float  # of the others' time, beyond this rank's own wait
+    wait_share: float  # of the time after set-up, beyond this rank's own wait
     part: str  # in which it takes longest beyond them
     excess_s: float
     cause: Hotspot | None
@@ -24,25 +27,34 @@ def straggler_of(run: Run) -> Straggler | None:
         return None
     slow = critical_rank(ranks)
     others = [row for row in ranks if row is not slow]
-    share = sum(((row.wait_s or 0.0) - (slow.wait_s or 0.0)) / row.wall_s for row in others) / len(others)
-    if share < _NOTABLE:
+    waited_s = -_excess_s("wait_s", slow, others)
+    after_setup_s = max(run.wall_s - seconds_by_part(run)["setup"], waited_s)
+    if waited_s <= _NOTABLE * after_setup_s:
         return None
-    own_s, theirs_s = _working_s(slow), [_working_s(row) for row in others]
-    excess_s = {part: own_s[part] - sum(one[part] for one in theirs_s) / len(others) for part in own_s}
+    excess_s = {phase: _excess_s(f"{phase}_s", slow, others) for phase in PHASES}
+    # The ranks keep in step, so the rest of the wait is for work outside the phases. Their own `other_s` cannot say
+    # how much, since it also holds each rank's start and end, during which nobody waits.
+    excess_s["other"] = waited_s - sum(excess_s.values())
     part = max(excess_s, key=excess_s.__getitem__)
-    cause = None
-    if part in ("data", "other"):
-        theirs = {one.name: one.time_s for one in _hotspots(run, part, others[0])}
-        extra = [one._replace(time_s=one.time_s - theirs.get(one.name, 0.0)) for one in _hotspots(run, part, slow)]
-        cause = max((one for one in extra if one.time_s > excess_s[part] / 2), key=lambda one: one.time_s, default=None)
-    return Straggler(slow.rank, share, part, excess_s[part], cause)
+    cause = _cause(run, part, excess_s[part], slow, others[0]) if part in ("data", "other") else None
+    return Straggler(slow.rank, waited_s / after_setup_s, part, excess_s[part], cause)
 
 
-def _working_s(rank: RankRow) -> dict[str, float]:
-    """Gives a rank's time in each phase, without its waits for the other ranks."""
-    phases = ("data", "forward", "backward", "optimizer", "other")
-    return {phase: getattr(rank, f"{phase}_s") or 0.0 for phase in phases}
+def _excess_s(column: str, slow: RankRow, others: Sequence[RankRow]) -> float:
+    """Gives one rank's time beyond the mean of the others'."""
+    return (getattr(slow, column) or 0.0) - statistics.fmean(getattr(row, column) or 0.0 for row in others)
 
 
-def _hotspots(run: Run, part: str, rank: RankRow) -> list[Hotspot]:
-    return hotspots(run, "data_s" if part == "data" else "other_s", f"rank {rank.rank}")
+def _cause(run: Run, part: str, excess_s: float, slow: RankRow, other: RankRow) -> Hotspot | None:
+    """Gives the function that explains a rank's excess. One that ran in the steady steps goes before its set-up."""
+    own, theirs = (
+        hotspots(run, "data_s" if part == "data" else "other_s", f"rank {row.rank}") for row in (slow, other)
+    )
+    theirs_s = {one.name: one.time_s for one in theirs}
+    extra = [one._replace(time_s=one.time_s - theirs_s.get(one.name, 0.0)) for one in own]
+    in_steps = {one.name for one in hotspots(run, "steady_s", f"rank {slow.rank}")}
+    return min(
+        (one for one in extra if one.time_s > excess_s / 2),
+        key=lambda one: (one.name not in in_steps, abs(one.time_s - excess_s)),
+        default=None,
+    )

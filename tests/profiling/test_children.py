@@ -99,10 +99,10 @@ def check_straggler(run):
     assert run.breakdown.wall_s["other"] >= 0.9 * waited_s > run.breakdown.wall_s["backward"]
 
 
-@pytest.mark.parametrize("waits_in", ["backward", "barrier"])
-def test_ranks_that_the_block_starts_become_one_run_that_names_the_straggler(waits_in, tmp_path):
+@pytest.mark.parametrize(("waits_in", "slow_to_start"), [("backward", 0), ("barrier", 1)])
+def test_ranks_that_the_block_starts_become_one_run_that_names_the_straggler(waits_in, slow_to_start, tmp_path):
     with gp.profile() as run:
-        torch.multiprocessing.spawn(child_work.rank_main, (tmp_path / "store", waits_in), nprocs=2)
+        torch.multiprocessing.spawn(child_work.rank_main, (tmp_path / "store", waits_in, None, slow_to_start), nprocs=2)
     check_straggler(run)
     run.save(tmp_path / "run.json")
     check_straggler(gp.load(tmp_path / "run.json"))

@@ -39,8 +39,14 @@ def train(model, after_step=bool):
         after_step()
 
 
-def rank_main(rank, store, waits_in="backward", saved_in=None):
+def load_checkpoint():
+    time.sleep(2)
+
+
+def rank_main(rank, store, waits_in="backward", saved_in=None, slow_to_start=None):
     """Rank 1 is slow after each step. Rank 0 waits for it in the backward pass, or at a barrier."""
+    if rank == slow_to_start:
+        load_checkpoint()
     # The first optimizer imports much of torch. The ranks meet after that, or one would wait for the other's.
     torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=0.0)
     torch.distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
