@@ -4,19 +4,22 @@ import gc
 import json
 import os
 import random
+import re
 import sys
 import threading
 import time
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 
 import greenprof as gp
 from greenprof.analysis.time_split import hotspots
+from greenprof.profiling.window import Window
 from greenprof.views.pages.registry import page_of
 from tests.fakes.layers import Sleep
-from tests.support.basics import spin
+from tests.support.basics import linux_only, spin
 
 
 def by_function(run):
@@ -132,3 +135,42 @@ def test_it_keeps_no_frame_alive():
     finally:
         gc.enable()
     assert "work" in by_function(run).index
+
+
+def test_a_pause_that_the_sampler_causes_stays_with_the_function_that_it_stopped(monkeypatch):
+    is_due, paused_s, sample = threading.Event(), [], Window._sample
+
+    def pause_once(window, elapsed_s):
+        sample(window, elapsed_s)
+        if is_due.is_set() and not paused_s:
+            before_s = time.thread_time()
+            sum(range(10_000_000))  # keeps the GIL, as a full garbage collection does
+            paused_s.append(time.thread_time() - before_s)
+            time.sleep(0.01)  # the work moves on before the next sample
+
+    def stopped():
+        time.sleep(0.1)
+        is_due.set()
+        while not paused_s:
+            pass
+
+    monkeypatch.setattr(Window, "_sample", pause_once)
+    with gp.profile() as run:
+        stopped()
+        time.sleep(0.2)
+    assert by_function(run).total_s["stopped"] > 0.9 * paused_s[0] + 0.03
+
+
+@linux_only
+def test_only_the_sampling_thread_gets_short_time_slices():
+    def slice_ns(thread_id):
+        found = re.search(r"se\.slice\s*:\s*(\d+)", Path(f"/proc/self/task/{thread_id}/sched").read_text())
+        return int(found[1])
+
+    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 12) or not Path("/proc/self/sched").exists():
+        pytest.skip("This kernel has no time slices for single threads, or does not show them.")
+    usual_ns = slice_ns(threading.get_native_id())
+    with gp.profile():
+        time.sleep(0.5)
+        slices_ns = {int(task): slice_ns(task) for task in os.listdir("/proc/self/task")}
+    assert slices_ns[threading.get_native_id()] == usual_ns > min(slices_ns.values()) == 100_000

@@ -199,13 +199,17 @@ def _own_errors(sampler: StackSampler, paths: Mapping[StackNode, list[Function]]
         min(past.elapsed_s, past.planned_s + past.delay_s) if past.planned_s else past.elapsed_s for past in history
     ]
     usual_s = sum(interval_s**2 for interval_s in intervals_s) / (sum(intervals_s) or 1)
+    # Without short slices, a late sample can skip a function that then shows at no change. The factors were chosen
+    # with benchmarks/answers.py.
+    bias_per_wait = 0.5 if sampler.has_short_slices else 2.0
     squares: dict[Function, float] = defaultdict(float)
     late_s: dict[Function, float] = defaultdict(float)
     for (before, past), interval_s in zip(itertools.pairwise(history), intervals_s[1:], strict=True):
         if before.sample.node is not past.sample.node:
             for function in set(paths.get(before.sample.node, ())) ^ set(paths.get(past.sample.node, ())):
                 squares[function] += interval_s**2
-                late_s[function] += past.delay_s / 2 + _AFTER_A_LONG_CALL * max(0.0, past.elapsed_s - interval_s)
+                late_s[function] += bias_per_wait * past.delay_s
+                late_s[function] += _AFTER_A_LONG_CALL * max(0.0, past.elapsed_s - interval_s)
     independent_s = _independent_errors(usual_s)
 
     def error_s(function: Function, time_s: float, whole_s: float) -> float:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from greenprof._util import gil, stacks
+from greenprof._util import scheduling, stacks
 from greenprof._util.clocks import Clock
 from greenprof._util.origins import is_ours, is_users
 from greenprof._util.stacks import Call
@@ -86,6 +86,7 @@ class StackSampler:
         self.lines: LineTimes | None = None
         self.lines_s: dict[tuple[Function, int], float] = defaultdict(float)  # of the functions that the block calls
         self.count = 0
+        self.has_short_slices: bool | None = None  # of the sampling thread, from its first sample on
         self.history: list[PastSample] = []
         self._now, self._owner = clock.now, threading.get_ident()
         self._read_phases = read_phases  # a builtin, so that it is read at the same moment as the stack
@@ -96,7 +97,8 @@ class StackSampler:
         self._functions: dict[int, tuple[Function, bool, CodeType]] = {}
         self._nodes = 0
         self._snapshot: tuple[float, stacks.Snapshot] | None = None
-        self._queued_s = self._delay_s = 0.0
+        self._queued_s = self._delay_s = self._cpu_s = 0.0
+        self._pause_s = 0.0  # for which our own jobs stopped the work after the last sample, as by collecting garbage
         self.shortest_s = _SHORTEST_S  # between samples
         self._latest: Sample | None = None
         self._changes = 0  # a bit for each recent sample, set if the stack had changed
@@ -112,12 +114,14 @@ class StackSampler:
 
     def begin(self, now: float) -> None:
         self._sampled_at = now
-        gil.shorten_switch_interval(self)
+        scheduling.shorten_switch_interval(self)
 
     def interval_s(self, elapsed_s: float) -> float:
         """Gives the time until the next sample is due. The thread may wake earlier, for another job."""
         if self._due_at is None:
             self._plan(elapsed_s)
+            cpu_before_s, self._cpu_s = self._cpu_s, time.thread_time()
+            self._pause_s = min(self._cpu_s - cpu_before_s, self._now() - self._sampled_at)
             has_failed, self._planned_after = self._planned_after == self.count, self.count
             self._due_at = (self._now() if has_failed else self._sampled_at) + self._planned_s
         return self._due_at - self._now()
@@ -162,6 +166,8 @@ class StackSampler:
             if self._has_ended or (self._due_at is not None and self._now() < self._due_at - _LATE_S):
                 return
             self._due_at = None
+            if self.has_short_slices is None and threading.get_ident() != self._owner:
+                self.has_short_slices = scheduling.shorten_time_slice()
             taken_at, snapshot = taken or (self._now(), stacks.snapshot_after(bool, self._owner, self._read_phases)[1])
             if not snapshot.stack:
                 return
@@ -171,7 +177,8 @@ class StackSampler:
             stack, block = self._completed(snapshot.stack)
             path, lines = self._path(stack, block)
             # On average the stack changed halfway. Any delay was a call that kept the GIL, and is the new stack's.
-            changed_at = self._sampled_at + min(now - self._sampled_at, self._planned_s) / 2
+            resumed_at = self._sampled_at + self._pause_s
+            changed_at = resumed_at + min(now - resumed_at, self._planned_s) / 2
             now = self._on_schedule(now)
             self._credit(Sample(self._node_of(self.root, path), phase, lines), changed_at, now)
             if self.lines:
@@ -213,13 +220,13 @@ class StackSampler:
         # Switches slow threads that compete for the GIL, so they get the usual switch interval back.
         self._contention = _SMOOTHING * self._contention + (1 - _SMOOTHING) * self._threads.has_moved
         if self._contention > 0.3:
-            gil.restore_switch_interval(self)
+            scheduling.restore_switch_interval(self)
         elif self._contention < 0.05:
-            gil.shorten_switch_interval(self)
+            scheduling.shorten_switch_interval(self)
 
     def end(self, now: float) -> None:
         with self._lock:
-            gil.restore_switch_interval(self)
+            scheduling.restore_switch_interval(self)
             if not self._has_ended and self._latest is not None:
                 self._add(self._latest, now - self._sampled_at)
             self._functions, self._read_phases, self._has_ended = {}, int, True
