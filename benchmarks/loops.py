@@ -5,6 +5,7 @@ its forecast against a longer job that runs without a profile.
 """
 
 import logging
+import statistics
 import sys
 import tempfile
 import warnings
@@ -17,6 +18,7 @@ from harness import Targets, seconds
 import greenprof as gp
 
 SHORT, LONG = 2, 6  # epochs, or rounds
+TRIALS = 3  # a shared machine's speed can differ by a fifth between the short job and the long one
 TEXT_MODEL, TOKENIZER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "distilbert/distilgpt2"
 FOLDER = tempfile.TemporaryDirectory()
 QUIET = {"output_dir": FOLDER.name, "report_to": [], "disable_tqdm": True, "save_strategy": "no", "use_cpu": True}
@@ -123,6 +125,24 @@ def diffusion(rounds):
     return Job(partial(pipeline, num_inference_steps=20 * rounds), 20 * rounds)
 
 
+class Trial(NamedTuple):
+    miscounted: int
+    error: float
+    is_held: bool  # by the forecast's interval
+
+
+def trial(program):
+    short, long = program(SHORT), program(LONG)
+    with gp.profile() as run:
+        short.run()
+    true_s = seconds(long.run)
+    row = (run.forecast(epochs=LONG) if short.has_epochs else run.forecast(long.steps)).loc["wall_s"]
+    counts = run.steps.groupby("kind")["count"].sum()
+    found = counts.get("train", counts.get("eval", 0))
+    print(f"{program.__name__}: {row.value:.1f} s ({row.low:.1f} to {row.high:.1f}) for a true {true_s:.1f} s")
+    return Trial(abs(found - short.steps), row.value / true_s - 1, row.low <= true_s <= row.high)
+
+
 def main(names):
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
@@ -131,16 +151,11 @@ def main(names):
         if names and program.__name__ not in names:
             continue
         program(1).run()  # so that neither job pays for the imports
-        short, long = program(SHORT), program(LONG)
-        with gp.profile() as run:
-            short.run()
-        true_s = seconds(long.run)
-        row = (run.forecast(epochs=LONG) if short.has_epochs else run.forecast(long.steps)).loc["wall_s"]
-        counts = run.steps.groupby("kind")["count"].sum()
-        found = counts.get("train", counts.get("eval", 0))
-        print(f"{program.__name__}: {row.value:.1f} s ({row.low:.1f} to {row.high:.1f}) for a true {true_s:.1f} s")
-        targets.at_most(f"{program.__name__}, steps miscounted of {short.steps}", abs(found - short.steps), 0)
-        targets.at_most(f"{program.__name__}, error of the forecast", abs(row.value / true_s - 1), 0.15)
+        trials, name = [trial(program) for _ in range(TRIALS)], program.__name__
+        error = statistics.median(one.error for one in trials)
+        print(f"{name}: median {error:+.0%}, interval held {sum(one.is_held for one in trials)} of {TRIALS}.")
+        targets.at_most(f"{name}, steps miscounted", sum(one.miscounted for one in trials), 0)
+        targets.at_most(f"{name}, error of the forecast", abs(error), 0.15)
     targets.exit()
 
 
