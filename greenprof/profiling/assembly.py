@@ -109,10 +109,12 @@ def _assembled(
     usage = dataclasses.replace(usage, notes=list(dict.fromkeys([*usage.notes, *failures.notes])))
     is_steady = step_summary.steady_moments(steps, window.started_at)
     tables = functools.cache(functools.partial(function_tables, parts.stacks, is_steady, parts.children.stacks))
+    # Sampling takes the GIL and a core, which holds the work up unless that is waiting anyway.
+    sampling_s = window.sampler.cpu_s * min(1.0, usage.cpu_s / (usage.wall_s or 1.0))
     records = RunRecords(
         layers=Deferred(functools.partial(_layer_rows, trace, use, usage)) if trace else (),
         steps=steps,
-        recurring_overhead_s=trace.recurring_overhead_s if trace else 0.0,
+        recurring_overhead_s=sampling_s + (trace.recurring_overhead_s if trace else 0.0),
         compilations=parts.compilations.rows(window.started_at),
         recompile_limit=parts.compilations.recompile_limit,
         waits_s=waits_s or {},

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import time
 
 import pandas as pd
 import pytest
@@ -9,10 +10,12 @@ import torch
 
 import greenprof as gp
 from greenprof.analysis.steps import mean_during
+from greenprof.profiling.window import Window
 from greenprof.results.records.steps import StepRow
 from greenprof.results.records.usage import TimelinePoint
 from greenprof.results.units import quantity
 from greenprof.tracing.steps.table import Amounts, StepTable
+from tests.support.basics import spin
 from tests.support.loops import Loop
 from tests.support.simulated_work import Timed, TimedOptimizer, batch, marked_run
 
@@ -187,6 +190,22 @@ def test_the_profiles_own_overhead_is_no_part_of_the_job(work):
     run.records = dataclasses.replace(run.records, recurring_overhead_s=2.0)
     row = run.forecast(steps=1000).loc["wall_s"]
     assert row.value == pytest.approx(800) and row.low < 600 and row.high > 1000 and "Profiling took" in row.note
+
+
+@pytest.mark.slow
+def test_the_samplers_time_is_overhead_that_recurs(monkeypatch):
+    sample, taken_s = Window._sample, []
+
+    def slow_sample(window, elapsed_s):
+        before_s = time.thread_time()
+        sum(range(300_000))
+        taken_s.append(time.thread_time() - before_s)
+        sample(window, elapsed_s)
+
+    monkeypatch.setattr(Window, "_sample", slow_sample)
+    with gp.profile() as run:
+        spin(0.6)
+    assert run.records.recurring_overhead_s >= sum(taken_s[:-1]) * min(1, run.cpu_s / run.wall_s) > 0
 
 
 def test_a_power_reading_that_lags_into_the_steps_is_left_out():
