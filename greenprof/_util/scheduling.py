@@ -35,7 +35,10 @@ def shorten_time_slice() -> bool:
     """
     if sys.platform != "linux" or sys.maxsize < 2**32 or not (set_attr := _SCHED_SETATTR.get(os.uname().machine)):
         return False
-    syscall, attributes = ctypes.PyDLL(None).syscall, _SchedAttr()
+    try:
+        syscall, attributes = ctypes.PyDLL(None).syscall, _SchedAttr()
+    except (OSError, AttributeError):  # a statically linked Python
+        return False
     if syscall(set_attr + 1, 0, ctypes.byref(attributes), ctypes.sizeof(attributes), 0) or not attributes.runtime_ns:
         return False
     attributes.runtime_ns = _TIME_SLICE_NS

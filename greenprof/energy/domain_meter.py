@@ -105,8 +105,10 @@ class DomainMeter:
         """Reads the counter about a period after the last reading. Two changes in a row confirm that period."""
         if (counter := self.counter) and self.domain.joules:
             self._afterwards.append(checked_reading(self.domain.joules))
-            latest = [counter.value, *self._afterwards][-3:]
-            if len({one for one in latest if isinstance(one, float)}) == 3:
+            readings = [counter.value, *self._afterwards]
+            # It takes three after one that stood still, or a slower counter would get a second chance.
+            needed = 3 if len(set(readings)) == len(readings) else 4
+            if len({one for one in readings[-needed:] if isinstance(one, float)}) == needed:
                 counter.known_period_s = known_periods_s[self.domain.key] = self.domain.period_s
 
     def _read(self, series: Series) -> None:

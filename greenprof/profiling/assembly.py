@@ -110,7 +110,8 @@ def _assembled(
     is_steady = step_summary.steady_moments(steps, window.started_at)
     tables = functools.cache(functools.partial(function_tables, parts.stacks, is_steady, parts.children.stacks))
     # Sampling takes the GIL and a core, which holds the work up unless that is waiting anyway.
-    sampling_s = window.sampler.cpu_s * min(1.0, usage.cpu_s / (usage.wall_s or 1.0))
+    own_cpu_s = usage.cpu_s - (usage.children_cpu_s or 0.0)
+    sampling_s = window.sampler.cpu_s * min(1.0, max(0.0, own_cpu_s) / (usage.wall_s or 1.0))
     records = RunRecords(
         layers=Deferred(functools.partial(_layer_rows, trace, use, usage)) if trace else (),
         steps=steps,

@@ -205,7 +205,8 @@ def test_the_samplers_time_is_overhead_that_recurs(monkeypatch):
     monkeypatch.setattr(Window, "_sample", slow_sample)
     with gp.profile() as run:
         spin(0.6)
-    assert run.records.recurring_overhead_s >= sum(taken_s[:-1]) * min(1, run.cpu_s / run.wall_s) > 0
+    own_cpu_s = run.cpu_s - (run.children_cpu_s or 0)
+    assert run.records.recurring_overhead_s >= sum(taken_s[:-1]) * min(1, own_cpu_s / run.wall_s) > 0
 
 
 def test_a_power_reading_that_lags_into_the_steps_is_left_out():

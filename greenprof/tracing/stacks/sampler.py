@@ -179,7 +179,7 @@ class StackSampler:
             # On average the stack changed halfway. Any delay was a call that kept the GIL, and is the new stack's.
             resumed_at = self._sampled_at + self._pause_s
             changed_at = resumed_at + min(now - resumed_at, self._planned_s) / 2
-            now = self._on_schedule(now)
+            now = max(self._on_schedule(now), changed_at)
             self._credit(Sample(self._node_of(self.root, path), phase, lines), changed_at, now)
             if self.lines:
                 self.lines.add_sample(block, taken_at, changed_at, self._reading_s)
