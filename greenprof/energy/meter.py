@@ -103,7 +103,7 @@ class EnergyMeter:
 
     def _confirm_periods(self) -> None:
         """Watches counters a little longer, if they were read too seldom to show their period."""
-        for _ in range(5):
+        for _ in range(5):  # a change, an update that is held back, and three changes in a row
             if unsure := [one for one in self.readers if one.thread.is_free and one.meters[0].is_period_unconfirmed()]:
                 expected_s = max(reader.meters[0].domain.period_s for reader in unsure)
                 self._clock.sleep(min(1.25 * expected_s, _LONGEST_CONFIRMATION_S))

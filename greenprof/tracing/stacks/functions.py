@@ -199,8 +199,8 @@ def _own_errors(sampler: StackSampler, paths: Mapping[StackNode, list[Function]]
         min(past.elapsed_s, past.planned_s + past.delay_s) if past.planned_s else past.elapsed_s for past in history
     ]
     usual_s = sum(interval_s**2 for interval_s in intervals_s) / (sum(intervals_s) or 1)
-    # Without short slices, a late sample can skip a function that then shows at no change. The factors were chosen
-    # with benchmarks/answers.py.
+    # Without short time slices, a late sample can miss a function altogether, so each wait for a core counts for more.
+    # The factors were chosen with benchmarks/answers.py.
     bias_per_wait = 0.5 if sampler.has_short_slices else 2.0
     squares: dict[Function, float] = defaultdict(float)
     late_s: dict[Function, float] = defaultdict(float)

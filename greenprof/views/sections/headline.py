@@ -111,7 +111,7 @@ def straggler_sentences(run: Run) -> list[str]:
         return []
     cause = f", mostly in {quoted(slow.cause.name)}" if slow.cause else ""
     return [
-        f"Rank {slow.rank} is the straggler: in their steps, the others wait {slow.wait_share:.0%} of the time for it.",
+        f"Rank {slow.rank} is the straggler: the others wait for it {slow.wait_share:.0%} of the time after set-up.",
         f"It spends {quantity(slow.excess_s, 's')} more than they do on {PART_NAMES[slow.part][0].lower()}{cause}.",
     ]
 
